@@ -1,0 +1,1 @@
+"""Everything that runs in the user's interpreter, beside their JAX."""

@@ -1,0 +1,1 @@
+"""Running a held call again, to learn what happened inside it."""

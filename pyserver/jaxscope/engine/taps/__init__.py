@@ -1,0 +1,1 @@
+"""Marking the user's variables in the programs that JAX traces."""

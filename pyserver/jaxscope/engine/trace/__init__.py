@@ -1,0 +1,1 @@
+"""Tracing a function abstractly, with no data and no run."""

@@ -1,0 +1,1 @@
+"""Watching a program's compiled calls at full speed."""

@@ -1,0 +1,41 @@
+"""Everything that one run of a program recorded."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jaxscope.model.findings import Finding
+from jaxscope.model.values import Value
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments with which a run traced one of the user's functions."""
+
+    file: str
+    line: int
+    """The line of `def` or `lambda`."""
+    function: str
+    """The qualified name, without `<locals>`."""
+    arguments: dict[str, Any]
+    """By parameter name, as `jaxscope.engine.trace.recorded.describe` spells them."""
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    """Sorts by starting time."""
+    command: tuple[str, ...] = ()
+    started: float = 0.0
+    """Seconds since the epoch."""
+    status: Literal["running", "finished"] = "running"
+    """A run that was killed stays `running`."""
+    jax: str | None = None
+    """JAX's version, or None if the program never imported it."""
+    calls: int = 0
+    """How many compiled calls and eager operations were watched."""
+    findings: tuple[Finding, ...] = ()
+    """Most important first."""
+    values: tuple[Value, ...] = ()
+    signatures: tuple[Signature, ...] = ()
+    sources: dict[str, str] = field(default_factory=dict)
+    """The text, as it ran and with `\\n` line ends, of each of the user's files named above."""

@@ -1,0 +1,26 @@
+"""How numbers and array types are written, in every front end."""
+
+import math
+import re
+from collections.abc import Iterable
+
+_DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+def spell_number(number: float, digits: int = 2) -> str:
+    """As short as it can be: `0.02`, `3.1e-4`, `250`, `NaN`."""
+    if math.isnan(number):
+        return "NaN"
+    if 10**digits <= abs(number) < 10_000:
+        return f"{number:.0f}"
+    if 0 < abs(number) < 0.01:
+        text = re.sub(r"\.?0*e", "e", f"{number:#.{digits - 1}e}")
+    else:
+        text = f"{number:.{digits}g}"
+    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", text)
+
+
+def spell_type(dtype: str, shape: Iterable[object]) -> str:
+    """As a jaxpr has it: `f32[64,10]`."""
+    short = re.sub(r"^(bfloat|float|uint|int|complex)", lambda m: _DTYPE_PREFIXES[m[1]], dtype)
+    return f"{short}[{','.join(map(str, shape))}]"
