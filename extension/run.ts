@@ -1,0 +1,53 @@
+import * as path from "node:path";
+import * as vscode from "vscode";
+import type { Bundle } from "./bundle";
+import type { Interpreters } from "./interpreter/interpreters";
+
+/** Runs a file under `jaxscope run`, as a task so that no shell reads its path. */
+export async function runFile(
+  clicked: vscode.Uri | undefined,
+  bundle: Bundle,
+  interpreters: Interpreters,
+): Promise<void> {
+  const file = await savedPythonFile(clicked);
+  const interpreter = file && (await interpreters.forProgram());
+  if (!file || !interpreter) return;
+  // The program's other modules must run as the editor shows them, or their markers start stale.
+  for (const document of vscode.workspace.textDocuments) {
+    if (isPythonFile(document) && document.isDirty) await document.save();
+  }
+
+  const args = bundle.args("run", file.fsPath);
+  const task = new vscode.Task(
+    { type: "process", id: `jaxscope ${file.fsPath}` },
+    vscode.workspace.getWorkspaceFolder(file) ?? vscode.TaskScope.Workspace,
+    path.basename(file.fsPath),
+    "jaxscope",
+    new vscode.ProcessExecution(interpreter.path, args, { cwd: workingDirectory(file) }),
+    [],
+  );
+  task.presentationOptions = { clear: true, echo: false, showReuseMessage: false };
+  await vscode.tasks.executeTask(task);
+}
+
+/** The given or active Python file, saved. Undefined, after saying why, if there is none. */
+export async function savedPythonFile(file?: vscode.Uri): Promise<vscode.Uri | undefined> {
+  const { activeTextEditor, visibleTextEditors } = vscode.window;
+  // The log counts as an editor, and takes the focus from the file above it.
+  const editor =
+    activeTextEditor?.document.uri.scheme === "output" ? visibleTextEditors[0] : activeTextEditor;
+  const document = file ? await vscode.workspace.openTextDocument(file) : editor?.document;
+  if (!document || !isPythonFile(document)) {
+    void vscode.window.showErrorMessage("Open a saved Python file to run it with jaxscope.");
+    return undefined;
+  }
+  return !document.isDirty || (await document.save()) ? document.uri : undefined;
+}
+
+export function workingDirectory(file: vscode.Uri): string {
+  return vscode.workspace.getWorkspaceFolder(file)?.uri.fsPath ?? path.dirname(file.fsPath);
+}
+
+function isPythonFile({ languageId, uri }: vscode.TextDocument): boolean {
+  return languageId === "python" && uri.scheme === "file";
+}

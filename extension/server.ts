@@ -1,0 +1,140 @@
+import * as vscode from "vscode";
+import { DidChangeConfigurationNotification } from "vscode-languageclient/node";
+import type { Bundle } from "./bundle";
+import { Client } from "./client";
+import { type Interpreter, type Interpreters, missingJax } from "./interpreter/interpreters";
+import type { Markers } from "./markers";
+import { Problem, showWhenRelevant } from "./problem";
+import { type ServerStatus, statusNotification } from "./protocol";
+import { serial } from "./serial";
+import { serverSettings } from "./settings";
+import type { StatusItem } from "./status";
+
+const START_TIMEOUT_SECONDS = 60;
+const MAX_CRASHES = 3;
+const CRASH_MEMORY_MS = 3 * 60_000;
+
+/** Keeps exactly one language server running, and says so when it cannot. */
+export class Server implements vscode.Disposable {
+  private client: Client | undefined;
+  private isShutDown = false;
+  private crashTimes: number[] = [];
+  private notice: vscode.Disposable | undefined;
+  private readonly settingsListener = vscode.workspace.onDidChangeConfiguration((event) => {
+    if (event.affectsConfiguration("jaxscope")) this.sendSettings();
+  });
+
+  constructor(
+    private readonly log: vscode.LogOutputChannel,
+    private readonly bundle: Bundle,
+    private readonly interpreters: Interpreters,
+    private readonly status: StatusItem,
+    private readonly markers: Markers,
+  ) {}
+
+  readonly restart = serial(async () => {
+    await this.stop();
+    if (this.isShutDown) return;
+    this.status.show({ state: "starting", message: "Starting" });
+    try {
+      await this.start(await this.interpreters.current());
+    } catch (error) {
+      await this.stop();
+      this.report(Problem.from(error));
+    }
+  });
+
+  shutDown(): Promise<void> {
+    this.isShutDown = true;
+    return this.restart();
+  }
+
+  private async start(interpreter: Interpreter): Promise<void> {
+    const { isTrusted } = vscode.workspace;
+    // The server starts all the same, since recorded runs can be shown without JAX.
+    const lack = isTrusted && !interpreter.hasJax ? missingJax(interpreter) : undefined;
+    let lastWords = "";
+    let isUp = false;
+    const failure = (what: string) =>
+      new Problem(`The jaxscope server ${what}. ${lastWords}`.trim(), ["Show Log", "Retry"]);
+    const client = new Client(interpreter, this.bundle, this.log, {
+      onDiagnostics: (file, diagnostics) => {
+        if (client === this.client) this.markers.set(file, diagnostics);
+      },
+      onStderr: (line) => {
+        this.log.info(line);
+        lastWords = line.trim() || lastWords;
+      },
+      onExit: () => {
+        if (isUp && client === this.client) this.recover(failure("keeps stopping"));
+      },
+    });
+    this.client = client;
+
+    let latest: ServerStatus = { state: isTrusted ? "ready" : "untrusted", message: "" };
+    client.onNotification(statusNotification, (status) => {
+      latest = status;
+      if (isUp && !lack && client === this.client) this.status.show(status, interpreter);
+    });
+    await within(START_TIMEOUT_SECONDS, client.start()).catch((error) => {
+      this.log.error(String(error));
+      throw failure("did not start");
+    });
+    isUp = true;
+    this.log.info(`The server is running as process ${client.serverProcess?.pid}`);
+    // They may have changed while it started.
+    this.sendSettings();
+    if (lack) this.report(lack);
+    else this.status.show(latest, interpreter);
+  }
+
+  private async stop(): Promise<void> {
+    const { client } = this;
+    this.client = undefined;
+    this.notice?.dispose();
+    this.markers.clear();
+    const process = client?.serverProcess;
+    client?.diagnostics?.dispose();
+    // One that is stuck, or never finished starting, cannot be asked to stop.
+    await client?.dispose().catch(() => process?.kill("SIGKILL"));
+  }
+
+  private recover(problem: Problem): void {
+    const now = Date.now();
+    this.crashTimes = [...this.crashTimes.filter((time) => now - time < CRASH_MEMORY_MS), now];
+    if (this.crashTimes.length <= MAX_CRASHES) {
+      this.log.warn("The server stopped, and is being restarted");
+      void this.restart();
+    } else {
+      this.markers.clear();
+      this.report(problem);
+    }
+  }
+
+  private report(problem: Problem): void {
+    this.log.error(problem.message);
+    this.status.show({ state: "error", message: problem.message });
+    this.notice?.dispose();
+    this.notice = showWhenRelevant(problem);
+  }
+
+  private sendSettings(): void {
+    if (!this.client?.isRunning()) return;
+    const settings = { jaxscope: serverSettings() };
+    this.client
+      .sendNotification(DidChangeConfigurationNotification.type, { settings })
+      .catch((error) => this.log.warn(`The settings did not reach the server: ${error}`));
+  }
+
+  dispose(): void {
+    this.settingsListener.dispose();
+    this.notice?.dispose();
+  }
+}
+
+function within<T>(seconds: number, work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(reject, seconds * 1000, `No answer within ${seconds} seconds`);
+    work.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
