@@ -1,0 +1,112 @@
+"""At trace time: records the user's frames, and picks the tracers to pass to the callback."""
+
+import dataclasses
+import dis
+import functools
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+
+from jaxscope.debugger.runtime import frames, snapshot
+from jaxscope.debugger.runtime.frames import RecordedFrame
+from jaxscope.debugger.runtime.snapshot import Snapshot
+from jaxscope.engine.compat import debugging as compat
+from jaxscope.model.spelling import spell_type
+
+
+@dataclasses.dataclass
+class Capture:
+    frames: list[RecordedFrame]  # innermost first
+    tracers: list[Any]
+    is_staged: bool  # the code is becoming a jaxpr, so the callback will run after it has returned
+
+
+def capture(top: FrameType, filter_frames: bool, num_frames: int | None) -> Capture:
+    """Record the frames of the innermost function that JAX is tracing, and those that it called.
+
+    Frames further out are left alone. JAX may reuse this trace for other callers, and then
+    their values would be those of the first.
+    """
+    stack = list(frames.stack(top))
+    staging = next((n for n, f in enumerate(stack) if compat.is_staging_code(f.f_code)), None)
+    traces = compat.current_traces()
+    if not compat.can_find_staging() or (traces and traces.is_staged and staging is None):
+        staging = 1
+    traced = frames.under_transformations(stack) if staging is None else stack[:staging]
+    shown = [top, *(frame for frame in traced[1:] if frames.is_shown(frame.f_code, filter_frames))]
+    operands = _Operands(
+        traces,
+        is_staged=staging is not None,
+        # A custom derivative refuses to close over a value that is being differentiated.
+        may_close_over=not any(_is_custom_derivative(frame.f_code) for frame in stack),
+    )
+    recorded = [_record(frame, operands, frame is top) for frame in shown[:num_frames]]
+    return Capture(recorded, operands.tracers, operands.is_staged)
+
+
+class _Operands:
+    """The tracers that the callback will receive as arrays."""
+
+    def __init__(self, traces: compat.Traces | None, is_staged: bool, may_close_over: bool) -> None:
+        self.is_staged = is_staged
+        self.tracers: list[Any] = []
+        self._may_close_over = may_close_over
+        self._traces = traces
+        self._added: dict[int, Snapshot] = {}
+
+    def add(self, tracer: Any, in_top_frame: bool, in_closure: bool) -> Snapshot:
+        if not isinstance(tracer, jax.core.Tracer):
+            if self.is_staged:
+                return snapshot.unavailable("a mutable array that is not an argument")
+            return snapshot.constant(tracer)
+        if self._traces is None:
+            reachable = in_top_frame
+        else:
+            closed_over = in_closure and self._may_close_over and self._traces.encloses(tracer)
+            reachable = closed_over or self._traces.owns(tracer)
+        if not reachable:
+            return frames.outside(tracer) if self.is_staged else frames.concrete(tracer)
+        if id(tracer) not in self._added:
+            self._added[id(tracer)] = self._pass(tracer)
+        return self._added[id(tracer)]
+
+    def _pass(self, tracer: Any) -> Snapshot:
+        index = len(self.tracers)
+        if compat.is_ref(tracer):
+            tracer = tracer[...]
+        if not isinstance(tracer.aval, jax.core.ShapedArray):
+            return snapshot.unavailable(f"{tracer.aval} is not an array")
+        if jax.dtypes.issubdtype(tracer.dtype, jax.dtypes.prng_key):
+            impl = jax.random.key_impl(tracer)
+            self.tracers.append(jax.random.key_data(tracer))
+            return Snapshot(lambda arrays: jax.random.wrap_key_data(arrays[index], impl=impl))
+        is_extended = jax.dtypes.issubdtype(tracer.dtype, jax.dtypes.extended)
+        if is_extended or tracer.dtype == jax.dtypes.float0:
+            return snapshot.unavailable(
+                f"{spell_type(str(tracer.dtype), tracer.shape)} has no data"
+            )
+        self.tracers.append(tracer)
+        return Snapshot(lambda arrays: arrays[index])
+
+
+def _record(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFrame:
+    code = frame.f_code
+    variables: dict[str, Snapshot] = {}
+    # JAX's own frames hold tracers of every level, and a module's variables are its globals.
+    if not compat.is_jax_code(code) and frame.f_locals is not frame.f_globals:
+        for name, value in dict(frame.f_locals).items():
+            in_closure = name in code.co_freevars
+            add = functools.partial(operands.add, in_top_frame=is_top, in_closure=in_closure)
+            variables[name] = snapshot.take(value, add)
+    used = {name: frame.f_globals[name] for name in _globals_read(code) if name in frame.f_globals}
+    return RecordedFrame(code, frame.f_lineno, frame.f_globals, variables, used)
+
+
+def _globals_read(code: CodeType) -> Sequence[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+
+
+def _is_custom_derivative(code: CodeType) -> bool:
+    return compat.is_jax_code(code) and code.co_filename.endswith("custom_derivatives.py")

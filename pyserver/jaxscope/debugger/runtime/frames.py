@@ -1,0 +1,144 @@
+"""At run time: the call stack that the editor sees when compiled code stops.
+
+From the top it has the frames recorded at trace time, the compiled calls that lead to them,
+and the live Python frames that are waiting for the result.
+"""
+
+import builtins
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from jaxscope import bundle
+from jaxscope.debugger.runtime import snapshot
+from jaxscope.debugger.runtime.snapshot import Snapshot, Unavailable
+from jaxscope.engine.compat import debugging as compat
+from jaxscope.model.spelling import spell_type
+
+_OUR_FOLDER = str(bundle.PACKAGE) + os.sep
+_OUTSIDE = "outside the innermost traced function"
+
+
+class Frame:
+    """As much of a Python frame as debugpy reads, for a function that is no longer running."""
+
+    def __init__(
+        self, code: CodeType, line: int, globals_: dict[str, Any], variables: dict[str, Any]
+    ) -> None:
+        self.f_code = code
+        self.f_lineno = line
+        self.f_globals = globals_
+        self.f_locals = _FixedVariables(variables)
+        self.f_builtins = vars(builtins)
+        self.f_back: Frame | FrameType | None = None
+        self.f_lasti = -1
+        self.f_trace = None
+
+
+class _FixedVariables(dict[str, Any]):
+    """Takes new names from the Debug Console, but no change that the program would not see."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        super().__init__(variables)
+        self._fixed = frozenset(variables)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._fixed and value is not self.get(name):
+            raise TypeError(f"`{name}` cannot be changed in traced code. Use a new name.")
+        super().__setitem__(name, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedFrame:
+    code: CodeType
+    line: int
+    globals: dict[str, Any]
+    variables: dict[str, Snapshot]
+    globals_read: dict[str, Any]
+
+    def rebuild(self, arrays: Sequence[Any]) -> Frame:
+        # A global that was rebound after tracing has its old value in the compiled code.
+        variables = {n: v for n, v in self.globals_read.items() if self.globals.get(n) is not v}
+        variables |= {name: value.rebuild(arrays) for name, value in self.variables.items()}
+        return Frame(self.code, self.line, self.globals, variables)
+
+
+def call_site(code: CodeType, line: int) -> Frame:
+    """A caller inside the compiled program. We know its line, and none of its values."""
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    variables = {name: Unavailable(_OUTSIDE) for name in names if name.isidentifier()}
+    return Frame(code, line, _globals_of(code), variables)
+
+
+def live(frames: Sequence[FrameType], filter_frames: bool) -> list[Frame | FrameType]:
+    """Running frames. Those under an eager `grad` or `vmap` are copied, without their tracers."""
+    frames = [frame for frame in frames if not is_ours(frame.f_code)]
+    traced = under_transformations(frames)
+    copies = [_without_tracers(frame) for frame in traced if is_shown(frame.f_code, filter_frames)]
+    return [*copies, *(f for f in frames[len(traced) :] if is_shown(f.f_code, filter_frames))]
+
+
+def link(frames: Sequence[Frame | FrameType], num_frames: int | None) -> Frame | FrameType:
+    """Chain the frames through `f_back`, and return the top one."""
+    if num_frames is not None:
+        # A real frame would bring all its callers along.
+        kept = frames[: max(num_frames, 1)]
+        frames = [f if isinstance(f, Frame) else _without_tracers(f) for f in kept]
+    for frame, caller in zip(frames, frames[1:]):
+        if isinstance(frame, Frame):
+            frame.f_back = caller
+    return frames[0]
+
+
+def stack(top: FrameType | None) -> Iterator[FrameType]:
+    while top is not None:
+        yield top
+        top = top.f_back
+
+
+def under_transformations(frames: Sequence[FrameType]) -> Sequence[FrameType]:
+    """The top of a stack, down to the outermost call into JAX."""
+    ends = (n for n, frame in enumerate(frames, 1) if compat.is_jax_code(frame.f_code))
+    return frames[: max(ends, default=0)]
+
+
+def is_ours(code: CodeType) -> bool:
+    return os.path.realpath(code.co_filename).startswith(_OUR_FOLDER)
+
+
+def is_shown(code: CodeType, filter_frames: bool) -> bool:
+    return not is_ours(code) and not (filter_frames and compat.is_hidden_by_jax(code))
+
+
+def outside(tracer: Any) -> Snapshot:
+    aval = tracer.aval
+    kind = spell_type(str(aval.dtype), aval.shape) if hasattr(aval, "dtype") else str(aval)
+    return snapshot.unavailable(f"{kind} {_OUTSIDE}")
+
+
+def concrete(tracer: Any) -> Snapshot:
+    """The value behind a tracer of an eager `grad`. Other tracers have none."""
+    if not hasattr(tracer, "to_concrete_value"):
+        return snapshot.constant(tracer)
+    value = tracer.to_concrete_value()
+    return outside(tracer) if value is None else Snapshot(lambda _: value)
+
+
+def _without_tracers(frame: FrameType) -> Frame:
+    variables = dict(frame.f_locals)
+    if frame.f_locals is not frame.f_globals and not compat.is_jax_code(frame.f_code):
+        variables = {n: snapshot.take(v, concrete).rebuild(()) for n, v in variables.items()}
+    return Frame(frame.f_code, frame.f_lineno, frame.f_globals, variables)
+
+
+def _globals_of(code: CodeType) -> dict[str, Any]:
+    for module in list(sys.modules.values()):
+        # Not `getattr`, which would load a lazy module.
+        if issubclass(type(module), type(sys)):
+            namespace = object.__getattribute__(module, "__dict__")
+            if namespace.get("__file__") == code.co_filename:
+                return namespace
+    return {}
