@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-ITEMS, TOPICS, WIDTH, BATCH = 1000, 8, 16, 32
+ITEMS, TOPICS, WIDTH, BATCH = 1000, 2, 16, 32
 
 
 def distance(a, b):
