@@ -106,7 +106,9 @@ def _array(value: Any) -> dict[str, Any] | None:
     if not any(jax.dtypes.issubdtype(aval.dtype, kind) for kind in (np.number, np.bool_)):
         return None
     weak = bool(getattr(aval, "weak_type", False))
-    return {"kind": "array", "dtype": aval.dtype.name, "shape": shape, "weak": weak}
+    # As JAX takes it, so that 64 bits in a record mean that the program had enabled them.
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(aval.dtype)).name
+    return {"kind": "array", "dtype": dtype, "shape": shape, "weak": weak}
 
 
 def _named(value: Any) -> dict[str, Any] | None:

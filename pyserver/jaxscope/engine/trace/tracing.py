@@ -1,0 +1,104 @@
+"""Answers one request: loads what the function needs, finds arguments, and traces it."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from jaxscope.engine.trace import places
+from jaxscope.engine.trace.arguments import Candidate, Sources
+from jaxscope.engine.trace.failures import explain, lines_of
+from jaxscope.engine.trace.staging import Staged
+from jaxscope.engine.trace.targets import Script
+from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.source.functions import Function
+from jaxscope.source.traces import Answer, Failure, Request
+from jaxscope.source.work import is_driver
+
+_SHARE_OF_TIME_FOR_GUESSING = 0.25
+
+_IS_DRIVER = Failure(
+    "arguments",
+    "it looks like the program's entry point or training loop, which jaxscope does not run",
+    "Pick a function that it calls, such as the step or the loss.",
+)
+
+
+@dataclass(frozen=True)
+class _Miss:
+    candidate: Candidate
+    failure: Failure
+    progress: list[int]
+    """The lines that the trace had reached, outermost first."""
+
+
+def answer(request: Request) -> Answer:
+    workspace = Workspace(request)
+    with workspace.entered():
+        try:
+            result = _answer(request, workspace)
+        except BaseException as error:
+            result = Answer(failure=explain(error, request.limits))
+    return replace(result, files=tuple(places.sliced_files))
+
+
+def _answer(request: Request, workspace: Workspace) -> Answer:
+    top = workspace.load_script()
+    script = Script(workspace.sources[top.file], top, workspace.vetter)
+    function = script.source.function_on(request.line)
+    if function is None:
+        return Answer(failure=Failure("source", "the file changed meanwhile", "Try again."))
+    sources = Sources(script, function, workspace.find)
+    chosen = request.arguments
+    chosen = script.source.chosen_arguments(function) if chosen is None else chosen
+    if chosen is not None:
+        return _first_that_traces(sources.chosen(chosen), script, function, request)
+    if is_driver(function):
+        return Answer(failure=_IS_DRIVER)
+    return _first_that_traces(sources.found(request.recorded), script, function, request)
+
+
+def _first_that_traces(
+    candidates: Iterable[Candidate], script: Script, function: Function, request: Request
+) -> Answer:
+    misses: list[_Miss] = []
+    deadline = None
+    for candidate in candidates:
+        target = script.callable_for(function, candidate.as_called)
+        values = {name: given.value for name, given in candidate.given.items()}
+        try:
+            staged = Staged(target, function, values, request.grad)
+        except Exception as error:
+            failure = explain(error, request.limits)
+            if failure.kind != "arguments":
+                return Answer(failure=failure)
+            misses.append(_Miss(candidate, failure, [span.line for span in lines_of(error)]))
+            # The first attempt pays for imports, so the clock starts after it.
+            now = time.monotonic()
+            deadline = deadline or now + request.limits.seconds * _SHARE_OF_TIME_FOR_GUESSING
+            if now > deadline:
+                break
+            continue
+        text = staged.text(request.ir)
+        notes = [*staged.notes, *candidate.notes, *script.vetter.notes]
+        if "guess" in candidate.origins:
+            notes += _why_real_arguments_failed(misses, function)
+        return Answer(
+            text=text,
+            arguments=candidate.describe(function),
+            result=staged.result,
+            equations=staged.equations,
+            notes=tuple(notes),
+        )
+    # Real arguments tell the truth. Among guesses, the one that got furthest is nearest to it.
+    real = (miss for miss in misses if "guess" not in miss.candidate.origins)
+    best = next(real, None) or max(misses, key=lambda miss: miss.progress)
+    return Answer(failure=best.failure, arguments=best.candidate.describe(function))
+
+
+def _why_real_arguments_failed(misses: list[_Miss], function: Function) -> list[str]:
+    """A guess that happens to trace must not hide an error that the program will meet."""
+    for miss in misses:
+        if miss.candidate.origins <= {"recorded", "call", "default"}:
+            arguments = ", ".join(a.spelling for a in miss.candidate.describe(function))
+            return [f"With the program's own `{arguments}`, {miss.failure.message}."]
+    return []

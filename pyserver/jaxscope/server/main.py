@@ -1,0 +1,216 @@
+"""`jaxscope lsp`: the language server, on standard streams. It never loads JAX."""
+
+import argparse
+import asyncio
+import logging
+import sys
+from typing import Any
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+from pygls.protocol import LanguageServerProtocol, lsp_method
+
+from jaxscope import __version__
+from jaxscope.server import findings, values
+from jaxscope.server.documents import Documents, path_of
+from jaxscope.server.functions import UNTRUSTED
+from jaxscope.server.hover import hover
+from jaxscope.server.publisher import Publisher
+from jaxscope.server.runs import Poller
+from jaxscope.server.settings import Settings, member
+from jaxscope.server.tracer import State, Tracer
+from jaxscope.server.view import View
+
+_POLL_SECONDS = 0.3
+
+_log = logging.getLogger("jaxscope")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="jaxscope lsp", description="Start the language server.")
+    # Many clients add this to any server's command line.
+    parser.add_argument("--stdio", action="store_true", help=argparse.SUPPRESS)
+    parser.parse_args(argv)
+    logging.basicConfig(stream=sys.stderr, level=logging.ERROR)
+    server = Server()
+    try:
+        server.start_io()
+    finally:
+        server.close()
+    return 0
+
+
+class _Protocol(LanguageServerProtocol):
+    @lsp_method(types.TEXT_DOCUMENT_DID_CHANGE)
+    def lsp_text_document__did_change(self, params: types.DidChangeTextDocumentParams) -> Any:
+        # pygls takes a form feed for the end of a line, and then misplaces edits.
+        yield self.fm.features[types.TEXT_DOCUMENT_DID_CHANGE], (params,), None
+
+
+class Server(LanguageServer):
+    def __init__(self) -> None:
+        super().__init__("jaxscope", __version__, protocol_cls=_Protocol)
+        self.documents = Documents()
+        self.view = View(self.documents)
+        self.settings = Settings()
+        self.tracer: Tracer | None = None
+        self._publisher = Publisher(self.view, self.text_document_publish_diagnostics)
+        self._poller = Poller()
+        self._polling_turn = asyncio.Lock()
+        self._polling: asyncio.Task[None] | None = None
+        self._status: tuple[State, str] | None = None
+        self._has_unpolled_documents = True
+        _register_features(self)
+
+    def configure(self, params: types.InitializeParams) -> None:
+        options = params.initialization_options
+        self.settings = Settings.read(member(options, "settings"))
+        encoding = self.workspace.position_encoding or "utf-16"
+        self.documents.encoding = getattr(encoding, "value", encoding)
+        self.read_folders()
+        if member(options, "trusted") is not False:
+            self.tracer = Tracer(
+                str(member(options, "interpreter") or sys.executable), self._report
+            )
+
+    def begin(self) -> None:
+        self._polling = asyncio.create_task(self._poll_for_ever())
+        if self.tracer is None:
+            self._report("untrusted", UNTRUSTED)
+        else:
+            self.tracer.warm_up()
+
+    def close(self) -> None:
+        if self._polling is not None:
+            self._polling.cancel()
+        if self.tracer is not None:
+            self.tracer.close()
+
+    def read_folders(self) -> None:
+        uris = list(self.workspace.folders) or [self.workspace.root_uri or ""]
+        self.documents.folders = [path for uri in uris if (path := path_of(uri))]
+
+    def documents_changed(self, opened: bool = False) -> None:
+        self._has_unpolled_documents |= opened
+        self._publisher.publish()
+
+    async def catch_up(self) -> None:
+        """A request that follows `didOpen` at once must see the runs for that file."""
+        if self._has_unpolled_documents or self._polling_turn.locked():
+            await asyncio.shield(self._poll())
+
+    def refresh_hints(self) -> None:
+        workspace = self.client_capabilities.workspace
+        if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
+            self.workspace_inlay_hint_refresh(None)
+
+    async def _poll_for_ever(self) -> None:
+        while True:
+            try:
+                await self._poll()
+            except Exception:
+                _log.exception("cannot show the stored runs")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _poll(self) -> None:
+        async with self._polling_turn:
+            self._has_unpolled_documents = False
+            opened = [document.path for document in self.documents.open.values()]
+            runs, problems = await asyncio.to_thread(
+                self._poller.poll, self.documents.folders, opened
+            )
+            if runs is not None:
+                self.view.runs = runs
+                self.refresh_hints()
+            if problems:
+                more = f" {len(problems) - 1} more runs cannot be read." * (len(problems) > 1)
+                message = f"jaxscope: {problems[0]}{more}"
+                self.window_show_message(
+                    types.ShowMessageParams(types.MessageType.Warning, message)
+                )
+            # Even with no new run: a closed file may have changed on disk.
+            self._publisher.publish()
+
+    def _report(self, state: State, message: str) -> None:
+        if (state, message) != self._status:
+            self._status = state, message
+            self.protocol.notify("jaxscope/status", {"state": state, "message": message})
+
+
+def _register_features(server: Server) -> None:
+    documents, view = server.documents, server.view
+
+    @server.feature(types.INITIALIZE)
+    def initialize(params: types.InitializeParams) -> None:
+        server.configure(params)
+
+    @server.feature(types.INITIALIZED)
+    def initialized(params: types.InitializedParams) -> None:
+        server.begin()
+
+    @server.feature(types.SHUTDOWN)
+    def shutdown(params: None) -> None:
+        server.close()
+
+    @server.feature(types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS)
+    def folders_changed(params: types.DidChangeWorkspaceFoldersParams) -> None:
+        server.read_folders()
+
+    @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
+    def configuration_changed(params: types.DidChangeConfigurationParams) -> None:
+        if (settings := member(params.settings, "jaxscope")) is not None:
+            server.settings = Settings.read(settings)
+            server.refresh_hints()
+
+    @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
+    def opened(params: types.DidOpenTextDocumentParams) -> None:
+        documents.did_open(params.text_document.uri, params.text_document.text)
+        server.documents_changed(opened=True)
+
+    @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
+    def changed(params: types.DidChangeTextDocumentParams) -> None:
+        if (uri := params.text_document.uri) in documents.open:
+            for change in params.content_changes:
+                documents.open[uri] = documents.open[uri].edited(change)
+            server.documents_changed()
+
+    @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
+    def closed(params: types.DidCloseTextDocumentParams) -> None:
+        documents.open.pop(params.text_document.uri, None)
+        server.documents_changed()
+
+    @server.feature(types.TEXT_DOCUMENT_HOVER)
+    async def hovered(params: types.HoverParams) -> types.Hover | None:
+        await server.catch_up()
+        if (document := documents.open.get(params.text_document.uri)) is None:
+            return None
+        point = document.point(params.position)
+        return await hover(view, server.tracer, server.settings.limits, document, point)
+
+    @server.feature(types.TEXT_DOCUMENT_INLAY_HINT)
+    async def hints(params: types.InlayHintParams) -> list[types.InlayHint]:
+        await server.catch_up()
+        document = documents.open.get(params.text_document.uri)
+        if document is None or not server.settings.hints:
+            return []
+        return [
+            values.hint(value, place)
+            for value, place in view.values(document)
+            if params.range.start <= document.range(place.span).end <= params.range.end
+        ]
+
+    @server.feature(
+        types.TEXT_DOCUMENT_CODE_ACTION,
+        types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickFix]),
+    )
+    async def actions(params: types.CodeActionParams) -> list[types.CodeAction]:
+        await server.catch_up()
+        if (document := documents.open.get(params.text_document.uri)) is None:
+            return []
+        return [
+            action
+            for marker in view.markers(document)
+            if (lines := document.range(marker.place.span)).start.line <= params.range.end.line
+            and params.range.start.line <= lines.end.line
+            and (action := findings.quick_fix(view, marker))
+        ]

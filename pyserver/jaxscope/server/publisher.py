@@ -1,0 +1,43 @@
+"""Keeps the client's diagnostics equal to the stored findings, in open and closed files."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from lsprotocol import types
+
+from jaxscope.server.findings import diagnostic
+from jaxscope.server.view import View
+
+
+class Publisher:
+    def __init__(self, view: View, send: Callable[[types.PublishDiagnosticsParams], None]) -> None:
+        self._view, self._send = view, send
+        self._published: dict[str, list[types.Diagnostic]] = {}
+
+    def publish(self) -> None:
+        """Sends only what differs from last time, so it is cheap to call often."""
+        wanted: dict[str, list[types.Diagnostic]] = {}
+        for path in self._blamed_files():
+            if document := self._view.documents.at(path):
+                markers = self._view.markers(document)
+                wanted[document.uri] = [diagnostic(self._view, marker) for marker in markers]
+        # Clearing comes first, since two spellings of a URI may be one file to the client.
+        for uri in [*(self._published.keys() - wanted.keys()), *wanted]:
+            if (diagnostics := wanted.get(uri, [])) != self._published.get(uri, []):
+                self._send(types.PublishDiagnosticsParams(uri=uri, diagnostics=diagnostics))
+        self._published = wanted
+
+    def _blamed_files(self) -> set[Path]:
+        """A store above the workspace also has its neighbours' findings, which are left out."""
+        documents, current = self._view.documents, self._view.runs.current
+        folders = [folder.resolve() for folder in documents.folders]
+        opened = {document.path for document in documents.open.values()}
+        blamed = set()
+        for stored in set(current.values()):
+            paths = {stored.paths[finding.span.file] for finding in stored.run.findings}
+            if paths and any(
+                path in opened or any(path.is_relative_to(folder) for folder in folders)
+                for path in stored.paths.values()
+            ):
+                blamed |= {path for path in paths if current.get(path) is stored}
+        return blamed

@@ -1,0 +1,135 @@
+"""Starts the tracing worker in the user's interpreter, and replaces it when it dies."""
+
+import asyncio
+import collections
+import contextlib
+import os
+import signal
+from asyncio.subprocess import PIPE, STDOUT, Process
+from typing import Any
+
+from jaxscope.bundle import PACKAGE
+from jaxscope.model.codec import decode
+from jaxscope.source.traces import (
+    Answer,
+    Failure,
+    Greeting,
+    Request,
+    frame,
+    out_of_time,
+    unframe,
+)
+
+_LAUNCHER = PACKAGE / "engine" / "trace" / "launch.py"
+_START_SECONDS = 120
+_GRACE_SECONDS = 2
+"""The worker gets this long to report its own timeout, since it knows the line."""
+_MAX_MESSAGE_BYTES = 2**30
+
+
+class Worker:
+    """Takes one request at a time: callers must not overlap."""
+
+    def __init__(self, interpreter: str) -> None:
+        self.interpreter = interpreter
+        self.jax: str | None = None
+        self._process: Process | None = None
+        self._output: collections.deque[str] = collections.deque(maxlen=1)
+
+    async def start(self) -> Failure | None:
+        """Make sure that a worker is running, or say why none can."""
+        if self._process is not None and self._process.returncode is None:
+            return None
+        if (problem := await self._launch()) is None:
+            return None
+        await self.stop()
+        message = f"jaxscope cannot use `{self.interpreter}`: {problem}"
+        return Failure("interpreter", f"{message}, or choose another interpreter")
+
+    async def trace(self, request: Request) -> Answer:
+        if failure := await self.start():
+            return Answer(failure=failure)
+        process = self._process
+        assert process and process.stdin
+        try:
+            process.stdin.write(frame(request))
+            data = await asyncio.wait_for(self._receive(), request.limits.seconds + _GRACE_SECONDS)
+        except asyncio.TimeoutError:
+            await self.stop()
+            return Answer(failure=out_of_time(request.limits))
+        except BaseException:
+            self.kill()
+            raise
+        if data is None:
+            return Answer(failure=_crash(await self._exit_code()))
+        answer = decode(Answer, data)
+        if answer.failure and answer.failure.kind in ("time", "memory"):
+            await self.stop()
+        return answer
+
+    async def stop(self) -> None:
+        if process := self._process:
+            self.kill()
+            await process.wait()
+
+    def kill(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+
+    async def _launch(self) -> str | None:
+        self._output.clear()
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                self.interpreter,
+                os.fspath(_LAUNCHER),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=STDOUT,
+                limit=_MAX_MESSAGE_BYTES,
+            )
+        except (OSError, ValueError) as error:
+            return f"it does not start ({getattr(error, 'strerror', error)}). Check the path"
+        try:
+            data = await asyncio.wait_for(self._receive(), _START_SECONDS)
+        except asyncio.TimeoutError:
+            return f"it did not load JAX in {_START_SECONDS} s. Check that `import jax` works there"
+        if data is None:
+            cause = next(iter(self._output), None) or _spell_exit(await self._exit_code())
+            return f"it stopped before it loaded JAX ({cause}). Check that `import jax` works there"
+        greeting = decode(Greeting, data)
+        self.jax = greeting.jax
+        return greeting.problem
+
+    async def _receive(self) -> Any | None:
+        """The next message, or None if the worker is gone."""
+        assert self._process and self._process.stdout
+        async for line in self._process.stdout:
+            if line.endswith(b"\n") and (data := unframe(line)) is not None:
+                return data
+            if text := line.decode(errors="replace").strip():
+                self._output.append(text[:300])
+        return None
+
+    async def _exit_code(self) -> int | None:
+        process = self._process
+        if process is not None:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
+        await self.stop()
+        return process and process.returncode
+
+
+def _crash(code: int | None) -> Failure:
+    return Failure(
+        "crash",
+        f"it ended the tracing process ({_spell_exit(code)})",
+        "Look for `os._exit`, or a crash in native code.",
+    )
+
+
+def _spell_exit(code: int | None) -> str:
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-(code or 0)).name
+    return f"exit code {code}"

@@ -1,0 +1,211 @@
+"""The functions that a file defines, and what their text says about how to trace them."""
+
+import ast
+import re
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+
+_ARGUMENTS_COMMENT = re.compile(r"#\s*jaxscope:\s*args\b\s*(.*)")
+_JITS = ("jit", "pjit", "filter_jit")
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    node: FunctionNode
+    parents: tuple[FunctionNode | ast.ClassDef, ...]
+    """Outermost first."""
+
+    @property
+    def qualified_name(self) -> str:
+        return ".".join(node.name for node in (*self.parents, self.node))
+
+    @property
+    def first_line(self) -> int:
+        """With its decorators, as in `co_firstlineno`."""
+        return min(node.lineno for node in (self.node, *self.node.decorator_list))
+
+    @property
+    def is_method(self) -> bool:
+        return bool(self.parents) and isinstance(self.parents[-1], ast.ClassDef)
+
+    @property
+    def positional(self) -> list[str]:
+        return [p.arg for p in (*self.node.args.posonlyargs, *self.node.args.args)]
+
+    @property
+    def parameters(self) -> list[ast.arg]:
+        """All but `*args` and `**kwargs`."""
+        return [*self.node.args.posonlyargs, *self.node.args.args, *self.node.args.kwonlyargs]
+
+    @property
+    def defaults(self) -> dict[str, ast.expr]:
+        args = self.node.args
+        pairs = [
+            *zip(reversed(self.positional), reversed(args.defaults)),
+            *zip((p.arg for p in args.kwonlyargs), args.kw_defaults),
+        ]
+        return {name: default for name, default in pairs if default is not None}
+
+    @property
+    def decorators(self) -> list[str]:
+        """`jit` for `@jax.jit`, `@jax.jit(...)` and `@partial(jax.jit, ...)` alike."""
+        return [last_name(applied(node)) for node in self.node.decorator_list]
+
+    @property
+    def is_jitted(self) -> bool:
+        return any(name in _JITS for name in self.decorators)
+
+    @property
+    def static(self) -> set[str]:
+        """The parameters that its decorators mark as static."""
+        names: set[str] = set()
+        for call in self.node.decorator_list:
+            for keyword in call.keywords if isinstance(call, ast.Call) else ():
+                if (keyword.arg or "").startswith(("static_", "nondiff_")):
+                    names |= self._parameters_listed(keyword.value)
+        return names
+
+    def _parameters_listed(self, listing: ast.expr) -> set[str]:
+        try:
+            items = ast.literal_eval(listing)
+            items = items if isinstance(items, tuple | list | set) else [items]
+            return {item if isinstance(item, str) else self.positional[item] for item in items}
+        except (ValueError, TypeError, IndexError):
+            return set()
+
+
+class Module:
+    """A parsed file. Treat it as read-only: `parse` shares it."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = re.split(r"\r\n|\r|\n", text)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.tree = ast.parse(text.removeprefix("\ufeff"))
+
+    @cached_property
+    def functions(self) -> list[Function]:
+        return list(_functions(self.tree, ()))
+
+    def function_on(self, line: int) -> Function | None:
+        """The function whose `def` is on `line`."""
+        return next((f for f in self.functions if f.node.lineno == line), None)
+
+    def function_around(self, line: int) -> Function | None:
+        """The innermost function whose text has `line`."""
+        around = [f for f in self.functions if f.node.lineno <= line <= (f.node.end_lineno or 0)]
+        return around[-1] if around else None
+
+    def resolve(self, name: str, line: int) -> Function | None:
+        """The function of this file that a bare `name` on `line` refers to."""
+        inner = self.function_around(line)
+        chain = (*inner.parents, inner.node) if inner else ()
+        for depth in range(len(chain), -1, -1):
+            scope = chain[depth - 1] if depth else None
+            if isinstance(scope, ast.ClassDef):
+                continue
+            found = [f for f in self.functions if (f.node.name, f.parents) == (name, chain[:depth])]
+            if found:
+                return found[-1]
+            if scope is not None and name in local_names(scope):
+                return None
+        return None
+
+    def chosen_arguments(self, function: Function) -> str | None:
+        """The text of a `# jaxscope: args ...` comment on or directly above the definition."""
+        first = function.first_line
+        while first > 1 and self.lines[first - 2].lstrip().startswith("#"):
+            first -= 1
+        for line in self.lines[first - 1 : function.node.lineno]:
+            if match := _ARGUMENTS_COMMENT.search(line):
+                return match[1].strip()
+        return None
+
+
+@lru_cache(maxsize=128)
+def parse(text: str) -> Module:
+    """Raises `SyntaxError` for any text that Python cannot parse."""
+    try:
+        return Module(text)
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise SyntaxError(str(error) or "the file is too deeply nested") from None
+
+
+def read_text(path: Path, unsaved: Mapping[str, str]) -> str:
+    """A file as the user sees it. Raises `OSError` or `SyntaxError`."""
+    if str(path) in unsaved:
+        return unsaved[str(path)]
+    try:
+        with tokenize.open(path) as file:
+            return file.read()
+    except UnicodeDecodeError as error:
+        raise SyntaxError(str(error)) from None
+
+
+def last_name(node: ast.AST) -> str:
+    """`c` for `a.b.c`, and an empty string for anything that does not end in a name."""
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def root_name(node: ast.AST) -> str:
+    """`a` for `a.b[0].c`."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def applied(node: ast.expr) -> ast.expr:
+    """`f` for `f`, `f(...)` and `partial(f, ...)`."""
+    if not isinstance(node, ast.Call):
+        return node
+    return node.args[0] if last_name(node.func) == "partial" and node.args else node.func
+
+
+def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Like `ast.walk`, in source order, but stays out of nested functions and classes."""
+    pending = list(nodes)[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, FunctionNode | ast.Lambda | ast.ClassDef):
+            pending.extend(list(ast.iter_child_nodes(node))[::-1])
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that these statements bind in their own scope."""
+    names: set[str] = set()
+    comprehended: set[ast.AST] = set()
+    for node in walk_scope(nodes):
+        if isinstance(node, ast.comprehension):
+            comprehended.update(ast.walk(node.target))
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.update(() if node in comprehended else [node.id])
+        elif isinstance(node, FunctionNode | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+    return names
+
+
+def local_names(node: FunctionNode) -> set[str]:
+    parameters = {p.arg for p in ast.walk(node.args) if isinstance(p, ast.arg)}
+    shared = {n for g in walk_scope(node.body) if isinstance(g, ast.Global) for n in g.names}
+    return (parameters | bound_names(node.body)) - shared
+
+
+def _functions(
+    node: ast.AST, parents: tuple[FunctionNode | ast.ClassDef, ...]
+) -> Iterator[Function]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, FunctionNode):
+            yield Function(child, parents)
+        if isinstance(child, FunctionNode | ast.ClassDef):
+            yield from _functions(child, (*parents, child))
+        elif not isinstance(child, ast.expr):
+            yield from _functions(child, parents)

@@ -1,0 +1,185 @@
+"""Whether a function has anything to do with JAX, judged from text alone.
+
+A hover calls the function that it points at, so it leaves every other function alone.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from jaxscope.source.functions import (
+    Function,
+    Module,
+    applied,
+    local_names,
+    parse,
+    read_text,
+)
+from jaxscope.source.slicing import slice_body
+
+_JAX_PACKAGES = frozenset(
+    [
+        "blackjax",
+        "brax",
+        "chex",
+        "diffrax",
+        "distrax",
+        "equinox",
+        "flax",
+        "haiku",
+        "lineax",
+        "numpyro",
+        "optax",
+        "optimistix",
+        "rlax",
+    ]
+)
+_MAX_FILES = 50
+
+
+def reaches_jax(
+    function: Function, module: Module, path: Path, root: Path, unsaved: Mapping[str, str]
+) -> bool:
+    """True if it uses JAX, through any workspace file, or if this file hands it to JAX."""
+    return (
+        _imports_jax(function.node)
+        or _Search(root, path, unsaved).any_reaches(_names_used_by(function), module, path)
+        or _is_handed_to_jax(function, module, path, root, unsaved)
+    )
+
+
+def import_folders(path: Path, root: Path) -> list[Path]:
+    """Where a program that has this file is likely to import its own modules from."""
+    top = path.parent
+    while (top / "__init__.py").exists() and top != top.parent:
+        top = top.parent
+    return list(dict.fromkeys([top, root, root / "src", path.parent]))
+
+
+def _is_handed_to_jax(
+    function: Function, module: Module, path: Path, root: Path, unsaved: Mapping[str, str]
+) -> bool:
+    """`def f(x): return x * x` names no JAX, but `jax.grad(f)` or a jitted caller does."""
+
+    def is_jax(node: ast.expr) -> bool:
+        return _Search(root, path, unsaved).any_reaches(_dotted([node]), module, path, deep=False)
+
+    def functions_in(nodes: Iterable[ast.AST]) -> Iterator[Function]:
+        for name in (n for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name)):
+            if name.id in defined and (found := module.resolve(name.id, name.lineno)):
+                yield found
+
+    defined = {f.node.name for f in module.functions}
+    pending = [f for f in module.functions if any(map(is_jax, f.node.decorator_list))]
+    for call in ast.walk(module.tree):
+        if isinstance(call, ast.Call) and "callback" not in ast.unparse(call.func):
+            handed = [a for a in call.args if isinstance(a, ast.Name | ast.Lambda)]
+            if (found := list(functions_in(handed))) and is_jax(applied(call)):
+                pending += found
+    traced: set[Function] = set()
+    while pending:
+        if (caller := pending.pop()) not in traced:
+            traced.add(caller)
+            calls = (n for n in ast.walk(caller.node) if isinstance(n, ast.Call))
+            pending += functions_in(call.func for call in calls)
+    return function in traced
+
+
+class _Search:
+    def __init__(self, root: Path, start: Path, unsaved: Mapping[str, str]) -> None:
+        self._folders = import_folders(start, root)
+        self._unsaved = unsaved
+        self._seen: set[tuple[Path, tuple[str, ...]]] = set()
+        self._modules: dict[Path, Module | None] = {}
+
+    def any_reaches(
+        self, names: Iterable[tuple[str, ...]], module: Module, path: Path, deep: bool = True
+    ) -> bool:
+        """Follow dotted names through imports and, if `deep`, through definitions."""
+        pending = [(name, module, path) for name in names]
+        while pending:
+            name, module, path = pending.pop()
+            if (path, name) in self._seen:
+                continue
+            self._seen.add((path, name))
+            for statement in slice_body(module.tree):
+                if not statement.binds & {name[0], "*"}:
+                    continue
+                for level, target in _imported(statement.node, name):
+                    if level == 0 and _is_jax_package(target[0]):
+                        return True
+                    pending += self._in_workspace(level, target, path)
+                if deep and statement.runnable and not statement.is_import:
+                    if _imports_jax(statement.node):
+                        return True
+                    pending += [(used, module, path) for used in _dotted([statement.node])]
+        return False
+
+    def _in_workspace(
+        self, level: int, target: tuple[str, ...], importer: Path
+    ) -> list[tuple[tuple[str, ...], Module, Path]]:
+        folders = importer.parents[level - 1 : level] if level else self._folders
+        for split in range(len(target) - 1, -1 if level else 0, -1):
+            for folder in folders:
+                stem = folder.joinpath(*target[:split])
+                for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
+                    if module := self._parse(path):
+                        return [(target[split:], module, path)]
+        return []
+
+    def _parse(self, path: Path) -> Module | None:
+        if path not in self._modules and sum(map(bool, self._modules.values())) < _MAX_FILES:
+            try:
+                self._modules[path] = parse(read_text(path, self._unsaved))
+            except (OSError, SyntaxError):
+                self._modules[path] = None
+        return self._modules.get(path)
+
+
+def _is_jax_package(name: str) -> bool:
+    return name in _JAX_PACKAGES or (name.startswith("jax") and name != "jaxscope")
+
+
+def _imports_jax(node: ast.AST) -> bool:
+    for part in ast.walk(node):
+        if isinstance(part, ast.Import | ast.ImportFrom):
+            names = [getattr(part, "module", None) or alias.name for alias in part.names]
+            if any(_is_jax_package(name.partition(".")[0]) for name in names):
+                return True
+    return False
+
+
+def _imported(node: ast.stmt, name: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The full dotted name, with its count of leading dots, that an import gives to `name`."""
+    if isinstance(node, ast.Import):
+        alias = node.names[0]
+        yield 0, ((*alias.name.split("."), *name[1:]) if alias.asname else name)
+    elif isinstance(node, ast.ImportFrom):
+        package = node.module.split(".") if node.module else []
+        first = name[0] if node.names[0].name == "*" else node.names[0].name
+        yield node.level, (*package, first, *name[1:])
+
+
+def _names_used_by(function: Function) -> set[tuple[str, ...]]:
+    """Its own free names, those of its enclosing functions' locals, and its class's bases."""
+    own = local_names(function.node)
+    names = {name for name in _dotted([function.node]) if name[0] not in own}
+    for parent in function.parents:
+        if isinstance(parent, ast.ClassDef):
+            names |= _dotted([*parent.bases, *parent.decorator_list])
+        else:
+            roots = {name[0] for name in names}
+            names |= _dotted(s.node for s in slice_body(parent) if s.binds & roots)
+    return names
+
+
+def _dotted(nodes: Iterable[ast.AST]) -> set[tuple[str, ...]]:
+    names = set()
+    for node in (part for whole in nodes for part in ast.walk(whole)):
+        attributes: list[str] = []
+        while isinstance(node, ast.Attribute):
+            attributes.insert(0, node.attr)
+            node = node.value
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            names.add((node.id, *attributes))
+    return names

@@ -1,0 +1,126 @@
+"""A module's or function's body, cut into statements that can each be run alone, on demand."""
+
+import ast
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from jaxscope.source.functions import (
+    FunctionNode,
+    applied,
+    bound_names,
+    last_name,
+    root_name,
+    walk_scope,
+)
+
+Conditions = tuple[tuple[ast.expr, bool], ...]
+
+_IMPORTS = (ast.Import, ast.ImportFrom)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, getattr(ast, "TypeAlias", ast.Assign))
+_AMENDING_METHOD = re.compile(
+    r"def(jvps?|vjp|_\w+)|append|extend|insert|update|add|add_\w+|set_?defaults?|register\w*"
+)
+_OPTIONS_THAT_SHAPE_A_TRACE = (
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+    "jax_threefry_partitionable",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    node: ast.stmt
+    conditions: Conditions
+    """The tests of the enclosing `if`s, each with the outcome that leads here."""
+    binds: frozenset[str]
+    """`*` stands for whatever a star import brings."""
+    amends: frozenset[str]
+    """Names whose object it changes in place, as `f.defvjp(...)` and `table[k] = v` do."""
+    runnable: bool
+    """False for loops and other parts of the program proper, which are never run."""
+
+    @property
+    def is_import(self) -> bool:
+        return isinstance(self.node, _IMPORTS)
+
+    @property
+    def is_definition(self) -> bool:
+        return isinstance(self.node, _DEFINITIONS)
+
+    @property
+    def is_setup(self) -> bool:
+        """Whether it changes how everything after it is imported or traced."""
+        if not (isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Call)):
+            return False
+        call = self.node.value
+        if last_name(call.func) == "update" and call.args:
+            return getattr(call.args[0], "value", None) in _OPTIONS_THAT_SHAPE_A_TRACE
+        return ast.unparse(call.func) in ("sys.path.insert", "sys.path.append", "sys.path.extend")
+
+
+@lru_cache(maxsize=256)
+def slice_body(owner: ast.Module | FunctionNode) -> tuple[Statement, ...]:
+    return tuple(_slice(owner.body, ()))
+
+
+def is_main_guard(test: ast.expr) -> bool:
+    return isinstance(test, ast.Compare) and ast.unparse(test) in (
+        "__name__ == '__main__'",
+        "'__main__' == __name__",
+    )
+
+
+def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
+    for node in body:
+        if isinstance(node, _IMPORTS):
+            # One name of an import may be needed, and its neighbour slow or missing.
+            for alias in node.names:
+                single = copy.copy(node)
+                single.names = [alias]
+                yield _statement(single, conditions, runnable=True)
+        elif isinstance(node, ast.If):
+            yield from _slice(node.body, (*conditions, (node.test, True)))
+            yield from _slice(node.orelse, (*conditions, (node.test, False)))
+        elif isinstance(node, ast.Try | ast.With) and not _only_defines(node.body):
+            if isinstance(node, ast.With):
+                bound = frozenset(bound_names(node.items))
+                yield Statement(node, conditions, bound, frozenset(), runnable=False)
+            yield from _slice([*node.body, *getattr(node, "orelse", ())], conditions)
+        elif isinstance(node, ast.Try):
+            whole = [*node.body, *node.orelse, *node.finalbody]
+            whole += [step for handler in node.handlers for step in handler.body]
+            has_loop = any(isinstance(n, ast.For | ast.While) for n in walk_scope(whole))
+            yield _statement(node, conditions, runnable=not has_loop)
+        else:
+            runnable = isinstance(node, (ast.With, ast.Expr)) or _only_defines([node])
+            yield _statement(node, conditions, runnable)
+
+
+def _only_defines(body: list[ast.stmt]) -> bool:
+    return all(isinstance(node, (*_IMPORTS, *_DEFINITIONS, *_ASSIGNMENTS)) for node in body)
+
+
+def _statement(node: ast.stmt, conditions: Conditions, runnable: bool) -> Statement:
+    amended = {name for part in walk_scope([node]) for name in _amended(part) if name}
+    return Statement(node, conditions, frozenset(bound_names([node])), frozenset(amended), runnable)
+
+
+def _amended(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+        yield root_name(node)
+    elif isinstance(node, _DEFINITIONS):
+        for decorator in map(applied, node.decorator_list):
+            if isinstance(decorator, ast.Attribute) and _AMENDING_METHOD.fullmatch(decorator.attr):
+                yield root_name(decorator)
+    elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        if last_name(call.func).startswith("register_") and call.args:
+            yield root_name(call.args[0])
+        if isinstance(call.func, ast.Attribute) and _AMENDING_METHOD.fullmatch(call.func.attr):
+            yield root_name(call.func)

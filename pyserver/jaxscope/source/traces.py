@@ -1,0 +1,128 @@
+"""What the tracing worker is asked about a function's source, and what it answers."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from jaxscope.model.codec import encode
+from jaxscope.model.findings import Span
+
+IR = Literal["jaxpr", "stablehlo", "hlo"]
+Origin = Literal["explicit", "recorded", "annotation", "call", "default", "guess"]
+
+MARK = b"jaxscope-message "
+"""Starts each message, since an interpreter may print before the worker takes over its output."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 20
+    megabytes: float = 4096
+
+
+@dataclass(frozen=True)
+class Request:
+    file: str
+    """Absolute, like the other paths here."""
+    line: int
+    """The line of the function's `def`."""
+    root: str
+    texts: dict[str, str] = field(default_factory=dict)
+    """Text to use in place of what is on disk, by path."""
+    arguments: str | None = None
+    """The user's choice, as in `f32[8,3], 2`."""
+    recorded: tuple[dict[str, Any], ...] = ()
+    """The `arguments` of the function's signatures in a run."""
+    ir: IR = "jaxpr"
+    grad: bool = False
+    limits: Limits = Limits()
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    spelling: str
+    """As in `x: f32[8,3]`, or `axis=0` for one that is not traced."""
+    origin: Origin
+    line: int | None = None
+    """The line of the call, for an argument that came from one."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why there is no trace. Text is plain, with `backticks` around code."""
+
+    kind: Literal["arguments", "source", "refused", "time", "memory", "crash", "interpreter"]
+    """For `arguments`, other arguments may help, and the front end says how to give them."""
+    message: str
+    help: str | None = None
+    place: Span | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Either `text` or `failure`. With a failure, `arguments` are the ones that were tried."""
+
+    text: str | None = None
+    failure: Failure | None = None
+    arguments: tuple[Argument, ...] = ()
+    result: str = ""
+    equations: int = 0
+    notes: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    """The workspace files that the answer depends on."""
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """The worker's first message: JAX's version, or why the interpreter is of no use."""
+
+    jax: str | None = None
+    problem: str | None = None
+
+
+def frame(message: Request | Answer | Greeting) -> bytes:
+    return b"\n" + MARK + json.dumps(encode(message)).encode("ascii") + b"\n"
+
+
+def unframe(line: bytes) -> Any | None:
+    return json.loads(line[len(MARK) :]) if line.startswith(MARK) else None
+
+
+def spell_origins(arguments: tuple[Argument, ...]) -> str:
+    """Where the arguments came from, as a sentence. Empty if there are none."""
+    names_by_phrase: dict[str, list[str]] = {}
+    for argument in arguments:
+        phrase = {
+            "explicit": "as you gave them",
+            "recorded": "from a recorded run",
+            "annotation": "from annotations",
+            "call": f"from the call on line {argument.line}",
+            "default": "from defaults",
+            "guess": "guessed",
+        }[argument.origin]
+        names_by_phrase.setdefault(phrase, []).append(f"`{argument.name}`")
+    if len(names_by_phrase) <= 1:
+        return "".join(f"Arguments {phrase}." for phrase in names_by_phrase)
+    groups = (f"{', '.join(names)} {phrase}" for phrase, names in names_by_phrase.items())
+    return f"Arguments: {'; '.join(groups)}."
+
+
+def spell_signature(name: str, answer: Answer) -> str:
+    arguments = ", ".join(argument.spelling for argument in answer.arguments)
+    return f"{name}({arguments})" + (f" -> {answer.result}" if answer.result else "")
+
+
+def out_of_time(limits: Limits, place: Span | None = None) -> Failure:
+    message = f"tracing was stopped after {limits.seconds:g} s"
+    return Failure("time", message, "Look for a Python loop that never ends.", place)
+
+
+def out_of_memory(limits: Limits, place: Span | None = None) -> Failure:
+    message = f"tracing needed more than {limits.megabytes:g} MB of memory"
+    return Failure("memory", message, "Look for a large NumPy array or constant.", place)
+
+
+def syntax_error(error: SyntaxError, file: str) -> Failure:
+    place = Span(file, error.lineno or 1)
+    return Failure("source", f"there is a syntax error: {error.msg}", "Fix it first.", place)
