@@ -53,5 +53,9 @@ async function complete(
   if (!interpreter) return undefined;
   if (usesOurs) configuration.python = interpreter.path;
   if (isLaunch) configuration.cwd ??= folder?.uri.fsPath;
+  // VS Code opens the Debug Console only for a window's first session, hiding later output.
+  if (isLaunch && (configuration.console ?? "internalConsole") === "internalConsole") {
+    configuration.internalConsoleOptions ??= "openOnSessionStart";
+  }
   return configuration;
 }

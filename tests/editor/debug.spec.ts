@@ -1,0 +1,55 @@
+import { expect, test } from "./harness";
+
+const FILE = "kalman_filter.py";
+const STOPPED = ".debug-top-stack-frame-line";
+
+test("F5 stops inside a jitted scan, with real arrays", async ({ workbench, workspace, debug }) => {
+  const editor = await workbench.open(FILE);
+  await workbench.page.keyboard.press("F5");
+
+  const line = workspace.lineOf(FILE, "jax.debug.breakpoint()");
+  await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line]);
+  await expect(debug.frames.first()).toContainText("update");
+  await expect(debug.variable("reading")).toContainText("1.25");
+
+  await workbench.page.keyboard.press("F5");
+  await expect(debug.variable("reading")).toContainText("1.75");
+  await expect(await debug.evaluate("jnp.square(reading)")).toContainText("3.0625");
+  await expect(await debug.evaluate("jnp.linalg.eigvalsh(cov)")).toContainText(/\[0\.\d+/);
+  const { sideBar, editorArea, panel } = workbench;
+  await workbench.screenshot("debug", [sideBar, editorArea, panel]);
+
+  await debug.stop();
+  expect(workspace.has(".vscode/launch.json")).toBe(false);
+});
+
+test("launch.json is honoured, and an ordinary breakpoint works", async ({
+  workbench,
+  workspace,
+  debug,
+}) => {
+  workspace.write(
+    "greet.py",
+    "import os, sys\nwords = os.environ['GREETING'] + sys.argv[1]\nprint(words.upper())\n",
+  );
+  const configuration = {
+    name: "Greet",
+    type: "jaxscope",
+    request: "launch",
+    module: "greet",
+    args: ["wide world"],
+    env: { GREETING: "hello " },
+  };
+  workspace.write(".vscode/launch.json", JSON.stringify({ configurations: [configuration] }));
+  const editor = await workbench.open("greet.py");
+  await editor.goTo(3);
+  await workbench.page.keyboard.press("F9");
+  await workbench.launch("Greet");
+
+  await expect.poll(() => editor.linesWith(STOPPED)).toEqual([3]);
+  await expect(debug.variable("words")).toContainText("hello wide world");
+  await workbench.page.keyboard.press("F5");
+  await expect(debug.console).toContainText("HELLO WIDE WORLD");
+  await expect(debug.toolbar).toBeHidden();
+  await workbench.command("Remove All Breakpoints");
+});

@@ -1,0 +1,106 @@
+import { type ChildProcess, execFileSync, spawn } from "node:child_process";
+import { once } from "node:events";
+import * as fs from "node:fs";
+import * as path from "node:path";
+import { CODE_SERVER, VSIX } from "./paths";
+import baseSettings from "./settings.json";
+
+const TEST_SETTINGS = {
+  ...baseSettings,
+  "breadcrumbs.enabled": false,
+  "editor.cursorBlinking": "solid",
+  "editor.occurrencesHighlight": "off",
+  "editor.stickyScroll.enabled": false,
+  "security.workspace.trust.startupPrompt": "never",
+  // Without the GPU, the terminal's text is in the DOM.
+  "terminal.integrated.gpuAcceleration": "off",
+  "workbench.reduceMotion": "on",
+};
+
+/** A real VS Code on loopback, with the packaged extension and a profile of its own. */
+export class CodeServer {
+  private process: ChildProcess | undefined;
+
+  constructor(private readonly home: string) {}
+
+  /** Resolves to its URL. */
+  async start(options: { trusted: boolean }): Promise<string> {
+    const node = path.join(CODE_SERVER, "bin/node");
+    const profile = [
+      path.join(CODE_SERVER, "share/code-server/out/node/entry.js"),
+      ...["--config", path.join(this.home, "config.yaml")],
+      ...["--user-data-dir", path.join(this.home, "data")],
+      ...["--extensions-dir", path.join(this.home, "extensions")],
+    ];
+    const xdg = path.join(this.home, "xdg");
+    // PORT would override the address, and the other two would hand the tests our own package.
+    const { PORT, PYTHONPATH, VIRTUAL_ENV, ...inherited } = process.env;
+    const env = {
+      ...inherited,
+      EXTENSIONS_GALLERY: "{}",
+      XDG_DATA_HOME: xdg,
+      XDG_CONFIG_HOME: xdg,
+    };
+
+    this.setUserSettings({});
+    execFileSync(node, [...profile, "--install-extension", VSIX], { env });
+    const flags = [
+      ...["--bind-addr", "127.0.0.1:0", "--auth", "none"],
+      ...["--disable-telemetry", "--disable-update-check", "--disable-proxy"],
+      ...(options.trusted ? ["--disable-workspace-trust"] : []),
+    ];
+    const server = spawn(node, [...profile, ...flags], { env, detached: true });
+    this.process = server;
+    process.once("exit", this.kill);
+
+    return new Promise((resolve, reject) => {
+      let output = "";
+      const read = (chunk: Buffer) => {
+        output += chunk;
+        const url = /listening on (http:\S+)\s/.exec(output)?.[1];
+        if (url) resolve(url);
+      };
+      server.stdout.on("data", read);
+      server.stderr.on("data", read);
+      server.once("exit", () => reject(new Error(`code-server stopped:\n${output}`)));
+    });
+  }
+
+  /** Replaces the settings that a test gave before. */
+  setUserSettings(settings: object): void {
+    const file = path.join(this.home, "data/User/settings.json");
+    fs.mkdirSync(path.dirname(file), { recursive: true });
+    fs.writeFileSync(file, JSON.stringify({ ...TEST_SETTINGS, ...settings }));
+  }
+
+  /** What the extension has written to its output channel. */
+  log(): string {
+    const folder = path.join(this.home, "data/logs");
+    return fs
+      .readdirSync(folder, { recursive: true, encoding: "utf8" })
+      .filter((file) => path.basename(file) === "jaxscope.log")
+      .sort()
+      .map((file) => fs.readFileSync(path.join(folder, file), "utf8"))
+      .join("");
+  }
+
+  /** The ids of this editor's `jaxscope lsp` processes. */
+  languageServers(): number[] {
+    return execFileSync("ps", ["-A", "-ww", "-o", "pid=,args="], { encoding: "utf8" })
+      .split("\n")
+      .filter((line) => line.includes(this.home) && line.endsWith("jaxscope lsp"))
+      .map((line) => Number.parseInt(line, 10));
+  }
+
+  async stop(): Promise<void> {
+    if (!this.process || this.process.exitCode !== null) return;
+    const exited = once(this.process, "exit");
+    this.kill();
+    await exited;
+  }
+
+  private readonly kill = () => {
+    process.off("exit", this.kill);
+    if (this.process?.pid) process.kill(-this.process.pid, "SIGKILL");
+  };
+}

@@ -1,0 +1,32 @@
+import { expect, type Locator, type Page } from "@playwright/test";
+
+/** VS Code's debugging views. */
+export class Debugger {
+  readonly toolbar: Locator;
+  readonly frames: Locator;
+  readonly console: Locator;
+
+  constructor(private readonly page: Page) {
+    this.toolbar = page.locator(".debug-toolbar");
+    this.frames = page.locator(".debug-call-stack .stack-frame");
+    this.console = page.locator(".repl .repl-tree");
+  }
+
+  variable(name: string): Locator {
+    return this.page.locator(`.debug-variables .monaco-list-row[aria-label^="${name},"]`);
+  }
+
+  /** Types into the Debug Console, which must be open, and gives the result. */
+  async evaluate(expression: string): Promise<Locator> {
+    await this.page.locator(".repl-input-wrapper").click();
+    await this.page.keyboard.insertText(expression);
+    await this.page.keyboard.press("Enter");
+    await expect(this.console).toContainText(expression);
+    return this.console.locator(".evaluation-result").last();
+  }
+
+  async stop(): Promise<void> {
+    await this.page.keyboard.press("Shift+F5");
+    await expect(this.toolbar).toBeHidden();
+  }
+}

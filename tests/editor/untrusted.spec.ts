@@ -1,0 +1,45 @@
+import { expect, test } from "./harness";
+import { ENVIRONMENTS, pythonOf } from "./harness/paths";
+
+test.use({ trusted: false });
+
+test("nothing of the workspace's runs until it is trusted", async ({
+  workbench,
+  workspace,
+  codeServer,
+}) => {
+  const wrapper = `#!/bin/sh\ntouch "$0.ran"\nexec "${pythonOf(ENVIRONMENTS.jaxOnly)}" "$@"\n`;
+  workspace.write("tools/python", wrapper, 0o755);
+  workspace.setSettings({ "jaxscope.interpreter": "tools/python" });
+  await workspace.runOutside("price_option.py");
+
+  const editor = await workbench.open("price_option.py");
+  await workbench.expectState("untrusted");
+  await expect.poll(() => codeServer.log()).toContain("(found on PATH)");
+
+  await test.step("a recorded run is shown", async () => {
+    const line = workspace.lineOf("price_option.py", "jnp.sqrt(variance * DT)");
+    await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "forward-dark" }]);
+  });
+
+  await test.step("hover and Run say why they wait", async () => {
+    const hover = await editor.hover("def euler_step", "euler_step", /trust/i);
+    await expect(hover).not.toContainText("lambda");
+    await workbench.runButton.click();
+    await expect(workbench.notifications).toContainText("runs no code in an untrusted workspace");
+    await workbench.screenshot("untrusted");
+    expect(workspace.has("tools/python.ran")).toBe(false);
+    expect(codeServer.log()).not.toContain(".venv");
+  });
+
+  await test.step("trust restarts the server with the workspace's interpreter", async () => {
+    await workbench.notifications.getByRole("button", { name: "Manage Trust" }).click();
+    await workbench.page.getByRole("button", { name: /^Trust(,|$)/ }).click();
+    await expect.poll(() => workspace.has("tools/python.ran")).toBe(true);
+    await workbench.page.keyboard.press("Escape");
+    await workbench.open("price_option.py");
+    await workbench.expectState("ready");
+    await editor.hover("def euler_step", "euler_step", "lambda");
+    await expect.poll(() => codeServer.languageServers()).toHaveLength(1);
+  });
+});
