@@ -16,7 +16,9 @@ serve_editor() {
   # the password that code-server made on its first start stays on.
   say "Open http://$address/ and enter the password $(sed -n 's/^password: //p' "$home/config.yaml")"
   echo "Press Ctrl+C to stop. Set PORT to use another port." >&2
-  PATH="$JAX_ONLY/bin:$PATH" exec env -u PORT "${code[@]}" --bind-addr "$address" --log warn \
+  # VSCODE_CLI keeps this PATH, which VS Code would otherwise replace with a login shell's.
+  export PATH="$JAX_ONLY/bin:$PATH" VSCODE_CLI=1
+  exec env -u PORT "${code[@]}" --bind-addr "$address" --log warn \
     --disable-telemetry --disable-update-check --disable-proxy --disable-workspace-trust \
     --ignore-last-opened "$1"
 }

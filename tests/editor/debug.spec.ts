@@ -11,9 +11,12 @@ test("F5 stops inside a jitted scan, with real arrays", async ({ workbench, work
   await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line]);
   await expect(debug.frames.first()).toContainText("update");
   await expect(debug.variable("reading")).toContainText("1.25");
+  const watched = await debug.watch("2 * reading");
+  await expect(watched).toContainText("2.5");
 
   await workbench.page.keyboard.press("F5");
   await expect(debug.variable("reading")).toContainText("1.75");
+  await expect(watched).toContainText("3.5");
   await expect(await debug.evaluate("jnp.square(reading)")).toContainText("3.0625");
   await expect(await debug.evaluate("jnp.linalg.eigvalsh(cov)")).toContainText(/\[0\.\d+/);
   const { sideBar, editorArea, panel } = workbench;
@@ -50,6 +53,23 @@ test("launch.json is honoured, and an ordinary breakpoint works", async ({
   await expect(debug.variable("words")).toContainText("hello wide world");
   await workbench.page.keyboard.press("F5");
   await expect(debug.console).toContainText("HELLO WIDE WORLD");
-  await expect(debug.toolbar).toBeHidden();
+  await expect(debug.statusBar).toBeHidden();
   await workbench.command("Remove All Breakpoints");
+});
+
+test("a program with a worker process runs to its end", async ({ workbench, workspace, debug }) => {
+  const program = `import multiprocessing
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=abs, args=(-1,))
+    worker.start()
+    worker.join()
+    open("result.txt", "w").write(f"exit code {worker.exitcode}")
+`;
+  workspace.write("loader.py", program);
+  workspace.write("result.txt", "");
+  await workbench.open("loader.py");
+  await workbench.page.keyboard.press("F5");
+  await expect.poll(() => workspace.read("result.txt")).toBe("exit code 0");
+  await expect(debug.statusBar).toBeHidden();
 });

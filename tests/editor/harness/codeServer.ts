@@ -2,12 +2,13 @@ import { type ChildProcess, execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import * as fs from "node:fs";
 import * as path from "node:path";
-import { CODE_SERVER, VSIX } from "./paths";
+import { CODE_SERVER, ENVIRONMENTS, VSIX } from "./paths";
 import baseSettings from "./settings.json";
 
 const TEST_SETTINGS = {
   ...baseSettings,
   "breadcrumbs.enabled": false,
+  "debug.toolBarLocation": "docked",
   "editor.cursorBlinking": "solid",
   "editor.occurrencesHighlight": "off",
   "editor.stickyScroll.enabled": false,
@@ -37,6 +38,9 @@ export class CodeServer {
     const { PORT, PYTHONPATH, VIRTUAL_ENV, ...inherited } = process.env;
     const env = {
       ...inherited,
+      PATH: [path.join(ENVIRONMENTS.jaxOnly, "bin"), inherited.PATH].join(path.delimiter),
+      // Keeps that PATH, which VS Code would otherwise replace with a login shell's.
+      VSCODE_CLI: "1",
       EXTENSIONS_GALLERY: "{}",
       XDG_DATA_HOME: xdg,
       XDG_CONFIG_HOME: xdg,

@@ -2,18 +2,27 @@ import { expect, type Locator, type Page } from "@playwright/test";
 
 /** VS Code's debugging views. */
 export class Debugger {
-  readonly toolbar: Locator;
+  /** Shown for as long as there is a session. */
+  readonly statusBar: Locator;
   readonly frames: Locator;
   readonly console: Locator;
 
   constructor(private readonly page: Page) {
-    this.toolbar = page.locator(".debug-toolbar");
+    this.statusBar = page.locator(".part.statusbar.debugging");
     this.frames = page.locator(".debug-call-stack .stack-frame");
     this.console = page.locator(".repl .repl-tree");
   }
 
   variable(name: string): Locator {
     return this.page.locator(`.debug-variables .monaco-list-row[aria-label^="${name},"]`);
+  }
+
+  async watch(expression: string): Promise<Locator> {
+    const view = this.page.locator(".debug-watch");
+    await view.dblclick();
+    await view.locator("input").fill(expression);
+    await this.page.keyboard.press("Enter");
+    return view.locator(".monaco-list-row").filter({ hasText: expression });
   }
 
   /** Types into the Debug Console, which must be open, and gives the result. */
@@ -26,7 +35,8 @@ export class Debugger {
   }
 
   async stop(): Promise<void> {
+    await expect(this.statusBar).toBeVisible();
     await this.page.keyboard.press("Shift+F5");
-    await expect(this.toolbar).toBeHidden();
+    await expect(this.statusBar).toBeHidden();
   }
 }
