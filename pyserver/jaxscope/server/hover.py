@@ -1,5 +1,6 @@
 """Decides what a hover shows: findings, a variable's statistics, a function's jaxpr."""
 
+import asyncio
 import os
 import re
 from pathlib import Path
@@ -15,6 +16,8 @@ from jaxscope.server.view import View
 from jaxscope.source.functions import parse
 from jaxscope.source.reach import reaches_jax
 from jaxscope.source.traces import Answer, Limits, Request, syntax_error
+
+_CONSTRUCTORS = ("__init__", "__post_init__", "setup")
 
 
 async def hover(
@@ -48,13 +51,14 @@ async def _function_section(
         if name is None or not re.search(r"\b(import|from)\s+jax", document.text):
             return None
         return functions.render(name, Answer(failure=syntax_error(error, str(path))), "", documents)
-    if (function := functions.function_at(module, document, point)) is None:
+    function = functions.function_at(module, document, point)
+    if function is None or (function.is_method and function.node.name in _CONSTRUCTORS):
         return None
     root, texts = _root_of(view, document), documents.texts()
     runs = ((stored.root, stored.run) for stored in view.runs.newest_first)
     recorded = recorded_arguments(runs, path, document.text, function)
-    is_asked_for = module.chosen_arguments(function) is not None
-    if not (recorded or is_asked_for or reaches_jax(function, module, path, root, texts)):
+    is_known = recorded or module.chosen_arguments(function) is not None
+    if not (is_known or await asyncio.to_thread(reaches_jax, function, module, path, root, texts)):
         return None
     if tracer is None:
         return functions.UNTRUSTED

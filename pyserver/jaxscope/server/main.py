@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 from lsprotocol import types
@@ -59,7 +60,7 @@ class Server(LanguageServer):
         self._polling_turn = asyncio.Lock()
         self._polling: asyncio.Task[None] | None = None
         self._status: tuple[State, str] | None = None
-        self._has_unpolled_documents = True
+        self._polled: list[Path] | None = None
         _register_features(self)
 
     def configure(self, params: types.InitializeParams) -> None:
@@ -90,13 +91,12 @@ class Server(LanguageServer):
         uris = list(self.workspace.folders) or [self.workspace.root_uri or ""]
         self.documents.folders = [path for uri in uris if (path := path_of(uri))]
 
-    def documents_changed(self, opened: bool = False) -> None:
-        self._has_unpolled_documents |= opened
+    def publish(self) -> None:
         self._publisher.publish()
 
     async def catch_up(self) -> None:
         """A request that follows `didOpen` at once must see the runs for that file."""
-        if self._has_unpolled_documents or self._polling_turn.locked():
+        if self._polled != self._open_paths():
             await asyncio.shield(self._poll())
 
     def refresh_hints(self) -> None:
@@ -114,11 +114,11 @@ class Server(LanguageServer):
 
     async def _poll(self) -> None:
         async with self._polling_turn:
-            self._has_unpolled_documents = False
-            opened = [document.path for document in self.documents.open.values()]
+            opened = self._open_paths()
             runs, problems = await asyncio.to_thread(
                 self._poller.poll, self.documents.folders, opened
             )
+            self._polled = opened
             if runs is not None:
                 self.view.runs = runs
                 self.refresh_hints()
@@ -130,6 +130,9 @@ class Server(LanguageServer):
                 )
             # Even with no new run: a closed file may have changed on disk.
             self._publisher.publish()
+
+    def _open_paths(self) -> list[Path]:
+        return [document.path for document in self.documents.open.values()]
 
     def _report(self, state: State, message: str) -> None:
         if (state, message) != self._status:
@@ -165,19 +168,19 @@ def _register_features(server: Server) -> None:
     @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
     def opened(params: types.DidOpenTextDocumentParams) -> None:
         documents.did_open(params.text_document.uri, params.text_document.text)
-        server.documents_changed(opened=True)
+        server.publish()
 
     @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
     def changed(params: types.DidChangeTextDocumentParams) -> None:
         if (uri := params.text_document.uri) in documents.open:
             for change in params.content_changes:
                 documents.open[uri] = documents.open[uri].edited(change)
-            server.documents_changed()
+            server.publish()
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def closed(params: types.DidCloseTextDocumentParams) -> None:
         documents.open.pop(params.text_document.uri, None)
-        server.documents_changed()
+        server.publish()
 
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     async def hovered(params: types.HoverParams) -> types.Hover | None:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxscope.model.findings import Span
 from jaxscope.model.runs import Run
 from jaxscope.source.edits import follow
-from jaxscope.source.functions import Function
+from jaxscope.source.functions import Function, bound_names, local_names
 
 _MAX_SIGNATURES = 3
 
@@ -33,5 +33,16 @@ def recorded_arguments(
             == function.node.lineno
         ]
         if named:
-            return tuple(signature.arguments for signature in (here or named)[:_MAX_SIGNATURES])
+            captured = _captured(run, named[0].file, function)
+            return tuple(captured | s.arguments for s in (here or named)[:_MAX_SIGNATURES])
     return ()
+
+
+def _captured(run: Run, file: str, function: Function) -> dict[str, Any]:
+    """The arguments of the enclosing function, which a nested one may read."""
+    if function.is_method or not function.parents:
+        return {}
+    outer = (file, function.qualified_name.rpartition(".")[0])
+    arguments = next((s.arguments for s in run.signatures if (s.file, s.function) == outer), {})
+    hidden = bound_names(function.parents[-1].body) | local_names(function.node)
+    return {name: value for name, value in arguments.items() if name not in hidden}

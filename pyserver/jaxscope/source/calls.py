@@ -36,6 +36,7 @@ class Call:
 @lru_cache(maxsize=256)
 def calls_of(module: Module, function: Function) -> list[Call]:
     """Direct calls, and calls through `jit`, `grad` and the like, outermost scopes first."""
+    function = module.function_on(function.node.lineno) or function
     aliases = {
         last_name(node.targets[0])
         for node in _nodes(module)
@@ -52,12 +53,19 @@ def calls_of(module: Module, function: Function) -> list[Call]:
 
 def bind(call: ast.Call, function: Function) -> dict[str, ast.expr]:
     arguments = {}
-    for name, argument in zip(function.positional, call.args):
+    for at, (name, argument) in enumerate(zip(function.positional, call.args)):
         if isinstance(argument, ast.Starred):
+            rest = function.positional[at:] if argument is call.args[-1] else []
+            arguments |= {name: _item(argument.value, i) for i, name in enumerate(rest)}
             break
         arguments[name] = argument
     names = {parameter.arg for parameter in function.parameters}
     return arguments | {k.arg: k.value for k in call.keywords if k.arg and k.arg in names}
+
+
+def _item(sequence: ast.expr, index: int) -> ast.expr:
+    item = ast.Subscript(sequence, ast.Constant(index), ast.Load())
+    return ast.fix_missing_locations(ast.copy_location(item, sequence))
 
 
 @lru_cache(maxsize=16)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from jaxscope.source.edits import split_lines
+
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 _ARGUMENTS_COMMENT = re.compile(r"#\s*jaxscope:\s*args\b\s*(.*)")
@@ -84,7 +86,7 @@ class Module:
     """A parsed file. Treat it as read-only: `parse` shares it."""
 
     def __init__(self, text: str) -> None:
-        self.lines = re.split(r"\r\n|\r|\n", text)
+        self.lines = split_lines(text)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.tree = ast.parse(text.removeprefix("\ufeff"))

@@ -11,6 +11,7 @@ from jaxscope.source.functions import (
     Function,
     Module,
     applied,
+    last_name,
     local_names,
     parse,
     read_text,
@@ -72,7 +73,7 @@ def _is_handed_to_jax(
     defined = {f.node.name for f in module.functions}
     pending = [f for f in module.functions if any(map(is_jax, f.node.decorator_list))]
     for call in ast.walk(module.tree):
-        if isinstance(call, ast.Call) and "callback" not in ast.unparse(call.func):
+        if isinstance(call, ast.Call) and "callback" not in last_name(call.func):
             handed = [a for a in call.args if isinstance(a, ast.Name | ast.Lambda)]
             if (found := list(functions_in(handed))) and is_jax(applied(call)):
                 pending += found

@@ -66,8 +66,9 @@ class Statement:
 
 
 @lru_cache(maxsize=256)
-def slice_body(owner: ast.Module | FunctionNode) -> tuple[Statement, ...]:
-    return tuple(_slice(owner.body, ()))
+def slice_body(owner: ast.Module | FunctionNode | ast.For | ast.While) -> tuple[Statement, ...]:
+    first_round = [_first_item(owner)] if isinstance(owner, ast.For) else []
+    return tuple(_slice([*first_round, *owner.body], ()))
 
 
 def is_main_guard(test: ast.expr) -> bool:
@@ -75,6 +76,14 @@ def is_main_guard(test: ast.expr) -> bool:
         "__name__ == '__main__'",
         "'__main__' == __name__",
     )
+
+
+def _first_item(loop: ast.For) -> ast.stmt:
+    """`target = iterable.__iter__().__next__()`, which no name of the user's can shadow."""
+    item = loop.iter
+    for method in ("__iter__", "__next__"):
+        item = ast.Call(ast.Attribute(item, method, ast.Load()), [], [])
+    return ast.fix_missing_locations(ast.copy_location(ast.Assign([loop.target], item), loop.iter))
 
 
 def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:

@@ -98,7 +98,11 @@ class _Reader:
     def _visit(self, node: ast.AST) -> None:
         if isinstance(node, ast.Assign):
             self._visit(node.value)
-            self._assign(node.targets[0], self._part(node.value))
+            pairs = [(node.targets[0], node.value)]
+            if isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
+                pairs = zip(node.targets[0].elts, node.value.elts)
+            for target, part in [(target, self._part(value)) for target, value in pairs]:
+                self._assign(target, part)
             return
         if isinstance(node, ast.ListComp | ast.GeneratorExp | ast.DictComp | ast.SetComp):
             for generator in node.generators:

@@ -11,7 +11,7 @@ _WORKING_NAME = re.compile(
     r"|apply_updates|apply_gradients|sleep|input|exit"
 )
 _DRIVER_NAME = re.compile(
-    r"fit|train|train_(model|loop|epoch)|training_loop|run_(training|experiment)"
+    r"fit|optimi[sz]e|train|train_(model|loop|epoch)|training_loop|run_(training|experiment)"
 )
 _LOADING_NAME = re.compile(r"load|read|fetch|dataset|pretrained|restore", re.IGNORECASE)
 _COMPILED_LOOPS = ("scan", "fori_loop", "while_loop")

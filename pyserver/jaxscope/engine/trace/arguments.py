@@ -12,7 +12,7 @@ from jaxscope.engine.trace.abstract import abstract, is_traced, spell_argument
 from jaxscope.engine.trace.annotations import Annotations
 from jaxscope.engine.trace.explicit import BadArguments, read_arguments
 from jaxscope.engine.trace.guard import Refused
-from jaxscope.engine.trace.guessing import guesses
+from jaxscope.engine.trace.guessing import Feedback, guesses
 from jaxscope.engine.trace.recorded import NotRecorded, rebuild
 from jaxscope.engine.trace.scopes import Broken, NotRun
 from jaxscope.engine.trace.targets import Script
@@ -21,7 +21,8 @@ from jaxscope.source.functions import Function
 from jaxscope.source.traces import Argument, Origin
 
 MAX_BLIND_GUESSES = 150
-_MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS = 20
+_MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS = 50
+_MAX_SIZES = 4
 _MAX_CALLS = 3
 _UNAVAILABLE = (Exception, SystemExit, NotRun, Broken, Refused)
 
@@ -62,6 +63,7 @@ class Candidate:
 class Sources:
     def __init__(self, script: Script, function: Function, find: Callable[[str, str], Any]) -> None:
         self._script, self._function, self._find = script, function, find
+        self.feedback = Feedback()
         self._required = [p.arg for p in function.parameters if p.arg not in function.defaults]
 
     def chosen(self, text: str) -> Iterator[Candidate]:
@@ -77,7 +79,7 @@ class Sources:
     def found(self, recorded: tuple[dict[str, Any], ...]) -> Iterator[Candidate]:
         for signature in recorded:
             if known := self._recorded(signature):
-                if any(name not in known for name in signature):
+                if any(p.arg not in known for p in self._function.parameters):
                     known = next(self._calls(), {}) | known
                 yield from self._completed(known)
         annotations = Annotations(self._script.source, self._function)
@@ -99,10 +101,11 @@ class Sources:
     ) -> Iterator[Candidate]:
         known = self._receiver() | self._defaults() | known
         missing = [name for name in self._required if name not in known]
-        shapes = [leaf.shape for g in known.values() for leaf in _traced_leaves(g.value)]
-        for guess in itertools.islice(guesses(self._script.source, self._function, missing), limit):
-            for fitted in _fitted(guess, shapes):
-                yield Candidate(known | {n: Given(v, "guess") for n, v in fitted.items()})
+        leaves = _traced_leaves([given.value for given in known.values()])
+        sizes = list(dict.fromkeys(size for leaf in leaves for size in leaf.shape))[:_MAX_SIZES]
+        search = guesses(self._script.source, self._function, missing, sizes, self.feedback)
+        for guess in itertools.islice(search, limit):
+            yield Candidate(known | {name: Given(value, "guess") for name, value in guess.items()})
 
     def _recorded(self, signature: dict[str, Any]) -> dict[str, Given]:
         spec = self._function.node.args
@@ -163,22 +166,6 @@ class Sources:
 
 def _traced_leaves(value: Any) -> list[Any]:
     return list(filter(is_traced, jax.tree.leaves(value)))
-
-
-def _fitted(guess: dict[str, Any], shapes: list[tuple[int, ...]]) -> Iterator[dict[str, Any]]:
-    """The guess with its one size replaced by each size that the known arrays have."""
-    sizes = list(dict.fromkeys(size for shape in shapes for size in shape))[:4]
-    if not sizes or not any(leaf.shape for leaf in _traced_leaves(guess)):
-        yield guess
-        return
-    for size in sizes:
-
-        def resize(leaf: Any, size: int = size) -> Any:
-            return (
-                jax.ShapeDtypeStruct((size,) * leaf.ndim, leaf.dtype) if is_traced(leaf) else leaf
-            )
-
-        yield jax.tree.map(resize, guess)
 
 
 def _enable_64_bits_for(values: dict[str, Any]) -> None:

@@ -43,6 +43,9 @@ def explain(error: BaseException, limits: Limits) -> Failure:
     if isinstance(error, ImportError):
         advice = f"Install it for `{sys.executable}`, or fix the import."
         return Failure("source", f"an import failed with {_spell(error)}", advice, place)
+    if isinstance(error, NameError) and "unbound axis name" in str(error):
+        advice = "Trace the function that applies `shard_map`, `pmap` or `vmap` to it."
+        return Failure("source", "it uses a named axis that its caller sets up", advice, place)
     if isinstance(error, NameError):
         return Failure("source", f"it raised {_spell(error)}", "Define or import that name.", place)
     if isinstance(error, SystemExit):

@@ -1,16 +1,18 @@
 """A blind search for arguments, led by names and by what the body does with each parameter."""
 
 import collections
+import heapq
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxscope.engine.trace.abstract import array
+from jaxscope.engine.trace.abstract import array, is_traced
 from jaxscope.engine.trace.recorded import key_dtype
 from jaxscope.source.functions import Function, Module, last_name
 from jaxscope.source.usage import Usage, usage_of
@@ -24,6 +26,7 @@ _COUNT = re.compile(r"n|k|(n|num)_\w+|\w*(size|steps|dim|depth|width|length|orde
 _SCALAR = re.compile(r"lr|\w*(rate|eps|epsilon|alpha|beta|gamma|temperature|decay|scale)|dt|t")
 _MATRIX = re.compile(r"[wW]\d?|[wW]_\w+|weights?\d?|kernel|matrix|[A-Z]")
 _BIAS = re.compile(r"b\d?|b_\w+|bias")
+_FUNCTION = re.compile(r"(\w+_)?(fn|fun|func)|activation")
 _FLAG = re.compile(r"train|training|deterministic|(is|use|has)_\w+")
 
 
@@ -34,8 +37,26 @@ class _Slot:
     options: list[Any]
 
 
-def guesses(module: Module, function: Function, names: list[str]) -> Iterator[dict[str, Any]]:
-    """Values for the named parameters, likeliest first. There may be very many."""
+@dataclass
+class Feedback:
+    """How the latest guess failed. Whoever tries it fills this in before asking for the next."""
+
+    progress: list[int] = field(default_factory=list)
+    """The user's lines that the trace had reached, outermost first."""
+    message: str = ""
+
+
+_Guess = tuple[tuple[int, ...], int]
+"""An option for each slot, and the size of every dimension."""
+
+
+def guesses(
+    module: Module, function: Function, names: list[str], sizes: list[int], feedback: Feedback
+) -> Iterator[dict[str, Any]]:
+    """Values for the named parameters. `sizes` are those of the arguments that are known.
+
+    Each guess differs in one respect from an earlier one, and those that got furthest go first.
+    """
     annotations = {p.arg: last_name(p.annotation) for p in function.parameters if p.annotation}
     template = {
         name: _template(
@@ -44,38 +65,47 @@ def guesses(module: Module, function: Function, names: list[str]) -> Iterator[di
         for name in names
     }
     slots, structure = jax.tree.flatten(template)
-    tried: set[tuple[int, ...]] = set()
-    for choice in _choices(slots):
-        if choice not in tried:
-            tried.add(choice)
-            yield structure.unflatten([slot.options[i] for slot, i in zip(slots, choice)])
+    first_size = sizes[0] if sizes else SIZE
+    seeds = [(0,) * len(slots), *(_all_of_rank(slots, rank) for rank in (1, 2, 0, 3))]
+    queue: list[tuple[list[float], int, _Guess]] = [
+        ([-math.inf], order, (choice, first_size)) for order, choice in enumerate(seeds)
+    ]
+    tried: set[_Guess] = set()
+    while queue:
+        *_, guess = heapq.heappop(queue)
+        if guess in tried:
+            continue
+        tried.add(guess)
+        choice, size = guess
+        yield structure.unflatten([_sized(s.options[i], size) for s, i in zip(slots, choice)])
+        furthest_first: list[float] = [*(-line for line in feedback.progress), 0]
+        # An error about shapes names the sizes that the function's constants have.
+        shapes = " ".join(re.findall(r"[(\[][\d, ]+[)\]]", feedback.message))
+        wanted = [n for n in map(int, re.findall(r"\d+", shapes)) if n > 1]
+        for other in {*wanted, *sizes} if slots else ():
+            heapq.heappush(queue, (furthest_first, sum(choice), (choice, other)))
+        for at, slot in enumerate(slots):
+            for option in range(len(slot.options)):
+                changed = (*choice[:at], option, *choice[at + 1 :])
+                heapq.heappush(queue, (furthest_first, sum(changed), (changed, size)))
 
 
-def _choices(slots: list[_Slot]) -> Iterator[tuple[int, ...]]:
-    yield (0,) * len(slots)
-    for rank in (1, 2, 0, 3):
-        # All arrays alike, which is what elementwise code wants.
-        yield tuple(
-            next((i for i, o in enumerate(slot.options) if getattr(o, "ndim", None) == rank), 0)
-            for slot in slots
-        )
-    sizes = [len(slot.options) for slot in slots]
-    for total in range(1, sum(sizes)):
-        yield from _summing_to(total, sizes)
+def _all_of_rank(slots: list[_Slot], rank: int) -> tuple[int, ...]:
+    """All arrays alike, which is what elementwise code wants."""
+    return tuple(
+        next((i for i, o in enumerate(slot.options) if getattr(o, "ndim", None) == rank), 0)
+        for slot in slots
+    )
 
 
-def _summing_to(total: int, sizes: list[int]) -> Iterator[tuple[int, ...]]:
-    if total == 0:
-        yield (0,) * len(sizes)
-    elif total <= sum(sizes) - len(sizes):
-        for first in range(min(total + 1, sizes[0])):
-            yield from ((first, *rest) for rest in _summing_to(total - first, sizes[1:]))
+def _sized(option: Any, size: int) -> Any:
+    return array(option.dtype, *[size] * option.ndim) if is_traced(option) else option
 
 
 def _template(usage: Usage, annotation: str = "", static: bool = False) -> Any:
     if usage.keys:
         return {key: _template(part) for key, part in usage.keys.items()}
-    if "called" in usage.uses:
+    if "called" in usage.uses or _FUNCTION.fullmatch(usage.name):
         return _Slot(list(_FUNCTIONS))
     fields = {name: part for name, part in usage.attributes.items() if not name.startswith("_")}
     if fields:

@@ -79,7 +79,7 @@ def _scalar(value: Any) -> dict[str, Any] | None:
 
 def _array(value: Any) -> dict[str, Any] | None:
     cls = type(value)
-    if _name_of(cls)["module"].partition(".")[0] not in ("jax", "jaxlib", "numpy"):
+    if _package_of(cls) not in ("jax", "jaxlib", "numpy") and not _is_dtype(cls):
         return None
     import jax
     import numpy as np
@@ -101,9 +101,9 @@ def _array(value: Any) -> dict[str, Any] | None:
     if not all(type(size) is int for size in aval.shape):
         return None
     shape = list(aval.shape)
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return {"kind": "key", "dtype": str(aval.dtype), "shape": shape}
-    if not any(jax.dtypes.issubdtype(aval.dtype, kind) for kind in (np.number, np.bool_)):
+    if not any(jax.numpy.issubdtype(aval.dtype, kind) for kind in (np.number, np.bool_)):
         return None
     weak = bool(getattr(aval, "weak_type", False))
     # As JAX takes it, so that 64 bits in a record mean that the program had enabled them.
@@ -116,10 +116,7 @@ def _named(value: Any) -> dict[str, Any] | None:
     cls = type(value)
     if issubclass(cls, type):
         name = _name_of(value)
-    elif cls is types.FunctionType or _name_of(cls)["module"].partition(".")[0] in (
-        "jax",
-        "jaxlib",
-    ):
+    elif cls is types.FunctionType or _package_of(cls) in ("jax", "jaxlib"):
         name = {
             "module": getattr(value, "__module__", None),
             "name": getattr(value, "__qualname__", None),
@@ -147,6 +144,16 @@ def _name_of(cls: type) -> dict[str, str]:
         module = ""
     name = type.__dict__["__qualname__"].__get__(cls)
     return {"module": module[:MAX_TEXT] if type(module) is str else "", "name": name[:MAX_TEXT]}
+
+
+def _package_of(cls: type) -> str:
+    return _name_of(cls)["module"].partition(".")[0]
+
+
+def _is_dtype(cls: type) -> bool:
+    """`bfloat16` and its kin are dtypes whose classes do not belong to NumPy."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(cls, numpy.dtype)
 
 
 def _fields(cls: type) -> list[str] | None:

@@ -17,8 +17,8 @@ import jax.core
 
 from jaxscope.engine.trace.vetting import IsWork, Vetter
 from jaxscope.model.findings import Span
-from jaxscope.source.functions import FunctionNode, last_name, walk_scope
-from jaxscope.source.slicing import Statement, is_main_guard, slice_body
+from jaxscope.source.functions import FunctionNode, walk_scope
+from jaxscope.source.slicing import is_main_guard, slice_body
 
 _STRING_ANNOTATIONS = __future__.annotations.compiler_flag
 # `dataclasses` looks for these in a module's own dictionary, to read string annotations.
@@ -44,11 +44,11 @@ class Broken(BaseException):
 
 
 class Scope:
-    """A module's body, or a function's, whose other names come from `outer`."""
+    """A module's body, or a function's or a loop's, whose other names come from `outer`."""
 
     def __init__(
         self,
-        owner: ast.Module | FunctionNode,
+        owner: ast.Module | FunctionNode | ast.For | ast.While,
         file: str,
         namespace: dict[str, Any],
         vetter: Vetter,
@@ -64,6 +64,7 @@ class Scope:
         self._results: dict[int, dict[str, Any]] = {}
         self._values: dict[tuple[str, int], Any] = {}
         self._outcomes: dict[ast.expr, bool] = {}
+        self._loops: dict[int, Scope] = {}
         self._touching: dict[str, list[int]] = {}
         for index, statement in enumerate(self._statements):
             for name in statement.binds | statement.amends:
@@ -75,9 +76,6 @@ class Scope:
         self._flags = _STRING_ANNOTATIONS if postponed or outer else 0
         namespace["__builtins__"] = _Fallback(self)
         self._own_names = set(namespace)
-
-    def binds(self, name: str) -> bool:
-        return any(name in self._statements[i].binds for i in self._touching.get(name, ()))
 
     def lookup(self, name: str) -> Any:
         """The value that `name` has at the statement now running, or else at the scope's end."""
@@ -92,8 +90,8 @@ class Scope:
         index = starts[-1] if starts else 0
         if starts and (self._statements[index].node.end_lineno or 0) < node.lineno:
             index += 1
-        elif starts and self._is_loop_variable(node, self._statements[index]):
-            raise NotRun(ast.unparse(node), "is part of a loop", Span(self.file, node.lineno))
+        elif starts and (body := self._loop_around(node, index)):
+            return body.evaluate(node)
         try:
             with self._at(index), self._vetter.vetting(node):
                 return eval(compile(ast.Expression(node), self.file, "eval"), self.namespace)
@@ -165,7 +163,7 @@ class Scope:
         return self._run(index, name)
 
     def _amend(self, name: str, binding: int, end: int) -> None:
-        for index in self._touching[name]:
+        for index in self._touching.get(name, ()):
             statement = self._statements[index]
             if not binding < index < end or index in self._running:
                 continue
@@ -199,7 +197,7 @@ class Scope:
         try:
             with self._blaming(statement.node), self._at(index):
                 if isinstance(statement.node, ast.ClassDef):
-                    self._expose(_READ_BY_DATACLASSES, statement.node)
+                    self._expose(_READ_BY_DATACLASSES)
                 with self._vetter.vetting(statement.node):
                     self._execute(statement.node)
                 self._results[index] = dict(self.namespace)
@@ -215,8 +213,8 @@ class Scope:
         flags = _STRING_ANNOTATIONS if is_lazy else self._flags
         exec(compile(ast.Module([node], []), self.file, "exec", flags, True), self.namespace)
 
-    def _expose(self, names: tuple[str, ...], user: ast.AST) -> None:
-        for name in {last_name(node) for node in ast.walk(user)}.intersection(names):
+    def _expose(self, names: tuple[str, ...]) -> None:
+        for name in names:
             with contextlib.suppress(Unbound):
                 self.namespace[name] = self.lookup(name)
 
@@ -243,10 +241,20 @@ class Scope:
         except (Exception, SystemExit) as error:
             raise Broken(Span(self.file, node.lineno)) from error
 
-    def _is_loop_variable(self, node: ast.expr, statement: Statement) -> bool:
-        targets = (n.target for n in walk_scope([statement.node]) if isinstance(n, ast.For))
-        names = {last_name(part) for target in targets for part in ast.walk(target)} - {""}
-        return any(isinstance(part, ast.Name) and part.id in names for part in ast.walk(node))
+    def _loop_around(self, node: ast.expr, index: int) -> "Scope | None":
+        """The names of a loop's body as in its first round, such as the batch that a call gets."""
+        loop = self._statements[index].node
+        if not isinstance(loop, ast.For | ast.While) or node.lineno < loop.body[0].lineno:
+            return None
+
+        def before_the_loop(name: str) -> Any:
+            with self._at(index):
+                return self.lookup(name)
+
+        if index not in self._loops:
+            namespace = {name: self.namespace[name] for name in self._own_names}
+            self._loops[index] = Scope(loop, self.file, namespace, self._vetter, before_the_loop)
+        return self._loops[index]
 
     def _note_passed_over(self, name: str, reason: NotRun) -> None:
         where = f"line {reason.place.line}" if reason.place else "the code"

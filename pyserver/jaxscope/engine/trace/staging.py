@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -107,7 +106,7 @@ def _count_equations(jaxpr: Any) -> int:
     def count(item: Any) -> int:
         if isinstance(item, tuple | list):
             return sum(map(count, item))
-        if not isinstance(item, jax.extend.core.Jaxpr | jax.extend.core.ClosedJaxpr):
+        if not hasattr(item, "eqns"):
             return 0
         if id(item) not in counts:
             counts[id(item)] = sum(1 + count(list(eqn.params.values())) for eqn in item.eqns)

@@ -6,11 +6,11 @@ import copy
 import inspect
 from typing import Any
 
-from jaxscope.engine.trace.scopes import Broken, NotRun, Scope
+from jaxscope.engine.trace.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.trace.vetting import Vetter
 from jaxscope.model.findings import Span
 from jaxscope.source.calls import calls_of
-from jaxscope.source.functions import Function, Module
+from jaxscope.source.functions import Function, FunctionNode, Module, local_names
 
 _MAX_CALLS = 3
 _RULE_DECORATORS = ("custom_jvp", "custom_vjp", "custom_gradient", "checkpoint", "remat")
@@ -51,6 +51,29 @@ class Script:
         for inner in classes[1:]:
             cls = getattr(cls, inner.name)
         return cls
+
+    def with_closure_lifted(self, function: Function) -> Function:
+        """Make a parameter of each captured name that only a running program could supply.
+
+        That is how the body of a `scan` is traced without its enclosing function.
+        """
+        if function.is_method or set(function.decorators) - set(_NEUTRAL_DECORATORS):
+            return function
+        outer = [local_names(p) for p in function.parents if isinstance(p, FunctionNode)]
+        used = {n.id for n in ast.walk(function.node) if isinstance(n, ast.Name)}
+        lifted = []
+        for name in sorted((used & set().union(*outer)) - local_names(function.node)):
+            try:
+                self.scope_around(function).lookup(name)
+            except (NotRun, Broken, Unbound):
+                lifted.append(ast.copy_location(ast.arg(name), function.node))
+        if not lifted:
+            return function
+        node = copy.copy(function.node)
+        node.args = copy.copy(node.args)
+        node.args.kwonlyargs = [*node.args.kwonlyargs, *lifted]
+        node.args.kw_defaults = [*node.args.kw_defaults, *[None] * len(lifted)]
+        return Function(node, function.parents)
 
     def callable_for(self, function: Function, as_called: bool) -> Any:
         """With the decorators that suit the arguments.

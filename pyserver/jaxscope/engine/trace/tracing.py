@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from jaxscope.engine.trace import places
 from jaxscope.engine.trace.arguments import Candidate, Sources
 from jaxscope.engine.trace.failures import explain, lines_of
+from jaxscope.engine.trace.guessing import Feedback
 from jaxscope.engine.trace.staging import Staged
 from jaxscope.engine.trace.targets import Script
 from jaxscope.engine.trace.workspace import Workspace
@@ -47,18 +48,26 @@ def _answer(request: Request, workspace: Workspace) -> Answer:
     function = script.source.function_on(request.line)
     if function is None:
         return Answer(failure=Failure("source", "the file changed meanwhile", "Try again."))
+    function = script.with_closure_lifted(function)
     sources = Sources(script, function, workspace.find)
     chosen = request.arguments
     chosen = script.source.chosen_arguments(function) if chosen is None else chosen
     if chosen is not None:
-        return _first_that_traces(sources.chosen(chosen), script, function, request)
+        return _first_that_traces(
+            sources.chosen(chosen), sources.feedback, script, function, request
+        )
     if is_driver(function):
         return Answer(failure=_IS_DRIVER)
-    return _first_that_traces(sources.found(request.recorded), script, function, request)
+    found = sources.found(request.recorded)
+    return _first_that_traces(found, sources.feedback, script, function, request)
 
 
 def _first_that_traces(
-    candidates: Iterable[Candidate], script: Script, function: Function, request: Request
+    candidates: Iterable[Candidate],
+    feedback: Feedback,
+    script: Script,
+    function: Function,
+    request: Request,
 ) -> Answer:
     misses: list[_Miss] = []
     deadline = None
@@ -71,7 +80,9 @@ def _first_that_traces(
             failure = explain(error, request.limits)
             if failure.kind != "arguments":
                 return Answer(failure=failure)
-            misses.append(_Miss(candidate, failure, [span.line for span in lines_of(error)]))
+            feedback.progress = [span.line for span in lines_of(error)]
+            feedback.message = failure.message
+            misses.append(_Miss(candidate, failure, feedback.progress))
             # The first attempt pays for imports, so the clock starts after it.
             now = time.monotonic()
             deadline = deadline or now + request.limits.seconds * _SHARE_OF_TIME_FOR_GUESSING
@@ -92,7 +103,13 @@ def _first_that_traces(
     # Real arguments tell the truth. Among guesses, the one that got furthest is nearest to it.
     real = (miss for miss in misses if "guess" not in miss.candidate.origins)
     best = next(real, None) or max(misses, key=lambda miss: miss.progress)
-    return Answer(failure=best.failure, arguments=best.candidate.describe(function))
+    failure = best.failure
+    if function.is_method and "guess" in best.candidate.origins:
+        advice = (
+            f"A method's first argument is an instance, as in `{function.parents[-1].name}(3)`."
+        )
+        failure = replace(failure, help=advice)
+    return Answer(failure=failure, arguments=best.candidate.describe(function))
 
 
 def _why_real_arguments_failed(misses: list[_Miss], function: Function) -> list[str]:

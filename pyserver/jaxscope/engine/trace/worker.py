@@ -29,6 +29,8 @@ def serve() -> None:
         return
     from jaxscope.engine.trace.tracing import answer
 
+    # Nobody is there to close a plot's window, or to answer a debugger.
+    os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0")
     watchdog = Watchdog(send)
     guard.install()
     for line in requests:
