@@ -42,8 +42,9 @@ class ChildAdapter:
     def close(self, grace_seconds: float) -> None:
         self.channel.close_writer()
         try:
-            self._process.wait(grace_seconds)
-        except subprocess.TimeoutExpired:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace_seconds)
+        finally:
             self._process.kill()
             self._process.wait()
 

@@ -1,4 +1,4 @@
-"""The launched program's process, which must not outlive the debugger."""
+"""The launched program's processes, which must not outlive the debugger."""
 
 import contextlib
 import os
@@ -13,8 +13,13 @@ GRACE_SECONDS = 3.0
 class Debuggee:
     def __init__(self) -> None:
         self.started = False
-        # Set only while a process that we launched is running, and is ours to end.
+        # Set only for a process that we launched, and that is ours to end.
         self.pid: int | None = None
+
+    def exited(self) -> None:
+        # Elsewhere the id still names its group, where a subprocess may be waiting for an editor.
+        if sys.platform == "win32":
+            self.pid = None
 
     def kill_after_grace(self) -> None:
         timer = threading.Timer(GRACE_SECONDS, self.kill)

@@ -56,7 +56,7 @@ def on_disconnect(proxy: Proxy, request: Message) -> None:
     if _arguments(request).get("terminateDebuggee") is False:
         proxy.debuggee.pid = None
     proxy.debuggee.kill_after_grace()
-    proxy.forward_request(request)
+    proxy.forward_request(request, then=proxy.finish)
 
 
 def on_initialized(proxy: Proxy, event: Message) -> None:
@@ -82,7 +82,7 @@ def on_process(proxy: Proxy, event: Message) -> None:
 
 
 def on_exited(proxy: Proxy, event: Message) -> None:
-    proxy.debuggee.pid = None
+    proxy.debuggee.exited()
     proxy.forward_event(event)
 
 

@@ -44,14 +44,19 @@ class Proxy:
                 if message is None:
                     break
                 self._dispatch(source, message)
-            self._send_event("terminated", {})
         finally:
             # An adapter that never had a program would wait for one for ever.
-            self._adapter.close(GRACE_SECONDS if self.debuggee.started else 0)
-            self.debuggee.kill()
+            try:
+                self._adapter.close(GRACE_SECONDS if self.debuggee.started else 0)
+            finally:  # editors follow up with a signal, which may interrupt that wait
+                self.debuggee.kill()
 
-    def forward_request(self, request: Message) -> None:
-        self._relay(request, self._editor, self._adapter.channel)
+    def forward_request(self, request: Message, then: Callable[[], None] | None = None) -> None:
+        """Pass a request to debugpy and its response to the editor, and `then` do something."""
+        self._relay(request, self._editor, self._adapter.channel, then)
+
+    def finish(self) -> None:
+        self._inbox.put((self._editor, None))
 
     def forward_event(self, event: Message) -> None:
         self._editor.send(event)
@@ -63,7 +68,8 @@ class Proxy:
         self._awaited[channel, seq] = then
 
     def warn(self, text: str) -> None:
-        self._send_event("output", {"category": "stderr", "output": f"jaxscope: warning: {text}\n"})
+        body = {"category": "stderr", "output": f"jaxscope: warning: {text}\n"}
+        self._editor.send({"type": "event", "event": "output", "body": body})
 
     def replace_adapter(self, adapter: Adapter) -> None:
         self._adapter.close(0)
@@ -99,11 +105,16 @@ class Proxy:
                 }
             )
 
-    def _relay(self, request: Message, origin: Channel, destination: Channel) -> None:
+    def _relay(
+        self,
+        request: Message,
+        origin: Channel,
+        destination: Channel,
+        then: Callable[[], None] | None = None,
+    ) -> None:
         def answer(response: Message) -> None:
             origin.send({**response, "request_seq": request["seq"]})
+            if then:
+                then()
 
         self._awaited[destination, destination.send(request)] = answer
-
-    def _send_event(self, event: str, body: dict[str, Any]) -> None:
-        self._editor.send({"type": "event", "event": event, "body": body})

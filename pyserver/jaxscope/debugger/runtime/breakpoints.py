@@ -101,14 +101,14 @@ def _stage(site: _Site, tracers: list[Any], ordered: bool, token: Any) -> Any:
 def _stop_in_python(top: FrameType, options: _Options) -> None:
     if not stopping.editor_is_connected() or stopping.is_evaluating(top):
         return
-    if options.num_frames is None:
+    stack = list(frames.stack(top))
+    # A custom derivative's rule gets plain arrays from an eager `grad`, but its callers do not.
+    if options.num_frames is None and not frames.hold_tracers(stack):
         stopping.stop(top)
         return
-    callers = [
-        f for f in frames.stack(top.f_back) if frames.is_shown(f.f_code, options.filter_frames)
-    ]
-    if stopping.stop(frames.link([top, *callers], options.num_frames)):
-        stopping.stop_after_this_line(top)
+    callers = frames.live(stack[1:], options.filter_frames)
+    if step := stopping.stop(frames.link([frames.copy(top), *callers], options.num_frames)):
+        stopping.continue_step(top, step)
 
 
 def _on_hit(site: _Site, arrays: Sequence[Any]) -> None:
@@ -128,17 +128,19 @@ def _stop_in_traced_code(site: _Site, arrays: Sequence[Any]) -> None:
         return
     call = calls[0] if len(calls) == 1 else None
     waiting = site.running_top or (call.frame if call else sys._getframe())
-    with compat.outside_traces():
+    # The program's own checks are not meant for what the user types.
+    with compat.outside_traces(), jax.transfer_guard("allow"), jax.debug_nans(False):
         stack = _call_stack(site, arrays, origin, waiting)
-        stepped = stopping.stop(frames.link(stack, site.options.num_frames))
-    if stepped and site.running_top is None:
+        step = stopping.stop(frames.link(stack, site.options.num_frames))
+    if step and site.running_top is None:
         _explain_stepping()
-    # This stop ends the step that an earlier one began.
-    step = functools.partial(_step_over, waiting) if stepped else None
+        step = stopping.Step.OVER  # any step leaves the compiled code, and lands in its caller
+    # This stop also ends the step that an earlier one began.
+    go_on = functools.partial(_continue_step, waiting, step) if step else None
     if call:
-        call.on_return = step
-    elif step:
-        step()
+        call.on_return = go_on
+    elif go_on:
+        go_on()
 
 
 def _call_stack(
@@ -156,9 +158,9 @@ def _call_stack(
     return [*recorded, *compiled, *frames.live(live, filter_frames)]
 
 
-def _step_over(waiting: FrameType) -> None:
+def _continue_step(waiting: FrameType, step: stopping.Step) -> None:
     try:
-        stopping.stop_after_this_line(waiting)
+        stopping.continue_step(waiting, step)
     except Exception as error:
         warn_once("cannot step out of compiled code", error)
 

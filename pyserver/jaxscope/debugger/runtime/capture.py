@@ -75,6 +75,8 @@ class _Operands:
     def _pass(self, tracer: Any) -> Snapshot:
         index = len(self.tracers)
         if compat.is_ref(tracer):
+            if self._traces is None or not self._traces.can_read_ref(tracer):
+                return snapshot.unavailable("a mutable array that may have been frozen")
             tracer = tracer[...]
         if not isinstance(tracer.aval, jax.core.ShapedArray):
             return snapshot.unavailable(f"{tracer.aval} is not an array")

@@ -6,6 +6,8 @@ and the live Python frames that are waiting for the result.
 
 import builtins
 import dataclasses
+import functools
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -77,7 +79,7 @@ def live(frames: Sequence[FrameType], filter_frames: bool) -> list[Frame | Frame
     """Running frames. Those under an eager `grad` or `vmap` are copied, without their tracers."""
     frames = [frame for frame in frames if not is_ours(frame.f_code)]
     traced = under_transformations(frames)
-    copies = [_without_tracers(frame) for frame in traced if is_shown(frame.f_code, filter_frames)]
+    copies = [copy(frame) for frame in traced if is_shown(frame.f_code, filter_frames)]
     return [*copies, *(f for f in frames[len(traced) :] if is_shown(f.f_code, filter_frames))]
 
 
@@ -86,8 +88,8 @@ def link(frames: Sequence[Frame | FrameType], num_frames: int | None) -> Frame |
     if num_frames is not None:
         # A real frame would bring all its callers along.
         kept = frames[: max(num_frames, 1)]
-        frames = [f if isinstance(f, Frame) else _without_tracers(f) for f in kept]
-    for frame, caller in zip(frames, frames[1:]):
+        frames = [f if isinstance(f, Frame) else copy(f) for f in kept]
+    for frame, caller in itertools.pairwise(frames):
         if isinstance(frame, Frame):
             frame.f_back = caller
     return frames[0]
@@ -105,8 +107,19 @@ def under_transformations(frames: Sequence[FrameType]) -> Sequence[FrameType]:
     return frames[: max(ends, default=0)]
 
 
+def hold_tracers(frames: Sequence[FrameType]) -> bool:
+    """Whether the user's frames in this stack are being traced."""
+    users = [f for f in under_transformations(frames) if is_shown(f.f_code, filter_frames=True)]
+    return any(snapshot.take(dict(f.f_locals), concrete).holds_tracers for f in users)
+
+
 def is_ours(code: CodeType) -> bool:
-    return os.path.realpath(code.co_filename).startswith(_OUR_FOLDER)
+    return _is_our_file(code.co_filename)
+
+
+@functools.cache
+def _is_our_file(filename: str) -> bool:
+    return os.path.realpath(filename).startswith(_OUR_FOLDER)
 
 
 def is_shown(code: CodeType, filter_frames: bool) -> bool:
@@ -127,7 +140,8 @@ def concrete(tracer: Any) -> Snapshot:
     return outside(tracer) if value is None else Snapshot(lambda _: value)
 
 
-def _without_tracers(frame: FrameType) -> Frame:
+def copy(frame: FrameType) -> Frame:
+    """A running frame's stand-in, with values in the place of tracers."""
     variables = dict(frame.f_locals)
     if frame.f_locals is not frame.f_globals and not compat.is_jax_code(frame.f_code):
         variables = {n: snapshot.take(v, concrete).rebuild(()) for n, v in variables.items()}

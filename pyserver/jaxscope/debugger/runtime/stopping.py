@@ -5,6 +5,7 @@ stops on the next line of a running frame, and compiled code has none. pydevd sh
 Jinja templates through stand-in frames, and we go the same way.
 """
 
+import enum
 import threading
 from types import FrameType
 from typing import Any
@@ -20,6 +21,20 @@ from jaxscope.debugger.runtime.frames import Frame
 _one_stop = threading.Lock()
 
 
+class Step(enum.Enum):
+    OVER = enum.auto()
+    INTO = enum.auto()
+    OUT = enum.auto()
+
+
+# pydevd's command for each step, without and with `justMyCode`.
+_STEP_COMMANDS = {
+    Step.OVER: (commands.CMD_STEP_OVER, commands.CMD_STEP_OVER_MY_CODE),
+    Step.INTO: (commands.CMD_STEP_INTO, commands.CMD_STEP_INTO_MY_CODE),
+    Step.OUT: (commands.CMD_STEP_RETURN, commands.CMD_STEP_RETURN_MY_CODE),
+}
+
+
 def editor_is_connected() -> bool:
     return debugpy.is_client_connected()
 
@@ -33,8 +48,8 @@ def is_evaluating(top: FrameType) -> bool:
     )
 
 
-def stop(top: Frame | FrameType) -> bool:
-    """Show this stack until the user goes on, and return whether they did so by stepping.
+def stop(top: Frame | FrameType) -> Step | None:
+    """Show this stack until the user goes on, and return the step that they asked for, if any.
 
     debugpy carries out a step from a real frame. From a stand-in, that is up to the caller.
     """
@@ -49,7 +64,7 @@ def stop(top: Frame | FrameType) -> bool:
     try:
         with _one_stop:
             if not editor_is_connected():
-                return False
+                return None
             debugger.notify_thread_created(pydevd.get_current_thread_id(thread), thread)
             info.pydev_step_cmd = info.pydev_original_step_cmd = -1
             try:
@@ -58,16 +73,18 @@ def stop(top: Frame | FrameType) -> bool:
             except Exception:
                 _cancel_step(info)
                 raise
-        stepped = info.pydev_step_cmd != -1
+        step = next(
+            (s for s, codes in _STEP_COMMANDS.items() if info.pydev_step_cmd in codes), None
+        )
         if isinstance(top, Frame):
             _cancel_step(info)
-        return stepped
+        return step
     finally:
         debugpy.trace_this_thread(True)
 
 
-def stop_after_this_line(top: FrameType) -> None:
-    """Step over the line that the user's innermost frame on this thread is running."""
+def continue_step(top: FrameType, step: Step) -> None:
+    """Have debugpy carry out a step from the user's innermost running frame on this thread."""
     debugger = pydevd.get_global_debugger()
     just_my_code = debugger.get_use_libraries_filter()
     for frame in frames.stack(top):
@@ -76,8 +93,10 @@ def stop_after_this_line(top: FrameType) -> None:
             continue
         pydevd.settrace(stop_at_frame=frame, trace_only_current_thread=True, notify_stdin=False)
         info = pydevd.set_additional_thread_info(threading.current_thread())
-        step = commands.CMD_STEP_OVER_MY_CODE if just_my_code else commands.CMD_STEP_OVER
-        info.pydev_step_cmd = info.pydev_original_step_cmd = step
+        # There is nothing left on the line to step into but JAX's callback machinery.
+        command = _STEP_COMMANDS[Step.OVER if step is Step.INTO else step][bool(just_my_code)]
+        info.pydev_step_cmd = info.pydev_original_step_cmd = command
+        info.update_stepping_info()
         return
 
 

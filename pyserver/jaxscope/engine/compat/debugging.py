@@ -6,6 +6,7 @@ Private modules are imported inside functions, so that one that moves fails its 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -70,6 +71,12 @@ class Traces:
     def encloses(self, tracer: Any) -> bool:
         return any(tracer._trace is trace for trace in self.enclosing)
 
+    def can_read_ref(self, ref: Any) -> bool:
+        """Reading a frozen mutable array is accepted when tracing, and fails when compiling."""
+        if not (self.is_staged and self.owns(ref) and holds(_test_frozen_refs)):
+            return False
+        return not _has_frozen_refs(self.own[-1])
+
 
 def current_traces() -> Traces | None:
     """None if this JAX does not let us know."""
@@ -87,6 +94,12 @@ def _current_traces() -> Traces:
     # A partial evaluation's tracers are tangents, and a callback that waits for one never runs.
     own = [trace for trace in chain[:cut] if not isinstance(trace, partial_eval.JaxprTrace)]
     return Traces(tuple(own), tuple(chain[cut:] if cut else ()), is_staged=cut is not None)
+
+
+def _has_frozen_refs(staging_trace: Any) -> bool:
+    frame = staging_trace.frame
+    eqns = frame.get_eqns() if hasattr(frame, "get_eqns") else frame.eqns
+    return any(eqn.primitive.name in ("freeze", "free_ref") for eqn in eqns)
 
 
 def outside_traces() -> contextlib.AbstractContextManager[Any]:
@@ -138,8 +151,10 @@ def origin() -> Origin | None:
 
 @contextlib.contextmanager
 def _hooks_kept_on_success() -> Iterator[None]:
+    from jax._src import traceback_util
     from jax._src.interpreters import mlir, pxla
 
+    traceback_util.register_exclusion(__file__)  # the hooks stay out of the program's tracebacks
     lower, execute = mlir.lower_jaxpr_to_module, pxla.ExecuteReplicated.__call__
 
     @functools.wraps(lower)
@@ -240,15 +255,20 @@ def _same(new: Any, old: Any) -> bool:
 
 
 def _is_followed(eqn: Any) -> bool:
-    return any(code in _followed for code, _ in _lines(eqn, to_the_root=True))
+    return any(code in _followed for code, _ in _traceback(eqn))
 
 
-def _lines(eqn: Any, to_the_root: bool = False) -> Iterator[tuple[CodeType, int]]:
+def _lines(eqn: Any) -> list[tuple[CodeType, int]]:
     """The stack that made an equation, within the function that its jaxpr came from."""
+    lines = list(itertools.takewhile(lambda line: not is_staging_code(line[0]), _traceback(eqn)))
+    # An eager backward pass borrows the whole stack of the forward pass, and caches it.
+    is_borrowed = any(code.co_name in ("<module>", "_bootstrap") for code, _ in lines)
+    return [] if is_borrowed else lines
+
+
+def _traceback(eqn: Any) -> Iterator[tuple[CodeType, int]]:
     traceback = eqn.source_info.traceback
     for code, offset in zip(*traceback.raw_frames()) if traceback else ():
-        if is_staging_code(code) and not to_the_root:
-            return
         yield code, traceback.code_addr2line(code, offset)
 
 
@@ -333,6 +353,19 @@ def _test_trace_chain() -> None:
     jax.make_jaxpr(outer)(1.0)
 
 
+def _test_frozen_refs() -> None:
+    """a breakpoint does not show mutable arrays"""
+    from jax._src import core
+
+    def traced(x: Any) -> None:
+        ref = (getattr(core, "new_ref", None) or core.mutable_array)(x)  # pyright: ignore[reportAttributeAccessIssue]
+        _expect(is_ref(ref) and not is_ref(x) and not _has_frozen_refs(core.trace_ctx.trace))
+        core.freeze(ref)
+        _expect(_has_frozen_refs(core.trace_ctx.trace))
+
+    jax.make_jaxpr(traced)(1.0)
+
+
 def _test_eval_context() -> None:
     """expressions may give tracers at a breakpoint under `grad` or `vmap`"""
     from jax._src import core
@@ -370,6 +403,7 @@ SELF_TESTS = (
     _test_frame_filter,
     _test_staging_frames,
     _test_trace_chain,
+    _test_frozen_refs,
     _test_eval_context,
     _test_origins,
 )
