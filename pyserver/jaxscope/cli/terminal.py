@@ -1,0 +1,115 @@
+"""A run's report, for a terminal or as a file. It must work with nothing installed but JAX."""
+
+import os
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from jaxscope.model.findings import Finding, Span
+from jaxscope.model.runs import Run
+from jaxscope.model.store import run_to_json
+
+_COLOURS = {"error": "1;31", "warning": "1;33", "info": "1;36", "margin": "1;34", "bold": "1"}
+_PASSES = {"forward": "the forward pass", "backward": "the backward pass", "tangent": "the tangent (forward-mode) pass"}
+_MAX_EXCERPT_LINES = 4
+
+
+def print_run(run: Run, root: Path, stream: TextIO) -> None:
+    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    report = _Report(run, root, colour)
+    blocks = ["\n".join(report.finding(finding)) for finding in run.findings]
+    text = ("\n" if blocks else "") + "\n\n".join([*blocks, report.summary()])
+    encoding = stream.encoding or "ascii"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def write_json(run: Run, path: Path) -> bool:
+    try:
+        path.write_text(run_to_json(run) + "\n", encoding="ascii")
+    except OSError as error:
+        print(f"jaxscope: error: cannot write {path}: {error.strerror}. Try `jaxscope report --json` with another path.", file=sys.stderr)
+        return False
+    return True
+
+
+class _Report:
+    def __init__(self, run: Run, root: Path, colour: bool) -> None:
+        self._run, self._root, self._colour = run, root, colour
+
+    def finding(self, finding: Finding) -> Iterator[str]:
+        width = len(str(finding.span.end_line or finding.span.line))
+        margin = " " * width
+        yield self._paint(f"{finding.severity}[{finding.code}]", finding.severity) + self._paint(f": {finding.message}", "bold")
+        if finding.span.file:
+            yield self._paint(f"{margin}--> ", "margin") + self._place(finding.span)
+        if finding.span.column is not None or finding.code != "unchecked":
+            yield from self._excerpt(finding, width)
+        facts = [f"in {_PASSES[finding.pass_]}"] if finding.pass_ else []
+        facts += finding.notes
+        facts += [f"it happened in {finding.count} calls; this is the first"] if finding.count > 1 else []
+        for fact in facts:
+            yield self._paint("note", "bold") + f": {_printable(fact)}"
+        for related in finding.related:
+            yield self._paint("see", "bold") + f"   {self._place(related.span)}: {_printable(related.message)}"
+        if finding.help:
+            yield self._paint("help", "bold") + f": {finding.help}"
+        for edit in finding.fix.edits if finding.fix else ():
+            yield self._paint("fix", "bold") + f":  on line {edit.span.line}, replace `{self._text(edit.span)}` with `{_printable(edit.text)}`"
+
+    def summary(self) -> str:
+        run = self._run
+        counts = Counter(finding.severity for finding in run.findings)
+        found = ", ".join(f"{n} {'notice' if kind == 'info' else kind}{'s' * (n > 1)}" for kind, n in counts.items())
+        if run.jax is None:
+            return "jaxscope: the program did not import JAX, so there was nothing to watch"
+        text = f"jaxscope: {found or 'no findings'} in {run.calls:,} call{'s' * (run.calls != 1)}"
+        if run.values:
+            text += f"; statistics of {len(run.values):,} variable{'s' * (len(run.values) > 1)} are ready for the editor"
+        return text + ("" if run.status == "finished" else " (the run is still going, or was killed)")
+
+    def _excerpt(self, finding: Finding, width: int) -> Iterator[str]:
+        span = finding.span
+        lines = self._run.sources.get(span.file, "").split("\n")
+        last = min(span.end_line or span.line, span.line + _MAX_EXCERPT_LINES - 1, len(lines))
+        for number in range(span.line, last + 1) if span.file in self._run.sources else ():
+            line = lines[number - 1]
+            start = span.column if number == span.line and span.column is not None else len(line) - len(line.lstrip())
+            end = span.end_column if number == span.end_line and span.end_column else len(line.rstrip())
+            carets = "^" * max(_width(line[:end]) - _width(line[:start]), 1)
+            label = f" {finding.label}" if finding.label and number == last else ""
+            yield self._paint(f"{number:>{width}} | ", "margin") + _printable(line.expandtabs(4))
+            yield self._paint(f"{'':>{width}} | ", "margin") + " " * _width(line[:start]) + self._paint(carets + label, finding.severity)
+
+    def _text(self, span: Span) -> str:
+        lines = self._run.sources.get(span.file, "").split("\n")[span.line - 1 : span.end_line]
+        if lines:
+            lines[-1] = lines[-1][: span.end_column]
+            lines[0] = lines[0][span.column :]
+        return _printable(" ".join(line.strip() for line in lines))
+
+    def _place(self, span: Span) -> str:
+        path = self._root / span.file
+        try:
+            shown = str(path.relative_to(Path.cwd()))
+        except (ValueError, OSError):
+            shown = str(path)
+        return _printable(shown) + f":{span.line}" + ("" if span.column is None else f":{span.column + 1}")
+
+    def _paint(self, text: str, style: str) -> str:
+        return f"\033[{_COLOURS[style]}m{_printable(text)}\033[0m" if self._colour else _printable(text)
+
+
+def _printable(text: str) -> str:
+    """A name or a source line must not be able to send the terminal commands."""
+    return "".join(" " if unicodedata.category(c) == "Cc" else c for c in text)
+
+
+def _width(text: str) -> int:
+    """In terminal cells."""
+    return sum(
+        0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF")
+        for c in text.expandtabs(4)
+    )

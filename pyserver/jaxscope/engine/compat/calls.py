@@ -1,0 +1,310 @@
+"""Seeing every compiled call and eager operation, with the C++ dispatcher left on.
+
+The dispatcher's post-hook hands over a call's arguments, but not its jaxpr. So each cache entry's
+output tree is wrapped in a node whose unflattening tells us which entry ran. Asking JAX for the
+jaxpr afterwards could trace the user's function a second time.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+from jax._src import api, array, config, core, pjit, stages, tree_util
+from jax._src.interpreters import pxla
+from jax._src.lib import jax_jit
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import jaxprs
+
+ArrayImpl: Any = array.ArrayImpl
+_flatten = tree_util.dispatch_registry.flatten
+
+
+@dataclass(eq=False)
+class Executable:
+    """One compiled form of a function."""
+
+    function: Any
+    """What `Listener.new_function` made of its jaxpr."""
+    rerun: Callable[..., Sequence[Any]] | None = None
+    """Runs it again, to the same bits. None if that would fire a callback or a collective."""
+
+
+class Listener(Protocol):
+    def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any: ...
+
+    def before_call(self, function: Any, arguments: list[Any]) -> Any:
+        """Called only on the slow path, where donated arguments still exist."""
+
+    def after_call(
+        self, executable: Executable, arguments: list[Any], results: Sequence[Any], saved: Any
+    ) -> None: ...
+
+    def call_raised(self, function: Any, arguments: list[Any], error: Exception) -> None: ...
+
+    def host_read(self, array: Any) -> None: ...
+
+
+class _ThreadState(threading.local):
+    slow_call: tuple[Any, Executable] | None = None
+    """XLA's executable and ours, from a slow call to the caching that follows it."""
+    fast_call: tuple[Executable, Sequence[Any]] | None = None
+    """From the unflattening of a fast call's results to its post-hook."""
+
+
+_thread = _ThreadState()
+_functions: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_WATCHING = "watching compiled calls"
+
+
+@dataclass(eq=False)
+class _Announcer:
+    """The root of a cached output tree. It exists only to be unflattened."""
+
+    executable: Executable
+    tree: Any
+
+
+def _announce(announcer: _Announcer, results: Sequence[Any]) -> Any:
+    outputs = announcer.tree.unflatten(results)
+    _thread.fast_call = announcer.executable, results
+    return outputs
+
+
+def install(listener: Listener) -> None:
+    jax.tree_util.register_pytree_node(
+        _Announcer, lambda node: ([0] * node.tree.num_leaves, node), _announce
+    )
+    _hook_slow_path(listener)
+    _hook_fast_path(listener)
+    _hook_host_reads(listener)
+    with guard.guarded("watching ahead-of-time executables"):
+        _hook_ahead_of_time(listener)
+    if hasattr(pxla, "xla_pmap_impl_lazy"):
+        with guard.guarded("watching pmap"):
+            _hook_old_pmap(listener)
+
+
+def _function_of(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any:
+    variants = _functions.setdefault(jaxpr, {})
+    if donated not in variants:
+        variants[donated] = listener.new_function(jaxprs.twin(jaxpr), name, donated)
+    return variants[donated]
+
+
+def _watch(
+    listener: Listener,
+    function: Any,
+    args: Any,
+    call: Callable[[], Any],
+    describe: Callable[[Any], tuple[Executable, Any]],
+) -> Any:
+    """Make a call from Python. `describe` takes its result to its executable and its outputs."""
+    if guard.thread.ours:
+        result = call()
+        describe(result)
+        return result
+    arguments, saved = [], None
+    with guard.guarded(_WATCHING):
+        arguments = _flatten(args)[0]
+        saved = listener.before_call(function, arguments)
+    try:
+        result = call()
+    except Exception as error:
+        with guard.guarded(_WATCHING):
+            listener.call_raised(function, arguments, error)
+        raise
+    with guard.guarded(_WATCHING):
+        executable, outputs = describe(result)
+        listener.after_call(executable, arguments, _flatten(outputs)[0], saved)
+    return result
+
+
+def _rerun_of(compiled: Any, constants: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
+    call = compiled.unsafe_call
+    effects = call.ordered_effects or call.has_unordered_effects or call.has_host_callbacks
+    if effects or call.mut or len(compiled.xla_executable.local_devices()) > 1:
+        return None
+    if any(not sharding.is_fully_addressable for sharding in compiled._out_shardings):
+        return None
+    return functools.partial(call, *constants)
+
+
+def _hook_slow_path(listener: Listener) -> None:
+    call_impl = pjit._pjit_call_impl_python
+
+    def call_and_watch(*args: Any, **params: Any) -> Any:
+        function = _thread.slow_call = None
+        with guard.guarded(_WATCHING):
+            donated = tuple(params["donated_invars"])
+            function = _function_of(listener, params["jaxpr"], params["name"], donated)
+        if function is None:
+            return call_impl(*args, **params)
+
+        def describe(result: Any) -> tuple[Executable, Any]:
+            outputs, compiled, _, *constants = result
+            executable = Executable(function, _rerun_of(compiled, constants[0] if constants else ()))
+            _thread.slow_call = compiled.xla_executable, executable
+            return executable, outputs
+
+        return _watch(listener, function, args, lambda: call_impl(*args, **params), describe)
+
+    pjit._pjit_call_impl_python = call_and_watch
+
+
+def _hook_fast_path(listener: Listener) -> None:
+    get_fastpath_data = pjit._get_fastpath_data
+
+    def cache_entry(*args: Any, **kwargs: Any) -> Any:
+        data = get_fastpath_data(*args, **kwargs)
+        slow_call, _thread.slow_call = _thread.slow_call, None
+        if data is not None and slow_call and slow_call[0] is data.xla_executable:
+            with guard.guarded(_WATCHING):
+                tree = _flatten(_Announcer(slow_call[1], data.out_pytree_def))[1]
+                return data._replace(out_pytree_def=tree)
+        return data
+
+    def post_hook(jitted: Any, args: Any, kwargs: Any, _: Any) -> None:
+        fast_call = _thread.fast_call
+        if fast_call is None:
+            return
+        _thread.fast_call = None
+        if guard.thread.ours:
+            return
+        try:
+            info = getattr(jitted, "_jit_info", None)
+            if info is not None and (info.static_argnums or info.static_argnames):
+                static = {position % len(args) for position in info.static_argnums if -len(args) <= position < len(args)}
+                args = [value for position, value in enumerate(args) if position not in static]
+                kwargs = {k: value for k, value in kwargs.items() if k not in info.static_argnames}
+            arguments = _flatten((args, kwargs) if kwargs else args)[0]
+            listener.after_call(fast_call[0], arguments, fast_call[1], None)
+        except Exception as error:
+            guard.fail(_WATCHING, error)
+
+    pjit._get_fastpath_data = cache_entry
+    _keep_post_hook(post_hook)
+
+
+def _keep_post_hook(hook: Callable[..., None]) -> None:
+    """JAX replaces the post-hook whenever `debug_nans` is set, as even `jnp.var` does."""
+    state: Any = getattr(api, "_post_hook_state", None)
+    jit: Any = jax_jit
+
+    def after_nan_check(*call: Any) -> None:
+        fast_call, _thread.fast_call = _thread.fast_call, None
+        api._nan_check_posthook(*call)
+        _thread.fast_call = fast_call
+        hook(*call)
+
+    def update_global(_: object) -> None:
+        checking = config._read("jax_debug_nans") or config._read("jax_debug_infs")
+        chosen = after_nan_check if checking else hook
+        state.set_global(chosen) if state else setattr(jit.global_state(), "post_hook", chosen)
+
+    def update_local(_: object) -> None:
+        local = (config.debug_nans.get_local(), config.debug_infs.get_local())
+        checking = any(value is True for value in local)
+        if state:
+            state.set_local(after_nan_check if checking else hook)
+        else:
+            jit.thread_local_state().post_hook = after_nan_check if checking else None
+
+    config.debug_nans._add_hooks(update_global, update_local)
+    config.debug_infs._add_hooks(update_global, update_local)
+
+
+def _hook_host_reads(listener: Listener) -> None:
+    read = ArrayImpl._value.fget
+
+    def read_and_tell(self: Any) -> Any:
+        if not guard.thread.ours:
+            listener.host_read(self)
+        return read(self)
+
+    ArrayImpl._value = property(read_and_tell)
+
+
+def _hook_ahead_of_time(listener: Listener) -> None:
+    lower, compile_, call = stages.Traced.lower, stages.Lowered.compile, stages.Compiled.__call__
+
+    @functools.wraps(lower)
+    def lower_and_remember(traced: Any, *args: Any, **kwargs: Any) -> Any:
+        lowered: Any = lower(traced, *args, **kwargs)
+        with guard.guarded(_WATCHING):
+            donated = tuple(leaf.donated for leaf in jax.tree.leaves(lowered.args_info))
+            lowered._jaxscope = _function_of(listener, traced.jaxpr, traced.fun_name, donated)
+        return lowered
+
+    @functools.wraps(compile_)
+    def compile_and_remember(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled: Any = compile_(lowered, *args, **kwargs)
+        if hasattr(lowered, "_jaxscope"):
+            with guard.guarded(_WATCHING):
+                constants = getattr(compiled._params, "const_args", ())
+                rerun = None if constants else _rerun_of(compiled._executable, ())
+                compiled._jaxscope = Executable(lowered._jaxscope, rerun)
+        return compiled
+
+    @functools.wraps(call)
+    def call_and_watch(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        executable = getattr(compiled, "_jaxscope", None)
+        if executable is None:
+            return call(compiled, *args, **kwargs)
+        run = functools.partial(call, compiled, *args, **kwargs)
+        return _watch(listener, executable.function, (args, kwargs), run, lambda r: (executable, r))
+
+    stages.Traced.lower = lower_and_remember
+    stages.Lowered.compile = compile_and_remember
+    stages.Compiled.__call__ = call_and_watch
+
+
+def _hook_old_pmap(listener: Listener) -> None:
+    """Before `pmap` became `jit` of `shard_map`, it had a dispatcher with no post-hook."""
+    old: Any = pxla
+    get_jaxpr, get_callable = old.get_pmap_jaxpr, old.xla_pmap_impl_lazy
+    traced = threading.local()
+    executables: weakref.WeakKeyDictionary[Any, Executable] = weakref.WeakKeyDictionary()
+
+    def remember_jaxpr(*args: Any, **kwargs: Any) -> Any:
+        result = get_jaxpr(*args, **kwargs)
+        traced.jaxpr = result[0]
+        return result
+
+    def watched_callable(fun: Any, *args: Any, **params: Any) -> Any:
+        traced.jaxpr = None
+        call = get_callable(fun, *args, **params)
+        if traced.jaxpr is not None:
+            with guard.guarded(_WATCHING):
+                jaxpr = _as_one_equation(traced.jaxpr, args, params)
+                function = listener.new_function(jaxpr, params["name"], params["donated_invars"])
+                executables[call] = Executable(function)
+        executable = executables.get(call)
+        if executable is None:
+            return call
+        # JAX does not cache a plain function, so every call comes this way.
+        return lambda *a: _watch(
+            listener, executable.function, a, lambda: call(*a), lambda r: (executable, r)
+        )
+
+    old.get_pmap_jaxpr, old.xla_pmap_impl_lazy = remember_jaxpr, watched_callable
+
+
+def _as_one_equation(body: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """A jaxpr that holds the `pmap`, as if it had been called under `jit`."""
+    old: Any = core
+    size, out_axes = params["axis_size"], params["out_axes_thunk"]()
+    invars = [old.Var(old.shaped_abstractify(x)) for x in args]
+    outvars = [
+        old.Var(aval if axis is None else old.unmapped_aval(size, axis, aval))
+        for aval, axis in zip(body.out_avals, out_axes)
+    ]
+    settings = {key: params[key] for key in ("axis_name", "axis_size", "in_axes", "name")}
+    settings.update(call_jaxpr=body, out_axes=out_axes)
+    eqn = old.new_jaxpr_eqn(invars, outvars, old.Primitive("xla_pmap"), settings, old.no_effects)
+    info = body.jaxpr.debug_info
+    return old.ClosedJaxpr(old.Jaxpr((), invars, outvars, [eqn], debug_info=info), ())

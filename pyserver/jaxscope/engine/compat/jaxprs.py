@@ -1,0 +1,126 @@
+"""Reading and rebuilding jaxprs, whose classes and parameters change between JAX versions."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, source_info_util, tree_util
+from jax._src.state import discharge
+
+Jaxpr: Any = core.Jaxpr
+Literal: Any = core.Literal
+# From 0.11 or so a jaxpr carries its own constants.
+_ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, Jaxpr | _ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The jaxpr proper, and the values of its `constvars`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def with_body(jaxpr: Any, eqns: list[Any], outvars: list[Any]) -> Any:
+    body, consts = opened(jaxpr)
+    rebuilt = body.replace(eqns=eqns, outvars=outvars, debug_info=body.debug_info)
+    return rebuilt if body is jaxpr else _ClosedJaxpr(rebuilt, consts)
+
+
+def twin(jaxpr: Any) -> Any:
+    """An equal jaxpr. JAX's caches are keyed weakly on the original, which we must let die."""
+    return copy.copy(jaxpr)
+
+
+def map_nested(params: Mapping[str, Any], change: Callable[[Any], Any]) -> Mapping[str, Any]:
+    """`params` with `change` applied to each jaxpr in it; the same object if none changed."""
+
+    def visit(value: Any) -> Any:
+        if is_jaxpr(value):
+            return change(value)
+        if isinstance(value, tuple) and value and is_jaxpr(value[0]):
+            items = [visit(item) for item in value]
+            if any(new is not old for new, old in zip(items, value)):
+                return getattr(type(value), "_make", tuple)(items)
+        return value
+
+    changed = {key: new for key, value in params.items() if (new := visit(value)) is not value}
+    return {**params, **changed} if changed else params
+
+
+def walk(jaxpr: Any, skip: str = "") -> Iterator[Any]:
+    """Every equation, but for those inside the primitive `skip`. A shared jaxpr comes once."""
+    pending, seen = [opened(jaxpr)[0]], set()
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            for nested in core.jaxprs_in_params(eqn.params) if eqn.primitive.name != skip else ():
+                if id(nested) not in seen:
+                    seen.add(id(nested))
+                    pending.append(nested)
+
+
+def bind(primitive: Any, arguments: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    prepared = primitive.get_bind_params(params)
+    functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
+    result = primitive.bind(*functions, *arguments, **keywords)
+    return list(result) if primitive.multiple_results else [result]
+
+
+def random_stream(eqn_context: Any) -> contextlib.AbstractContextManager[Any]:
+    """The one setting of an equation's context that changes its result."""
+    partitionable = getattr(eqn_context, "threefry_partitionable", None)
+    if hasattr(eqn_context, "configs"):
+        settings = zip(getattr(config, "jaxpr_eqn_ctx_names")(), eqn_context.configs)  # noqa: B009
+        partitionable = next((v for name, v in settings if "threefry_partitionable" in name), None)
+    if not isinstance(partitionable, bool):
+        return contextlib.nullcontext()
+    return jax.threefry_partitionable(partitionable)
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many are carried."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def solve_of(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that a `custom_linear_solve` runs, and its operands."""
+    lengths = params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    own = operands[start : start + lengths.solve]
+    return params["jaxprs"].solve, [*own, *operands[sum(lengths) :]]
+
+
+def manual_axes(params: Mapping[str, Any]) -> dict[Any, int]:
+    """The mesh axes that a `shard_map` splits, with their sizes."""
+    chosen = params.get("newly_manual_axes", params.get("manual_axes"))
+    return {name: size for name, size in params["mesh"].shape.items() if name in chosen}
+
+
+def without_refs(jaxpr: Any) -> Any:
+    """The same computation with values in place of the mutable arrays that it makes."""
+    if not any(getattr(eqn.primitive, "ref_primitive", False) for eqn in walk(jaxpr)):
+        return jaxpr
+    discharge_state: Any = discharge.discharge_state
+    with source_info_util.reset_name_stack():
+        if jax.__version_info__ >= (0, 10):
+            return discharge_state(jaxpr)
+        return _ClosedJaxpr(*discharge_state(*opened(jaxpr)))
+
+
+def buffers(tree: Any) -> list[Any]:
+    """A pytree's leaves as the dispatcher sees them: a PRNG key is its integers."""
+    return tree_util.dispatch_registry.flatten(tree)[0]
+
+
+def as_argument(buffer: Any, aval: Any) -> Any:
+    """Undo `buffers` for one leaf."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) and buffer.dtype != aval.dtype:
+        return jax.random.wrap_key_data(buffer, impl=aval.dtype._impl)
+    return buffer

@@ -1,0 +1,115 @@
+"""The two primitives that mark a variable in a jaxpr.
+
+`observe` has no result. It says "this is the value of that variable", or "this is its gradient",
+and nothing depends on it, so residuals and forwarding stay as they would have been.
+
+`probe` is an identity that waits to be differentiated. Its JVP moves it onto the tangent alone, and
+its transpose turns it into an `observe` of the cotangent.
+
+Neither reaches XLA: see `tap_removal`.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src import core
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+
+OBSERVE, PROBE = "jaxscope_observe", "jaxscope_probe"
+VALUE = 0
+"""The `sign` of an observed value. A gradient's is 1 where a variable's uses begin, -1 after."""
+
+_DIFFERENTIATING = (ad.JVPTrace, ad.LinearizeTrace)
+_TRANSPARENT = (batching.BatchTrace, pe.DynamicJaxprTrace, pe.JaxprTrace)
+
+on_concrete: list[Callable[[Any, int, Any], None]] = []
+"""Each is called with the tap, the sign and the array, when eager code observes one."""
+
+
+class _Observe(core.Primitive):
+    multiple_results = True
+
+    def bind_with_trace(self, trace: Any, args: Sequence[Any], *rest: Any) -> list[Any]:  # type: ignore
+        (x,), params = args, rest[-1]
+        if isinstance(trace, pe.DynamicJaxprTrace):
+            return super().bind_with_trace(trace, args, *rest)
+        if isinstance(trace, core.EvalTrace):
+            for listener in on_concrete:
+                listener(params["tap"], params["sign"], x)
+        elif isinstance(trace, _DIFFERENTIATING):
+            _observe_in(trace.parent_trace, trace.to_primal_tangent_pair(x)[0], params)
+        elif isinstance(trace, batching.BatchTrace):
+            inner, axis = trace.to_batch_info(x)
+            _observe_in(trace.parent_trace, inner, {**params, "lanes": (*params["lanes"], axis)})
+        elif isinstance(trace, pe.JaxprTrace):
+            _observe_partially(trace, trace.to_jaxpr_tracer(x), params)
+        return []
+
+
+class _Probe(core.Primitive):
+    def bind_with_trace(self, trace: Any, args: Sequence[Any], *rest: Any) -> Any:  # type: ignore
+        (x,), params = args, rest[-1]
+        if isinstance(trace, _DIFFERENTIATING):
+            # Only the innermost differentiation counts: the gradients of several would mix.
+            if params["tangent"] or type(trace.to_primal_tangent_pair(x)[1]) is ad.Zero:
+                return x
+        elif not isinstance(trace, _TRANSPARENT):
+            # Eager code, or an interpreter that has no rule for us, such as `jet`.
+            return x
+        return super().bind_with_trace(trace, args, *rest)
+
+
+observe_p: Any = _Observe(OBSERVE)
+probe_p: Any = _Probe(PROBE)
+
+
+def _observe_in(trace: Any, x: Any, params: dict[str, Any]) -> None:
+    with core.set_current_trace(trace):
+        observe_p.bind(x, **params)
+
+
+def _observe_partially(trace: Any, tracer: Any, params: dict[str, Any]) -> None:
+    if tracer.pval.is_known():
+        _observe_in(trace.parent_trace, tracer.pval.get_known(), params)
+        return
+    source = pe.source_info_util.current().replace(name_stack=trace._current_truncated_name_stack())
+    recipe = pe.new_eqn_recipe(trace, [tracer], [], observe_p, params, core.no_effects, source)
+    trace.effect_handles.append(pe.EffectHandle([tracer], recipe))
+
+
+def _keep_if_used_anyway(*args: Any) -> tuple[list[bool], Any]:
+    """Dead code must stay dead. JAX tells a rule nothing of its operand's uses, so we look."""
+    eqn = args[-1]
+    used_later = sys._getframe(1).f_locals.get("env", {})
+    keep = isinstance(eqn.invars[0], core.Literal) or bool(used_later.get(eqn.invars[0]))
+    return [keep], eqn if keep else None
+
+
+def _never_recompute(_: Any, unknown: Sequence[bool], __: Any, eqn: Any) -> tuple[Any, ...]:
+    """Under `remat`, a second copy would count each value twice."""
+    return (None, eqn, [], [], []) if unknown[0] else (eqn, None, [], [], [])
+
+
+def _probe_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return primals[0], probe_p.bind(tangents[0], **{**params, "tangent": True})
+
+
+def _probe_transpose(cotangent: Any, _: Any, *, tap: Any, sign: int, tangent: bool) -> list[Any]:
+    if tangent and type(cotangent) is not ad.Zero:
+        observe_p.bind(cotangent, tap=tap, sign=sign, lanes=())
+    return [cotangent]
+
+
+observe_p.def_abstract_eval(lambda x, **_: [])
+ad.primitive_transposes[observe_p] = lambda cotangents, x, **_: [None]
+pe.dce_rules[observe_p] = _keep_if_used_anyway
+pe.partial_eval_jaxpr_custom_rules[observe_p] = _never_recompute
+mlir.register_lowering(observe_p, lambda ctx, x, **_: [])
+
+probe_p.def_abstract_eval(lambda x, **_: x)
+ad.primitive_jvps[probe_p] = _probe_jvp
+ad.primitive_transposes[probe_p] = _probe_transpose
+batching.defvectorized(probe_p)
+mlir.register_lowering(probe_p, lambda ctx, x, **_: [x])

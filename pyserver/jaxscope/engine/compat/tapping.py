@@ -1,0 +1,165 @@
+"""Tapping a tracer in place.
+
+The tracer stays the same object and comes to stand for the probe's result, so that the user's
+containers need no rebuilding and `is` answers as it did. Each probe follows the one before it in a
+single chain, so the backward pass adds cotangents in the same order, to the same bits.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import array, core
+from jax._src.interpreters import ad, batching
+from jax._src.interpreters import partial_eval as pe
+
+from jaxscope.engine.compat.tap_primitives import VALUE, observe_p, on_concrete, probe_p
+from jaxscope.engine.compat.tap_removal import KEEPS_TAPS
+
+_FIELDS: dict[type, tuple[str, ...]] = {
+    ad.JVPTracer: ("tangent",),
+    ad.LinearizeTracer: ("tangent",),
+    batching.BatchTracer: ("val",),
+    pe.DynamicJaxprTracer: ("val", "parent"),
+}
+CONCRETE_TYPES = (array.ArrayImpl, np.ndarray)
+_RUNS_USER_CODE = (pe.DynamicJaxprTrace, ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace)
+
+_frozen_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_awaited: dict[tuple[int, int], list[Callable[[Any], None]]] = {}
+
+
+def is_tracing() -> bool:
+    trace = core.trace_ctx.trace
+    return trace is not core.eval_trace and trace is not None
+
+
+def _traces() -> Iterator[Any]:
+    """The transformations now in force, innermost first."""
+    trace = core.trace_ctx.trace
+    while trace is not None and trace is not core.eval_trace:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def current_staging() -> Any | None:
+    """The trace that is building a jaxpr of what runs now, or None under eager transformations."""
+    return next((trace for trace in _traces() if isinstance(trace, pe.DynamicJaxprTrace)), None)
+
+
+def outermost_trace() -> Any:
+    return list(_traces())[-1]
+
+
+def is_differentiating() -> bool:
+    return any(isinstance(trace, ad.JVPTrace | ad.LinearizeTrace) for trace in _traces())
+
+
+def keeps_taps(staging: Any) -> bool:
+    return getattr(staging.frame.debug_info, "traced_for", None) in KEEPS_TAPS
+
+
+def is_tappable(x: Any) -> bool:
+    return (
+        type(x) in _FIELDS
+        and x._trace.is_valid()
+        and isinstance(x.aval, core.ShapedArray)
+        and not jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.extended)
+        and x.aval.dtype != jax.dtypes.float0
+    )
+
+
+def is_closed_over(x: Any) -> bool:
+    """Whether the jaxpr now being built will take `x` as a constant, some time later."""
+    inner = itertools.takewhile(lambda trace: trace is not x._trace, _traces())
+    return any(isinstance(trace, pe.DynamicJaxprTrace) for trace in inner)
+
+
+def observe(x: Any, tap: Any) -> None:
+    if isinstance(x, pe.DynamicJaxprTracer) and x._trace.get_const(x) is not None:
+        # JAX may yet fold the constant away, and our equation would hold it in the jaxpr.
+        constant = x._trace.get_const(x)
+        if not isinstance(constant, core.Tracer):
+            for listener in on_concrete:
+                listener(tap, VALUE, constant)
+            return
+    with core.set_current_trace(x._trace):
+        observe_p.bind(x, tap=tap, sign=VALUE, lanes=())
+
+
+def probe(x: Any, tap: Any, sign: int) -> None:
+    """From here on, uses of `x` go through a probe."""
+    if isinstance(x, pe.DynamicJaxprTracer):
+        constant = x._trace.get_const(x)
+        if constant is not None and not isinstance(constant, core.Tracer):
+            return
+    with core.set_current_trace(x._trace):
+        probed = probe_p.bind(x, tap=tap, sign=sign, tangent=False)
+    if probed is x or type(probed) is not type(x) or probed._trace is not x._trace:
+        return
+    if isinstance(x, pe.DynamicJaxprTracer):
+        frame: Any = x._trace.frame
+        if hasattr(frame, "tracer_to_var"):
+            frame.tracer_to_var[id(x)] = frame.tracer_to_var[id(probed)]
+            return
+        _freeze_operands(x._trace)
+    for name in _FIELDS[type(x)]:
+        setattr(x, name, getattr(probed, name))
+
+
+def _freeze_operands(trace: Any) -> None:
+    """An equation reads its tracers only when tracing ends: give it ones that will not change."""
+    eqns = trace.frame.tracing_eqns
+    for index in range(_frozen_counts.get(trace, 0), len(eqns)):
+        eqn: Any = eqns[index]() if isinstance(eqns[index], weakref.ref) else eqns[index]
+        if hasattr(eqn, "in_tracers"):
+            eqn.in_tracers = [_Operand(tracer) for tracer in eqn.in_tracers]
+    _frozen_counts[trace] = len(eqns)
+
+
+class _Operand:
+    __slots__ = ("parent", "tracer", "val")
+
+    def __init__(self, tracer: Any) -> None:
+        # The tracer is kept because JAX forgets a constant when its tracer dies.
+        self.tracer, self.val, self.parent = tracer, tracer.val, tracer.parent
+
+
+def await_use(staging: Any, x: Any, action: Callable[[Any], None]) -> Callable[[], None]:
+    """Call `action` with the tracer that stands for closed-over `x`, when `x` is next used.
+
+    Making that tracer now would add a constant to the jaxpr. Returns a way to stop waiting.
+    """
+    key = (id(staging), id(x))
+    _awaited.setdefault(key, []).append(action)
+
+    def cancel() -> None:
+        actions = [other for other in _awaited.pop(key, ()) if other is not action]
+        if actions:
+            _awaited[key] = actions
+
+    return cancel
+
+
+def install(on_new_trace: Callable[[], None] | None) -> None:
+    new_const = pe.DynamicJaxprTrace.new_const
+    init = core.Trace.__init__
+
+    def use_constant(trace: Any, constant: Any, *args: Any, **kwargs: Any) -> Any:
+        tracer = new_const(trace, constant, *args, **kwargs)
+        if _awaited:
+            for action in _awaited.pop((id(trace), id(constant)), ()):
+                action(tracer)
+        return tracer
+
+    def start_trace(trace: Any) -> None:
+        init(trace)
+        if on_new_trace and isinstance(trace, _RUNS_USER_CODE):
+            on_new_trace()
+
+    pe.DynamicJaxprTrace.new_const = use_constant  # type: ignore
+    if on_new_trace:
+        core.Trace.__init__ = start_trace  # type: ignore

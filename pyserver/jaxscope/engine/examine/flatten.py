@@ -1,0 +1,180 @@
+"""From a jaxpr to a `Program`."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine.compat import jaxprs, tap_primitives
+from jaxscope.engine.examine import shards
+from jaxscope.engine.examine.places import Place
+from jaxscope.engine.examine.program import (
+    CALLBACK,
+    OBSERVATION,
+    Atom,
+    CannotExamine,
+    Const,
+    Op,
+    Program,
+    Var,
+)
+
+MAX_OPS = 500_000
+
+_CALLS = {
+    *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "remat_opt"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"),
+    *("linear_call", "composite", "custom_partitioning", "compute_on", "xla_metadata_call"),
+}
+_IDENTITIES = {
+    *(tap_primitives.PROBE, "name", "copy", "stop_gradient", "optimization_barrier", "stage"),
+    *("sharding_constraint", "layout_constraint", "reshard", "relayout", "mesh_cast", "device_put"),
+    *("pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"),
+    *("nondifferentiable", "nondifferentiable_backward", "nontraceable", "nonbatchable"),
+}
+_CALLBACKS = {"pure_callback", "io_callback", "buffer_callback", "debug_callback", "debug_print"}
+_CHECKS = {"check", "inspect_sharding"}
+_BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
+
+
+def flatten(jaxpr: Any) -> Program:
+    """Call this inside `isolation.ours()`."""
+    names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
+    program = _Flattener().program(jaxprs.without_refs(jaxpr), None)
+    for var, name in zip(program.inputs, names):
+        var.name = name
+    return program
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self._count = 0
+
+    def program(self, jaxpr: Any, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
+        program = Program([Var(v.aval) for v in jaxprs.opened(jaxpr)[0].invars])
+        for var, source in zip(program.inputs, outer):
+            var.outer = source
+        program.outputs = self._inline(program, jaxpr, program.inputs, place)
+        return program
+
+    def _inline(
+        self, program: Program, jaxpr: Any, inputs: Sequence[Atom], parent: Place | None
+    ) -> list[Atom]:
+        body, consts = jaxprs.opened(jaxpr)
+        atoms: dict[Any, Atom] = dict(zip(body.invars, inputs))
+        atoms.update((v, Const(v.aval, _on_one_device(c))) for v, c in zip(body.constvars, consts))
+
+        def read(v: Any) -> Atom:
+            return Const(v.aval, _typed(v)) if isinstance(v, jaxprs.Literal) else atoms[v]
+
+        gradients: dict[Any, list[tuple[Atom, Any, Place]]] = {}
+        for eqn in body.eqns:
+            self._count += 1
+            if self._count > MAX_OPS:
+                raise CannotExamine(f"it has more than {MAX_OPS:,} equations")
+            call = eqn.params["name"] if eqn.primitive.name in ("jit", "pjit") else None
+            place = Place.of(eqn.source_info, parent, call)
+            operands = [read(v) for v in eqn.invars]
+            if eqn.primitive is not tap_primitives.observe_p:
+                atoms.update(zip(eqn.outvars, self._add(program, eqn, operands, place)))
+            elif eqn.params["sign"] == tap_primitives.VALUE:
+                params = {"tap": eqn.params["tap"], "sign": tap_primitives.VALUE, "weights": (1,)}
+                program.ops.append(Op(OBSERVATION, None, params, operands, [], place))
+            else:
+                gradients.setdefault(eqn.params["tap"], []).append((operands[0], eqn.params, place))
+        program.ops += filter(None, (_gradient(tap, parts) for tap, parts in gradients.items()))
+        return [read(v) for v in body.outvars]
+
+    def _add(self, program: Program, eqn: Any, operands: list[Atom], place: Place) -> list[Atom]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _IDENTITIES and len(operands) == len(eqn.outvars):
+            return operands
+        if name in _CALLS and (callee := _callee(eqn)):
+            return self._inline(program, callee, operands, place)
+        if name == "custom_linear_solve":
+            return self._inline(program, *jaxprs.solve_of(params, operands), place)
+        if name in shards.MAPS:
+            body = self.program(params.get("jaxpr") or params["call_jaxpr"], place)
+            emulation = shards.emulate(name, params, body, [atom.aval for atom in operands])
+            return self._inline(program, emulation, operands, place)
+        if not eqn.outvars or name in _CHECKS:
+            return []
+        op = Op(name, eqn.primitive, _unsharded(params), operands, [], place, context=eqn.ctx)
+        op.outputs = [Var(v.aval, op) for v in eqn.outvars]
+        if name == "cond":
+            op.bodies = tuple(self.program(b, place, operands[1:]) for b in params["branches"])
+        elif name in _BODIES:
+            given = {"jaxpr": operands, "body_jaxpr": operands[params.get("cond_nconsts", 0) :]}
+            op.bodies = tuple(
+                self.program(params[key], place, given.get(key, ())) for key in _BODIES[name]
+            )
+        elif _reaches_host(eqn):
+            op.name = CALLBACK
+        program.ops.append(op)
+        return list(op.outputs)
+
+
+def _callee(eqn: Any) -> Any | None:
+    for value in eqn.params.values():
+        if jaxprs.is_jaxpr(value):
+            body, _ = jaxprs.opened(value)
+            if (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars)):
+                return value
+    return None
+
+
+def _reaches_host(eqn: Any) -> bool:
+    nested = (e for p in eqn.params.values() if jaxprs.is_jaxpr(p) for e in jaxprs.walk(p))
+    return any(e.primitive.name in _CALLBACKS or e.params.get("has_side_effect") for e in (eqn, *nested))
+
+
+def _unsharded(params: Any) -> Any:
+    sharded = [key for key in ("sharding", "out_sharding") if params.get(key) is not None]
+    return {**params, **dict.fromkeys(sharded)} if sharded else params
+
+
+def _typed(literal: Any) -> Any:
+    return np.asarray(literal.val, literal.aval.dtype)
+
+
+def _on_one_device(constant: Any) -> Any:
+    if not isinstance(constant, jax.Array):
+        return constant
+    if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+        return jaxprs.as_argument(np.asarray(jaxprs.buffers(constant)[0]), constant)
+    return np.asarray(constant)
+
+
+def _gradient(tap: Any, parts: list[tuple[Atom, Any, Place]]) -> Op | None:
+    """A variable's gradient: the cotangent where its uses begin, less that where they end.
+
+    The first is a sum that has the second among its terms, so the difference is taken term by term.
+    That is exact, however large or non-finite the other uses' share.
+    """
+    closing = {atom for atom, params, _ in parts if params["sign"] < 0}
+    weights: Counter[Atom] = Counter()
+    for atom, params, _ in parts:
+        for term in _terms(atom, closing.__contains__) if closing and params["sign"] > 0 else [atom]:
+            weights[term] += params["sign"]
+    terms = {atom: weight for atom, weight in weights.items() if weight}
+    unmatched = any(weight < 0 for weight in terms.values())
+    if unmatched and len({params["lanes"] for _, params, _ in parts}) > 1:
+        return None
+    if len({atom.aval.shape for atom in terms}) != 1:
+        return None
+    params = {"tap": tap, "sign": 1, "weights": tuple(terms.values())}
+    return Op(OBSERVATION, None, params, list(terms), [], parts[0][2])
+
+
+def _terms(total: Atom, is_whole: Callable[[Atom], bool]) -> list[Atom]:
+    terms, pending = [], [total]
+    while pending:
+        atom = pending.pop()
+        op = atom.op if isinstance(atom, Var) else None
+        if op and op.name == "add_any" and not is_whole(atom):
+            pending += op.inputs
+        else:
+            terms.append(atom)
+    return terms

@@ -1,0 +1,144 @@
+"""Where each non-finite element came from.
+
+Every such element has a tag: an integer that names its trail, and the element of the trail's birth
+that it descends from. Tags are ordered by blame, so when several meet, the smallest goes on.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxscope.engine.examine.places import Place
+from jaxscope.engine.examine.program import Op
+from jaxscope.model.findings import Pass
+
+NO_TAG = np.iinfo(np.int64).max
+_ELEMENT_BITS, _TRAIL_BITS = 34, 26
+ELEMENT_MASK = (1 << _ELEMENT_BITS) - 1
+
+Tags = np.ndarray
+"""int64, shaped like the value, and `NO_TAG` where that is finite."""
+
+
+@dataclass(frozen=True)
+class CallInfo:
+    """The call under examination."""
+
+    caller: Place | None
+    function: str | None
+    number: int | None
+    serial: int = 0
+    """Its position among all of the run's calls."""
+
+
+@dataclass(eq=False)
+class Birth:
+    kind: Literal["computed", "given", "data", "fusion"]
+    """`given` is a literal or an argument that was already non-finite: a mask, and no fault.
+    `data` is a given NaN at the first operation that computed with it."""
+    op: Op | None
+    call: CallInfo
+    name: str | None = None
+    """For a given argument, its pytree path."""
+    parent: "Birth | None" = None
+    """The given value that this one came from."""
+    iterations: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+    count: int = 0
+    elements: Any = None
+    """Sorted flat indices of some of the elements born, for which the next two hold values."""
+    results: Any = None
+    operands: list[Any] = field(default_factory=list)
+    """Empty unless the op is elementwise."""
+    ranges: list[tuple[str, float, float]] = field(default_factory=list)
+    """Otherwise, each operand's type, minimum and maximum."""
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What the user's functions had been called with, by function and parameter."""
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A turn in a trail, worth telling."""
+
+    kind: Literal["became NaN", "entered derivative"]
+    op: Op
+    call: CallInfo
+    operands: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Trail:
+    birth: Birth
+    nan: bool
+    pass_: Pass
+    steps: tuple[Step, ...] = ()
+
+
+class Origins:
+    """All the trails of a run."""
+
+    def __init__(self) -> None:
+        self._trails: list[Trail] = []
+
+    def add(self, trail: Trail) -> int:
+        """The trail's tag, for element 0 of its birth."""
+        self._trails.append(trail)
+        blame = 2 * (not trail.nan) + (trail.birth.kind == "given")
+        return ((blame << _TRAIL_BITS) | (len(self._trails) - 1)) << _ELEMENT_BITS
+
+    def extend(self, trail: Trail, step: Step, nan: bool, pass_: Pass) -> int:
+        return self.add(replace(trail, nan=nan, pass_=pass_, steps=(*trail.steps, step)))
+
+    def trail(self, tag: int) -> Trail:
+        return self._trails[(int(tag) >> _ELEMENT_BITS) & ((1 << _TRAIL_BITS) - 1)]
+
+    def births(self, arrays: Iterable[Tags | None]) -> set[Birth]:
+        """The births that these tags lead back to, leaving out given values."""
+        tags = (tag for tags in arrays if tags is not None for tag in first_of_each_trail(tags))
+        return {birth for tag in tags if (birth := self.trail(tag).birth).kind != "given"}
+
+    def given(self, value: Any, birth: Birth) -> Tags | None:
+        """Tags for a value that came from outside."""
+        host = non_finite(value)
+        if host is None:
+            return None
+        tags = np.full(host.shape, NO_TAG)
+        for nan, mask in ((False, np.isinf(host)), (True, np.isnan(host))):
+            if mask.any():
+                tags[mask] = self.add(Trail(birth, nan, "forward")) + np.flatnonzero(mask)
+        return tags
+
+
+def first_of_each_trail(tags: Tags) -> list[int]:
+    """The smallest tag of each trail that is present, in order."""
+    present = np.unique(tags[tags != NO_TAG])
+    _, firsts = np.unique(present >> _ELEMENT_BITS, return_index=True)
+    return [int(tag) for tag in present[firsts]]
+
+
+def same_trail(tags: Tags, tag: int) -> Any:
+    return (tags >> _ELEMENT_BITS) == (tag >> _ELEMENT_BITS)
+
+
+def is_inexact(value: Any) -> bool:
+    dtype = value.dtype
+    if dtype not in _inexact:
+        _inexact[dtype] = jax.dtypes.issubdtype(dtype, np.inexact)
+    return _inexact[dtype]
+
+
+_inexact: dict[Any, bool] = {}
+
+
+def non_finite(value: Any) -> np.ndarray | None:
+    """`value` on the host if it has a NaN or an infinity, or else None."""
+    if value is None or not is_inexact(value):
+        return None
+    host = np.asarray(value)
+    return None if np.isfinite(host).all() else host

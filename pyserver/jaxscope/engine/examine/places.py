@@ -1,0 +1,133 @@
+"""Where an equation came from: its source line, its pass, and its `vmap` lanes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jaxscope.engine.compat import marks
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import Pass, Span
+
+_PLUMBING = ("reraise_with_filtered_traceback", "cache_miss", "deferring_binary_op", "op", "meth")
+
+
+class Place:
+    """An equation's source, which JAX gives relative to the equation around it."""
+
+    def __init__(
+        self, parent: "Place | None", traceback: Any, stack: tuple[Any, ...], call: str | None = None
+    ) -> None:
+        self.parent, self.traceback, self.stack = parent, traceback, stack
+        self.call = call
+        """The name of the `jit` that this equation calls."""
+
+    @classmethod
+    def of(cls, source: Any, parent: "Place | None" = None, call: str | None = None) -> "Place":
+        stack = source.name_stack.stack
+        for position in reversed(range(len(stack))):
+            if isinstance(stack[position], Copied):
+                return cls(stack[position].place, None, stack[position + 1 :], call)
+        return cls(parent, source.traceback, stack, call)
+
+    @cached_property
+    def full_stack(self) -> tuple[Any, ...]:
+        return (self.parent.full_stack if self.parent else ()) + self.stack
+
+    def outwards(self) -> Iterator["Place"]:
+        place: Place | None = self
+        while place:
+            yield place
+            place = place.parent
+
+    def frames(self) -> Iterator[marks.Frame]:
+        yield from marks.frames(self.traceback)
+        for entry in reversed(self.stack):
+            if isinstance(entry, marks.CustomRule):
+                yield from marks.frames(entry.call_site)
+
+
+class Copied(marks.Mark):
+    """An equation that we traced again from the one at `place`."""
+
+    place: Place
+
+
+@dataclass(frozen=True)
+class Phase:
+    """An equation's part in differentiation."""
+
+    pass_: Pass
+    """`tangent` covers whatever a derivative computes before the backward pass begins."""
+    derivative_of: str | None
+    custom_rule: str | None
+    differentiated: bool
+
+
+def phase_of(stack: tuple[Any, ...], primitive: str) -> Phase:
+    transposes, derivative_of, custom_rule, differentiated = 0, None, None, False
+    for entry in stack:
+        if isinstance(entry, marks.Derivative):
+            if not (entry.with_primal and entry.primitive == primitive) or transposes:
+                # Marks come in the order of differentiation, and the first is the user's operation.
+                derivative_of = derivative_of or entry.primitive
+        elif isinstance(entry, marks.CustomRule):
+            custom_rule = entry.rule if entry.rule in ("jvp", "bwd") else None
+        elif isinstance(entry, marks.Transform):
+            transposes += entry.name == "transpose"
+            differentiated |= entry.name == "jvp"
+        elif entry.name == "rematted_computation":
+            # The forward pass, done again in the midst of the backward pass.
+            transposes = max(transposes - 1, 0)
+    pass_ = "backward" if transposes else "tangent" if derivative_of else "forward"
+    return Phase(pass_, derivative_of, custom_rule, differentiated)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place, in the user's terms."""
+
+    span: Span | None
+    """The innermost of the user's lines."""
+    function: str | None
+    library: Span | None
+    """The line in a library, if the user's line called one."""
+    library_function: str | None
+    called: str | None
+    """The function of JAX's that was called, such as `norm` for the `sqrt` inside it."""
+    jax_files: tuple[str, ...]
+    inside_call: bool
+    """False when the user's line is only where the compiled function was called."""
+
+
+def locate(place: Place, caller: Place | None, project: Project) -> Location:
+    """`caller` is where the program called the compiled function that holds `place`."""
+    library = library_function = called = None
+    jax_files = []
+    for current in (*place.outwards(), *([caller] if caller else [])):
+        if current.call and library is None:
+            called = current.call
+        for code, offset in current.frames():
+            owner = project.owner(code.co_filename)
+            if owner == "user":
+                return Location(
+                    project.span(code, offset),
+                    code.co_name,
+                    library,
+                    library_function,
+                    called,
+                    tuple(jax_files),
+                    current is not caller,
+                )
+            if owner == "library" and library is None:
+                library, library_function = project.span(code, offset), code.co_name
+            elif owner == "jax" and library is None:
+                jax_files.append(code.co_filename.replace("\\", "/"))
+                if _is_public(code.co_name, jax_files[-1]):
+                    called = code.co_name
+    return Location(None, None, library, library_function, called, tuple(jax_files), False)
+
+
+def _is_public(name: str, file: str) -> bool:
+    in_library = any(f"/_src/{part}/" in file for part in ("numpy", "nn", "scipy", "lax", "ops"))
+    return in_library and "control_flow" not in file and name[0] not in "_<" and name not in _PLUMBING

@@ -1,0 +1,77 @@
+"""A jaxpr in the form that examination needs: flat, pure, and for a single device.
+
+Calls are inlined. Only `scan`, `while` and `cond` keep bodies. Printing is gone, a callback's
+result is unknown, shardings are dropped, and `shard_map` and `pmap` have become `vmap`.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jaxscope.engine.examine.places import Place
+
+OBSERVATION = "observation"
+"""An op with a `tap` and a `sign`. Its inputs, times their `weights`, add up to what it observes."""
+CALLBACK = "callback"
+"""An op that cannot be run again."""
+
+
+class CannotExamine(Exception):
+    """The message completes "... could not be examined: "."""
+
+
+@dataclass(eq=False, slots=True)
+class Var:
+    aval: Any
+    op: "Op | None" = None
+    outer: "Atom | None" = None
+    """For a body's input, what the loop or branch was given."""
+    name: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Const:
+    aval: Any
+    value: Any
+
+
+Atom = Var | Const
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    primitive: Any
+    params: Mapping[str, Any]
+    inputs: list[Atom]
+    outputs: list[Var]
+    place: Place
+    bodies: tuple["Program", ...] = ()
+    context: Any = None
+
+
+@dataclass(eq=False)
+class Program:
+    inputs: list[Var]
+    ops: list[Op] = field(default_factory=list)
+    outputs: list[Atom] = field(default_factory=list)
+    compiled: dict[str, Any] = field(default_factory=dict)
+    """Jitted forms of it, by purpose."""
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield op
+            for body in op.bodies:
+                yield from body.walk()
+
+    @cached_property
+    def last_uses(self) -> dict[Op, list[Var]]:
+        """The variables that are dead after each op."""
+        last = {atom: op for op in self.ops for atom in (*op.outputs, *op.inputs)}
+        kept = set(self.outputs)
+        dead: dict[Op, list[Var]] = {}
+        for atom, op in last.items():
+            if isinstance(atom, Var) and atom not in kept:
+                dead.setdefault(op, []).append(atom)
+        return dead

@@ -1,0 +1,155 @@
+"""The values and gradients of a call's variables, from one compiled run of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscope.engine.examine import stage
+from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Op, Program
+from jaxscope.engine.taps.tap import Tap
+from jaxscope.model.values import Summary
+
+# Small arrays go to the host whole, since each reduction on the device adds to compile time.
+_WHOLE_ARRAY_ELEMENTS = 2**17
+_WHOLE_ARRAYS_BYTES = 64 * 2**20
+# Squares are summed at three scales, so that 1e30 and 1e-30 both have a norm in float32.
+_SCALE = 2.0**70
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A summary that can still be pooled with others."""
+
+    min: float = math.inf
+    max: float = -math.inf
+    sum: float = 0.0
+    norm: float = 0.0
+    finite: int = 0
+    nan: int = 0
+    inf: int = 0
+
+    @classmethod
+    def of(cls, array: Any) -> "Tally":
+        x = np.asarray(array)
+        with np.errstate(all="ignore"):
+            x = (np.abs(x) if np.iscomplexobj(x) else x).astype(np.float64).ravel()
+            finite = x[np.isfinite(x)]
+            nan = int(np.isnan(x).sum())
+            if not finite.size:
+                return cls(nan=nan, inf=x.size - nan)
+            low, high = float(finite.min()), float(finite.max())
+            scale = max(-low, high) or 1.0
+            norm = scale * math.sqrt(np.square(finite / scale).sum())
+            return cls(low, high, float(finite.sum()), norm, finite.size, nan, x.size - finite.size - nan)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            min(self.min, other.min),
+            max(self.max, other.max),
+            self.sum + other.sum,
+            math.hypot(self.norm, other.norm),
+            self.finite + other.finite,
+            self.nan + other.nan,
+            self.inf + other.inf,
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.finite or self.nan or self.inf)
+
+    @property
+    def largest(self) -> float:
+        return max(-self.min, self.max, 0.0)
+
+    def summary(self) -> Summary:
+        if not self.finite:
+            return Summary(None, None, None, None, self.nan, self.inf)
+        return Summary(self.min, self.max, self.sum / self.finite, self.norm, self.nan, self.inf)
+
+
+Observation = tuple[Tap, bool, Tally]
+"""A tap, whether this is its gradient, and the numbers."""
+
+
+def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
+    if "statistics" not in program.compiled:
+        meter = _StatisticsMeter(program)
+        run = jax.jit(lambda *args: stage.measure(program, args, meter)[1])
+        program.compiled["statistics"] = meter, run
+    meter, run = program.compiled["statistics"]
+    readings = jax.device_get(run(*arguments))
+    observations = []
+    for top in program.ops:
+        inside = [top, *(op for body in top.bodies for op in body.walk())]
+        tallies = [(op, _tally(readings[meter.key[op]])) for op in inside if meter.key.get(op) in readings]
+        # What follows a callback was computed from zeros.
+        if any(op.name == CALLBACK and tally for op, tally in tallies):
+            break
+        observations += [(op.params["tap"], bool(op.params["sign"]), t) for op, t in tallies if t]
+    return observations
+
+
+class _StatisticsMeter:
+    def __init__(self, program: Program) -> None:
+        measured = (op for op in program.walk() if op.name in (OBSERVATION, CALLBACK))
+        self.key = {op: key for key, op in enumerate(measured)}
+        self._dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        self._whole_bytes = 0
+
+    def keys(self, program: Program) -> list[int]:
+        return [self.key[op] for op in program.walk() if op in self.key]
+
+    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> stage.Readings:
+        if op not in self.key:
+            return {}
+        x = jnp.asarray(stage.total(op, inputs) if op.name == OBSERVATION else 0.0)
+        if not nested and x.size <= _WHOLE_ARRAY_ELEMENTS and self._whole_bytes < _WHOLE_ARRAYS_BYTES:
+            self._whole_bytes += x.nbytes
+            return {self.key[op]: {"whole": x}}
+        x = jnp.abs(x) if jnp.iscomplexobj(x) else x
+        return {self.key[op]: _reduce(x.astype(self._dtype))}
+
+    def blank(self) -> Any:
+        return np.array([-np.inf, -np.inf, 0, 0, 0, 0, 0, 0, 0], self._dtype)
+
+    def merge(self, first: Any, second: Any) -> Any:
+        return jnp.where(np.arange(9) < 2, jnp.maximum(first, second), first + second)
+
+
+@jax.jit
+def _reduce(x: Any) -> Any:
+    """Minus the minimum, the maximum, four sums and three counts, in one pass."""
+    finite = jnp.isfinite(x)
+    kept = jnp.where(finite, x, 0)
+    columns = [jnp.where(finite, -x, -np.inf), jnp.where(finite, x, -np.inf), kept]
+    columns += [jnp.square(kept * scale) for scale in (1.0, 1 / _SCALE, _SCALE)]
+    columns += [flags.astype(x.dtype) for flags in (finite, jnp.isnan(x), jnp.isinf(x))]
+    starts = [np.array(start, x.dtype) for start in (-np.inf, -np.inf, *[0] * 7)]
+
+    def combine(first: Any, second: Any) -> Any:
+        pairs = list(zip(first, second))
+        return [*(lax.max(*pair) for pair in pairs[:2]), *(lax.add(*pair) for pair in pairs[2:])]
+
+    if x.size > 4096:
+        # One long running sum in float32 would lose digits, and its count would stop at 2**24.
+        width = max(d for d in range(1, math.isqrt(x.size) + 1) if x.size % d == 0)
+        columns = lax.reduce([c.reshape(-1, width) for c in columns], starts, combine, (1,))
+    return jnp.stack(lax.reduce(columns, starts, combine, tuple(range(columns[0].ndim))))
+
+
+def _tally(reading: Any) -> Tally:
+    if isinstance(reading, dict):
+        return Tally.of(reading["whole"])
+    minus_min, high, sum_, squares, shrunk, grown, finite, nan, inf = map(float, reading)
+    if not math.isfinite(squares):
+        norm = math.sqrt(shrunk) * _SCALE
+    elif squares < 1e-20:
+        norm = math.sqrt(grown) / _SCALE
+    else:
+        norm = math.sqrt(squares)
+    return Tally(-minus_min, high, sum_, norm, round(finite), round(nan), round(inf))

@@ -1,0 +1,280 @@
+"""The finding for a NaN or an infinity: its birth, and the chain of places around it."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxscope.engine.examine import flow
+from jaxscope.engine.examine.origins import Birth, CallInfo, Step, Trail, is_inexact
+from jaxscope.engine.examine.places import Location, Phase, locate, phase_of
+from jaxscope.engine.examine.program import Atom, Op, Var
+from jaxscope.engine.explain.diagnoses import (
+    Diagnosis,
+    Facts,
+    diagnose,
+    operation_name,
+    spell,
+    spell_operation,
+)
+from jaxscope.engine.explain.moments import moment_of, spell_moment
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import Finding, Pass, Related, Span
+from jaxscope.source import fixes
+
+_SEARCHED_OPS = 60
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """Where a fault came out."""
+
+    span: Span | None
+    function: str | None
+    path: str | None
+    like: str | None
+    """The argument that has the same path and type, as a parameter has with its gradient."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    finding: Finding
+    overflow: bool
+
+
+def explain(trail: Trail, element: int, arrival: Arrival | None, project: Project) -> Explanation | None:
+    """None if no line of the user's had a part in it."""
+    birth = trail.birth
+    assert birth.op
+    location = _locate(birth.op, birth.call, project)
+    span = location.span or location.library
+    if span is None:
+        return None
+    facts = _facts(birth, element, location)
+    diagnosis = _diagnose(birth, facts)
+    moment = moment_of(birth, element, arrival.path if arrival else None)
+    came_from = _came_from(birth, facts, span, project)
+    guard = _guarding_where(trail, project)
+    pass_ = _pass_of(trail, facts.phase)
+    cause, advice = diagnosis.cause, diagnosis.help
+    if guard:
+        cause = "double-where"
+        advice = "one `where` hides the value but not its derivative: put a safe input in with a second"
+    related = [
+        came_from,
+        location.span and location.library and Related(location.library, f"born here, in `{location.library_function}`"),
+        guard,
+        *(_tell(step, birth, span, project) for step in trail.steps),
+        _tell_arrival(arrival),
+    ]
+    notes = [
+        _inputs_note(birth, facts),
+        _inside_note(facts),
+        spell_moment(moment),
+        _arguments_note(birth, location),
+        _pass_note(trail, facts.phase, pass_),
+    ]
+    at = came_from.span if came_from and cause == "masked-softmax" else span
+    causes = [c for c in (cause, diagnosis.cause) if c] if birth.kind == "computed" else []
+    finding = Finding(
+        code="nan" if trail.nan else "inf",
+        severity="error",
+        span=span,
+        message=diagnosis.message,
+        pass_=pass_,
+        operation=facts.phase.derivative_of or birth.op.name,
+        label=_label(birth, diagnosis, facts),
+        notes=tuple(note for note in notes if note),
+        help=advice,
+        cause=cause,
+        fix=fixes.suggest(causes, project.text(at.file), at) if location.span and _is_fixable(facts) else None,
+        moment=moment,
+        related=tuple(dict.fromkeys(place for place in related if place)),
+    )
+    return Explanation(finding, diagnosis.overflow)
+
+
+def _locate(op: Op, call: CallInfo, project: Project) -> Location:
+    return locate(op.place, call.caller, project)
+
+
+def _phase(op: Op, call: CallInfo) -> Phase:
+    return phase_of((call.caller.stack if call.caller else ()) + op.place.full_stack, op.name)
+
+
+def _facts(birth: Birth, element: int, location: Location) -> Facts:
+    assert birth.op
+    phase = _phase(birth.op, birth.call)
+    if birth.elements is None:
+        return Facts(birth.op.name, (), True, birth.dtype, birth.op.params, phase, location)
+    # Only so many elements are kept, and the last of them stands for any that come later.
+    at = min(int(np.searchsorted(birth.elements, element)), len(birth.elements) - 1)
+    operands = tuple(values[at] for values in birth.operands)
+    nan = bool(np.isnan(birth.results[at]))
+    return Facts(birth.op.name, operands, nan, birth.dtype, birth.op.params, phase, location)
+
+
+def _diagnose(birth: Birth, facts: Facts) -> Diagnosis:
+    name = operation_name(facts.primitive)
+    if birth.kind == "data":
+        source = birth.parent.name if birth.parent else None
+        return Diagnosis(
+            f"`{name}` was given a NaN that " + ("came in with the data" if source else "the program wrote"),
+            "replace missing values before computing with them, as in `jnp.where(seen, x, 0)`",
+            inputs_are="NaN",
+        )
+    if birth.kind == "fusion":
+        return Diagnosis(
+            f"`{name}` produced a non-finite value, but only when compiled",
+            "XLA fused the operations before it, which rounds differently: clamp its input",
+        )
+    return diagnose(facts)
+
+
+def _is_fixable(facts: Facts) -> bool:
+    """An input to `arccos` that is far out of range is a bug, and clamping would hide it."""
+    return not (facts.primitive in ("acos", "asin") and abs(facts.x) > 1.001)
+
+
+def _pass_of(trail: Trail, phase: Phase) -> Pass:
+    if trail.pass_ == "forward" and phase.custom_rule == "jvp":
+        return "tangent"
+    return trail.pass_
+
+
+def _label(birth: Birth, diagnosis: Diagnosis, facts: Facts) -> str | None:
+    if not birth.count:
+        return None
+    size = int(np.prod(birth.shape))
+    if diagnosis.inputs_are and facts.operands:
+        what, noun = diagnosis.inputs_are, "input"
+    else:
+        what, noun = "NaN" if facts.nan else "infinite", "result"
+    if size == 1:
+        return f"the {noun} is {what}"
+    return f"{birth.count} of {size} {noun}s {'is' if birth.count == 1 else 'are'} {what}"
+
+
+def _inputs_note(birth: Birth, facts: Facts) -> str | None:
+    if facts.operands:
+        who = "the derivative" if facts.phase.derivative_of else "it"
+        if facts.primitive == "convert_element_type":
+            return f"{who} converted {spell(facts.operands[0])} to {np.dtype(facts.dtype).name}"
+        return f"{who} computed {spell_operation(facts.primitive, facts.operands, facts.params)}"
+    if not birth.ranges or facts.primitive == "select_n":
+        return None
+    ranges = (f"{kind} from {spell(low)} to {spell(high)}" for kind, low, high in birth.ranges)
+    return f"its inputs were {'; '.join(ranges)}"
+
+
+def _inside_note(facts: Facts) -> str | None:
+    location = facts.location
+    name = operation_name(facts.phase.derivative_of or facts.primitive)
+    inside = location.library_function or location.called
+    if not inside or inside == name or (not location.library and not name.isidentifier() and inside in _OPERATORS):
+        return None
+    return f"the `{name}` is inside `{inside}`" if facts.primitive != "select_n" else None
+
+
+_OPERATORS = {
+    *("true_divide", "divide", "div", "multiply", "mul", "add", "subtract", "sub", "power", "pow"),
+    *("_power", "integer_pow", "matmul", "dot", "dot_general", "square"),
+}
+
+
+def _arguments_note(birth: Birth, location: Location) -> str | None:
+    values = birth.arguments.get(location.function or "", {})
+    spelt = [f"{name} = {_spell_array(v)}" for name, v in values.items() if v is not None and np.size(v) <= 8]
+    return f"`{location.function}` was called with {', '.join(spelt[:4])}" if spelt else None
+
+
+def _spell_array(value: Any) -> str:
+    host = np.asarray(value)
+    return f"[{', '.join(map(_spell_array, host))}]" if host.ndim else spell(host)
+
+
+def _pass_note(trail: Trail, phase: Phase, pass_: Pass) -> str | None:
+    if pass_ == "forward" or phase.pass_ != "forward" or phase.custom_rule:
+        return None
+    derivative = "the gradient" if pass_ == "backward" else "the tangent"
+    return f"it is born in the forward pass, but only {derivative} shows it"
+
+
+def _upstream(atoms: list[Atom]) -> Iterator[Var]:
+    """The variables that `atoms` were computed from, nearest first."""
+    pending, seen = deque(atoms), set()
+    while pending and len(seen) < _SEARCHED_OPS:
+        atom = pending.popleft()
+        if isinstance(atom, Var) and atom not in seen:
+            seen.add(atom)
+            yield atom
+            pending.extend(atom.op.inputs if atom.op else [atom.outer] if atom.outer else [])
+
+
+def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Related | None:
+    assert birth.op
+    given = birth.parent
+    if given:
+        kind = "NaN" if birth.kind == "data" else "infinity"
+        if given.name is None and given.op:
+            written = _locate(given.op, given.call, project).span
+            return written and Related(written, f"the {kind} is written here")
+        passed = given.call.caller and locate(given.call.caller, None, project).span
+        where = f"`{given.name}`" if given.name and " " not in given.name else given.name or "an argument"
+        return Related(passed, f"the {kind} came in here, in {where}") if passed else None
+    if facts.phase.pass_ == "backward":
+        return None
+    operands = birth.op.inputs[1:] if facts.primitive == "div" and facts.divides_by_zero else birth.op.inputs
+    for var in _upstream(operands):
+        if var.op and is_inexact(var.aval) and _phase(var.op, birth.call).pass_ == "forward":
+            source = _locate(var.op, birth.call, project).span
+            if source and (source.file, source.line) != (span.file, span.line):
+                return Related(source, "its input was computed here")
+    return None
+
+
+def _guarding_where(trail: Trail, project: Project) -> Related | None:
+    """The `where` whose zero gradient met the fault, if there is one."""
+    meetings = [(step.op, step.call, step.operands) for step in trail.steps]
+    assert trail.birth.op
+    meetings.append((trail.birth.op, trail.birth.call, tuple(v[0] for v in trail.birth.operands)))
+    for op, call, operands in meetings:
+        if _phase(op, call).pass_ != "backward" or not any(operand == 0 for operand in operands):
+            continue
+        zero = [atom for atom, operand in zip(op.inputs, operands) if operand == 0]
+        for var in _upstream(zero):
+            if var.op and var.op.name == "select_n" and _phase(var.op, call).pass_ == "backward":
+                location = _locate(var.op, call, project)
+                if location.span and not location.library and location.called in ("where", "_where"):
+                    return Related(location.span, "this `where` hides the value, and sends a gradient of 0 back")
+    return None
+
+
+def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related | None:
+    span = _locate(step.op, step.call, project).span
+    if span is None:
+        return None
+    later = step.call.function and step.call.number != birth.call.number and step.call.function == birth.call.function
+    when = f", in call {step.call.number}" if later else ""
+    backward = " in the backward pass" if _phase(step.op, step.call).pass_ == "backward" else ""
+    if step.op.name in flow.ELEMENTWISE:
+        operation = spell_operation(step.op.name, step.operands, step.op.params)
+    else:
+        operation = f"the infinity, in `{operation_name(step.op.name)}`,"
+    if step.kind == "became NaN":
+        return Related(span, f"{operation} became NaN here{backward}{when}")
+    if any(operand == 0 for operand in step.operands):
+        return Related(span, f"{operation} let it through here{backward}{when}")
+    return None if span.line == born_at.line else Related(span, f"it entered the derivative here{when}")
+
+
+def _tell_arrival(arrival: Arrival | None) -> Related | None:
+    if arrival is None or arrival.span is None:
+        return None
+    if not arrival.function:
+        return Related(arrival.span, "it came out here")
+    path = f" in `{arrival.path}`" if arrival.path and arrival.path != "result" else ""
+    like = f", which matches `{arrival.like}`" if arrival.like else ""
+    return Related(arrival.span, f"it came out of `{arrival.function}` here{path and ',' + path}{like}")

@@ -1,0 +1,89 @@
+"""Which files are the user's own, and what they said when they ran."""
+
+import importlib.util
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from types import CodeType
+from typing import Literal
+
+from jaxscope.model.findings import Span
+from jaxscope.source.text import character_column, read_source
+
+Owner = Literal["user", "library", "jax", "other"]
+
+_OURS = str(Path(__file__).resolve().parent.parent) + os.sep
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Project:
+    def __init__(self, root: Path, libraries: Iterable[str] = ()) -> None:
+        """`libraries` names installed packages that count as the user's code."""
+        self.root = root
+        self._libraries = [name.replace(".", os.sep) for name in libraries]
+        self._standard_library = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+        self._owners: dict[str, Owner] = {}
+        self._texts: dict[str, str] = {}
+        self._lines: dict[str, list[str]] = {}
+
+    def owner(self, filename: str) -> Owner:
+        owner = self._owners.get(filename)
+        if owner is None:
+            owner = self._owners[filename] = self._classify(filename)
+            if owner == "user":
+                # Read it now: the user may edit the file while the program runs.
+                self.text(self.display(filename))
+        return owner
+
+    def _classify(self, filename: str) -> Owner:
+        path = os.path.realpath(filename)
+        if not os.path.isfile(path) or path.startswith(_OURS):
+            return "other"
+        if path.startswith(_jax_folders()):
+            return "jax"
+        parts = path.split(os.sep)
+        installed = [i for i, part in enumerate(parts) if part in _INSTALL_FOLDERS]
+        if not installed:
+            return "other" if path.startswith(self._standard_library) else "user"
+        module = os.sep.join(parts[installed[-1] + 1 :]).removesuffix(".py") + os.sep
+        adopted = any(module.startswith(name + os.sep) for name in self._libraries)
+        return "user" if adopted else "library"
+
+    def display(self, filename: str) -> str:
+        """The path as the model spells it."""
+        for path in (Path(os.path.realpath(filename)), Path(os.path.abspath(filename))):
+            if path.is_relative_to(self.root):
+                return path.relative_to(self.root).as_posix()
+        return Path(os.path.realpath(filename)).as_posix()
+
+    def text(self, file: str) -> str:
+        if file not in self._texts:
+            self._texts[file] = read_source(self.root / file) or ""
+        return self._texts[file]
+
+    def span(self, code: CodeType, offset: int) -> Span:
+        """Where the instruction at `offset` was written."""
+        file = self.display(code.co_filename)
+        if sys.version_info >= (3, 11):
+            position = next(itertools.islice(code.co_positions(), offset // 2, None), None)
+            line, end_line, start, end = position or (None, None, None, None)
+            if line and end_line and start is not None and end is not None:
+                column, end_column = self._column(file, line, start), self._column(file, end_line, end)
+                return Span(file, line, column, end_line, end_column)
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        return Span(file, next(lines, None) or code.co_firstlineno)
+
+    def _column(self, file: str, line: int, byte: int) -> int:
+        if file not in self._lines:
+            self._lines[file] = self.text(file).split("\n")
+        lines = self._lines[file]
+        return character_column(lines[line - 1], byte) if line <= len(lines) else byte
+
+
+def _jax_folders() -> tuple[str, ...]:
+    specs = (importlib.util.find_spec(name) for name in ("jax", "jaxlib"))
+    folders = (folder for spec in specs if spec for folder in spec.submodule_search_locations or ())
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)

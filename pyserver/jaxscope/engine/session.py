@@ -1,0 +1,130 @@
+"""One run of a program: watching begins when it imports JAX, and the store is kept up to date."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxscope.engine import guard
+from jaxscope.engine.import_hook import when_imported
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import Finding, Span
+from jaxscope.model.runs import Run
+from jaxscope.model.store import Store, StoreError, new_run_id
+from jaxscope.source.settings import read_settings
+
+if TYPE_CHECKING:
+    from jaxscope.engine.watch.watcher import Watcher
+
+OLDEST_JAX = (0, 6, 2)
+
+
+class Session:
+    def __init__(self, root: Path, command: Sequence[str], script: str | None = None) -> None:
+        self._settings, problems = read_settings(root)
+        for problem in problems:
+            guard.warn(f"warning: {problem}")
+        self.project = Project(root, self._settings.libraries)
+        self._store = Store(root)
+        self._run = Run(new_run_id(), tuple(command), time.time())
+        self._script = self.project.display(script) if script else None
+        self._watcher: Watcher | None = None
+        self._process = os.getpid()
+        self._saving = threading.Lock()
+        self._can_save = True
+        self._gaps: list[str] = []
+        self.died_of_error = False
+        self._is_finished = False
+
+    def start(self) -> None:
+        if self._script:
+            self.project.text(self._script)
+        when_imported("jax", self._attach)
+
+    def is_own_process(self) -> bool:
+        """False in a child that the program forked."""
+        return os.getpid() == self._process
+
+    def _attach(self, jax: ModuleType) -> None:
+        self._run = replace(self._run, jax=jax.__version__)
+        if getattr(jax, "__version_info__", (0,)) < OLDEST_JAX:
+            oldest = ".".join(map(str, OLDEST_JAX))
+            self._gaps.append(f"nothing was watched: JAX {jax.__version__} is too old. Upgrade it to {oldest} or later")
+            return
+        with guard.guarded("watching JAX"):
+            from jaxscope.engine.watch.watcher import Watcher
+
+            watcher = Watcher(self.project, self._settings, self._save)
+            watcher.start()
+            self._watcher = watcher
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=_leave_child_alone)
+            # Handlers run last first: after the program's own, and before JAX shuts down.
+            atexit.register(self._finish_watching)
+
+    def _finish_watching(self) -> None:
+        if self._watcher and self.is_own_process() and not self._is_finished:
+            self._is_finished = True
+            try:
+                with guard.guarded("examining the last calls"):
+                    self._watcher.finish(self.died_of_error)
+            except KeyboardInterrupt:
+                self._gaps.append("examining was interrupted, so the last calls are unchecked")
+
+    def finish(self) -> Run:
+        self._finish_watching()
+        self._run = replace(self._run, status="finished")
+        return self._save()
+
+    def _save(self) -> Run:
+        with self._saving:
+            run = self._snapshot()
+            if self._can_save and (run.jax or run.findings):
+                try:
+                    self._store.write(run)
+                except StoreError as error:
+                    self._can_save = False
+                    guard.warn(f"warning: {error}")
+            return run
+
+    def _snapshot(self) -> Run:
+        run, watcher = self._run, self._watcher
+        if watcher:
+            run = replace(
+                run,
+                calls=watcher.ledger.serial,
+                findings=watcher.findings.listed(),
+                values=tuple(watcher.board.values()),
+                signatures=watcher.signatures(),
+            )
+        run = replace(run, findings=(*run.findings, *self._unchecked()))
+        spans = [item.span for f in run.findings for item in (f, *f.related)] + [v.span for v in run.values]
+        files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
+        mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
+        return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
+
+    def _unchecked(self) -> list[Finding]:
+        """What a reader would otherwise take for clean."""
+        warnings = [*self._gaps, *(f"{what} failed ({why})" for what, why in guard.failures.items())]
+        notices = []
+        if self._watcher:
+            notices = [f"`{name}` has no statistics: {why}" for name, why in self._watcher.samples.failures.items()]
+            if count := self._watcher.faults.presumed_benign:
+                notices.append(f"{count} non-finite results were taken for masks, as earlier ones from the same places were")
+        span = Span(self._script or "", 1)
+        if "unchecked" in self._settings.ignore:
+            return []
+        return [
+            *(Finding("unchecked", "warning", span, text) for text in warnings),
+            *(Finding("unchecked", "info", span, text) for text in notices),
+        ]
+
+
+def _leave_child_alone() -> None:
+    """A forked child has none of our threads, and may have our locks held."""
+    guard.thread.ours = True

@@ -1,0 +1,134 @@
+"""The numbers to show for each variable, chosen from all that the run observed."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxscope.engine.compat import tap_primitives
+from jaxscope.engine.examine.statistics import Observation, Tally
+from jaxscope.engine.taps.tap import Tap, Variable
+from jaxscope.model.values import Leaf, Value
+
+Rank = tuple[bool, bool, float]
+"""The call that gave birth to a fault wins, then one that was differentiated, then the later."""
+
+_MAX_PENDING_BYTES = 256 * 2**20
+
+
+@dataclass
+class _Entry:
+    rank: Rank
+    call: int | None
+    tallies: dict[Tap, Tally]
+    """One for each time that tracing passed the site."""
+
+
+class Board:
+    def __init__(self) -> None:
+        self._entries: dict[Variable, dict[tuple[str, bool], _Entry]] = {}
+        self._pending: deque[tuple[Tap, int, Any, float]] = deque()
+        self._pending_bytes = 0
+        self._partial_gradients: dict[Tap, Any] = {}
+        self._first_seen: dict[int, float] = {}
+        self._lock = threading.Lock()
+        self.frozen = False
+        """Once a fault is found, later eager steps would show nothing but its spread."""
+
+    def post(self, observations: Iterable[Observation], rank: Rank, call: int | None) -> None:
+        with self._lock:
+            for tap, is_gradient, tally in observations:
+                entries = self._entries.setdefault(tap.binding.variable, {})
+                entry = entries.get((tap.path, is_gradient))
+                if entry is None or entry.rank < rank:
+                    entry = entries[tap.path, is_gradient] = _Entry(rank, call, {})
+                if entry.rank == rank:
+                    entry.tallies[tap] = entry.tallies.get(tap, Tally()) + tally
+
+    def hold(self, tap: Tap, sign: int, array: Any, time: float) -> None:
+        """Take an array from eager code. It is read later, off the program's thread."""
+        if self.frozen or self._pending_bytes > _MAX_PENDING_BYTES:
+            return
+        self._pending_bytes += getattr(array, "nbytes", 0)
+        self._pending.append((tap, sign, array.copy() if type(array) is np.ndarray else array, time))
+
+    def digest(self) -> bool:
+        """Read what is held. Returns whether there was anything."""
+        had_any = bool(self._pending)
+        while self._pending:
+            tap, sign, array, time = self._pending.popleft()
+            self._pending_bytes -= getattr(array, "nbytes", 0)
+            if not getattr(array, "is_deleted", bool)() and getattr(array, "is_fully_addressable", True):
+                self._digest(tap, sign, np.array(array), time)
+        return had_any
+
+    def _digest(self, tap: Tap, sign: int, array: Any, time: float) -> None:
+        if sign == tap_primitives.VALUE:
+            self._partial_gradients.pop(tap, None)
+        else:
+            wide = array.astype(np.result_type(array.dtype, np.float64) if array.dtype.kind == "c" else np.float64)
+            before = self._partial_gradients.pop(tap, None)
+            with np.errstate(all="ignore"):
+                array = sign * wide + (before if np.shape(before) == wide.shape and before is not None else 0)
+            if sign < 0 or before is not None:
+                self._partial_gradients[tap] = array
+            if sign < 0:
+                return
+        rank = (False, tap.binding.differentiated, self._first_seen.setdefault(tap.binding.trace_number, time))
+        with self._lock:
+            entry = self._entries.get(tap.binding.variable, {}).get((tap.path, bool(sign)))
+            if entry:
+                entry.tallies.pop(tap, None)
+        self.post([(tap, bool(sign), Tally.of(array))], rank, tap.binding.call)
+
+    def magnitude(self, tap: Tap) -> float | None:
+        """The largest size that the tapped value was seen to have."""
+        with self._lock:
+            entry = self._entries.get(tap.binding.variable, {}).get((tap.path, False))
+            tally = entry and sum(entry.tallies.values(), Tally())
+        return tally.largest if tally and tally.finite else None
+
+    def values(self) -> list[Value]:
+        with self._lock:
+            values = [_value(variable, entries) for variable, entries in self._entries.items()]
+        return sorted(values, key=lambda v: (v.span.file, v.span.line, v.span.column))
+
+
+def _value(variable: Variable, entries: dict[tuple[str, bool], _Entry]) -> Value:
+    best = max(entries.values(), key=lambda entry: entry.rank)
+    binding = next(iter(best.tallies)).binding
+    taps: dict[str, list[Tap]] = {}
+    for (path, _), entry in entries.items():
+        # A function that is called with several kinds of pytree shows only the chosen call's.
+        if any(tap.binding.container == binding.container for tap in entry.tallies):
+            taps.setdefault(path, []).extend(entry.tallies)
+    leaves, whole = [], {False: Tally(), True: Tally()}
+    for path in sorted(taps, key=lambda path: taps[path][0].position):
+        pooled = {
+            kind: sum(entries[path, kind].tallies.values(), Tally()) if (path, kind) in entries else Tally()
+            for kind in whole
+        }
+        whole = {kind: whole[kind] + pooled[kind] for kind in whole}
+        summaries = [tally.summary() if tally else None for tally in pooled.values()]
+        leaves.append(Leaf(path, _common_type(taps[path]), *summaries))
+    site = variable.site
+    return Value(
+        span=site.span,
+        name=site.name,
+        role=site.role,
+        function=site.function,
+        type=binding.container or leaves[0].type,
+        value=whole[False].summary() if whole[False] else None,
+        grad=whole[True].summary() if whole[True] else None,
+        leaves=tuple(leaves) if binding.container else (),
+        call=best.call,
+        note=variable.note,
+    )
+
+
+def _common_type(taps: list[Tap]) -> str:
+    types = {tap.type for tap in taps}
+    return types.pop() if len(types) == 1 else taps[0].type.split("[")[0] + "[…]"

@@ -1,0 +1,130 @@
+"""Following the user's functions, line by line, while JAX traces them.
+
+Their code is not rewritten, so `inspect`, pickles, Numba and bytecode caches see what they always
+saw. Python 3.12 has `sys.monitoring`, which costs library code nothing. Before that it takes
+`sys.settrace`, which is on only while a trace lasts.
+"""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+# A function that plain Python calls this often is a hot loop, and is left alone from then on.
+_UNTRACED_CALLS = 10_000
+
+
+class Follower(Protocol):
+    def wants(self, filename: str) -> bool: ...
+
+    def enter(self, frame: FrameType) -> bool:
+        """Whether to be told of this frame's lines and of its end."""
+        ...
+
+    def line(self, frame: FrameType, line: int) -> None: ...
+
+    def leave(self, frame: FrameType, returned: bool, result: object) -> None: ...
+
+
+def follow(follower: Follower) -> Callable[[], None] | None:
+    """Start following. Returns what must be called whenever a trace begins, if anything."""
+    if sys.version_info >= (3, 12):
+        _monitor(follower)
+        return None
+    return _Tracer(follower).start
+
+
+def _monitor(follower: Follower) -> None:
+    monitoring: Any = getattr(sys, "monitoring")  # noqa: B009
+    events = monitoring.events
+    # 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimisers.
+    tool = next(tool for tool in (4, 3) if monitoring.get_tool(tool) is None)
+    monitoring.use_tool_id(tool, "jaxscope")
+    followed: dict[FrameType, CodeType] = {}
+    depths: Counter[CodeType] = Counter()
+    untraced: Counter[int] = Counter()
+    lock = threading.Lock()
+
+    def start(code: CodeType, _: int) -> Any:
+        if not follower.wants(code.co_filename):
+            return monitoring.DISABLE
+        frame = sys._getframe(1)
+        if not follower.enter(frame):
+            untraced[id(code)] += 1
+            return monitoring.DISABLE if untraced[id(code)] > _UNTRACED_CALLS else None
+        with lock:
+            followed[frame] = code
+            depths[code] += 1
+            monitoring.set_local_events(tool, code, events.LINE | events.PY_RETURN)
+        return None
+
+    def line(_: CodeType, number: int) -> None:
+        frame = sys._getframe(1)
+        if frame in followed:
+            follower.line(frame, number)
+
+    def end(frame: FrameType, returned: bool, result: object) -> None:
+        if frame not in followed:
+            return
+        with lock:
+            code = followed.pop(frame)
+            depths[code] -= 1
+            if not depths[code]:
+                del depths[code]
+                monitoring.set_local_events(tool, code, 0)
+        follower.leave(frame, returned, result)
+
+    def unwind(*_: object) -> None:
+        if followed:
+            end(sys._getframe(1), False, None)
+
+    monitoring.register_callback(tool, events.PY_START, start)
+    monitoring.register_callback(tool, events.LINE, line)
+    monitoring.register_callback(
+        tool, events.PY_RETURN, lambda _, __, result: end(sys._getframe(1), True, result)
+    )
+    monitoring.register_callback(tool, events.PY_UNWIND, unwind)
+    monitoring.set_events(tool, events.PY_START | events.PY_UNWIND)
+
+
+class _Tracer:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        wants, enter, on_event = follower.wants, follower.enter, self._on_event
+        ignored_files: set[str] = set()
+
+        def on_call(frame: FrameType, _: str, __: object) -> Any:
+            code = frame.f_code
+            if code.co_filename in ignored_files:
+                return None
+            if not wants(code.co_filename):
+                ignored_files.add(code.co_filename)
+                return None
+            return on_event if enter(frame) else None
+
+        self._on_call = on_call
+
+    def start(self) -> None:
+        # A debugger or a coverage tool may own the hook, and comes first.
+        if sys.gettrace() is not None:
+            return
+        anchor: Any = sys._getframe(2)
+        while anchor.f_code.co_name == "__init__":
+            anchor = anchor.f_back
+        anchor.f_trace, anchor.f_trace_lines = self._stop_on_return, False
+        sys.settrace(self._on_call)
+
+    def _stop_on_return(self, _: FrameType, event: str, __: object) -> Any:
+        if event == "return" and sys.gettrace() is self._on_call:
+            sys.settrace(None)
+        return self._stop_on_return
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            self._follower.line(frame, frame.f_lineno)
+        elif event == "return":
+            # An exception looks like `return None` here, and None has no arrays to tap.
+            self._follower.leave(frame, True, argument)
+        return self._on_event

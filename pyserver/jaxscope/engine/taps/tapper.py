@@ -1,0 +1,283 @@
+"""Deciding which of a traced function's variables to tap, and when."""
+
+import functools
+import inspect
+import itertools
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import tap_primitives, tapping
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps.tap import Binding, Tap, Variable
+from jaxscope.engine.trace.recorded import describe
+from jaxscope.model.runs import Signature
+from jaxscope.model.spelling import spell_type
+from jaxscope.source.sites import FileSites, FunctionSites, Site, Statement
+
+MAX_LEAVES = 1000
+MAX_BINDINGS_PER_SITE = 100
+MAX_TAPS_PER_TRACE = 3000
+"""Past this, a site is tapped only the first time that the trace passes it."""
+MAX_SIGNATURES = 4
+
+_TAPPING = "recording variables"
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# Before Python 3.13, reading a frame's variables refills the dict that these hand out.
+_READS_LOCALS = set() if sys.version_info >= (3, 13) else {"locals", "vars", "exec", "eval"}
+
+
+@dataclass
+class _TraceBudget:
+    number: int
+    call: int
+    sampled: bool
+    """Eager code is traced anew at every step, so only some steps are tapped."""
+    taps: int = 0
+    bindings: Counter[Site] = field(default_factory=Counter)
+
+
+@dataclass
+class _Activation:
+    """One execution of a function's body."""
+
+    number: int
+    function: FunctionSites
+    budget: _TraceBudget
+    cells: tuple[str, ...]
+    statement: Statement | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+    tapped: dict[int, Any] = field(default_factory=dict)
+    borrowed: list[tuple[Any, Tap]] = field(default_factory=list)
+    """Tracers that others hold too. Their uses stop counting when the function ends."""
+    aliases: dict[str, tuple[Any, Tap]] = field(default_factory=dict)
+    """Second names for a tracer. Only uses in the statements that read the name count."""
+    open_aliases: list[tuple[Any, Tap]] = field(default_factory=list)
+    on_leave: list[Callable[[], None]] = field(default_factory=list)
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.activations: list[_Activation] = []
+        self.latest_trace: tuple[str | None, int | None] = None, None
+
+
+class Tapper:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._files: dict[str, FileSites | None] = {}
+        self._variables: dict[Site, Variable] = {}
+        self._budgets: weakref.WeakKeyDictionary[Any, _TraceBudget] = weakref.WeakKeyDictionary()
+        self._eager_traces: Counter[FunctionSites] = Counter()
+        self._numbers = itertools.count(1)
+        self._stack = _Stack()
+        self.signatures: dict[FunctionSites, list[Signature]] = {}
+
+    def latest_eager_call(self) -> tuple[str | None, int | None]:
+        """The function that this thread last transformed without `jit`, and the call's number."""
+        return self._stack.latest_trace
+
+    def wants(self, filename: str) -> bool:
+        return self._project.owner(filename) == "user"
+
+    def enter(self, frame: FrameType) -> bool:
+        if not tapping.is_tracing() or guard.thread.ours or _TAPPING in guard.failures:
+            return False
+        with guard.guarded(_TAPPING):
+            function = self._function_of(frame.f_code)
+            staging = tapping.current_staging()
+            if function is None or (staging and not tapping.keeps_taps(staging)):
+                return False
+            budget = self._budget_for(function)
+            if not (staging or budget.sampled):
+                return False
+            activation = _Activation(next(self._numbers), function, budget, frame.f_code.co_cellvars)
+            self._bind_parameters(activation, frame.f_locals)
+            self._stack.activations.append(activation)
+            return True
+        return False
+
+    def line(self, frame: FrameType, line: int) -> None:
+        with guard.guarded(_TAPPING):
+            activation = self._stack.activations[-1]
+            statement = activation.function.statements.get(line)
+            if statement is not activation.statement:
+                self._end_statement(activation, frame)
+                self._begin_statement(activation, statement)
+
+    def leave(self, frame: FrameType, returned: bool, result: object) -> None:
+        with guard.guarded(_TAPPING):
+            activation = self._stack.activations[-1]
+            try:
+                if returned:
+                    self._finish(activation, frame, result)
+            finally:
+                self._stack.activations.pop()
+                for action in activation.on_leave:
+                    action()
+
+    def _function_of(self, code: CodeType) -> FunctionSites | None:
+        if code.co_flags & _SUSPENDS or not _READS_LOCALS.isdisjoint(code.co_names):
+            return None
+        if code.co_filename not in self._files:
+            file = self._project.display(code.co_filename)
+            try:
+                self._files[code.co_filename] = FileSites(file, self._project.text(file))
+            except (SyntaxError, ValueError, RecursionError):
+                self._files[code.co_filename] = None
+        sites = self._files[code.co_filename]
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        return sites and sites.find(code.co_firstlineno, code.co_name, set(parameters))
+
+    def _budget_for(self, function: FunctionSites) -> _TraceBudget:
+        trace = tapping.outermost_trace()
+        if trace not in self._budgets:
+            self._eager_traces[function] += 1
+            count = self._eager_traces[function]
+            sampled = count <= 4 or count & (count - 1) == 0
+            if not tapping.current_staging():
+                self._stack.latest_trace = function.name, count
+            self._budgets[trace] = _TraceBudget(next(self._numbers), count, sampled)
+        return self._budgets[trace]
+
+    def _bind_parameters(self, activation: _Activation, values: Any) -> None:
+        sites = [site for site in activation.function.parameters if site.name in values]
+        uses = Counter(id(values[site.name]) for site in sites)
+        for site in sites:
+            self._bind(activation, site, values[site.name], uses[id(values[site.name])] > 1)
+        known = self.signatures.setdefault(activation.function, [])
+        first_time = activation.budget.bindings[sites[0]] == 1 if sites else False
+        if sites and len(known) < MAX_SIGNATURES and (first_time or not known):
+            function = activation.function
+            arguments = {site.name: describe(values[site.name]) for site in sites}
+            signature = Signature(sites[0].span.file, function.line, function.name, arguments)
+            if signature not in known:
+                known.append(signature)
+
+    def _begin_statement(self, activation: _Activation, statement: Statement | None) -> None:
+        activation.statement = statement
+        for name in activation.aliases.keys() & (statement.reads if statement else set()):
+            assert statement
+            tracer, tap = activation.aliases[name]
+            twins = [n for n in statement.reads if n != name and activation.values.get(n) is tracer]
+            if twins:
+                self._note_shared(tap, min(twins))
+            tapping.probe(tracer, tap, 1)
+            activation.open_aliases.append((tracer, tap))
+
+    def _end_statement(self, activation: _Activation, frame: FrameType) -> None:
+        sites = activation.statement.binds if activation.statement else []
+        values = frame.f_locals if sites else {}
+        # A name that kept its value was not bound: the loop ended, or the statement raised.
+        bound = {s.name: s for s in sites if s.name in values}
+        fresh = [s for s in bound.values() if values[s.name] is not activation.values.get(s.name)]
+        for tracer, tap in activation.open_aliases:
+            tapping.probe(tracer, tap, -1)
+        activation.open_aliases = []
+        uses = Counter(id(values[site.name]) for site in fresh)
+        for site in fresh:
+            value = values[site.name]
+            known = any(value is other for other in activation.values.values())
+            self._bind(activation, site, value, known or uses[id(value)] > 1)
+
+    def _finish(self, activation: _Activation, frame: FrameType, result: object) -> None:
+        returned = {id(leaf) for _, leaf in _arrays(result)}
+        # What is returned goes on being used, by the caller.
+        activation.open_aliases = [p for p in activation.open_aliases if id(p[0]) not in returned]
+        site = activation.statement.returns if activation.statement else None
+        self._end_statement(activation, frame)
+        for tracer, tap in reversed(activation.borrowed):
+            if id(tracer) not in returned and tapping.is_tappable(tracer):
+                tapping.probe(tracer, tap, -1)
+        if site:
+            self._bind(activation, site, result, False)
+
+    def _bind(self, activation: _Activation, site: Site, value: object, aliased: bool) -> None:
+        activation.values[site.name] = value
+        activation.aliases.pop(site.name, None)
+        leaves = _arrays(value)
+        if not leaves or not self._admit(activation.budget, site, len(leaves)):
+            return
+        bare = leaves[0][1] is value
+        container = None if bare else f"{type(value).__name__}[{len(leaves)}]"
+        budget = activation.budget
+        call = None if tapping.current_staging() else budget.call
+        binding = Binding(
+            self._variables[site], container, budget.number, call, tapping.is_differentiating(), activation.number
+        )
+        for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
+            tap = Tap(binding, jax.tree_util.keystr(path), spell_type(leaf.dtype.name, leaf.shape), position)
+            if not isinstance(leaf, jax.core.Tracer):
+                for listener in tap_primitives.on_concrete:
+                    listener(tap, tap_primitives.VALUE, leaf)
+                continue
+            tapping.observe(leaf, tap)
+            if jax.dtypes.issubdtype(leaf.dtype, np.inexact) and not site.used_at_once:
+                self._follow_gradient(activation, leaf, tap, aliased and bare)
+
+    def _admit(self, budget: _TraceBudget, site: Site, leaves: int) -> bool:
+        variable = self._variables.setdefault(site, Variable(site))
+        count = budget.bindings[site]
+        if count and (count >= MAX_BINDINGS_PER_SITE or budget.taps > MAX_TAPS_PER_TRACE):
+            variable.note = f"Covers only the first {count} times that tracing passed this line."
+            return False
+        if leaves > MAX_LEAVES:
+            variable.note = f"Covers only the first {MAX_LEAVES} of its {leaves} arrays."
+        budget.bindings[site] += 1
+        budget.taps += min(leaves, MAX_LEAVES)
+        return True
+
+    def _follow_gradient(self, activation: _Activation, tracer: Any, tap: Tap, aliased: bool) -> None:
+        site = tap.binding.variable.site
+        if aliased and (site.name in activation.cells or tapping.is_closed_over(tracer)):
+            self._note_shared(tap, None)
+            aliased = False
+        if tapping.is_closed_over(tracer):
+            if site.role != "return":
+                begin = functools.partial(_begin_borrowing, activation, tap)
+                activation.on_leave.append(tapping.await_use(tapping.current_staging(), tracer, begin))
+        elif aliased:
+            activation.aliases[site.name] = tracer, tap
+        elif site.role == "parameter" or any(id(tracer) in a.tapped for a in self._stack.activations):
+            _begin_borrowing(activation, tap, tracer)
+        else:
+            tapping.probe(tracer, tap, 1)
+        activation.tapped[id(tracer)] = tracer
+
+    def _note_shared(self, tap: Tap, other: str | None) -> None:
+        name = f"`{other}`" if other else "another variable"
+        tap.binding.variable.note = f"The same array as {name}: the gradient has the uses of both."
+
+
+def _begin_borrowing(activation: _Activation, tap: Tap, tracer: Any) -> None:
+    with guard.guarded(_TAPPING):
+        tapping.probe(tracer, tap, 1)
+        activation.borrowed.append((tracer, tap))
+
+
+def _arrays(value: object) -> list[tuple[Any, Any]]:
+    """The arrays of numbers in a pytree, with their paths."""
+    try:
+        leaves = jax.tree_util.tree_flatten_with_path(value)[0]
+    except Exception:
+        # Keys that cannot be sorted, a cycle, or an object that is only half built.
+        return []
+    return [(path, leaf) for path, leaf in leaves if _is_array(leaf)]
+
+
+def _is_array(leaf: Any) -> bool:
+    if issubclass(type(leaf), jax.core.Tracer):
+        return tapping.is_tappable(leaf)
+    return type(leaf) in tapping.CONCRETE_TYPES and (
+        leaf.dtype == np.bool_ or jax.dtypes.issubdtype(leaf.dtype, np.number)
+    )

@@ -1,0 +1,167 @@
+"""Checking closed windows, and deciding which non-finite results have reached the user."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.records import Call, Slot, Taint, Window
+
+MAX_AGE = 2
+"""An unexplained result holds its whole history, so after this many windows it is examined."""
+
+_SMALL_BYTES = 2**16
+
+_count_on_device = jax.jit(lambda x: (jnp.isnan(x).sum(), jnp.isinf(x).sum()))
+
+
+class Checker:
+    def __init__(self, ledger: Ledger, max_bytes: int, examine: Callable[[list[Slot]], None]) -> None:
+        self._ledger, self._max_bytes, self._examine = ledger, max_bytes, examine
+        self._checks = 0
+
+    def check(self, window: Window) -> None:
+        self._checks += 1
+        try:
+            tainted = [slot for slot in window.slots if self._check(slot)]
+            for slot in tainted:
+                self._inherit(slot)
+            self._spill([*window.slots, *window.copies])
+            with self._ledger.lock:
+                for slot in window.slots:
+                    self._ledger.settle(slot)
+        finally:
+            with self._ledger.lock:
+                self._ledger.unsettled -= 1
+        if any(has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in tainted):
+            self._examine(tainted)
+
+    def reconsider(self, slots: list[Slot], at_exit: bool = False) -> None:
+        """The program has read or dropped these checked results, or has ended with them alive."""
+        due = [slot for slot in slots if has_come_out(slot, at_exit)]
+        if due:
+            self._examine(due)
+
+    def _check(self, slot: Slot) -> bool:
+        value, call = slot.value, slot.call
+        if value is None or call is None:
+            return False
+        try:
+            with self._ledger.donation_lock:
+                nans, infs = count_non_finite(value) if slot.function.floats[slot.index] else (0, 0)
+        except (RuntimeError, ValueError) as error:
+            # Donated since, or the result of a call that failed on the device.
+            slot.value = None
+            if not value.is_deleted() and isinstance(error, RuntimeError):
+                self._ledger.failed_call = self._ledger.failed_call or call
+            return False
+        if not nans and not infs:
+            slot.call = None
+            return False
+        slot.taint = Taint(nans, infs, _without_inputs(call), _is_fed_back(call), self._checks)
+        return True
+
+    def _inherit(self, slot: Slot) -> None:
+        """What descends from a fault that is already known is not examined again."""
+        taint = slot.taint
+        assert taint
+        for earlier in _tainted_ancestors(slot):
+            known = earlier.ancestor or earlier
+            accounts_for_it = earlier.nans or not taint.nans
+            if accounts_for_it and (known.is_reported or (known.is_queued and known.nans)):
+                taint.ancestor, slot.call = known, None
+                break
+            if known.tags is None and known.failure is None and earlier.call.serial < taint.call.serial:
+                taint.age = max(taint.age, earlier.age + (earlier.check != taint.check))
+        # A copy on the host lets the program's array die, and be donated.
+        needed = slot.call is not None or not taint.nans or slot.value.nbytes <= _SMALL_BYTES
+        slot.value = to_host(slot.value) if needed else None
+
+    def _spill(self, slots: list[Slot]) -> None:
+        """Past the cap, the held state waits on the host."""
+        state = [
+            slot
+            for slot in slots
+            if type(slot.value) is ArrayImpl
+            if slot.ref is None or slot.value is not slot.ref() or slot.used or _is_state(slot)
+        ]
+        if sum(slot.value.nbytes for slot in state) > self._max_bytes // 2:
+            for slot in state:
+                with self._ledger.donation_lock:
+                    slot.value = to_host(slot.value)
+
+
+def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
+    taint = slot.taint
+    if taint is None or (taint.ancestor or taint).is_reported:
+        return False
+    dropped = slot.ref is None or slot.ref() is None
+    return slot.read or (taint.is_state and bool(taint.nans)) or (not slot.used and (dropped or at_exit))
+
+
+def count_non_finite(array: Any) -> tuple[int, int]:
+    """How many NaNs and infinities this process's part of `array` has. Launches no collective."""
+    shards = [shard.data for shard in array.addressable_shards] if len(array.sharding.device_set) > 1 else [array]
+    nans = infs = 0
+    for shard in shards:
+        if next(iter(shard.devices())).platform != "cpu":
+            counts = _count_on_device(shard)
+        elif np.isfinite(host := np.asarray(shard)).all():
+            continue
+        else:
+            counts = np.isnan(host).sum(), np.isinf(host).sum()
+        nans, infs = nans + int(counts[0]), infs + int(counts[1])
+    return nans, infs
+
+
+def to_host(value: Any) -> Any:
+    """A copy of `value` in NumPy, or None if it is gone or lies partly in other processes."""
+    if type(value) is not ArrayImpl:
+        return value
+    try:
+        if not value.is_fully_addressable:
+            return np.array(value.addressable_data(0)) if value.is_fully_replicated else None
+        host = np.empty(value.shape, value.dtype)
+        # Shard by shard, since an array that is read whole caches the copy for as long as it lives.
+        for shard in value.addressable_shards:
+            if shard.replica_id == 0:
+                host[shard.index] = shard.data
+        return host
+    except (RuntimeError, ValueError):
+        return None
+
+
+def _without_inputs(call: Call) -> Call:
+    bare = Call(call.executable, [], call.source, call.serial)
+    bare.name, bare.number, bare.touched = call.name, call.number, call.touched
+    return bare
+
+
+def _is_fed_back(call: Call) -> bool:
+    return call.function.is_named and any(
+        type(slot) is Slot and slot.index >= 0 and slot.function.counter is call.function.counter
+        for slot in call.inputs
+    )
+
+
+def _is_state(slot: Slot) -> bool:
+    return slot.function.is_named and slot.function.counter[0] > 1
+
+
+def _tainted_ancestors(slot: Slot) -> Iterator[Taint]:
+    """The nearest ones, looking through results that were never checked."""
+    pending, seen = [slot.call], {slot.call}
+    while pending:
+        call = pending.pop()
+        for source in call.inputs if call else ():
+            if type(source) is not Slot:
+                continue
+            if source.taint:
+                yield source.taint
+            elif source.call not in seen:
+                seen.add(source.call)
+                pending.append(source.call)

@@ -1,0 +1,79 @@
+"""A run's findings: one for each mistake, the most important first."""
+
+import threading
+from dataclasses import dataclass, field, replace
+
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import SEVERITIES, Finding, Related
+from jaxscope.source.settings import Settings
+from jaxscope.source.silencing import is_silenced
+
+_MAX_RELATED = 8
+_MAX_COUNTED_CALLS = 10_000
+
+
+@dataclass
+class _Entry:
+    finding: Finding
+    order: tuple[int, int]
+    follows_faults: bool
+    calls: set[int] = field(default_factory=set)
+    repeats: int = 0
+
+
+class Findings:
+    def __init__(self, project: Project, settings: Settings) -> None:
+        self._project, self._settings = project, settings
+        self._entries: dict[tuple[str, str, int], _Entry] = {}
+        self._lock = threading.Lock()
+
+    def add(self, finding: Finding, order: tuple[int, int], follows_faults: bool = False) -> bool:
+        """Returns False if the user has silenced it.
+
+        `order` is its call's serial, then its place in the call. `follows_faults` is for what an
+        earlier fault readily causes, such as a second overflow.
+        """
+        text = self._project.text(finding.span.file)
+        if finding.code in self._settings.ignore or is_silenced(text, finding.span, finding.code):
+            return False
+        with self._lock:
+            entry = self._entries.setdefault(_key(finding), _Entry(finding, order, follows_faults))
+            if _is_better(finding, order, entry):
+                entry.finding, entry.order, entry.follows_faults = finding, min(order, entry.order), follows_faults
+            if len(entry.calls) < _MAX_COUNTED_CALLS:
+                entry.calls.add(order[0])
+            else:
+                entry.repeats += 1
+        return True
+
+    def repeat(self, finding: Finding) -> None:
+        with self._lock:
+            if entry := self._entries.get(_key(finding)):
+                entry.repeats += 1
+
+    def listed(self) -> tuple[Finding, ...]:
+        with self._lock:
+            entries = sorted(self._entries.values(), key=lambda e: (SEVERITIES.index(e.finding.severity), e.order))
+        findings: list[Finding] = []
+        for entry in entries:
+            finding = replace(entry.finding, count=len(entry.calls) + entry.repeats)
+            if entry.follows_faults and findings and findings[0].severity == "error":
+                consequence = Related(finding.span, f"also: {finding.message}")
+                findings[0] = replace(findings[0], related=(*findings[0].related, consequence)[:_MAX_RELATED])
+            else:
+                findings.append(finding)
+        return tuple(findings)
+
+
+def _key(finding: Finding) -> tuple[str, str, int]:
+    kind = "nan" if finding.code == "inf" else finding.code
+    return kind, finding.span.file, finding.span.line
+
+
+def _is_better(finding: Finding, order: tuple[int, int], entry: _Entry) -> bool:
+    """The first birth on a line wins. Of one birth, a forward account, then one that ends in NaN."""
+
+    def rank(finding: Finding, order: tuple[int, int]) -> tuple[object, ...]:
+        return order, finding.pass_ != "forward", finding.code != "nan"
+
+    return rank(finding, order) < rank(entry.finding, entry.order)  # type: ignore

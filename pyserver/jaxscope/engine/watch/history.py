@@ -1,0 +1,256 @@
+"""Rolling forward from what is held to the results that were let go, and on to their origins."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine.compat import isolation, jaxprs
+from jaxscope.engine.examine import fusion, stage
+from jaxscope.engine.examine.blame import Blamer, tags_alike
+from jaxscope.engine.examine.interpreter import Cell
+from jaxscope.engine.examine.origins import (
+    NO_TAG,
+    Birth,
+    Origins,
+    Tags,
+    Trail,
+    first_of_each_trail,
+    non_finite,
+)
+from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch.checker import to_host
+from jaxscope.engine.watch.records import Call, Function, Slot
+
+_CALLS_BEFORE_SHORTCUT = 3
+_MAX_KEPT_TAGS = 2**20
+
+
+class History:
+    """One examination. With no `origins` it gives values alone."""
+
+    def __init__(self, project: Project, deadline: float, origins: Origins | None = None) -> None:
+        self._project, self._deadline, self._origins = project, deadline, origins
+        self._results: dict[Call, list[Cell[Tags]] | CannotExamine] = {}
+        self._passings_on: Counter[Function] = Counter()
+        self._templates: dict[Function, list[Cell[Tags]]] = {}
+        self._steps: dict[Slot, Any] = {}
+        self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
+        """By serial, the first few calls that may have given birth, with their arguments."""
+
+    def explain(self, slots: Sequence[Slot]) -> None:
+        """Give each of these tainted results its tags, or the reason why it has none."""
+        wanted: dict[Call, list[Slot]] = {}
+        for call in self._roll_forward(slots, wanted):
+            for slot in wanted.get(call, ()):
+                self._record(slot, call)
+
+    def arguments(self, call: Call) -> list[Cell[Tags]]:
+        for _ in self._roll_forward([x for x in call.inputs if type(x) is Slot], {}, keep=True):
+            pass
+        return self._inputs(call)
+
+    def first_birth(self, call: Call) -> int | None:
+        """For a call that raised: a tag from the first NaN born in it, masked or not."""
+        assert self._origins
+        origins, found = self._origins, []
+
+        def stop_at_nan(tag: int) -> None:
+            if origins.trail(tag).nan:
+                found.append(tag)
+                raise _Found
+
+        inputs = self.arguments(call)
+        blamer = Blamer(origins, call.info(), self._project, self._deadline, stop_at_nan)
+        with contextlib.suppress(_Found), precision_of(call.function):
+            blamer.run(call.function.program, inputs)
+        passed_in = [t for c in inputs if c.extra is not None for t in first_of_each_trail(c.extra)]
+        return min((t for t in passed_in + found if origins.trail(t).birth.kind != "given"), default=None)
+
+    def _roll_forward(
+        self, slots: Sequence[Slot], wanted: dict[Call, list[Slot]], keep: bool = False
+    ) -> Iterator[Call]:
+        """Run the calls that `slots` need, in order, holding results only while they are needed."""
+        readers: Counter[Call] = Counter()
+        sources: dict[Call, list[Call]] = {}
+        pending = [(slot, None) for slot in slots]
+        while pending:
+            slot, reader = pending.pop()
+            # The program's thread and the checker go on changing slots, so each is read once.
+            call, value = self._steps.setdefault(slot, (slot.call, slot.value))
+            if call is None or not self._needs_call(slot, value):
+                self._steps[slot] = None, value
+                continue
+            if slot.taint and slot not in wanted.setdefault(call, []):
+                wanted[call].append(slot)
+            if reader:
+                sources[reader].append(call)
+            readers[call] += reader is not None or keep
+            if call not in sources:
+                sources[call] = []
+                pending += [(source, call) for source in call.inputs if type(source) is Slot]  # type: ignore
+        for call in sorted(sources, key=lambda call: call.serial):
+            try:
+                self._results[call] = self._run(call)
+            except CannotExamine as reason:
+                self._results[call] = reason
+            yield call
+            readers.subtract(sources[call])
+            for done in {call, *sources[call]}:
+                if readers[done] <= 0:
+                    del self._results[done]
+
+    def _needs_call(self, slot: Slot, value: Any) -> bool:
+        if value is None or getattr(value, "is_deleted", bool)():
+            return True
+        if self._origins is None:
+            return False
+        return slot.taint.tags is None if slot.taint else non_finite(to_host(value)) is not None
+
+    def _record(self, slot: Slot, call: Call) -> None:
+        taint, result = slot.taint, self._results[call]
+        if taint is None or self._origins is None:
+            return
+        if isinstance(result, CannotExamine):
+            taint.failure = str(result)
+        elif result[slot.index].value is None:
+            taint.failure = "it depends on a callback, which is not run a second time"
+        elif (tags := result[slot.index].extra) is None:
+            taint.failure = "running the call again did not reproduce it"
+        else:
+            taint.tags = tags if tags.size <= _MAX_KEPT_TAGS else np.array(first_of_each_trail(tags))
+        slot.call = None
+
+    def _inputs(self, call: Call) -> list[Cell[Tags]]:
+        function = call.function
+        if len(call.inputs) != len(function.in_avals):
+            raise CannotExamine("its arguments are of a kind that cannot be held, such as a `Ref`")
+        with precision_of(function):
+            variables = function.program.inputs
+            return [self._input(call, x, var.aval, var.name) for x, var in zip(call.inputs, variables)]
+
+    def _input(self, call: Call, source: Any, aval: Any, name: str | None) -> Cell[Tags]:
+        tags, value = None, source
+        if type(source) is Slot:
+            producer, value = self._steps.get(source, (None, source.value))
+            result = self._results.get(producer) if producer else None
+            if isinstance(result, CannotExamine):
+                raise result
+            if result and result[source.index].value is not None:
+                value, tags = result[source.index].value, result[source.index].extra
+            elif source.taint and self._origins and value is not None:
+                tags = _kept_tags(source, value)
+        value = to_host(jaxprs.buffers(value)[0]) if value is not None else None
+        if value is None:
+            raise CannotExamine("an argument was donated or let go before it could be copied")
+        if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+            value = np.asarray(value).astype(aval.dtype, copy=False)
+        value = jaxprs.as_argument(value, aval)
+        if tags is None and self._origins:
+            # A Python number is written in the source, as a literal is.
+            named = None if np.ndim(value) == 0 and not call.function.is_named else name or "an argument"
+            named = named if call.function.is_named or named is None else "an array from outside JAX"
+            tags = self._origins.given(value, Birth("given", None, call.info(), named))
+        return Cell(value, tags)
+
+    def _run(self, call: Call) -> list[Cell[Tags]]:
+        inputs = self._inputs(call)
+        values = [cell.value for cell in inputs]
+        with precision_of(call.function):
+            outputs = _rerun(call, values)
+            hosts = [non_finite(output) for output in outputs or ()]
+            if outputs is not None and (self._origins is None or all(h is None for h in hosts)):
+                return [Cell(output) for output in outputs]
+            if self._origins is None:
+                raise CannotExamine("it depends on a callback, which is not run a second time")
+            template = self._templates.get(call.function)
+            inherited = self._births(inputs)
+            if outputs and template and self._births(template) == inherited:
+                if alike := tags_alike(template, outputs, hosts):
+                    return alike
+            cells = Blamer(self._origins, call.info(), self._project, self._deadline).run(call.function.program, inputs)
+            if outputs is not None:
+                cells = self._reconcile(call, values, cells, outputs)
+        if self._births(cells) <= inherited:
+            self._passings_on[call.function] += 1
+            if self._passings_on[call.function] >= _CALLS_BEFORE_SHORTCUT and call.function.is_named:
+                self._templates[call.function] = cells
+        elif call.function.sites and len(self.birth_calls) < 4:
+            self.birth_calls[call.serial] = call, values
+        return cells
+
+    def _births(self, cells: list[Cell[Tags]]) -> set[Birth]:
+        assert self._origins
+        return self._origins.births(cell.extra for cell in cells)
+
+    def _reconcile(
+        self, call: Call, arguments: list[Any], cells: list[Cell[Tags]], outputs: list[Any]
+    ) -> list[Cell[Tags]]:
+        """The compiled results are the true ones, and may differ from those found op by op."""
+        fused: list[int | None] = []
+
+        def only_when_fused() -> int | None:
+            if not fused:
+                fused.append(self._fusion_tag(call, arguments))
+            return fused[0]
+
+        reconciled = []
+        for cell, output in zip(cells, outputs):
+            host = non_finite(output)
+            tags = None
+            if host is not None:
+                found = np.full(host.shape, NO_TAG) if cell.extra is None else cell.extra
+                tags = np.where(np.isfinite(host), NO_TAG, found)
+                unexplained = ~np.isfinite(host) & (found == NO_TAG)
+                if unexplained.any():
+                    stand_in = int(found.min()) if self._births([cell]) else only_when_fused()
+                    tags = None if stand_in is None else np.where(unexplained, stand_in, tags)
+            reconciled.append(Cell(output, tags))
+        return reconciled
+
+    def _fusion_tag(self, call: Call, arguments: list[Any]) -> int | None:
+        assert self._origins
+        program, info = call.function.program, call.info()
+        born_anyway = set()
+        origins = Origins()
+        note = lambda tag: born_anyway.add(origins.trail(tag).birth.op)  # noqa: E731
+        inputs = [Cell(x, origins.given(x, Birth("given", None, info))) for x in arguments]
+        Blamer(origins, info, self._project, self._deadline, note).run(program, inputs)
+        for op in fusion.ops_that_fail_compiled(program, arguments):
+            if op not in born_anyway:
+                birth = Birth("fusion", op, info, dtype=op.outputs[0].aval.dtype)
+                return self._origins.add(Trail(birth, True, phase_of(op.place.full_stack, op.name).pass_))
+        return None
+
+
+class _Found(Exception):
+    pass
+
+
+def precision_of(function: Function) -> contextlib.AbstractContextManager[Any]:
+    """The program may have switched `jax_enable_x64` since the call."""
+    return isolation.double_precision(function.is_double_precision)
+
+
+def _rerun(call: Call, values: list[Any]) -> list[Any] | None:
+    rerun: Callable[..., Any] | None = call.executable.rerun
+    if rerun is None or jax.config.jax_default_device is not None:
+        return stage.run_compiled(call.function.program, values)
+    # On the CPU, a donated NumPy array could be overwritten in place.
+    donated = set(call.function.donated)
+    return list(rerun(*(x.copy() if i in donated else x for i, x in enumerate(values))))
+
+
+def _kept_tags(slot: Slot, value: Any) -> Tags | None:
+    assert slot.taint
+    known = slot.taint.ancestor or slot.taint
+    if known.tags is None:
+        raise CannotExamine(known.failure or "an earlier call's non-finite result was not examined")
+    if known is slot.taint and known.tags.shape == value.shape:
+        return known.tags
+    return np.where(np.isfinite(value), NO_TAG, known.tags.min())

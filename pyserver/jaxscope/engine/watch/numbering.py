@@ -1,0 +1,53 @@
+"""Which step of the program a call belongs to."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxscope.engine.compat import marks
+from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch.records import Call, Function
+
+# The first call goes through these on its way to be compiled, and later ones do not.
+_SLOW_PATH = ("pjit.py", "traceback_util.py", "profiler.py")
+
+
+class Numbering:
+    def __init__(self, project: Project, latest_eager_call: Callable[[], tuple[Any, Any]]) -> None:
+        self._project, self._latest_eager_call = project, latest_eager_call
+        self._counters: dict[Any, list[int]] = {}
+
+    def adopt(self, function: Function) -> None:
+        """A function's signatures share a count, but its derivatives have their own."""
+        if function.is_named:
+            phase = phase_of(marks.current_source().name_stack.stack, "")
+            key = function.name, function.definition, phase.pass_, phase.differentiated
+            function.counter = self._counters.setdefault(key, function.counter)
+
+    def number(self, call: Call) -> None:
+        function, source = call.function, call.source
+        if function.is_named:
+            call.name, counter = function.name, function.counter
+        elif source.name_stack.stack and _is_transformed(source):
+            call.name, call.number = self._latest_eager_call()
+            return
+        else:
+            where = hash(source.traceback)
+            counter = function.counters.get(where)
+            if counter is None:
+                counter = function.counters[where] = self._counter_at(function, source.traceback)
+        counter[0] += 1
+        call.number = counter[0]
+
+    def _counter_at(self, function: Function, traceback: Any) -> list[int]:
+        frames = [
+            (code.co_filename, code.co_firstlineno, code.co_name, offset)
+            for code, offset in marks.frames(traceback)
+            if self._project.owner(code.co_filename) != "other"
+            if not code.co_filename.endswith(_SLOW_PATH)
+        ]
+        return self._counters.setdefault((function.name, *frames), [0])
+
+
+def _is_transformed(source: Any) -> bool:
+    return any(isinstance(entry, marks.Transform) for entry in source.name_stack.stack)

@@ -1,0 +1,167 @@
+"""What is kept of a watched call."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from jaxscope.engine.compat import jaxprs, tap_primitives
+from jaxscope.engine.compat.calls import Executable
+from jaxscope.engine.examine.flatten import flatten
+from jaxscope.engine.examine.origins import CallInfo, is_inexact
+from jaxscope.engine.examine.places import Place
+from jaxscope.engine.examine.program import Program
+from jaxscope.engine.project import Project
+
+_FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
+
+
+class Function:
+    """One jaxpr that the program runs: a jitted function at one signature, or an eager operation."""
+
+    def __init__(self, jaxpr: Any, name: str, donated: Sequence[bool], project: Project) -> None:
+        body, _ = jaxprs.opened(jaxpr)
+        self.jaxpr, self.name = jaxpr, name
+        self.in_avals = [v.aval for v in body.invars]
+        self.out_avals = [v.aval for v in body.outvars]
+        self.out_bytes = [_bytes(aval) for aval in self.out_avals]
+        self.total_out_bytes = sum(self.out_bytes)
+        self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
+        self.donated = [i for i, gone in enumerate(donated) if gone]
+        self.is_recorded = any(self.floats) or bool(self.donated)
+        gone = {_type(self.in_avals[i]) for i in self.donated}
+        self.donated_outputs = {i for i, aval in enumerate(self.out_avals) if _type(aval) in gone}
+        """The results that a later call is likely to donate."""
+        self.definition = body.debug_info.func_src_info or ""
+        file = re.search(r" at (.*):\d+$", self.definition)
+        self.is_named = bool(file) and project.owner(file[1]) in ("user", "library")
+        """Whether it is a function that someone jitted, and not one of JAX's own."""
+        self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
+        self.is_replayable = not _always_calls_back(body)
+        self.sites = frozenset(
+            (eqn.params["tap"].binding.variable, bool(eqn.params["sign"]))
+            for eqn in jaxprs.walk(body)
+            if eqn.primitive is tap_primitives.observe_p
+        )
+        self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
+        self.counter = [0]
+        self.counters: dict[int, list[int]] = {}
+        self.last_inputs: dict[int, Any] = {}
+
+    @cached_property
+    def program(self) -> Program:
+        return flatten(self.jaxpr)
+
+    def output_path(self, index: int) -> str | None:
+        paths = getattr(jaxprs.opened(self.jaxpr)[0].debug_info, "result_paths", None)
+        return paths[index] or None if isinstance(paths, tuple) and index < len(paths) else None
+
+    def matching_argument(self, index: int) -> str | None:
+        """`params['w']` for `result[1]['w']`, if no other argument has that type and such a path."""
+        path, kind = self.output_path(index) or "", _type(self.out_avals[index])
+        names = [
+            var.name
+            for var in self.program.inputs
+            if var.name and _type(var.aval) == kind
+            if (tail := re.sub(r"^\w+", "", var.name)) and path.endswith(tail) and not re.fullmatch(r"(\[\d+\])+", tail)
+        ]
+        return names[0] if len(names) == 1 else None
+
+
+class Call:
+    __slots__ = ("executable", "function", "inputs", "name", "number", "serial", "source", "touched")
+
+    def __init__(self, executable: Executable, inputs: list[Any], source: Any, serial: int) -> None:
+        self.executable, self.source, self.serial = executable, source, serial
+        self.function: Function = executable.function
+        self.inputs = inputs
+        """Arrays, or the `Slot`s of earlier calls."""
+        self.name: str | None = None
+        self.number: int | None = None
+        self.touched = False
+        """Whether the program read or used any of its results."""
+
+    def info(self) -> CallInfo:
+        return CallInfo(Place.of(self.source), self.name, self.number, self.serial)
+
+
+class Slot:
+    """One result of a call."""
+
+    __slots__ = ("call", "function", "index", "pinned", "read", "ref", "taint", "tested", "used", "value", "window")
+
+    def __init__(self, call: Call, index: int, value: Any, window: "Window | None") -> None:
+        self.call: Call | None = call
+        """Dropped once the value is known to be finite or is explained. That frees its history."""
+        self.function, self.index = call.function, index
+        self.value = value
+        """None when it can be computed again from `call`."""
+        self.window: Window | None = window
+        """None once it has been checked."""
+        self.ref: Any = None
+        """A weak reference to the program's array, whenever `value` may not be that array."""
+        self.used = self.read = self.pinned = False
+        self.tested: tuple[Slot, ...] = ()
+        """For the outcome of `isnan` and the like, the results that were tested."""
+        self.taint: Taint | None = None
+
+    @classmethod
+    def of_copy(cls, function: Function, copy: Any) -> "Slot":
+        """A donated argument that no watched call made. In a slot, it can be moved to the host."""
+        slot = cls(Call(Executable(function), [], None, 0), -1, copy, None)
+        slot.call = None
+        return slot
+
+
+@dataclass(eq=False)
+class Taint:
+    """What is known of a result that is not finite."""
+
+    nans: int
+    infs: int
+    call: Call
+    """Its call, without the inputs."""
+    is_state: bool
+    """It comes from a function that is fed its own results."""
+    check: int
+    """Which check found it."""
+    age: int = 0
+    """How many checks ago its unexplained ancestors go back."""
+    is_queued: bool = False
+    is_reported: bool = False
+    is_presumed: bool = False
+    ancestor: "Taint | None" = None
+    """An examined or queued result that is taken to explain this one."""
+    tags: Any = None
+    failure: str | None = None
+
+
+@dataclass(eq=False)
+class Window:
+    """The calls since the last check."""
+
+    opened: float
+    slots: list[Slot] = field(default_factory=list)
+    copies: list[Slot] = field(default_factory=list)
+    calls: int = 0
+    held_bytes: int = 0
+
+
+def _type(aval: Any) -> tuple[Any, Any]:
+    return getattr(aval, "shape", None), getattr(aval, "dtype", None)
+
+
+def _bytes(aval: Any) -> int:
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def _always_calls_back(jaxpr: Any) -> bool:
+    """A callback in a branch is most often an assertion, which a healthy call never reaches."""
+    return any(
+        eqn.outvars and eqn.primitive.name.endswith("_callback")
+        for eqn in jaxprs.walk(jaxpr, skip="cond")
+    )

@@ -1,0 +1,165 @@
+"""Putting the hooks in place, and running the two threads behind them.
+
+The checker's thread is quick, and frees what the ledger holds. The examiner's may take seconds.
+"""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import calls, isolation, marks, tap_primitives, tap_removal, tapping
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps import frame_events
+from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.tapper import Tapper
+from jaxscope.engine.watch.checker import Checker
+from jaxscope.engine.watch.faults import Faults
+from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.numbering import Numbering
+from jaxscope.engine.watch.records import Slot, Window
+from jaxscope.engine.watch.resources import progress
+from jaxscope.engine.watch.samples import Samples
+from jaxscope.model.runs import Signature
+from jaxscope.source.settings import Settings
+
+_TICK_SECONDS = 0.2
+_WINDOW_SECONDS = 0.6
+_MAX_QUEUED_EXAMINATIONS = 8
+
+Job = Callable[[], None]
+
+
+class Watcher:
+    def __init__(self, project: Project, settings: Settings, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
+        self._to_examine: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._stopped = self._at_exit = False
+        self._threads: list[threading.Thread] = []
+        max_bytes = int(settings.hold_megabytes * 2**20)
+        self._tapper = Tapper(project)
+        numbering = Numbering(project, self._tapper.latest_eager_call)
+        self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
+        self.board = Board()
+        self.findings = Findings(project, settings)
+        self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
+        self.faults = Faults(project, self.findings, settings.examine_seconds)
+        self.samples = Samples(project, self.ledger, self.board, self.findings, settings.examine_seconds)
+
+    def start(self) -> None:
+        marks.hide_our_frames()
+        isolation.install()
+        with guard.guarded("telling passes and lanes apart"):
+            marks.install()
+        with guard.guarded("recording variables"):
+            tap_removal.install()
+            tap_primitives.on_concrete.append(self._hold)
+            tapping.install(frame_events.follow(self._tapper))
+        for name, loop in (("checker", self._check_forever), ("examiner", self._examine_forever)):
+            self._threads.append(threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True))
+            self._threads[-1].start()
+        calls.install(self.ledger)
+
+    def signatures(self) -> tuple[Signature, ...]:
+        return tuple(itertools.chain.from_iterable(list(self._tapper.signatures.values())))
+
+    def finish(self, died_of_error: bool) -> None:
+        """Check and examine all that is pending, then stop. The program is not watched again."""
+        self.ledger.close()
+        self._wait_for(self._to_check, self._reconsider_survivors)
+        self._wait_for(self._to_examine, lambda: self._examine_last(died_of_error))
+        self.ledger.is_stopped = self._stopped = True
+        self._to_check.put(lambda: None)
+        self._to_examine.put(lambda: None)
+        for thread in self._threads:
+            thread.join()
+
+    def _hold(self, tap: Any, sign: int, array: Any) -> None:
+        if not guard.thread.ours:
+            with guard.guarded("recording variables"):
+                self.board.hold(tap, sign, array, self.ledger.serial)
+
+    def _wait_for(self, jobs: Any, job: Job) -> None:
+        done = threading.Event()
+        jobs.put(job)
+        jobs.put(done.set)
+        done.wait()
+
+    def _check_forever(self) -> None:
+        with isolation.ours():
+            while not self._stopped:
+                with guard.guarded("checking results"):
+                    self._check_next()
+
+    def _check_next(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            item = self._to_check.get(timeout=_TICK_SECONDS)
+            if isinstance(item, Window):
+                self._checker.check(item)
+            elif isinstance(item, Slot):
+                self._checker.reconsider([item])
+            else:
+                item()
+        window = self.ledger.window
+        age = time.monotonic() - window.opened
+        # Closing is safest on the program's thread, between its calls, so that gets the first turn.
+        if window.calls and age > _WINDOW_SECONDS:
+            if self.ledger.close_soon:
+                self.ledger.close()
+            else:
+                self.ledger.close_soon = True
+
+    def _reconsider_survivors(self) -> None:
+        self._at_exit = True
+        self._checker.reconsider(list(self.ledger.tainted.values()), at_exit=True)
+
+    def _queue_examination(self, slots: list[Slot]) -> None:
+        at_exit = self._at_exit
+        is_behind = self._to_examine.qsize() >= _MAX_QUEUED_EXAMINATIONS
+        for slot in slots:
+            assert slot.taint
+            slot.taint.is_queued = True
+        if is_behind and self.faults.presume(slots):
+            return
+        self._to_examine.put(lambda: self._examine(slots, at_exit))
+
+    def _examine(self, slots: list[Slot], at_exit: bool) -> None:
+        before = self.findings.listed()
+        with progress("looking for the origin of a non-finite result"):
+            births = self.faults.examine(slots, at_exit)
+        after = self.findings.listed()
+        if len(after) > len(before) or after[:1] != before[:1] and after[0].count == 1:
+            self._on_change()
+            self.board.digest()
+            self.board.frozen = True
+            for call, arguments in births[:1] if not before else ():
+                self.samples.examine_faulty(call, arguments)
+                self._on_change()
+
+    def _examine_last(self, died_of_error: bool) -> None:
+        with progress("examining the last calls"):
+            if died_of_error and self.ledger.failed_call:
+                self.faults.examine_failure(self.ledger.failed_call)
+            self.board.digest()
+            self.samples.finish()
+
+    def _examine_forever(self) -> None:
+        with isolation.ours():
+            while not self._stopped:
+                with guard.guarded("examining calls"):
+                    self._examine_next()
+
+    def _examine_next(self) -> None:
+        try:
+            job = self._to_examine.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            if not self._at_exit and (self.board.digest() | self.samples.tend()):
+                self._on_change()
+        else:
+            job()

@@ -1,0 +1,149 @@
+"""Where a file's functions bind their variables and return their results."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from jaxscope.model.findings import Span
+from jaxscope.model.values import Role
+from jaxscope.source.text import character_column
+
+_Function = ast.FunctionDef | ast.Lambda
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(frozen=True)
+class Site:
+    span: Span
+    name: str
+    role: Role
+    function: str
+    used_at_once: bool = False
+    """Read again before its line ends, so a gradient from the next line on would be partial."""
+
+
+@dataclass(eq=False)
+class Statement:
+    """What runs between two stops of a line tracer: a statement, a header, or a line of several."""
+
+    binds: list[Site] = field(default_factory=list)
+    reads: set[str] = field(default_factory=set)
+    returns: Site | None = None
+
+
+@dataclass(eq=False)
+class FunctionSites:
+    name: str
+    """Qualified, without `<locals>`."""
+    line: int
+    parameters: list[Site]
+    statements: dict[int, Statement] = field(default_factory=dict)
+    """By each of the lines that they cover."""
+
+
+class FileSites:
+    def __init__(self, file: str, text: str) -> None:
+        self._file = file
+        self._lines = text.split("\n")
+        self._functions: dict[tuple[int, str], list[FunctionSites]] = {}
+        with warnings.catch_warnings():
+            # Python has already warned about this file's escapes.
+            warnings.simplefilter("ignore")
+            self._collect(ast.parse(text), "")
+
+    def find(self, first_line: int, name: str, parameters: set[str]) -> FunctionSites | None:
+        """The function of a code object, unless two on its line cannot be told apart."""
+        found = [
+            function
+            for function in self._functions.get((first_line, name), ())
+            if {site.name for site in function.parameters} == parameters
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def _collect(self, node: ast.AST, prefix: str) -> None:
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, _SCOPES):
+                self._collect(child, prefix)
+                continue
+            name = getattr(child, "name", "<lambda>")
+            if isinstance(child, _Function):
+                first_line = min(n.lineno for n in (child, *getattr(child, "decorator_list", ())))
+                function = self._describe(child, prefix + name)
+                self._functions.setdefault((first_line, name), []).append(function)
+            self._collect(child, f"{prefix}{name}.")
+
+    def _describe(self, node: _Function, name: str) -> FunctionSites:
+        listed = node.args
+        arguments = [*listed.posonlyargs, *listed.args, listed.vararg, *listed.kwonlyargs]
+        parameters = [
+            Site(self._span(argument), argument.arg, "parameter", name)
+            for argument in (*arguments, listed.kwarg)
+            if argument
+        ]
+        function = FunctionSites(name, node.lineno, parameters)
+        if isinstance(node, ast.Lambda):
+            self._add(function, [node.body], node.lineno, returned=node.body)
+        else:
+            for statement in node.body:
+                self._add_statement(function, statement)
+        return function
+
+    def _add_statement(self, function: FunctionSites, node: ast.AST) -> None:
+        if isinstance(node, _SCOPES):
+            return
+        children = list(ast.iter_child_nodes(node))
+        nested = [c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)]
+        own = [child for child in children if child not in nested]
+        if isinstance(node, ast.AnnAssign) and node.value is None:
+            own = []
+        line = node.pattern.lineno if isinstance(node, ast.match_case) else getattr(node, "lineno", 0)
+        statement = self._add(function, own, line, node.value if isinstance(node, ast.Return) else None)
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            statement.reads.add(node.target.id)
+        for child in nested:
+            self._add_statement(function, child)
+
+    def _add(
+        self, function: FunctionSites, parts: list[ast.AST], line: int, returned: ast.expr | None
+    ) -> Statement:
+        statement = function.statements.get(line) or Statement()
+        nodes = [node for part in parts for node in ast.walk(part)]
+        reads = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+        statement.binds = [
+            Site(site.span, site.name, site.role, site.function, True) if site.name in reads else site
+            for site in statement.binds
+        ]
+        statement.reads |= reads
+        inline = {id(node.target) for node in nodes if isinstance(node, ast.NamedExpr)}
+        statement.binds += [
+            Site(self._span(target), target.id, "variable", function.name, id(target) in inline)
+            for part in parts
+            for target in _targets(part)
+            if target.id != "_"
+        ]
+        if returned is not None:
+            statement.returns = Site(self._span(returned), "return", "return", function.name)
+        last = max((getattr(node, "end_lineno", None) or line for node in nodes), default=line)
+        function.statements.update(dict.fromkeys(range(line, last + 1), statement))
+        return statement
+
+    def _span(self, node: ast.expr | ast.arg) -> Span:
+        end_line = node.end_lineno or node.lineno
+        return Span(
+            self._file,
+            node.lineno,
+            character_column(self._lines[node.lineno - 1], node.col_offset),
+            end_line,
+            character_column(self._lines[end_line - 1], node.end_col_offset or 0),
+        )
+
+
+def _targets(node: ast.AST) -> Iterator[ast.Name]:
+    """The names that `node` binds in the function's own scope."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node
+    elif not isinstance(node, _SCOPES + _COMPREHENSIONS):
+        for child in ast.iter_child_nodes(node):
+            yield from _targets(child)
