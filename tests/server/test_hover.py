@@ -1,6 +1,8 @@
 """The jaxpr on hover, through the protocol."""
 
 import asyncio
+import os
+import re
 import subprocess
 import sys
 import venv
@@ -109,6 +111,19 @@ async def test_a_real_run_gives_markers_hints_and_arguments(editor, project):
     assert "f32[] μ 0 ∇ ⚠ inf" in labels
     hover = await editor.hover(path, 1, 5)
     assert "x: f32[5]" in hover and "recorded run" in hover
+
+
+async def test_leaving_during_a_trace_ends_the_worker_quietly(start_editor, tmp_path, capsys):
+    path = tmp_path / "train.py"
+    async with start_editor(tmp_path) as editor:
+        editor.open(path, SCRIPT.replace("jnp.sin(x)", "jnp.ones(os.getpid(), bool)"))
+        worker = int(re.search(r"bool\[(\d+)", await editor.hover(path, 2, 5))[1])
+        endless = asyncio.create_task(editor.hover(path, 4, 5))
+        await editor.wait_until(lambda: editor.statuses[-1][0] == "tracing")
+    await asyncio.gather(endless, return_exceptions=True)
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
+    assert "Traceback" not in capsys.readouterr().err
 
 
 async def test_an_untrusted_workspace_starts_no_interpreter(start_editor, tmp_path):

@@ -150,7 +150,10 @@ def test_nested_functions_and_methods(trace):
     script = """
         def make(width):
             w = jnp.ones((width, 2))
+            calls = 0
             def layer(x):
+                nonlocal calls
+                calls += 1
                 return x @ w
             return layer
         layer = make(4)

@@ -139,6 +139,18 @@ def test_the_entry_point_is_not_traced(trace):
     assert "entry point" in answer.failure.message
 
 
+def test_a_training_loop_under_any_name_is_not_traced(trace):
+    answer = trace("""
+        def f(w):
+            for step in range(10**9):
+                w = jnp.cos(w)
+                if step % 100 == 0:
+                    print(w)
+            return w
+    """)
+    assert "training loop" in answer.failure.message
+
+
 def test_prints_do_not_reach_the_protocol(trace):
     answer = trace("""
         import os, sys

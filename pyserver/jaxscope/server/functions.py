@@ -85,6 +85,6 @@ def _render_failure(name: str, answer: Answer, failure: Failure, documents: Docu
 
 def _how_to_give_arguments(purpose: str) -> str:
     return markdown.prose(
-        f"{purpose}, record them with `jaxscope run`, or write a comment such as "
+        f"{purpose}, run the program with `jaxscope run`, or write a comment such as "
         "`# jaxscope: args f32[8,3], 2` above the `def`."
     )

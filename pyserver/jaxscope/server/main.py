@@ -33,11 +33,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--stdio", action="store_true", help=argparse.SUPPRESS)
     parser.parse_args(argv)
     logging.basicConfig(stream=sys.stderr, level=logging.ERROR)
-    server = Server()
-    try:
-        server.start_io()
-    finally:
-        server.close()
+    Server().start_io()
     return 0
 
 
@@ -58,7 +54,7 @@ class Server(LanguageServer):
         self._publisher = Publisher(self.view, self.text_document_publish_diagnostics)
         self._poller = Poller()
         self._polling_turn = asyncio.Lock()
-        self._polling: asyncio.Task[None] | None = None
+        self._background: asyncio.Task[None] | None = None
         self._status: tuple[State, str] | None = None
         self._polled: list[Path] | None = None
         _register_features(self)
@@ -75,17 +71,11 @@ class Server(LanguageServer):
             )
 
     def begin(self) -> None:
-        self._polling = asyncio.create_task(self._poll_for_ever())
+        self._background = asyncio.create_task(self._run_in_background())
         if self.tracer is None:
             self._report("untrusted", UNTRUSTED)
         else:
             self.tracer.warm_up()
-
-    def close(self) -> None:
-        if self._polling is not None:
-            self._polling.cancel()
-        if self.tracer is not None:
-            self.tracer.close()
 
     def read_folders(self) -> None:
         uris = list(self.workspace.folders) or [self.workspace.root_uri or ""]
@@ -103,6 +93,14 @@ class Server(LanguageServer):
         workspace = self.client_capabilities.workspace
         if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
             self.workspace_inlay_hint_refresh(None)
+
+    async def _run_in_background(self) -> None:
+        """Cancelled however the server ends, while the event loop can still stop the worker."""
+        try:
+            await self._poll_for_ever()
+        finally:
+            if self.tracer is not None:
+                await self.tracer.close()
 
     async def _poll_for_ever(self) -> None:
         while True:
@@ -150,10 +148,6 @@ def _register_features(server: Server) -> None:
     @server.feature(types.INITIALIZED)
     def initialized(params: types.InitializedParams) -> None:
         server.begin()
-
-    @server.feature(types.SHUTDOWN)
-    def shutdown(params: None) -> None:
-        server.close()
 
     @server.feature(types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS)
     def folders_changed(params: types.DidChangeWorkspaceFoldersParams) -> None:

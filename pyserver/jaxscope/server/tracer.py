@@ -47,10 +47,11 @@ class Tracer:
         self._keep(task)
         return await asyncio.shield(task)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._worker.kill()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._worker.stop()
 
     async def _warm_up(self) -> None:
         async with self._turn:
@@ -63,10 +64,8 @@ class Tracer:
             self._report_rest(failure)
             return Answer(failure=failure)
         self._report("tracing", f"Tracing {name}")
-        try:
-            answer = await self._worker.trace(request)
-        finally:
-            self._report_rest(None)
+        answer = await self._worker.trace(request)
+        self._report_rest(None)
         kind = answer.failure and answer.failure.kind
         if kind in ("time", "memory", "crash"):
             self.warm_up()

@@ -40,6 +40,7 @@ class Worker:
         """Make sure that a worker is running, or say why none can."""
         if self._process is not None and self._process.returncode is None:
             return None
+        await self.stop()
         if (problem := await self._launch()) is None:
             return None
         await self.stop()
@@ -58,7 +59,7 @@ class Worker:
             await self.stop()
             return Answer(failure=out_of_time(request.limits))
         except BaseException:
-            self.kill()
+            await self.stop()
             raise
         if data is None:
             return Answer(failure=_crash(await self._exit_code()))
@@ -68,15 +69,16 @@ class Worker:
         return answer
 
     async def stop(self) -> None:
-        if process := self._process:
-            self.kill()
-            await process.wait()
-
-    def kill(self) -> None:
         process, self._process = self._process, None
-        if process is not None and process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
+        if process is None:
+            return
+        assert process.stdin
+        process.stdin.close()
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        # Reading to the end is what lets asyncio close the pipes.
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(process.communicate(), _GRACE_SECONDS)
 
     async def _launch(self) -> str | None:
         self._output.clear()

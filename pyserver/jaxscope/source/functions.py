@@ -14,6 +14,7 @@ from jaxscope.source.edits import split_lines
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 _ARGUMENTS_COMMENT = re.compile(r"#\s*jaxscope:\s*args\b\s*(.*)")
+_SHARING = (ast.Global, ast.Nonlocal)
 _JITS = ("jit", "pjit", "filter_jit")
 
 
@@ -197,7 +198,7 @@ def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
 
 def local_names(node: FunctionNode) -> set[str]:
     parameters = {p.arg for p in ast.walk(node.args) if isinstance(p, ast.arg)}
-    shared = {n for g in walk_scope(node.body) if isinstance(g, ast.Global) for n in g.names}
+    shared = {n for g in walk_scope(node.body) if isinstance(g, _SHARING) for n in g.names}
     return (parameters | bound_names(node.body)) - shared
 
 

@@ -78,6 +78,18 @@ def is_main_guard(test: ast.expr) -> bool:
     )
 
 
+def without_nonlocal(node: ast.stmt) -> ast.stmt:
+    """A nested function that is run alone finds its enclosing function's names as globals."""
+    if not isinstance(node, FunctionNode):
+        return node
+    alone = copy.copy(node)
+    alone.body = [
+        ast.copy_location(ast.Global(step.names), step) if isinstance(step, ast.Nonlocal) else step
+        for step in node.body
+    ]
+    return alone
+
+
 def _first_item(loop: ast.For) -> ast.stmt:
     """`target = iterable.__iter__().__next__()`, which no name of the user's can shadow."""
     item = loop.iter

@@ -52,11 +52,21 @@ def is_driver(function: Function) -> bool:
     if function.is_jitted:
         return False
     body = list(walk_scope(function.node.body))
-    loops = any(isinstance(node, ast.For | ast.While) for node in body)
+    loops = [node for node in body if isinstance(node, ast.For | ast.While)]
     returns = any(isinstance(node, ast.Return) and node.value for node in body)
-    name = function.node.name
-    return name == "main" or (
-        loops and (bool(_DRIVER_NAME.fullmatch(name)) or not (returns or function.parameters))
+    is_a_script = not (returns or function.parameters)
+    if function.node.name == "main" or any(map(_reports_progress, loops)):
+        return True
+    return bool(loops) and (is_a_script or bool(_DRIVER_NAME.fullmatch(function.node.name)))
+
+
+def _reports_progress(loop: ast.For | ast.While) -> bool:
+    """True of a loop that updates a state, and prints every so often."""
+    return (isinstance(loop, ast.While) or _iterates_a_state(loop)) and any(
+        isinstance(node, ast.Call) and last_name(node.func) == "print"
+        for branch in walk_scope(loop.body)
+        if isinstance(branch, ast.If)
+        for node in walk_scope(branch.body)
     )
 
 

@@ -18,7 +18,7 @@ import jax.core
 from jaxscope.engine.trace.vetting import IsWork, Vetter
 from jaxscope.model.findings import Span
 from jaxscope.source.functions import FunctionNode, walk_scope
-from jaxscope.source.slicing import is_main_guard, slice_body
+from jaxscope.source.slicing import is_main_guard, slice_body, without_nonlocal
 
 _STRING_ANNOTATIONS = __future__.annotations.compiler_flag
 # `dataclasses` looks for these in a module's own dictionary, to read string annotations.
@@ -211,6 +211,7 @@ class Scope:
         # An annotation is no reason to import anything.
         is_lazy = isinstance(node, FunctionNode | ast.AnnAssign)
         flags = _STRING_ANNOTATIONS if is_lazy else self._flags
+        node = node if self._outer is None else without_nonlocal(node)
         exec(compile(ast.Module([node], []), self.file, "exec", flags, True), self.namespace)
 
     def _expose(self, names: tuple[str, ...]) -> None:
