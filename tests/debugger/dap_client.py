@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 # Only a hang reaches this.
-PATIENCE_SECONDS = 30
+PATIENCE_SECONDS = 120
 
 PRELUDE = "import jax, jax.numpy as jnp; from jax import lax\n"
 

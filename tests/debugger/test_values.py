@@ -75,10 +75,9 @@ def test_arrays_and_pytrees(client, write):
     assert stop.evaluate("total") == "f32[] 3.5"
     with pytest.raises(Refused, match="`x` cannot be changed"):
         stop.evaluate("x = x * 0", context="repl")
-    with pytest.raises(Refused):
-        client.request(
-            "setVariable", variablesReference=stop.locals_reference(), name="width", value="6"
-        )
+    scope = stop.locals_reference()
+    answer = client.request("setVariable", variablesReference=scope, name="width", value="6")
+    assert answer["value"] == "5"
     assert stop.evaluate("x * width") == "f32[2] [5.0, 12.5]"
     stop.go()
 

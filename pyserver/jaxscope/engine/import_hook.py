@@ -58,7 +58,7 @@ class _NotifyingLoader:
 
     def __init__(self, module_name: str, loader: Any) -> None:
         self._module_name = module_name
-        self._loader = loader
+        self._loader: Any = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)

@@ -8,6 +8,8 @@ import sys
 from typing import Any
 
 import jax
+import jax.core
+import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import debugging as compat
@@ -98,7 +100,7 @@ def _type(array: Any) -> str:
 
 
 def _is_key(array: Any) -> bool:
-    return not isinstance(array, Part) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return not isinstance(array, Part) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _is_deleted(array: Any) -> bool:

@@ -8,6 +8,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
+import jax.core
+import jax.numpy as jnp
 
 from jaxscope.debugger.runtime import frames, snapshot
 from jaxscope.debugger.runtime.frames import RecordedFrame
@@ -80,11 +82,11 @@ class _Operands:
             tracer = tracer[...]
         if not isinstance(tracer.aval, jax.core.ShapedArray):
             return snapshot.unavailable(f"{tracer.aval} is not an array")
-        if jax.dtypes.issubdtype(tracer.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(tracer.dtype, jax.dtypes.prng_key):
             impl = jax.random.key_impl(tracer)
             self.tracers.append(jax.random.key_data(tracer))
             return Snapshot(lambda arrays: jax.random.wrap_key_data(arrays[index], impl=impl))
-        is_extended = jax.dtypes.issubdtype(tracer.dtype, jax.dtypes.extended)
+        is_extended = jnp.issubdtype(tracer.dtype, jax.dtypes.extended)
         if is_extended or tracer.dtype == jax.dtypes.float0:
             return snapshot.unavailable(
                 f"{spell_type(str(tracer.dtype), tracer.shape)} has no data"

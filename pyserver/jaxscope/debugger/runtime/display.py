@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 from _pydevd_bundle import (  # pyright: ignore[reportMissingImports]
     pydevd_extension_api,
     pydevd_extension_utils,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 
 from jaxscope.engine.compat import debugging as compat
 

@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
+import jax.core
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CALLBACK_PRIMITIVES = ("debug_callback", "pure_callback")
@@ -213,7 +214,7 @@ class _OriginRewriter:
 
     def rewrite(self, value: Any, sites: tuple[Any, ...]) -> Any:
         """`sites` are the enclosing equations. Returns `value` itself if nothing in it changes."""
-        from jax.extend.core import ClosedJaxpr, Jaxpr
+        from jax.extend.core import ClosedJaxpr, Jaxpr  # pyright: ignore[reportPrivateImportUsage]
 
         if isinstance(value, Jaxpr) and id(value) not in self._without_callbacks:
             eqns = [self._rewrite_equation(eqn, sites) for eqn in value.eqns]
