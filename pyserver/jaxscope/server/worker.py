@@ -69,8 +69,8 @@ class Worker:
         return answer
 
     async def stop(self) -> None:
-        process, self._process = self._process, None
-        if process is None:
+        """If this is cancelled, calling it again finishes the job."""
+        if (process := self._process) is None:
             return
         assert process.stdin
         process.stdin.close()
@@ -79,6 +79,7 @@ class Worker:
         # Reading to the end is what lets asyncio close the pipes.
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(process.communicate(), _GRACE_SECONDS)
+        self._process = None
 
     async def _launch(self) -> str | None:
         self._output.clear()
