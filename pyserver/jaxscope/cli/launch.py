@@ -16,7 +16,9 @@ from jaxscope.bundle import PACKAGE
 _replaced_main: list[types.ModuleType] = []
 
 
-def run_main(script: str | None, module: str | None, arguments: Sequence[str]) -> BaseException | None:
+def run_main(
+    script: str | None, module: str | None, arguments: Sequence[str]
+) -> BaseException | None:
     """Returns the exception that ended the program, if one did."""
     main = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})

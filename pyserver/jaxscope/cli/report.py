@@ -9,7 +9,9 @@ from jaxscope.model.store import Store, StoreError, find_root
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="jaxscope report", description="Show the latest run again.")
+    parser = argparse.ArgumentParser(
+        prog="jaxscope report", description="Show the latest run again."
+    )
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write the report to FILE")
     options = parser.parse_args(argv)
     store = Store(find_root(Path.cwd()))

@@ -83,7 +83,9 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _problem(script: str | None, report: Path | None) -> str | None:
     if script and not os.path.exists(script):
-        return f"there is no file {os.path.abspath(script)}. Check the path, or use -m for a module."
+        return (
+            f"there is no file {os.path.abspath(script)}. Check the path, or use -m for a module."
+        )
     if script and not os.access(script, os.R_OK):
         return f"cannot read {os.path.abspath(script)}. Check its permissions."
     if report and (report.is_dir() or not report.parent.is_dir()):

@@ -13,8 +13,12 @@ from jaxscope.model.runs import Run
 from jaxscope.model.store import run_to_json
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "info": "1;36", "margin": "1;34", "bold": "1"}
-_PASSES = {"forward": "the forward pass", "backward": "the backward pass", "tangent": "the tangent (forward-mode) pass"}
-_MAX_EXCERPT_LINES = 4
+_PASSES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "tangent": "the tangent (forward-mode) pass",
+}
+_MAX_EXCERPT_LINES = 3
 
 
 def print_run(run: Run, root: Path, stream: TextIO) -> None:
@@ -30,7 +34,10 @@ def write_json(run: Run, path: Path) -> bool:
     try:
         path.write_text(run_to_json(run) + "\n", encoding="ascii")
     except OSError as error:
-        print(f"jaxscope: error: cannot write {path}: {error.strerror}. Try `jaxscope report --json` with another path.", file=sys.stderr)
+        print(
+            f"jaxscope: error: cannot write {path}: {error.strerror}. Try `jaxscope report --json` with another path.",
+            file=sys.stderr,
+        )
         return False
     return True
 
@@ -42,46 +49,76 @@ class _Report:
     def finding(self, finding: Finding) -> Iterator[str]:
         width = len(str(finding.span.end_line or finding.span.line))
         margin = " " * width
-        yield self._paint(f"{finding.severity}[{finding.code}]", finding.severity) + self._paint(f": {finding.message}", "bold")
+        yield self._paint(f"{finding.severity}[{finding.code}]", finding.severity) + self._paint(
+            f": {finding.message}", "bold"
+        )
         if finding.span.file:
             yield self._paint(f"{margin}--> ", "margin") + self._place(finding.span)
         if finding.span.column is not None or finding.code != "unchecked":
             yield from self._excerpt(finding, width)
         facts = [f"in {_PASSES[finding.pass_]}"] if finding.pass_ else []
         facts += finding.notes
-        facts += [f"it happened in {finding.count} calls; this is the first"] if finding.count > 1 else []
+        facts += (
+            [f"it happened in {finding.count} calls; this is the first"]
+            if finding.count > 1
+            else []
+        )
         for fact in facts:
             yield self._paint("note", "bold") + f": {_printable(fact)}"
         for related in finding.related:
-            yield self._paint("see", "bold") + f"   {self._place(related.span)}: {_printable(related.message)}"
+            yield (
+                self._paint("see", "bold")
+                + f"   {self._place(related.span)}: {_printable(related.message)}"
+            )
         if finding.help:
             yield self._paint("help", "bold") + f": {finding.help}"
         for edit in finding.fix.edits if finding.fix else ():
-            yield self._paint("fix", "bold") + f":  on line {edit.span.line}, replace `{self._text(edit.span)}` with `{_printable(edit.text)}`"
+            yield (
+                self._paint("fix", "bold")
+                + f":  on line {edit.span.line}, replace `{self._text(edit.span)}` with `{_printable(edit.text)}`"
+            )
 
     def summary(self) -> str:
         run = self._run
         counts = Counter(finding.severity for finding in run.findings)
-        found = ", ".join(f"{n} {'notice' if kind == 'info' else kind}{'s' * (n > 1)}" for kind, n in counts.items())
+        found = ", ".join(
+            f"{n} {'notice' if kind == 'info' else kind}{'s' * (n > 1)}"
+            for kind, n in counts.items()
+        )
         if run.jax is None:
             return "jaxscope: the program did not import JAX, so there was nothing to watch"
         text = f"jaxscope: {found or 'no findings'} in {run.calls:,} call{'s' * (run.calls != 1)}"
         if run.values:
             text += f"; statistics of {len(run.values):,} variable{'s' * (len(run.values) > 1)} are ready for the editor"
-        return text + ("" if run.status == "finished" else " (the run is still going, or was killed)")
+        return text + (
+            "" if run.status == "finished" else " (the run is still going, or was killed)"
+        )
 
     def _excerpt(self, finding: Finding, width: int) -> Iterator[str]:
         span = finding.span
         lines = self._run.sources.get(span.file, "").split("\n")
-        last = min(span.end_line or span.line, span.line + _MAX_EXCERPT_LINES - 1, len(lines))
+        last = span.end_line or span.line
+        last = min(last if last - span.line < _MAX_EXCERPT_LINES else span.line, len(lines))
         for number in range(span.line, last + 1) if span.file in self._run.sources else ():
             line = lines[number - 1]
-            start = span.column if number == span.line and span.column is not None else len(line) - len(line.lstrip())
-            end = span.end_column if number == span.end_line and span.end_column else len(line.rstrip())
+            start = (
+                span.column
+                if number == span.line and span.column is not None
+                else len(line) - len(line.lstrip())
+            )
+            end = (
+                span.end_column
+                if number == span.end_line and span.end_column
+                else len(line.rstrip())
+            )
             carets = "^" * max(_width(line[:end]) - _width(line[:start]), 1)
             label = f" {finding.label}" if finding.label and number == last else ""
             yield self._paint(f"{number:>{width}} | ", "margin") + _printable(line.expandtabs(4))
-            yield self._paint(f"{'':>{width}} | ", "margin") + " " * _width(line[:start]) + self._paint(carets + label, finding.severity)
+            yield (
+                self._paint(f"{'':>{width}} | ", "margin")
+                + " " * _width(line[:start])
+                + self._paint(carets + label, finding.severity)
+            )
 
     def _text(self, span: Span) -> str:
         lines = self._run.sources.get(span.file, "").split("\n")[span.line - 1 : span.end_line]
@@ -96,10 +133,18 @@ class _Report:
             shown = str(path.relative_to(Path.cwd()))
         except (ValueError, OSError):
             shown = str(path)
-        return _printable(shown) + f":{span.line}" + ("" if span.column is None else f":{span.column + 1}")
+        return (
+            _printable(shown)
+            + f":{span.line}"
+            + ("" if span.column is None else f":{span.column + 1}")
+        )
 
     def _paint(self, text: str, style: str) -> str:
-        return f"\033[{_COLOURS[style]}m{_printable(text)}\033[0m" if self._colour else _printable(text)
+        return (
+            f"\033[{_COLOURS[style]}m{_printable(text)}\033[0m"
+            if self._colour
+            else _printable(text)
+        )
 
 
 def _printable(text: str) -> str:

@@ -71,7 +71,10 @@ class Project:
             position = next(itertools.islice(code.co_positions(), offset // 2, None), None)
             line, end_line, start, end = position or (None, None, None, None)
             if line and end_line and start is not None and end is not None:
-                column, end_column = self._column(file, line, start), self._column(file, end_line, end)
+                column, end_column = (
+                    self._column(file, line, start),
+                    self._column(file, end_line, end),
+                )
                 return Span(file, line, column, end_line, end_column)
         lines = (line for start, end, line in code.co_lines() if start <= offset < end)
         return Span(file, next(lines, None) or code.co_firstlineno)

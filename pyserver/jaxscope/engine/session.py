@@ -54,7 +54,9 @@ class Session:
         self._run = replace(self._run, jax=jax.__version__)
         if getattr(jax, "__version_info__", (0,)) < OLDEST_JAX:
             oldest = ".".join(map(str, OLDEST_JAX))
-            self._gaps.append(f"nothing was watched: JAX {jax.__version__} is too old. Upgrade it to {oldest} or later")
+            self._gaps.append(
+                f"nothing was watched: JAX {jax.__version__} is too old. Upgrade it to {oldest} or later"
+            )
             return
         with guard.guarded("watching JAX"):
             from jaxscope.engine.watch.watcher import Watcher
@@ -103,19 +105,29 @@ class Session:
                 signatures=watcher.signatures(),
             )
         run = replace(run, findings=(*run.findings, *self._unchecked()))
-        spans = [item.span for f in run.findings for item in (f, *f.related)] + [v.span for v in run.values]
+        spans = [item.span for f in run.findings for item in (f, *f.related)] + [
+            v.span for v in run.values
+        ]
         files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
         mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
         return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
 
     def _unchecked(self) -> list[Finding]:
         """What a reader would otherwise take for clean."""
-        warnings = [*self._gaps, *(f"{what} failed ({why})" for what, why in guard.failures.items())]
+        warnings = [
+            *self._gaps,
+            *(f"{what} failed ({why})" for what, why in guard.failures.items()),
+        ]
         notices = []
         if self._watcher:
-            notices = [f"`{name}` has no statistics: {why}" for name, why in self._watcher.samples.failures.items()]
+            notices = [
+                f"`{name}` has no statistics: {why}"
+                for name, why in self._watcher.samples.failures.items()
+            ]
             if count := self._watcher.faults.presumed_benign:
-                notices.append(f"{count} non-finite results were taken for masks, as earlier ones from the same places were")
+                notices.append(
+                    f"{count} non-finite results were taken for masks, as earlier ones from the same places were"
+                )
         span = Span(self._script or "", 1)
         if "unchecked" in self._settings.ignore:
             return []

@@ -13,8 +13,31 @@ from jaxscope.source.text import character_column
 _Rewrite = tuple[str, ast.expr, str]
 """A title, the expression to replace, and its replacement."""
 
-_ELEMENTWISE = {"log", "log1p", "log2", "log10", "sqrt", "exp", "expm1", "sin", "cos", "tanh", "abs", "square"}
-_REPEATABLE = _ELEMENTWISE | {"sum", "mean", "dot", "vdot", "clip", "maximum", "minimum", "isnan", "isfinite"}
+_ELEMENTWISE = {
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sqrt",
+    "exp",
+    "expm1",
+    "sin",
+    "cos",
+    "tanh",
+    "abs",
+    "square",
+}
+_REPEATABLE = _ELEMENTWISE | {
+    "sum",
+    "mean",
+    "dot",
+    "vdot",
+    "clip",
+    "maximum",
+    "minimum",
+    "isnan",
+    "isfinite",
+}
 
 
 def suggest(causes: Sequence[str], text: str, span: Span) -> Fix | None:
@@ -50,7 +73,9 @@ class _Source:
 
     def _spelling(self, module: str) -> str | None:
         names = {full: name for name, full in self._modules.items()}
-        return names.get(module) or (names["jax"] + module.removeprefix("jax") if "jax" in names else None)
+        return names.get(module) or (
+            names["jax"] + module.removeprefix("jax") if "jax" in names else None
+        )
 
     def at(self, span: Span) -> Iterator[ast.expr]:
         for node in self._nodes:
@@ -61,7 +86,13 @@ class _Source:
     def span(self, file: str, node: ast.expr) -> Span:
         last = node.end_lineno or node.lineno
         start = character_column(self._lines[node.lineno - 1], node.col_offset)
-        return Span(file, node.lineno, start, last, character_column(self._lines[last - 1], node.end_col_offset or 0))
+        return Span(
+            file,
+            node.lineno,
+            start,
+            last,
+            character_column(self._lines[last - 1], node.end_col_offset or 0),
+        )
 
     def full_name(self, node: ast.AST) -> str:
         first, dot, rest = ast.unparse(node).partition(".")
@@ -85,7 +116,9 @@ class _Source:
         """Whether evaluating it twice does no harm."""
         names = [f"numpy.{name}" for name in _REPEATABLE]
         return all(
-            self.calls(part, *names) if isinstance(part, ast.Call) else not isinstance(part, _EFFECTS)
+            self.calls(part, *names)
+            if isinstance(part, ast.Call)
+            else not isinstance(part, _EFFECTS)
             for part in ast.walk(node)
         )
 
@@ -123,7 +156,16 @@ def _safe_norm(s: _Source, node: ast.expr) -> _Rewrite | None:
 def _second_where(s: _Source, node: ast.expr) -> _Rewrite | None:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.Pow):
         unsafe = node.right if isinstance(node.op, ast.Div) else node.left
-    elif call := s.calls(node, "numpy.log", "numpy.log2", "numpy.log10", "numpy.log1p", "numpy.sqrt", "numpy.exp", "lax.rsqrt"):
+    elif call := s.calls(
+        node,
+        "numpy.log",
+        "numpy.log2",
+        "numpy.log10",
+        "numpy.log1p",
+        "numpy.sqrt",
+        "numpy.exp",
+        "lax.rsqrt",
+    ):
         unsafe = call.args[0]
     else:
         return None
@@ -134,7 +176,12 @@ def _second_where(s: _Source, node: ast.expr) -> _Rewrite | None:
             return None
         branch, parent = parent, s.parents.get(parent)  # type: ignore
     where = s.calls(parent, "numpy.where")
-    if not where or len(where.args) != 3 or branch is where.args[0] or not s.is_repeatable(where.args[0]):
+    if (
+        not where
+        or len(where.args) != 3
+        or branch is where.args[0]
+        or not s.is_repeatable(where.args[0])
+    ):
         return None
     choices = f"{s.text(unsafe)}, 1.0" if branch is where.args[1] else f"1.0, {s.text(unsafe)}"
     return "Add the second `where`", unsafe, f"{s.jnp}.where({s.text(where.args[0])}, {choices})"
@@ -166,17 +213,31 @@ def _stable_exp(s: _Source, node: ast.expr) -> _Rewrite | None:
     if not call or parent is None:
         return None
     x, outer = call.args[0], s.parents.get(parent)
-    plus_one = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add) and (_is_one(parent.left) or _is_one(parent.right))
+    plus_one = (
+        isinstance(parent, ast.BinOp)
+        and isinstance(parent.op, ast.Add)
+        and (_is_one(parent.left) or _is_one(parent.right))
+    )
     if softplus := s.calls(parent, "numpy.log1p") or (plus_one and s.calls(outer, "numpy.log")):
         return "Use `logaddexp`", softplus, f"{s.jnp}.logaddexp({s.text(x)}, 0.0)"
     if not s.nn:
         return None
-    if plus_one and isinstance(outer, ast.BinOp) and isinstance(outer.op, ast.Div) and _is_one(outer.left):
+    if (
+        plus_one
+        and isinstance(outer, ast.BinOp)
+        and isinstance(outer.op, ast.Div)
+        and _is_one(outer.left)
+    ):
         negated = isinstance(x, ast.UnaryOp) and isinstance(x.op, ast.USub)
         argument = s.text(x.operand) if negated else f"-{s.operand(x)}"  # type: ignore
         return "Use `sigmoid`", outer, f"{s.nn}.sigmoid({argument})"
     total, log = s.calls(parent, "numpy.sum"), s.calls(outer, "numpy.log")
-    if total and log and len(total.args) <= 2 and all(k.arg in ("axis", "keepdims") for k in total.keywords):
+    if (
+        total
+        and log
+        and len(total.args) <= 2
+        and all(k.arg in ("axis", "keepdims") for k in total.keywords)
+    ):
         arguments = ", ".join(map(s.text, (x, *total.args[1:], *total.keywords)))
         return "Use `logsumexp`", log, f"{s.nn}.logsumexp({arguments})"
     return None
@@ -188,7 +249,9 @@ def _safe_arc(s: _Source, node: ast.expr) -> _Rewrite | None:
         return None
     x, f = s.text(call.args[0]), s.text(call.func)
     inside = f"{s.jnp}.abs({x}) < 1"
-    text = f"{s.jnp}.where({inside}, {f}({s.jnp}.where({inside}, {x}, 0.0)), {f}({s.jnp}.sign({x})))"
+    text = (
+        f"{s.jnp}.where({inside}, {f}({s.jnp}.where({inside}, {x}, 0.0)), {f}({s.jnp}.sign({x})))"
+    )
     return "Give it a zero gradient at ±1", call, text
 
 
@@ -198,9 +261,15 @@ def _finite_mask(s: _Source, node: ast.expr) -> _Rewrite | None:
         return None
     for mask, scores in (call.args[1:], call.args[:0:-1]):
         spelt = ast.unparse(mask)
-        minus_inf = spelt in ("float('-inf')", "-float('inf')") or (spelt[0] == "-" and spelt.endswith(".inf"))
+        minus_inf = spelt in ("float('-inf')", "-float('inf')") or (
+            spelt[0] == "-" and spelt.endswith(".inf")
+        )
         if minus_inf and isinstance(scores, ast.Name):
-            return "Mask with the most negative finite number", mask, f"{s.jnp}.finfo({scores.id}.dtype).min"
+            return (
+                "Mask with the most negative finite number",
+                mask,
+                f"{s.jnp}.finfo({scores.id}.dtype).min",
+            )
     return None
 
 

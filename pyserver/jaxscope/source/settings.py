@@ -44,7 +44,9 @@ def _problem(key: str, value: Any) -> str | None:
     if key not in defaults:
         return f"is not one of {', '.join(defaults)}"
     if not isinstance(defaults[key], tuple):
-        return None if type(value) in (int, float) and 0 < value < 1e9 else "must be a positive number"
+        return (
+            None if type(value) in (int, float) and 0 < value < 1e9 else "must be a positive number"
+        )
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         return "must be a list of strings"
     if key == "ignore" and not set(value) <= set(CODES):

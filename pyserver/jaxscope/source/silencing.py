@@ -25,7 +25,9 @@ def _directives(text: str) -> list[tuple[int, list[str] | None]]:
     try:
         for token in tokenize.generate_tokens(io.StringIO(text).readline):
             if token.type == tokenize.COMMENT and (match := _DIRECTIVE.search(token.string)):
-                found.append((token.start[0], None if match[1] is None else re.findall(r"[\w-]+", match[1])))
+                found.append(
+                    (token.start[0], None if match[1] is None else re.findall(r"[\w-]+", match[1]))
+                )
     except (tokenize.TokenError, SyntaxError):
         pass
     return found

@@ -94,12 +94,18 @@ class FileSites:
         if isinstance(node, _SCOPES):
             return
         children = list(ast.iter_child_nodes(node))
-        nested = [c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)]
+        nested = [
+            c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)
+        ]
         own = [child for child in children if child not in nested]
         if isinstance(node, ast.AnnAssign) and node.value is None:
             own = []
-        line = node.pattern.lineno if isinstance(node, ast.match_case) else getattr(node, "lineno", 0)
-        statement = self._add(function, own, line, node.value if isinstance(node, ast.Return) else None)
+        line = (
+            node.pattern.lineno if isinstance(node, ast.match_case) else getattr(node, "lineno", 0)
+        )
+        statement = self._add(
+            function, own, line, node.value if isinstance(node, ast.Return) else None
+        )
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             statement.reads.add(node.target.id)
         for child in nested:
@@ -112,7 +118,9 @@ class FileSites:
         nodes = [node for part in parts for node in ast.walk(part)]
         reads = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
         statement.binds = [
-            Site(site.span, site.name, site.role, site.function, True) if site.name in reads else site
+            Site(site.span, site.name, site.role, site.function, True)
+            if site.name in reads
+            else site
             for site in statement.binds
         ]
         statement.reads |= reads

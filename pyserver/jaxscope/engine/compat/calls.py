@@ -147,7 +147,9 @@ def _hook_slow_path(listener: Listener) -> None:
 
         def describe(result: Any) -> tuple[Executable, Any]:
             outputs, compiled, _, *constants = result
-            executable = Executable(function, _rerun_of(compiled, constants[0] if constants else ()))
+            executable = Executable(
+                function, _rerun_of(compiled, constants[0] if constants else ())
+            )
             _thread.slow_call = compiled.xla_executable, executable
             return executable, outputs
 
@@ -178,7 +180,11 @@ def _hook_fast_path(listener: Listener) -> None:
         try:
             info = getattr(jitted, "_jit_info", None)
             if info is not None and (info.static_argnums or info.static_argnames):
-                static = {position % len(args) for position in info.static_argnums if -len(args) <= position < len(args)}
+                static = {
+                    position % len(args)
+                    for position in info.static_argnums
+                    if -len(args) <= position < len(args)
+                }
                 args = [value for position, value in enumerate(args) if position not in static]
                 kwargs = {k: value for k, value in kwargs.items() if k not in info.static_argnames}
             arguments = _flatten((args, kwargs) if kwargs else args)[0]

@@ -112,7 +112,9 @@ def install() -> None:
 def _push(mark: Mark, keep_traceback: bool = True) -> Any:
     before = _state.context
     stack = source_info_util.NameStack((*before.name_stack.stack, mark))
-    _state.context = source_info_util.SourceInfo(before.traceback if keep_traceback else None, stack)
+    _state.context = source_info_util.SourceInfo(
+        before.traceback if keep_traceback else None, stack
+    )
     return before
 
 

@@ -96,7 +96,9 @@ def _strip_traced_jaxprs() -> None:
 
 def _only_evaluated(frame: Any) -> bool:
     """Whether the jaxpr is for us, or for Equinox to evaluate, as it does a diffrax vector field."""
-    while frame and frame.f_globals.get("__name__", "").startswith(("jax.", "jaxscope.engine.compat.tap_")):
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("jax.", "jaxscope.engine.compat.tap_")
+    ):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""
     return module == "equinox._ad" or module.startswith("jaxscope.engine.")

@@ -84,10 +84,16 @@ class Blamer(Interpreter[Tags]):
         site = tap.binding.variable.site
         if op.params["sign"] or site.role != "parameter":
             return
-        function, name, now = site.function.rpartition(".")[2], site.name + tap.path, tuple(self.iterations)
+        function, name, now = (
+            site.function.rpartition(".")[2],
+            site.name + tap.path,
+            tuple(self.iterations),
+        )
         seen = self._arguments.get(function)
         if seen is None or seen.iterations != now or name in seen.values:
-            seen = self._arguments[function] = _Arguments(now, {}, not seen or seen.iterations != now)
+            seen = self._arguments[function] = _Arguments(
+                now, {}, not seen or seen.iterations != now
+            )
         small = np.size(inputs[0].value) <= _KEPT_ARGUMENT_ELEMENTS
         seen.values[name] = inputs[0].value if small else None
 
@@ -125,7 +131,14 @@ class Blamer(Interpreter[Tags]):
         return phase_of(outer + op.place.full_stack, op.name)
 
     def _go_on(
-        self, op: Op, inputs: list[Cell[Tags]], phase: Phase, trail: Trail, tags: Tags, mask: Any, nan: bool
+        self,
+        op: Op,
+        inputs: list[Cell[Tags]],
+        phase: Phase,
+        trail: Trail,
+        tags: Tags,
+        mask: Any,
+        nan: bool,
     ) -> None:
         pass_ = max(trail.pass_, phase.pass_, key=_PASSES.index)
         if (nan == trail.nan and pass_ == trail.pass_) or not mask.any():
@@ -161,14 +174,23 @@ class Blamer(Interpreter[Tags]):
         self._bear(op, inputs, output, tags, mask, "computed", None)
 
     def _bear(
-        self, op: Op, inputs: list[Cell[Tags]], output: np.ndarray, tags: Tags, mask: Any, kind: Any, parent: Birth | None
+        self,
+        op: Op,
+        inputs: list[Cell[Tags]],
+        output: np.ndarray,
+        tags: Tags,
+        mask: Any,
+        kind: Any,
+        parent: Birth | None,
     ) -> None:
         elements = np.flatnonzero(mask)
         if not elements.size:
             return
         phase, now = self.phase(op), tuple(self.iterations)
         kept = elements[:_KEPT_ELEMENTS]
-        birth = Birth(kind, op, self.call, None, parent, now, output.shape, output.dtype, elements.size)
+        birth = Birth(
+            kind, op, self.call, None, parent, now, output.shape, output.dtype, elements.size
+        )
         birth.elements, birth.results = kept, output.ravel()[kept]
         birth.operands = _operands_at(op, inputs, output.shape, kept)
         birth.ranges = [] if birth.operands else [_range(cell.value) for cell in inputs[:3]]
@@ -181,7 +203,7 @@ class Blamer(Interpreter[Tags]):
         for nan in (False, True):
             chosen = mask & (is_nan == nan)
             if chosen.any():
-                start = self.origins.add(Trail(birth, nan, phase.pass_))
+                start = self.origins.add(Trail(birth, nan, phase.pass_of_birth))
                 tags[chosen] = start + np.flatnonzero(chosen)
                 if self.on_birth:
                     self.on_birth(start + int(np.flatnonzero(chosen)[0]))
@@ -241,7 +263,9 @@ def tags_alike(
     return cells
 
 
-def _operands_at(op: Op, inputs: list[Cell[Tags]], shape: tuple[int, ...], elements: Any) -> list[Any]:
+def _operands_at(
+    op: Op, inputs: list[Cell[Tags]], shape: tuple[int, ...], elements: Any
+) -> list[Any]:
     if op.name not in flow.ELEMENTWISE:
         return []
     return [np.broadcast_to(np.asarray(cell.value), shape).flat[elements] for cell in inputs]

@@ -35,6 +35,7 @@ _IDENTITIES = {
     *("nondifferentiable", "nondifferentiable_backward", "nontraceable", "nonbatchable"),
 }
 _CALLBACKS = {"pure_callback", "io_callback", "buffer_callback", "debug_callback", "debug_print"}
+_PRIMITIVE_LIBRARIES = ("equinox.", "lineax.")
 _CHECKS = {"check", "inspect_sharding"}
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
@@ -99,6 +100,8 @@ class _Flattener:
             body = self.program(params.get("jaxpr") or params["call_jaxpr"], place)
             emulation = shards.emulate(name, params, body, [atom.aval for atom in operands])
             return self._inline(program, emulation, operands, place)
+        if expansion := _expansion(eqn):
+            return self._inline(program, expansion, operands, place)
         if not eqn.outvars or name in _CHECKS:
             return []
         op = Op(name, eqn.primitive, _unsharded(params), operands, [], place, context=eqn.ctx)
@@ -125,9 +128,25 @@ def _callee(eqn: Any) -> Any | None:
     return None
 
 
+def _expansion(eqn: Any) -> Any | None:
+    """A library's own primitive, such as Equinox's or Lineax's, in terms of JAX's."""
+    primitive = eqn.primitive
+    if not getattr(primitive.impl, "__module__", "").startswith(_PRIMITIVE_LIBRARIES):
+        return None
+    shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
+    try:
+        jaxpr = jax.make_jaxpr(lambda *args: primitive.impl(*args, **eqn.params))(*shapes)
+    except Exception:
+        return None
+    is_circular = any(inner.primitive is primitive for inner in jaxprs.walk(jaxpr))
+    return None if is_circular or len(jaxpr.out_avals) != len(eqn.outvars) else jaxpr
+
+
 def _reaches_host(eqn: Any) -> bool:
     nested = (e for p in eqn.params.values() if jaxprs.is_jaxpr(p) for e in jaxprs.walk(p))
-    return any(e.primitive.name in _CALLBACKS or e.params.get("has_side_effect") for e in (eqn, *nested))
+    return any(
+        e.primitive.name in _CALLBACKS or e.params.get("has_side_effect") for e in (eqn, *nested)
+    )
 
 
 def _unsharded(params: Any) -> Any:
@@ -156,7 +175,9 @@ def _gradient(tap: Any, parts: list[tuple[Atom, Any, Place]]) -> Op | None:
     closing = {atom for atom, params, _ in parts if params["sign"] < 0}
     weights: Counter[Atom] = Counter()
     for atom, params, _ in parts:
-        for term in _terms(atom, closing.__contains__) if closing and params["sign"] > 0 else [atom]:
+        for term in (
+            _terms(atom, closing.__contains__) if closing and params["sign"] > 0 else [atom]
+        ):
             weights[term] += params["sign"]
     terms = {atom: weight for atom, weight in weights.items() if weight}
     unmatched = any(weight < 0 for weight in terms.values())

@@ -34,7 +34,6 @@ MOVES: dict[str, slice | tuple[int, ...]] = {
     "dynamic_update_slice": (0, 1),
     "scatter": (0, 2),
     "select_n": slice(1, None),
-    "select_if_vmap": (1, 2),
 }
 """Primitives that only move elements, and which of their operands they move."""
 

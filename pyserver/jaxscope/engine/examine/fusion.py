@@ -24,7 +24,11 @@ def ops_that_fail_compiled(program: Program, arguments: Sequence[Any]) -> list[O
 
 class _BirthMeter:
     def __init__(self, program: Program) -> None:
-        ops = (op for op in program.walk() if op.primitive and not op.bodies and op.name not in flow.MOVES)
+        ops = (
+            op
+            for op in program.walk()
+            if op.primitive and not op.bodies and op.name not in flow.MOVES
+        )
         able = (op for op in ops if op.inputs and op.outputs and is_inexact(op.outputs[0].aval))
         self.key = {op: key for key, op in enumerate(able)}
 

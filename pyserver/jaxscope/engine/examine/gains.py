@@ -44,7 +44,9 @@ class Suspect:
     size: float
 
 
-def find_suspects(observations: Sequence[Observation], magnitude: Callable[[Tap], float | None]) -> list[Suspect]:
+def find_suspects(
+    observations: Sequence[Observation], magnitude: Callable[[Tap], float | None]
+) -> list[Suspect]:
     """The differentiated function's parameters whose gradients are out of all proportion."""
     gradients = [(tap, tally) for tap, is_gradient, tally in observations if is_gradient]
     parameters = [pair for pair in gradients if pair[0].binding.variable.site.role == "parameter"]
@@ -60,15 +62,23 @@ def find_suspects(observations: Sequence[Observation], magnitude: Callable[[Tap]
     ]
     loss = max((gradient * value for gradient, value in returned), default=0.0)
     leverage = {tap: size * (magnitude(tap) or 1.0) for tap, size in sizes.items()}
-    largest, smallest = max(leverage, key=leverage.__getitem__), min(leverage, key=leverage.__getitem__)
+    largest, smallest = (
+        max(leverage, key=leverage.__getitem__),
+        min(leverage, key=leverage.__getitem__),
+    )
     if sizes[largest] >= BLOWUP and leverage[largest] >= BLOWUP / 10 * loss:
         return [Suspect("blowup", largest, sizes[largest])]
-    if leverage[smallest] < VANISH * max(leverage[largest], loss) and sizes[smallest] < VANISH * 100:
+    if (
+        leverage[smallest] < VANISH * max(leverage[largest], loss)
+        and sizes[smallest] < VANISH * 100
+    ):
         return [Suspect("vanish", smallest, sizes[smallest])]
     return []
 
 
-def path_to(tap: Tap, program: Program, arguments: Sequence[Any], call: CallInfo, deadline: float) -> list[Path]:
+def path_to(
+    tap: Tap, program: Program, arguments: Sequence[Any], call: CallInfo, deadline: float
+) -> list[Path]:
     """The steps by which the cotangent came to `tap`, in order."""
     tracker = _GainTracker(tap, call, deadline)
     tracker.run(program, [Cell(value) for value in arguments])
@@ -97,16 +107,29 @@ class _GainTracker(Interpreter[Path]):
 
     def track(self, op: Op, inputs: list[Cell[Path]], outputs: list[Any]) -> list[Cell[Path]]:
         if op not in self._is_backward:
-            self._is_backward[op] = phase_of(self._outer + op.place.full_stack, op.name).pass_ == "backward"
+            self._is_backward[op] = (
+                phase_of(self._outer + op.place.full_stack, op.name).pass_ == "backward"
+            )
         if not self._is_backward[op]:
             return [Cell(output) for output in outputs]
         paths = [cell.extra for cell in inputs if cell.extra]
-        source = max(paths, key=lambda path: path.hops) if paths and op.name in _PRODUCTS else self.stack(inputs)
-        return [Cell(y, self._extend(source, op, y) if is_inexact(y) and y.size else None) for y in outputs]
+        source = (
+            max(paths, key=lambda path: path.hops)
+            if paths and op.name in _PRODUCTS
+            else self.stack(inputs)
+        )
+        return [
+            Cell(y, self._extend(source, op, y) if is_inexact(y) and y.size else None)
+            for y in outputs
+        ]
 
     def _extend(self, source: Path | None, op: Op, output: Any) -> Path:
         size = float(np.abs(np.asarray(output)).max())
         if source is None:
             return Path(size)
-        gain = math.log(size) - math.log(source.size) if 0 < size < math.inf and 0 < source.size < math.inf else 0.0
+        gain = (
+            math.log(size) - math.log(source.size)
+            if 0 < size < math.inf and 0 < source.size < math.inf
+            else 0.0
+        )
         return Path(size, source.hops + 1, op, gain, tuple(self.iterations), source)

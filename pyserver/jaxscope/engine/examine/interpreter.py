@@ -105,12 +105,16 @@ class Interpreter(Generic[Extra]):
         ys = {}
         for index in order:
             slices = [
-                Cell(x.value[index], None if x.extra is None else self.take(x.extra, index)) for x in xs
+                Cell(x.value[index], None if x.extra is None else self.take(x.extra, index))
+                for x in xs
             ]
             outputs = self._iterate(body, index, [*consts, *carry, *slices])
             carry, ys[index] = outputs[:n_carry], outputs[n_carry:]
         if not order:
-            return [*carry, *(Cell(jnp.zeros(v.aval.shape, v.aval.dtype)) for v in op.outputs[n_carry:])]
+            return [
+                *carry,
+                *(Cell(jnp.zeros(v.aval.shape, v.aval.dtype)) for v in op.outputs[n_carry:]),
+            ]
         columns = zip(*(ys[index] for index in sorted(ys)))
         return [*carry, *(Cell(_stack([c.value for c in ys]), self.stack(ys)) for ys in columns)]
 
@@ -129,7 +133,9 @@ class Interpreter(Generic[Extra]):
             carry = outputs if running.all() else self._keep_finished(op, running, carry, outputs)
             index += 1
 
-    def _iterate(self, body: "Body[Extra]", index: int, inputs: list[Cell[Extra]]) -> list[Cell[Extra]]:
+    def _iterate(
+        self, body: "Body[Extra]", index: int, inputs: list[Cell[Extra]]
+    ) -> list[Cell[Extra]]:
         self.check_time()
         self.iterations.append(index)
         try:
@@ -146,7 +152,9 @@ class Interpreter(Generic[Extra]):
         kept = []
         for before, after in zip(old, new):
             shape = np.shape(after.value)
-            mask = np.broadcast_to(running.reshape(running.shape + (1,) * (len(shape) - running.ndim)), shape)
+            mask = np.broadcast_to(
+                running.reshape(running.shape + (1,) * (len(shape) - running.ndim)), shape
+            )
             select = Op("select_n", jax.lax.select_n_p, {}, [], [], loop.place)
             kept += self._step(select, [Cell(mask), before, after])
         return kept

@@ -16,7 +16,11 @@ class Place:
     """An equation's source, which JAX gives relative to the equation around it."""
 
     def __init__(
-        self, parent: "Place | None", traceback: Any, stack: tuple[Any, ...], call: str | None = None
+        self,
+        parent: "Place | None",
+        traceback: Any,
+        stack: tuple[Any, ...],
+        call: str | None = None,
     ) -> None:
         self.parent, self.traceback, self.stack = parent, traceback, stack
         self.call = call
@@ -63,11 +67,18 @@ class Phase:
     custom_rule: str | None
     differentiated: bool
 
+    @property
+    def pass_of_birth(self) -> Pass:
+        """A rule that computes the result too only passes that on: what it bears is derivative."""
+        return "tangent" if self.pass_ == "forward" and self.derivative_of else self.pass_
+
 
 def phase_of(stack: tuple[Any, ...], primitive: str) -> Phase:
     transposes, derivative_of, custom_rule, differentiated = 0, None, None, False
+    only_derivative = False
     for entry in stack:
         if isinstance(entry, marks.Derivative):
+            only_derivative |= not entry.with_primal
             if not (entry.with_primal and entry.primitive == primitive) or transposes:
                 # Marks come in the order of differentiation, and the first is the user's operation.
                 derivative_of = derivative_of or entry.primitive
@@ -79,7 +90,7 @@ def phase_of(stack: tuple[Any, ...], primitive: str) -> Phase:
         elif entry.name == "rematted_computation":
             # The forward pass, done again in the midst of the backward pass.
             transposes = max(transposes - 1, 0)
-    pass_ = "backward" if transposes else "tangent" if derivative_of else "forward"
+    pass_ = "backward" if transposes else "tangent" if only_derivative else "forward"
     return Phase(pass_, derivative_of, custom_rule, differentiated)
 
 
@@ -130,4 +141,6 @@ def locate(place: Place, caller: Place | None, project: Project) -> Location:
 
 def _is_public(name: str, file: str) -> bool:
     in_library = any(f"/_src/{part}/" in file for part in ("numpy", "nn", "scipy", "lax", "ops"))
-    return in_library and "control_flow" not in file and name[0] not in "_<" and name not in _PLUMBING
+    return (
+        in_library and "control_flow" not in file and name[0] not in "_<" and name not in _PLUMBING
+    )

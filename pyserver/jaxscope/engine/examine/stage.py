@@ -101,7 +101,9 @@ class _Stager:
 
         for op in program.ops:
             inputs = [read(atom) for atom in op.inputs]
-            mark = marks.marked(Copied(place=op.place)) if self._faithful else contextlib.nullcontext()
+            mark = (
+                marks.marked(Copied(place=op.place)) if self._faithful else contextlib.nullcontext()
+            )
             with mark:
                 if op.bodies:
                     outputs, inner = getattr(self, f"_{op.name}")(op, inputs)
@@ -160,7 +162,9 @@ class _Stager:
         def step(state: Any) -> Any:
             outputs, new = self.run(body, [*body_consts, *state[0]], True)
             if test.outputs[0].aval.shape:
-                outputs = [keep_finished(predicate(state[0]), *pair) for pair in zip(state[0], outputs)]
+                outputs = [
+                    keep_finished(predicate(state[0]), *pair) for pair in zip(state[0], outputs)
+                ]
             return outputs, self._merge(state[1], new)
 
         return lax.while_loop(lambda s: jnp.any(predicate(s[0])), step, (carry, self._blank(body)))

@@ -46,7 +46,9 @@ class Tally:
             low, high = float(finite.min()), float(finite.max())
             scale = max(-low, high) or 1.0
             norm = scale * math.sqrt(np.square(finite / scale).sum())
-            return cls(low, high, float(finite.sum()), norm, finite.size, nan, x.size - finite.size - nan)
+            return cls(
+                low, high, float(finite.sum()), norm, finite.size, nan, x.size - finite.size - nan
+            )
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -86,7 +88,9 @@ def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
     observations = []
     for top in program.ops:
         inside = [top, *(op for body in top.bodies for op in body.walk())]
-        tallies = [(op, _tally(readings[meter.key[op]])) for op in inside if meter.key.get(op) in readings]
+        tallies = [
+            (op, _tally(readings[meter.key[op]])) for op in inside if meter.key.get(op) in readings
+        ]
         # What follows a callback was computed from zeros.
         if any(op.name == CALLBACK and tally for op, tally in tallies):
             break
@@ -108,7 +112,11 @@ class _StatisticsMeter:
         if op not in self.key:
             return {}
         x = jnp.asarray(stage.total(op, inputs) if op.name == OBSERVATION else 0.0)
-        if not nested and x.size <= _WHOLE_ARRAY_ELEMENTS and self._whole_bytes < _WHOLE_ARRAYS_BYTES:
+        if (
+            not nested
+            and x.size <= _WHOLE_ARRAY_ELEMENTS
+            and self._whole_bytes < _WHOLE_ARRAYS_BYTES
+        ):
             self._whole_bytes += x.nbytes
             return {self.key[op]: {"whole": x}}
         x = jnp.abs(x) if jnp.iscomplexobj(x) else x

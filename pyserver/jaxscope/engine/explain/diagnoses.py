@@ -28,7 +28,11 @@ class Facts:
     @property
     def x(self) -> float:
         """The first operand, or NaN if there is none that is real."""
-        return float(self.operands[0]) if self.operands and not np.iscomplexobj(self.operands[0]) else math.nan
+        return (
+            float(self.operands[0])
+            if self.operands and not np.iscomplexobj(self.operands[0])
+            else math.nan
+        )
 
     @property
     def from_finite(self) -> bool:
@@ -59,7 +63,13 @@ _NAMES = {
     **{"reduce_sum": "sum", "reduce_prod": "prod", "erf_inv": "erfinv", "lgamma": "gammaln"},
 }
 _SOFTMAXES = {"softmax", "log_softmax", "dot_product_attention", "logsumexp"}
-_DOMAINS = {"acos": "[-1, 1]", "asin": "[-1, 1]", "atanh": "(-1, 1)", "erf_inv": "(-1, 1)", "acosh": "[1, inf)"}
+_DOMAINS = {
+    "acos": "[-1, 1]",
+    "asin": "[-1, 1]",
+    "atanh": "(-1, 1)",
+    "erf_inv": "(-1, 1)",
+    "acosh": "[1, inf)",
+}
 _TWO_WHERES = "put a safe value in before the operation, and choose the result after it"
 
 
@@ -88,12 +98,17 @@ def diagnose(facts: Facts) -> Diagnosis:
 
 
 def _root_at_zero(f: Facts) -> Diagnosis | None:
-    if f.phase.derivative_of not in ("sqrt", "cbrt", "pow", "rsqrt", "abs") or not f.divides_by_zero:
+    if (
+        f.phase.derivative_of not in ("sqrt", "cbrt", "pow", "rsqrt", "abs")
+        or not f.divides_by_zero
+    ):
         return None
     if f.location.called in ("norm", "vector_norm", "matrix_norm", "std"):
         at = "a constant array" if f.location.called == "std" else "a zero vector"
         message = f"the derivative of `{f.location.called}` is not defined at {at}"
-        return Diagnosis(message, "keep zero out of the square root inside it", "norm-at-zero", "zero")
+        return Diagnosis(
+            message, "keep zero out of the square root inside it", "norm-at-zero", "zero"
+        )
     name = operation_name(f.phase.derivative_of)
     message = f"the derivative of `{name}` is infinite at 0"
     return Diagnosis(message, f"keep 0 out of `{name}`: {_TWO_WHERES}", "norm-at-zero", "zero")
@@ -110,10 +125,14 @@ def _slope_at_edge(f: Facts) -> Diagnosis | None:
         return Diagnosis(message, f"keep the origin out: {_TWO_WHERES}", "double-where", "(0, 0)")
     if of in ("log", "log1p") and f.divides_by_zero:
         message = f"the derivative of `{of}` is infinite at {0 if of == 'log' else -1}"
-        return Diagnosis(message, f"keep that input out: {_TWO_WHERES}", "log-of-zero", "at the pole")
+        return Diagnosis(
+            message, f"keep that input out: {_TWO_WHERES}", "log-of-zero", "at the pole"
+        )
     if of == "div" and f.divides_by_zero:
         message = "the derivative of `/` divides by zero"
-        return Diagnosis(message, f"keep 0 out of the divisor: {_TWO_WHERES}", "double-where", "divided by zero")
+        return Diagnosis(
+            message, f"keep 0 out of the divisor: {_TWO_WHERES}", "double-where", "divided by zero"
+        )
     return None
 
 
@@ -141,7 +160,9 @@ def _outside_domain(f: Facts) -> Diagnosis | None:
     if f.primitive in _DOMAINS:
         where = f"outside {_DOMAINS[f.primitive]}"
         message = f"`{name}` produced {'NaN' if f.nan else 'an infinity'} from an input {where}"
-        return Diagnosis(message, "clip the input to just inside that range", "arccos-at-one", where)
+        return Diagnosis(
+            message, "clip the input to just inside that range", "arccos-at-one", where
+        )
     return None
 
 
@@ -151,8 +172,17 @@ def _pole(f: Facts) -> Diagnosis | None:
         advice = "work with logarithms throughout (`log_softmax`, `logsumexp`), or keep zero out"
         return Diagnosis(message, advice, "log-of-zero", "-1" if f.primitive == "log1p" else "zero")
     if f.divides_by_zero:
-        message = "`/` produced NaN from 0 / 0" if f.nan else f"`{operation_name(f.primitive)}` divided by zero"
-        return Diagnosis(message, "find out why the divisor is zero, or guard against it", None, "divided by zero")
+        message = (
+            "`/` produced NaN from 0 / 0"
+            if f.nan
+            else f"`{operation_name(f.primitive)}` divided by zero"
+        )
+        return Diagnosis(
+            message,
+            "find out why the divisor is zero, or guard against it",
+            None,
+            "divided by zero",
+        )
     return None
 
 
@@ -193,12 +223,22 @@ def _generic(f: Facts) -> Diagnosis:
     name = operation_name(f.phase.derivative_of or f.primitive)
     subject = f"the derivative of `{name}`" if f.phase.derivative_of else f"`{name}`"
     if f.nan and not f.from_finite:
-        advice = "an infinite mask cannot be multiplied by 0 or subtracted from itself: use `jnp.where`"
-        return Diagnosis(f"{subject} produced NaN from {spell_operation(f.primitive, f.operands, f.params)}", advice, "double-where")
+        advice = (
+            "an infinite mask cannot be multiplied by 0 or subtracted from itself: use `jnp.where`"
+        )
+        return Diagnosis(
+            f"{subject} produced NaN from {spell_operation(f.primitive, f.operands, f.params)}",
+            advice,
+            "double-where",
+        )
     if f.divides_by_zero:
-        return Diagnosis(f"{subject} divided by zero", f"keep that input out: {_TWO_WHERES}", "double-where")
+        return Diagnosis(
+            f"{subject} divided by zero", f"keep that input out: {_TWO_WHERES}", "double-where"
+        )
     if f.nan:
-        return Diagnosis(f"{subject} produced NaN", "check its inputs against the range that it accepts")
+        return Diagnosis(
+            f"{subject} produced NaN", "check its inputs against the range that it accepts"
+        )
     dtype = np.dtype(f.dtype).name
     message = f"{subject} overflowed {dtype}"
     limit = spell(jnp.finfo(f.dtype).max)
@@ -214,4 +254,10 @@ def _generic(f: Facts) -> Diagnosis:
 
 _Rule = Callable[[Facts], Diagnosis | None]
 _DERIVATIVE_RULES: tuple[_Rule, ...] = (_root_at_zero, _slope_at_edge, _repeated_eigenvalues)
-_RULES: tuple[_Rule, ...] = (_outside_domain, _pole, _masked_softmax, _failed_factorisation, _filled_in)
+_RULES: tuple[_Rule, ...] = (
+    _outside_domain,
+    _pole,
+    _masked_softmax,
+    _failed_factorisation,
+    _filled_in,
+)

@@ -17,13 +17,24 @@ from jaxscope.model.spelling import spell_number
 _MIN_REPEATS_TO_VANISH = 8
 
 _HELP = {
-    ("blowup", True): "shorten the chain with `stop_gradient`, or damp this line's factor; clipping only hides it",
-    ("blowup", False): "look for a division by, or a root of, something near zero; a larger epsilon bounds it",
-    ("vanish", True): "keep this line's factor near 1, with orthogonal weights, a gate or a residual path",
+    (
+        "blowup",
+        True,
+    ): "shorten the chain with `stop_gradient`, or damp this line's factor; clipping only hides it",
+    (
+        "blowup",
+        False,
+    ): "look for a division by, or a root of, something near zero; a larger epsilon bounds it",
+    (
+        "vanish",
+        True,
+    ): "keep this line's factor near 1, with orthogonal weights, a gate or a residual path",
 }
 
 
-def explain(suspect: Suspect, steps: Sequence[Path], call: CallInfo, project: Project) -> Finding | None:
+def explain(
+    suspect: Suspect, steps: Sequence[Path], call: CallInfo, project: Project
+) -> Finding | None:
     """None if no line accounts for the gradient's size."""
     direction, threshold = (1, BLOWUP) if suspect.code == "blowup" else (-1, 1 / VANISH)
     spans: dict[Op, Span | None] = {}
@@ -54,7 +65,12 @@ def explain(suspect: Suspect, steps: Sequence[Path], call: CallInfo, project: Pr
     verb = "blows up" if suspect.code == "blowup" else "vanishes"
     site = suspect.tap.binding.variable.site
     moment = Moment(call.function, call.number, output=site.name + suspect.tap.path)
-    notes = ("the factor is a geometric mean over the path that contributes most" if repeats > 1 else None, spell_moment(moment))
+    notes = (
+        "the factor is a geometric mean over the path that contributes most"
+        if repeats > 1
+        else None,
+        spell_moment(moment),
+    )
     return Finding(
         code=suspect.code,
         severity="warning",
@@ -66,7 +82,12 @@ def explain(suspect: Suspect, steps: Sequence[Path], call: CallInfo, project: Pr
         help=_HELP[suspect.code, repeats > 1],
         cause="blowup-and-vanish",
         moment=moment,
-        related=(Related(site.span, f"the gradient of `{moment.output}` is at most {spell_number(suspect.size)}"),),
+        related=(
+            Related(
+                site.span,
+                f"the gradient of `{moment.output}` is at most {spell_number(suspect.size)}",
+            ),
+        ),
     )
 
 

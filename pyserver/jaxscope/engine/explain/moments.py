@@ -17,10 +17,14 @@ def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
     stack = (birth.call.caller.stack if birth.call.caller else ()) + birth.op.place.full_stack
     lanes, shard = _split_lanes(stack, index, list(birth.shape))
     call = birth.call
-    return Moment(call.function, call.number, birth.iterations, lanes, shard, tuple(index) or None, output)
+    return Moment(
+        call.function, call.number, birth.iterations, lanes, shard, tuple(index) or None, output
+    )
 
 
-def _split_lanes(stack: Sequence[Any], index: list[int], shape: list[int]) -> tuple[tuple[int, ...], int | None]:
+def _split_lanes(
+    stack: Sequence[Any], index: list[int], shape: list[int]
+) -> tuple[tuple[int, ...], int | None]:
     """Take the axes that `vmap` added out of `index`, leaving the index that the user's code saw."""
     mesh = next((entry.sizes for entry in stack if isinstance(entry, Shards)), {})
     lanes, position = [], {}
@@ -35,17 +39,27 @@ def _split_lanes(stack: Sequence[Any], index: list[int], shape: list[int]) -> tu
                 lanes.append(lane)
     if not position:
         return tuple(lanes), None
-    return tuple(lanes), int(np.ravel_multi_index([position.get(a, 0) for a in mesh], list(mesh.values())))
+    return tuple(lanes), int(
+        np.ravel_multi_index([position.get(a, 0) for a in mesh], list(mesh.values()))
+    )
 
 
 def spell_moment(moment: Moment) -> str | None:
     parts = []
     if moment.call is not None:
-        which = f"call {moment.call} of `{moment.function}`" if moment.function else f"run {moment.call} of this line"
+        which = (
+            f"call {moment.call} of `{moment.function}`"
+            if moment.function
+            else f"run {moment.call} of this line"
+        )
         parts.append(f"in {which}")
     for noun, numbers in (("loop iteration", moment.iterations), ("vmap lane", moment.lanes)):
         if numbers:
-            parts.append(f"{noun} {', '.join(map(str, numbers))}" if len(numbers) == 1 else f"{noun}s {list(numbers)}")
+            parts.append(
+                f"{noun} {', '.join(map(str, numbers))}"
+                if len(numbers) == 1
+                else f"{noun}s {list(numbers)}"
+            )
     if moment.shard is not None:
         parts.append(f"shard {moment.shard}")
     if moment.index:

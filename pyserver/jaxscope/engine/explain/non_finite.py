@@ -25,6 +25,7 @@ from jaxscope.model.findings import Finding, Pass, Related, Span
 from jaxscope.source import fixes
 
 _SEARCHED_OPS = 60
+_MAX_SPELT_ARGUMENTS = 6
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Explanation:
     overflow: bool
 
 
-def explain(trail: Trail, element: int, arrival: Arrival | None, project: Project) -> Explanation | None:
+def explain(
+    trail: Trail, element: int, arrival: Arrival | None, project: Project
+) -> Explanation | None:
     """None if no line of the user's had a part in it."""
     birth = trail.birth
     assert birth.op
@@ -61,10 +64,14 @@ def explain(trail: Trail, element: int, arrival: Arrival | None, project: Projec
     cause, advice = diagnosis.cause, diagnosis.help
     if guard:
         cause = "double-where"
-        advice = "one `where` hides the value but not its derivative: put a safe input in with a second"
+        advice = (
+            "one `where` hides the value but not its derivative: put a safe input in with a second"
+        )
     related = [
         came_from,
-        location.span and location.library and Related(location.library, f"born here, in `{location.library_function}`"),
+        location.span
+        and location.library
+        and Related(location.library, f"born here, in `{location.library_function}`"),
         guard,
         *(_tell(step, birth, span, project) for step in trail.steps),
         _tell_arrival(arrival),
@@ -89,7 +96,9 @@ def explain(trail: Trail, element: int, arrival: Arrival | None, project: Projec
         notes=tuple(note for note in notes if note),
         help=advice,
         cause=cause,
-        fix=fixes.suggest(causes, project.text(at.file), at) if location.span and _is_fixable(facts) else None,
+        fix=fixes.suggest(causes, project.text(at.file), at)
+        if location.span and _is_fixable(facts)
+        else None,
         moment=moment,
         related=tuple(dict.fromkeys(place for place in related if place)),
     )
@@ -121,7 +130,8 @@ def _diagnose(birth: Birth, facts: Facts) -> Diagnosis:
     if birth.kind == "data":
         source = birth.parent.name if birth.parent else None
         return Diagnosis(
-            f"`{name}` was given a NaN that " + ("came in with the data" if source else "the program wrote"),
+            f"`{name}` was given a NaN that "
+            + ("came in with the data" if source else "the program wrote"),
             "replace missing values before computing with them, as in `jnp.where(seen, x, 0)`",
             inputs_are="NaN",
         )
@@ -173,7 +183,11 @@ def _inside_note(facts: Facts) -> str | None:
     location = facts.location
     name = operation_name(facts.phase.derivative_of or facts.primitive)
     inside = location.library_function or location.called
-    if not inside or inside == name or (not location.library and not name.isidentifier() and inside in _OPERATORS):
+    if (
+        not inside
+        or inside == name
+        or (not location.library and not name.isidentifier() and inside in _OPERATORS)
+    ):
         return None
     return f"the `{name}` is inside `{inside}`" if facts.primitive != "select_n" else None
 
@@ -186,8 +200,12 @@ _OPERATORS = {
 
 def _arguments_note(birth: Birth, location: Location) -> str | None:
     values = birth.arguments.get(location.function or "", {})
-    spelt = [f"{name} = {_spell_array(v)}" for name, v in values.items() if v is not None and np.size(v) <= 8]
-    return f"`{location.function}` was called with {', '.join(spelt[:4])}" if spelt else None
+    # A few numbers tell the story, as a solver's `t` and `y` do. A model's weights do not.
+    if not 0 < len(values) <= _MAX_SPELT_ARGUMENTS:
+        return None
+    small = {name: v for name, v in values.items() if v is not None and np.size(v) <= 8}
+    spelt = [f"{name} = {_spell_array(value)}" for name, value in small.items()]
+    return f"`{location.function}` was called with {', '.join(spelt)}" if spelt else None
 
 
 def _spell_array(value: Any) -> str:
@@ -196,7 +214,7 @@ def _spell_array(value: Any) -> str:
 
 
 def _pass_note(trail: Trail, phase: Phase, pass_: Pass) -> str | None:
-    if pass_ == "forward" or phase.pass_ != "forward" or phase.custom_rule:
+    if pass_ == "forward" or phase.pass_of_birth != "forward" or phase.custom_rule:
         return None
     derivative = "the gradient" if pass_ == "backward" else "the tangent"
     return f"it is born in the forward pass, but only {derivative} shows it"
@@ -222,13 +240,25 @@ def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Rela
             written = _locate(given.op, given.call, project).span
             return written and Related(written, f"the {kind} is written here")
         passed = given.call.caller and locate(given.call.caller, None, project).span
-        where = f"`{given.name}`" if given.name and " " not in given.name else given.name or "an argument"
+        where = (
+            f"`{given.name}`"
+            if given.name and " " not in given.name
+            else given.name or "an argument"
+        )
         return Related(passed, f"the {kind} came in here, in {where}") if passed else None
     if facts.phase.pass_ == "backward":
         return None
-    operands = birth.op.inputs[1:] if facts.primitive == "div" and facts.divides_by_zero else birth.op.inputs
+    operands = (
+        birth.op.inputs[1:]
+        if facts.primitive == "div" and facts.divides_by_zero
+        else birth.op.inputs
+    )
     for var in _upstream(operands):
-        if var.op and is_inexact(var.aval) and _phase(var.op, birth.call).pass_ == "forward":
+        if (
+            var.op
+            and is_inexact(var.aval)
+            and _phase(var.op, birth.call).pass_of_birth == "forward"
+        ):
             source = _locate(var.op, birth.call, project).span
             if source and (source.file, source.line) != (span.file, span.line):
                 return Related(source, "its input was computed here")
@@ -247,8 +277,15 @@ def _guarding_where(trail: Trail, project: Project) -> Related | None:
         for var in _upstream(zero):
             if var.op and var.op.name == "select_n" and _phase(var.op, call).pass_ == "backward":
                 location = _locate(var.op, call, project)
-                if location.span and not location.library and location.called in ("where", "_where"):
-                    return Related(location.span, "this `where` hides the value, and sends a gradient of 0 back")
+                if (
+                    location.span
+                    and not location.library
+                    and location.called in ("where", "_where")
+                ):
+                    return Related(
+                        location.span,
+                        "this `where` hides the value, and sends a gradient of 0 back",
+                    )
     return None
 
 
@@ -256,7 +293,11 @@ def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related 
     span = _locate(step.op, step.call, project).span
     if span is None:
         return None
-    later = step.call.function and step.call.number != birth.call.number and step.call.function == birth.call.function
+    later = (
+        step.call.function
+        and step.call.number != birth.call.number
+        and step.call.function == birth.call.function
+    )
     when = f", in call {step.call.number}" if later else ""
     backward = " in the backward pass" if _phase(step.op, step.call).pass_ == "backward" else ""
     if step.op.name in flow.ELEMENTWISE:
@@ -267,7 +308,11 @@ def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related 
         return Related(span, f"{operation} became NaN here{backward}{when}")
     if any(operand == 0 for operand in step.operands):
         return Related(span, f"{operation} let it through here{backward}{when}")
-    return None if span.line == born_at.line else Related(span, f"it entered the derivative here{when}")
+    return (
+        None
+        if span.line == born_at.line
+        else Related(span, f"it entered the derivative here{when}")
+    )
 
 
 def _tell_arrival(arrival: Arrival | None) -> Related | None:
@@ -277,4 +322,6 @@ def _tell_arrival(arrival: Arrival | None) -> Related | None:
         return Related(arrival.span, "it came out here")
     path = f" in `{arrival.path}`" if arrival.path and arrival.path != "result" else ""
     like = f", which matches `{arrival.like}`" if arrival.like else ""
-    return Related(arrival.span, f"it came out of `{arrival.function}` here{path and ',' + path}{like}")
+    return Related(
+        arrival.span, f"it came out of `{arrival.function}` here{path and ',' + path}{like}"
+    )

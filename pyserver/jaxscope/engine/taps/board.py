@@ -53,7 +53,9 @@ class Board:
         if self.frozen or self._pending_bytes > _MAX_PENDING_BYTES:
             return
         self._pending_bytes += getattr(array, "nbytes", 0)
-        self._pending.append((tap, sign, array.copy() if type(array) is np.ndarray else array, time))
+        self._pending.append(
+            (tap, sign, array.copy() if type(array) is np.ndarray else array, time)
+        )
 
     def digest(self) -> bool:
         """Read what is held. Returns whether there was anything."""
@@ -61,7 +63,9 @@ class Board:
         while self._pending:
             tap, sign, array, time = self._pending.popleft()
             self._pending_bytes -= getattr(array, "nbytes", 0)
-            if not getattr(array, "is_deleted", bool)() and getattr(array, "is_fully_addressable", True):
+            if not getattr(array, "is_deleted", bool)() and getattr(
+                array, "is_fully_addressable", True
+            ):
                 self._digest(tap, sign, np.array(array), time)
         return had_any
 
@@ -69,15 +73,23 @@ class Board:
         if sign == tap_primitives.VALUE:
             self._partial_gradients.pop(tap, None)
         else:
-            wide = array.astype(np.result_type(array.dtype, np.float64) if array.dtype.kind == "c" else np.float64)
+            wide = array.astype(
+                np.result_type(array.dtype, np.float64) if array.dtype.kind == "c" else np.float64
+            )
             before = self._partial_gradients.pop(tap, None)
             with np.errstate(all="ignore"):
-                array = sign * wide + (before if np.shape(before) == wide.shape and before is not None else 0)
+                array = sign * wide + (
+                    before if np.shape(before) == wide.shape and before is not None else 0
+                )
             if sign < 0 or before is not None:
                 self._partial_gradients[tap] = array
             if sign < 0:
                 return
-        rank = (False, tap.binding.differentiated, self._first_seen.setdefault(tap.binding.trace_number, time))
+        rank = (
+            False,
+            tap.binding.differentiated,
+            self._first_seen.setdefault(tap.binding.trace_number, time),
+        )
         with self._lock:
             entry = self._entries.get(tap.binding.variable, {}).get((tap.path, bool(sign)))
             if entry:
@@ -108,7 +120,9 @@ def _value(variable: Variable, entries: dict[tuple[str, bool], _Entry]) -> Value
     leaves, whole = [], {False: Tally(), True: Tally()}
     for path in sorted(taps, key=lambda path: taps[path][0].position):
         pooled = {
-            kind: sum(entries[path, kind].tallies.values(), Tally()) if (path, kind) in entries else Tally()
+            kind: sum(entries[path, kind].tallies.values(), Tally())
+            if (path, kind) in entries
+            else Tally()
             for kind in whole
         }
         whole = {kind: whole[kind] + pooled[kind] for kind in whole}

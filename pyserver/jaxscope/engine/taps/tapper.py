@@ -100,7 +100,9 @@ class Tapper:
             budget = self._budget_for(function)
             if not (staging or budget.sampled):
                 return False
-            activation = _Activation(next(self._numbers), function, budget, frame.f_code.co_cellvars)
+            activation = _Activation(
+                next(self._numbers), function, budget, frame.f_code.co_cellvars
+            )
             self._bind_parameters(activation, frame.f_locals)
             self._stack.activations.append(activation)
             return True
@@ -135,7 +137,9 @@ class Tapper:
             except (SyntaxError, ValueError, RecursionError):
                 self._files[code.co_filename] = None
         sites = self._files[code.co_filename]
-        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+            code.co_flags & inspect.CO_VARKEYWORDS
+        )
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
         return sites and sites.find(code.co_firstlineno, code.co_name, set(parameters))
 
@@ -213,10 +217,20 @@ class Tapper:
         budget = activation.budget
         call = None if tapping.current_staging() else budget.call
         binding = Binding(
-            self._variables[site], container, budget.number, call, tapping.is_differentiating(), activation.number
+            self._variables[site],
+            container,
+            budget.number,
+            call,
+            tapping.is_differentiating(),
+            activation.number,
         )
         for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
-            tap = Tap(binding, jax.tree_util.keystr(path), spell_type(leaf.dtype.name, leaf.shape), position)
+            tap = Tap(
+                binding,
+                jax.tree_util.keystr(path),
+                spell_type(leaf.dtype.name, leaf.shape),
+                position,
+            )
             if not isinstance(leaf, jax.core.Tracer):
                 for listener in tap_primitives.on_concrete:
                     listener(tap, tap_primitives.VALUE, leaf)
@@ -237,7 +251,9 @@ class Tapper:
         budget.taps += min(leaves, MAX_LEAVES)
         return True
 
-    def _follow_gradient(self, activation: _Activation, tracer: Any, tap: Tap, aliased: bool) -> None:
+    def _follow_gradient(
+        self, activation: _Activation, tracer: Any, tap: Tap, aliased: bool
+    ) -> None:
         site = tap.binding.variable.site
         if aliased and (site.name in activation.cells or tapping.is_closed_over(tracer)):
             self._note_shared(tap, None)
@@ -245,10 +261,14 @@ class Tapper:
         if tapping.is_closed_over(tracer):
             if site.role != "return":
                 begin = functools.partial(_begin_borrowing, activation, tap)
-                activation.on_leave.append(tapping.await_use(tapping.current_staging(), tracer, begin))
+                activation.on_leave.append(
+                    tapping.await_use(tapping.current_staging(), tracer, begin)
+                )
         elif aliased:
             activation.aliases[site.name] = tracer, tap
-        elif site.role == "parameter" or any(id(tracer) in a.tapped for a in self._stack.activations):
+        elif site.role == "parameter" or any(
+            id(tracer) in a.tapped for a in self._stack.activations
+        ):
             _begin_borrowing(activation, tap, tracer)
         else:
             tapping.probe(tracer, tap, 1)

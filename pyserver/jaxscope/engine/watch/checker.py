@@ -20,7 +20,9 @@ _count_on_device = jax.jit(lambda x: (jnp.isnan(x).sum(), jnp.isinf(x).sum()))
 
 
 class Checker:
-    def __init__(self, ledger: Ledger, max_bytes: int, examine: Callable[[list[Slot]], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, max_bytes: int, examine: Callable[[list[Slot]], None]
+    ) -> None:
         self._ledger, self._max_bytes, self._examine = ledger, max_bytes, examine
         self._checks = 0
 
@@ -37,7 +39,9 @@ class Checker:
         finally:
             with self._ledger.lock:
                 self._ledger.unsettled -= 1
-        if any(has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in tainted):
+        if any(
+            has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in tainted
+        ):
             self._examine(tainted)
 
     def reconsider(self, slots: list[Slot], at_exit: bool = False) -> None:
@@ -75,7 +79,11 @@ class Checker:
             if accounts_for_it and (known.is_reported or (known.is_queued and known.nans)):
                 taint.ancestor, slot.call = known, None
                 break
-            if known.tags is None and known.failure is None and earlier.call.serial < taint.call.serial:
+            if (
+                known.tags is None
+                and known.failure is None
+                and earlier.call.serial < taint.call.serial
+            ):
                 taint.age = max(taint.age, earlier.age + (earlier.check != taint.check))
         # A copy on the host lets the program's array die, and be donated.
         needed = slot.call is not None or not taint.nans or slot.value.nbytes <= _SMALL_BYTES
@@ -100,12 +108,20 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     if taint is None or (taint.ancestor or taint).is_reported:
         return False
     dropped = slot.ref is None or slot.ref() is None
-    return slot.read or (taint.is_state and bool(taint.nans)) or (not slot.used and (dropped or at_exit))
+    return (
+        slot.read
+        or (taint.is_state and bool(taint.nans))
+        or (not slot.used and (dropped or at_exit))
+    )
 
 
 def count_non_finite(array: Any) -> tuple[int, int]:
     """How many NaNs and infinities this process's part of `array` has. Launches no collective."""
-    shards = [shard.data for shard in array.addressable_shards] if len(array.sharding.device_set) > 1 else [array]
+    shards = (
+        [shard.data for shard in array.addressable_shards]
+        if len(array.sharding.device_set) > 1
+        else [array]
+    )
     nans = infs = 0
     for shard in shards:
         if next(iter(shard.devices())).platform != "cpu":

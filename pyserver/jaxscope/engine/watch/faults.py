@@ -1,6 +1,7 @@
 """From non-finite results to findings. Runs on the examiner's thread."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -38,10 +39,19 @@ class Faults:
         if unexplained and (self._budget.allows() or not self.presume(unexplained)):
             with self._budget.spending():
                 self._explain(history, unexplained)
-        for slot in slots:
-            assert slot.taint
-            if has_come_out(slot, at_exit):
-                self._report(slot, at_exit)
+        arrived = [
+            pair
+            for slot in slots
+            if has_come_out(slot, at_exit)
+            for pair in self._faults_in(slot, at_exit)
+        ]
+        told = set()
+        for tag, slot in sorted(
+            arrived, key=lambda pair: self._origins.trail(pair[0]).birth.serial
+        ):
+            if (trail := self._origins.trail(tag)) not in told:
+                told.add(trail)
+                self._add(tag, self._arrival(slot))
         for slot in slots:
             assert slot.taint
             tags = slot.taint.tags
@@ -74,7 +84,10 @@ class Faults:
             slot.taint.ancestor, slot.taint.is_presumed, slot.call = precedent, True, None
             births = self._origins.births([precedent.tags]) & self._reported.keys()
             repeated |= {(self._reported[birth], slot.taint.call.serial) for birth in births}
-            if not births and (slot.taint.nans, slot.taint.infs) != (precedent.nans, precedent.infs):
+            if not births and (slot.taint.nans, slot.taint.infs) != (
+                precedent.nans,
+                precedent.infs,
+            ):
                 self.presumed_benign += 1
         for finding, _ in repeated:
             self._findings.repeat(finding)
@@ -86,7 +99,7 @@ class Faults:
         where = call.function.definition if call.function.is_named else self._call_span(call)
         return call.function.name, where, slot.index, bool(slot.taint.nans)
 
-    def _report(self, slot: Slot, at_exit: bool) -> None:
+    def _faults_in(self, slot: Slot, at_exit: bool) -> Iterator[tuple[int, Slot]]:
         taint = slot.taint
         assert taint
         if taint.is_presumed:
@@ -97,11 +110,12 @@ class Faults:
             if taint.failure and (slot.read or taint.nans):
                 self._report_unchecked(taint)
             return
-        arrival = self._arrival(slot)
         for tag in first_of_each_trail(taint.tags)[:_MAX_TRAILS_PER_RESULT]:
             trail = self._origins.trail(tag)
-            if trail.birth.kind != "given" and (slot.read or self._matters_unread(slot, tag, at_exit)):
-                self._add(tag, arrival)
+            if trail.birth.kind != "given" and (
+                slot.read or self._matters_unread(slot, tag, at_exit)
+            ):
+                yield tag, slot
 
     def _matters_unread(self, slot: Slot, tag: int, at_exit: bool) -> bool:
         """Whether a result that the program never looked at is a fault all the same."""
@@ -114,7 +128,9 @@ class Faults:
             return True
         location = locate(trail.birth.op.place, trail.birth.call.caller, self._project)
         is_alive = at_exit and slot.ref is not None
-        return location.inside_call and (is_alive or (taint.is_state and trail.nan and trail.birth.kind != "data"))
+        return location.inside_call and (
+            is_alive or (taint.is_state and trail.nan and trail.birth.kind != "data")
+        )
 
     def _add(self, tag: int, arrival: Arrival | None, note: str | None = None) -> None:
         trail = self._origins.trail(tag)
@@ -123,7 +139,11 @@ class Faults:
             return
         finding, birth = explanation.finding, trail.birth
         finding = replace(finding, notes=(*finding.notes, note)) if note else finding
-        follows_faults = explanation.overflow or birth.kind == "data"
+        # One mask may turn into NaN on several lines, forward and backward.
+        shares_mask = birth.parent and any(
+            other.parent is birth.parent and other.serial < birth.serial for other in self._reported
+        )
+        follows_faults = explanation.overflow or birth.kind == "data" or bool(shares_mask)
         if self._findings.add(finding, (birth.call.serial, birth.serial), follows_faults):
             self._reported[birth] = finding
 
@@ -149,10 +169,19 @@ class Faults:
         moment = Moment(call.name, call.number)
         # An infinity may be a mask, and without its origin there is no telling.
         if taint.nans:
-            found = Finding("nan", "error", span, f"a NaN came out of {subject}, and its origin is unknown", moment=moment, notes=(f"in call {call.number}",) if call.number else ())
+            found = Finding(
+                "nan",
+                "error",
+                span,
+                f"a NaN came out of {subject}, and its origin is unknown",
+                moment=moment,
+                notes=(f"in call {call.number}",) if call.number else (),
+            )
             taint.is_reported = self._findings.add(found, (call.serial, 0))
         message = f"{what} came out of {subject}, and could not be examined: {taint.failure}"
-        self._findings.add(Finding("unchecked", "warning", span, message, moment=moment), (call.serial, 0))
+        self._findings.add(
+            Finding("unchecked", "warning", span, message, moment=moment), (call.serial, 0)
+        )
 
     def examine_failure(self, call: Call) -> None:
         """The program died of this call's run-time error, which a masked NaN may have caused."""

@@ -39,7 +39,11 @@ class Findings:
         with self._lock:
             entry = self._entries.setdefault(_key(finding), _Entry(finding, order, follows_faults))
             if _is_better(finding, order, entry):
-                entry.finding, entry.order, entry.follows_faults = finding, min(order, entry.order), follows_faults
+                entry.finding, entry.order, entry.follows_faults = (
+                    finding,
+                    min(order, entry.order),
+                    follows_faults,
+                )
             if len(entry.calls) < _MAX_COUNTED_CALLS:
                 entry.calls.add(order[0])
             else:
@@ -53,13 +57,18 @@ class Findings:
 
     def listed(self) -> tuple[Finding, ...]:
         with self._lock:
-            entries = sorted(self._entries.values(), key=lambda e: (SEVERITIES.index(e.finding.severity), e.order))
+            entries = sorted(
+                self._entries.values(),
+                key=lambda e: (SEVERITIES.index(e.finding.severity), e.order),
+            )
         findings: list[Finding] = []
         for entry in entries:
             finding = replace(entry.finding, count=len(entry.calls) + entry.repeats)
             if entry.follows_faults and findings and findings[0].severity == "error":
                 consequence = Related(finding.span, f"also: {finding.message}")
-                findings[0] = replace(findings[0], related=(*findings[0].related, consequence)[:_MAX_RELATED])
+                findings[0] = replace(
+                    findings[0], related=(*findings[0].related, consequence)[:_MAX_RELATED]
+                )
             else:
                 findings.append(finding)
         return tuple(findings)

@@ -70,7 +70,9 @@ class History:
         with contextlib.suppress(_Found), precision_of(call.function):
             blamer.run(call.function.program, inputs)
         passed_in = [t for c in inputs if c.extra is not None for t in first_of_each_trail(c.extra)]
-        return min((t for t in passed_in + found if origins.trail(t).birth.kind != "given"), default=None)
+        return min(
+            (t for t in passed_in + found if origins.trail(t).birth.kind != "given"), default=None
+        )
 
     def _roll_forward(
         self, slots: Sequence[Slot], wanted: dict[Call, list[Slot]], keep: bool = False
@@ -123,7 +125,9 @@ class History:
         elif (tags := result[slot.index].extra) is None:
             taint.failure = "running the call again did not reproduce it"
         else:
-            taint.tags = tags if tags.size <= _MAX_KEPT_TAGS else np.array(first_of_each_trail(tags))
+            taint.tags = (
+                tags if tags.size <= _MAX_KEPT_TAGS else np.array(first_of_each_trail(tags))
+            )
         slot.call = None
 
     def _inputs(self, call: Call) -> list[Cell[Tags]]:
@@ -132,7 +136,9 @@ class History:
             raise CannotExamine("its arguments are of a kind that cannot be held, such as a `Ref`")
         with precision_of(function):
             variables = function.program.inputs
-            return [self._input(call, x, var.aval, var.name) for x, var in zip(call.inputs, variables)]
+            return [
+                self._input(call, x, var.aval, var.name) for x, var in zip(call.inputs, variables)
+            ]
 
     def _input(self, call: Call, source: Any, aval: Any, name: str | None) -> Cell[Tags]:
         tags, value = None, source
@@ -153,8 +159,14 @@ class History:
         value = jaxprs.as_argument(value, aval)
         if tags is None and self._origins:
             # A Python number is written in the source, as a literal is.
-            named = None if np.ndim(value) == 0 and not call.function.is_named else name or "an argument"
-            named = named if call.function.is_named or named is None else "an array from outside JAX"
+            named = (
+                None
+                if np.ndim(value) == 0 and not call.function.is_named
+                else name or "an argument"
+            )
+            named = (
+                named if call.function.is_named or named is None else "an array from outside JAX"
+            )
             tags = self._origins.given(value, Birth("given", None, call.info(), named))
         return Cell(value, tags)
 
@@ -173,12 +185,17 @@ class History:
             if outputs and template and self._births(template) == inherited:
                 if alike := tags_alike(template, outputs, hosts):
                     return alike
-            cells = Blamer(self._origins, call.info(), self._project, self._deadline).run(call.function.program, inputs)
+            cells = Blamer(self._origins, call.info(), self._project, self._deadline).run(
+                call.function.program, inputs
+            )
             if outputs is not None:
                 cells = self._reconcile(call, values, cells, outputs)
         if self._births(cells) <= inherited:
             self._passings_on[call.function] += 1
-            if self._passings_on[call.function] >= _CALLS_BEFORE_SHORTCUT and call.function.is_named:
+            if (
+                self._passings_on[call.function] >= _CALLS_BEFORE_SHORTCUT
+                and call.function.is_named
+            ):
                 self._templates[call.function] = cells
         elif call.function.sites and len(self.birth_calls) < 4:
             self.birth_calls[call.serial] = call, values
@@ -224,7 +241,9 @@ class History:
         for op in fusion.ops_that_fail_compiled(program, arguments):
             if op not in born_anyway:
                 birth = Birth("fusion", op, info, dtype=op.outputs[0].aval.dtype)
-                return self._origins.add(Trail(birth, True, phase_of(op.place.full_stack, op.name).pass_))
+                return self._origins.add(
+                    Trail(birth, True, phase_of(op.place.full_stack, op.name).pass_)
+                )
         return None
 
 

@@ -31,7 +31,11 @@ class Ledger:
     """A `calls.Listener`."""
 
     def __init__(
-        self, project: Project, numbering: Numbering, max_bytes: int, hand_over: Callable[[Window | Slot], None]
+        self,
+        project: Project,
+        numbering: Numbering,
+        max_bytes: int,
+        hand_over: Callable[[Window | Slot], None],
     ) -> None:
         """`hand_over` takes closed windows, and checked results that the program read or dropped."""
         self._project, self._numbering, self._hand_over = project, numbering, hand_over
@@ -70,7 +74,9 @@ class Ledger:
         if type(argument) is not ArrayImpl or argument.is_deleted():
             return False
         slot = self._find(argument)
-        return slot is None or (slot.value is argument and (slot.window is not self.window or slot.pinned))
+        return slot is None or (
+            slot.value is argument and (slot.window is not self.window or slot.pinned)
+        )
 
     def after_call(
         self, executable: Executable, arguments: list[Any], results: Sequence[Any], saved: Any
@@ -117,7 +123,9 @@ class Ledger:
         for position, argument in enumerate(arguments):
             key = id(argument)
             slot = table.get(key) or (tainted.get(key) if tainted else None)
-            if slot is not None and (slot.value is argument or (slot.ref and slot.ref() is argument)):
+            if slot is not None and (
+                slot.value is argument or (slot.ref and slot.ref() is argument)
+            ):
                 if not slot.used:
                     slot.used = True
                     if slot.call is not None:
@@ -159,7 +167,9 @@ class Ledger:
                 slot.ref = weakref.ref(slot.value)
             slot.value = copy
 
-    def _note_predicate(self, executable: Executable, arguments: list[Any], results: Sequence[Any]) -> None:
+    def _note_predicate(
+        self, executable: Executable, arguments: list[Any], results: Sequence[Any]
+    ) -> None:
         """A call with no float result. It may mask a NaN, or be a step in a test for one."""
         tested: list[Slot] = []
         for argument in arguments:
@@ -176,7 +186,11 @@ class Ledger:
             call = Call(executable, [], None, self.serial)
             for index, result in enumerate(results):
                 slot = self._slots[id(result)] = Slot(call, index, None, None)
-                slot.ref, slot.tested, slot.pinned = weakref.ref(result), tuple(tested[-1000:]), True
+                slot.ref, slot.tested, slot.pinned = (
+                    weakref.ref(result),
+                    tuple(tested[-1000:]),
+                    True,
+                )
 
     def call_raised(self, function: Function, arguments: list[Any], error: Exception) -> None:
         if isinstance(error, RuntimeError):
@@ -234,7 +248,9 @@ class Ledger:
                     slot.ref = slot.ref or weakref.ref(slot.value)
                     alive.append(slot)
             window.slots = alive
-            self._slots = {key: s for key, s in self._slots.items() if s.ref and s.ref() is not None}
+            self._slots = {
+                key: s for key, s in self._slots.items() if s.ref and s.ref() is not None
+            }
             self._copy_donated(alive)
             self.unsettled += 1
             self._hand_over(window)
@@ -267,7 +283,9 @@ class Ledger:
         if slot.taint:
             self.tainted[key] = slot
             slot.ref = weakref.ref(array, lambda _: self._dropped(key, slot))
-        if (slot.taint or slot.value is array or slot.value is not None and array.is_deleted()) and self._slots.get(key) is slot:
+        if (
+            slot.taint or slot.value is array or slot.value is not None and array.is_deleted()
+        ) and self._slots.get(key) is slot:
             del self._slots[key]
 
     def _dropped(self, key: int, slot: Slot) -> None:

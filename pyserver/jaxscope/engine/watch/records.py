@@ -67,13 +67,24 @@ class Function:
             var.name
             for var in self.program.inputs
             if var.name and _type(var.aval) == kind
-            if (tail := re.sub(r"^\w+", "", var.name)) and path.endswith(tail) and not re.fullmatch(r"(\[\d+\])+", tail)
+            if (tail := re.sub(r"^\w+", "", var.name))
+            and path.endswith(tail)
+            and not re.fullmatch(r"(\[\d+\])+", tail)
         ]
         return names[0] if len(names) == 1 else None
 
 
 class Call:
-    __slots__ = ("executable", "function", "inputs", "name", "number", "serial", "source", "touched")
+    __slots__ = (
+        "executable",
+        "function",
+        "inputs",
+        "name",
+        "number",
+        "serial",
+        "source",
+        "touched",
+    )
 
     def __init__(self, executable: Executable, inputs: list[Any], source: Any, serial: int) -> None:
         self.executable, self.source, self.serial = executable, source, serial
@@ -92,7 +103,19 @@ class Call:
 class Slot:
     """One result of a call."""
 
-    __slots__ = ("call", "function", "index", "pinned", "read", "ref", "taint", "tested", "used", "value", "window")
+    __slots__ = (
+        "call",
+        "function",
+        "index",
+        "pinned",
+        "read",
+        "ref",
+        "taint",
+        "tested",
+        "used",
+        "value",
+        "window",
+    )
 
     def __init__(self, call: Call, index: int, value: Any, window: "Window | None") -> None:
         self.call: Call | None = call

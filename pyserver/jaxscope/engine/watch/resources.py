@@ -26,7 +26,9 @@ class Budget:
         self._started, self._spent = time.monotonic(), 0.0
 
     def allows(self, seconds: float = 0.0) -> bool:
-        return self._spent + seconds <= self._allowance + self._share * (time.monotonic() - self._started)
+        return self._spent + seconds <= self._allowance + self._share * (
+            time.monotonic() - self._started
+        )
 
     @contextlib.contextmanager
     def spending(self, at_least: float = 0.0) -> Iterator[None]:

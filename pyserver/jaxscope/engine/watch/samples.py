@@ -34,7 +34,9 @@ class _Sample:
 
 
 class Samples:
-    def __init__(self, project: Project, ledger: Ledger, board: Board, findings: Findings, seconds: float) -> None:
+    def __init__(
+        self, project: Project, ledger: Ledger, board: Board, findings: Findings, seconds: float
+    ) -> None:
         self._project, self._ledger, self._board = project, ledger, board
         self._findings, self._seconds = findings, seconds
         self._detaching = Budget(allowance=3.0, share=0.01)
@@ -61,7 +63,9 @@ class Samples:
                     if self._ledger.latest.get(sites) is call:
                         del self._ledger.latest[sites]
         for key in sorted(self._waiting, key=lambda key: key[1]):
-            too_much = sum(x.nbytes for s in self._waiting.values() for x in s.arguments) > _MAX_HOST_BYTES
+            too_much = (
+                sum(x.nbytes for s in self._waiting.values() for x in s.arguments) > _MAX_HOST_BYTES
+            )
             if too_much or self._examining.allows(self._cost(key[0])):
                 with self._examining.spending(at_least=_MIN_COST_SECONDS):
                     self._examine(self._waiting.pop(key))
@@ -74,7 +78,9 @@ class Samples:
         for call in list(self._ledger.latest.values()):
             self._detach(call, first=False)
         # In the order of the calls, so that a backward call finds its forward call's values.
-        for sample in sorted({s.info.serial: s for s in self._waiting.values()}.values(), key=lambda s: s.info.serial):
+        for sample in sorted(
+            {s.info.serial: s for s in self._waiting.values()}.values(), key=lambda s: s.info.serial
+        ):
             if time.monotonic() < deadline:
                 self._examine(sample)
             else:
@@ -97,16 +103,22 @@ class Samples:
         history = History(self._project, time.monotonic() + self._seconds)
         with contextlib.suppress(CannotExamine), self._detaching.spending():
             arguments = [cell.value for cell in attempt(lambda: history.arguments(call))]
-            self._waiting[call.function.sites, first] = _Sample(call.function, call.info(), arguments)
+            self._waiting[call.function.sites, first] = _Sample(
+                call.function, call.info(), arguments
+            )
 
     def _examine(self, sample: _Sample, faulty: bool = False) -> None:
         function, info = sample.function, sample.info
         self._examined.add(function.sites)
         try:
             with precision_of(function):
-                observations = attempt(lambda: statistics.observe(function.program, sample.arguments))
+                observations = attempt(
+                    lambda: statistics.observe(function.program, sample.arguments)
+                )
                 outer = phase_of(info.caller.stack if info.caller else (), "")
-                differentiated = outer.differentiated or any(is_gradient for _, is_gradient in function.sites)
+                differentiated = outer.differentiated or any(
+                    is_gradient for _, is_gradient in function.sites
+                )
                 self._board.post(observations, (faulty, differentiated, info.serial), info.number)
                 for suspect in gains.find_suspects(observations, self._board.magnitude):
                     attempt(lambda suspect=suspect: self._examine_gains(sample, suspect))
@@ -118,6 +130,8 @@ class Samples:
         # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
         if suspect.size == 0 and not any(op.name == "scan" for op in program.walk()):
             return
-        steps = gains.path_to(suspect.tap, program, sample.arguments, info, time.monotonic() + self._seconds / 4)
+        steps = gains.path_to(
+            suspect.tap, program, sample.arguments, info, time.monotonic() + self._seconds / 4
+        )
         if finding := gradients.explain(suspect, steps, info, self._project):
             self._findings.add(finding, (info.serial, 0), follows_faults=True)

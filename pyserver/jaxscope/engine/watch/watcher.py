@@ -50,7 +50,9 @@ class Watcher:
         self.findings = Findings(project, settings)
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
         self.faults = Faults(project, self.findings, settings.examine_seconds)
-        self.samples = Samples(project, self.ledger, self.board, self.findings, settings.examine_seconds)
+        self.samples = Samples(
+            project, self.ledger, self.board, self.findings, settings.examine_seconds
+        )
 
     def start(self) -> None:
         marks.hide_our_frames()
@@ -62,7 +64,9 @@ class Watcher:
             tap_primitives.on_concrete.append(self._hold)
             tapping.install(frame_events.follow(self._tapper))
         for name, loop in (("checker", self._check_forever), ("examiner", self._examine_forever)):
-            self._threads.append(threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True))
+            self._threads.append(
+                threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
+            )
             self._threads[-1].start()
         calls.install(self.ledger)
 

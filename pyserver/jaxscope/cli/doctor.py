@@ -1,0 +1,106 @@
+"""`jaxscope doctor`."""
+
+import argparse
+import importlib.util
+import json
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxscope import __version__, bundle
+from jaxscope.engine.session import OLDEST_JAX
+
+# Each line that ends in a name is one of the things that jaxscope assumes of JAX's internals.
+_PROGRAM = """\
+import jax, jax.numpy as jnp
+@jax.jit
+def fast(x):
+    return jnp.log(jnp.var(x) - x[0])  # fast path
+for first in (0.0, 0.0, 9.0):
+    float(fast(jnp.array([first, 8.0])))
+float(jnp.sqrt(jnp.array(-1.0)))  # eager
+def backward(x):
+    return jnp.sqrt(x).sum()  # backward
+str(jax.jit(jax.grad(backward))(jnp.zeros(2)))
+def step(carry, x):
+    return carry, jnp.log(x)  # loop
+str(jax.vmap(lambda xs: jax.lax.scan(step, 0.0, xs))(jnp.array([[1.0, 1.0], [1.0, -1.0]])))
+def healthy(x):
+    twice = 2 * x  # taps
+    return twice * twice
+jax.jit(jax.grad(healthy))(3.0)
+assert "jaxscope" not in str(jax.make_jaxpr(healthy)(3.0))
+def early(x):
+    return jnp.arccos(x)  # ahead of time
+str(jax.jit(early).lower(2.0).compile()(2.0))
+"""
+
+Report = dict[str, Any]
+
+
+def _at(name: str, items: list[Report]) -> Report:
+    line = next(n for n, text in enumerate(_PROGRAM.split("\n"), 1) if text.endswith(f"# {name}"))
+    return next(item for item in items if item["line"] == line)
+
+
+_CHECKS: dict[str, Callable[[Report], bool]] = {
+    "compiled calls": lambda r: _at("fast path", r["findings"])["moment"]["call"] == 3,
+    "eager operations": lambda r: _at("eager", r["findings"])["operation"] == "sqrt",
+    "ahead-of-time executables": lambda r: _at("ahead of time", r["findings"])["code"] == "nan",
+    "the backward pass": lambda r: _at("backward", r["findings"])["pass"] == "backward",
+    "loop iterations": lambda r: _at("loop", r["findings"])["moment"]["iterations"] == [1],
+    "vmap lanes": lambda r: _at("loop", r["findings"])["moment"]["lanes"] == [1],
+    "values and gradients": lambda r: _at("taps", r["values"])["grad"]["max"] == 12,
+}
+
+
+def main(argv: list[str]) -> int:
+    about = "Say which interpreter and JAX are used, and which features work with them."
+    argparse.ArgumentParser(prog="jaxscope doctor", description=about).parse_args(argv)
+    print(f"jaxscope {__version__} in {bundle.PACKAGE}")
+    print(f"Python {platform.python_version()} at {sys.executable}")
+    if importlib.util.find_spec("jax") is None:
+        print("JAX is missing. Install it for this interpreter with `pip install jax`.")
+        return 1
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "pyproject.toml").touch()
+        (folder / "probe.py").write_text(_PROGRAM)
+        ran = _jaxscope(folder, "run", "--json", "report.json", "probe.py")
+        shown = _jaxscope(folder, "show", "probe.py:healthy", "--args", "1.0")
+        path = folder / "report.json"
+        report = json.loads(path.read_text()) if path.exists() else {}
+    print(f"JAX {report.get('jax') or 'could not be imported'}\n")
+    results = {name: _passes(check, report) for name, check in _CHECKS.items()}
+    results["jaxprs stay as they were"] = ran.returncode == 0
+    results["jaxpr on hover"] = "mul" in shown.stdout
+    for name, library in (("language server", "pygls"), ("debugger", "debugpy")):
+        results[f"{name} ({library})"] = bundle.is_bundled() or bool(
+            importlib.util.find_spec(library)
+        )
+    for name, works in results.items():
+        print(f"{'ok' if works else 'FAILED':8}{name}")
+    if all(results.values()):
+        return 0
+    problems = [line for line in ran.stderr.splitlines() if line.startswith("jaxscope: warning")]
+    print("", *problems, *(ran.stderr.splitlines()[-3:] if ran.returncode else ()), sep="\n")
+    print(
+        f"jaxscope needs JAX {'.'.join(map(str, OLDEST_JAX))} or later. If yours is very new, upgrade jaxscope."
+    )
+    return 1
+
+
+def _jaxscope(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, str(bundle.PACKAGE), *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+
+
+def _passes(check: Callable[[Report], bool], report: Report) -> bool:
+    try:
+        return check(report)
+    except (KeyError, TypeError, StopIteration):
+        return False

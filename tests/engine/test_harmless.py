@@ -1,0 +1,137 @@
+"""A watched program prints what it would have printed."""
+
+from programs import check_unchanged
+
+
+def test_same_bits_and_same_compiled_code(tmp_path):
+    outcome = check_unchanged(
+        tmp_path,
+        """
+        import hashlib, re
+        def attention(x, w):
+            scores = (x @ w) @ x.T
+            return jax.nn.softmax(scores) @ x
+        def loss(w, xs):
+            def cell(carry, x):
+                h, kept = carry
+                skip = h
+                grown = jnp.exp(0.1 * h @ kept)
+                h = skip + jax.checkpoint(attention)(h, kept) + attention(h, w) * grown + x @ w
+                return (jnp.tanh(h), kept), h.sum()
+            return jnp.mean(lax.scan(cell, (xs[0], w), xs)[1] ** 2)
+        w = jax.random.normal(jax.random.key(0), (8, 8)) / 3
+        xs = jax.random.normal(jax.random.key(1), (5, 4, 8))
+        for gradient in (jax.jit(jax.grad(loss)), jax.grad(loss), jax.jit(jax.hessian(loss))):
+            print(hashlib.sha1(np.asarray(gradient(w, xs)).tobytes()).hexdigest())
+        lowered = jax.jit(jax.grad(loss)).lower(w, xs)
+        print(lowered.as_text())
+        print(sorted(set(re.findall(r'op_name="(.*?)"', lowered.compile().as_text()))))
+        print(jax.make_jaxpr(jax.grad(loss))(w, xs), jax.jit(loss).trace(w, xs).jaxpr)
+        """,
+    )
+    assert outcome.value("attention", "scores")["grad"]["norm"] > 0
+
+
+def test_other_interpreters_meet_no_taps(tmp_path):
+    check_unchanged(
+        tmp_path,
+        """
+        from jax import export
+        from jax.experimental import checkify, pallas, sparse
+        from jax.experimental.jet import jet
+        @jax.jit
+        def double(x):
+            twice = x * 2.0
+            return twice
+        x = jnp.arange(4.0)
+        print(double(x), jet(double, (x,), ([x],)))
+        print(sparse.sparsify(double)(sparse.BCOO.fromdense(x)).todense())
+        def kernel(x_ref, out_ref):
+            block = double(x_ref[...])
+            out_ref[...] = block
+        print(pallas.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct((4,), x.dtype), interpret=True)(x))
+        def larger(a, b):
+            size = lax.max(a, b)
+            return size
+        print(jax.jit(lambda x: lax.reduce(x, -jnp.inf, larger, (0,)))(x))
+        print(checkify.checkify(jax.grad(lambda x: double(x).sum()), checkify.all_checks)(x)[1])
+        print(export.export(double)(x).call(x), jax.linear_transpose(double, x)(x))
+        print(jax.eval_shape(double, x), jax.linearize(double, x)[1](x))
+        if hasattr(jax, "new_ref"):
+            @jax.jit
+            def accumulate(x):
+                total = jax.new_ref(x)
+                total[...] += double(x)
+                return total[...]
+            print(accumulate(x))
+        """,
+    )
+
+
+def test_python_is_as_it_was(tmp_path):
+    check_unchanged(
+        tmp_path,
+        """
+        import cloudpickle, inspect, pickle, sys, weakref
+        def model(x, options):
+            alias = x
+            options["seen"] = pair = (x, x + 1)
+            same = lambda v: v
+            print(alias is x, same(x) is x, pair[0] is x, options["seen"] is pair)
+            try:
+                y = x @ jnp.ones((7, 7))
+            except TypeError:
+                y = x
+            return y.sum()
+        def snapshot(x):
+            before = locals()
+            later = x * 2
+            print(sorted(before))
+            return later
+        options = {1: "mixed", "keys": 2}
+        print(jax.jit(jax.grad(lambda x: model(x, options)))(jnp.ones(2)), len(options))
+        print(jax.jit(snapshot)(1.0), inspect.getsource(model), sys.gettrace())
+        print(pickle.loads(cloudpickle.dumps(model)).__code__.co_code == model.__code__.co_code)
+        """,
+    )
+
+
+def test_strict_settings_caches_and_listeners(tmp_path):
+    check_unchanged(
+        tmp_path,
+        """
+        import atexit, os, tempfile, threading, time
+        cache, events, traces = tempfile.mkdtemp(dir="."), [], []
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+        def step(w):
+            traces.append(1)
+            loss, grad = jax.value_and_grad(lambda w: jnp.var(w))(w)
+            return w - 0.1 * grad, loss
+        step = jax.jit(step, donate_argnums=0)
+        with jax.checking_leaks(), jax.transfer_guard("disallow"):
+            w = jax.device_put(np.arange(3, dtype=np.float32))
+            for _ in range(300):
+                w, loss = step(w)
+        time.sleep(2)
+        print(loss, len(traces), len(os.listdir(cache)), sum("backend_compile" in name for name in events))
+
+        log = jax.jit(lambda x: jnp.log(x))
+        for x in (1.0, 1.0, -1.0):
+            try:
+                with jax.debug_nans(True):
+                    print(log(x))
+            except FloatingPointError:
+                print("refused")
+
+        results = {}
+        def tenant(n):
+            w = jnp.arange(3.0) * n
+            for _ in range(200):
+                w, results[n] = step(w)
+        threads = [threading.Thread(target=tenant, args=(n,)) for n in range(4)]
+        [thread.start() for thread in threads]
+        atexit.register(lambda: print(sorted(results.items()), log(2.0)))
+        """,
+    )
