@@ -44,7 +44,7 @@ class Client:
         self._inbox = queue.SimpleQueue()
         self._seq = 0
         threading.Thread(target=self._read, daemon=True).start()
-        self.request(
+        self.capabilities = self.request(
             "initialize",
             adapterID="jaxscope",
             pathFormat="path",
@@ -63,11 +63,16 @@ class Client:
         if first["type"] == "response":
             raise Refused(first.get("message"))
         if breakpoints:
-            lines = [{"line": program.line(name)} for name in breakpoints]
-            self.request("setBreakpoints", source={"path": str(program.path)}, breakpoints=lines)
+            self.set_breakpoints(program, breakpoints)
         self.request("setExceptionBreakpoints", filters=list(exceptions))
         self.request("configurationDone")
         self.response(started)
+
+    def set_breakpoints(self, program, breakpoints):
+        """Takes the names of lines, or a dict from them to a condition and the like."""
+        fields = breakpoints if isinstance(breakpoints, dict) else dict.fromkeys(breakpoints, {})
+        lines = [{"line": program.line(name), **each} for name, each in fields.items()]
+        self.request("setBreakpoints", source={"path": str(program.path)}, breakpoints=lines)
 
     def stop(self):
         event = self.wait(lambda m: m.get("event") in ("stopped", "terminated"))
@@ -84,6 +89,10 @@ class Client:
     def output(self, category="stdout"):
         bodies = [m["body"] for m in self.history if m.get("event") == "output"]
         return "".join(body["output"] for body in bodies if body.get("category") == category)
+
+    def linked_output(self):
+        bodies = [m["body"] for m in self.history if m.get("event") == "output"]
+        return [(b["output"], b["line"]) for b in bodies if "line" in b and b["category"] == "stdout"]
 
     def request(self, command, **arguments):
         return self.response(self.send(command, **arguments))
@@ -136,6 +145,14 @@ class Client:
         self._inbox.put(None)
 
 
+def arrive(client, program, name, reason="breakpoint", **values):
+    """The next stop, which must be on this line, and have these values."""
+    stop = client.stop()
+    assert (stop.reason, stop.line) == (reason, program.line(name)), client.output("stderr")
+    stop.check(**values)
+    return stop
+
+
 class Stop:
     def __init__(self, client, event):
         self.client = client
@@ -146,13 +163,20 @@ class Stop:
         self.names = [name for name, _ in self.stack]
         self.line = self.stack[0][1]
 
-    def locals_reference(self, frame=0):
+    def scopes(self, frame=0):
         scopes = self.client.request("scopes", frameId=self.frames[frame]["id"])["scopes"]
-        return scopes[0]["variablesReference"]
+        return {scope["name"]: scope["variablesReference"] for scope in scopes}
 
-    def variables(self, *path, frame=0):
+    def locals_reference(self, frame=0):
+        return self.scopes(frame)["Locals"]
+
+    def choose_lane(self, lane):
+        scope = self.scopes()["JAX"]
+        self.client.request("setVariable", variablesReference=scope, name="lane", value=lane)
+
+    def variables(self, *path, frame=0, scope="Locals"):
         """What the Variables view shows, after opening the rows named in `path`."""
-        rows = self._rows(self.locals_reference(frame))
+        rows = self._rows(self.scopes(frame)[scope])
         for name in path:
             rows = self._rows(rows[name]["variablesReference"])
         return {name: row["value"] for name, row in rows.items()}
@@ -160,6 +184,10 @@ class Stop:
     def evaluate(self, expression, frame=0, context="watch"):
         arguments = {"frameId": self.frames[frame]["id"], "context": context}
         return self.client.request("evaluate", expression=expression, **arguments)["result"]
+
+    def check(self, **values):
+        for expression, value in values.items():
+            np.testing.assert_allclose(self.array(expression), value, rtol=1e-5, err_msg=expression)
 
     def array(self, expression, frame=0):
         text = self.evaluate(f"__import__('json').dumps(({expression}).tolist())", frame)

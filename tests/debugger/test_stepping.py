@@ -1,7 +1,67 @@
-def arrive(client, program, reason, name):
-    stop = client.stop()
-    assert (stop.reason, stop.line) == (reason, program.line(name))
-    return stop
+from debugger.dap_client import arrive
+
+
+def test_over_into_and_out(client, write):
+    program = write("""
+        @jax.jit
+        def scale(x):
+            doubled = 2 * x  # @scale
+            return doubled  # @scaled
+
+        def shift(x):
+            return x + 1  # @shift
+
+        def body(total, x):
+            total = total + x  # @body
+            return total, None  # @carry
+
+        def model(x):
+            a = scale(x)  # @a
+            b = scale(a)  # @b
+            jax.debug.print("b is {}", b)  # @print
+            c = shift(b)  # @c
+            d, _ = lax.scan(body, c, jnp.arange(2.0))  # @d
+            return d  # @return
+
+        def main():
+            result = jax.jit(model)(1.0)
+            print("plain", result)  # @caller
+            result = jax.grad(model)(1.0)
+            print("plain", result)  # @eager-caller
+
+        main()
+    """)
+    client.launch(program, ["a"])
+
+    def step(stop, command, name, **values):
+        stop.go(command)
+        return arrive(client, program, name, "step", **values)
+
+    stop = step(arrive(client, program, "a"), "next", "b", a=2)
+    stop = step(stop, "stepIn", "scale", x=2)
+    assert stop.stack[1] == ("model", program.line("b"))
+    stop = step(stop, "next", "scaled", doubled=4)
+    stop = step(stop, "next", "print", b=4)
+    stop = step(stop, "next", "c")
+    stop = step(stop, "stepIn", "shift", x=4)
+    stop = step(stop, "stepOut", "d", c=5)
+    stop = step(stop, "stepIn", "body", x=0)
+    stop = step(stop, "next", "carry", total=5)
+    stop = step(stop, "next", "body", x=1)
+    stop = step(stop, "stepOut", "return", d=6)
+    step(stop, "next", "caller", result=6).go()
+
+    stop = step(arrive(client, program, "a"), "next", "b", a=2)
+    stop = step(step(stop, "next", "print"), "next", "c")
+    stop = step(stop, "stepIn", "shift", x=4)
+    stop = step(stop, "stepOut", "d", c=5)
+    step(stop, "stepOut", "eager-caller", result=4).go()
+
+    assert client.finish() == 0
+    assert client.output() == "b is 4.0\nplain 6.0\nb is 4.0\nplain 4.0\n"
+    links = {line for text, line in client.linked_output() if "plain" not in text}
+    assert links == {program.line("print")}
+    assert client.output("stderr") == ""
 
 
 def test_stepping_from_a_jax_breakpoint(client, write):
@@ -9,7 +69,7 @@ def test_stepping_from_a_jax_breakpoint(client, write):
         @jax.jit
         def compiled(x):
             jax.debug.breakpoint(ordered=True)  # @first
-            x = x + 1
+            x = x + 1  # @between
             jax.debug.breakpoint(ordered=True)  # @second
             return x
 
@@ -24,41 +84,35 @@ def test_stepping_from_a_jax_breakpoint(client, write):
             return n
 
         def main():
-            for _ in range(3):
+            for _ in range(2):
                 x = compiled(1.0)
                 print(x)  # @after-compiled
-            for _ in range(2):
-                jax.grad(loss)(x)  # @grad
+            jax.grad(loss)(x)
             print(eager(1))
 
         main()
     """)
     client.launch(program)
 
-    for command in ("next", "stepOut"):
-        arrive(client, program, "breakpoint", "first").go("stepIn")
-        arrive(client, program, "breakpoint", "second").go(command)
-        stop = arrive(client, program, "step", "after-compiled")
-        assert stop.evaluate("x") == "f32[] 2.0"
-        stop.go()
+    arrive(client, program, "first").go("next")
+    arrive(client, program, "between", "step", x=1).go()
+    arrive(client, program, "second", x=2).go("stepOut")
+    arrive(client, program, "after-compiled", "step", x=2).go()
     # Continuing from the second stop forgets the step that led to it.
-    arrive(client, program, "breakpoint", "first").go("next")
-    arrive(client, program, "breakpoint", "second").go()
+    arrive(client, program, "first").go("stepOut")
+    arrive(client, program, "second").go()
 
-    arrive(client, program, "breakpoint", "loss").go("next")
-    arrive(client, program, "step", "after-loss").go()
-    arrive(client, program, "breakpoint", "loss").go("stepOut")
-    arrive(client, program, "step", "grad").go()
+    arrive(client, program, "loss").go("next")
+    arrive(client, program, "after-loss", "step", x=2).go()
 
     # Eager code is ordinary Python, whose variables can be changed.
-    stop = arrive(client, program, "breakpoint", "eager")
+    stop = arrive(client, program, "eager")
     stop.evaluate("n = 41", context="repl")
     stop.go("next")
-    arrive(client, program, "step", "after-eager").go()
+    arrive(client, program, "after-eager", "step").go()
 
     assert client.finish() == 0
-    assert client.output() == "2.0\n" * 3 + "42\n"
-    assert client.output("console").count("no lines to step through") == 1
+    assert client.output() == "2.0\n" * 2 + "42\n"
 
 
 def test_ordinary_breakpoints_steps_and_exceptions(client, write):
@@ -67,8 +121,7 @@ def test_ordinary_breakpoints_steps_and_exceptions(client, write):
 
         @jax.jit
         def compiled(x):
-            jax.debug.breakpoint()  # @compiled
-            return x
+            return x  # @compiled
 
         def helper(x):
             raise KeyError("missing")  # @raise
@@ -78,20 +131,16 @@ def test_ordinary_breakpoints_steps_and_exceptions(client, write):
     """)
     client.launch(program, breakpoints=["compiled", "call"], exceptions=["uncaught"])
 
-    arrive(client, program, "breakpoint", "call").go()
-    # The editor's breakpoint stops once, while JAX traces. Then JAX's stops, once.
-    stop = arrive(client, program, "breakpoint", "compiled")
-    assert "Trace" in stop.variables()["x"]
-    stop.go()
-    stop = arrive(client, program, "breakpoint", "compiled")
+    arrive(client, program, "call").go()
+    stop = arrive(client, program, "compiled")
     assert stop.variables()["x"] == "i32[2] [0, 1]"
     stop.go("next")
 
-    arrive(client, program, "step", "helper").go("stepIn")
-    stop = arrive(client, program, "step", "raise")
+    arrive(client, program, "helper", "step").go("stepIn")
+    stop = arrive(client, program, "raise", "step")
     assert stop.names == ["helper", "<module>"]
     stop.go()
-    stop = arrive(client, program, "exception", "raise")
+    stop = arrive(client, program, "raise", "exception")
     assert client.request("exceptionInfo", threadId=stop.thread)["exceptionId"] == "KeyError"
     stop.go()
 

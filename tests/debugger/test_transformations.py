@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.testing import assert_allclose
 
+from debugger.dap_client import arrive
+
 X = np.array([1.0, 2.0])
 
 
@@ -138,14 +140,13 @@ def test_batching_and_differentiation(client, write):
         return [("square", line("square")), ("loss", line("loss")), ("<module>", line(name))]
 
     for name in ("vmap", "jit-vmap"):
-        lanes = []
-        for _ in X:
-            stop = client.stop()
-            assert stop.stack == under(name)
-            lanes.append((stop.array("w", frame=1), stop.array("y")))
-            stop.go()
-        assert_allclose(sorted(lanes), np.stack([X, (X + 1) ** 2], axis=1))
-    for name in ("grad", "jit-grad", "grad-jit", "remat", "remat"):  # remat runs the line again
+        stop = client.stop()
+        assert stop.stack == under(name)
+        for lane, w in enumerate(X):
+            stop.choose_lane(str(lane))
+            assert (stop.array("w", frame=1), stop.array("y")) == (w, (w + 1) ** 2)
+        stop.go()
+    for name in ("grad", "jit-grad", "grad-jit", "remat"):
         stop = client.stop()
         assert stop.stack == under(name)
         assert_allclose(stop.array("jnp.sqrt(y)"), X + 1)
@@ -163,12 +164,11 @@ def test_batching_and_differentiation(client, write):
 
     top, module = ("square", line("square")), ("<module>", line("grad-scan"))
     true_stack = [top, ("step", line("step")), ("looped", line("looped")), module]
-    for _ in ("forward", "backward"):
-        stop = client.stop()
-        # Callers that JAX has inlined are missing, but none is wrong or repeated.
-        assert stop.stack == [frame for frame in true_stack if frame in stop.stack]
-        assert (stop.stack[0], stop.stack[-1], stop.array("y")) == (top, module, 9)
-        stop.go()
+    stop = client.stop()
+    # Callers that JAX has inlined are missing, but none is wrong or repeated.
+    assert stop.stack == [frame for frame in true_stack if frame in stop.stack]
+    assert (stop.stack[0], stop.stack[-1], stop.array("y")) == (top, module, 9)
+    stop.go()
 
     assert client.finish() == 0
     assert client.output() == "[4. 9.]\n" * 2 + "[4. 6.]\n" * 4 + "[2.  2.5]\n" * 2 + "7.0\n"
@@ -183,33 +183,40 @@ def test_several_devices(client, write):
         import jax, jax.numpy as jnp
 
         def shard(x):
-            jax.debug.breakpoint()  # @shard
-            return x * 2
+            return x * 2  # @shard
+
+        def each(x):
+            return jax.lax.map(shard, x)
+
+        def whole(x):
+            doubled = jax.shard_map(each, mesh=mesh, in_specs=spec, out_specs=spec)(x)
+            return doubled + 1  # @whole
 
         spec = jax.sharding.PartitionSpec("d")
         mesh = jax.sharding.Mesh(jax.devices(), ["d"])
-        run = jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=spec, out_specs=spec))
-        doubled = run(jnp.array([1.0, 2.0]))  # @call
-        print(doubled)  # @after
+        result = jax.jit(whole)(jnp.array([1.0, 2.0]))  # @call
+        print(result)  # @after
         """,
         prelude="",
     )
-    client.launch(program)
+    client.launch(program, ["shard", "whole"])
 
     # These stops are on XLA's threads, while the main thread waits.
-    shards = []
+    shards = {}
     for _ in X:
-        stop = client.stop()
-        assert stop.stack == [("shard", program.line("shard")), ("<module>", program.line("call"))]
-        shards.append(stop.array("(jnp.ones((300, 300)) @ jnp.full((300, 300), x[0]))[0, 0]"))
-        stop.go("next")
-    assert sorted(shards) == list(300 * X)
+        stop = arrive(client, program, "shard")
+        assert stop.names == ["shard", "each", "whole", "<module>"]
+        device = stop.variables(scope="JAX")["device"][-1]
+        shards[device] = stop.array("(jnp.ones((300, 300)) @ jnp.full((300, 300), x))[0, 0]")
+        stop.go()
+    assert shards == {"0": 300, "1": 600}
+    arrive(client, program, "whole", doubled=2 * X).go("next")
 
     stop = client.stop()
     assert (stop.reason, stop.line) == ("step", program.line("after"))
     stop.go()
     assert client.finish() == 0
-    assert client.output() == "[2. 4.]\n"
+    assert (client.output(), client.output("stderr")) == ("[3. 5.]\n", "")
 
 
 def test_arguments(client, write):

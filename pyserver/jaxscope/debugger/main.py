@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _frame: sys.exit(128 + number))
     try:
-        Proxy(editor, handlers.REQUESTS, handlers.EVENTS).serve()
+        Proxy(editor, *handlers.tables()).serve()
     except AdapterError as error:
         print(f"jaxscope: error: {error}", file=sys.stderr)
         return 1

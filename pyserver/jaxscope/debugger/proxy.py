@@ -16,6 +16,13 @@ class Refusal(Exception):
     """Raised by a request's handler to fail that request, with a message for the user."""
 
 
+def arguments_of(request: Message) -> dict[str, Any]:
+    arguments = request.get("arguments") or {}
+    if not isinstance(arguments, dict):
+        raise Refusal('"arguments" must be an object.')
+    return arguments
+
+
 class Proxy:
     """A message with no handler is forwarded. All handlers run on one thread, in order."""
 
@@ -24,6 +31,8 @@ class Proxy:
     ) -> None:
         self.debuggee = Debuggee()
         self.initialize_arguments: dict[str, Any] = {}
+        self.runtime_arguments: tuple[Any, ...] = ()
+        self.has_runtime = False
         self._editor = editor
         self._request_handlers = requests
         self._event_handlers = events
@@ -54,6 +63,21 @@ class Proxy:
     def forward_request(self, request: Message, then: Callable[[], None] | None = None) -> None:
         """Pass a request to debugpy and its response to the editor, and `then` do something."""
         self._relay(request, self._editor, self._adapter.channel, then)
+
+    def relay_response(self, request: Message, response: Message) -> None:
+        """Answer the editor's request with debugpy's response to one of ours."""
+        self._editor.send({**response, "request_seq": request["seq"]})
+
+    def respond(self, request: Message, body: dict[str, Any]) -> None:
+        self._answer(request, success=True, body=body)
+
+    def refuse(self, request: Message, message: str) -> None:
+        self._answer(request, success=False, message=message)
+
+    def _answer(self, request: Message, **fields: Any) -> None:
+        self.relay_response(
+            request, {"type": "response", "command": request.get("command", ""), **fields}
+        )
 
     def finish(self) -> None:
         self._inbox.put((self._editor, None))
@@ -95,15 +119,7 @@ class Proxy:
         try:
             self._request_handlers.get(command, Proxy.forward_request)(self, request)
         except Refusal as refusal:
-            self._editor.send(
-                {
-                    "type": "response",
-                    "request_seq": request["seq"],
-                    "command": command,
-                    "success": False,
-                    "message": str(refusal),
-                }
-            )
+            self.refuse(request, str(refusal))
 
     def _relay(
         self,

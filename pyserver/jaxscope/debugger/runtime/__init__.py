@@ -1,22 +1,54 @@
 """The part of the debugger that lives in the debugged program.
 
-It may import JAX, NumPy, the standard library and the debugpy that is already there.
+It may import JAX, NumPy, the standard library and the debugpy that is already there. The functions
+of this module are what the proxy asks debugpy to evaluate.
 """
 
-import functools
-from types import ModuleType
+import sys
+from typing import Any
 
-from jaxscope.engine.import_hook import when_imported
+from jaxscope.debugger.runtime import console, editor_breakpoints
+from jaxscope.debugger.runtime.options import options
+from jaxscope.debugger.runtime.session import DebugSession
 
-
-@functools.cache
-def install() -> None:
-    """Called by the proxy each time that an editor connects."""
-    when_imported("jax", _take_over)
+_session: DebugSession | None = None
 
 
-def _take_over(_jax: ModuleType) -> None:
-    from jaxscope.debugger.runtime import breakpoints, display
+def install(command: list[str], stop_at_trace_time: bool, owns_stdout: bool) -> None:
+    """Called each time that an editor connects."""
+    global _session
+    options.stop_at_trace_time = stop_at_trace_time
+    options.stdout = console.identify_stdout() if owns_stdout else None
+    editor_breakpoints.install()
+    if _session is None:
+        _session = DebugSession(command or sys.argv)
+        _session.start()
 
-    breakpoints.install()
-    display.install()
+
+def set_filters(nan: bool, backward: bool) -> None:
+    changed = (nan, backward) != (options.nan, options.backward)
+    options.nan, options.backward = nan, backward
+    if changed:
+        editor_breakpoints.trace_again()
+
+
+def breakpoints_changed() -> None:
+    editor_breakpoints.read_from_debugpy()
+
+
+def scope(name: str) -> Any:
+    from jaxscope.debugger.runtime import view
+
+    return view.scope(name)
+
+
+def choose_lane(text: str) -> Any:
+    from jaxscope.debugger.runtime import view
+
+    return view.choose_lane(text)
+
+
+def picture(value: Any, index: list[int]) -> Any:
+    from jaxscope.debugger.runtime import array_picture
+
+    return array_picture.as_json(value, index)

@@ -12,7 +12,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import debugging as compat
+from jaxscope.engine.compat import isolation
 from jaxscope.model.spelling import spell_number, spell_type
 
 _ELEMENTS_IN_LINE = 16
@@ -34,16 +34,16 @@ def in_one_line(array: Any) -> str:
     """`f32[3] [1.0, 2.0, 3.0]`, or `f32[64,10] min -1 max 2.5 mean 0.02, 3 NaN`."""
     if _is_deleted(array):
         return f"{_type(array)} deleted or donated"
-    data = _data(array)
+    data = data_of(array)
     if data.size <= _ELEMENTS_IN_LINE or _is_key(array):
         return f"{_type(array)} {' '.join(_elements(data, _ELEMENTS_IN_LINE).split())}"
     return f"{_type(array)} {_statistics(data)}"
 
 
 def in_full(array: Any, abridged: bool) -> str:
-    if _is_deleted(array) or _data(array).size <= _ELEMENTS_IN_LINE:
+    if _is_deleted(array) or data_of(array).size <= _ELEMENTS_IN_LINE:
         return in_one_line(array)
-    elements = _elements(_data(array), 1000 if abridged else sys.maxsize)
+    elements = _elements(data_of(array), 1000 if abridged else sys.maxsize)
     return f"{in_one_line(array)}\n{elements}"
 
 
@@ -51,7 +51,7 @@ def children(array: Any) -> list[tuple[str, Any, str | None]]:
     facts: list[tuple[str, Any, str | None]] = []
     if not isinstance(array, Part):
         facts = [("shape", array.shape, ".shape"), ("dtype", str(array.dtype), ".dtype")]
-    if _is_deleted(array) or (data := _data(array)).ndim == 0:
+    if _is_deleted(array) or (data := data_of(array)).ndim == 0:
         return facts
     offset = array.offset if isinstance(array, Part) else 0
     # A long axis opens as runs of rows, so that every element is a few clicks away.
@@ -94,6 +94,20 @@ def outline(container: Any) -> str | None:
     return text if arrays else None
 
 
+def module_in_one_line(module: Any) -> str | None:
+    """`Linear: 2 arrays, 9 elements, 1 NaN`, or None if it holds no array, or a tracer."""
+    leaves = [leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, jax.Array)]
+    if not leaves or any(isinstance(x, jax.core.Tracer) or x.is_deleted() for x in leaves):
+        return None
+    name = type(module).__name__
+    if len(leaves) == 1:
+        return f"{name}: {in_one_line(leaves[0])}"
+    floats = (data_of(x) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact))
+    nans = sum(int(np.count_nonzero(np.isnan(data))) for data in floats)
+    size = f"{name}: {len(leaves)} arrays, {sum(x.size for x in leaves)} elements"
+    return f"{size}, {nans} NaN" if nans else size
+
+
 def _type(array: Any) -> str:
     array = array.data if isinstance(array, Part) else array
     return spell_type(str(array.dtype), array.shape)
@@ -107,11 +121,12 @@ def _is_deleted(array: Any) -> bool:
     return not isinstance(array, Part) and array.is_deleted()
 
 
-def _data(array: Any) -> np.ndarray:
+def data_of(array: Any) -> np.ndarray:
     if isinstance(array, Part):
         return array.data
-    with jax.transfer_guard("allow"), compat.outside_traces():
-        return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
+    # Looking at a NaN is not the program reading it.
+    with isolation.ours():
+        return np.asarray(jax.random.keydata_of(array) if _is_key(array) else array)
 
 
 def _elements(data: np.ndarray, threshold: int) -> str:
@@ -129,12 +144,14 @@ def _statistics(data: np.ndarray) -> str:
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _CHUNK):
             chunk = flat[start : start + _CHUNK]
-            chunk = (np.abs(chunk) if is_complex else chunk).astype(np.float64)
-            nans += np.count_nonzero(np.isnan(chunk))
-            chunk = chunk[np.isfinite(chunk)]
+            chunk = np.abs(chunk) if is_complex else chunk
+            chunk = chunk if chunk.dtype == np.float32 else chunk.astype(np.float64)
+            if not np.isfinite(chunk).all():
+                nans += np.count_nonzero(np.isnan(chunk))
+                chunk = chunk[np.isfinite(chunk)]
             if chunk.size:
                 low, high = min(low, chunk.min()), max(high, chunk.max())
-                total, finite = total + chunk.sum(), finite + chunk.size
+                total, finite = total + chunk.sum(dtype=np.float64), finite + chunk.size
     texts = []
     if finite:
         numbers = {"min": low, "max": high, "mean": total / finite}

@@ -22,6 +22,7 @@ from jaxscope.model.spelling import spell_type
 class Capture:
     frames: list[RecordedFrame]  # innermost first
     tracers: list[Any]
+    depth: int  # how many of the frames are the user's, whichever were asked for
     is_staged: bool  # the code is becoming a jaxpr, so the callback will run after it has returned
 
 
@@ -45,7 +46,8 @@ def capture(top: FrameType, filter_frames: bool, num_frames: int | None) -> Capt
         may_close_over=not any(_is_custom_derivative(frame.f_code) for frame in stack),
     )
     recorded = [_record(frame, operands, frame is top) for frame in shown[:num_frames]]
-    return Capture(recorded, operands.tracers, operands.is_staged)
+    depth = 1 + sum(frames.is_shown(frame.f_code, filter_frames=True) for frame in traced[1:])
+    return Capture(recorded, operands.tracers, depth, operands.is_staged)
 
 
 class _Operands:
@@ -108,6 +110,7 @@ def _record(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFram
     return RecordedFrame(code, frame.f_lineno, frame.f_globals, variables, used)
 
 
+@functools.lru_cache(maxsize=1024)
 def _globals_read(code: CodeType) -> Sequence[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
 

@@ -11,6 +11,7 @@ from _pydevd_bundle import (  # pyright: ignore[reportMissingImports]
 
 from jaxscope.debugger.runtime import array_text
 from jaxscope.debugger.runtime.snapshot import Unavailable
+from jaxscope.debugger.runtime.view import Rows, Text
 
 
 def install() -> None:
@@ -25,9 +26,35 @@ def _is_array_type(kind: type) -> bool:
     return issubclass(kind, (jax.Array, array_text.Part)) or kind.__name__ == "ArrayImpl"
 
 
+def _is_module_type(kind: type) -> bool:
+    """Flax's and Equinox's classes, whose own text runs to pages."""
+    return not issubclass(kind, (type, dict, list, tuple)) and any(
+        base.__module__.startswith(("flax.nnx.", "equinox._module")) for base in kind.__mro__
+    )
+
+
+def _parts_of(module: Any) -> list[tuple[str, Any, Any]]:
+    public = {name: v for name, v in getattr(module, "__dict__", {}).items() if name[0] != "_"}
+    leaves = jax.tree.leaves(module)
+    if len(leaves) == 1 and not jax.tree.leaves([v for v in public.values() if not callable(v)]):
+        leaf = lambda parent: f"__import__('jax').tree.leaves({parent})[0]"  # noqa: E731
+        return [("value", leaves[0], leaf)]
+    if not public and hasattr(module, "items"):
+        return [(repr(key), part, f"[{key!r}]") for key, part in module.items()]
+    return [(n, v, f".{n}" if n.isidentifier() else f"[{n}]") for n, v in public.items()]
+
+
+def _rows_of(rows: Rows) -> list[tuple[str, Any, Any]]:
+    def expression(name: str) -> Any:
+        return rows.expression and (lambda _: str(rows.expression).format(name))
+
+    return [(name, value, expression(name)) for name, value in rows.children().items()]
+
+
 class _Text:
     def can_provide(self, kind: type, _name: str) -> bool:
-        return _is_array_type(kind) or issubclass(kind, (dict, list, tuple))
+        is_container = issubclass(kind, (dict, list, tuple)) or _is_module_type(kind)
+        return is_container or _is_array_type(kind) or kind is Text
 
     def get_str(self, value: Any) -> str | None:
         return self.get_str_in_context(value, "variables")
@@ -35,6 +62,10 @@ class _Text:
     def get_str_in_context(self, value: Any, context: str) -> str | None:
         """None leaves the value to debugpy."""
         try:
+            if type(value) is Text:
+                return repr(value)
+            if _is_module_type(type(value)):
+                return None if context == "clipboard" else array_text.module_in_one_line(value)
             if not _is_array_type(type(value)):
                 return None if context in ("repl", "clipboard") else array_text.outline(value)
             if context in ("repl", "clipboard"):
@@ -46,13 +77,17 @@ class _Text:
 
 class _Children:
     def can_provide(self, kind: type, _name: str) -> bool:
-        return _is_array_type(kind) or kind is Unavailable
+        return _is_array_type(kind) or _is_module_type(kind) or kind in (Unavailable, Text, Rows)
 
     def get_contents_debug_adapter_protocol(
         self, value: Any, fmt: Any = None
-    ) -> list[tuple[str, Any, str | None]]:
+    ) -> list[tuple[str, Any, Any]]:
         """(name, value, the text that selects it from its parent)."""
-        return [] if type(value) is Unavailable else array_text.children(value)
+        if type(value) in (Unavailable, Text):
+            return []
+        if type(value) is Rows:
+            return _rows_of(value)
+        return _parts_of(value) if _is_module_type(type(value)) else array_text.children(value)
 
     def get_dictionary(self, value: Any) -> dict[str, Any]:
         return {name: child for name, child, _ in self.get_contents_debug_adapter_protocol(value)}

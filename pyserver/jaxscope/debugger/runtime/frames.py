@@ -38,6 +38,11 @@ class Frame:
         self.f_back: Frame | FrameType | None = None
         self.f_lasti = -1
         self.f_trace = None
+        self.gradients: dict[str, Any] | None = None
+
+    def show_gradients(self, gradients: dict[str, Any]) -> None:
+        self.gradients = gradients
+        self.f_locals.setdefault("grads", gradients)
 
 
 class _FixedVariables(dict[str, Any]):
@@ -68,10 +73,10 @@ class RecordedFrame:
         return Frame(self.code, self.line, self.globals, variables)
 
 
-def call_site(code: CodeType, line: int) -> Frame:
+def call_site(code: CodeType, line: int, reason: str = _OUTSIDE) -> Frame:
     """A caller inside the compiled program. We know its line, and none of its values."""
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-    variables = {name: Unavailable(_OUTSIDE) for name in names if name.isidentifier()}
+    variables = {name: Unavailable(reason) for name in names if name.isidentifier()}
     return Frame(code, line, _globals_of(code), variables)
 
 

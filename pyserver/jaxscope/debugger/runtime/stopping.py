@@ -1,21 +1,27 @@
 """Suspends a thread in pydevd, the engine inside debugpy.
 
-With `display`, this is the only code that knows pydevd. `debugpy.breakpoint()` would not do: it
+`debugpy.breakpoint()` would not do: it
 stops on the next line of a running frame, and compiled code has none. pydevd shows Django and
 Jinja templates through stand-in frames, and we go the same way.
 """
 
 import enum
+import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import debugpy
 import pydevd  # pyright: ignore[reportMissingImports]
+import pydevd_tracing  # pyright: ignore[reportMissingImports]
+from _pydevd_bundle._debug_adapter import pydevd_base_schema  # pyright: ignore[reportMissingImports]
 from _pydevd_bundle import pydevd_comm_constants as commands  # pyright: ignore[reportMissingImports]
 
-from jaxscope.debugger.runtime import frames
+from jaxscope.debugger.runtime import console, frames, view
 from jaxscope.debugger.runtime.frames import Frame
+from jaxscope.debugger.runtime.view import View
+from jaxscope.engine.taps import frame_events
 
 # Devices and independent callbacks reach breakpoints at once. The editor gets one at a time.
 _one_stop = threading.Lock()
@@ -27,6 +33,8 @@ class Step(enum.Enum):
     OUT = enum.auto()
 
 
+_REASONS = {"breakpoint": commands.CMD_SET_BREAK, "step": commands.CMD_STEP_OVER}
+
 # pydevd's command for each step, without and with `justMyCode`.
 _STEP_COMMANDS = {
     Step.OVER: (commands.CMD_STEP_OVER, commands.CMD_STEP_OVER_MY_CODE),
@@ -35,8 +43,23 @@ _STEP_COMMANDS = {
 }
 
 
-def editor_is_connected() -> bool:
-    return debugpy.is_client_connected()
+def is_just_my_code() -> bool:
+    return bool(pydevd.get_global_debugger().get_use_libraries_filter())
+
+
+def set_trace(function: Any) -> None:
+    (pydevd_tracing.TracingFunctionHolder._original_tracing or sys.settrace)(function)
+
+
+def on_any_stop(action: Callable[[], None]) -> None:
+    debugger = pydevd.get_global_debugger()
+    suspend = debugger.set_suspend
+
+    def act_and_suspend(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return suspend(*args, **kwargs)
+
+    debugger.set_suspend = act_and_suspend
 
 
 def is_evaluating(top: FrameType) -> bool:
@@ -48,7 +71,13 @@ def is_evaluating(top: FrameType) -> bool:
     )
 
 
-def stop(top: Frame | FrameType) -> Step | None:
+def stop(
+    top: Frame | FrameType,
+    shown: View | None = None,
+    reason: str = "breakpoint",
+    breakpoint_ids: list[int] | None = None,
+    explanation: str | None = None,
+) -> Step | None:
     """Show this stack until the user goes on, and return the step that they asked for, if any.
 
     debugpy carries out a step from a real frame. From a stand-in, that is up to the caller.
@@ -63,12 +92,16 @@ def stop(top: Frame | FrameType) -> Step | None:
     debugpy.trace_this_thread(False)
     try:
         with _one_stop:
-            if not editor_is_connected():
+            if not console.editor_is_connected():
                 return None
-            debugger.notify_thread_created(pydevd.get_current_thread_id(thread), thread)
+            thread_id = pydevd.get_current_thread_id(thread)
+            debugger.notify_thread_created(thread_id, thread)
+            if shown:
+                _announce(thread_id, shown, explanation)
+            info.hit_breakpoint_ids = breakpoint_ids or None
             info.pydev_step_cmd = info.pydev_original_step_cmd = -1
             try:
-                debugger.set_suspend(thread, commands.CMD_SET_BREAK)
+                debugger.set_suspend(thread, _REASONS[reason])
                 debugger.do_wait_suspend(thread, top, "line", None)
             except Exception:
                 _cancel_step(info)
@@ -80,7 +113,9 @@ def stop(top: Frame | FrameType) -> Step | None:
             _cancel_step(info)
         return step
     finally:
+        vars(view.current).clear()
         debugpy.trace_this_thread(True)
+        frame_events.reclaim_hook()
 
 
 def continue_step(top: FrameType, step: Step) -> None:
@@ -97,13 +132,16 @@ def continue_step(top: FrameType, step: Step) -> None:
         command = _STEP_COMMANDS[Step.OVER if step is Step.INTO else step][bool(just_my_code)]
         info.pydev_step_cmd = info.pydev_original_step_cmd = command
         info.update_stepping_info()
+        frame_events.reclaim_hook()
         return
 
 
-def tell_user(text: str) -> None:
-    """Write to the Debug Console, and not to the program's own output."""
-    debugger = pydevd.get_global_debugger()
-    debugger.writer.add_command(debugger.cmd_factory.make_console_message(f"jaxscope: {text}\n"))
+def _announce(thread_id: str, shown: View, explanation: str | None) -> None:
+    """The proxy adds to the `stopped` event, and to the scopes, that follow."""
+    view.current.view = shown
+    body = {"scopes": shown.scopes(), "explanation": explanation}
+    number = pydevd_base_schema.BaseSchema._translate_id_to_dap(thread_id)
+    console.send_event("jaxscope/stopping", {"threadId": number, **body})
 
 
 def _cancel_step(info: Any) -> None:

@@ -17,6 +17,8 @@ from typing import Any
 import jax
 import jax.core
 
+from jaxscope.engine import guard
+
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CALLBACK_PRIMITIVES = ("debug_callback", "pure_callback")
 
@@ -118,6 +120,8 @@ class Call:
 
     frame: FrameType
     thread: threading.Thread
+    devices: tuple[Any, ...]
+    name_stack: tuple[Any, ...]
     on_return: Callable[[], None] | None = None  # runs on the caller's thread
 
 
@@ -138,6 +142,9 @@ class _Calls(list[Call]):
 _followed: set[CodeType] = set()
 _running = threading.local()
 
+rewrites: list[Callable[[Any, str, list[Call]], Any]] = []
+"""Each may replace a program that is about to be compiled. It gets its name and its runs too."""
+
 
 def follow_callbacks_staged_by(function: Callable[..., Any]) -> None:
     """Give an `origin()` to the callbacks that are staged while `function` is on the stack."""
@@ -152,7 +159,7 @@ def origin() -> Origin | None:
 
 @contextlib.contextmanager
 def _hooks_kept_on_success() -> Iterator[None]:
-    from jax._src import traceback_util
+    from jax._src import source_info_util, traceback_util
     from jax._src.interpreters import mlir, pxla
 
     traceback_util.register_exclusion(__file__)  # the hooks stay out of the program's tracebacks
@@ -160,15 +167,22 @@ def _hooks_kept_on_success() -> Iterator[None]:
 
     @functools.wraps(lower)
     def lower_with_origins(module_name: Any, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-        rewriter = _OriginRewriter()
+        rewriter, failure = _OriginRewriter(), None
+        is_exported = getattr(kwargs.get("lowering_parameters"), "for_export", False)
         try:
-            rewritten = rewriter.rewrite(jaxpr, ())
+            rewritten = jaxpr if is_exported else rewriter.rewrite(jaxpr, ())
+            for rewrite in () if is_exported else rewrites:
+                rewritten = rewrite(rewritten, module_name, rewriter.calls)
+            if rewritten is not jaxpr:
+                lowered = lower(module_name, rewritten, *args, **kwargs)
+                lowered.keepalive.append(rewriter.calls)  # pyright: ignore[reportOptionalMemberAccess]
+                return lowered
         except Exception as error:
-            _report(_test_origins, error)
-            rewritten = jaxpr
-        lowered = lower(module_name, rewritten, *args, **kwargs)
-        if rewritten is not jaxpr:
-            lowered.keepalive.append(rewriter.calls)  # pyright: ignore[reportOptionalMemberAccess]
+            failure = error
+        # If this raises too, the fault is the program's own.
+        lowered = lower(module_name, jaxpr, *args, **kwargs)
+        if failure:
+            _report(_test_origins, failure)
         return lowered
 
     @functools.wraps(execute)
@@ -177,7 +191,8 @@ def _hooks_kept_on_success() -> Iterator[None]:
         calls = next((each for each in kept if isinstance(each, _Calls)), None)
         if calls is None:
             return execute(self, *args)
-        call = Call(sys._getframe(1), threading.current_thread())
+        names = source_info_util.current_name_stack().stack
+        call = Call(sys._getframe(1), threading.current_thread(), tuple(self._local_devices), names)
         calls.append(call)
         try:
             outputs = execute(self, *args)
@@ -239,7 +254,7 @@ class _OriginRewriter:
             return eqn
         callback, calls = eqn.params["callback"], self.calls
         # Under `vmap`, a loop around the callback has the callback's own traceback.
-        lines = tuple(line for site in sites if not _is_followed(site) for line in _lines(site))
+        lines = tuple(line for site in sites if not _is_followed(site) for line in lines_of(site))
 
         def callback_with_origin(*args: Any) -> Any:
             outer, _running.origin = origin(), Origin(lines, tuple(calls))
@@ -259,7 +274,7 @@ def _is_followed(eqn: Any) -> bool:
     return any(code in _followed for code, _ in _traceback(eqn))
 
 
-def _lines(eqn: Any) -> list[tuple[CodeType, int]]:
+def lines_of(eqn: Any) -> list[tuple[CodeType, int]]:
     """The stack that made an equation, within the function that its jaxpr came from."""
     lines = list(itertools.takewhile(lambda line: not is_staging_code(line[0]), _traceback(eqn)))
     # An eager backward pass borrows the whole stack of the forward pass, and caches it.
@@ -292,6 +307,7 @@ def holds(test: Callable[[], None]) -> bool:
 def _run_test(test: Callable[[], None]) -> None:
     _verdicts[test] = False
     try:
+        guard.thread.ours = True
         with jax.disable_jit(False):
             test()
         _verdicts[test] = True
@@ -302,6 +318,7 @@ def _run_test(test: Callable[[], None]) -> None:
 def _report(test: Callable[[], None], error: Exception) -> None:
     if test not in _reported:
         _reported.add(test)
+        guard.show_traceback(error)
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         print(
             f"jaxscope: warning: with JAX {jax.__version__}, {test.__doc__} ({reason}). "

@@ -187,3 +187,18 @@ def _mark_lanes() -> None:
         return result
 
     batching.BatchTrace.process_primitive = process  # type: ignore
+
+
+def swap(old: Mark | None, new: Mark | None) -> None:
+    """Add a mark, remove it, or put another of the same `owner` in its place."""
+    source = _state.context
+    owner = getattr(old, "owner", None)
+    entries = source.name_stack.stack if old else (*source.name_stack.stack, new)
+    # Not by identity: the end of a `named_scope` brings back the mark that it began with.
+    swapped = (new if old and getattr(e, "owner", None) is owner else e for e in entries)
+    stack = source_info_util.NameStack(tuple(entry for entry in swapped if entry is not None))
+    _state.context = source_info_util.SourceInfo(source.traceback, stack)
+
+
+def spell(stack: Sequence[Any]) -> str:
+    return str(source_info_util.NameStack(tuple(stack)))

@@ -78,7 +78,13 @@ def is_closed_over(x: Any) -> bool:
     return any(isinstance(trace, pe.DynamicJaxprTrace) for trace in inner)
 
 
+on_observe: list[Callable[[Any, Any], None]] = []
+"""Each is called with a tracer and the tap that is about to record it."""
+
+
 def observe(x: Any, tap: Any) -> None:
+    for listener in on_observe:
+        listener(x, tap)
     if isinstance(x, pe.DynamicJaxprTracer) and x._trace.get_const(x) is not None:
         # JAX may yet fold the constant away, and our equation would hold it in the jaxpr.
         constant = x._trace.get_const(x)

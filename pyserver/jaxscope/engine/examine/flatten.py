@@ -82,6 +82,7 @@ class _Flattener:
                 atoms.update(zip(eqn.outvars, self._add(program, eqn, operands, place)))
             elif eqn.params["sign"] == tap_primitives.VALUE:
                 params = {"tap": eqn.params["tap"], "sign": tap_primitives.VALUE, "weights": (1,)}
+                params["lanes"] = eqn.params["lanes"]
                 program.ops.append(Op(OBSERVATION, None, params, operands, [], place))
             else:
                 gradients.setdefault(eqn.params["tap"], []).append((operands[0], eqn.params, place))

@@ -28,11 +28,44 @@ class Follower(Protocol):
     def leave(self, frame: FrameType, returned: bool, result: object) -> None: ...
 
 
+class Debugger(Protocol):
+    """A debugger in this process, which follows the same frames and may own the trace hook."""
+
+    def around(self, follower: Follower) -> Follower:
+        """A follower that passes its events on to this one."""
+        ...
+
+    def set_trace(self, function: Any) -> None:
+        """`sys.settrace`, without the debugger's objection."""
+
+
+_debugger: Debugger | None = None
+_shared: "_SharedTracer | None" = None
+
+
+def share_with(debugger: Debugger) -> None:
+    """Call this before `follow`."""
+    global _debugger
+    _debugger = debugger
+
+
+def reclaim_hook() -> None:
+    """The debugger has set this thread's trace hook anew, perhaps in the midst of a trace."""
+    if _shared:
+        _shared.start()
+
+
 def follow(follower: Follower) -> Callable[[], None] | None:
     """Start following. Returns what must be called whenever a trace begins, if anything."""
+    global _shared
+    if _debugger:
+        follower = _debugger.around(follower)
     if sys.version_info >= (3, 12):
         _monitor(follower)
         return None
+    if _debugger:
+        _shared = _SharedTracer(follower, _debugger.set_trace)
+        return _shared.start
     return _Tracer(follower).start
 
 
@@ -128,3 +161,65 @@ class _Tracer:
             # An exception looks like `return None` here, and None has no arrays to tap.
             self._follower.leave(frame, True, argument)
         return self._on_event
+
+
+class _SharedTracer(threading.local):
+    """Stands in front of a debugger's trace functions, which get every event as before."""
+
+    def __init__(self, follower: Follower, set_trace: Callable[[Any], None]) -> None:
+        self._follower, self._set_trace = follower, set_trace
+        self._hook: Any = None
+        self._followed: dict[FrameType, Any] = {}
+        """Outermost first, each with the debugger's own function for that frame."""
+
+    def start(self) -> None:
+        if self._hook is None or sys.gettrace() is not self._hook:
+            self._hook = self._in_front_of(sys.gettrace())
+            self._set_trace(self._hook)
+        self._reclaim_frames()
+
+    def _in_front_of(self, theirs: Any) -> Any:
+        wants, enter, followed = self._follower.wants, self._follower.enter, self._followed
+        ignored_files: set[str] = set()
+
+        def on_call(frame: FrameType, event: str, argument: object) -> Any:
+            local = theirs and theirs(frame, event, argument)
+            filename = frame.f_code.co_filename
+            if filename in ignored_files:
+                return local
+            if not wants(filename):
+                ignored_files.add(filename)
+                return local
+            self._reclaim_frames()
+            if not enter(frame):
+                return local
+            followed[frame] = local or frame.f_trace
+            return self._on_event
+
+        return on_call
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        followed = self._followed
+        if frame not in followed:
+            return None
+        # The end of a frame is missed if the debugger took it over from another thread.
+        while (innermost := next(reversed(followed))) is not frame:
+            del followed[innermost]
+            self._follower.leave(innermost, False, None)
+        if event == "line":
+            self._follower.line(frame, frame.f_lineno)
+        if theirs := followed[frame]:
+            frame.f_trace = theirs
+            followed[frame] = theirs(frame, event, argument) or frame.f_trace
+            frame.f_trace = self._on_event
+        if event == "return":
+            del followed[frame]
+            self._follower.leave(frame, True, argument)
+        self._reclaim_frames()
+        return self._on_event
+
+    def _reclaim_frames(self) -> None:
+        """To step, or for a new breakpoint, the debugger puts its function on running frames."""
+        for frame in self._followed:
+            if frame.f_trace != self._on_event:
+                self._followed[frame], frame.f_trace = frame.f_trace, self._on_event

@@ -84,6 +84,12 @@ class Watcher:
         for thread in self._threads:
             thread.join()
 
+    def catch_up(self) -> None:
+        """Wait until every call so far has been checked, and examined if need be."""
+        self.ledger.close()
+        self._wait_for(self._to_check, lambda: None)
+        self._wait_for(self._to_examine, lambda: None)
+
     def _hold(self, tap: Any, sign: int, array: Any) -> None:
         if not guard.thread.ours:
             with guard.guarded("recording variables"):

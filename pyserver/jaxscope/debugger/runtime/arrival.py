@@ -1,0 +1,117 @@
+"""A run has reached a point: who is waiting for it, and the stop itself."""
+
+import dataclasses
+import functools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from jaxscope.debugger.runtime import frames, stepping, stopping
+from jaxscope.debugger.runtime.failures import warning_on_failure
+from jaxscope.debugger.runtime.frames import Frame
+from jaxscope.debugger.runtime.view import View
+from jaxscope.engine.compat import isolation, marks, stop_primitive
+from jaxscope.engine.compat.debugging import Call
+from jaxscope.engine.compat.stop_primitive import Route, Visit
+from jaxscope.engine.examine.places import phase_of
+
+
+@dataclasses.dataclass(frozen=True)
+class StackOptions:
+    filter_frames: bool = True
+    num_frames: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrival:
+    visit: Visit
+    calls: Sequence[Call]
+    """The runs of the compiled program that this may be. Threads can run it at once."""
+    running_top: FrameType | None
+
+    @classmethod
+    def of(cls, visit: Visit, running_top: FrameType | None) -> "Arrival":
+        calls = visit.calls or ()
+        own = [call for call in calls if call.thread is threading.current_thread()]
+        return cls(visit, own[-1:] or calls, running_top)
+
+    @property
+    def call(self) -> Call | None:
+        return self.calls[0] if len(self.calls) == 1 else None
+
+    @property
+    def thread(self) -> threading.Thread:
+        return self.call.thread if self.call else threading.current_thread()
+
+    def is_evaluating(self) -> bool:
+        tops = [call.frame for call in self.calls] or [sys._getframe()]
+        return any(map(stopping.is_evaluating, tops))
+
+    def run(self, work: Callable[[], None]) -> None:
+        """The program's own checks, and our watching, are not meant for what the user types."""
+        with isolation.ours():
+            stop_primitive.on_host(work)
+
+    def depth(self, route: Route) -> int:
+        """How many of the user's frames lie below the recorded ones."""
+        codes = [*(code for code, _ in route.call_sites), *(f.f_code for f in self._live())]
+        return sum(frames.is_shown(code, filter_frames=True) for code in codes)
+
+    def facts(self, is_backward: bool) -> dict[str, object]:
+        visit, call = self.visit, self.call
+        names = (*(call.name_stack if call else ()), *visit.route.name_stack)
+        device = None
+        if call and visit.partition is not None:
+            device = call.devices[visit.partition % len(call.devices)]
+        elif call:
+            device = ", ".join(map(str, call.devices))
+        elif visit.arrays and hasattr(visit.arrays[-1], "devices"):
+            device = ", ".join(sorted(map(str, visit.arrays[-1].devices())))
+        return {
+            "name stack": marks.spell(names),
+            "pass": "backward" if is_backward else phase_of(names, "").pass_,
+            "iteration": ", ".join(map(str, visit.iterations)),
+            "device": device,
+        }
+
+    def stop(
+        self,
+        view: View,
+        options: StackOptions,
+        position: stepping.Position,
+        reason: str,
+        breakpoint_ids: list[int],
+    ) -> None:
+        sites = self.visit.route.call_sites
+        callers = [frames.call_site(*site) for site in sites if frames.is_shown(site[0], options.filter_frames)]
+        stack: list[Frame | FrameType] = [
+            *view.frames,
+            *callers,
+            *frames.live(self._live(), options.filter_frames),
+        ]
+        step = stopping.stop(frames.link(stack, options.num_frames), view, reason, breakpoint_ids)
+        stepping.pending = stepping.Pending(step, position, view.lane) if step else None
+        # If no later point ends the step, debugpy does. This stop also ends any earlier step.
+        go_on = functools.partial(leave_traced_code, self._waiting()) if step else None
+        if self.call:
+            self.call.on_return = go_on
+        elif go_on:
+            go_on()
+
+    def _waiting(self) -> FrameType:
+        return self.running_top or (self.call.frame if self.call else sys._getframe())
+
+    def _live(self) -> list[FrameType]:
+        live = list(frames.stack(self._waiting()))
+        if self.running_top is None:
+            return live
+        return live[max(len(frames.under_transformations(live)), 1) :]
+
+
+def leave_traced_code(waiting: FrameType) -> None:
+    """Have debugpy stop on the next line of the plain Python that called into JAX."""
+    with warning_on_failure("cannot step out of compiled code"):
+        live = list(frames.stack(waiting))
+        if outside := live[len(frames.under_transformations(live)) :]:
+            stopping.continue_step(outside[0], stopping.Step.OVER)

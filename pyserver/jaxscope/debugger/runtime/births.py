@@ -1,0 +1,240 @@
+"""The call stack and the variables at a NaN's birth, found by running its call once more."""
+
+import contextlib
+import dataclasses
+import itertools
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.debugger.runtime import frames, gradients, lanes
+from jaxscope.debugger.runtime.frames import Frame
+from jaxscope.debugger.runtime.options import options
+from jaxscope.debugger.runtime.snapshot import Unavailable
+from jaxscope.debugger.runtime.trail import Statement
+from jaxscope.debugger.runtime.view import View
+from jaxscope.engine import guard
+from jaxscope.engine.compat import marks
+from jaxscope.engine.examine import stage
+from jaxscope.engine.examine.interpreter import Body, Cell, Interpreter
+from jaxscope.engine.examine.origins import Birth
+from jaxscope.engine.examine.program import CannotExamine, Op, Program
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps.tap import Tap
+from jaxscope.engine.watch.history import History, precision_of
+from jaxscope.engine.watch.records import Call
+from jaxscope.engine.watch.resources import attempt
+from jaxscope.model.findings import Finding
+
+Key = tuple[Tap, bool]
+"""A tap, and whether its gradient is meant."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    birth: Birth
+    element: int
+    finding: Finding
+    held: Sequence[tuple[Call, list[Any]]] = ()
+    """The call that gave birth, with its arguments, if it has variables."""
+
+    @property
+    def name_stack(self) -> tuple[Any, ...]:
+        assert self.birth.op
+        caller = self.birth.call.caller
+        return (caller.stack if caller else ()) + self.birth.op.place.full_stack
+
+    @property
+    def lane(self) -> tuple[int, ...]:
+        moment = self.finding.moment
+        return (*([] if moment.shard is None else [moment.shard]), *moment.lanes) if moment else ()
+
+
+def _statements(name_stack: Sequence[Any]) -> list[Statement]:
+    """Outermost first. JAX repeats parts of a name stack when it transposes."""
+    return list({e.owner: e for e in name_stack if isinstance(e, Statement)}.values())
+
+
+_eager: weakref.WeakKeyDictionary[Tap, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
+
+
+def note_eager_value(tap: Tap, sign: int, array: Any) -> None:
+    if options.nan and not guard.thread.ours:
+        seen = _eager.setdefault(tap, {}).setdefault(sign, [])
+        seen[1:] = [array]
+
+
+def _eager_value(tap: Tap, is_gradient: bool) -> Any | None:
+    seen = _eager.get(tap, {})
+    parts, others = seen.get(int(is_gradient), []), seen.get(-1, []) if is_gradient else []
+    if len(parts) != 1 or len(others) > 1:
+        return None
+    if not others:
+        return parts[0]
+    # The uses of the function's caller are taken out, which a non-finite share forbids.
+    can_subtract = np.shape(others[0]) == np.shape(parts[0]) and np.isfinite(others[0]).all()
+    return parts[0] - others[0] if can_subtract else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sighting:
+    value: Any
+    likeness: int
+    """How many of its callers are the birth's."""
+    is_before_birth: bool
+
+
+class Replays:
+    def __init__(self, project: Project, seconds: float) -> None:
+        self._project, self._seconds = project, seconds
+
+    def values(self, fault: Fault, forward_calls: Sequence[Call]) -> dict[Key, Any]:
+        """What the taps in the birth's frames held. One that is in doubt is left out."""
+        deadline = time.monotonic() + self._seconds
+        collector = _Collector(fault, deadline)
+        held = list(fault.held)
+        for call in forward_calls:
+            with contextlib.suppress(CannotExamine):
+                cells = attempt(lambda call=call: History(self._project, deadline).arguments(call))
+                held.insert(0, (call, [cell.value for cell in cells]))
+        try:
+            for call, arguments in held:
+                with precision_of(call.function):
+                    attempt(lambda pair=(call, arguments): collector.collect(*pair))
+        except CannotExamine:
+            return {}
+        is_forward = fault.finding.pass_ == "forward"
+        chosen = {key: _choose(each, is_forward) for key, each in collector.sightings.items()}
+        return {key: value for key, value in chosen.items() if value is not None}
+
+
+def _choose(sightings: list[_Sighting], is_forward: bool) -> Any | None:
+    """A function that JAX traced once has the same taps in each of its calls."""
+    best = max(each.likeness for each in sightings)
+    alike = [each for each in sightings if each.likeness == best]
+    if len(alike) > 1 and is_forward:
+        alike = [each for each in alike if each.is_before_birth][-1:]
+    return alike[0].value if len(alike) == 1 else None
+
+
+class _Collector(Interpreter[None]):
+    def __init__(self, fault: Fault, deadline: float) -> None:
+        super().__init__(deadline)
+        self._fault, self._statements = fault, _statements(fault.name_stack)
+        self._wanted = {tap for s in self._statements for tap in s.before.taps | s.after.taps}
+        self._outer: tuple[Any, ...] = ()
+        self._is_born = False
+        self.sightings: dict[Key, list[_Sighting]] = {}
+
+    def collect(self, call: Call, arguments: list[Any]) -> None:
+        self._outer = call.source.name_stack.stack
+        self.run(call.function.program, [Cell(value) for value in arguments])
+
+    def is_on_the_way(self) -> bool:
+        return tuple(self.iterations) == self._fault.birth.iterations[: len(self.iterations)]
+
+    def track(self, op: Op, inputs: list[Cell[None]], outputs: list[Any]) -> list[Cell[None]]:
+        self._is_born |= op is self._fault.birth.op and self.is_on_the_way()
+        return [Cell(output) for output in outputs]
+
+    def stack(self, cells: Sequence[Cell[None]]) -> None:
+        return None
+
+    def loop_body(self, body: Program) -> Body[None]:
+        return _ChosenIteration(self, body)
+
+    def observation(self, op: Op, inputs: list[Cell[None]]) -> None:
+        tap = op.params["tap"]
+        if tap in self._wanted and self.is_on_the_way():
+            pairs = zip(_statements(self._outer + op.place.full_stack), self._statements)
+            likeness = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
+            value = stage.total(op, [cell.value for cell in inputs])
+            sighting = _Sighting((value, op.params.get("lanes")), likeness, not self._is_born)
+            self.sightings.setdefault((tap, bool(op.params["sign"])), []).append(sighting)
+
+
+class _ChosenIteration(Body[None]):
+    """Every iteration but the birth's runs compiled."""
+
+    def __init__(self, collector: _Collector, program: Program) -> None:
+        super().__init__(collector, program)
+        self._collector = collector
+
+    def run(self, inputs: list[Cell[None]]) -> list[Cell[None]]:
+        if not self._collector.is_on_the_way():
+            outputs = stage.run_compiled(self.program, [cell.value for cell in inputs])
+            if outputs is not None:
+                return [Cell(output) for output in outputs]
+        return super().run(inputs)
+
+
+class _Values:
+    """What snapshots are rebuilt from: each tap's array, in the birth's lane if that is known."""
+
+    def __init__(self, found: dict[Key, Any], lane: tuple[int, ...]) -> None:
+        self._found, self._lane = found, lane
+
+    def __getitem__(self, tap: Tap | None) -> Any:
+        value = self._find(tap, False) if tap else None
+        return Unavailable("it was not kept") if value is None else value
+
+    def gradient(self, tap: Tap) -> Any | None:
+        return self._find(tap, True)
+
+    def _find(self, tap: Tap, is_gradient: bool) -> Any | None:
+        if (tap, is_gradient) not in self._found:
+            value = _eager_value(tap, is_gradient)
+            return None if value is None else jax.numpy.asarray(value)
+        value, axes = self._found[tap, is_gradient]
+        # A gradient has its lanes where its value has.
+        twin, twin_axes = self._found.get((tap, False), (None, None))
+        if is_gradient and twin is not None and np.shape(twin) == np.shape(value):
+            axes = twin_axes
+        if axes and len(axes) == len(self._lane):
+            for index, axis in zip(self._lane, reversed(axes)):
+                value = value if axis is None else np.take(value, index, axis)
+        return jax.numpy.asarray(value)
+
+
+def view_of(fault: Fault, found: dict[Key, Any], project: Project) -> View:
+    values: Any = _Values(found, fault.lane)
+    finding, statements = fault.finding, _statements(fault.name_stack)
+    is_forward = finding.pass_ == "forward"
+    stack = []
+    for statement in reversed(statements):
+        # In a derivative, the statement's own result is there to see.
+        variables = statement.before if is_forward else statement.after
+        rebuilt = {name: each.rebuild(values) for name, each in variables.values.items()}
+        stack.append(Frame(statement.code, statement.line, statement.globals, rebuilt))
+    code = _code_at_birth(fault, project)
+    if stack and code in (stack[0].f_code, None):
+        stack[0].f_lineno = finding.span.line if code else stack[0].f_lineno
+        if finding.pass_ == "backward":
+            layouts = statements[-1].after.layouts
+            stack[0].show_gradients(gradients.assemble(layouts, values.gradient))
+    elif code:
+        stack.insert(0, frames.call_site(code, finding.span.line, "the line ran earlier"))
+    else:
+        raise LookupError("the birth is on none of the program's lines")
+    moment = finding.moment
+    facts: dict[str, object] = {
+        "name stack": marks.spell(fault.name_stack),
+        "pass": finding.pass_,
+        "call": fault.birth.call.number,
+        "iteration": lanes.spell(fault.birth.iterations),
+        "lane of the NaN": lanes.spell(moment.lanes) if moment else None,
+        "shard": str(moment.shard) if moment and moment.shard is not None else None,
+    }
+    return View(lambda _: stack, facts)
+
+
+def _code_at_birth(fault: Fault, project: Project) -> Any | None:
+    assert fault.birth.op
+    caller, span = fault.birth.call.caller, fault.finding.span
+    places = (*fault.birth.op.place.outwards(), *([caller] if caller else []))
+    codes = (code for place in places for code, _ in place.frames())
+    return next((c for c in codes if project.display(c.co_filename) == span.file), None)

@@ -1,0 +1,17 @@
+"""The Python expressions that the user gives a breakpoint."""
+
+import ast
+from typing import Any
+
+
+def names_in(expression: str | None) -> set[str]:
+    try:
+        tree = ast.parse((expression or "").strip(), mode="eval")
+    except (SyntaxError, ValueError):
+        return set()
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def namespace_of(frame: Any) -> dict[str, Any]:
+    """One dict, because a comprehension in `eval` sees only globals."""
+    return {**frame.f_globals, **frame.f_locals}

@@ -1,0 +1,61 @@
+"""Puts gradients in the shape of the variables that they belong to."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.core
+
+from jaxscope.engine.compat import debugging as compat
+
+
+class Gradients(dict[str, Any]):
+    """What the user knows as `grads`."""
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"{name} has no gradient here; these have: {', '.join(self) or 'none'}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    structure: Any
+    keys: list[Any]
+    """For each leaf, what its gradient will be found by, or None."""
+
+
+def tracers_in(value: Any) -> tuple[list[Any | None], Any]:
+    """A pytree's leaves, with None for all but tracers of inexact arrays, and its structure."""
+    try:
+        leaves, structure = jax.tree_util.tree_flatten(value)
+    except Exception:  # keys that cannot be sorted, or an object that is half built
+        return [], None
+    return [leaf if _can_have_gradient(leaf) else None for leaf in leaves], structure
+
+
+def layout_of(value: Any, key_of: Callable[[Any], Any]) -> Layout | None:
+    leaves, structure = tracers_in(value)
+    keys = [None if leaf is None else key_of(leaf) for leaf in leaves]
+    return Layout(structure, keys) if any(key is not None for key in keys) else None
+
+
+def assemble(layouts: Mapping[str, Layout], find: Callable[[Any], Any | None]) -> Gradients:
+    """A leaf that is not differentiated is None, and a variable with no other kind is left out."""
+    gradients = Gradients()
+    for name, layout in layouts.items():
+        leaves = [None if key is None else find(key) for key in layout.keys]
+        if any(leaf is not None for leaf in leaves):
+            try:
+                gradients[name] = layout.structure.unflatten(leaves)
+            except Exception:  # a pytree's `unflatten` is the user's code
+                gradients[name] = leaves
+    return gradients
+
+
+def _can_have_gradient(leaf: Any) -> bool:
+    return (
+        issubclass(type(leaf), jax.core.Tracer)
+        and not compat.is_ref(leaf)
+        and hasattr(leaf.aval, "dtype")
+        and jax.dtypes.issubdtype(leaf.aval.dtype, jax.numpy.inexact)
+    )

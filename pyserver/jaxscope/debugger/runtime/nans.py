@@ -1,0 +1,177 @@
+"""Break on NaN: has the watcher look at a NaN as soon as it comes out, and stops at its birth."""
+
+import collections
+import dataclasses
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
+from jaxscope.debugger.runtime.arrival import leave_traced_code
+from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, view_of
+from jaxscope.debugger.runtime.failures import warning_on_failure
+from jaxscope.debugger.runtime.options import options
+from jaxscope.engine import guard
+from jaxscope.engine.compat import isolation, marks, stop_gradients, tap_primitives, tapping
+from jaxscope.engine.compat.calls import ArrayImpl, Executable
+from jaxscope.engine.examine.origins import ELEMENT_MASK, is_inexact
+from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.explain.non_finite import Arrival
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch.checker import count_non_finite
+from jaxscope.engine.watch.faults import Faults
+from jaxscope.engine.watch.records import Call, Function, Slot
+from jaxscope.engine.watch.watcher import Watcher
+from jaxscope.model.findings import Finding
+from jaxscope.source.settings import Settings
+
+_BREAKING = "cannot break on NaN"
+_REMEMBERED_BACKWARD_CALLS = 16
+
+
+def install(watcher: Watcher, project: Project, settings: Settings) -> None:
+    faults = watcher.faults = _NotedFaults(project, watcher.findings, settings.examine_seconds)
+    _Alarm(watcher, faults, project, settings.examine_seconds).install()
+    tapping.on_observe.append(trail.note_tap)
+    tap_primitives.on_concrete.append(note_eager_value)
+
+
+class _NotedFaults(Faults):
+    """Keeps the first new NaN of each examination, for the program's thread to stop at."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.waiting: collections.deque[Fault] = collections.deque()
+        self._new: list[Fault] = []
+
+    def examine(self, slots: list[Slot], at_exit: bool) -> list[tuple[Call, list[Any]]]:
+        self._new = []
+        births = super().examine(slots, at_exit)
+        for fault in self._new[:1] if options.nan else ():
+            held = [pair for pair in births if pair[0].serial == fault.birth.call.serial]
+            self.waiting.append(dataclasses.replace(fault, held=held))
+        return births
+
+    def _add(self, tag: int, arrival: Arrival | None, note: str | None = None) -> None:
+        birth = (found := self._origins.trail(tag)).birth
+        is_known = birth in self._reported
+        super()._add(tag, arrival, note)
+        if found.nan and not is_known and birth in self._reported:
+            self._new.append(Fault(birth, tag & ELEMENT_MASK, self._reported[birth]))
+
+
+class _Alarm:
+    """Runs on the program's own threads."""
+
+    def __init__(
+        self, watcher: Watcher, faults: _NotedFaults, project: Project, seconds: float
+    ) -> None:
+        self._watcher, self._faults, self._project = watcher, faults, project
+        self._replays = Replays(project, seconds)
+        self._note_read = watcher.ledger.host_read
+        self._stopped_at: set[tuple[str, int]] = set()
+        self._eager_cotangents: list[weakref.ref[Any]] = []
+        self._residuals: dict[int, tuple[Any, Call]] = {}
+        self._forward_calls: dict[int, list[Call]] = {}
+
+    def install(self) -> None:
+        ledger: Any = self._watcher.ledger
+        record = ledger.after_call
+
+        def after_call(executable: Executable, arguments: Any, results: Any, saved: Any) -> None:
+            record(executable, arguments, results, saved)
+            editor_breakpoints.trace_again_if_due()
+            if self._is_on():
+                with warning_on_failure(_BREAKING):
+                    self._after_call(executable.function, arguments, results)
+
+        def host_read(array: Any) -> None:
+            self._note_read(array)
+            self._check([array])
+
+        ledger.after_call, ledger.host_read = after_call, host_read
+        stop_gradients.on_pass_end.append(self._after_backward_pass)
+
+    def _is_on(self) -> bool:
+        is_watching = not self._watcher.ledger.is_stopped and not guard.thread.ours
+        return options.nan and is_watching and console.editor_is_connected()
+
+    def _after_call(self, function: Function, arguments: Sequence[Any], results: Any) -> None:
+        ledger = self._watcher.ledger
+        phase = phase_of(marks.current_source().name_stack.stack, "")
+        if phase.pass_ == "backward":
+            self._find_forward_calls(arguments)
+            # A later step of an eager backward pass may yet mask it.
+            self._eager_cotangents += [weakref.ref(x) for x in results if type(x) is ArrayImpl]
+        elif phase.differentiated:
+            if call := ledger.latest.get(function.sites):
+                self._remember_residuals(call, results)
+        else:
+            # The result of a single eager operation has come out only once the program reads it.
+            self._check(results if function.is_named else ())
+
+    def _after_backward_pass(self) -> None:
+        results, self._eager_cotangents = self._eager_cotangents, []
+        self._check([ref() for ref in results])
+
+    def _remember_residuals(self, call: Call, results: Sequence[Any]) -> None:
+        for result in results:
+            if type(result) is ArrayImpl:
+                forget = lambda _, key=id(result): self._residuals.pop(key, None)  # noqa: E731
+                self._residuals[id(result)] = weakref.ref(result, forget), call
+
+    def _find_forward_calls(self, arguments: Sequence[Any]) -> None:
+        """Under `grad` of `jit`, a backward call's variables are in the call that fed it."""
+        found = {entry[1] for x in arguments if (entry := self._residuals.get(id(x)))}
+        if found:
+            self._forward_calls[self._watcher.ledger.serial] = list(found)
+        for serial in list(self._forward_calls)[:-_REMEMBERED_BACKWARD_CALLS]:
+            del self._forward_calls[serial]
+
+    def _check(self, arrays: Sequence[Any]) -> None:
+        if not self._is_on():
+            return
+        with warning_on_failure(_BREAKING):
+            with isolation.ours():
+                tainted = [x for x in arrays if _has_nan(x)]
+            if not (tainted or self._faults.waiting) or stopping.is_evaluating(sys._getframe()):
+                return
+            for array in tainted:
+                self._note_read(array)
+            self._watcher.catch_up()
+            while self._faults.waiting:
+                self._stop(self._faults.waiting.popleft())
+
+    def _stop(self, fault: Fault) -> None:
+        span = fault.finding.span
+        if (span.file, span.line) in self._stopped_at:
+            return
+        self._stopped_at.add((span.file, span.line))
+        here = sys._getframe()
+        with isolation.ours():
+            forward = self._forward_calls.get(fault.birth.call.serial, [])
+            view = view_of(fault, self._replays.values(fault, forward), self._project)
+            shown = {frame.f_code for frame in view.frames}
+            live = list(frames.stack(here))
+            traced = len(frames.under_transformations(live))
+            live = [f for n, f in enumerate(live) if n >= traced or f.f_code not in shown]
+            top = frames.link([*view.frames, *frames.live(live, filter_frames=True)], None)
+            step = stopping.stop(top, view, explanation=_explain(fault.finding))
+        if step:
+            leave_traced_code(here)
+
+
+def _has_nan(array: Any) -> bool:
+    if type(array) is not ArrayImpl or array.is_deleted() or not is_inexact(array):
+        return False
+    try:
+        return count_non_finite(array)[0] > 0
+    except RuntimeError:  # the call failed, which the program learns when it reads the result
+        return False
+
+
+def _explain(finding: Finding) -> str:
+    related = (f"{r.span.file}:{r.span.line}: {r.message}" for r in finding.related)
+    notes = (f"note: {note}" for note in (finding.label, *finding.notes, *related) if note)
+    return "\n".join([finding.message, *notes, *([f"help: {finding.help}"] if finding.help else [])])

@@ -1,0 +1,192 @@
+"""Places in traced code where a run may stop, and the decision when it gets there."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from jaxscope.debugger.runtime import (
+    conditions,
+    console,
+    editor_breakpoints,
+    expressions,
+    gradients,
+    lanes,
+    stepping,
+)
+from jaxscope.debugger.runtime.arrival import Arrival, StackOptions
+from jaxscope.debugger.runtime.capture import Capture
+from jaxscope.debugger.runtime.editor_breakpoints import Breakpoint
+from jaxscope.debugger.runtime.failures import warning_on_failure
+from jaxscope.debugger.runtime.frames import Frame, RecordedFrame
+from jaxscope.debugger.runtime.gradients import Layout
+from jaxscope.debugger.runtime.lanes import Lane
+from jaxscope.debugger.runtime.view import View
+from jaxscope.engine.compat import stop_primitive
+from jaxscope.engine.compat.stop_primitive import Lanes, Role, Route, Visit, Wish
+
+
+@dataclasses.dataclass(eq=False)
+class Point:
+    """A statement, or a call of `jax.debug.breakpoint`, as it was traced."""
+
+    recorded: list[RecordedFrame]
+    depth: int
+    lines: Sequence[int] | None
+    """The statement's. None for `jax.debug.breakpoint`, which always stops."""
+    stack_options: StackOptions = dataclasses.field(default_factory=StackOptions)
+    gradients: Mapping[str, Layout] | None = None
+    """In the backward pass, with operands' positions for keys."""
+    compiled: Breakpoint | None = None
+    """The breakpoint whose condition is the first operand."""
+    running_top: FrameType | None = None
+    """Under an eager `grad` or `vmap`, the recorded frames are still running at the stop."""
+
+    @property
+    def has_condition(self) -> bool:
+        return self.compiled is not None
+
+    def stage(self, operands: Sequence[Any], mapped: Lanes = (), ordered: bool = False) -> None:
+        found = self._breakpoints()
+        # Operands that already have lanes are not what the condition was written for.
+        if len(found) == 1 and found[0].condition and not mapped:
+            verdict = conditions.trace(found[0], self._top_frame(operands))
+            if verdict is not None:
+                self.compiled, operands = found[0], [verdict, *operands]
+        try:
+            stop_primitive.stage(self, operands, lanes=mapped, ordered=ordered)
+        finally:
+            self.running_top = None
+
+    def wish(self, route: Route, visit: Visit | None) -> Wish:
+        if self.lines is None or (visit and self._ends_step(route, visit)):
+            return Wish.ALWAYS
+        found = self._breakpoints()
+        if not found:
+            return Wish.NEVER
+        return Wish.IF_CONDITION if found == [self.compiled] else Wish.ALWAYS
+
+    def reach(self, visit: Visit) -> None:
+        top = self.recorded[0]
+        with warning_on_failure(f"skipped the breakpoint at {top.code.co_filename}:{top.line}"):
+            if console.editor_is_connected() and self.wish(visit.route, visit) is not Wish.NEVER:
+                arrival = Arrival.of(visit, self.running_top)
+                if not arrival.is_evaluating():
+                    arrival.run(lambda: self._decide(visit, arrival))
+
+    def _breakpoints(self) -> list[Breakpoint]:
+        code = self.recorded[0].code
+        placed = editor_breakpoints.in_file(code.co_filename)
+        found = (placed[line] for line in self.lines or () if line in placed)
+        return [each for each in found if each.applies(code, self.gradients is not None)]
+
+    def _position(self, route: Route, visit: Visit) -> stepping.Position:
+        arrival = Arrival.of(visit, self.running_top)
+        depth = self.depth + arrival.depth(route)
+        return stepping.Position(arrival.thread, visit.partition, depth, self.recorded[0].code)
+
+    def _ends_step(self, route: Route, visit: Visit) -> bool:
+        pending = stepping.pending
+        return pending is not None and pending.ends_at(self._position(route, visit))
+
+    def _top_frame(self, arrays: Sequence[Any]) -> Frame:
+        frame = self.recorded[0].rebuild(arrays)
+        if self.gradients is not None:
+            frame.show_gradients(gradients.assemble(self.gradients, arrays.__getitem__))
+        return frame
+
+    def _decide(self, visit: Visit, arrival: Arrival) -> None:
+        live = lanes.running(visit)
+        running = lanes.listed(live)
+
+        def arrays_in(lane: Lane) -> Sequence[Any]:
+            return lanes.LaneArrays(visit, lane, start=self.has_condition)
+
+        def namespace(lane: Lane) -> dict[str, Any]:
+            return expressions.namespace_of(self._top_frame(arrays_in(lane)))
+
+        hits = {b: self._hit(b, visit, live, namespace) for b in self._breakpoints()}
+        stopping = running if self.lines is None else next(filter(None, hits.values()), [])
+        pending, reason = stepping.pending, "breakpoint"
+        if not stopping and pending and self._ends_step(visit.route, visit):
+            # A step follows its lane, past the branches that only others take.
+            has_same_lanes = len(pending.lane) == live.ndim
+            if not has_same_lanes or pending.lane in running:
+                stopping, reason = running, "step"
+        if not stopping:
+            return
+
+        def frames_in(lane: Lane) -> list[Frame]:
+            arrays = arrays_in(lane)
+            return [self._top_frame(arrays), *(f.rebuild(arrays) for f in self.recorded[1:])]
+
+        view = View(frames_in, arrival.facts(self.gradients is not None), stopping, running)
+        if pending and pending.lane != view.lane and pending.lane in stopping:
+            view.choose(pending.lane)
+        ids = [each.id for each, hit in hits.items() if hit]
+        position = self._position(visit.route, visit)
+        arrival.stop(view, self.stack_options, position, reason, ids)
+
+    def _hit(
+        self,
+        breakpoint_: Breakpoint,
+        visit: Visit,
+        live: np.ndarray,
+        namespace: Callable[[Lane], dict[str, Any]],
+    ) -> list[Lane]:
+        """The lanes that stop at this breakpoint."""
+        if breakpoint_ is self.compiled:
+            held = lanes.listed(live & lanes.by_lane(visit.arrays[0], visit.route.lanes, 0))
+        elif breakpoint_.condition:
+            held = [lane for lane in lanes.listed(live) if breakpoint_.holds(namespace(lane))]
+        else:
+            held = lanes.listed(live)
+        if not held or not breakpoint_.count_hit(functools.partial(namespace, held[0])):
+            return []
+        if not breakpoint_.log_expression:
+            return held
+        for lane in held:
+            breakpoint_.log(namespace(lane), f"lane {lanes.spell(lane)}: " if lane else "")
+        return []
+
+
+@dataclasses.dataclass(eq=False)
+class AwaitedPoint:
+    """A statement that becomes a `Point` if a gradient ever flows back through it."""
+
+    recorded: list[RecordedFrame]
+    depth: int
+    lines: Sequence[int]
+    layouts: Mapping[str, Layout]
+    """Each key is a note, and the position of the operand that it is on."""
+    arity: int
+
+    @classmethod
+    def stage(
+        cls, captured: Capture, lines: Sequence[int], layouts: Mapping[str, Layout]
+    ) -> None:
+        point = cls(captured.frames, captured.depth, lines, layouts, len(captured.tracers))
+        stop_primitive.stage(point, captured.tracers, Role.AWAIT_DERIVATIVE)
+
+    def flow_back(self, values: Sequence[Any], mapped: Lanes, cotangents: Mapping[Any, Any]) -> None:
+        with warning_on_failure("skipped a breakpoint in the backward pass"):
+            operands, sources = list(values), list(range(self.arity))
+
+            def add(key: Any) -> int | None:
+                cotangent = cotangents.get(key[0]) if key else None
+                if cotangent is None or np.shape(cotangent) != np.shape(values[key[1]]):
+                    return None
+                operands.append(cotangent)
+                sources.append(key[1])
+                return len(operands) - 1
+
+            layouts = {
+                name: Layout(layout.structure, [add(key) for key in layout.keys])
+                for name, layout in self.layouts.items()
+            }
+            # A gradient has its lanes where its value has.
+            mapped = tuple((size, tuple(axes[i] for i in sources)) for size, axes in mapped)
+            Point(self.recorded, self.depth, self.lines, gradients=layouts).stage(operands, mapped)

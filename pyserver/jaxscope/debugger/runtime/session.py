@@ -1,0 +1,57 @@
+"""A debug run is watched as `jaxscope run` watches, with the debugger's hooks added."""
+
+import atexit
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from jaxscope.debugger.runtime.failures import warning_on_failure
+from jaxscope.engine.session import Session
+from jaxscope.model.store import find_root
+
+
+class DebugSession(Session):
+    def __init__(self, command: Sequence[str]) -> None:
+        script = command[0] if command and os.path.isfile(command[0]) else None
+        super().__init__(find_root(Path.cwd()), command, script)
+
+    def start(self) -> None:
+        atexit.register(self._finish_own_process)
+        super().start()
+
+    def _finish_own_process(self) -> None:
+        if self.is_own_process():
+            with warning_on_failure("this run was not saved"):
+                self.finish()
+
+    def _attach(self, jax: ModuleType) -> None:
+        with warning_on_failure("arrays are shown as plain objects"):
+            from jaxscope.debugger.runtime import display
+
+            display.install()
+        with warning_on_failure("`jax.debug.print` has no links"):
+            from jaxscope.debugger.runtime import console
+            from jaxscope.engine.compat import printing
+
+            printing.install(console.print_with_link)
+        with warning_on_failure("breakpoints will not stop in compiled code"):
+            from jaxscope.debugger.runtime import breakpoints, follower
+
+            breakpoints.install()
+            follower.install(self.project)
+        super()._attach(jax)
+        _hide_our_threads()
+        if self._watcher:
+            with warning_on_failure("cannot break on NaN"):
+                from jaxscope.debugger.runtime import nans
+
+                nans.install(self._watcher, self.project, self._settings)
+
+
+def _hide_our_threads() -> None:
+    """They stay out of the call stack, and go on working while the program is stopped."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("jaxscope "):
+            vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
