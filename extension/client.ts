@@ -1,4 +1,3 @@
-import * as readline from "node:readline";
 import type { Readable } from "node:stream";
 import * as vscode from "vscode";
 import {
@@ -14,7 +13,7 @@ import { serverSettings } from "./settings";
 
 export interface ClientEvents {
   onDiagnostics(file: vscode.Uri, diagnostics: vscode.Diagnostic[]): void;
-  onStderr(line: string): void;
+  onStderr(input: Readable): void;
   onExit(): void;
 }
 
@@ -32,8 +31,6 @@ export class Client extends LanguageClient {
       interpreter: path,
       settings: serverSettings(),
     };
-    const forward = (input: Readable) =>
-      readline.createInterface({ input }).on("line", events.onStderr);
     super(
       // Not "jaxscope": the library would read `jaxscope.trace` as its own tracing setting.
       "jaxscopeClient",
@@ -47,7 +44,7 @@ export class Client extends LanguageClient {
         initializationOptions,
         outputChannel: log,
         revealOutputChannelOn: RevealOutputChannelOn.Never,
-        stdioOptions: { stdout: forward, stderr: forward },
+        stdioOptions: { stdout: events.onStderr, stderr: events.onStderr },
         initializationFailedHandler: () => false,
         errorHandler: {
           error: () => ({ action: ErrorAction.Continue, handled: true }),

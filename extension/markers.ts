@@ -6,7 +6,7 @@ type Icon = (typeof ICONS)[number];
 
 interface Marker {
   icon: Icon;
-  range: vscode.Range;
+  line: number;
   isStale: boolean;
 }
 
@@ -23,12 +23,15 @@ export class Markers implements vscode.Disposable {
     this.subscriptions = vscode.Disposable.from(
       ...this.decorations.values(),
       vscode.window.onDidChangeVisibleTextEditors(() => this.draw()),
-      // An icon swallows the click that would set a breakpoint, so its line's hover offers one.
-      vscode.languages.registerHoverProvider(
+      // An icon swallows the click that would set a breakpoint, so its line offers one.
+      vscode.languages.registerCodeActionsProvider(
         { language: "python" },
-        { provideHover: (document, position) => this.offerBreakpoint(document, position) },
+        { provideCodeActions: (document, range) => this.offerBreakpoint(document, range) },
+        { providedCodeActionKinds: [vscode.CodeActionKind.QuickFix] },
       ),
-      vscode.commands.registerCommand(BREAK_HERE, toggleBreakpoint),
+      vscode.commands.registerCommand(BREAK_HERE, (location: vscode.Location) =>
+        vscode.debug.addBreakpoints([new vscode.SourceBreakpoint(location)]),
+      ),
     );
   }
 
@@ -48,25 +51,22 @@ export class Markers implements vscode.Disposable {
     for (const editor of vscode.window.visibleTextEditors) {
       const markers = this.byFile.get(editor.document.uri.toString()) ?? [];
       for (const [icon, decoration] of this.decorations) {
-        // Only the start, or an expression of several lines would get an icon on each.
-        const starts = markers.filter((m) => m.icon === icon).map((m) => m.range.start);
+        const lines = markers.filter((marker) => marker.icon === icon).map(({ line }) => line);
         editor.setDecorations(
           decoration,
-          starts.map((start) => new vscode.Range(start, start)),
+          lines.map((line) => new vscode.Range(line, 0, line, 0)),
         );
       }
     }
   }
 
-  private offerBreakpoint({ uri }: vscode.TextDocument, position: vscode.Position) {
-    const marker = this.byFile.get(uri.toString())?.find((m) => m.range.contains(position));
-    if (!marker) return undefined;
-    const { line } = marker.range.start;
-    const title = breakpointsAt(uri.toString(), line).length ? "Remove breakpoint" : "Break here";
-    const query = encodeURIComponent(JSON.stringify([uri.toString(), line]));
-    const link = new vscode.MarkdownString(`[${title}](<command:${BREAK_HERE}?${query}>)`);
-    link.isTrusted = { enabledCommands: [BREAK_HERE] };
-    return new vscode.Hover(link, marker.range);
+  private offerBreakpoint({ uri }: vscode.TextDocument, { start: { line } }: vscode.Range) {
+    const isMarked = this.byFile.get(uri.toString())?.some((marker) => marker.line === line);
+    if (!isMarked || hasBreakpoint(uri, line)) return [];
+    const action = new vscode.CodeAction("Break here", vscode.CodeActionKind.QuickFix);
+    const location = new vscode.Location(uri, new vscode.Position(line, 0));
+    action.command = { title: action.title, command: BREAK_HERE, arguments: [location] };
+    return [action];
   }
 
   dispose(): void {
@@ -79,14 +79,15 @@ function markerFor(diagnostic: vscode.Diagnostic & { data?: FindingData }): Mark
   if (!data?.pass) return [];
   // Tangents travel with the forward pass.
   const direction = data.pass === "backward" ? "backward" : "forward";
-  return [{ icon: data.stale ? `${direction}-stale` : direction, range, isStale: data.stale }];
+  const icon: Icon = data.stale ? `${direction}-stale` : direction;
+  return [{ icon, line: range.start.line, isStale: data.stale }];
 }
 
 /** Findings come most important first, and a current one outranks a stale one. */
 function onePerLine(markers: Marker[]): Marker[] {
   return markers
     .toSorted((a, b) => Number(a.isStale) - Number(b.isStale))
-    .filter((m, at, all) => all.findIndex((o) => o.range.start.line === m.range.start.line) === at);
+    .filter(({ line }, at, all) => all.findIndex((marker) => marker.line === line) === at);
 }
 
 function decorationFor(icon: Icon, extension: vscode.Uri): vscode.TextEditorDecorationType {
@@ -101,19 +102,11 @@ function decorationFor(icon: Icon, extension: vscode.Uri): vscode.TextEditorDeco
   });
 }
 
-function breakpointsAt(file: string, line: number): vscode.Breakpoint[] {
-  return vscode.debug.breakpoints.filter(
+function hasBreakpoint(file: vscode.Uri, line: number): boolean {
+  return vscode.debug.breakpoints.some(
     (breakpoint) =>
       breakpoint instanceof vscode.SourceBreakpoint &&
-      breakpoint.location.uri.toString() === file &&
+      breakpoint.location.uri.toString() === file.toString() &&
       breakpoint.location.range.start.line === line,
   );
-}
-
-function toggleBreakpoint(file: string, line: number): void {
-  const existing = breakpointsAt(file, line);
-  const location = new vscode.Location(vscode.Uri.parse(file), new vscode.Position(line, 0));
-  if (existing.length) vscode.debug.removeBreakpoints(existing);
-  else vscode.debug.addBreakpoints([new vscode.SourceBreakpoint(location)]);
-  void vscode.commands.executeCommand("editor.action.hideHover").then(undefined, () => {});
 }

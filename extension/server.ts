@@ -9,6 +9,7 @@ import { type ServerStatus, statusNotification } from "./protocol";
 import { serial } from "./serial";
 import { serverSettings } from "./settings";
 import type { StatusItem } from "./status";
+import { Stderr } from "./stderr";
 
 const START_TIMEOUT_SECONDS = 60;
 const MAX_CRASHES = 3;
@@ -53,20 +54,21 @@ export class Server implements vscode.Disposable {
     const { isTrusted } = vscode.workspace;
     // The server starts all the same, since recorded runs can be shown without JAX.
     const lack = isTrusted && !interpreter.hasJax ? missingJax(interpreter) : undefined;
-    let lastWords = "";
+    const stderr = new Stderr((line) => this.log.info(line));
     let isUp = false;
-    const failure = (what: string) =>
-      new Problem(`The jaxscope server ${what}. ${lastWords}`.trim(), ["Show Log", "Retry"]);
+    const failure = async (what: string) => {
+      const message = `The jaxscope server ${what}. ${await stderr.lastWords()}`;
+      return new Problem(message.trim(), ["Show Log", "Retry"]);
+    };
     const client = new Client(interpreter, this.bundle, this.log, {
       onDiagnostics: (file, diagnostics) => {
         if (client === this.client) this.markers.set(file, diagnostics);
       },
-      onStderr: (line) => {
-        this.log.info(line);
-        lastWords = line.trim() || lastWords;
-      },
-      onExit: () => {
-        if (isUp && client === this.client) this.recover(failure("keeps stopping"));
+      onStderr: stderr.read,
+      onExit: async () => {
+        if (!isUp) return;
+        const problem = await failure("keeps stopping");
+        if (client === this.client) this.recover(problem);
       },
     });
     this.client = client;
@@ -76,9 +78,9 @@ export class Server implements vscode.Disposable {
       latest = status;
       if (isUp && !lack && client === this.client) this.status.show(status, interpreter);
     });
-    await within(START_TIMEOUT_SECONDS, client.start()).catch((error) => {
+    await within(START_TIMEOUT_SECONDS, client.start()).catch(async (error) => {
       this.log.error(String(error));
-      throw failure("did not start");
+      throw await failure("did not start");
     });
     isUp = true;
     this.log.info(`The server is running as process ${client.serverProcess?.pid}`);

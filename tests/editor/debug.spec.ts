@@ -17,6 +17,7 @@ test("F5 stops inside a jitted scan, with real arrays", async ({ workbench, work
   await workbench.page.keyboard.press("F5");
   await expect(debug.variable("reading")).toContainText("1.75");
   await expect(watched).toContainText("3.5");
+  await workbench.resizePanel(180);
   await expect(await debug.evaluate("jnp.square(reading)")).toContainText("3.0625");
   await expect(await debug.evaluate("jnp.linalg.eigvalsh(cov)")).toContainText(/\[0\.\d+/);
   const { sideBar, editorArea, panel } = workbench;
@@ -53,7 +54,7 @@ test("launch.json is honoured, and an ordinary breakpoint works", async ({
   await expect(debug.variable("words")).toContainText("hello wide world");
   await workbench.page.keyboard.press("F5");
   await expect(debug.console).toContainText("HELLO WIDE WORLD");
-  await expect(debug.statusBar).toBeHidden();
+  await expect(debug.sessionBadge).toBeHidden();
   await workbench.command("Remove All Breakpoints");
 });
 
@@ -71,5 +72,5 @@ if __name__ == "__main__":
   await workbench.open("loader.py");
   await workbench.page.keyboard.press("F5");
   await expect.poll(() => workspace.read("result.txt")).toBe("exit code 0");
-  await expect(debug.statusBar).toBeHidden();
+  await expect(debug.sessionBadge).toBeHidden();
 });

@@ -16,6 +16,8 @@ test("a healthy run leaves hints, which have a hover and a switch", async ({
   await expect(hidden).toContainText(STATISTICS);
   await expect(editor.line("jax.nn.log_softmax")).toContainText("∇");
   await expect(editor.line("def predict")).toContainText("f32[64,2]");
+  // More than VS Code's own allowance for one line.
+  await expect(editor.line("def cross_entropy")).toContainText(/i32\[64\]/);
   expect(await editor.gutter()).toEqual([]);
   await workbench.screenshot("hints", [editor.line("def predict"), editor.line("len(labels)")]);
 

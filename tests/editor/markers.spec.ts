@@ -3,7 +3,6 @@ import { expect, test } from "./harness";
 test("a backward NaN from another terminal is marked, explained and followed", async ({
   workbench,
   workspace,
-  codeServer,
 }) => {
   const file = "train_embeddings.py";
   const line = workspace.lineOf(file, "jnp.sqrt(squared)");
@@ -19,8 +18,9 @@ test("a backward NaN from another terminal is marked, explained and followed", a
     await expectIcon(line, "backward-dark");
     await expect.poll(() => editor.linesWith(".squiggly-error")).toEqual([line]);
     await workbench.command("View: Focus Problems (Errors, Warnings, Infos)");
+    await workbench.resizePanel(160);
     await expect(workbench.problems.filter({ hasText: `Ln ${line},` }).first()).toContainText(
-      /sqrt.*jaxscope\(nan\)/,
+      /sqrt.*jaxscope.?nan/,
     );
   });
 
@@ -32,22 +32,19 @@ test("a backward NaN from another terminal is marked, explained and followed", a
 
   await test.step("a breakpoint, though the icon takes the click", async () => {
     const breakpoints = () => editor.linesWith(".codicon-debug-breakpoint");
-    for (const [link, expected] of [
-      ["Break here", [line]],
-      ["Remove breakpoint", []],
-    ] as const) {
-      const hover = await editor.hover("jnp.sqrt(squared)", "sqrt", link);
-      await hover.getByText(link).click();
-      await expect.poll(breakpoints).toEqual(expected);
-      await workbench.screenshot(link);
-    }
+    await editor.dismissHover();
+    await editor.quickFix(line, "Break here");
+    await expect.poll(breakpoints).toEqual([line]);
+    await workbench.screenshot("break-here");
+    await workbench.command("Remove All Breakpoints");
+    await expect.poll(breakpoints).toEqual([]);
   });
 
   await test.step("light theme", async () => {
-    codeServer.setUserSettings({ "workbench.colorTheme": "Light Modern" });
+    workspace.setSettings({ "workbench.colorTheme": "Light Modern" });
     await expectIcon(line, "backward-light");
     await workbench.screenshot("marker-light");
-    codeServer.setUserSettings({});
+    workspace.setSettings({});
     await expectIcon(line, "backward-dark");
   });
 
@@ -66,7 +63,6 @@ test("a backward NaN from another terminal is marked, explained and followed", a
 test("a forward NaN in a scan has its own icon, until a run is healthy", async ({
   workbench,
   workspace,
-  codeServer,
 }) => {
   const file = "price_option.py";
   const line = workspace.lineOf(file, "jnp.sqrt(variance * DT)");
@@ -76,11 +72,11 @@ test("a forward NaN in a scan has its own icon, until a run is healthy", async (
   await editor.goTo(line);
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "forward-dark" }]);
 
-  codeServer.setUserSettings({ "workbench.colorTheme": "Light Modern" });
+  workspace.setSettings({ "workbench.colorTheme": "Light Modern" });
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "forward-light" }]);
   const hover = await editor.hover("jnp.sqrt(variance", "sqrt", "negative");
   await workbench.screenshot("marker-forward", [hover, editor.line("return (log_price")]);
-  codeServer.setUserSettings({});
+  workspace.setSettings({});
 
   const fixed = workspace.read(file).replace("(variance * DT)", "(jnp.abs(variance) * DT)");
   workspace.write(file, fixed);

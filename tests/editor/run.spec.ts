@@ -7,11 +7,14 @@ test("the Run button reports a backward NaN, and marks its line", async ({
   const file = "train_embeddings.py";
   const line = workspace.lineOf(file, "jnp.sqrt(squared)");
   const editor = await workbench.open(file);
-  await editor.goTo(line);
   await workbench.runButton.click();
+  await workbench.resizePanel(440);
+  await editor.goTo(line);
 
   await expect(workbench.terminal).toContainText(`${file}:${line}`);
   await expect(workbench.terminal).toContainText("^^^^");
+  await expect(workbench.terminal).toContainText("1 error");
+  await expect(editor.line("jnp.sum")).toContainText("∇");
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "backward-dark" }]);
   await workbench.screenshot("run", [workbench.editorArea, workbench.panel]);
 });

@@ -11,10 +11,13 @@ const TEST_SETTINGS = {
   "debug.toolBarLocation": "docked",
   "editor.cursorBlinking": "solid",
   "editor.occurrencesHighlight": "off",
+  "editor.overviewRulerBorder": false,
+  "editor.scrollbar.vertical": "hidden",
   "editor.stickyScroll.enabled": false,
   "security.workspace.trust.startupPrompt": "never",
   // Without the GPU, the terminal's text is in the DOM.
   "terminal.integrated.gpuAcceleration": "off",
+  "terminal.integrated.stickyScroll.enabled": false,
   "workbench.reduceMotion": "on",
 };
 
@@ -46,7 +49,9 @@ export class CodeServer {
       XDG_CONFIG_HOME: xdg,
     };
 
-    this.setUserSettings({});
+    const settings = path.join(this.home, "data/User/settings.json");
+    fs.mkdirSync(path.dirname(settings), { recursive: true });
+    fs.writeFileSync(settings, JSON.stringify(TEST_SETTINGS));
     execFileSync(node, [...profile, "--install-extension", VSIX], { env });
     const flags = [
       ...["--bind-addr", "127.0.0.1:0", "--auth", "none"],
@@ -68,13 +73,6 @@ export class CodeServer {
       server.stderr.on("data", read);
       server.once("exit", () => reject(new Error(`code-server stopped:\n${output}`)));
     });
-  }
-
-  /** Replaces the settings that a test gave before. */
-  setUserSettings(settings: object): void {
-    const file = path.join(this.home, "data/User/settings.json");
-    fs.mkdirSync(path.dirname(file), { recursive: true });
-    fs.writeFileSync(file, JSON.stringify({ ...TEST_SETTINGS, ...settings }));
   }
 
   /** What the extension has written to its output channel. */

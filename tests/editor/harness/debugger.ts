@@ -3,12 +3,12 @@ import { expect, type Locator, type Page } from "@playwright/test";
 /** VS Code's debugging views. */
 export class Debugger {
   /** Shown for as long as there is a session. */
-  readonly statusBar: Locator;
+  readonly sessionBadge: Locator;
   readonly frames: Locator;
   readonly console: Locator;
 
   constructor(private readonly page: Page) {
-    this.statusBar = page.locator(".part.statusbar.debugging");
+    this.sessionBadge = page.getByRole("tab", { name: /active session/ });
     this.frames = page.locator(".debug-call-stack .stack-frame");
     this.console = page.locator(".repl .repl-tree");
   }
@@ -35,8 +35,8 @@ export class Debugger {
   }
 
   async stop(): Promise<void> {
-    await expect(this.statusBar).toBeVisible();
+    await expect(this.sessionBadge).toBeVisible();
     await this.page.keyboard.press("Shift+F5");
-    await expect(this.statusBar).toBeHidden();
+    await expect(this.sessionBadge).toBeHidden();
   }
 }

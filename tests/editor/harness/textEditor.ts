@@ -15,7 +15,7 @@ export class TextEditor {
     private readonly page: Page,
     file: string,
   ) {
-    const name = encodeURIComponent(file);
+    const name = encodeURIComponent(file).replaceAll("'", "%27");
     this.root = page.locator(`.editor-instance .monaco-editor[data-uri$="/${name}"]`);
     this.hoverBox = page.locator(".monaco-resizable-hover .monaco-hover:visible");
   }
@@ -38,6 +38,15 @@ export class TextEditor {
     await this.goTo(line);
     await this.page.keyboard.press("End");
     await this.page.keyboard.insertText(text);
+  }
+
+  async quickFix(line: number, title: string): Promise<void> {
+    await this.goTo(line);
+    await this.page.keyboard.press("Control+.");
+    const row = this.page.locator(".action-widget .monaco-list-row").filter({ hasText: title });
+    // The list ignores the mouse until it has moved.
+    await row.hover({ force: true });
+    await row.click();
   }
 
   /** Points at `word` on the line that has `context` until the hover says `expected`. */

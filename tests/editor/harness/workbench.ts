@@ -59,6 +59,18 @@ export class Workbench {
     await this.quickInput.press("Enter");
   }
 
+  /** Drags the open panel's edge. Only the terminal's visible rows can be read. */
+  async resizePanel(height: number): Promise<void> {
+    await expect(this.panel).toBeVisible();
+    const box = await this.panel.boundingBox();
+    if (!box) throw new Error("the panel has closed");
+    const x = box.x + box.width / 2;
+    await this.page.mouse.move(x, box.y);
+    await this.page.mouse.down();
+    await this.page.mouse.move(x, box.y + box.height - height, { steps: 2 });
+    await this.page.mouse.up();
+  }
+
   async expectState(state: "ready" | "untrusted" | "error"): Promise<void> {
     await expect(this.status).toHaveAttribute("aria-label", `jaxscope ${state}`);
   }
