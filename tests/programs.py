@@ -4,6 +4,8 @@ A program states what it expects in comments on its own lines:
 
     return jnp.log(x)  # expect: nan forward "negative input"
     y = x - 2  # related: "its input"
+
+`nonfinite` stands for `nan` or `inf`, where XLA's simplifications decide which comes out.
 """
 
 import json
@@ -77,7 +79,10 @@ def check(folder, source, **options):
     outcome = run(folder, source, **options)
     lines = dict(enumerate(outcome.source.split("\n"), 1))
     expected = {(n, m[1]): m for n, line in lines.items() if (m := _EXPECT.search(line))}
-    found = {(f["line"], f["code"]): f for f in outcome.findings}
+    found = {
+        (f["line"], "nonfinite" if (f["line"], "nonfinite") in expected else f["code"]): f
+        for f in outcome.findings
+    }
     story = outcome.process.stderr
     assert not expected.keys() - found.keys(), f"missing {expected.keys() - found.keys()}\n{story}"
     assert not found.keys() - expected.keys(), f"unwanted {found.keys() - expected.keys()}\n{story}"

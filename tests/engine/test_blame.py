@@ -76,15 +76,15 @@ def test_every_way_of_differentiating(tmp_path):
         print(pullback(zero + 1))
 
         def columns(x):
-            return jnp.cbrt(x)  # expect: nan tangent
+            return jnp.cbrt(x)  # expect: nonfinite tangent
         print(jax.jit(jax.jacfwd(columns))(zero))
 
         def rows(x):
-            return x**0.25  # expect: nan backward
+            return x**0.25  # expect: nonfinite backward
         print(jax.jit(jax.jacrev(rows))(zero))
 
         def curved(x):
-            return (x**1.5).sum()  # expect: nan
+            return (x**1.5).sum()  # expect: nonfinite
         print(jax.jit(jax.grad(curved))(zero), jax.jit(jax.hessian(curved))(zero))
 
         @jax.custom_jvp

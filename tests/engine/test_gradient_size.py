@@ -20,7 +20,7 @@ def test_blowup_over_a_loop(tmp_path):
 def test_vanishing_over_a_loop_even_to_zero(tmp_path):
     check(tmp_path, RECURRENCE.format(code="vanish", gain=0.3, length=40))
     source = RECURRENCE.format(code="vanish", gain=0.3, length=200)
-    check(tmp_path, source.replace("at each of 200 iterations", "at each of"))
+    check(tmp_path, source.replace("at each of 200 iterations", "at each of 7"))
 
 
 def test_blowup_at_one_line_and_over_unrolled_layers(tmp_path):

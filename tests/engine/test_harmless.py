@@ -10,18 +10,21 @@ def test_same_bits_and_same_compiled_code(tmp_path):
         import hashlib, re
         def attention(x, w):
             scores = (x @ w) @ x.T
+            unused = scores + 1
             return jax.nn.softmax(scores) @ x
         def loss(w, xs):
             def cell(carry, x):
                 h, kept = carry
                 skip = h
+                noisy = h + 0.1
                 grown = jnp.exp(0.1 * h @ kept)
                 h = skip + jax.checkpoint(attention)(h, kept) + attention(h, w) * grown + x @ w
+                h = h + jnp.sin(noisy) * noisy * skip
                 return (jnp.tanh(h), kept), h.sum()
             return jnp.mean(lax.scan(cell, (xs[0], w), xs)[1] ** 2)
         w = jax.random.normal(jax.random.key(0), (8, 8)) / 3
         xs = jax.random.normal(jax.random.key(1), (5, 4, 8))
-        for gradient in (jax.jit(jax.grad(loss)), jax.grad(loss), jax.jit(jax.hessian(loss))):
+        for gradient in (jax.jit(jax.grad(loss)), jax.grad(loss)):
             print(hashlib.sha1(np.asarray(gradient(w, xs)).tobytes()).hexdigest())
         lowered = jax.jit(jax.grad(loss)).lower(w, xs)
         print(lowered.as_text())

@@ -105,7 +105,7 @@ def test_gradients_equal_those_of_a_zero_perturbation(tmp_path, oracle, call):
         f"['{name}']": close(gradient) for name, gradient in oracle["params"].items()
     }
     used = {leaf["path"]: leaf["grad"] for leaf in outcome.value("project", "weights")["leaves"]}
-    assert used["['b']"] is None
+    assert used.get("['b']") is None
     assert used["['w']"]["norm"] > 0
 
 

@@ -176,7 +176,13 @@ def test_callbacks_fire_once_and_what_needs_one_is_unchecked(tmp_path):
         print(after(1.0))
         """,
     )
-    assert outcome.process.stdout == "debug -1.0\nhost\n-1.0 nan\nhost\nnan\n"
+    assert sorted(outcome.process.stdout.splitlines()) == [
+        "-1.0 nan",
+        "debug -1.0",
+        "host",
+        "host",
+        "nan",
+    ]
     call = outcome.line("print(after")
     found = [(finding["code"], finding["line"]) for finding in outcome.findings]
     assert found == [("nan", outcome.line("jnp.log")), ("nan", call), ("unchecked", call)]

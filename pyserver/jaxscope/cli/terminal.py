@@ -89,7 +89,7 @@ class _Report:
             return "jaxscope: the program did not import JAX, so there was nothing to watch"
         text = f"jaxscope: {found or 'no findings'} in {run.calls:,} call{'s' * (run.calls != 1)}"
         if run.values:
-            text += f"; statistics of {len(run.values):,} variable{'s' * (len(run.values) > 1)} are ready for the editor"
+            text += f", and statistics of {len(run.values):,} variable{'s' * (len(run.values) > 1)}"
         return text + (
             "" if run.status == "finished" else " (the run is still going, or was killed)"
         )

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Literal
 
 from jaxscope.model.findings import Span
@@ -51,6 +51,15 @@ class Project:
         module = os.sep.join(parts[installed[-1] + 1 :]).removesuffix(".py") + os.sep
         adopted = any(module.startswith(name + os.sep) for name in self._libraries)
         return "user" if adopted else "library"
+
+    def loaded_files(self) -> set[str]:
+        """The user's files that have run, as far as we know."""
+        modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+        files = {module.__dict__.get("__file__") for module in modules}
+        inside = (
+            f for f in files if isinstance(f, str) and f.endswith(".py") and "-packages" not in f
+        )
+        return {self.display(file) for file in inside if self.owner(file) == "user"}
 
     def display(self, filename: str) -> str:
         """The path as the model spells it."""

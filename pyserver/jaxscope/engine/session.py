@@ -109,6 +109,8 @@ class Session:
             v.span for v in run.values
         ]
         files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
+        # A file with nothing to show is listed too, since that clears its earlier markers.
+        files |= self.project.loaded_files()
         mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
         return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
 

@@ -46,6 +46,8 @@ class Listener(Protocol):
 
     def call_raised(self, function: Any, arguments: list[Any], error: Exception) -> None: ...
 
+    def may_raise(self, function: Any) -> bool: ...
+
     def host_read(self, array: Any) -> None: ...
 
 
@@ -165,6 +167,9 @@ def _hook_fast_path(listener: Listener) -> None:
         data = get_fastpath_data(*args, **kwargs)
         slow_call, _thread.slow_call = _thread.slow_call, None
         if data is not None and slow_call and slow_call[0] is data.xla_executable:
+            if listener.may_raise(slow_call[1].function):
+                # The post-hook is not called for a call that raises, and its arguments are lost.
+                return None
             with guard.guarded(_WATCHING):
                 tree = _flatten(_Announcer(slow_call[1], data.out_pytree_def))[1]
                 return data._replace(out_pytree_def=tree)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src import compilation_cache, config, core, monitoring, source_info_util
+from jax._src import compilation_cache, config, core, dispatch, monitoring, source_info_util
 
 from jaxscope.engine import guard
 
@@ -48,9 +48,10 @@ def double_precision(enabled: bool) -> contextlib.AbstractContextManager[Any]:
 def install() -> None:
     """Our compilations are not written to the persistent cache, nor announced to listeners."""
     _mute(compilation_cache, "is_cache_used")
-    for name in ("record_event", "record_event_duration_secs", "record_event_time_span"):
-        _mute(monitoring, name)
-    _mute(monitoring, "record_scalar")
+    for module in (monitoring, dispatch):
+        for name in ("event", "event_duration_secs", "event_time_span", "scalar"):
+            if hasattr(module, f"record_{name}"):
+                _mute(module, f"record_{name}")
 
 
 def _mute(module: Any, name: str) -> None:

@@ -1,12 +1,13 @@
-"""The two primitives that mark a variable in a jaxpr.
+"""The primitives that mark a variable in a jaxpr.
 
-`observe` has no result. It says "this is the value of that variable", or "this is its gradient",
-and nothing depends on it, so residuals and forwarding stay as they would have been.
+`observe` has no result. It says "this is the value of that variable", or "this is a term of its
+gradient", and nothing depends on it, so residuals and forwarding stay as they would have been.
 
-`probe` is an identity that waits to be differentiated. Its JVP moves it onto the tangent alone, and
-its transpose turns it into an `observe` of the cotangent.
+`probe` is an identity that waits to be differentiated. With `sign` 1 it says that the uses of its
+result count towards a variable's gradient, and with -1 that they no longer do. Its JVP moves it
+onto the tangent alone. `tap_transposition` trades it for `use`, whose transpose is an `observe`.
 
-Neither reaches XLA: see `tap_removal`.
+None of them reaches XLA: see `tap_removal`.
 """
 
 import sys
@@ -18,14 +19,12 @@ from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 
 OBSERVE, PROBE = "jaxscope_observe", "jaxscope_probe"
-VALUE = 0
-"""The `sign` of an observed value. A gradient's is 1 where a variable's uses begin, -1 after."""
 
 _DIFFERENTIATING = (ad.JVPTrace, ad.LinearizeTrace)
 _TRANSPARENT = (batching.BatchTrace, pe.DynamicJaxprTrace, pe.JaxprTrace)
 
-on_concrete: list[Callable[[Any, int, Any], None]] = []
-"""Each is called with the tap, the sign and the array, when eager code observes one."""
+on_concrete: list[Callable[..., None]] = []
+"""Each is called with the array and the parameters of an `observe` in eager code."""
 
 
 class _Observe(core.Primitive):
@@ -37,7 +36,7 @@ class _Observe(core.Primitive):
             return super().bind_with_trace(trace, args, *rest)
         if isinstance(trace, core.EvalTrace):
             for listener in on_concrete:
-                listener(params["tap"], params["sign"], x)
+                listener(x, **params)
         elif isinstance(trace, _DIFFERENTIATING):
             _observe_in(trace.parent_trace, trace.to_primal_tangent_pair(x)[0], params)
         elif isinstance(trace, batching.BatchTrace):
@@ -61,8 +60,26 @@ class _Probe(core.Primitive):
         return super().bind_with_trace(trace, args, *rest)
 
 
+class _Use(core.Primitive):
+    def bind_with_trace(self, trace: Any, args: Sequence[Any], *rest: Any) -> Any:  # type: ignore
+        return args[0]
+
+
 observe_p: Any = _Observe(OBSERVE)
 probe_p: Any = _Probe(PROBE)
+use_p: Any = _Use("jaxscope_use")
+
+
+def observe(x: Any, taps: tuple[Any, ...], transposition: object = None) -> None:
+    """Observe a value, or a term of the gradient that `transposition` computes.
+
+    `lanes` gathers the axis that each enclosing `vmap` adds, innermost first.
+    """
+    if isinstance(x, core.Tracer) or transposition:
+        observe_p.bind(x, taps=taps, transposition=transposition, lanes=())
+        return
+    for listener in on_concrete:
+        listener(x, taps=taps, transposition=None, lanes=())
 
 
 def _observe_in(trace: Any, x: Any, params: dict[str, Any]) -> None:
@@ -96,9 +113,9 @@ def _probe_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     return primals[0], probe_p.bind(tangents[0], **{**params, "tangent": True})
 
 
-def _probe_transpose(cotangent: Any, _: Any, *, tap: Any, sign: int, tangent: bool) -> list[Any]:
-    if tangent and type(cotangent) is not ad.Zero:
-        observe_p.bind(cotangent, tap=tap, sign=sign, lanes=())
+def _use_transpose(cotangent: Any, _: Any, *, taps: tuple[Any, ...], transposition: object) -> Any:
+    if taps and type(cotangent) is not ad.Zero:
+        observe(cotangent, taps, transposition)
     return [cotangent]
 
 
@@ -110,6 +127,9 @@ mlir.register_lowering(observe_p, lambda ctx, x, **_: [])
 
 probe_p.def_abstract_eval(lambda x, **_: x)
 ad.primitive_jvps[probe_p] = _probe_jvp
-ad.primitive_transposes[probe_p] = _probe_transpose
+ad.primitive_transposes[probe_p] = lambda cotangent, x, **_: [cotangent]
 batching.defvectorized(probe_p)
 mlir.register_lowering(probe_p, lambda ctx, x, **_: [x])
+
+use_p.def_abstract_eval(lambda x, **_: x)
+ad.primitive_transposes[use_p] = _use_transpose

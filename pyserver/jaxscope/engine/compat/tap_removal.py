@@ -4,9 +4,11 @@ import sys
 import weakref
 from typing import Any
 
-from jax._src import pjit, stages
+import jax
+from jax._src import core, pjit, stages, util
 from jax._src.interpreters import partial_eval as pe
 
+from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.compat.tap_primitives import observe_p, probe_p
 
@@ -21,6 +23,7 @@ KEEPS_TAPS = frozenset(
     }
 )
 
+_REMOVING = "recording variables"
 _stripped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -50,7 +53,19 @@ def _strip(jaxpr: Any) -> Any:
         eqns.append(eqn.replace(invars=invars, params=params) if changed else eqn)
     if not changed:
         return jaxpr
-    return jaxprs.with_body(jaxpr, eqns, [aliases.get(id(v), v) for v in body.outvars])
+    outvars = [aliases.get(id(v), v) for v in body.outvars]
+    if jax.__version_info__ < (0, 7):
+        eqns = _drop_unused_results(eqns, outvars)
+    return jaxprs.with_body(jaxpr, eqns, outvars)
+
+
+def _drop_unused_results(eqns: list[Any], outvars: list[Any]) -> list[Any]:
+    """Old JAX prints a result that nothing uses as `_`, and a tap was a use."""
+    used = {id(v) for v in outvars} | {id(v) for eqn in eqns for v in eqn.invars}
+    return [
+        eqn.replace(outvars=[v if id(v) in used else core.DropVar(v.aval) for v in eqn.outvars])
+        for eqn in eqns
+    ]
 
 
 def _restore_forwarding(jaxpr: Any) -> Any:
@@ -71,16 +86,35 @@ def install() -> None:
 
     def finish_tracing(frame: Any, *args: Any, **kwargs: Any) -> Any:
         jaxpr, *rest = to_jaxpr(frame, *args, **kwargs)
-        if getattr(frame.debug_info, "traced_for", None) in KEEPS_TAPS:
-            return (_restore_forwarding(jaxpr), *rest)
-        return (strip(jaxpr), *rest)
+        keeps_taps = getattr(frame.debug_info, "traced_for", None) in KEEPS_TAPS
+        with guard.guarded(_REMOVING):
+            jaxpr = _restore_forwarding(jaxpr) if keeps_taps else strip(jaxpr)
+        return (jaxpr, *rest)
 
     def lower(args: Any, jaxpr: Any, *rest: Any, **params: Any) -> Any:
-        return resolve_and_lower(args, strip(jaxpr), *rest, **params)
+        with guard.guarded(_REMOVING):
+            jaxpr = strip(jaxpr)
+        return resolve_and_lower(args, jaxpr, *rest, **params)
 
     pe.JaxprStackFrame.to_jaxpr = finish_tracing  # type: ignore
     pjit._resolve_and_lower = lower
     _strip_traced_jaxprs()
+    _drop_dead_observations()
+
+
+def _drop_dead_observations() -> None:
+    """Partial evaluation drops dead code, and observing a variable must not keep it alive."""
+    tracers_to_jaxpr = pe.tracers_to_jaxpr
+
+    def to_jaxpr(inputs: Any, outputs: Any, handles: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = [handle for handle in handles if handle.recipe.primitive is observe_p]
+        if ours:
+            others = [handle for handle in handles if handle.recipe.primitive is not observe_p]
+            live = {id(tracer) for tracer in util.toposort((*inputs, *outputs, *others))}
+            handles = others + [handle for handle in ours if id(handle.parents[0]) in live]
+        return tracers_to_jaxpr(inputs, outputs, handles, *args, **kwargs)
+
+    pe.tracers_to_jaxpr = to_jaxpr
 
 
 def _strip_traced_jaxprs() -> None:

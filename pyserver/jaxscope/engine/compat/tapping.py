@@ -1,8 +1,7 @@
 """Tapping a tracer in place.
 
 The tracer stays the same object and comes to stand for the probe's result, so that the user's
-containers need no rebuilding and `is` answers as it did. Each probe follows the one before it in a
-single chain, so the backward pass adds cotangents in the same order, to the same bits.
+containers need no rebuilding and `is` answers as it did.
 """
 
 import itertools
@@ -16,7 +15,7 @@ from jax._src import array, core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
-from jaxscope.engine.compat.tap_primitives import VALUE, observe_p, on_concrete, probe_p
+from jaxscope.engine.compat import tap_primitives
 from jaxscope.engine.compat.tap_removal import KEEPS_TAPS
 
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -79,31 +78,33 @@ def is_closed_over(x: Any) -> bool:
 
 
 def observe(x: Any, tap: Any) -> None:
-    if isinstance(x, pe.DynamicJaxprTracer) and x._trace.get_const(x) is not None:
-        # JAX may yet fold the constant away, and our equation would hold it in the jaxpr.
-        constant = x._trace.get_const(x)
-        if not isinstance(constant, core.Tracer):
-            for listener in on_concrete:
-                listener(tap, VALUE, constant)
-            return
+    # JAX may yet fold a constant away, and an equation of ours would hold it in the jaxpr.
+    concrete = _constant_of(x) if isinstance(x, core.Tracer) else x
+    if concrete is not None:
+        tap_primitives.observe(concrete, (tap,))
+        return
     with core.set_current_trace(x._trace):
-        observe_p.bind(x, tap=tap, sign=VALUE, lanes=())
+        tap_primitives.observe(x, (tap,))
+
+
+def _constant_of(x: Any) -> Any | None:
+    constant = x._trace.get_const(x) if isinstance(x, pe.DynamicJaxprTracer) else None
+    return None if isinstance(constant, core.Tracer) else constant
 
 
 def probe(x: Any, tap: Any, sign: int) -> None:
     """From here on, uses of `x` go through a probe."""
-    if isinstance(x, pe.DynamicJaxprTracer):
-        constant = x._trace.get_const(x)
-        if constant is not None and not isinstance(constant, core.Tracer):
-            return
+    if _constant_of(x) is not None:
+        return
     with core.set_current_trace(x._trace):
-        probed = probe_p.bind(x, tap=tap, sign=sign, tangent=False)
+        probed = tap_primitives.probe_p.bind(x, tap=tap, sign=sign, tangent=False)
     if probed is x or type(probed) is not type(x) or probed._trace is not x._trace:
         return
     if isinstance(x, pe.DynamicJaxprTracer):
         frame: Any = x._trace.frame
         if hasattr(frame, "tracer_to_var"):
-            frame.tracer_to_var[id(x)] = frame.tracer_to_var[id(probed)]
+            variables = frame.tracer_to_var
+            variables[id(x)], variables[id(probed)] = variables[id(probed)], variables[id(x)]
             return
         _freeze_operands(x._trace)
     for name in _FIELDS[type(x)]:

@@ -82,7 +82,7 @@ class Blamer(Interpreter[Tags]):
     def observation(self, op: Op, inputs: list[Cell[Tags]]) -> None:
         tap = op.params["tap"]
         site = tap.binding.variable.site
-        if op.params["sign"] or site.role != "parameter":
+        if op.params["is_gradient"] or site.role != "parameter":
             return
         function, name, now = (
             site.function.rpartition(".")[2],

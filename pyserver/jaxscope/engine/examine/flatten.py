@@ -1,7 +1,6 @@
 """From a jaxpr to a `Program`."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -70,7 +69,7 @@ class _Flattener:
         def read(v: Any) -> Atom:
             return Const(v.aval, _typed(v)) if isinstance(v, jaxprs.Literal) else atoms[v]
 
-        gradients: dict[Any, list[tuple[Atom, Any, Place]]] = {}
+        gradients: dict[Any, Op] = {}
         for eqn in body.eqns:
             self._count += 1
             if self._count > MAX_OPS:
@@ -80,12 +79,21 @@ class _Flattener:
             operands = [read(v) for v in eqn.invars]
             if eqn.primitive is not tap_primitives.observe_p:
                 atoms.update(zip(eqn.outvars, self._add(program, eqn, operands, place)))
-            elif eqn.params["sign"] == tap_primitives.VALUE:
-                params = {"tap": eqn.params["tap"], "sign": tap_primitives.VALUE, "weights": (1,)}
-                program.ops.append(Op(OBSERVATION, None, params, operands, [], place))
-            else:
-                gradients.setdefault(eqn.params["tap"], []).append((operands[0], eqn.params, place))
-        program.ops += filter(None, (_gradient(tap, parts) for tap, parts in gradients.items()))
+                continue
+            transposition = eqn.params["transposition"]
+            for tap in eqn.params["taps"]:
+                op = gradients.get((tap, transposition))
+                if op is None:
+                    params = {"tap": tap, "is_gradient": bool(transposition), "lanes": []}
+                    op = Op(OBSERVATION, None, params, [], [], place)
+                    if transposition:
+                        gradients[tap, transposition] = op
+                    else:
+                        program.ops.append(op)
+                op.inputs += operands
+                op.params["lanes"].append(eqn.params["lanes"])
+        # A gradient is whole only when all of its terms have been computed.
+        program.ops += gradients.values()
         return [read(v) for v in body.outvars]
 
     def _add(self, program: Program, eqn: Any, operands: list[Atom], place: Place) -> list[Atom]:
@@ -164,38 +172,3 @@ def _on_one_device(constant: Any) -> Any:
     if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
         return jaxprs.as_argument(np.asarray(jaxprs.buffers(constant)[0]), constant)
     return np.asarray(constant)
-
-
-def _gradient(tap: Any, parts: list[tuple[Atom, Any, Place]]) -> Op | None:
-    """A variable's gradient: the cotangent where its uses begin, less that where they end.
-
-    The first is a sum that has the second among its terms, so the difference is taken term by term.
-    That is exact, however large or non-finite the other uses' share.
-    """
-    closing = {atom for atom, params, _ in parts if params["sign"] < 0}
-    weights: Counter[Atom] = Counter()
-    for atom, params, _ in parts:
-        for term in (
-            _terms(atom, closing.__contains__) if closing and params["sign"] > 0 else [atom]
-        ):
-            weights[term] += params["sign"]
-    terms = {atom: weight for atom, weight in weights.items() if weight}
-    unmatched = any(weight < 0 for weight in terms.values())
-    if unmatched and len({params["lanes"] for _, params, _ in parts}) > 1:
-        return None
-    if len({atom.aval.shape for atom in terms}) != 1:
-        return None
-    params = {"tap": tap, "sign": 1, "weights": tuple(terms.values())}
-    return Op(OBSERVATION, None, params, list(terms), [], parts[0][2])
-
-
-def _terms(total: Atom, is_whole: Callable[[Atom], bool]) -> list[Atom]:
-    terms, pending = [], [total]
-    while pending:
-        atom = pending.pop()
-        op = atom.op if isinstance(atom, Var) else None
-        if op and op.name == "add_any" and not is_whole(atom):
-            pending += op.inputs
-        else:
-            terms.append(atom)
-    return terms

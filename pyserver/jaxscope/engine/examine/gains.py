@@ -15,7 +15,7 @@ import numpy as np
 from jaxscope.engine.examine.interpreter import Cell, Interpreter
 from jaxscope.engine.examine.origins import CallInfo, is_inexact
 from jaxscope.engine.examine.places import phase_of
-from jaxscope.engine.examine.program import Op, Program
+from jaxscope.engine.examine.program import Atom, Const, Op, Program
 from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.taps.tap import Tap
 
@@ -98,7 +98,7 @@ class _GainTracker(Interpreter[Path]):
         self.found: Path | None = None
 
     def observation(self, op: Op, inputs: list[Cell[Path]]) -> None:
-        if op.params["tap"] is self._tap and op.params["sign"]:
+        if op.params["tap"] is self._tap and op.params["is_gradient"]:
             self.found = self.stack(inputs)
 
     def stack(self, cells: Sequence[Cell[Path]]) -> Path | None:
@@ -118,6 +118,8 @@ class _GainTracker(Interpreter[Path]):
             if paths and op.name in _PRODUCTS
             else self.stack(inputs)
         )
+        if source is None and any(_is_seed(atom) for atom in op.inputs):
+            source = Path(1.0)
         return [
             Cell(y, self._extend(source, op, y) if is_inexact(y) and y.size else None)
             for y in outputs
@@ -133,3 +135,8 @@ class _GainTracker(Interpreter[Path]):
             else 0.0
         )
         return Path(size, source.hops + 1, op, gain, tuple(self.iterations), source)
+
+
+def _is_seed(atom: Atom) -> bool:
+    """The 1 with which `grad` begins."""
+    return isinstance(atom, Const) and np.ndim(atom.value) == 0 and atom.value == 1

@@ -12,7 +12,7 @@ from typing import Any
 from jaxscope.engine.examine.places import Place
 
 OBSERVATION = "observation"
-"""An op with a `tap` and a `sign`. Its inputs, times their `weights`, add up to what it observes."""
+"""An op whose inputs add up to the value of its `tap`, or to the gradient if `is_gradient`."""
 CALLBACK = "callback"
 """An op that cannot be run again."""
 

@@ -51,8 +51,20 @@ def apply(op: Op, inputs: Sequence[Any]) -> list[Any]:
 
 def total(op: Op, inputs: Sequence[Any]) -> Any:
     """What an observation observes."""
-    terms = [x if weight == 1 else weight * x for x, weight in zip(inputs, op.params["weights"])]
-    return sum(terms[1:], terms[0])
+    if len(inputs) == 1:
+        return inputs[0]
+    return sum(lanes_first(x, lanes, jnp) for x, lanes in zip(inputs, op.params["lanes"]))
+
+
+def lanes_first(x: Any, lanes: Sequence[int | None], xp: Any) -> Any:
+    """Under `vmap`, each term of a gradient has its lanes on an axis of its own, or on none."""
+    for position, axis in enumerate(reversed(lanes)):
+        x = (
+            xp.expand_dims(x, position)
+            if axis is None
+            else xp.moveaxis(x, axis + position, position)
+        )
+    return x
 
 
 def retrace(program: Program, arguments: Sequence[Any]) -> list[Any]:
@@ -118,8 +130,10 @@ class _Stager:
     def _simple(self, op: Op, inputs: list[Any]) -> list[Any]:
         if op.name == OBSERVATION:
             if self._faithful:
-                tap, sign = op.params["tap"], op.params["sign"]
-                tap_primitives.observe_p.bind(total(op, inputs), tap=tap, sign=sign, lanes=())
+                transposition = object() if op.params["is_gradient"] else None
+                tap_primitives.observe(
+                    jnp.asarray(total(op, inputs)), (op.params["tap"],), transposition
+                )
             return []
         if op.name != CALLBACK:
             return apply(op, inputs)

@@ -66,7 +66,7 @@ class Tally:
 
     @property
     def largest(self) -> float:
-        return max(-self.min, self.max, 0.0)
+        return max(0.0, -self.min, self.max)
 
     def summary(self) -> Summary:
         if not self.finite:
@@ -94,7 +94,7 @@ def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
         # What follows a callback was computed from zeros.
         if any(op.name == CALLBACK and tally for op, tally in tallies):
             break
-        observations += [(op.params["tap"], bool(op.params["sign"]), t) for op, t in tallies if t]
+        observations += [(op.params["tap"], op.params["is_gradient"], t) for op, t in tallies if t]
     return observations
 
 

@@ -1,8 +1,7 @@
 """The finding for a finite gradient that blows up or vanishes."""
 
-import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from jaxscope.engine.examine.gains import BLOWUP, VANISH, Path, Suspect
@@ -38,28 +37,30 @@ def explain(
     """None if no line accounts for the gradient's size."""
     direction, threshold = (1, BLOWUP) if suspect.code == "blowup" else (-1, 1 / VANISH)
     spans: dict[Op, Span | None] = {}
-    by_op: Counter[Op] = Counter()
-    by_line: Counter[tuple[str, int]] = Counter()
-    visits: list[tuple[tuple[str, int], tuple[int, ...]]] = []
+    by_line: dict[tuple[str, int], float] = defaultdict(float)
+    by_operation: dict[tuple[Span, str], list[Path]] = defaultdict(list)
     for step in steps:
         assert step.op
         if step.op not in spans:
             spans[step.op] = locate(step.op.place, call.caller, project).span
-        if span := spans[step.op]:
-            by_op[step.op] += direction * step.log_gain  # type: ignore
-            by_line[span.file, span.line] += direction * step.log_gain  # type: ignore
-            visits.append(((span.file, span.line), step.iterations))
+        # Past an underflow to zero there is nothing left to multiply.
+        if (span := spans[step.op]) and step.size:
+            by_line[span.file, span.line] += direction * step.log_gain
+            by_operation[span, step.op.name].append(step)
     if not by_line:
         return None
-    line, log_gain = by_line.most_common(1)[0]
-    if min(log_gain, by_line.total()) < math.log(threshold):
+    line, log_gain = max(by_line.items(), key=lambda item: item[1])
+    if min(log_gain, sum(by_line.values())) < math.log(threshold):
         return None
-    passes = [iterations for (at, iterations), _ in itertools.groupby(visits) if at == line]
-    in_loop = any(passes)
-    repeats = len(set(passes)) if in_loop else len(passes)
+    (span, _), visits = max(
+        (item for item in by_operation.items() if (item[0][0].file, item[0][0].line) == line),
+        key=lambda item: direction * sum(step.log_gain for step in item[1]),
+    )
+    in_loop = any(step.iterations for step in visits)
+    # An unrolled pass may be several ops, which all have the traceback of that one call.
+    repeats = len({step.iterations if in_loop else _execution(step) for step in visits})
     if suspect.code == "vanish" and repeats < _MIN_REPEATS_TO_VANISH:
         return None
-    span = next(s for op, _ in by_op.most_common() if (s := spans[op]) and (s.file, s.line) == line)
     total = _spell_factor(direction * log_gain)
     each = f"×{_spell_factor(direction * log_gain / repeats)} at each of {repeats} {'iterations' if in_loop else 'passes'}"
     verb = "blows up" if suspect.code == "blowup" else "vanishes"
@@ -89,6 +90,11 @@ def explain(
             ),
         ),
     )
+
+
+def _execution(step: Path) -> tuple[int, ...]:
+    assert step.op
+    return tuple(id(place.traceback) for place in step.op.place.outwards())
 
 
 def _spell_factor(log_gain: float) -> str:

@@ -1,22 +1,15 @@
 """The numbers to show for each variable, chosen from all that the run observed."""
 
 import threading
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from jaxscope.engine.compat import tap_primitives
 from jaxscope.engine.examine.statistics import Observation, Tally
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.model.values import Leaf, Value
 
 Rank = tuple[bool, bool, float]
 """The call that gave birth to a fault wins, then one that was differentiated, then the later."""
-
-_MAX_PENDING_BYTES = 256 * 2**20
 
 
 @dataclass
@@ -30,15 +23,12 @@ class _Entry:
 class Board:
     def __init__(self) -> None:
         self._entries: dict[Variable, dict[tuple[str, bool], _Entry]] = {}
-        self._pending: deque[tuple[Tap, int, Any, float]] = deque()
-        self._pending_bytes = 0
-        self._partial_gradients: dict[Tap, Any] = {}
-        self._first_seen: dict[int, float] = {}
         self._lock = threading.Lock()
-        self.frozen = False
-        """Once a fault is found, later eager steps would show nothing but its spread."""
 
-    def post(self, observations: Iterable[Observation], rank: Rank, call: int | None) -> None:
+    def post(
+        self, observations: Iterable[Observation], rank: Rank, call: int | None, pool: bool = True
+    ) -> None:
+        """Without `pool`, a tap's numbers take the place of those that it already has."""
         with self._lock:
             for tap, is_gradient, tally in observations:
                 entries = self._entries.setdefault(tap.binding.variable, {})
@@ -46,55 +36,7 @@ class Board:
                 if entry is None or entry.rank < rank:
                     entry = entries[tap.path, is_gradient] = _Entry(rank, call, {})
                 if entry.rank == rank:
-                    entry.tallies[tap] = entry.tallies.get(tap, Tally()) + tally
-
-    def hold(self, tap: Tap, sign: int, array: Any, time: float) -> None:
-        """Take an array from eager code. It is read later, off the program's thread."""
-        if self.frozen or self._pending_bytes > _MAX_PENDING_BYTES:
-            return
-        self._pending_bytes += getattr(array, "nbytes", 0)
-        self._pending.append(
-            (tap, sign, array.copy() if type(array) is np.ndarray else array, time)
-        )
-
-    def digest(self) -> bool:
-        """Read what is held. Returns whether there was anything."""
-        had_any = bool(self._pending)
-        while self._pending:
-            tap, sign, array, time = self._pending.popleft()
-            self._pending_bytes -= getattr(array, "nbytes", 0)
-            if not getattr(array, "is_deleted", bool)() and getattr(
-                array, "is_fully_addressable", True
-            ):
-                self._digest(tap, sign, np.array(array), time)
-        return had_any
-
-    def _digest(self, tap: Tap, sign: int, array: Any, time: float) -> None:
-        if sign == tap_primitives.VALUE:
-            self._partial_gradients.pop(tap, None)
-        else:
-            wide = array.astype(
-                np.result_type(array.dtype, np.float64) if array.dtype.kind == "c" else np.float64
-            )
-            before = self._partial_gradients.pop(tap, None)
-            with np.errstate(all="ignore"):
-                array = sign * wide + (
-                    before if np.shape(before) == wide.shape and before is not None else 0
-                )
-            if sign < 0 or before is not None:
-                self._partial_gradients[tap] = array
-            if sign < 0:
-                return
-        rank = (
-            False,
-            tap.binding.differentiated,
-            self._first_seen.setdefault(tap.binding.trace_number, time),
-        )
-        with self._lock:
-            entry = self._entries.get(tap.binding.variable, {}).get((tap.path, bool(sign)))
-            if entry:
-                entry.tallies.pop(tap, None)
-        self.post([(tap, bool(sign), Tally.of(array))], rank, tap.binding.call)
+                    entry.tallies[tap] = entry.tallies.get(tap, Tally()) + tally if pool else tally
 
     def magnitude(self, tap: Tap) -> float | None:
         """The largest size that the tapped value was seen to have."""

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import tap_primitives, tapping
+from jaxscope.engine.compat import tapping
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.tap import Binding, Tap, Variable
 from jaxscope.engine.trace.recorded import describe
@@ -231,12 +231,9 @@ class Tapper:
                 spell_type(leaf.dtype.name, leaf.shape),
                 position,
             )
-            if not isinstance(leaf, jax.core.Tracer):
-                for listener in tap_primitives.on_concrete:
-                    listener(tap, tap_primitives.VALUE, leaf)
-                continue
             tapping.observe(leaf, tap)
-            if jax.dtypes.issubdtype(leaf.dtype, np.inexact) and not site.used_at_once:
+            is_float = jax.dtypes.issubdtype(leaf.dtype, np.inexact)
+            if is_float and isinstance(leaf, jax.core.Tracer) and not site.used_at_once:
                 self._follow_gradient(activation, leaf, tap, aliased and bare)
 
     def _admit(self, budget: _TraceBudget, site: Site, leaves: int) -> bool:

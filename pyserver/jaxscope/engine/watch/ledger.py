@@ -192,6 +192,9 @@ class Ledger:
                     True,
                 )
 
+    def may_raise(self, function: Function) -> bool:
+        return function.has_assertion
+
     def call_raised(self, function: Function, arguments: list[Any], error: Exception) -> None:
         if isinstance(error, RuntimeError):
             with self.lock:

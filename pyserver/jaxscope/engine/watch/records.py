@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,14 +38,18 @@ class Function:
         """The results that a later call is likely to donate."""
         self.definition = body.debug_info.func_src_info or ""
         file = re.search(r" at (.*):\d+$", self.definition)
-        self.is_named = bool(file) and project.owner(file[1]) in ("user", "library")
+        path = file[1] if file else ""
+        self.is_named = project.owner(path) in ("user", "library") or path.endswith("pmap.py")
         """Whether it is a function that someone jitted, and not one of JAX's own."""
         self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
-        self.is_replayable = not _always_calls_back(body)
+        # A callback in a branch is most often an assertion, which a healthy call never reaches.
+        self.is_replayable = not _calls_back(jaxprs.walk(body, skip="cond"))
+        self.has_assertion = self.is_replayable and _calls_back(jaxprs.walk(body))
         self.sites = frozenset(
-            (eqn.params["tap"].binding.variable, bool(eqn.params["sign"]))
+            (tap.binding.variable, bool(eqn.params["transposition"]))
             for eqn in jaxprs.walk(body)
             if eqn.primitive is tap_primitives.observe_p
+            for tap in eqn.params["taps"]
         )
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
         self.counter = [0]
@@ -182,9 +186,5 @@ def _bytes(aval: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
-def _always_calls_back(jaxpr: Any) -> bool:
-    """A callback in a branch is most often an assertion, which a healthy call never reaches."""
-    return any(
-        eqn.outvars and eqn.primitive.name.endswith("_callback")
-        for eqn in jaxprs.walk(jaxpr, skip="cond")
-    )
+def _calls_back(eqns: Iterable[Any]) -> bool:
+    return any(eqn.outvars and eqn.primitive.name.endswith("_callback") for eqn in eqns)

@@ -12,12 +12,21 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import calls, isolation, marks, tap_primitives, tap_removal, tapping
+from jaxscope.engine.compat import (
+    calls,
+    isolation,
+    marks,
+    tap_primitives,
+    tap_removal,
+    tap_transposition,
+    tapping,
+)
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events
 from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
-from jaxscope.engine.watch.checker import Checker
+from jaxscope.engine.watch.checker import Checker, has_come_out
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.ledger import Ledger
@@ -47,6 +56,7 @@ class Watcher:
         numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
         self.board = Board()
+        self.eager_values = EagerValues(self.board)
         self.findings = Findings(project, settings)
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
         self.faults = Faults(project, self.findings, settings.examine_seconds)
@@ -61,6 +71,7 @@ class Watcher:
             marks.install()
         with guard.guarded("recording variables"):
             tap_removal.install()
+            tap_transposition.install()
             tap_primitives.on_concrete.append(self._hold)
             tapping.install(frame_events.follow(self._tapper))
         for name, loop in (("checker", self._check_forever), ("examiner", self._examine_forever)):
@@ -84,10 +95,10 @@ class Watcher:
         for thread in self._threads:
             thread.join()
 
-    def _hold(self, tap: Any, sign: int, array: Any) -> None:
+    def _hold(self, array: Any, **params: Any) -> None:
         if not guard.thread.ours:
             with guard.guarded("recording variables"):
-                self.board.hold(tap, sign, array, self.ledger.serial)
+                self.eager_values.hold(array, self.ledger.serial, **params)
 
     def _wait_for(self, jobs: Any, job: Job) -> None:
         done = threading.Event()
@@ -128,7 +139,8 @@ class Watcher:
         is_behind = self._to_examine.qsize() >= _MAX_QUEUED_EXAMINATIONS
         for slot in slots:
             assert slot.taint
-            slot.taint.is_queued = True
+            # What descends from it need not wait to be examined, and need not be held.
+            slot.taint.is_queued = is_behind or has_come_out(slot)
         if is_behind and self.faults.presume(slots):
             return
         self._to_examine.put(lambda: self._examine(slots, at_exit))
@@ -140,8 +152,8 @@ class Watcher:
         after = self.findings.listed()
         if len(after) > len(before) or after[:1] != before[:1] and after[0].count == 1:
             self._on_change()
-            self.board.digest()
-            self.board.frozen = True
+            self.eager_values.digest()
+            self.eager_values.frozen = True
             for call, arguments in births[:1] if not before else ():
                 self.samples.examine_faulty(call, arguments)
                 self._on_change()
@@ -150,7 +162,7 @@ class Watcher:
         with progress("examining the last calls"):
             if died_of_error and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
-            self.board.digest()
+            self.eager_values.digest()
             self.samples.finish()
 
     def _examine_forever(self) -> None:
@@ -163,7 +175,7 @@ class Watcher:
         try:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
-            if not self._at_exit and (self.board.digest() | self.samples.tend()):
+            if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
                 self._on_change()
         else:
             job()

@@ -1,0 +1,156 @@
+"""What watching costs, beside plain JAX and its own NaN tools. `docs/performance.md` has the method.
+
+python benchmarks/watching.py [overhead] [memory] [blame] [scaling]
+"""
+
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+SUBJECT = Path(__file__).resolve().with_name("subject.py")
+ROUNDS, ROUND_SECONDS = 15, 0.4
+
+DEBUG_NANS = {"JAX_DEBUG_NANS": "1"}
+NO_JIT = {**DEBUG_NANS, "JAX_DISABLE_JIT": "1"}
+
+
+@contextlib.contextmanager
+def launch(
+    *arguments: object, watched: bool = False, env: dict[str, str] | None = None, settings: str = ""
+) -> Iterator[tuple[subprocess.Popen[str], Path]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "pyproject.toml").write_text(f"[tool.jaxscope]\n{settings}")
+        prefix = ["-m", "jaxscope", "run", "--json", "report.json"] if watched else []
+        with (
+            (folder / "stderr").open("w") as stderr,
+            subprocess.Popen(
+                [sys.executable, *prefix, str(SUBJECT), *map(str, arguments)],
+                cwd=folder,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                text=True,
+            ) as process,
+        ):
+            try:
+                yield process, folder
+            finally:
+                process.kill()
+
+
+def one_round(process: subprocess.Popen[str]) -> float:
+    """Only one process runs at a time, so each pays for its own background threads."""
+    assert process.stdin and process.stdout
+    process.send_signal(signal.SIGCONT)
+    print(ROUND_SECONDS, file=process.stdin, flush=True)
+    seconds = float(process.stdout.readline())
+    process.send_signal(signal.SIGSTOP)
+    return seconds
+
+
+def overhead() -> None:
+    print(
+        "\n| Model | Plain step | jaxscope | jaxscope, donating | `jax_debug_nans` | with `disable_jit` | `checkify` |"
+    )
+    print("|---" * 7 + "|")
+    for model in ("mlp", "rnn", "transformer"):
+        variants = {
+            "plain": launch("steps", model, "plain"),
+            "watched": launch("steps", model, "plain", watched=True),
+            "donating": launch("steps", model, "donating"),
+            "watched donating": launch("steps", model, "donating", watched=True),
+            "debug_nans": launch("steps", model, "plain", env=DEBUG_NANS),
+            "no jit": launch("steps", model, "plain", env=NO_JIT),
+            "checkify": launch("steps", model, "checkify"),
+        }
+        with contextlib.ExitStack() as stack:
+            processes = {}
+            for name, variant in variants.items():
+                processes[name] = stack.enter_context(variant)[0]
+                one_round(processes[name])
+            rounds = [
+                {n: one_round(p) for n, p in processes.items() if n != "no jit" or number < 2}
+                for number in range(ROUNDS)
+            ]
+        cells = [f"{statistics.median(r['plain'] for r in rounds) * 1e3:.2f} ms"]
+        for name in ("watched", "watched donating", "debug_nans", "no jit", "checkify"):
+            base = "donating" if name == "watched donating" else "plain"
+            cells.append(
+                f"{statistics.median(r[name] / r[base] for r in rounds if name in r):.2f}×"
+            )
+        print(f"| {model} | {' | '.join(cells)} |", flush=True)
+
+
+def peaks(*arguments: object, watched: bool, settings: str = "") -> list[float]:
+    with launch("memory", *arguments, watched=watched, settings=settings) as (process, _):
+        assert process.stdout
+        return [float(word) for word in process.stdout.readline().split()]
+
+
+def memory() -> None:
+    print("\n| State of 32 MB, cap of 8 MB | Plain peak | Watched peak |\n|---|---|---|")
+    for variant in ("keeping", "donating"):
+        plain, watched = (
+            peaks(32, variant, 300, watched=w, settings="hold-megabytes = 8")[0]
+            for w in (False, True)
+        )
+        print(f"| {variant} | {plain:.2f} states | {watched:.2f} states |", flush=True)
+
+
+def seconds_to_blame(*arguments: object, text: str, env: dict[str, str] | None = None) -> float:
+    """Run to the end, and require that the line with `text` was named."""
+    start = time.perf_counter()
+    with launch(*arguments, watched=env is None, env=env) as (process, folder):
+        process.communicate()
+        seconds = time.perf_counter() - start
+        if env is None:
+            line = json.loads((folder / "report.json").read_text())["findings"][0]["line"]
+            named = SUBJECT.read_text().split("\n")[line - 1]
+        else:
+            named = (folder / "stderr").read_text()
+    assert text in named, named
+    return seconds
+
+
+def blame() -> None:
+    print(
+        "\n| NaN at step 1500 | jaxscope | `jax_debug_nans` with `disable_jit` | Sooner by |\n|---|---|---|---|"
+    )
+    ours, theirs = (
+        seconds_to_blame("late_nan", "mlp", 1500, text="jnp.sqrt", env=e) for e in (None, NO_JIT)
+    )
+    print(f"| mlp | {ours:.1f} s | {theirs:.1f} s | {theirs / ours:.1f}× |", flush=True)
+
+
+def scaling() -> None:
+    print("\n| Ten times the | Usual | Time | Ten times | Ratio |\n|---|---|---|---|---|")
+    for what, arguments, size, text in (
+        ("steps", ("late_nan", "mlp"), 5000, "jnp.sqrt"),
+        ("loop length", ("long_loop",), 10_000, "jnp.sqrt"),
+        ("equations", ("many_equations",), 500, "jnp.log"),
+    ):
+        usual, large = (seconds_to_blame(*arguments, n, text=text) for n in (size, 10 * size))
+        print(
+            f"| {what} | {size:,} | {usual:.1f} s | {large:.1f} s | {large / usual:.1f}× |",
+            flush=True,
+        )
+    usual, large = (peaks(1, "keeping", n, watched=True)[1] for n in (2000, 20_000))
+    print(
+        f"| steps, peak memory | 2,000 | {usual:.0f} MB | {large:.0f} MB | {large / usual:.2f}× |"
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (overhead, memory, blame, scaling)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

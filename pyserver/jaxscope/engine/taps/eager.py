@@ -1,0 +1,86 @@
+"""Values and gradients that are arrays already, as in eager code, and need no examination."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxscope.engine.examine.stage import lanes_first
+from jaxscope.engine.examine.statistics import Tally
+from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.tap import Tap
+
+_MAX_PENDING_BYTES = 256 * 2**20
+
+
+class _Held(NamedTuple):
+    array: Any
+    serial: int
+    taps: tuple[Tap, ...]
+    transposition: object
+    lanes: tuple[int | None, ...]
+
+
+class EagerValues:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._pending: deque[_Held] = deque()
+        self._pending_bytes = 0
+        self._sums: dict[Tap, tuple[object, Any]] = {}
+        self._trace_number = 0
+        self._serials: dict[int, int] = {}
+        self._incomplete: set[int] = set()
+        self.frozen = False
+        """Once a fault is found, later steps would show nothing but its spread."""
+
+    def hold(self, array: Any, serial: int, taps: tuple[Tap, ...], **params: Any) -> None:
+        """Keep an array, to be read off the program's thread."""
+        if self.frozen:
+            return
+        if self._pending_bytes > _MAX_PENDING_BYTES:
+            # A gradient that lacks a term would be wrong, so none of this trace's is shown.
+            self._incomplete.add(taps[0].binding.trace_number)
+            return
+        self._pending_bytes += getattr(array, "nbytes", 0)
+        self._pending.append(
+            _Held(array.copy() if type(array) is np.ndarray else array, serial, taps, **params)
+        )
+
+    def digest(self) -> bool:
+        """Read what is held. Returns whether there was anything."""
+        had_any = bool(self._pending)
+        while self._pending:
+            held = self._pending.popleft()
+            self._pending_bytes -= getattr(held.array, "nbytes", 0)
+            is_gone = getattr(held.array, "is_deleted", bool)()
+            if not is_gone and getattr(held.array, "is_fully_addressable", True):
+                self._digest(held, np.array(held.array))
+        return had_any
+
+    def _digest(self, held: _Held, array: np.ndarray) -> None:
+        for tap in held.taps:
+            binding = tap.binding
+            if binding.trace_number > self._trace_number:
+                self._trace_number = binding.trace_number
+                self._sums.clear()
+            total = self._add_term(tap, held, array) if held.transposition else array
+            if not held.transposition:
+                self._sums.pop(tap, None)
+            is_partial = held.transposition and binding.trace_number in self._incomplete
+            observation = tap, bool(held.transposition), Tally() if is_partial else Tally.of(total)
+            rank = (
+                False,
+                binding.differentiated,
+                self._serials.setdefault(binding.trace_number, held.serial),
+            )
+            self._board.post([observation], rank, binding.call, pool=False)
+
+    def _add_term(self, tap: Tap, held: _Held, term: np.ndarray) -> Any:
+        transposition, total = self._sums.get(tap, (None, 0))
+        wide = term.astype(np.complex128 if np.iscomplexobj(term) else np.float64)
+        with np.errstate(all="ignore"):
+            total = lanes_first(wide, held.lanes, np) + (
+                total if transposition is held.transposition else 0
+            )
+        self._sums[tap] = held.transposition, total
+        return total

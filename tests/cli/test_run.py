@@ -1,0 +1,173 @@
+"""`jaxscope run` and `report`, as a shell sees them."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from programs import PRELUDE, jaxscope, python
+
+from jaxscope import bundle
+from jaxscope.model.store import Store
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LOG_OF_NEGATIVE = (
+    PRELUDE
+    + "def loss(x):\n    return jnp.log(x - 2).sum()\nprint(jax.jit(loss)(jnp.ones(3)), flush=True)\n"
+)
+INTROSPECTION = """\
+"The docstring."
+import sys
+print(sys.argv, sys.path, __name__, __file__, __doc__, __package__, getattr(__spec__, "name", None))
+print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), "jax" in sys.modules)
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    return tmp_path
+
+
+def test_the_report_in_a_terminal_and_again_later(project):
+    (project / "sub").mkdir()
+    (project / "sub/train.py").write_text(LOG_OF_NEGATIVE)
+    ran = jaxscope(project / "sub", "run", "--fail-on", "error", "--json", "first.json", "train.py")
+    assert (ran.returncode, ran.stdout) == (1, "nan\n")
+    columns = sys.version_info >= (3, 11)
+    assert ran.stderr.splitlines()[1:5] == [
+        "error[nan]: `log` produced NaN from a negative input",
+        " --> train.py:3" + ":12" * columns,
+        "3 |     return jnp.log(x - 2).sum()",
+        f"  |     {' ' * 7 + '^' * 14 if columns else '^' * 27} 3 of 3 inputs are negative",
+    ]
+    again = jaxscope(project / "sub", "report", "--json", "second.json")
+    assert again.stdout == ran.stderr
+    report = json.loads((project / "sub/first.json").read_text())
+    assert report == json.loads((project / "sub/second.json").read_text())
+    assert (report["version"], report["findings"][0]["file"]) == (1, "sub/train.py")
+    assert (project / ".jaxscope/.gitignore").read_text() == "*\n"
+
+
+def test_the_demo(project):
+    ran = jaxscope(project, "run", "--json", "r.json", EXAMPLES / "train_embeddings.py")
+    (finding,) = json.loads((project / "r.json").read_text())["findings"]
+    line = (EXAMPLES / "train_embeddings.py").read_text().split("\n")[finding["line"] - 1]
+    assert (ran.returncode, finding["pass"], finding["cause"]) == (0, "backward", "norm-at-zero")
+    assert "jnp.sqrt" in line
+
+
+@pytest.mark.parametrize("target", [["tool/__main__.py"], ["tool"], ["-m", "tool"]])
+@pytest.mark.parametrize("launcher", [["-m", "jaxscope"], [str(bundle.PACKAGE)]])
+def test_the_program_sees_what_python_gives_it(project, target, launcher):
+    (project / "tool").mkdir()
+    (project / "tool/__main__.py").write_text(INTROSPECTION)
+    arguments = [*target, "--json", "-m", "--", "a b"]
+    assert (
+        python(project, *launcher, "run", *arguments).stdout == python(project, *arguments).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise SystemExit(3)",
+        "raise SystemExit('no data')",
+        "def broken(:\n",
+        "import not_installed",
+        "raise KeyboardInterrupt",
+        PRELUDE
+        + "def f(x):\n    y = x + 1\n    return y @ jnp.ones(2)\njax.jit(jax.grad(f))(jnp.ones(3))",
+    ],
+)
+def test_a_programs_own_end_keeps_its_traceback_and_status(project, source):
+    (project / "main.py").write_text(source)
+    plain, watched = python(project, "main.py"), jaxscope(project, "run", "main.py")
+    assert watched.returncode == plain.returncode != 0
+    assert re.sub(r"jaxscope: no findings.*\n", "", watched.stderr) == plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.py"], "there is no file"),
+        (["run"], "name a script to run"),
+        (["run", "--json", "no/such/r.json", "pyproject.toml"], "a folder that exists"),
+        (["run", "--fail-on", "always", "pyproject.toml"], "invalid choice"),
+        (["report"], "jaxscope run SCRIPT"),
+    ],
+)
+def test_bad_command_line(project, arguments, message):
+    done = jaxscope(project, *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_missing_and_too_old_jax(project):
+    (project / "main.py").write_text("import jax\nprint('ran')")
+    missing = python(project, "-S", str(bundle.PACKAGE), "run", "main.py")
+    assert missing.returncode == 1
+    assert f"JAX is missing from {sys.executable}" in missing.stderr
+    (project / "jax.py").write_text("__version__, __version_info__ = '0.4.1', (0, 4, 1)")
+    old = jaxscope(project, "run", "main.py")
+    assert (old.returncode, old.stdout) == (0, "ran\n")
+    assert "warning[unchecked]: nothing was watched: JAX 0.4.1 is too old. Upgrade" in old.stderr
+
+
+def test_bad_settings_and_a_store_that_cannot_be_written(project):
+    (project / "pyproject.toml").write_text('[tool.jaxscope]\nignore = "nan"\nspeed = 1\n')
+    (project / ".jaxscope").write_text("in the way")
+    (project / "main.py").write_text(LOG_OF_NEGATIVE)
+    done = jaxscope(project, "run", "main.py")
+    assert (done.returncode, done.stdout) == (0, "nan\n")
+    for told in (
+        "must be a list of strings",
+        "`speed` under",
+        "cannot save this run",
+        "error[nan]",
+    ):
+        assert done.stderr.count(told) == 1
+
+
+def test_source_as_people_save_it(project):
+    text = (
+        "# coding: latin-1\n"
+        + PRELUDE
+        + "def f(é):\n\tü = 'ÿ'; ñ = jnp.log(é)\n\treturn ñ\nprint(jax.jit(f)(-1.0))\n"
+    )
+    (project / "my [v2] model.py").write_bytes(text.replace("\n", "\r\n").encode("latin-1"))
+    jaxscope(project, "run", "--json", "r.json", "my [v2] model.py")
+    report = json.loads((project / "r.json").read_text())
+    (finding,) = report["findings"]
+    assert (finding["file"], finding["line"]) == ("my [v2] model.py", 4)
+    assert finding["column"] == (14 if sys.version_info >= (3, 11) else None)
+    assert [(v["name"], v["column"], v["end_column"]) for v in report["values"]][:2] == [
+        ("é", 6, 7),
+        ("ñ", 10, 11),
+    ]
+
+
+def test_a_run_that_is_killed_leaves_its_finding(project):
+    (project / "main.py").write_text(LOG_OF_NEGATIVE + "import time; time.sleep(600)")
+    command = [sys.executable, "-m", "jaxscope", "run", "main.py"]
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.DEVNULL) as process:
+        store = Store(project)
+        while process.poll() is None and not any(store.read(p).findings for p in store.paths()):
+            time.sleep(0.1)
+        os.kill(process.pid, signal.SIGKILL)
+    shown = jaxscope(project, "report").stdout
+    assert "main.py:3" in shown
+    assert "still going, or was killed" in shown
+
+
+def test_doctor(project):
+    done = jaxscope(project, "doctor")
+    assert done.returncode == 0, done.stdout
+    assert sys.executable in done.stdout
+    assert done.stdout.count("\nok ") == 11
