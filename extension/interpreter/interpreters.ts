@@ -20,6 +20,7 @@ export class Interpreters implements vscode.Disposable {
   readonly onDidChange = this.changed.event;
   private readonly pythonExtension: PythonExtensionLink;
   private readonly subscriptions: vscode.Disposable;
+  private lastLogged = "";
 
   constructor(
     private readonly log: vscode.LogOutputChannel,
@@ -53,7 +54,9 @@ export class Interpreters implements vscode.Disposable {
     const facts = await probe(winner.path, flags, cwd).catch((error: Error) => {
       throw new Problem(`${describe(winner)} ${error.message}. Choose another interpreter.`);
     });
-    this.log.info(`Interpreter: ${describe(winner)}, Python ${facts.version}`);
+    const entry = `Interpreter: ${describe(winner)}, Python ${facts.version}`;
+    if (entry !== this.lastLogged) this.log.info(entry);
+    this.lastLogged = entry;
     if (!facts.isSupported) {
       throw new Problem(
         `${describe(winner)} is Python ${facts.version}, and jaxscope needs ${OLDEST_PYTHON} ` +

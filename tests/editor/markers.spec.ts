@@ -25,8 +25,8 @@ test("a backward NaN from another terminal is marked, explained and followed", a
   });
 
   await test.step("hover", async () => {
-    const hover = await editor.hover("jnp.sqrt(squared)", "sqrt", "backward");
-    await expect(hover).toContainText("sqrt");
+    const hover = await editor.hover("jnp.sqrt(squared)", "sqrt", "call 134");
+    await expect(hover).toContainText("backward");
     await workbench.screenshot("marker", [workbench.editorArea, workbench.panel]);
   });
 
@@ -74,7 +74,8 @@ test("a forward NaN in a scan has its own icon, until a run is healthy", async (
 
   workspace.setSettings({ "workbench.colorTheme": "Light Modern" });
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "forward-light" }]);
-  const hover = await editor.hover("jnp.sqrt(variance", "sqrt", "negative");
+  const hover = await editor.hover("jnp.sqrt(variance", "sqrt", /iteration \d+/);
+  await expect(hover).toContainText("negative");
   await workbench.screenshot("marker-forward", [hover, editor.line("return (log_price")]);
   workspace.setSettings({});
 

@@ -16,6 +16,7 @@ test("the Run button reports a backward NaN, and marks its line", async ({
   await expect(workbench.terminal).toContainText("1 error");
   await expect(editor.line("jnp.sum")).toContainText("∇");
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "backward-dark" }]);
+  await expect(workbench.panel.locator(".codicon-loading")).toHaveCount(0);
   await workbench.screenshot("run", [workbench.editorArea, workbench.panel]);
 });
 

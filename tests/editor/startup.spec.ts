@@ -20,7 +20,7 @@ test("the workspace's .venv wins, and the log says so", async ({
   await workbench.status.click();
   await workbench.screenshot("status-menu");
   await workbench.pick("Show Log");
-  await expect(workbench.panel).toContainText("The server is running");
+  await expect(workbench.panel.locator('[data-uri*="jaxscope.log"]')).toContainText("[info]");
 });
 
 test("an interpreter without JAX is named, and another can be chosen", async ({

@@ -12,6 +12,7 @@ const TEST_SETTINGS = {
   "editor.cursorBlinking": "solid",
   "editor.occurrencesHighlight": "off",
   "editor.overviewRulerBorder": false,
+  "editor.scrollbar.horizontal": "hidden",
   "editor.scrollbar.vertical": "hidden",
   "editor.stickyScroll.enabled": false,
   "security.workspace.trust.startupPrompt": "never",

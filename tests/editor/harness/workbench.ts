@@ -69,6 +69,7 @@ export class Workbench {
     await this.page.mouse.down();
     await this.page.mouse.move(x, box.y + box.height - height, { steps: 2 });
     await this.page.mouse.up();
+    await this.page.mouse.move(0, 0);
   }
 
   async expectState(state: "ready" | "untrusted" | "error"): Promise<void> {
