@@ -1,4 +1,4 @@
-"""What watching costs, beside plain JAX and its own NaN tools. `docs/performance.md` has the method.
+"""What watching costs, beside plain JAX and its NaN tools. See `docs/performance.md`.
 
 python benchmarks/watching.py [overhead] [memory] [blame] [scaling]
 """
@@ -60,7 +60,8 @@ def one_round(process: subprocess.Popen[str]) -> float:
 
 def overhead() -> None:
     print(
-        "\n| Model | Plain step | jaxscope | jaxscope, donating | `jax_debug_nans` | with `disable_jit` | `checkify` |"
+        "\n| Model | Plain step | jaxscope | jaxscope, donating "
+        "| `jax_debug_nans` | with `disable_jit` | `checkify` |"
     )
     print("|---" * 7 + "|")
     for model in ("mlp", "rnn", "transformer"):
@@ -124,7 +125,8 @@ def seconds_to_blame(*arguments: object, text: str, env: dict[str, str] | None =
 
 def blame() -> None:
     print(
-        "\n| NaN at step 1500 | jaxscope | `jax_debug_nans` with `disable_jit` | Sooner by |\n|---|---|---|---|"
+        "\n| NaN at step 1500 | jaxscope | `jax_debug_nans` with `disable_jit` | Sooner by |"
+        "\n|---|---|---|---|"
     )
     ours, theirs = (
         seconds_to_blame("late_nan", "mlp", 1500, text="jnp.sqrt", env=e) for e in (None, NO_JIT)

@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 import pytest
-from programs import PRELUDE, jaxscope, python
 
 from jaxscope import bundle
 from jaxscope.model.store import Store
+from programs import PRELUDE, jaxscope, python
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LOG_OF_NEGATIVE = (

@@ -13,8 +13,8 @@ def test_control_flow(tmp_path):
         jax.jit(shifted)(jnp.array([5.0, 1.0, 0.5]))  # related: "came out of `shifted`"
 
         def step(level, drain):
-            level = level - drain
-            return level, jnp.sqrt(level)  # expect: nan forward
+            root = jnp.sqrt(level)  # expect: nan forward
+            return level - drain, root  # related: "its input was computed here"
         print(lax.scan(step, 2.5, jnp.ones(300))[1].sum())
 
         def body(state):
@@ -48,7 +48,7 @@ def test_control_flow(tmp_path):
     assert first["label"] == "2 of 3 inputs are negative"
     assert "it computed log(-1)" in first["notes"]
     assert (first["operation"], first["moment"]["index"]) == ("log", [1])
-    assert outcome.finding("sqrt(level)")["moment"]["iterations"] == [2]
+    assert outcome.finding("sqrt(level)")["moment"]["iterations"] == [3]
     assert outcome.finding("(3 - i)")["moment"]["iterations"] == [3]
     assert outcome.finding("lax.rsqrt")["moment"]["iterations"] == [1, 2]
     moment = outcome.finding("log1p")["moment"]

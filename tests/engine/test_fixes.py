@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from programs import PRELUDE, run
 
 ROOT = Path(__file__).parents[2]

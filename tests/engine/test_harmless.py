@@ -113,8 +113,14 @@ def test_strict_settings_caches_and_listeners(tmp_path):
             loss, grad = jax.value_and_grad(lambda w: jnp.var(w))(w)
             return w - 0.1 * grad, loss
         step = jax.jit(step, donate_argnums=0)
+        def recur(w):
+            def cell(state, x):
+                state = jnp.tanh(w * state + x)
+                return state, state
+            return lax.scan(cell, w, w)[1].sum()
         with jax.checking_leaks(), jax.transfer_guard("disallow"):
             w = jax.device_put(np.arange(3, dtype=np.float32))
+            jax.jit(jax.grad(recur))(w)
             for _ in range(300):
                 w, loss = step(w)
         time.sleep(2)

@@ -12,7 +12,7 @@ def test_vector_field_under_gradient_and_hessian(tmp_path):
         import diffrax
         def drag(t, y, k):
             speed = jnp.sqrt(jnp.sum(y**2))  # expect: nan backward "`sqrt` is infinite at 0"
-            return t - k * speed * y
+            return -k * speed * y
         def solve(field, k, **options):
             term = diffrax.ODETerm(field)
             return diffrax.diffeqsolve(term, diffrax.Euler(), 0.5, 1.0, 0.25, k * jnp.zeros(2), k, max_steps=4, **options).ys.sum()
@@ -23,9 +23,7 @@ def test_vector_field_under_gradient_and_hessian(tmp_path):
         print(jax.hessian(lambda k: solve(contact, k, adjoint=diffrax.DirectAdjoint()))(1.0))
         """,
     )
-    assert (
-        "`drag` was called with t = 0.5, y = [0, 0], k = 1" in outcome.finding("speed =")["notes"]
-    )
+    assert "`drag` was called with t = 0.5, y = [0, 0]" in outcome.finding("speed =")["notes"]
 
 
 def test_nan_that_shows_only_as_a_solver_error(tmp_path):

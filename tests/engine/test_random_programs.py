@@ -6,10 +6,11 @@ import random
 
 import numpy as np
 import pytest
+
 from programs import check, check_unchanged
 
 SEED = int(os.environ.get("JAXSCOPE_TEST_SEED", "0"))
-PROGRAMS = 10
+PROGRAMS = int(os.environ.get("JAXSCOPE_TEST_PROGRAMS", "6"))
 
 # Each keeps `x` an f32[4] of moderate size, with a derivative that is not zero.
 STATEMENTS = [

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+
 from programs import check
 
 # Each variable is written `name = value + eps.get("name", 0)`. The oracle differentiates with

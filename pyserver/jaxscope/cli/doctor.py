@@ -89,7 +89,8 @@ def main(argv: list[str]) -> int:
     problems = [line for line in ran.stderr.splitlines() if line.startswith("jaxscope: warning")]
     print("", *problems, *(ran.stderr.splitlines()[-3:] if ran.returncode else ()), sep="\n")
     print(
-        f"jaxscope needs JAX {'.'.join(map(str, OLDEST_JAX))} or later. If yours is very new, upgrade jaxscope."
+        f"jaxscope needs JAX {'.'.join(map(str, OLDEST_JAX))} or later. "
+        "If yours is very new, upgrade jaxscope."
     )
     return 1
 

@@ -27,7 +27,8 @@ def main(argv: list[str]) -> int:
         print_run(run, store.root, sys.stdout)
         return 0 if options.json is None or write_json(run, options.json) else 2
     print(
-        f"jaxscope: error: there is no run to show in {store.folder}. Record one with `jaxscope run SCRIPT`.",
+        f"jaxscope: error: there is no run to show in {store.folder}. "
+        "Record one with `jaxscope run SCRIPT`.",
         file=sys.stderr,
     )
     return 2

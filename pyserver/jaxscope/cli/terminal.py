@@ -35,7 +35,8 @@ def write_json(run: Run, path: Path) -> bool:
         path.write_text(run_to_json(run) + "\n", encoding="ascii")
     except OSError as error:
         print(
-            f"jaxscope: error: cannot write {path}: {error.strerror}. Try `jaxscope report --json` with another path.",
+            f"jaxscope: error: cannot write {path}: {error.strerror}. "
+            "Try `jaxscope report --json` with another path.",
             file=sys.stderr,
         )
         return False
@@ -64,19 +65,19 @@ class _Report:
             else []
         )
         for fact in facts:
-            yield self._paint("note", "bold") + f": {_printable(fact)}"
+            yield self._tagged("note", fact)
         for related in finding.related:
-            yield (
-                self._paint("see", "bold")
-                + f"   {self._place(related.span)}: {_printable(related.message)}"
-            )
+            yield self._tagged("see", f"{self._place(related.span)}: {related.message}")
         if finding.help:
-            yield self._paint("help", "bold") + f": {finding.help}"
-        for edit in finding.fix.edits if finding.fix else ():
-            yield (
-                self._paint("fix", "bold")
-                + f":  on line {edit.span.line}, replace `{self._text(edit.span)}` with `{_printable(edit.text)}`"
-            )
+            yield self._tagged("help", finding.help)
+        if finding.fix:
+            yield self._tagged("fix", finding.fix.title[0].lower() + finding.fix.title[1:])
+            for edit in finding.fix.edits:
+                yield f"  - {self._text(edit.span)}"
+                yield f"  + {_printable(edit.text)}"
+
+    def _tagged(self, tag: str, text: str) -> str:
+        return self._paint(tag, "bold") + f": {_printable(text)}"
 
     def summary(self) -> str:
         run = self._run

@@ -39,8 +39,10 @@ class Project:
         return owner
 
     def _classify(self, filename: str) -> Owner:
+        if not os.path.isfile(filename):
+            return "other"
         path = os.path.realpath(filename)
-        if not os.path.isfile(path) or path.startswith(_OURS):
+        if path.startswith(_OURS):
             return "other"
         if path.startswith(_jax_folders()):
             return "jax"

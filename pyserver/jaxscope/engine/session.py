@@ -55,7 +55,8 @@ class Session:
         if getattr(jax, "__version_info__", (0,)) < OLDEST_JAX:
             oldest = ".".join(map(str, OLDEST_JAX))
             self._gaps.append(
-                f"nothing was watched: JAX {jax.__version__} is too old. Upgrade it to {oldest} or later"
+                f"nothing was watched: JAX {jax.__version__} is too old. "
+                f"Upgrade it to {oldest} or later"
             )
             return
         with guard.guarded("watching JAX"):
@@ -128,7 +129,8 @@ class Session:
             ]
             if count := self._watcher.faults.presumed_benign:
                 notices.append(
-                    f"{count} non-finite results were taken for masks, as earlier ones from the same places were"
+                    f"{count} non-finite results were taken for masks, "
+                    "as earlier ones from the same places were"
                 )
         span = Span(self._script or "", 1)
         if "unchecked" in self._settings.ignore:

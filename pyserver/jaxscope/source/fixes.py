@@ -149,7 +149,8 @@ def _safe_norm(s: _Source, node: ast.expr) -> _Rewrite | None:
     x, given = call.args[0], "".join(f", {option}" for option in options.values())
     axis = f", {options['axis']}, keepdims=True" if "axis" in options else ""
     safe = f"{s.jnp}.where({s.jnp}.any({s.operand(x)} != 0{axis}), {s.text(x)}, 1.0)"
-    text = f"{s.jnp}.where({s.jnp}.any({s.operand(x)} != 0{given}), {s.text(call.func)}({safe}{given}), 0.0)"
+    nonzero = f"{s.jnp}.any({s.operand(x)} != 0{given})"
+    text = f"{s.jnp}.where({nonzero}, {s.text(call.func)}({safe}{given}), 0.0)"
     return "Give the norm a zero gradient at the zero vector", call, text
 
 

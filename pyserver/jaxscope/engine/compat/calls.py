@@ -269,9 +269,9 @@ def _hook_ahead_of_time(listener: Listener) -> None:
         run = functools.partial(call, compiled, *args, **kwargs)
         return _watch(listener, executable.function, (args, kwargs), run, lambda r: (executable, r))
 
-    stages.Traced.lower = lower_and_remember
-    stages.Lowered.compile = compile_and_remember
-    stages.Compiled.__call__ = call_and_watch
+    stages.Traced.lower = lower_and_remember  # type: ignore
+    stages.Lowered.compile = compile_and_remember  # type: ignore
+    stages.Compiled.__call__ = call_and_watch  # type: ignore
 
 
 def _hook_old_pmap(listener: Listener) -> None:
@@ -310,12 +310,14 @@ def _as_one_equation(body: Any, args: Sequence[Any], params: dict[str, Any]) -> 
     old: Any = core
     size, out_axes = params["axis_size"], params["out_axes_thunk"]()
     invars = [old.Var(old.shaped_abstractify(x)) for x in args]
-    outvars = [
-        old.Var(aval if axis is None else old.unmapped_aval(size, axis, aval))
+    # Its body keeps each mapped axis, with a length of 1.
+    shapes = [
+        [size if d == axis else n for d, n in enumerate(aval.shape)]
         for aval, axis in zip(body.out_avals, out_axes)
     ]
+    outvars = [old.Var(old.ShapedArray(tuple(s), a.dtype)) for s, a in zip(shapes, body.out_avals)]
     settings = {key: params[key] for key in ("axis_name", "axis_size", "in_axes", "name")}
-    settings.update(call_jaxpr=body, out_axes=out_axes)
+    settings.update(keeps_axes=True, call_jaxpr=body, out_axes=out_axes)
     eqn = old.new_jaxpr_eqn(invars, outvars, old.Primitive("xla_pmap"), settings, old.no_effects)
     info = body.jaxpr.debug_info
     return old.ClosedJaxpr(old.Jaxpr((), invars, outvars, [eqn], debug_info=info), ())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import config, core, source_info_util, tree_util
 from jax._src.state import discharge
 
@@ -121,6 +122,6 @@ def buffers(tree: Any) -> list[Any]:
 
 def as_argument(buffer: Any, aval: Any) -> Any:
     """Undo `buffers` for one leaf."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) and buffer.dtype != aval.dtype:
+    if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key) and buffer.dtype != aval.dtype:
         return jax.random.wrap_key_data(buffer, impl=aval.dtype._impl)
     return buffer

@@ -178,7 +178,7 @@ def _mark_lanes() -> None:
         mark = Lanes(axis_name=self.axis_data.name)
         before = _push(mark)
         try:
-            result = process_primitive(self, primitive, tracers, params)
+            result: Any = process_primitive(self, primitive, tracers, params)
         finally:
             _state.context = before
         first: Any = result[0] if primitive.multiple_results and result else result

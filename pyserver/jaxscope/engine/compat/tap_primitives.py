@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core
+from jax._src import ad_util, core, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 
@@ -52,7 +52,7 @@ class _Probe(core.Primitive):
         (x,), params = args, rest[-1]
         if isinstance(trace, _DIFFERENTIATING):
             # Only the innermost differentiation counts: the gradients of several would mix.
-            if params["tangent"] or type(trace.to_primal_tangent_pair(x)[1]) is ad.Zero:
+            if params["tangent"] or type(trace.to_primal_tangent_pair(x)[1]) is ad_util.Zero:
                 return x
         elif not isinstance(trace, _TRANSPARENT):
             # Eager code, or an interpreter that has no rule for us, such as `jet`.
@@ -91,9 +91,13 @@ def _observe_partially(trace: Any, tracer: Any, params: dict[str, Any]) -> None:
     if tracer.pval.is_known():
         _observe_in(trace.parent_trace, tracer.pval.get_known(), params)
         return
-    source = pe.source_info_util.current().replace(name_stack=trace._current_truncated_name_stack())
+    source = source_info_util.current().replace(name_stack=trace._current_truncated_name_stack())
     recipe = pe.new_eqn_recipe(trace, [tracer], [], observe_p, params, core.no_effects, source)
     trace.effect_handles.append(pe.EffectHandle([tracer], recipe))
+
+
+def is_essential(params: dict[str, Any]) -> bool:
+    return not params["transposition"] and params["taps"][0].is_essential
 
 
 def _keep_if_used_anyway(*args: Any) -> tuple[list[bool], Any]:
@@ -101,6 +105,7 @@ def _keep_if_used_anyway(*args: Any) -> tuple[list[bool], Any]:
     eqn = args[-1]
     used_later = sys._getframe(1).f_locals.get("env", {})
     keep = isinstance(eqn.invars[0], core.Literal) or bool(used_later.get(eqn.invars[0]))
+    keep = keep or is_essential(eqn.params)
     return [keep], eqn if keep else None
 
 
@@ -114,7 +119,7 @@ def _probe_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
 
 
 def _use_transpose(cotangent: Any, _: Any, *, taps: tuple[Any, ...], transposition: object) -> Any:
-    if taps and type(cotangent) is not ad.Zero:
+    if taps and type(cotangent) is not ad_util.Zero:
         observe(cotangent, taps, transposition)
     return [cotangent]
 

@@ -10,7 +10,7 @@ from jax._src.interpreters import partial_eval as pe
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.compat.tap_primitives import observe_p, probe_p
+from jaxscope.engine.compat.tap_primitives import is_essential, observe_p, probe_p
 
 # What a function may be traced for and keep its taps. A Pallas kernel, the body of `lax.reduce`
 # or a function under `sparsify` goes to an interpreter with its own table of rules.
@@ -23,6 +23,7 @@ KEEPS_TAPS = frozenset(
     }
 )
 
+_GO_BETWEENS = ("jax.", "equinox._make_jaxpr", "equinox._module", __name__)
 _REMOVING = "recording variables"
 _stripped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -69,7 +70,7 @@ def _drop_unused_results(eqns: list[Any], outvars: list[Any]) -> list[Any]:
 
 
 def _restore_forwarding(jaxpr: Any) -> Any:
-    """Return an input as itself. Otherwise `scan` would take a constant carry for a changing one."""
+    """Return an input as itself, or `scan` would take a constant carry for a changing one."""
     inputs = {id(v): v for v in (*jaxpr.constvars, *jaxpr.invars)}
     for eqn in jaxpr.eqns:
         if eqn.primitive is probe_p and not eqn.params["tangent"] and id(eqn.invars[0]) in inputs:
@@ -109,9 +110,11 @@ def _drop_dead_observations() -> None:
     def to_jaxpr(inputs: Any, outputs: Any, handles: Any, *args: Any, **kwargs: Any) -> Any:
         ours = [handle for handle in handles if handle.recipe.primitive is observe_p]
         if ours:
-            others = [handle for handle in handles if handle.recipe.primitive is not observe_p]
-            live = {id(tracer) for tracer in util.toposort((*inputs, *outputs, *others))}
-            handles = others + [handle for handle in ours if id(handle.parents[0]) in live]
+            # The list is the trace's own, where a tracer would look leaked once tracing is over.
+            handles[:] = [handle for handle in handles if handle.recipe.primitive is not observe_p]
+            live = {id(tracer) for tracer in util.toposort((*inputs, *outputs, *handles))}
+            kept = (h for h in ours if id(h.parents[0]) in live or is_essential(h.recipe.params))
+            handles = [*handles, *kept]
         return tracers_to_jaxpr(inputs, outputs, handles, *args, **kwargs)
 
     pe.tracers_to_jaxpr = to_jaxpr
@@ -129,10 +132,8 @@ def _strip_traced_jaxprs() -> None:
 
 
 def _only_evaluated(frame: Any) -> bool:
-    """Whether the jaxpr is for us, or for Equinox to evaluate, as it does a diffrax vector field."""
-    while frame and frame.f_globals.get("__name__", "").startswith(
-        ("jax.", "jaxscope.engine.compat.tap_")
-    ):
+    """Whether the jaxpr is for us, or for Equinox to evaluate, as diffrax's vector fields are."""
+    while frame and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""
     return module == "equinox._ad" or module.startswith("jaxscope.engine.")

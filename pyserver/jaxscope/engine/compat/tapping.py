@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax._src import array, core
 from jax._src.interpreters import ad, batching
@@ -24,6 +25,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     batching.BatchTracer: ("val",),
     pe.DynamicJaxprTracer: ("val", "parent"),
 }
+Tracer: Any = core.Tracer
 CONCRETE_TYPES = (array.ArrayImpl, np.ndarray)
 _RUNS_USER_CODE = (pe.DynamicJaxprTrace, ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace)
 
@@ -66,7 +68,7 @@ def is_tappable(x: Any) -> bool:
         type(x) in _FIELDS
         and x._trace.is_valid()
         and isinstance(x.aval, core.ShapedArray)
-        and not jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.extended)
+        and not jnp.issubdtype(x.aval.dtype, jax.dtypes.extended)
         and x.aval.dtype != jax.dtypes.float0
     )
 

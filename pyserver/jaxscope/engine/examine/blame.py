@@ -95,7 +95,7 @@ class Blamer(Interpreter[Tags]):
                 now, {}, not seen or seen.iterations != now
             )
         small = np.size(inputs[0].value) <= _KEPT_ARGUMENT_ELEMENTS
-        seen.values[name] = inputs[0].value if small else None
+        seen.values[name] = (inputs[0].value, op.params["lanes"][0]) if small else None
 
     def track(self, op: Op, inputs: list[Cell[Tags]], outputs: list[Any]) -> list[Cell[Tags]]:
         cells = []
@@ -140,7 +140,7 @@ class Blamer(Interpreter[Tags]):
         mask: Any,
         nan: bool,
     ) -> None:
-        pass_ = max(trail.pass_, phase.pass_, key=_PASSES.index)
+        pass_ = _PASSES[max(_PASSES.index(trail.pass_), _PASSES.index(phase.pass_))]
         if (nan == trail.nan and pass_ == trail.pass_) or not mask.any():
             return
         first = np.flatnonzero(mask)[:1]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs, tap_primitives
@@ -121,10 +122,22 @@ class _Flattener:
             op.bodies = tuple(
                 self.program(params[key], place, given.get(key, ())) for key in _BODIES[name]
             )
+            _link_carry(op)
         elif _reaches_host(eqn):
             op.name = CALLBACK
         program.ops.append(op)
         return list(op.outputs)
+
+
+def _link_carry(loop: Op) -> None:
+    body, first = loop.bodies[-1], 0
+    if loop.name == "scan":
+        start, count = jaxprs.scan_arity(loop.params)
+        first = loop.params["length"] - 1 if loop.params["reverse"] else 0
+    else:
+        start, count = loop.params["body_nconsts"], len(loop.outputs)
+    for var, result in zip(body.inputs[start : start + count], body.outputs):
+        var.carried = result, first
 
 
 def _callee(eqn: Any) -> Any | None:
@@ -169,6 +182,6 @@ def _typed(literal: Any) -> Any:
 def _on_one_device(constant: Any) -> Any:
     if not isinstance(constant, jax.Array):
         return constant
-    if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
         return jaxprs.as_argument(np.asarray(jaxprs.buffers(constant)[0]), constant)
     return np.asarray(constant)

@@ -171,7 +171,7 @@ class Body(Generic[Extra]):
 
 
 def _is_key(value: Any) -> bool:
-    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+    return jnp.issubdtype(value.dtype, jax.dtypes.extended)
 
 
 def _on_host(value: Any) -> Any:

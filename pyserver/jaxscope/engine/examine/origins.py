@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.examine.places import Place
@@ -58,7 +58,7 @@ class Birth:
     ranges: list[tuple[str, float, float]] = field(default_factory=list)
     """Otherwise, each operand's type, minimum and maximum."""
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What the user's functions had been called with, by function and parameter."""
+    """By function and parameter, each small argument with the axes of its `vmap` lanes."""
     serial: int = field(default_factory=itertools.count().__next__)
 
 
@@ -129,7 +129,7 @@ def same_trail(tags: Tags, tag: int) -> Any:
 def is_inexact(value: Any) -> bool:
     dtype = value.dtype
     if dtype not in _inexact:
-        _inexact[dtype] = jax.dtypes.issubdtype(dtype, np.inexact)
+        _inexact[dtype] = jnp.issubdtype(dtype, np.inexact)
     return _inexact[dtype]
 
 

@@ -27,6 +27,8 @@ class Var:
     op: "Op | None" = None
     outer: "Atom | None" = None
     """For a body's input, what the loop or branch was given."""
+    carried: "tuple[Atom, int] | None" = None
+    """For a loop's carry, what the body makes of it, and the number of the first iteration."""
     name: str | None = None
 
 
@@ -50,6 +52,11 @@ class Op:
     bodies: tuple["Program", ...] = ()
     context: Any = None
 
+    @property
+    def always_calls_back(self) -> bool:
+        in_loop = self.name != "cond" and any(body.always_calls_back for body in self.bodies)
+        return self.name == CALLBACK or in_loop
+
 
 @dataclass(eq=False)
 class Program:
@@ -64,6 +71,21 @@ class Program:
             yield op
             for body in op.bodies:
                 yield from body.walk()
+
+    @cached_property
+    def always_calls_back(self) -> bool:
+        return any(op.always_calls_back for op in self.ops)
+
+    def without_callbacks(self) -> "Program":
+        """The ops that can run with no callback. A loop fed with made-up values may never end."""
+        unknown: set[Atom] = set()
+        ops = []
+        for op in self.ops:
+            if op.always_calls_back or not unknown.isdisjoint(op.inputs):
+                unknown.update(op.outputs)
+            else:
+                ops.append(op)
+        return Program(self.inputs, ops)
 
     @cached_property
     def last_uses(self) -> dict[Op, list[Var]]:

@@ -30,20 +30,24 @@ def emulate(name: str, params: Mapping[str, Any], body: Program, avals: Sequence
         function = _shard_map(params, body, sizes)
     arguments = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
 
-    def mapped(*args: Any) -> Any:
-        return function(*args)
-
     for op in body.walk():
         op.place.stack = (Shards(sizes=sizes), *op.place.stack)
     try:
-        return jax.make_jaxpr(mapped)(*arguments)
+        return jax.make_jaxpr(function)(*arguments)
     except Exception as error:
         raise CannotExamine(f"its `{name}` cannot be run on one device ({error})") from error
 
 
 def _pmap(params: Mapping[str, Any], body: Program) -> Any:
+    def per_device(*args: Any) -> Any:
+        if not params.get("keeps_axes"):
+            return tuple(retrace(body, args))
+        kept = [x if a is None else jnp.expand_dims(x, a) for x, a in zip(args, params["in_axes"])]
+        results = zip(retrace(body, kept), params["out_axes"])
+        return tuple(y if axis is None else jnp.squeeze(y, axis) for y, axis in results)
+
     return jax.vmap(
-        lambda *args: tuple(retrace(body, args)),
+        per_device,
         in_axes=tuple(params["in_axes"]),
         out_axes=tuple(params["out_axes"]),
         axis_name=params["axis_name"],

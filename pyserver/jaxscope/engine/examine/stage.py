@@ -78,6 +78,8 @@ def measure(program: Program, arguments: Sequence[Any], meter: Meter) -> tuple[l
 
 def run_compiled(program: Program, arguments: Sequence[Any]) -> list[Any] | None:
     """The program's results, or None if they needed a callback."""
+    if program.always_calls_back:
+        return None
     if "plain" not in program.compiled:
         program.compiled["plain"] = jax.jit(lambda *args: measure(program, args, _CallbackMeter()))
     outputs, callbacks = program.compiled["plain"](*arguments)

@@ -80,8 +80,9 @@ Observation = tuple[Tap, bool, Tally]
 
 def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
     if "statistics" not in program.compiled:
-        meter = _StatisticsMeter(program)
-        run = jax.jit(lambda *args: stage.measure(program, args, meter)[1])
+        runnable = program.without_callbacks()
+        meter = _StatisticsMeter(runnable)
+        run = jax.jit(lambda *args: stage.measure(runnable, args, meter)[1])
         program.compiled["statistics"] = meter, run
     meter, run = program.compiled["statistics"]
     readings = jax.device_get(run(*arguments))
@@ -91,7 +92,7 @@ def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
         tallies = [
             (op, _tally(readings[meter.key[op]])) for op in inside if meter.key.get(op) in readings
         ]
-        # What follows a callback was computed from zeros.
+        # What follows a callback that a branch reached was computed from zeros.
         if any(op.name == CALLBACK and tally for op, tally in tallies):
             break
         observations += [(op.params["tap"], op.params["is_gradient"], t) for op, t in tallies if t]

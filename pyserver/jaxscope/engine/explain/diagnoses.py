@@ -214,7 +214,8 @@ def _filled_in(f: Facts) -> Diagnosis | None:
         return Diagnosis(message, "check the indices, such as labels against the number of classes")
     if f.primitive == "select_n":
         name = f.location.library_function or f.location.called
-        message = f"`{name}` returned {'NaN' if f.nan else 'an infinity'} for input that it does not accept"
+        result = "NaN" if f.nan else "an infinity"
+        message = f"`{name}` returned {result} for input that it does not accept"
         return Diagnosis(message, f"check the arguments of `{name}`")
     return None
 

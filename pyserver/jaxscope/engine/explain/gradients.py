@@ -62,7 +62,8 @@ def explain(
     if suspect.code == "vanish" and repeats < _MIN_REPEATS_TO_VANISH:
         return None
     total = _spell_factor(direction * log_gain)
-    each = f"×{_spell_factor(direction * log_gain / repeats)} at each of {repeats} {'iterations' if in_loop else 'passes'}"
+    unit = "iterations" if in_loop else "passes"
+    each = f"×{_spell_factor(direction * log_gain / repeats)} at each of {repeats} {unit}"
     verb = "blows up" if suspect.code == "blowup" else "vanishes"
     site = suspect.tap.binding.variable.site
     moment = Moment(call.function, call.number, output=site.name + suspect.tap.path)

@@ -25,7 +25,7 @@ def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
 def _split_lanes(
     stack: Sequence[Any], index: list[int], shape: list[int]
 ) -> tuple[tuple[int, ...], int | None]:
-    """Take the axes that `vmap` added out of `index`, leaving the index that the user's code saw."""
+    """Take `vmap`'s axes out of `index`, leaving the index that the user's code saw."""
     mesh = next((entry.sizes for entry in stack if isinstance(entry, Shards)), {})
     lanes, position = [], {}
     for entry in reversed(stack):

@@ -11,6 +11,7 @@ from jaxscope.engine.examine import flow
 from jaxscope.engine.examine.origins import Birth, CallInfo, Step, Trail, is_inexact
 from jaxscope.engine.examine.places import Location, Phase, locate, phase_of
 from jaxscope.engine.examine.program import Atom, Op, Var
+from jaxscope.engine.examine.stage import lanes_first
 from jaxscope.engine.explain.diagnoses import (
     Diagnosis,
     Facts,
@@ -25,6 +26,7 @@ from jaxscope.model.findings import Finding, Pass, Related, Span
 from jaxscope.source import fixes
 
 _SEARCHED_OPS = 60
+_RESHAPES = {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
 _MAX_SPELT_ARGUMENTS = 6
 
 
@@ -80,7 +82,7 @@ def explain(
         _inputs_note(birth, facts),
         _inside_note(facts),
         spell_moment(moment),
-        _arguments_note(birth, location),
+        _arguments_note(birth, location, moment.lanes),
         _pass_note(trail, facts.phase, pass_),
     ]
     at = came_from.span if came_from and cause == "masked-softmax" else span
@@ -198,14 +200,25 @@ _OPERATORS = {
 }
 
 
-def _arguments_note(birth: Birth, location: Location) -> str | None:
+def _arguments_note(birth: Birth, location: Location, lanes: tuple[int, ...]) -> str | None:
     values = birth.arguments.get(location.function or "", {})
     # A few numbers tell the story, as a solver's `t` and `y` do. A model's weights do not.
     if not 0 < len(values) <= _MAX_SPELT_ARGUMENTS:
         return None
-    small = {name: v for name, v in values.items() if v is not None and np.size(v) <= 8}
+    seen = {name: _in_lane(*held, lanes) for name, held in values.items() if held}
+    small = {name: v for name, v in seen.items() if v is not None and v.size <= 8}
     spelt = [f"{name} = {_spell_array(value)}" for name, value in small.items()]
     return f"`{location.function}` was called with {', '.join(spelt)}" if spelt else None
+
+
+def _in_lane(value: Any, axes: tuple[int | None, ...], lanes: tuple[int, ...]) -> Any | None:
+    """The argument as the function saw it, or None if its lane is not known."""
+    if all(axis is None for axis in axes):
+        return np.asarray(value)
+    if len(axes) != len(lanes):
+        return None
+    index = tuple(0 if axis is None else lane for axis, lane in zip(reversed(axes), lanes))
+    return lanes_first(np.asarray(value), axes, np)[index]
 
 
 def _spell_array(value: Any) -> str:
@@ -220,7 +233,7 @@ def _pass_note(trail: Trail, phase: Phase, pass_: Pass) -> str | None:
     return f"it is born in the forward pass, but only {derivative} shows it"
 
 
-def _upstream(atoms: list[Atom]) -> Iterator[Var]:
+def _upstream(atoms: list[Atom], iterations: tuple[int, ...] = ()) -> Iterator[Var]:
     """The variables that `atoms` were computed from, nearest first."""
     pending, seen = deque(atoms), set()
     while pending and len(seen) < _SEARCHED_OPS:
@@ -228,7 +241,12 @@ def _upstream(atoms: list[Atom]) -> Iterator[Var]:
         if isinstance(atom, Var) and atom not in seen:
             seen.add(atom)
             yield atom
-            pending.extend(atom.op.inputs if atom.op else [atom.outer] if atom.outer else [])
+            if atom.op:
+                pending.extend(atom.op.inputs)
+            elif atom.carried and iterations and iterations[-1] != atom.carried[1]:
+                pending.append(atom.carried[0])
+            elif atom.outer:
+                pending.append(atom.outer)
 
 
 def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Related | None:
@@ -253,7 +271,7 @@ def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Rela
         if facts.primitive == "div" and facts.divides_by_zero
         else birth.op.inputs
     )
-    for var in _upstream(operands):
+    for var in _upstream(operands, birth.iterations):
         if (
             var.op
             and is_inexact(var.aval)
@@ -308,11 +326,10 @@ def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related 
         return Related(span, f"{operation} became NaN here{backward}{when}")
     if any(operand == 0 for operand in step.operands):
         return Related(span, f"{operation} let it through here{backward}{when}")
-    return (
-        None
-        if span.line == born_at.line
-        else Related(span, f"it entered the derivative here{when}")
-    )
+    assert birth.op
+    if span.line == born_at.line or _phase(birth.op, birth.call).pass_of_birth != "forward":
+        return None
+    return Related(span, f"it entered the derivative here{when}")
 
 
 def _tell_arrival(arrival: Arrival | None) -> Related | None:

@@ -36,3 +36,5 @@ class Tap:
     path: str
     type: str
     position: int
+    is_essential: bool
+    """Observed even if nothing uses it, as the `t` that a solver passes to a vector field is."""

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
@@ -54,6 +55,8 @@ class _Activation:
     function: FunctionSites
     budget: _TraceBudget
     cells: tuple[str, ...]
+    is_callback: bool
+    """Whether a library called it."""
     statement: Statement | None = None
     values: dict[str, Any] = field(default_factory=dict)
     tapped: dict[int, Any] = field(default_factory=dict)
@@ -100,8 +103,10 @@ class Tapper:
             budget = self._budget_for(function)
             if not (staging or budget.sampled):
                 return False
+            caller = frame.f_back.f_code.co_filename if frame.f_back else ""
+            is_callback = self._project.owner(caller) == "library"
             activation = _Activation(
-                next(self._numbers), function, budget, frame.f_code.co_cellvars
+                next(self._numbers), function, budget, frame.f_code.co_cellvars, is_callback
             )
             self._bind_parameters(activation, frame.f_locals)
             self._stack.activations.append(activation)
@@ -225,15 +230,14 @@ class Tapper:
             activation.number,
         )
         for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
-            tap = Tap(
-                binding,
-                jax.tree_util.keystr(path),
-                spell_type(leaf.dtype.name, leaf.shape),
-                position,
+            kind = spell_type(leaf.dtype.name, leaf.shape)
+            is_essential = (
+                activation.is_callback and site.role == "parameter" and bare and not leaf.shape
             )
+            tap = Tap(binding, jax.tree_util.keystr(path), kind, position, is_essential)
             tapping.observe(leaf, tap)
-            is_float = jax.dtypes.issubdtype(leaf.dtype, np.inexact)
-            if is_float and isinstance(leaf, jax.core.Tracer) and not site.used_at_once:
+            is_float = jnp.issubdtype(leaf.dtype, np.inexact)
+            if is_float and isinstance(leaf, tapping.Tracer) and not site.used_at_once:
                 self._follow_gradient(activation, leaf, tap, aliased and bare)
 
     def _admit(self, budget: _TraceBudget, site: Site, leaves: int) -> bool:
@@ -293,8 +297,8 @@ def _arrays(value: object) -> list[tuple[Any, Any]]:
 
 
 def _is_array(leaf: Any) -> bool:
-    if issubclass(type(leaf), jax.core.Tracer):
+    if issubclass(type(leaf), tapping.Tracer):
         return tapping.is_tappable(leaf)
     return type(leaf) in tapping.CONCRETE_TYPES and (
-        leaf.dtype == np.bool_ or jax.dtypes.issubdtype(leaf.dtype, np.number)
+        leaf.dtype == np.bool_ or jnp.issubdtype(leaf.dtype, np.number)
     )

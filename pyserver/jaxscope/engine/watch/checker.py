@@ -55,7 +55,10 @@ class Checker:
         if value is None or call is None:
             return False
         try:
+            # The wait is outside the lock, which the program's thread may want.
+            value.block_until_ready()
             with self._ledger.donation_lock:
+                value = slot.value
                 nans, infs = count_non_finite(value) if slot.function.floats[slot.index] else (0, 0)
         except (RuntimeError, ValueError) as error:
             # Donated since, or the result of a call that failed on the device.
@@ -145,7 +148,7 @@ def to_host(value: Any) -> Any:
         # Shard by shard, since an array that is read whole caches the copy for as long as it lives.
         for shard in value.addressable_shards:
             if shard.replica_id == 0:
-                host[shard.index] = shard.data
+                host[shard.index] = np.asarray(shard.data)
         return host
     except (RuntimeError, ValueError):
         return None

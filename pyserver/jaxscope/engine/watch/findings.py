@@ -80,7 +80,7 @@ def _key(finding: Finding) -> tuple[str, str, int]:
 
 
 def _is_better(finding: Finding, order: tuple[int, int], entry: _Entry) -> bool:
-    """The first birth on a line wins. Of one birth, a forward account, then one that ends in NaN."""
+    """The first birth on a line wins. Of one birth: a forward account, then one of a NaN."""
 
     def rank(finding: Finding, order: tuple[int, int]) -> tuple[object, ...]:
         return order, finding.pass_ != "forward", finding.code != "nan"

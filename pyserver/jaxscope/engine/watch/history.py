@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import isolation, jaxprs
@@ -154,7 +155,7 @@ class History:
         value = to_host(jaxprs.buffers(value)[0]) if value is not None else None
         if value is None:
             raise CannotExamine("an argument was donated or let go before it could be copied")
-        if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
             value = np.asarray(value).astype(aval.dtype, copy=False)
         value = jaxprs.as_argument(value, aval)
         if tags is None and self._origins:
@@ -182,9 +183,9 @@ class History:
                 raise CannotExamine("it depends on a callback, which is not run a second time")
             template = self._templates.get(call.function)
             inherited = self._births(inputs)
-            if outputs and template and self._births(template) == inherited:
-                if alike := tags_alike(template, outputs, hosts):
-                    return alike
+            is_like_template = outputs and template and self._births(template) == inherited
+            if is_like_template and (alike := tags_alike(template or [], outputs or [], hosts)):
+                return alike
             cells = Blamer(self._origins, call.info(), self._project, self._deadline).run(
                 call.function.program, inputs
             )

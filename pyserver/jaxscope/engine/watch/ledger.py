@@ -27,6 +27,11 @@ WINDOW_CALLS = 64
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 
 
+def _copy_one(array: Any) -> Any:
+    with isolation.ours():
+        return _copy([array])[0]
+
+
 class Ledger:
     """A `calls.Listener`."""
 
@@ -37,7 +42,7 @@ class Ledger:
         max_bytes: int,
         hand_over: Callable[[Window | Slot], None],
     ) -> None:
-        """`hand_over` takes closed windows, and checked results that the program read or dropped."""
+        """`hand_over` takes closed windows, and checked results that were read or dropped."""
         self._project, self._numbering, self._hand_over = project, numbering, hand_over
         self._max_window_bytes = max_bytes // 2
         # Re-entrant, because a finaliser may call JAX at any allocation.
@@ -60,23 +65,21 @@ class Ledger:
         self._numbering.adopt(function)
         return function
 
-    def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Any] | None:
+    def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
         if self.is_stopped or not function.donated or len(arguments) != len(function.in_avals):
             return None
         with self.donation_lock, self.lock:
-            exposed = [i for i in function.donated if self._would_lose(arguments[i])]
-            if not exposed:
-                return None
-            with isolation.ours():
-                return {i: _copy([arguments[i]])[0] for i in exposed}
-
-    def _would_lose(self, argument: Any) -> bool:
-        if type(argument) is not ArrayImpl or argument.is_deleted():
-            return False
-        slot = self._find(argument)
-        return slot is None or (
-            slot.value is argument and (slot.window is not self.window or slot.pinned)
-        )
+            copies = {}
+            for position in function.donated:
+                argument = arguments[position]
+                if type(argument) is not ArrayImpl or argument.is_deleted():
+                    continue
+                slot = self._find(argument)
+                if slot is None:
+                    copies[position] = Slot.of_copy(function, _copy_one(argument))
+                elif slot.value is argument and (slot.window is not self.window or slot.pinned):
+                    slot.ref, slot.value = slot.ref or weakref.ref(argument), _copy_one(argument)
+            return copies
 
     def after_call(
         self, executable: Executable, arguments: list[Any], results: Sequence[Any], saved: Any
@@ -93,7 +96,9 @@ class Ledger:
             window, table = self.window, self._slots
             if not window.calls:
                 window.opened = time.monotonic()
-            slots = [Slot(call, index, result, window) for index, result in enumerate(results)]
+            slots = [
+                Slot(call, i, y, window) for i, y in enumerate(results) if type(y) is ArrayImpl
+            ]
             for slot in slots:
                 table[id(slot.value)] = slot
             window.slots += slots
@@ -159,13 +164,8 @@ class Ledger:
             if type(slot) is Slot:
                 slot.function.donated_outputs.add(slot.index)
         for position, copy in (saved or {}).items():
-            slot = inputs[position]
-            if type(slot) is not Slot:
-                slot = inputs[position] = Slot.of_copy(function, copy)
-                self.window.copies.append(slot)
-            elif slot.ref is None:
-                slot.ref = weakref.ref(slot.value)
-            slot.value = copy
+            inputs[position] = copy
+            self.window.copies.append(copy)
 
     def _note_predicate(
         self, executable: Executable, arguments: list[Any], results: Sequence[Any]
@@ -286,9 +286,8 @@ class Ledger:
         if slot.taint:
             self.tainted[key] = slot
             slot.ref = weakref.ref(array, lambda _: self._dropped(key, slot))
-        if (
-            slot.taint or slot.value is array or slot.value is not None and array.is_deleted()
-        ) and self._slots.get(key) is slot:
+        # A slot that holds a copy stays, to stand in for the array once that is donated.
+        if (slot.taint or slot.value is array) and self._slots.get(key) is slot:
             del self._slots[key]
 
     def _dropped(self, key: int, slot: Slot) -> None:

@@ -21,7 +21,7 @@ _FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
 
 
 class Function:
-    """One jaxpr that the program runs: a jitted function at one signature, or an eager operation."""
+    """A jaxpr that the program runs: a jitted function at one signature, or an eager op."""
 
     def __init__(self, jaxpr: Any, name: str, donated: Sequence[bool], project: Project) -> None:
         body, _ = jaxprs.opened(jaxpr)
@@ -65,7 +65,7 @@ class Function:
         return paths[index] or None if isinstance(paths, tuple) and index < len(paths) else None
 
     def matching_argument(self, index: int) -> str | None:
-        """`params['w']` for `result[1]['w']`, if no other argument has that type and such a path."""
+        """`params['w']` for `result[1]['w']`, if no other argument has such a type and path."""
         path, kind = self.output_path(index) or "", _type(self.out_avals[index])
         names = [
             var.name

@@ -56,7 +56,10 @@ class Samples:
             self._last_seen[sites] = call.serial, since if serial == call.serial else now
             is_idle = serial == call.serial and now - since >= _IDLE_SECONDS
             is_due = not self._waiting and self._examining.allows(self._cost(sites))
-            if is_due or (is_idle and (self._detaching.allows() or sites not in self._examined)):
+            if is_due:
+                with self._examining.spending():
+                    self._detach(call, first=False)
+            elif is_idle and (self._detaching.allows() or sites not in self._examined):
                 self._detach(call, first=False)
             if is_due or is_idle:
                 with self._ledger.lock:

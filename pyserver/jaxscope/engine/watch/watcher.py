@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from jaxscope.engine import guard
@@ -34,6 +35,7 @@ from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Slot, Window
 from jaxscope.engine.watch.resources import progress
 from jaxscope.engine.watch.samples import Samples
+from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Signature
 from jaxscope.source.settings import Settings
 
@@ -45,7 +47,9 @@ Job = Callable[[], None]
 
 
 class Watcher:
-    def __init__(self, project: Project, settings: Settings, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, project: Project, settings: Settings, on_change: Callable[[], object]
+    ) -> None:
         self._on_change = on_change
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
         self._to_examine: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -150,7 +154,7 @@ class Watcher:
         with progress("looking for the origin of a non-finite result"):
             births = self.faults.examine(slots, at_exit)
         after = self.findings.listed()
-        if len(after) > len(before) or after[:1] != before[:1] and after[0].count == 1:
+        if _uncounted(after) != _uncounted(before):
             self._on_change()
             self.eager_values.digest()
             self.eager_values.frozen = True
@@ -179,3 +183,8 @@ class Watcher:
                 self._on_change()
         else:
             job()
+
+
+def _uncounted(findings: tuple[Finding, ...]) -> list[Finding]:
+    """A repeat is not worth writing the store for."""
+    return [replace(finding, count=1) for finding in findings]
