@@ -1,6 +1,7 @@
 """What the proxy adds to a stop in traced code: scopes, lanes, pictures and the NaN's story."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -134,14 +135,13 @@ def _on_array(proxy: Proxy, request: Message) -> None:
 
 
 def _evaluate(proxy: Proxy, expression: str, frame: int, then: Callable[[Message], None]) -> None:
-    # In this context alone, debugpy does not shorten the result.
-    arguments = {"expression": expression, "frameId": frame, "context": "clipboard"}
+    arguments = {"expression": expression, "frameId": frame, "context": "watch"}
     proxy.ask_debugpy("evaluate", arguments, then)
 
 
 def _succeeded(proxy: Proxy, request: Message, answer: Message) -> bool:
     if not answer["success"]:
-        proxy.refuse(request, last_line(answer))
+        proxy.refuse(request, re.sub(r"^(Type|Value)Error: ", "", last_line(answer)))
     return answer["success"]
 
 

@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxscope.debugger.runtime import frames, gradients, lanes
 from jaxscope.debugger.runtime.frames import Frame
@@ -59,30 +58,24 @@ def _statements(name_stack: Sequence[Any]) -> list[Statement]:
     return list({e.owner: e for e in name_stack if isinstance(e, Statement)}.values())
 
 
-_eager: weakref.WeakKeyDictionary[Tap, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
+Term = tuple[Any, Sequence[int | None]]
+"""An array, and the axis of each `vmap` in it, innermost first."""
+
+_eager: weakref.WeakKeyDictionary[Tap, dict[bool, tuple[object, list[Term]]]]
+_eager = weakref.WeakKeyDictionary()
 
 
-def note_eager_value(tap: Tap, sign: int, array: Any) -> None:
-    if options.nan and not guard.thread.ours:
-        seen = _eager.setdefault(tap, {}).setdefault(sign, [])
-        seen[1:] = [array]
-
-
-def _eager_value(tap: Tap, is_gradient: bool) -> Any | None:
-    seen = _eager.get(tap, {})
-    parts, others = seen.get(int(is_gradient), []), seen.get(-1, []) if is_gradient else []
-    if len(parts) != 1 or len(others) > 1:
-        return None
-    if not others:
-        return parts[0]
-    # The uses of the function's caller are taken out, which a non-finite share forbids.
-    can_subtract = np.shape(others[0]) == np.shape(parts[0]) and np.isfinite(others[0]).all()
-    return parts[0] - others[0] if can_subtract else None
+def note_eager_value(array: Any, taps: Sequence[Tap], transposition: object, lanes: Any) -> None:
+    for tap in taps if options.nan and not guard.thread.ours else ():
+        seen, is_gradient = _eager.setdefault(tap, {}), bool(transposition)
+        if not is_gradient or seen.get(True, (None,))[0] is not transposition:
+            seen[is_gradient] = transposition, []
+        seen[is_gradient][1].append((array, lanes))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sighting:
-    value: Any
+    terms: list[Term]
     likeness: int
     """How many of its callers are the birth's."""
     is_before_birth: bool
@@ -112,13 +105,13 @@ class Replays:
         return {key: value for key, value in chosen.items() if value is not None}
 
 
-def _choose(sightings: list[_Sighting], is_forward: bool) -> Any | None:
+def _choose(sightings: list[_Sighting], is_forward: bool) -> list[Term] | None:
     """A function that JAX traced once has the same taps in each of its calls."""
     best = max(each.likeness for each in sightings)
     alike = [each for each in sightings if each.likeness == best]
     if len(alike) > 1 and is_forward:
         alike = [each for each in alike if each.is_before_birth][-1:]
-    return alike[0].value if len(alike) == 1 else None
+    return alike[0].terms if len(alike) == 1 else None
 
 
 class _Collector(Interpreter[None]):
@@ -152,9 +145,10 @@ class _Collector(Interpreter[None]):
         if tap in self._wanted and self.is_on_the_way():
             pairs = zip(_statements(self._outer + op.place.full_stack), self._statements)
             likeness = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
-            value = stage.total(op, [cell.value for cell in inputs])
-            sighting = _Sighting((value, op.params.get("lanes")), likeness, not self._is_born)
-            self.sightings.setdefault((tap, bool(op.params["sign"])), []).append(sighting)
+            lanes = op.params.get("lanes") or [()]
+            terms = [(cell.value, axes) for cell, axes in zip(inputs, lanes)]
+            sighting = _Sighting(terms, likeness, not self._is_born)
+            self.sightings.setdefault((tap, op.params["is_gradient"]), []).append(sighting)
 
 
 class _ChosenIteration(Body[None]):
@@ -186,18 +180,18 @@ class _Values:
         return self._find(tap, True)
 
     def _find(self, tap: Tap, is_gradient: bool) -> Any | None:
-        if (tap, is_gradient) not in self._found:
-            value = _eager_value(tap, is_gradient)
-            return None if value is None else jax.numpy.asarray(value)
-        value, axes = self._found[tap, is_gradient]
-        # A gradient has its lanes where its value has.
-        twin, twin_axes = self._found.get((tap, False), (None, None))
-        if is_gradient and twin is not None and np.shape(twin) == np.shape(value):
-            axes = twin_axes
-        if axes and len(axes) == len(self._lane):
-            for index, axis in zip(self._lane, reversed(axes)):
-                value = value if axis is None else np.take(value, index, axis)
-        return jax.numpy.asarray(value)
+        eager = _eager.get(tap, {}).get(is_gradient, (None, None))[1]
+        terms = self._found.get((tap, is_gradient)) or eager
+        if not terms:
+            return None
+        arrays = [self._in_lane(array, axes) for array, axes in terms]
+        return sum(arrays[1:], arrays[0])
+
+    def _in_lane(self, array: Any, axes: Sequence[int | None]) -> Any:
+        array = stage.lanes_first(jnp.asarray(array), axes, jnp)
+        if len(axes) != len(self._lane):
+            return array
+        return array[tuple(i if size > 1 else 0 for i, size in zip(self._lane, array.shape))]
 
 
 def view_of(fault: Fault, found: dict[Key, Any], project: Project) -> View:

@@ -171,12 +171,12 @@ class AwaitedPoint:
         point = cls(captured.frames, captured.depth, lines, layouts, len(captured.tracers))
         stop_primitive.stage(point, captured.tracers, Role.AWAIT_DERIVATIVE)
 
-    def flow_back(self, values: Sequence[Any], mapped: Lanes, cotangents: Mapping[Any, Any]) -> None:
+    def flow_back(self, values: Sequence[Any], mapped: Lanes, gradient_of: Callable[[Any], Any]) -> None:
         with warning_on_failure("skipped a breakpoint in the backward pass"):
             operands, sources = list(values), list(range(self.arity))
 
             def add(key: Any) -> int | None:
-                cotangent = cotangents.get(key[0]) if key else None
+                cotangent = gradient_of(key[0]) if key else None
                 if cotangent is None or np.shape(cotangent) != np.shape(values[key[1]]):
                     return None
                 operands.append(cotangent)

@@ -13,11 +13,11 @@ from typing import Any
 
 from jax._src import source_info_util
 from jax._src.interpreters import ad
-from jax._src.interpreters import partial_eval as pe
 
+from jaxscope.engine import guard
 from jaxscope.engine.compat import tapping
 from jaxscope.engine.compat.stop_primitive import Role, stop_p
-from jaxscope.engine.compat.tap_primitives import probe_p
+from jaxscope.engine.compat.tap_primitives import use_p
 
 
 class Note:
@@ -31,34 +31,17 @@ class Note:
             self._attach(tracer)
 
     def _attach(self, tracer: Any) -> None:
-        self._undo = _checkpoint(tracer)
         tapping.probe(tracer, self, 1)
+        self._undo = functools.partial(tapping.probe, tracer, self, -1)
 
     def detach(self) -> None:
-        """Later uses, which are the caller's, go round the probe."""
+        """Later uses are the caller's."""
         self._undo()
-
-
-def _checkpoint(tracer: Any) -> Callable[[], None]:
-    """Returns a function that makes `tracer` stand again for what it stands for now."""
-    is_staged = isinstance(tracer, pe.DynamicJaxprTracer)
-    variables = getattr(tracer._trace.frame, "tracer_to_var", None) if is_staged else None
-    if variables is not None:
-        return functools.partial(variables.__setitem__, id(tracer), variables[id(tracer)])
-    fields = {name: getattr(tracer, name) for name in tapping._FIELDS.get(type(tracer), ())}
-
-    def restore() -> None:
-        if is_staged:
-            tapping._freeze_operands(tracer._trace)
-        for name, value in fields.items():
-            setattr(tracer, name, value)
-
-    return restore
 
 
 @dataclasses.dataclass
 class _Transposition:
-    cotangents: dict[Note, Any] = dataclasses.field(default_factory=dict)
+    terms: dict[Note, list[Any]] = dataclasses.field(default_factory=dict)
     stops: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
 
 
@@ -75,7 +58,7 @@ on_pass_end: list[Callable[[], None]] = []
 
 def install() -> None:
     name = "backward_pass3" if hasattr(ad, "backward_pass3") else "backward_pass"
-    backward_pass, transpose_probe = getattr(ad, name), ad.primitive_transposes[probe_p]
+    backward_pass, transpose_use = getattr(ad, name), ad.primitive_transposes[use_p]
 
     @functools.wraps(backward_pass)
     def transpose_and_stop(*args: Any, **kwargs: Any) -> Any:
@@ -85,22 +68,32 @@ def install() -> None:
             result = backward_pass(*args, **kwargs)
         finally:
             _running.stack.pop()
+        gradient = functools.cache(lambda n, t=found.terms: _total(t[n]) if n in t else None)
         for point, operands, lanes, source in found.stops:
             with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
-                point.flow_back(operands, lanes, found.cotangents)
+                point.flow_back(operands, lanes, gradient)
         for listener in () if _running.stack else on_pass_end:
             listener()
         return result
 
-    def collect(cotangent: Any, operand: Any, **params: Any) -> list[Any]:
-        if not isinstance(params["tap"], Note):
-            return transpose_probe(cotangent, operand, **params)
-        if params["tangent"] and _running.stack:
-            _running.stack[-1].cotangents[params["tap"]] = ad.instantiate_zeros(cotangent)
-        return [cotangent]
+    def collect(cotangent: Any, operand: Any, *, taps: tuple[Any, ...], **params: Any) -> Any:
+        for note in taps if _running.stack else ():
+            if isinstance(note, Note):
+                _running.stack[-1].terms.setdefault(note, []).append(cotangent)
+        others = tuple(tap for tap in taps if not isinstance(tap, Note))
+        return transpose_use(cotangent, operand, taps=others, **params)
 
     setattr(ad, name, transpose_and_stop)
-    ad.primitive_transposes[probe_p] = collect
+    ad.primitive_transposes[use_p] = collect
+
+
+def _total(terms: list[Any]) -> Any:
+    """Adding them up is our work, in which the watcher must see no call of the program's."""
+    before, guard.thread.ours = guard.thread.ours, True
+    try:
+        return ad.instantiate_zeros(functools.reduce(ad.add_tangents, terms))
+    finally:
+        guard.thread.ours = before
 
 
 def _transpose_stop(_: Any, *operands: Any, point: Any, role: Role, lanes: Any, **__: Any) -> Any:

@@ -4,11 +4,13 @@ import sys
 import weakref
 from typing import Any
 
-from jax._src import pjit, stages
+import jax
+from jax._src import core, pjit, stages, util
 from jax._src.interpreters import partial_eval as pe
 
+from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.compat.tap_primitives import observe_p, probe_p
+from jaxscope.engine.compat.tap_primitives import is_essential, observe_p, probe_p
 
 # What a function may be traced for and keep its taps. A Pallas kernel, the body of `lax.reduce`
 # or a function under `sparsify` goes to an interpreter with its own table of rules.
@@ -21,6 +23,8 @@ KEEPS_TAPS = frozenset(
     }
 )
 
+_GO_BETWEENS = ("jax.", "equinox._make_jaxpr", "equinox._module", __name__)
+_REMOVING = "recording variables"
 _stripped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -50,11 +54,23 @@ def _strip(jaxpr: Any) -> Any:
         eqns.append(eqn.replace(invars=invars, params=params) if changed else eqn)
     if not changed:
         return jaxpr
-    return jaxprs.with_body(jaxpr, eqns, [aliases.get(id(v), v) for v in body.outvars])
+    outvars = [aliases.get(id(v), v) for v in body.outvars]
+    if jax.__version_info__ < (0, 7):
+        eqns = _drop_unused_results(eqns, outvars)
+    return jaxprs.with_body(jaxpr, eqns, outvars)
+
+
+def _drop_unused_results(eqns: list[Any], outvars: list[Any]) -> list[Any]:
+    """Old JAX prints a result that nothing uses as `_`, and a tap was a use."""
+    used = {id(v) for v in outvars} | {id(v) for eqn in eqns for v in eqn.invars}
+    return [
+        eqn.replace(outvars=[v if id(v) in used else core.DropVar(v.aval) for v in eqn.outvars])
+        for eqn in eqns
+    ]
 
 
 def _restore_forwarding(jaxpr: Any) -> Any:
-    """Return an input as itself. Otherwise `scan` would take a constant carry for a changing one."""
+    """Return an input as itself, or `scan` would take a constant carry for a changing one."""
     inputs = {id(v): v for v in (*jaxpr.constvars, *jaxpr.invars)}
     for eqn in jaxpr.eqns:
         if eqn.primitive is probe_p and not eqn.params["tangent"] and id(eqn.invars[0]) in inputs:
@@ -71,16 +87,37 @@ def install() -> None:
 
     def finish_tracing(frame: Any, *args: Any, **kwargs: Any) -> Any:
         jaxpr, *rest = to_jaxpr(frame, *args, **kwargs)
-        if getattr(frame.debug_info, "traced_for", None) in KEEPS_TAPS:
-            return (_restore_forwarding(jaxpr), *rest)
-        return (strip(jaxpr), *rest)
+        keeps_taps = getattr(frame.debug_info, "traced_for", None) in KEEPS_TAPS
+        with guard.guarded(_REMOVING):
+            jaxpr = _restore_forwarding(jaxpr) if keeps_taps else strip(jaxpr)
+        return (jaxpr, *rest)
 
     def lower(args: Any, jaxpr: Any, *rest: Any, **params: Any) -> Any:
-        return resolve_and_lower(args, strip(jaxpr), *rest, **params)
+        with guard.guarded(_REMOVING):
+            jaxpr = strip(jaxpr)
+        return resolve_and_lower(args, jaxpr, *rest, **params)
 
     pe.JaxprStackFrame.to_jaxpr = finish_tracing  # type: ignore
     pjit._resolve_and_lower = lower
     _strip_traced_jaxprs()
+    _drop_dead_observations()
+
+
+def _drop_dead_observations() -> None:
+    """Partial evaluation drops dead code, and observing a variable must not keep it alive."""
+    tracers_to_jaxpr = pe.tracers_to_jaxpr
+
+    def to_jaxpr(inputs: Any, outputs: Any, handles: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = [handle for handle in handles if handle.recipe.primitive is observe_p]
+        if ours:
+            # The list is the trace's own, where a tracer would look leaked once tracing is over.
+            handles[:] = [handle for handle in handles if handle.recipe.primitive is not observe_p]
+            live = {id(tracer) for tracer in util.toposort((*inputs, *outputs, *handles))}
+            kept = (h for h in ours if id(h.parents[0]) in live or is_essential(h.recipe.params))
+            handles = [*handles, *kept]
+        return tracers_to_jaxpr(inputs, outputs, handles, *args, **kwargs)
+
+    pe.tracers_to_jaxpr = to_jaxpr
 
 
 def _strip_traced_jaxprs() -> None:
@@ -95,10 +132,8 @@ def _strip_traced_jaxprs() -> None:
 
 
 def _only_evaluated(frame: Any) -> bool:
-    """Whether the jaxpr is for us, or for Equinox to evaluate, as it does a diffrax vector field."""
-    while frame and frame.f_globals.get("__name__", "").startswith(
-        ("jax.", "jaxscope.engine.compat.tap_")
-    ):
+    """Whether the jaxpr is for us, or for Equinox to evaluate, as diffrax's vector fields are."""
+    while frame and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""
     return module == "equinox._ad" or module.startswith("jaxscope.engine.")
