@@ -1,5 +1,7 @@
 import * as vscode from "vscode";
+import { registerArrayView } from "./arrays/view";
 import type { Bundle } from "./bundle";
+import { registerDebugThis } from "./debugThis";
 import type { Interpreters } from "./interpreter/interpreters";
 import { savedPythonFile, workingDirectory } from "./run";
 
@@ -13,6 +15,8 @@ const CURRENT_FILE = {
 
 export function registerDebugger(bundle: Bundle, interpreters: Interpreters): vscode.Disposable {
   return vscode.Disposable.from(
+    registerArrayView(),
+    registerDebugThis(),
     vscode.debug.registerDebugConfigurationProvider(TYPE, {
       resolveDebugConfiguration: (folder, configuration) =>
         complete(configuration, folder, interpreters),

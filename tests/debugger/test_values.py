@@ -128,3 +128,49 @@ def test_nothing_stale_is_shown_as_real(client, write):
             assert stop.array("outer(jnp.float32(1))") == 4
             stop.go()
     assert client.finish() == 0
+
+
+def test_modules_and_pictures(client, write):
+    program = write("""
+        import equinox as eqx, numpy as np
+
+        @eqx.filter_jit
+        def apply(layer, x):
+            return layer(x)  # @apply
+
+        cube = jnp.arange(24.0).reshape(2, 3, 4).at[1, 2, 0].set(jnp.nan).at[1, 0, 1].set(-jnp.inf)
+        large = np.tile(np.arange(4000, dtype=np.float32) - 3000, (1000, 1))
+        large[777, 2345] = np.nan
+        layer = eqx.nn.Linear(3, 2, key=jax.random.key(0))
+        apply(eqx.tree_at(lambda m: m.bias, layer, jnp.array([jnp.nan, 1.0])), jnp.ones(3))
+    """)
+    client.launch(program, ["apply"])
+    stop = client.stop()
+    assert stop.variables()["layer"] == "Linear: 2 arrays, 8 elements, 1 NaN"
+    assert stop.variables("layer")["bias"] == "f32[2] [nan, 1.0]"
+
+    def picture(expression, *index):
+        frame = stop.frames[0]["id"]
+        return client.request("jaxscope/array", expression=expression, frameId=frame, index=index)
+
+    plane = picture("cube", 1)
+    assert plane["cells"] == [12, "inf", 14, 15, 16, 17, 18, 19, "nan", 21, 22, 23]
+    assert (plane["min"], plane["max"], plane["mean"], sum(plane["histogram"])) == (12, 23, 17.7, 10)
+    assert picture("cube", 99)["index"] == [1]
+    assert picture("x.sum() > 0")["cells"] == [1]
+    assert picture("cube.astype(jnp.bfloat16)[0, 0]")["cells"] == [0, 1, 2, 3]
+    assert picture("x * jnp.nan")["min"] is None
+
+    # A cell stands for a block, and one NaN in four million still shows.
+    large = picture("large")
+    cells = np.array(large["cells"], object).reshape(large["rows"], large["columns"])
+    assert (large["block"], large["nan"]) == ([8, 32], 1)
+    assert np.argwhere(cells == "nan").tolist() == [[777 // 8, 2345 // 32]]
+    assert (cells[0, 0], cells[-1, -1]) == (-3000, 999)
+    assert_allclose(large["histogram"], large["binned"] / 48, rtol=0.05)
+
+    for expression, message in {"layer": "Only arrays", "x[:0]": "empty", "gone": "NameError"}.items():
+        with pytest.raises(Refused, match=message):
+            picture(expression)
+    stop.go()
+    assert client.finish() == 0

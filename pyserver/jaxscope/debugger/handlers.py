@@ -62,6 +62,7 @@ def on_set_exception_breakpoints(proxy: Proxy, request: Message) -> None:
     if not isinstance(filters, list):
         raise Refusal('"filters" must be a list.')
     filters = [*filters, *(o.get("filterId") for o in with_options or () if isinstance(o, dict))]
+    filters += ["nan"] if proxy.configuration.get("breakOnNaN") is True else []
     arguments["filters"] = [name for name in filters if name not in ours]
     call = runtime_call("set_filters", *(name in filters for name in ours))
     _forward_and_tell(proxy, request, arguments, call)
@@ -122,7 +123,7 @@ def on_initialized(proxy: Proxy, event: Message) -> None:
             )
         proxy.forward_event(event)
 
-    names = {"folder": str(bundle.PACKAGE), "arguments": proxy.runtime_arguments}
+    names = {"folder": str(bundle.PACKAGE), "arguments": _runtime_arguments(proxy.configuration)}
     expression = f"exec({_LOAD_RUNTIME!r}, {names!r})"
     proxy.ask_debugpy("evaluate", {"expression": expression}, go_on)
 
@@ -143,18 +144,19 @@ def _start(proxy: Proxy, request: Message, arguments: dict[str, Any]) -> None:
     if isinstance(rules, list) and _HIDE_OUR_FRAMES not in rules:
         arguments = {**arguments, "rules": [_HIDE_OUR_FRAMES, *rules]}
     proxy.debuggee.started = True
-    proxy.runtime_arguments = _runtime_arguments(request, arguments)
+    proxy.configuration = {**arguments, "request": request["command"]}
     proxy.forward_request({**request, "arguments": arguments})
 
 
-def _runtime_arguments(request: Message, arguments: dict[str, Any]) -> tuple[Any, ...]:
-    is_launch = request["command"] == "launch"
+def _runtime_arguments(arguments: dict[str, Any]) -> tuple[Any, ...]:
+    is_launch = arguments.get("request") == "launch"
     target = ["-m", arguments["module"]] if "module" in arguments else [arguments.get("program")]
     given = arguments.get("args") or []
     words = [*target, *(given if isinstance(given, list) else [given])]
     return (
         [str(word) for word in words] if is_launch and target[-1] else [],
         arguments.get("stopAtTraceTime") is True,
+        arguments.get("breakOnNaN") is True,
         is_launch and arguments.get("console", "internalConsole") == "internalConsole",
     )
 

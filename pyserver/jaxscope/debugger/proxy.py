@@ -31,7 +31,7 @@ class Proxy:
     ) -> None:
         self.debuggee = Debuggee()
         self.initialize_arguments: dict[str, Any] = {}
-        self.runtime_arguments: tuple[Any, ...] = ()
+        self.configuration: dict[str, Any] = {}  # the arguments of `launch` or `attach`
         self.has_runtime = False
         self._editor = editor
         self._request_handlers = requests

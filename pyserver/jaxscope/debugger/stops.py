@@ -32,6 +32,7 @@ class Stops:
         return {
             "stackTrace": self._on_stack_trace,
             "scopes": self._on_scopes,
+            "variables": _on_variables,
             "setVariable": self._on_set_variable,
             "exceptionInfo": self._on_exception_info,
             "jaxscope/array": _on_array,
@@ -115,6 +116,16 @@ class Stops:
             proxy.respond(request, body)
         else:
             proxy.forward_request(request)
+
+
+def _on_variables(proxy: Proxy, request: Message) -> None:
+    def mark_arrays(response: Message) -> None:
+        for row in response["body"]["variables"] if response["success"] else ():
+            if row.get("type") in ("ArrayImpl", "ndarray") and row.get("evaluateName"):
+                row["__vscodeVariableMenuContext"] = "array"  # which offers "View Array"
+        proxy.relay_response(request, response)
+
+    proxy.ask_debugpy("variables", arguments_of(request), mark_arrays)
 
 
 def _on_array(proxy: Proxy, request: Message) -> None:

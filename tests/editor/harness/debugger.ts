@@ -17,6 +17,10 @@ export class Debugger {
     return this.page.locator(`.debug-variables .monaco-list-row[aria-label^="${name},"]`);
   }
 
+  scope(name: string): Locator {
+    return this.page.locator(`.debug-variables .monaco-list-row[aria-label="Scope ${name}"]`);
+  }
+
   async watch(expression: string): Promise<Locator> {
     const view = this.page.locator(".debug-watch");
     await view.dblclick();

@@ -14,10 +14,11 @@ from jaxscope.debugger.runtime.session import DebugSession
 _session: DebugSession | None = None
 
 
-def install(command: list[str], stop_at_trace_time: bool, owns_stdout: bool) -> None:
+def install(command: list[str], stop_at_trace_time: bool, nan: bool, owns_stdout: bool) -> None:
     """Called each time that an editor connects."""
     global _session
     options.stop_at_trace_time = stop_at_trace_time
+    set_filters(nan, backward=False)
     options.stdout = console.identify_stdout() if owns_stdout else None
     editor_breakpoints.install()
     if _session is None:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -85,17 +85,17 @@ class Replays:
     def __init__(self, project: Project, seconds: float) -> None:
         self._project, self._seconds = project, seconds
 
-    def values(self, fault: Fault, forward_calls: Sequence[Call]) -> dict[Key, Any]:
+    def values(self, fault: Fault, relatives: Iterable[Call]) -> dict[Key, Any]:
         """What the taps in the birth's frames held. One that is in doubt is left out."""
         deadline = time.monotonic() + self._seconds
         collector = _Collector(fault, deadline)
         held = list(fault.held)
-        for call in forward_calls:
+        for call in relatives:
             with contextlib.suppress(CannotExamine):
                 cells = attempt(lambda call=call: History(self._project, deadline).arguments(call))
-                held.insert(0, (call, [cell.value for cell in cells]))
+                held.append((call, [cell.value for cell in cells]))
         try:
-            for call, arguments in held:
+            for call, arguments in sorted(held, key=lambda pair: pair[0].serial):
                 with precision_of(call.function):
                     attempt(lambda pair=(call, arguments): collector.collect(*pair))
         except CannotExamine:

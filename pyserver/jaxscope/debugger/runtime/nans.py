@@ -27,7 +27,6 @@ from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
 _BREAKING = "cannot break on NaN"
-_REMEMBERED_BACKWARD_CALLS = 16
 
 
 def install(watcher: Watcher, project: Project, settings: Settings) -> None:
@@ -73,7 +72,8 @@ class _Alarm:
         self._stopped_at: set[tuple[str, int]] = set()
         self._eager_cotangents: list[weakref.ref[Any]] = []
         self._residuals: dict[int, tuple[Any, Call]] = {}
-        self._forward_calls: dict[int, list[Call]] = {}
+        self._families: list[set[Call]] = []
+        """In this backward pass, each call with the forward calls that fed it."""
 
     def install(self) -> None:
         ledger: Any = self._watcher.ledger
@@ -101,7 +101,9 @@ class _Alarm:
         ledger = self._watcher.ledger
         phase = phase_of(marks.current_source().name_stack.stack, "")
         if phase.pass_ == "backward":
-            self._find_forward_calls(arguments)
+            fed_by = {entry[1] for x in arguments if (entry := self._residuals.get(id(x)))}
+            if fed_by and (call := ledger.latest.get(function.sites)):
+                self._families.append({call, *fed_by})
             # A later step of an eager backward pass may yet mask it.
             self._eager_cotangents += [weakref.ref(x) for x in results if type(x) is ArrayImpl]
         elif phase.differentiated:
@@ -114,6 +116,7 @@ class _Alarm:
     def _after_backward_pass(self) -> None:
         results, self._eager_cotangents = self._eager_cotangents, []
         self._check([ref() for ref in results])
+        self._families = []
 
     def _remember_residuals(self, call: Call, results: Sequence[Any]) -> None:
         for result in results:
@@ -121,13 +124,10 @@ class _Alarm:
                 forget = lambda _, key=id(result): self._residuals.pop(key, None)  # noqa: E731
                 self._residuals[id(result)] = weakref.ref(result, forget), call
 
-    def _find_forward_calls(self, arguments: Sequence[Any]) -> None:
-        """Under `grad` of `jit`, a backward call's variables are in the call that fed it."""
-        found = {entry[1] for x in arguments if (entry := self._residuals.get(id(x)))}
-        if found:
-            self._forward_calls[self._watcher.ledger.serial] = list(found)
-        for serial in list(self._forward_calls)[:-_REMEMBERED_BACKWARD_CALLS]:
-            del self._forward_calls[serial]
+    def _relatives(self, serial: int) -> set[Call]:
+        """Under `grad` of `jit`, values are in one call and their gradients in another."""
+        families = (f for f in self._families if any(call.serial == serial for call in f))
+        return {call for family in families for call in family if call.serial != serial}
 
     def _check(self, arrays: Sequence[Any]) -> None:
         if not self._is_on():
@@ -150,8 +150,8 @@ class _Alarm:
         self._stopped_at.add((span.file, span.line))
         here = sys._getframe()
         with isolation.ours():
-            forward = self._forward_calls.get(fault.birth.call.serial, [])
-            view = view_of(fault, self._replays.values(fault, forward), self._project)
+            relatives = self._relatives(fault.birth.call.serial)
+            view = view_of(fault, self._replays.values(fault, relatives), self._project)
             shown = {frame.f_code for frame in view.frames}
             live = list(frames.stack(here))
             traced = len(frames.under_transformations(live))

@@ -1,0 +1,88 @@
+import * as fs from "node:fs/promises";
+import * as path from "node:path";
+import * as vscode from "vscode";
+import { workingDirectory } from "./run";
+
+const DEBUG_THIS = "_jaxscope.debugThis";
+
+/** As much of a run in `.jaxscope/runs` as it takes to start it again. */
+interface Run {
+  command: string[];
+  findings: { span: { file: string } }[];
+  sources: Record<string, string>;
+}
+
+/** On a NaN's marker, offers to run the program that found it again, and to stop at the birth. */
+export function registerDebugThis(): vscode.Disposable {
+  return vscode.Disposable.from(
+    vscode.languages.registerCodeActionsProvider(
+      { language: "python", scheme: "file" },
+      { provideCodeActions: offer },
+      { providedCodeActionKinds: [vscode.CodeActionKind.QuickFix] },
+    ),
+    vscode.commands.registerCommand(DEBUG_THIS, debugThis),
+  );
+}
+
+function offer({ uri }: vscode.TextDocument, { start }: vscode.Range): vscode.CodeAction[] {
+  const isNan = ({ source, code, range }: vscode.Diagnostic) =>
+    source === "jaxscope" &&
+    (typeof code === "object" ? code.value : code) === "nan" &&
+    range.start.line === start.line;
+  const diagnostics = vscode.languages.getDiagnostics(uri).filter(isNan);
+  if (!diagnostics.length) return [];
+  const action = new vscode.CodeAction("Debug this", vscode.CodeActionKind.QuickFix);
+  action.diagnostics = diagnostics;
+  action.command = { title: action.title, command: DEBUG_THIS, arguments: [uri] };
+  return [action];
+}
+
+async function debugThis(file: vscode.Uri): Promise<void> {
+  const target = await programThatMarked(file);
+  if (!target) {
+    void vscode.window.showErrorMessage(
+      'The program that left this marker is not known. Debug it with "NaN" ticked under Breakpoints.',
+    );
+    return;
+  }
+  await vscode.debug.startDebugging(vscode.workspace.getWorkspaceFolder(file), {
+    name: "Debug this",
+    type: "jaxscope",
+    request: "launch",
+    breakOnNaN: true,
+    ...target,
+  });
+}
+
+async function programThatMarked(file: vscode.Uri): Promise<object | undefined> {
+  for (let root = file.fsPath; root !== path.dirname(root); ) {
+    root = path.dirname(root);
+    for await (const run of runsIn(root)) {
+      const isOurs = run.findings.some(({ span }) => !path.relative(path.resolve(root, span.file), file.fsPath));
+      if (isOurs) return launchOf(run, root, workingDirectory(file));
+    }
+  }
+  return undefined;
+}
+
+/** Newest first. */
+async function* runsIn(root: string): AsyncGenerator<Run> {
+  const folder = path.join(root, ".jaxscope", "runs");
+  const names = await fs.readdir(folder).catch(() => []);
+  for (const name of names.filter((each) => each.endsWith(".json")).sort().reverse()) {
+    const run = await fs.readFile(path.join(folder, name), "utf8").then(JSON.parse).catch(() => null);
+    if (Array.isArray(run?.command) && Array.isArray(run.findings)) yield run;
+  }
+}
+
+function launchOf({ command, sources }: Run, root: string, cwd: string): object | undefined {
+  const [first, ...rest] = command;
+  if (first === "-m") return { module: rest[0], args: rest.slice(1), cwd: root };
+  if (!first) return undefined;
+  if (path.isAbsolute(first)) return { program: first, args: rest, cwd };
+  // A run does not record its working directory, but where its script lies gives that away.
+  const tail = path.sep + path.normalize(first);
+  const paths = Object.keys(sources ?? {}).map((source) => path.resolve(root, source));
+  const program = paths.toSorted((a, b) => a.length - b.length).find((each) => each.endsWith(tail));
+  return program ? { program, args: rest, cwd: program.slice(0, -tail.length) || path.sep } : undefined;
+}

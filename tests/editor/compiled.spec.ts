@@ -1,0 +1,91 @@
+import { expect, test } from "./harness";
+
+const STOPPED = ".debug-top-stack-frame-line";
+
+const PROGRAM = `import jax
+import jax.numpy as jnp
+
+
+def cell(h, t):
+    drive = jnp.sin(jnp.arange(32.0) / 5)[:, None] * jnp.cos(jnp.arange(48.0) / 7)
+    h = 1.1 * h + drive
+    ratio = h / h.at[1, 20, 30].set(0).mean(axis=0).round()
+    return h, jnp.isfinite(ratio).mean()
+
+
+@jax.jit
+def unroll(h):
+    return jax.lax.scan(cell, h, jnp.arange(200))
+
+
+unroll(jnp.ones((3, 32, 48)).at[2, 8, 12].set(jnp.nan))
+`;
+
+test("a conditional breakpoint in a scan, a step and the array view", async ({
+  workbench,
+  workspace,
+  debug,
+}) => {
+  const { page, sideBar, editorArea } = workbench;
+  workspace.write("recurrent.py", PROGRAM);
+  const line = workspace.lineOf("recurrent.py", "h = 1.1 * h");
+  const editor = await workbench.open("recurrent.py");
+  await editor.goTo(line);
+  await workbench.command("Debug: Add Conditional Breakpoint...");
+  await expect(page.locator(".breakpoint-widget")).toBeVisible();
+  await page.keyboard.insertText("jnp.nanmax(h) > 100");
+  await page.keyboard.press("Enter");
+  await expect.poll(() => editor.linesWith(".codicon-debug-breakpoint-conditional")).toEqual([line]);
+  await page.keyboard.press("F5");
+
+  // The largest element follows h ← 1.1 h + 1 from 1, which passes 100 after 25 iterations.
+  await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line]);
+  await expect(debug.variable("t")).toContainText("i32[] 25");
+  await debug.scope("JAX").click();
+  await expect(debug.variable("iteration")).toContainText("25");
+
+  await page.keyboard.press("F10");
+  await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line + 1]);
+  await expect(debug.variable("h")).toContainText(/max 119\.\d/);
+  await workbench.screenshot("debug-scan", [sideBar, editorArea]);
+
+  await debug.variable("h").click({ button: "right" });
+  const item = page.getByRole("menuitem", { name: "View Array" });
+  // A menu ignores clicks in its first moments.
+  await item.click({ delay: 200 });
+  const view = page.frameLocator("iframe.webview.ready").frameLocator("#active-frame");
+  await expect(view.locator("h1")).toHaveText("h: f32[3,32,48]");
+  await expect(view.locator("#heat-map rect")).toHaveCount(32 * 48);
+  await expect(view.locator("#heat-map .nan")).toHaveCount(0);
+  await view.getByRole("spinbutton").fill("2");
+  await expect(view.locator("#heat-map .nan title")).toHaveText("[2, 8, 12] NaN");
+  await expect(view.locator("#summary")).toContainText("1 NaN");
+  await workbench.screenshot("debug-array", [editorArea]);
+
+  await workbench.command("Remove All Breakpoints");
+  await workbench.command("Debug: Continue");
+  await expect(debug.sessionBadge).toBeHidden();
+  await expect(view.locator("#picture")).toContainText("while the program is stopped");
+});
+
+test('"Debug this" stops at a NaN in the backward pass', async ({ workbench, workspace, debug }) => {
+  const file = "train_embeddings.py";
+  const line = workspace.lineOf(file, "jnp.sqrt(squared)");
+  const editor = await workbench.open(file);
+  await workspace.runOutside(file);
+  await editor.goTo(line);
+  await expect.poll(() => editor.linesWith(".squiggly-error")).toEqual([line]);
+  await editor.quickFix(line, "Debug this");
+
+  const widget = workbench.page.locator(".exception-widget");
+  await expect(widget).toContainText("derivative of `sqrt`");
+  await expect(widget).toContainText("call 134");
+  await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line]);
+  await expect(debug.frames).toContainText(["distance", "contrastive_loss", "train_step", "main"]);
+  await expect(debug.variable("squared")).toContainText("f32[32] min 0 ");
+  await debug.scope("Gradients").click();
+  await expect(debug.variable("squared").last()).toContainText(/1 (NaN|inf)/);
+  await expect(workbench.page.locator(".debug-breakpoints")).toContainText("NaN");
+  await workbench.screenshot("debug-nan", [workbench.sideBar, workbench.editorArea]);
+  await debug.stop();
+});
