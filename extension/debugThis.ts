@@ -8,7 +8,7 @@ const DEBUG_THIS = "_jaxscope.debugThis";
 /** As much of a run in `.jaxscope/runs` as it takes to start it again. */
 interface Run {
   command: string[];
-  findings: { span: { file: string } }[];
+  findings: { file: string }[];
   sources: Record<string, string>;
 }
 
@@ -58,7 +58,9 @@ async function programThatMarked(file: vscode.Uri): Promise<object | undefined> 
   for (let root = file.fsPath; root !== path.dirname(root); ) {
     root = path.dirname(root);
     for await (const run of runsIn(root)) {
-      const isOurs = run.findings.some(({ span }) => !path.relative(path.resolve(root, span.file), file.fsPath));
+      const isOurs = run.findings.some(
+        (found) => !path.relative(path.resolve(root, found.file), file.fsPath),
+      );
       if (isOurs) return launchOf(run, root, workingDirectory(file));
     }
   }
@@ -69,8 +71,14 @@ async function programThatMarked(file: vscode.Uri): Promise<object | undefined> 
 async function* runsIn(root: string): AsyncGenerator<Run> {
   const folder = path.join(root, ".jaxscope", "runs");
   const names = await fs.readdir(folder).catch(() => []);
-  for (const name of names.filter((each) => each.endsWith(".json")).sort().reverse()) {
-    const run = await fs.readFile(path.join(folder, name), "utf8").then(JSON.parse).catch(() => null);
+  for (const name of names
+    .filter((each) => each.endsWith(".json"))
+    .sort()
+    .reverse()) {
+    const run = await fs
+      .readFile(path.join(folder, name), "utf8")
+      .then(JSON.parse)
+      .catch(() => null);
     if (Array.isArray(run?.command) && Array.isArray(run.findings)) yield run;
   }
 }
@@ -84,5 +92,7 @@ function launchOf({ command, sources }: Run, root: string, cwd: string): object 
   const tail = path.sep + path.normalize(first);
   const paths = Object.keys(sources ?? {}).map((source) => path.resolve(root, source));
   const program = paths.toSorted((a, b) => a.length - b.length).find((each) => each.endsWith(tail));
-  return program ? { program, args: rest, cwd: program.slice(0, -tail.length) || path.sep } : undefined;
+  return program
+    ? { program, args: rest, cwd: program.slice(0, -tail.length) || path.sep }
+    : undefined;
 }

@@ -92,7 +92,9 @@ class Client:
 
     def linked_output(self):
         bodies = [m["body"] for m in self.history if m.get("event") == "output"]
-        return [(b["output"], b["line"]) for b in bodies if "line" in b and b["category"] == "stdout"]
+        return [
+            (b["output"], b["line"]) for b in bodies if "line" in b and b["category"] == "stdout"
+        ]
 
     def request(self, command, **arguments):
         return self.response(self.send(command, **arguments))

@@ -142,7 +142,10 @@ def test_break_on_nan(client, write, tmp_path):
     facts = stop.variables(scope="JAX")
     assert (facts["pass"], facts["iteration"]) == ("backward", "1")
     stop.check(**{"grads['length']": 3, "grads['gap']": [np.nan] * 2})
-    assert "derivative of `sqrt`" in client.request("exceptionInfo", threadId=stop.thread)["description"]
+    assert (
+        "derivative of `sqrt`"
+        in client.request("exceptionInfo", threadId=stop.thread)["description"]
+    )
     stop.go()
 
     arrive(client, program, "eager", "exception", square=0, **{"grads['square']": np.inf}).go()
@@ -155,5 +158,5 @@ def test_break_on_nan(client, write, tmp_path):
     assert client.finish() == 0
     assert client.output("stderr") == ""
     [path] = (tmp_path / ".jaxscope/runs").glob("*.json")
-    marked = {finding["span"]["line"] for finding in json.loads(path.read_text())["findings"]}
+    marked = {finding["line"] for finding in json.loads(path.read_text())["findings"]}
     assert marked == {line(n) for n in ("forward", "backward", "eager", "split", "lane", "plain")}

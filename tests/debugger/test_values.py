@@ -155,7 +155,12 @@ def test_modules_and_pictures(client, write):
 
     plane = picture("cube", 1)
     assert plane["cells"] == [12, "inf", 14, 15, 16, 17, 18, 19, "nan", 21, 22, 23]
-    assert (plane["min"], plane["max"], plane["mean"], sum(plane["histogram"])) == (12, 23, 17.7, 10)
+    assert (plane["min"], plane["max"], plane["mean"], sum(plane["histogram"])) == (
+        12,
+        23,
+        17.7,
+        10,
+    )
     assert picture("cube", 99)["index"] == [1]
     assert picture("x.sum() > 0")["cells"] == [1]
     assert picture("cube.astype(jnp.bfloat16)[0, 0]")["cells"] == [0, 1, 2, 3]
@@ -169,7 +174,11 @@ def test_modules_and_pictures(client, write):
     assert (cells[0, 0], cells[-1, -1]) == (-3000, 999)
     assert_allclose(large["histogram"], large["binned"] / 48, rtol=0.05)
 
-    for expression, message in {"layer": "Only arrays", "x[:0]": "empty", "gone": "NameError"}.items():
+    for expression, message in {
+        "layer": "Only arrays",
+        "x[:0]": "empty",
+        "gone": "NameError",
+    }.items():
         with pytest.raises(Refused, match=message):
             picture(expression)
     stop.go()

@@ -35,7 +35,9 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
   await expect(page.locator(".breakpoint-widget")).toBeVisible();
   await page.keyboard.insertText("jnp.nanmax(h) > 100");
   await page.keyboard.press("Enter");
-  await expect.poll(() => editor.linesWith(".codicon-debug-breakpoint-conditional")).toEqual([line]);
+  await expect
+    .poll(() => editor.linesWith(".codicon-debug-breakpoint-conditional"))
+    .toEqual([line]);
   await page.keyboard.press("F5");
 
   // The largest element follows h ← 1.1 h + 1 from 1, which passes 100 after 25 iterations.
@@ -68,7 +70,11 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
   await expect(view.locator("#picture")).toContainText("while the program is stopped");
 });
 
-test('"Debug this" stops at a NaN in the backward pass', async ({ workbench, workspace, debug }) => {
+test('"Debug this" stops at a NaN in the backward pass', async ({
+  workbench,
+  workspace,
+  debug,
+}) => {
   const file = "train_embeddings.py";
   const line = workspace.lineOf(file, "jnp.sqrt(squared)");
   const editor = await workbench.open(file);

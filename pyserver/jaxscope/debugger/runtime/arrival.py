@@ -84,7 +84,11 @@ class Arrival:
         breakpoint_ids: list[int],
     ) -> None:
         sites = self.visit.route.call_sites
-        callers = [frames.call_site(*site) for site in sites if frames.is_shown(site[0], options.filter_frames)]
+        callers = [
+            frames.call_site(*site)
+            for site in sites
+            if frames.is_shown(site[0], options.filter_frames)
+        ]
         stack: list[Frame | FrameType] = [
             *view.frames,
             *callers,

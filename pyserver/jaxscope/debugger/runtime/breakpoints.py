@@ -42,7 +42,9 @@ def install() -> None:
         if token is not None and ordered:
             raise ValueError("`ordered` and `token` are mutually exclusive arguments.")
         top = sys._getframe(1)
-        with warning_on_failure(f"skipped the breakpoint at {top.f_code.co_filename}:{top.f_lineno}"):
+        with warning_on_failure(
+            f"skipped the breakpoint at {top.f_code.co_filename}:{top.f_lineno}"
+        ):
             return _break(top, StackOptions(filter_frames, num_frames), ordered, token)
         return token
 

@@ -38,7 +38,9 @@ def trace(breakpoint_: Breakpoint, frame: Frame) -> Any | None:
 def _reads_changing_global(condition: str, frame: Frame) -> bool:
     """A global such as a step counter would keep the value that it had when JAX traced."""
     names = expressions.names_in(condition) - frame.f_locals.keys() - set(frame.f_code.co_names)
-    values = [frame.f_globals[name] for name in names & frame.f_globals.keys() if not name.isupper()]
+    values = [
+        frame.f_globals[name] for name in names & frame.f_globals.keys() if not name.isupper()
+    ]
     return not all(isinstance(value, types.ModuleType) or callable(value) for value in values)
 
 
@@ -83,7 +85,9 @@ class _Logic(ast.NodeTransformer):
 
 def _joined(is_and: bool, operands: list[ast.expr]) -> ast.expr:
     nothing = ast.arguments([], [], None, [], [], None, [])
-    return _call("_jaxscope_join", ast.Constant(is_and), *(ast.Lambda(nothing, x) for x in operands))
+    return _call(
+        "_jaxscope_join", ast.Constant(is_and), *(ast.Lambda(nothing, x) for x in operands)
+    )
 
 
 def _call(name: str, *arguments: ast.expr) -> ast.expr:

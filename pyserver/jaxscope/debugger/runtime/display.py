@@ -23,7 +23,10 @@ def install() -> None:
 def _is_array_type(kind: type) -> bool:
     if issubclass(kind, jax.core.Tracer):
         return False
-    return issubclass(kind, (jax.Array, array_text.Part)) or kind.__name__ == "ArrayImpl"
+    return issubclass(kind, (jax.Array, array_text.Part)) or kind.__name__ in (
+        "ArrayImpl",
+        "PRNGKeyArray",
+    )
 
 
 def _is_module_type(kind: type) -> bool:

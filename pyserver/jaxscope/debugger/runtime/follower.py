@@ -108,7 +108,9 @@ class _Follower:
         if activation is None:
             return False
         self._stack.activations.append(activation)
-        activation.is_tapped = self._tapper.wants(frame.f_code.co_filename) and self._tapper.enter(frame)
+        activation.is_tapped = self._tapper.wants(frame.f_code.co_filename) and self._tapper.enter(
+            frame
+        )
         return True
 
     def line(self, frame: FrameType, line: int) -> None:

@@ -21,7 +21,11 @@ def by_lane(array: Any, lanes: Lanes, operand: int) -> np.ndarray:
     array = np.asarray(array)
     for level, (_, axes) in enumerate(lanes):
         axis = axes[operand]
-        array = np.expand_dims(array, level) if axis is None else np.moveaxis(array, level + axis, level)
+        array = (
+            np.expand_dims(array, level)
+            if axis is None
+            else np.moveaxis(array, level + axis, level)
+        )
     return np.broadcast_to(array, sizes_of(lanes) + array.shape[len(lanes) :])
 
 

@@ -174,4 +174,6 @@ def _has_nan(array: Any) -> bool:
 def _explain(finding: Finding) -> str:
     related = (f"{r.span.file}:{r.span.line}: {r.message}" for r in finding.related)
     notes = (f"note: {note}" for note in (finding.label, *finding.notes, *related) if note)
-    return "\n".join([finding.message, *notes, *([f"help: {finding.help}"] if finding.help else [])])
+    return "\n".join(
+        [finding.message, *notes, *([f"help: {finding.help}"] if finding.help else [])]
+    )

@@ -165,13 +165,13 @@ class AwaitedPoint:
     arity: int
 
     @classmethod
-    def stage(
-        cls, captured: Capture, lines: Sequence[int], layouts: Mapping[str, Layout]
-    ) -> None:
+    def stage(cls, captured: Capture, lines: Sequence[int], layouts: Mapping[str, Layout]) -> None:
         point = cls(captured.frames, captured.depth, lines, layouts, len(captured.tracers))
         stop_primitive.stage(point, captured.tracers, Role.AWAIT_DERIVATIVE)
 
-    def flow_back(self, values: Sequence[Any], mapped: Lanes, gradient_of: Callable[[Any], Any]) -> None:
+    def flow_back(
+        self, values: Sequence[Any], mapped: Lanes, gradient_of: Callable[[Any], Any]
+    ) -> None:
         with warning_on_failure("skipped a breakpoint in the backward pass"):
             operands, sources = list(values), list(range(self.arity))
 

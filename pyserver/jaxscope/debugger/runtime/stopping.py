@@ -15,8 +15,8 @@ from typing import Any
 import debugpy
 import pydevd  # pyright: ignore[reportMissingImports]
 import pydevd_tracing  # pyright: ignore[reportMissingImports]
-from _pydevd_bundle._debug_adapter import pydevd_base_schema  # pyright: ignore[reportMissingImports]
 from _pydevd_bundle import pydevd_comm_constants as commands  # pyright: ignore[reportMissingImports]
+from _pydevd_bundle._debug_adapter import pydevd_base_schema  # pyright: ignore[reportMissingImports]
 
 from jaxscope.debugger.runtime import console, frames, view
 from jaxscope.debugger.runtime.frames import Frame

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax._src import callback, core, sharding_impls
+from jax._src import callback, config, core, sharding_impls
 from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 
@@ -93,6 +94,10 @@ def _call_host(ctx: Any, call: HostCall, values: list[Any]) -> Any:
     axes = ctx.module_context.axis_context
     avals = list(ctx.avals_in)
     partition = _partition(axes)
+    if getattr(axes, "num_devices", 1) > 1 and not config.use_shardy_partitioner.value:
+        # The old partitioner logs an error for each sharded operand that it has to gather itself.
+        whole = xla_client.HloSharding.replicate().to_proto()
+        values = [_mlir.wrap_with_sharding_op(ctx, *pair, whole) for pair in zip(values, avals)]
     if partition is not None:
         values, avals = [*values, partition], [*avals, plain_type((), np.uint32)]
 

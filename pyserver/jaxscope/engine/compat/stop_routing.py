@@ -51,9 +51,7 @@ def route(jaxpr: Any, name: str, calls: Sequence[debugging.Call]) -> Any:
     return jaxprs.with_body(jaxpr, start.eqns, list(body.outvars))
 
 
-def extended(
-    jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any], outvars: Sequence[Any]
-) -> Any:
+def extended(jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any], outvars: Sequence[Any]) -> Any:
     body, consts = jaxprs.opened(jaxpr)
     info = body.debug_info._replace(
         arg_names=("",) * len(invars), result_paths=("",) * len(outvars)

@@ -184,6 +184,8 @@ class _SharedTracer(threading.local):
 
         def on_call(frame: FrameType, event: str, argument: object) -> Any:
             local = theirs and theirs(frame, event, argument)
+            if sys.gettrace() is not on_call:  # theirs has made way for another of its own
+                self.start()
             filename = frame.f_code.co_filename
             if filename in ignored_files:
                 return local
@@ -215,7 +217,7 @@ class _SharedTracer(threading.local):
         if event == "return":
             del followed[frame]
             self._follower.leave(frame, True, argument)
-        self._reclaim_frames()
+        self.start()
         return self._on_event
 
     def _reclaim_frames(self) -> None:
