@@ -48,7 +48,8 @@ SUBJECT = f"""
 
     import numpy as np
     weights = 2 * jnp.eye(16)
-    lengths = {{plain: 10**6, with_breakpoint: 10**6, with_callback: 2000, with_numpy_callback: 2000}}
+    lengths = {{plain: 10**6, with_breakpoint: 10**6}}
+    lengths |= {{with_callback: 2000, with_numpy_callback: 2000}}
     print(json.dumps({{f.__name__: seconds_per_iteration(f, n) for f, n in lengths.items()}}))
 
     large = jnp.arange(10_000.0)[:, None] - jnp.arange(10_000.0)

@@ -70,7 +70,7 @@ class Client:
 
     def set_breakpoints(self, program, breakpoints):
         """Takes the names of lines, or a dict from them to a condition and the like."""
-        fields = breakpoints if isinstance(breakpoints, dict) else dict.fromkeys(breakpoints, {})
+        fields = breakpoints if isinstance(breakpoints, dict) else {n: {} for n in breakpoints}
         lines = [{"line": program.line(name), **each} for name, each in fields.items()]
         self.request("setBreakpoints", source={"path": str(program.path)}, breakpoints=lines)
 

@@ -79,6 +79,7 @@ def test_gradients_beside_values(client, write):
 def test_break_on_nan(client, write, tmp_path):
     program = write("""
         def masked(x):
+            jax.debug.print("{}", jnp.log(x))
             return jnp.where(x > 0, jnp.log(x), 0.0)
 
         def cell(level, drop):
@@ -114,7 +115,7 @@ def test_break_on_nan(client, write, tmp_path):
             return jnp.arccos(shifted)  # @lane
 
         x = jnp.array([-1.0, 2.0])
-        print(jax.jit(masked)(x), masked(x))
+        print(jax.jit(masked)(x), jnp.where(x > 0, jnp.log(x), 0.0))
         for level in (9.5, 2.5, 1.5):
             total = drain(level)  # @call
         gradient = jax.jit(jax.grad(walk))(jnp.array([2.0, 3.0]))

@@ -39,7 +39,7 @@ def test_a_changed_jax_and_a_failing_breakpoint_each_warn_once(client, write):
 
     assert client.finish() == 0
     assert client.output() == "2.0 2.0\n4 3\n"
-    chain, callers, skipped = client.output("stderr").splitlines()
+    skipped, chain, callers = sorted(client.output("stderr").splitlines())
     assert "a breakpoint may fail in a reused inner `jit`" in chain
     assert "may lack the callers of the compiled function" in callers
     assert f"warning: skipped the breakpoint at {program.path}:{program.line('broken')}" in skipped

@@ -55,7 +55,7 @@ def test_arrays_and_pytrees(client, write):
     assert shown["params"] == "{'b': f32[2], 'w': f32[3,2]}"
     assert shown["mixed"] == "{1: f32[2], 'state': State(count=3, mean=f32[2])}"
     assert shown["large"] == (
-        f"f32[300,100] min 0 max {logs.max():.4g} mean {logs.mean():.4g}, 1 NaN, 1 inf"
+        f"f32[300,100] 1 NaN, 1 inf, min 0 max {logs.max():.4g} mean {logs.mean():.4g}"
     )
     assert shown["picky"].startswith("<not available here")
     assert stop.variables("params")["'b'"] == shown["x"]

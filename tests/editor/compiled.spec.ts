@@ -40,7 +40,7 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
     .toEqual([line]);
   await page.keyboard.press("F5");
 
-  // The largest element follows h ← 1.1 h + 1 from 1, which passes 100 after 25 iterations.
+  // The largest element follows h ← 1.1 h + 1 from 1, so it is 11 × 1.1ᵗ − 10.
   await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line]);
   await expect(debug.variable("t")).toContainText("i32[] 25");
   await debug.scope("JAX").click();
@@ -48,7 +48,7 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
 
   await page.keyboard.press("F10");
   await expect.poll(() => editor.linesWith(STOPPED)).toEqual([line + 1]);
-  await expect(debug.variable("h")).toContainText(/max 119\.\d/);
+  await expect(debug.variable("h")).toContainText("max 121.1");
   await workbench.screenshot("debug-scan", [sideBar, editorArea]);
 
   await debug.variable("h").click({ button: "right" });

@@ -31,7 +31,7 @@ class Part:
 
 
 def in_one_line(array: Any) -> str:
-    """`f32[3] [1.0, 2.0, 3.0]`, or `f32[64,10] min -1 max 2.5 mean 0.02, 3 NaN`."""
+    """`f32[3] [1.0, 2.0, 3.0]`, or `f32[64,10] 3 NaN, min -1 max 2.5 mean 0.02`."""
     if _is_deleted(array):
         return f"{_type(array)} deleted or donated"
     data = data_of(array)
@@ -126,7 +126,7 @@ def data_of(array: Any) -> np.ndarray:
         return array.data
     # Looking at a NaN is not the program reading it.
     with isolation.ours():
-        return np.asarray(jax.random.keydata_of(array) if _is_key(array) else array)
+        return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
 
 
 def _elements(data: np.ndarray, threshold: int) -> str:
@@ -158,4 +158,5 @@ def _statistics(data: np.ndarray) -> str:
         text = " ".join(f"{name} {spell_number(float(n), 4)}" for name, n in numbers.items())
         texts.append(f"magnitude {text}" if is_complex else text)
     counts = {"NaN": nans, "inf": flat.size - finite - nans}
-    return ", ".join(texts + [f"{count} {name}" for name, count in counts.items() if count])
+    # These come first, where a narrow Variables view does not cut them off.
+    return ", ".join([f"{count} {name}" for name, count in counts.items() if count] + texts)

@@ -13,7 +13,7 @@ from jaxscope.debugger.runtime.capture import capture
 from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.points import Point
 from jaxscope.engine.compat import debugging as compat
-from jaxscope.engine.compat import stop_gradients, stop_guards, stop_routing
+from jaxscope.engine.compat import stop_gradients, stop_guards, stop_routing, stop_self_test
 from jaxscope.engine.compat.stop_primitive import Route, Visit
 
 
@@ -57,9 +57,10 @@ def install() -> None:
         stop_gradients.install()
 
 
-def prepare_to_compile() -> None:
+def can_stage() -> bool:
     """The hooks on compiling and running go in with the first stop that is traced."""
     compat.follow_callbacks_staged_by(_stage_with_token)
+    return stop_self_test.can_stage_stops()
 
 
 def _break(top: FrameType, options: StackOptions, ordered: bool, token: Any) -> Any:
@@ -67,7 +68,9 @@ def _break(top: FrameType, options: StackOptions, ordered: bool, token: Any) -> 
     if traces is not None and not traces.own:
         _stop_in_python(top, options)
         return token
-    prepare_to_compile()
+    if not can_stage():
+        _stop_in_python(top, options)
+        return token
     limit = None if options.num_frames is None else max(options.num_frames, 1)
     captured = capture(top, options.filter_frames, limit)
     point = Point(captured.frames, captured.depth, None, options)

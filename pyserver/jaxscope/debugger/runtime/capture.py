@@ -103,7 +103,10 @@ def _record(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFram
     # JAX's own frames hold tracers of every level, and a module's variables are its globals.
     if not compat.is_jax_code(code) and frame.f_locals is not frame.f_globals:
         for name, value in dict(frame.f_locals).items():
-            in_closure = name in code.co_freevars
+            # An array may also come from a closure further out, as a solver's `args` do.
+            in_closure = name in code.co_freevars or (
+                is_top and issubclass(type(value), jax.core.Tracer)
+            )
             add = functools.partial(operands.add, in_top_frame=is_top, in_closure=in_closure)
             variables[name] = snapshot.take(value, add)
     used = {name: frame.f_globals[name] for name in _globals_read(code) if name in frame.f_globals}

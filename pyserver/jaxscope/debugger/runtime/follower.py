@@ -152,6 +152,8 @@ class _Follower:
             return None
         placed = editor_breakpoints.in_file(code.co_filename)
         own = [each for line, each in placed.items() if line in statements]
+        if own and not breakpoints.can_stage():
+            options.stop_at_trace_time, own = True, []
         budget = (self._budget() or _Budget(editor_breakpoints.version)) if staging else None
         if budget:
             file = editor_breakpoints.canonical(code.co_filename)
@@ -174,7 +176,7 @@ class _Follower:
         budget = activation.budget
         may_step_here = budget.allows_steps() if budget else stepping.pending is not None
         line = _breakpoint_line(activation.code, activation.lines)
-        if line or may_step_here:
+        if (line or may_step_here) and breakpoints.can_stage():
             captured = _capture(activation, frame, line or activation.lines[0])
             point = Point(captured.frames, captured.depth, activation.lines)
             point.running_top = None if captured.is_staged else frame
@@ -211,7 +213,6 @@ def _breakpoint_line(code: CodeType, lines: Sequence[int]) -> int | None:
 
 
 def _capture(activation: _Activation, frame: FrameType, line: int) -> Capture:
-    breakpoints.prepare_to_compile()
     captured = capture(frame, filter_frames=True, num_frames=None)
     captured.frames[0] = dataclasses.replace(captured.frames[0], line=line)
     if activation.budget:

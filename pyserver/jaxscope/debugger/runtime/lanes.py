@@ -39,6 +39,10 @@ def running(visit: Visit) -> np.ndarray:
             live &= mask.reshape(mask.shape + (1,) * (len(sizes) - mask.ndim))
         else:  # the stop is in a function that was given nothing mapped
             live &= mask.any()
+    # Where nothing here is mapped, as under `jacfwd`, the lanes are all alike and one will do.
+    for level, (_, axes) in enumerate(visit.route.lanes):
+        if all(axis is None for axis in axes):
+            live &= live.cumsum(level) == 1
     return live
 
 

@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
@@ -13,6 +15,7 @@ from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, v
 from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.options import options
 from jaxscope.engine import guard
+from jaxscope.engine.compat import debugging as compat
 from jaxscope.engine.compat import isolation, marks, stop_gradients, tap_primitives, tapping
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.examine.origins import ELEMENT_MASK, is_inexact
@@ -121,7 +124,7 @@ class _Alarm:
     def _remember_residuals(self, call: Call, results: Sequence[Any]) -> None:
         for result in results:
             if type(result) is ArrayImpl:
-                forget = lambda _, key=id(result): self._residuals.pop(key, None)  # noqa: E731
+                forget = functools.partial(self._residuals.pop, id(result))
                 self._residuals[id(result)] = weakref.ref(result, forget), call
 
     def _relatives(self, serial: int) -> set[Call]:
@@ -135,7 +138,7 @@ class _Alarm:
         with warning_on_failure(_BREAKING):
             with isolation.ours():
                 tainted = [x for x in arrays if _has_nan(x)]
-            if not (tainted or self._faults.waiting) or stopping.is_evaluating(sys._getframe()):
+            if not (tainted or self._faults.waiting) or not _may_wait(sys._getframe()):
                 return
             for array in tainted:
                 self._note_read(array)
@@ -160,6 +163,12 @@ class _Alarm:
             step = stopping.stop(top, view, explanation=_explain(fault.finding))
         if step:
             leave_traced_code(here)
+
+
+def _may_wait(top: FrameType) -> bool:
+    """In a callback, the watcher would be waiting for the very call that waits for us."""
+    in_callback = any(compat.is_callback_code(frame.f_code) for frame in frames.stack(top))
+    return not in_callback and not stopping.is_evaluating(top)
 
 
 def _has_nan(array: Any) -> bool:

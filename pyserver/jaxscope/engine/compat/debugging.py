@@ -45,6 +45,11 @@ def is_staging_code(code: CodeType) -> bool:
     return name.startswith("trace_to_jaxpr") and "nounits" not in name and is_jax_code(code)
 
 
+def is_callback_code(code: CodeType) -> bool:
+    """Whether this is where a compiled program calls back into Python."""
+    return code.co_name == "_wrapped_callback" and is_jax_code(code)
+
+
 def can_find_staging() -> bool:
     return holds(_test_staging_frames)
 
