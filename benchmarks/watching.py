@@ -14,9 +14,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 SUBJECT = Path(__file__).resolve().with_name("subject.py")
-ROUNDS, ROUND_SECONDS = 15, 0.4
+ROUNDS, WARM_UP_ROUNDS, ROUND_SECONDS = 50, 3, 0.12
 
 DEBUG_NANS = {"JAX_DEBUG_NANS": "1"}
 NO_JIT = {**DEBUG_NANS, "JAX_DISABLE_JIT": "1"}
@@ -58,6 +59,22 @@ def one_round(process: subprocess.Popen[str]) -> float:
     return seconds
 
 
+def step_ratio(
+    model: str, base: str, rounds: int, variant: str | None = None, **how: Any
+) -> tuple[float, float]:
+    """The plain step's seconds, and how many times that the other takes."""
+    with (
+        launch("steps", model, base) as (plain, _),
+        launch("steps", model, variant or base, **how) as (other, _),
+    ):
+        times = [(one_round(plain), one_round(other)) for _ in range(WARM_UP_ROUNDS + rounds)]
+    # By throughput, so that an occasional pause counts in full.
+    plain_rate, other_rate = (
+        statistics.mean(1 / t for t in ts) for ts in zip(*times[WARM_UP_ROUNDS:])
+    )
+    return 1 / plain_rate, plain_rate / other_rate
+
+
 def overhead() -> None:
     print(
         "\n| Model | Plain step | jaxscope | jaxscope, donating "
@@ -65,31 +82,15 @@ def overhead() -> None:
     )
     print("|---" * 7 + "|")
     for model in ("mlp", "rnn", "transformer"):
-        variants = {
-            "plain": launch("steps", model, "plain"),
-            "watched": launch("steps", model, "plain", watched=True),
-            "donating": launch("steps", model, "donating"),
-            "watched donating": launch("steps", model, "donating", watched=True),
-            "debug_nans": launch("steps", model, "plain", env=DEBUG_NANS),
-            "no jit": launch("steps", model, "plain", env=NO_JIT),
-            "checkify": launch("steps", model, "checkify"),
-        }
-        with contextlib.ExitStack() as stack:
-            processes = {}
-            for name, variant in variants.items():
-                processes[name] = stack.enter_context(variant)[0]
-                one_round(processes[name])
-            rounds = [
-                {n: one_round(p) for n, p in processes.items() if n != "no jit" or number < 2}
-                for number in range(ROUNDS)
-            ]
-        cells = [f"{statistics.median(r['plain'] for r in rounds) * 1e3:.2f} ms"]
-        for name in ("watched", "watched donating", "debug_nans", "no jit", "checkify"):
-            base = "donating" if name == "watched donating" else "plain"
-            cells.append(
-                f"{statistics.median(r[name] / r[base] for r in rounds if name in r):.2f}×"
-            )
-        print(f"| {model} | {' | '.join(cells)} |", flush=True)
+        results = [
+            step_ratio(model, "plain", ROUNDS, watched=True),
+            step_ratio(model, "donating", ROUNDS, watched=True),
+            step_ratio(model, "plain", ROUNDS // 5, env=DEBUG_NANS),
+            step_ratio(model, "plain", 2, env=NO_JIT),
+            step_ratio(model, "plain", ROUNDS // 5, "checkify"),
+        ]
+        ratios = " | ".join(f"{ratio:.{2 * (ratio < 10)}f}×" for _, ratio in results)
+        print(f"| {model} | {results[0][0] * 1e3:.2f} ms | {ratios} |", flush=True)
 
 
 def peaks(*arguments: object, watched: bool, settings: str = "") -> list[float]:

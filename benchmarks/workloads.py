@@ -27,7 +27,7 @@ def mlp() -> Model:
 
     sizes = [32, 64, 64, 8]
     params = [(normal(m, n), normal(n)) for m, n in zip(sizes[:-1], sizes[1:])]  # noqa: RUF007
-    return loss, params, (normal(32, 32), normal(32, 8))
+    return loss, params, (normal(64, 32), normal(64, 8))
 
 
 def rnn() -> Model:

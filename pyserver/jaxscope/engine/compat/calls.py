@@ -6,6 +6,7 @@ jaxpr afterwards could trace the user's function a second time.
 """
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ class Executable:
     """What `Listener.new_function` made of its jaxpr."""
     rerun: Callable[..., Sequence[Any]] | None = None
     """Runs it again, to the same bits. None if that would fire a callback or a collective."""
+    is_on_host: bool = False
+    """Whether each of its results lies whole in the CPU's memory."""
 
 
 class Listener(Protocol):
@@ -41,14 +44,20 @@ class Listener(Protocol):
         """Called only on the slow path, where donated arguments still exist."""
 
     def after_call(
-        self, executable: Executable, arguments: list[Any], results: Sequence[Any], saved: Any
-    ) -> None: ...
+        self,
+        executable: Executable,
+        arguments: list[Any],
+        results: Sequence[Any],
+        saved: Any,
+        caller: Any,
+    ) -> None:
+        """`caller` is the frame that made the call, if that is known."""
 
     def call_raised(self, function: Any, arguments: list[Any], error: Exception) -> None: ...
 
     def may_raise(self, function: Any) -> bool: ...
 
-    def host_read(self, array: Any) -> None: ...
+    def host_read(self, array: Any, host: Any) -> None: ...
 
 
 class _ThreadState(threading.local):
@@ -122,18 +131,17 @@ def _watch(
         raise
     with guard.guarded(_WATCHING):
         executable, outputs = describe(result)
-        listener.after_call(executable, arguments, _flatten(outputs)[0], saved)
+        listener.after_call(executable, arguments, _flatten(outputs)[0], saved, None)
     return result
 
 
-def _rerun_of(compiled: Any, constants: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
-    call = compiled.unsafe_call
+def _executable_of(function: Any, compiled: Any, constants: Sequence[Any] | None) -> Executable:
+    call, devices = compiled.unsafe_call, compiled.xla_executable.local_devices()
+    is_alone = len(devices) == 1 and all(s.is_fully_addressable for s in compiled._out_shardings)
     effects = call.ordered_effects or call.has_unordered_effects or call.has_host_callbacks
-    if effects or call.mut or len(compiled.xla_executable.local_devices()) > 1:
-        return None
-    if any(not sharding.is_fully_addressable for sharding in compiled._out_shardings):
-        return None
-    return functools.partial(call, *constants)
+    can_rerun = is_alone and not effects and not call.mut and constants is not None
+    rerun = functools.partial(call, *constants or ()) if can_rerun else None
+    return Executable(function, rerun, is_alone and devices[0].platform == "cpu")
 
 
 def _hook_slow_path(listener: Listener) -> None:
@@ -149,9 +157,7 @@ def _hook_slow_path(listener: Listener) -> None:
 
         def describe(result: Any) -> tuple[Executable, Any]:
             outputs, compiled, _, *constants = result
-            executable = Executable(
-                function, _rerun_of(compiled, constants[0] if constants else ())
-            )
+            executable = _executable_of(function, compiled, constants[0] if constants else ())
             _thread.slow_call = compiled.xla_executable, executable
             return executable, outputs
 
@@ -193,7 +199,7 @@ def _hook_fast_path(listener: Listener) -> None:
                 args = [value for position, value in enumerate(args) if position not in static]
                 kwargs = {k: value for k, value in kwargs.items() if k not in info.static_argnames}
             arguments = _flatten((args, kwargs) if kwargs else args)[0]
-            listener.after_call(fast_call[0], arguments, fast_call[1], None)
+            listener.after_call(fast_call[0], arguments, fast_call[1], None, sys._getframe().f_back)
         except Exception as error:
             guard.fail(_WATCHING, error)
 
@@ -233,9 +239,10 @@ def _hook_host_reads(listener: Listener) -> None:
     read = ArrayImpl._value.fget
 
     def read_and_tell(self: Any) -> Any:
+        host = read(self)
         if not guard.thread.ours:
-            listener.host_read(self)
-        return read(self)
+            listener.host_read(self, host)
+        return host
 
     ArrayImpl._value = property(read_and_tell)
 
@@ -257,8 +264,9 @@ def _hook_ahead_of_time(listener: Listener) -> None:
         if hasattr(lowered, "_jaxscope"):
             with guard.guarded(_WATCHING):
                 constants = getattr(compiled._params, "const_args", ())
-                rerun = None if constants else _rerun_of(compiled._executable, ())
-                compiled._jaxscope = Executable(lowered._jaxscope, rerun)
+                # Its constants are not yet on the device, as running it again would need.
+                known = None if constants else ()
+                compiled._jaxscope = _executable_of(lowered._jaxscope, compiled._executable, known)
         return compiled
 
     @functools.wraps(call)

@@ -79,6 +79,12 @@ def marked(mark: Mark) -> Iterator[None]:
         _state.context = before
 
 
+def is_plain_context() -> bool:
+    """Whether no transformation is saying where the current equation comes from."""
+    context = _state.context
+    return context.traceback is None and not context.name_stack.stack
+
+
 def frames(traceback: Any) -> list[Frame]:
     """The frames since tracing began, innermost first.
 

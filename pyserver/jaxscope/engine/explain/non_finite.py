@@ -274,6 +274,7 @@ def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Rela
     for var in _upstream(operands, birth.iterations):
         if (
             var.op
+            and var.op.name not in _RESHAPES
             and is_inexact(var.aval)
             and _phase(var.op, birth.call).pass_of_birth == "forward"
         ):

@@ -1,22 +1,17 @@
 """Checking closed windows, and deciding which non-finite results have reached the user."""
 
+import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Call, Slot, Taint, Window
+from jaxscope.engine.watch.records import Call, Slot, Taint, Window, is_fed_back
 
 MAX_AGE = 2
 """An unexplained result holds its whole history, so after this many windows it is examined."""
 
 _SMALL_BYTES = 2**16
-
-_count_on_device = jax.jit(lambda x: (jnp.isnan(x).sum(), jnp.isinf(x).sum()))
 
 
 class Checker:
@@ -29,7 +24,7 @@ class Checker:
     def check(self, window: Window) -> None:
         self._checks += 1
         try:
-            tainted = [slot for slot in window.slots if self._check(slot)]
+            tainted = [slot for slot in self._suspects(window.slots) if self._check(slot)]
             for slot in tainted:
                 self._inherit(slot)
             self._spill([*window.slots, *window.copies])
@@ -50,6 +45,28 @@ class Checker:
         if due:
             self._examine(due)
 
+    def _suspects(self, slots: list[Slot]) -> list[Slot]:
+        """Clear the healthy results quickly, and return the others."""
+        on_host, on_device = [], []
+        for slot in slots:
+            if slot.call is None or slot.value is None:
+                continue
+            if not slot.function.floats[slot.index]:
+                slot.call = None
+            else:
+                (on_host if slot.call.executable.is_on_host else on_device).append(slot)
+        # If an array is gone or its call failed, each is looked at in turn.
+        with contextlib.suppress(RuntimeError, ValueError):
+            verdicts = arrays.are_finite_on_device([slot.value for slot in on_device])
+            if on_host:
+                on_host[-1].value.block_until_ready()
+            with self._ledger.donation_lock:
+                verdicts += [arrays.is_finite_on_host(slot.value) for slot in on_host]
+            for slot, is_finite in zip(on_device + on_host, verdicts):
+                if is_finite:
+                    slot.call = None
+        return [slot for slot in slots if slot.call is not None]
+
     def _check(self, slot: Slot) -> bool:
         value, call = slot.value, slot.call
         if value is None or call is None:
@@ -59,7 +76,7 @@ class Checker:
             value.block_until_ready()
             with self._ledger.donation_lock:
                 value = slot.value
-                nans, infs = count_non_finite(value) if slot.function.floats[slot.index] else (0, 0)
+                nans, infs = arrays.count_non_finite(value)
         except (RuntimeError, ValueError) as error:
             # Donated since, or the result of a call that failed on the device.
             slot.value = None
@@ -69,7 +86,7 @@ class Checker:
         if not nans and not infs:
             slot.call = None
             return False
-        slot.taint = Taint(nans, infs, _without_inputs(call), _is_fed_back(call), self._checks)
+        slot.taint = Taint(nans, infs, _without_inputs(call), is_fed_back(call), self._checks)
         return True
 
     def _inherit(self, slot: Slot) -> None:
@@ -90,7 +107,7 @@ class Checker:
                 taint.age = max(taint.age, earlier.age + (earlier.check != taint.check))
         # A copy on the host lets the program's array die, and be donated.
         needed = slot.call is not None or not taint.nans or slot.value.nbytes <= _SMALL_BYTES
-        slot.value = to_host(slot.value) if needed else None
+        slot.value = arrays.to_host(slot.value) if needed else None
 
     def _spill(self, slots: list[Slot]) -> None:
         """Past the cap, the held state waits on the host."""
@@ -103,7 +120,7 @@ class Checker:
         if sum(slot.value.nbytes for slot in state) > self._max_bytes // 2:
             for slot in state:
                 with self._ledger.donation_lock:
-                    slot.value = to_host(slot.value)
+                    slot.value = arrays.to_host(slot.value)
 
 
 def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
@@ -118,53 +135,10 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     )
 
 
-def count_non_finite(array: Any) -> tuple[int, int]:
-    """How many NaNs and infinities this process's part of `array` has. Launches no collective."""
-    shards = (
-        [shard.data for shard in array.addressable_shards]
-        if len(array.sharding.device_set) > 1
-        else [array]
-    )
-    nans = infs = 0
-    for shard in shards:
-        if next(iter(shard.devices())).platform != "cpu":
-            counts = _count_on_device(shard)
-        elif np.isfinite(host := np.asarray(shard)).all():
-            continue
-        else:
-            counts = np.isnan(host).sum(), np.isinf(host).sum()
-        nans, infs = nans + int(counts[0]), infs + int(counts[1])
-    return nans, infs
-
-
-def to_host(value: Any) -> Any:
-    """A copy of `value` in NumPy, or None if it is gone or lies partly in other processes."""
-    if type(value) is not ArrayImpl:
-        return value
-    try:
-        if not value.is_fully_addressable:
-            return np.array(value.addressable_data(0)) if value.is_fully_replicated else None
-        host = np.empty(value.shape, value.dtype)
-        # Shard by shard, since an array that is read whole caches the copy for as long as it lives.
-        for shard in value.addressable_shards:
-            if shard.replica_id == 0:
-                host[shard.index] = np.asarray(shard.data)
-        return host
-    except (RuntimeError, ValueError):
-        return None
-
-
 def _without_inputs(call: Call) -> Call:
     bare = Call(call.executable, [], call.source, call.serial)
     bare.name, bare.number, bare.touched = call.name, call.number, call.touched
     return bare
-
-
-def _is_fed_back(call: Call) -> bool:
-    return call.function.is_named and any(
-        type(slot) is Slot and slot.index >= 0 and slot.function.counter is call.function.counter
-        for slot in call.inputs
-    )
 
 
 def _is_state(slot: Slot) -> bool:

@@ -25,7 +25,7 @@ from jaxscope.engine.examine.origins import (
 from jaxscope.engine.examine.places import phase_of
 from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch.checker import to_host
+from jaxscope.engine.watch.arrays import to_host
 from jaxscope.engine.watch.records import Call, Function, Slot
 
 _CALLS_BEFORE_SHORTCUT = 3

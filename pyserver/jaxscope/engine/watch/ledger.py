@@ -5,6 +5,7 @@ it can be computed again. When the window closes, the results that are still ali
 handed over to be checked. So the cost in memory is one copy of the state, and the other arguments.
 """
 
+import math
 import threading
 import time
 import weakref
@@ -22,7 +23,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
-WINDOW_CALLS = 64
+WINDOW_CALLS = 48
 
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 
@@ -30,6 +31,10 @@ _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 def _copy_one(array: Any) -> Any:
     with isolation.ours():
         return _copy([array])[0]
+
+
+def _is_finite_number(host: np.ndarray) -> bool:
+    return not host.ndim and host.dtype.kind == "f" and math.isfinite(host)
 
 
 class Ledger:
@@ -82,7 +87,12 @@ class Ledger:
             return copies
 
     def after_call(
-        self, executable: Executable, arguments: list[Any], results: Sequence[Any], saved: Any
+        self,
+        executable: Executable,
+        arguments: list[Any],
+        results: Sequence[Any],
+        saved: Any,
+        caller: Any,
     ) -> None:
         function: Function = executable.function
         if self.is_stopped:
@@ -92,7 +102,7 @@ class Ledger:
             if not function.is_recorded:
                 self._note_predicate(executable, arguments, results)
                 return
-            call = self._new_call(executable, arguments, saved)
+            call = self._new_call(executable, arguments, saved, caller)
             window, table = self.window, self._slots
             if not window.calls:
                 window.opened = time.monotonic()
@@ -121,7 +131,9 @@ class Ledger:
             return window.calls >= 4 * WINDOW_CALLS
         return window.calls >= WINDOW_CALLS or self.close_soon
 
-    def _new_call(self, executable: Executable, arguments: list[Any], saved: Any) -> Call:
+    def _new_call(
+        self, executable: Executable, arguments: list[Any], saved: Any, caller: Any
+    ) -> Call:
         function: Function = executable.function
         window, table, tainted = self.window, self._slots, self.tainted
         inputs, last = [], function.last_inputs
@@ -154,9 +166,20 @@ class Ledger:
                 inputs.append(argument)
         if function.donated:
             self._note_donations(function, inputs, saved)
-        call = Call(executable, inputs, marks.current_source(), self.serial)
+        call = Call(executable, inputs, self._source(function, caller), self.serial)
         self._numbering.number(call)
         return call
+
+    def _source(self, function: Function, caller: Any) -> Any:
+        """Where the call is made. A loop's call is where it was last time, which is quicker."""
+        if caller is None or not function.is_named or not marks.is_plain_context():
+            return marks.current_source()
+        code, offset, source = function.last_source
+        if code is not caller.f_code or offset != caller.f_lasti:
+            source = marks.current_source()
+            if self._project.owner(caller.f_code.co_filename) == "user":
+                function.last_source = caller.f_code, caller.f_lasti, source
+        return source
 
     def _note_donations(self, function: Function, inputs: list[Any], saved: Any) -> None:
         for position in function.donated if len(inputs) == len(function.in_avals) else ():
@@ -199,9 +222,9 @@ class Ledger:
         if isinstance(error, RuntimeError):
             with self.lock:
                 self.serial += 1
-                self.failed_call = self._new_call(Executable(function), arguments, None)
+                self.failed_call = self._new_call(Executable(function), arguments, None, None)
 
-    def host_read(self, array: Any) -> None:
+    def host_read(self, array: Any, host: np.ndarray) -> None:
         key = id(array)
         if key not in self._slots and key not in self.tainted:
             return
@@ -209,7 +232,8 @@ class Ledger:
             slot = self._find(array)
             if slot is None or slot.read:
                 return
-            self._keep(slot, array)
+            if not _is_finite_number(host):
+                self._keep(slot, array)
             # A whole mask is read in order to select with it, and that is no guard.
             for reached in (slot, *(slot.tested if array.size == 1 else ())):
                 reached.read = True
@@ -243,6 +267,8 @@ class Ledger:
             self.close_soon = False
             alive = []
             for slot in window.slots:
+                if slot.value is not None and slot.is_by_product():
+                    slot.ref, slot.value = weakref.ref(slot.value), None
                 if slot.value is None:
                     slot.value = slot.ref()
                 if slot.value is None:

@@ -29,6 +29,7 @@ class Function:
         self.in_avals = [v.aval for v in body.invars]
         self.out_avals = [v.aval for v in body.outvars]
         self.out_bytes = [_bytes(aval) for aval in self.out_avals]
+        self.is_small = [size <= 16 for size in self.out_bytes]
         self.total_out_bytes = sum(self.out_bytes)
         self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
         self.donated = [i for i, gone in enumerate(donated) if gone]
@@ -54,6 +55,7 @@ class Function:
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
         self.counter = [0]
         self.counters: dict[int, list[int]] = {}
+        self.last_source: tuple[Any, int, Any] = None, 0, None
         self.last_inputs: dict[int, Any] = {}
 
     @cached_property
@@ -105,21 +107,14 @@ class Call:
 
 
 class Slot:
-    """One result of a call."""
+    """One result of a call. There is one for every result, so making one must be quick."""
 
-    __slots__ = (
-        "call",
-        "function",
-        "index",
-        "pinned",
-        "read",
-        "ref",
-        "taint",
-        "tested",
-        "used",
-        "value",
-        "window",
-    )
+    ref: Any = None
+    """A weak reference to the program's array, whenever `value` may not be that array."""
+    used = read = pinned = False
+    tested: "tuple[Slot, ...]" = ()
+    """For the outcome of `isnan` and the like, the results that were tested."""
+    taint: "Taint | None" = None
 
     def __init__(self, call: Call, index: int, value: Any, window: "Window | None") -> None:
         self.call: Call | None = call
@@ -127,14 +122,15 @@ class Slot:
         self.function, self.index = call.function, index
         self.value = value
         """None when it can be computed again from `call`."""
-        self.window: Window | None = window
+        self.window = window
         """None once it has been checked."""
-        self.ref: Any = None
-        """A weak reference to the program's array, whenever `value` may not be that array."""
-        self.used = self.read = self.pinned = False
-        self.tested: tuple[Slot, ...] = ()
-        """For the outcome of `isnan` and the like, the results that were tested."""
-        self.taint: Taint | None = None
+
+    def is_by_product(self) -> bool:
+        """A number beside a training step's state, such as its loss. If the program drops it
+        unread, it need not be checked: a fault that matters shows in the state."""
+        if self.pinned or self.call is None or not self.function.is_small[self.index]:
+            return False
+        return self.call.touched and is_fed_back(self.call)
 
     @classmethod
     def of_copy(cls, function: Function, copy: Any) -> "Slot":
@@ -176,6 +172,15 @@ class Window:
     copies: list[Slot] = field(default_factory=list)
     calls: int = 0
     held_bytes: int = 0
+
+
+def is_fed_back(call: Call | None) -> bool:
+    """Whether the call was given what an earlier call of the same function returned."""
+    if call is not None and call.function.is_named:
+        for slot in call.inputs:
+            if type(slot) is Slot and slot.function.counter is call.function.counter:
+                return slot.index >= 0
+    return False
 
 
 def _type(aval: Any) -> tuple[Any, Any]:
