@@ -29,7 +29,7 @@ def are_finite_on_device(arrays: Sequence[Any]) -> list[bool]:
     groups: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
     for position, array in enumerate(arrays):
         for shard in _shards(array):
-            groups[shard.shape, shard.dtype, shard.device].append((position, shard))
+            groups[(shard.shape, shard.dtype, *shard.devices())].append((position, shard))
     launches = []
     for group in groups.values():
         width = _SMALL_ARRAYS_PER_LAUNCH if group[0][1].size <= _SMALL_ELEMENTS else 1
@@ -50,7 +50,7 @@ def count_non_finite(array: Any) -> tuple[int, int]:
     """How many NaNs and infinities this process's part of `array` has."""
     nans = infs = 0
     for shard in _shards(array):
-        if shard.device.platform == "cpu":
+        if _is_on_cpu(shard):
             counts = np.isnan(np.asarray(shard)).sum(), np.isinf(np.asarray(shard)).sum()
         else:
             counts = _counts(shard)
@@ -58,7 +58,13 @@ def count_non_finite(array: Any) -> tuple[int, int]:
     return nans, infs
 
 
+def _is_on_cpu(array: Any) -> bool:
+    return next(iter(array.devices())).platform == "cpu"
+
+
 def _shards(array: Any) -> list[Any]:
+    if len(array.devices()) == 1:
+        return [array]
     shards = array.addressable_shards
     return [shard.data for shard in (shards[:1] if array.is_fully_replicated else shards)]
 
@@ -70,6 +76,8 @@ def to_host(value: Any) -> Any:
     try:
         if not value.is_fully_addressable:
             return np.array(value.addressable_data(0)) if value.is_fully_replicated else None
+        if len(value.devices()) == 1 and _is_on_cpu(value):
+            return np.array(value)
         host = np.empty(value.shape, value.dtype)
         # Shard by shard, since an array that is read whole caches the copy for as long as it lives.
         for shard in value.addressable_shards:

@@ -6,6 +6,7 @@ handed over to be checked. So the cost in memory is one copy of the state, and t
 """
 
 import math
+import sys
 import threading
 import time
 import weakref
@@ -23,7 +24,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
-WINDOW_CALLS = 48
+WINDOW_CALLS = 32
 
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 
@@ -67,6 +68,7 @@ class Ledger:
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
+        function.is_light = function.total_out_bytes <= self._max_window_bytes // 2
         self._numbering.adopt(function)
         return function
 
@@ -104,66 +106,78 @@ class Ledger:
                 return
             call = self._new_call(executable, arguments, saved, caller)
             window, table = self.window, self._slots
-            if not window.calls:
-                window.opened = time.monotonic()
-            slots = [
-                Slot(call, i, y, window) for i, y in enumerate(results) if type(y) is ArrayImpl
-            ]
-            for slot in slots:
-                table[id(slot.value)] = slot
-            window.slots += slots
-            window.calls += 1
-            window.held_bytes += function.total_out_bytes
+            add_slot, first_slot = window.slots.append, len(window.slots)
+            for index in function.array_outputs:
+                result = results[index]
+                table[id(result)] = slot = Slot(call, function, index, result, window)
+                add_slot(slot)
             if not function.is_replayable:
-                self._pin(slots)
-            if function.sites:
-                self.latest[function.sites] = call
-                self.first.setdefault(function.sites, call)
-            if self._is_full(window, function):
-                self.close()
+                self._pin(window.slots[first_slot:])
+            if function.sites and (function.is_light or function.sampled_window != window.number):
+                self._offer_sample(call)
+            window.calls += 1
+            window.bytes_added += function.total_out_bytes
+            if (
+                window.calls >= WINDOW_CALLS
+                or self.close_soon
+                or window.bytes_added > self._max_window_bytes
+            ):
+                self._close_if_due(window)
 
-    def _is_full(self, window: Window, function: Function) -> bool:
-        # The latest results are the program's own, and cost nothing to hold.
-        if window.held_bytes - function.total_out_bytes > self._max_window_bytes:
-            return True
-        if self.unsettled and function.total_out_bytes > self._max_window_bytes:
-            # The last copy of a large state is still on the device.
-            return window.calls >= 4 * WINDOW_CALLS
-        return window.calls >= WINDOW_CALLS or self.close_soon
+    def _offer_sample(self, call: Call) -> None:
+        """A heavy function offers only a window's first call, which needs no rolling forward."""
+        function = call.function
+        function.sampled_window = self.window.number
+        self.latest[function.sites] = call
+        if function.sites not in self.first:
+            self.first[function.sites] = call if function.is_light else None
+
+    def _close_if_due(self, window: Window) -> None:
+        is_due = window.calls >= WINDOW_CALLS or self.close_soon
+        if is_due and not self.unsettled:
+            self.close()
+            return
+        # `getrefcount` counts the slot's reference and its own.
+        held = [s for s in window.slots if s.value is not None]
+        ours = sum(s.nbytes for s in held if sys.getrefcount(s.value) <= 2)
+        state = sum(s.nbytes for s in held) - ours
+        # One copy of a large state must leave the device before the next is taken.
+        must_wait = state > self._max_window_bytes and window.calls < 4 * WINDOW_CALLS
+        if (is_due and not must_wait) or ours + window.input_bytes > self._max_window_bytes:
+            self.close()
+        else:
+            window.bytes_added = ours + window.input_bytes
 
     def _new_call(
         self, executable: Executable, arguments: list[Any], saved: Any, caller: Any
     ) -> Call:
         function: Function = executable.function
-        window, table, tainted = self.window, self._slots, self.tainted
-        inputs, last = [], function.last_inputs
+        window, find, last = self.window, self._slots.get, function.last_inputs
+        inputs, new_bytes = list(arguments), 0
         for position, argument in enumerate(arguments):
-            key = id(argument)
-            slot = table.get(key) or (tainted.get(key) if tainted else None)
-            if slot is not None and (
-                slot.value is argument or (slot.ref and slot.ref() is argument)
-            ):
-                if not slot.used:
-                    slot.used = True
-                    if slot.call is not None:
-                        slot.call.touched = True
-                    if slot.window is window and not slot.pinned:
-                        slot.ref, slot.value = weakref.ref(argument), None
-                        window.held_bytes -= slot.function.out_bytes[slot.index]
-                inputs.append(slot)
-            elif type(argument) is ArrayImpl:
-                # An array that is passed every time, such as a data set, is the program's own.
-                before = last.get(position)
-                if before is None or before() is not argument:
-                    last[position] = weakref.ref(argument)
-                    window.held_bytes += argument.nbytes if before else 0
-                inputs.append(argument)
-            elif isinstance(argument, np.ndarray):
-                # A data loader may fill the same buffer again.
-                window.held_bytes += argument.nbytes
-                inputs.append(np.array(argument) if argument.flags.writeable else argument)
-            else:
-                inputs.append(argument)
+            slot = find(id(argument))
+            if slot is not None and slot.value is argument and slot.window is window:
+                # By far the commonest: the state, straight from the call before.
+                if not slot.pinned:
+                    slot.ref, slot.value = weakref.ref(argument), None
+            elif (slot is None and not self.tainted) or (slot := self._find(argument)) is None:
+                if type(argument) is ArrayImpl:
+                    # An array that is passed every time, such as a data set, is the program's.
+                    before = last.get(position)
+                    if before is None or before() is not argument:
+                        last[position] = weakref.ref(argument)
+                        new_bytes += argument.nbytes if before else 0
+                elif isinstance(argument, np.ndarray):
+                    # A data loader may fill the same buffer again.
+                    inputs[position] = np.array(argument) if argument.flags.writeable else argument
+                    new_bytes += argument.nbytes
+                continue
+            inputs[position], slot.used = slot, True
+            if slot.call is not None:
+                slot.call.touched = True
+        if new_bytes:
+            window.input_bytes += new_bytes
+            window.bytes_added += new_bytes
         if function.donated:
             self._note_donations(function, inputs, saved)
         call = Call(executable, inputs, self._source(function, caller), self.serial)
@@ -208,7 +222,7 @@ class Ledger:
         if tested:
             call = Call(executable, [], None, self.serial)
             for index, result in enumerate(results):
-                slot = self._slots[id(result)] = Slot(call, index, None, None)
+                slot = self._slots[id(result)] = Slot(call, call.function, index, None, None)
                 slot.ref, slot.tested, slot.pinned = (
                     weakref.ref(result),
                     tuple(tested[-1000:]),
@@ -253,7 +267,6 @@ class Ledger:
             slot.pinned = True
             if slot.value is None:
                 slot.value = array
-                self.window.held_bytes += slot.function.out_bytes[slot.index]
 
     def _pin(self, slots: list[Slot]) -> None:
         """Hold results that cannot be computed again."""
@@ -263,7 +276,7 @@ class Ledger:
 
     def close(self) -> None:
         with self.lock:
-            window, self.window = self.window, Window(time.monotonic())
+            window, self.window = self.window, Window(time.monotonic(), self.window.number + 1)
             self.close_soon = False
             alive = []
             for slot in window.slots:

@@ -29,6 +29,10 @@ class Function:
         self.in_avals = [v.aval for v in body.invars]
         self.out_avals = [v.aval for v in body.outvars]
         self.out_bytes = [_bytes(aval) for aval in self.out_avals]
+        self.array_outputs = [i for i, aval in enumerate(self.out_avals) if _is_array(aval)]
+        self.is_light = True
+        """Whether a few more copies of its results are within the cap."""
+        self.sampled_window = -1
         self.is_small = [size <= 16 for size in self.out_bytes]
         self.total_out_bytes = sum(self.out_bytes)
         self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
@@ -116,14 +120,21 @@ class Slot:
     """For the outcome of `isnan` and the like, the results that were tested."""
     taint: "Taint | None" = None
 
-    def __init__(self, call: Call, index: int, value: Any, window: "Window | None") -> None:
+    def __init__(
+        self, call: Call, function: Function, index: int, value: Any, window: "Window | None"
+    ) -> None:
         self.call: Call | None = call
         """Dropped once the value is known to be finite or is explained. That frees its history."""
-        self.function, self.index = call.function, index
+        self.function = function
+        self.index = index
         self.value = value
         """None when it can be computed again from `call`."""
         self.window = window
         """None once it has been checked."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.function.out_bytes[self.index]
 
     def is_by_product(self) -> bool:
         """A number beside a training step's state, such as its loss. If the program drops it
@@ -135,7 +146,7 @@ class Slot:
     @classmethod
     def of_copy(cls, function: Function, copy: Any) -> "Slot":
         """A donated argument that no watched call made. In a slot, it can be moved to the host."""
-        slot = cls(Call(Executable(function), [], None, 0), -1, copy, None)
+        slot = cls(Call(Executable(function), [], None, 0), function, -1, copy, None)
         slot.call = None
         return slot
 
@@ -168,10 +179,14 @@ class Window:
     """The calls since the last check."""
 
     opened: float
+    number: int = 0
     slots: list[Slot] = field(default_factory=list)
     copies: list[Slot] = field(default_factory=list)
     calls: int = 0
-    held_bytes: int = 0
+    input_bytes: int = 0
+    """Of the arguments that came from outside."""
+    bytes_added: int = 0
+    """A quick bound on what only this window holds."""
 
 
 def is_fed_back(call: Call | None) -> bool:
@@ -185,6 +200,10 @@ def is_fed_back(call: Call | None) -> bool:
 
 def _type(aval: Any) -> tuple[Any, Any]:
     return getattr(aval, "shape", None), getattr(aval, "dtype", None)
+
+
+def _is_array(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and aval.dtype != jax.dtypes.float0
 
 
 def _bytes(aval: Any) -> int:

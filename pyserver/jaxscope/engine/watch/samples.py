@@ -99,8 +99,7 @@ class Samples:
         for sites, call in list(self._ledger.first.items()):
             if call is not None:
                 self._ledger.first[sites] = None
-                if call.function.total_out_bytes <= _MAX_HOST_BYTES // 4:
-                    self._detach(call, first=True)
+                self._detach(call, first=True)
 
     def _detach(self, call: Call, first: bool) -> None:
         history = History(self._project, time.monotonic() + self._seconds)

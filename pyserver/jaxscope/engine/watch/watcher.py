@@ -126,10 +126,11 @@ class Watcher:
             else:
                 item()
         window = self.ledger.window
-        age = time.monotonic() - window.opened
+        if not window.calls:
+            window.opened = time.monotonic()
         # Closing is safest on the program's thread, between its calls, so that gets the first turn.
-        if window.calls and age > _WINDOW_SECONDS:
-            if self.ledger.close_soon:
+        elif time.monotonic() - window.opened > _WINDOW_SECONDS:
+            if self.ledger.close_soon and not self.ledger.unsettled:
                 self.ledger.close()
             else:
                 self.ledger.close_soon = True
