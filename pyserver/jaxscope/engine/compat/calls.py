@@ -155,13 +155,18 @@ def _hook_slow_path(listener: Listener) -> None:
         if function is None:
             return call_impl(*args, **params)
 
+        described: list[tuple[Any, Executable]] = []
+
         def describe(result: Any) -> tuple[Executable, Any]:
             outputs, compiled, _, *constants = result
             executable = _executable_of(function, compiled, constants[0] if constants else ())
-            _thread.slow_call = compiled.xla_executable, executable
+            described.append((compiled.xla_executable, executable))
             return executable, outputs
 
-        return _watch(listener, function, args, lambda: call_impl(*args, **params), describe)
+        result = _watch(listener, function, args, lambda: call_impl(*args, **params), describe)
+        # Only now, since the listener may have made slow calls of its own.
+        _thread.slow_call = described[0] if described else None
+        return result
 
     pjit._pjit_call_impl_python = call_and_watch
 
@@ -172,14 +177,15 @@ def _hook_fast_path(listener: Listener) -> None:
     def cache_entry(*args: Any, **kwargs: Any) -> Any:
         data = get_fastpath_data(*args, **kwargs)
         slow_call, _thread.slow_call = _thread.slow_call, None
-        if data is not None and slow_call and slow_call[0] is data.xla_executable:
-            if listener.may_raise(slow_call[1].function):
-                # The post-hook is not called for a call that raises, and its arguments are lost.
-                return None
+        if data is None or slow_call is None or slow_call[0] is not data.xla_executable:
+            # An entry that did not announce itself would never be watched again.
+            return None
+        # The post-hook is not called for a call that raises, and its arguments would be lost.
+        if not listener.may_raise(slow_call[1].function):
             with guard.guarded(_WATCHING):
                 tree = _flatten(_Announcer(slow_call[1], data.out_pytree_def))[1]
                 return data._replace(out_pytree_def=tree)
-        return data
+        return None
 
     def post_hook(jitted: Any, args: Any, kwargs: Any, _: Any) -> None:
         fast_call = _thread.fast_call

@@ -115,6 +115,10 @@ class _Stager:
 
         for op in program.ops:
             inputs = [read(atom) for atom in op.inputs]
+            if op.name == OBSERVATION and self._meter and self._meter.keys(Program([], [op])):
+                # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
+                inputs = lax.optimization_barrier(inputs)
+                values.update(zip(op.inputs, inputs))
             mark = (
                 marks.marked(Copied(place=op.place)) if self._faithful else contextlib.nullcontext()
             )
