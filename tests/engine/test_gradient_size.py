@@ -67,3 +67,17 @@ def test_large_and_small_gradients_that_are_no_fault(tmp_path):
             print(jax.jit(jax.grad(loss))(at))
         """,
     )
+
+
+def test_without_jit(tmp_path):
+    source = RECURRENCE.format(code="blowup", gain=1.9, length=60)
+    source += """
+def shrink(params):
+    x = params["first"]
+    for _ in range(20):
+        x = 0.1 * x  # expect: vanish backward "×0.1 at each of 20 passes"
+        x = x + 1.0
+    return x * params["last"]
+print(jax.grad(shrink)({"first": 1.0, "last": 1.0}))
+"""
+    check(tmp_path, source.replace("jax.jit(jax.grad(loss))", "jax.grad(loss)"))

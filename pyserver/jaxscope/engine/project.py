@@ -55,13 +55,14 @@ class Project:
         return "user" if adopted else "library"
 
     def loaded_files(self) -> set[str]:
-        """The user's files that have run, as far as we know."""
+        """The files inside the root that have been imported."""
         modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
         files = {module.__dict__.get("__file__") for module in modules}
         inside = (
             f for f in files if isinstance(f, str) and f.endswith(".py") and "-packages" not in f
         )
-        return {self.display(file) for file in inside if self.owner(file) == "user"}
+        mine = (self.display(file) for file in inside if self.owner(file) == "user")
+        return {file for file in mine if not os.path.isabs(file)}
 
     def display(self, filename: str) -> str:
         """The path as the model spells it."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxscope.engine.examine.interpreter import Cell, Interpreter
 from jaxscope.engine.examine.origins import CallInfo, is_inexact
-from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.examine.places import Place, phase_of
 from jaxscope.engine.examine.program import Atom, Const, Op, Program
 from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.taps.tap import Tap
@@ -35,6 +35,14 @@ class Path:
     log_gain: float = 0.0
     iterations: tuple[int, ...] = ()
     previous: "Path | None" = None
+    caller: Place | None = None
+
+    def steps(self) -> list["Path"]:
+        steps, path = [], self
+        while path and path.op:
+            steps.append(path)
+            path = path.previous
+        return steps[::-1]
 
 
 @dataclass(frozen=True)
@@ -78,21 +86,17 @@ def find_suspects(
 
 def path_to(
     tap: Tap, program: Program, arguments: Sequence[Any], call: CallInfo, deadline: float
-) -> list[Path]:
-    """The steps by which the cotangent came to `tap`, in order."""
-    tracker = _GainTracker(tap, call, deadline)
+) -> Path | None:
+    """The path by which the cotangent came to `tap`."""
+    tracker = GainTracker(tap, call, deadline)
     tracker.run(program, [Cell(value) for value in arguments])
-    steps, path = [], tracker.found
-    while path and path.op:
-        steps.append(path)
-        path = path.previous
-    return steps[::-1]
+    return tracker.found
 
 
-class _GainTracker(Interpreter[Path]):
+class GainTracker(Interpreter[Path]):
     def __init__(self, tap: Tap, call: CallInfo, deadline: float) -> None:
         super().__init__(deadline)
-        self._tap = tap
+        self._tap, self._caller = tap, call.caller
         self._outer = call.caller.stack if call.caller else ()
         self._is_backward: dict[Op, bool] = {}
         self.found: Path | None = None
@@ -134,7 +138,7 @@ class _GainTracker(Interpreter[Path]):
             if 0 < size < math.inf and 0 < source.size < math.inf
             else 0.0
         )
-        return Path(size, source.hops + 1, op, gain, tuple(self.iterations), source)
+        return Path(size, source.hops + 1, op, gain, tuple(self.iterations), source, self._caller)
 
 
 def _is_seed(atom: Atom) -> bool:

@@ -2,11 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 
 from jaxscope.engine.examine.gains import BLOWUP, VANISH, Path, Suspect
 from jaxscope.engine.examine.origins import CallInfo
-from jaxscope.engine.examine.places import locate
+from jaxscope.engine.examine.places import Place, locate
 from jaxscope.engine.examine.program import Op
 from jaxscope.engine.explain.moments import spell_moment
 from jaxscope.engine.project import Project
@@ -32,19 +31,19 @@ _HELP = {
 
 
 def explain(
-    suspect: Suspect, steps: Sequence[Path], call: CallInfo, project: Project
+    suspect: Suspect, path: Path | None, call: CallInfo, project: Project
 ) -> Finding | None:
     """None if no line accounts for the gradient's size."""
     direction, threshold = (1, BLOWUP) if suspect.code == "blowup" else (-1, 1 / VANISH)
-    spans: dict[Op, Span | None] = {}
+    spans: dict[tuple[Op, Place | None], Span | None] = {}
     by_line: dict[tuple[str, int], float] = defaultdict(float)
     by_operation: dict[tuple[Span, str], list[Path]] = defaultdict(list)
-    for step in steps:
+    for step in path.steps() if path else ():
         assert step.op
-        if step.op not in spans:
-            spans[step.op] = locate(step.op.place, call.caller, project).span
+        if (step.op, step.caller) not in spans:
+            spans[step.op, step.caller] = locate(step.op.place, step.caller, project).span
         # Past an underflow to zero there is nothing left to multiply.
-        if (span := spans[step.op]) and step.size:
+        if (span := spans[step.op, step.caller]) and step.size:
             by_line[span.file, span.line] += direction * step.log_gain
             by_operation[span, step.op.name].append(step)
     if not by_line:
@@ -95,7 +94,8 @@ def explain(
 
 def _execution(step: Path) -> tuple[int, ...]:
     assert step.op
-    return tuple(id(place.traceback) for place in step.op.place.outwards())
+    places = (*step.op.place.outwards(), step.caller)
+    return tuple(id(place.traceback) for place in places if place)
 
 
 def _spell_factor(log_gain: float) -> str:

@@ -133,8 +133,10 @@ class History:
 
     def _inputs(self, call: Call) -> list[Cell[Tags]]:
         function = call.function
+        if function.has_refs:
+            raise CannotExamine("it reads a `Ref`, whose contents at the time were not kept")
         if len(call.inputs) != len(function.in_avals):
-            raise CannotExamine("its arguments are of a kind that cannot be held, such as a `Ref`")
+            raise CannotExamine("its arguments are of a kind that cannot be held")
         with precision_of(function):
             variables = function.program.inputs
             return [

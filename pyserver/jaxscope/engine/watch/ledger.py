@@ -65,6 +65,7 @@ class Ledger:
         """The latest call that observes each set of variables."""
         self.first: dict[Any, Call | None] = {}
         self.failed_call: Call | None = None
+        self.on_call: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
@@ -111,6 +112,8 @@ class Ledger:
                 result = results[index]
                 table[id(result)] = slot = Slot(call, function, index, result, window)
                 add_slot(slot)
+            if self.on_call:
+                self.on_call(call, arguments, results)
             if not function.is_replayable:
                 self._pin(window.slots[first_slot:])
             if function.sites and (function.is_light or function.sampled_window != window.number):

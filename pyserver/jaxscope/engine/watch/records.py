@@ -47,8 +47,9 @@ class Function:
         self.is_named = project.owner(path) in ("user", "library") or path.endswith("pmap.py")
         """Whether it is a function that someone jitted, and not one of JAX's own."""
         self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
+        self.has_refs = any(hasattr(v.aval, "inner_aval") for v in (*body.constvars, *body.invars))
         # A callback in a branch is most often an assertion, which a healthy call never reaches.
-        self.is_replayable = not _calls_back(jaxprs.walk(body, skip="cond"))
+        self.is_replayable = not self.has_refs and not _calls_back(jaxprs.walk(body, skip="cond"))
         self.has_assertion = self.is_replayable and _calls_back(jaxprs.walk(body))
         self.sites = frozenset(
             (tap.binding.variable, bool(eqn.params["transposition"]))

@@ -132,8 +132,8 @@ class Samples:
         # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
         if suspect.size == 0 and not any(op.name == "scan" for op in program.walk()):
             return
-        steps = gains.path_to(
+        path = gains.path_to(
             suspect.tap, program, sample.arguments, info, time.monotonic() + self._seconds / 4
         )
-        if finding := gradients.explain(suspect, steps, info, self._project):
+        if finding := gradients.explain(suspect, path, info, self._project):
             self._findings.add(finding, (info.serial, 0), follows_faults=True)

@@ -28,6 +28,7 @@ from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.watch.checker import Checker, has_come_out
+from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.ledger import Ledger
@@ -63,6 +64,9 @@ class Watcher:
         self.eager_values = EagerValues(self.board)
         self.findings = Findings(project, settings)
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
+        self._eager_gains = EagerGains(
+            project, self.board, self.findings, max_bytes, settings.examine_seconds
+        )
         self.faults = Faults(project, self.findings, settings.examine_seconds)
         self.samples = Samples(
             project, self.ledger, self.board, self.findings, settings.examine_seconds
@@ -103,6 +107,11 @@ class Watcher:
         if not guard.thread.ours:
             with guard.guarded("recording variables"):
                 self.eager_values.hold(array, self.ledger.serial, **params)
+                if params["transposition"]:
+                    self._eager_gains.note_term(array, params["taps"], params["lanes"])
+                    self.ledger.on_call = self._eager_gains.note_call
+                else:
+                    self._eager_gains.end_recording()
 
     def _wait_for(self, jobs: Any, job: Job) -> None:
         done = threading.Event()
@@ -169,6 +178,8 @@ class Watcher:
                 self.faults.examine_failure(self.ledger.failed_call)
             self.eager_values.digest()
             self.samples.finish()
+            self._eager_gains.end_recording()
+            self._eager_gains.digest()
 
     def _examine_forever(self) -> None:
         with isolation.ours():
@@ -181,6 +192,7 @@ class Watcher:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
             if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
+                self._eager_gains.digest()
                 self._on_change()
         else:
             job()

@@ -1,0 +1,117 @@
+"""Blow-up and vanishing in a backward pass that runs eagerly, as one small call after another."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.examine import gains
+from jaxscope.engine.examine.interpreter import Cell
+from jaxscope.engine.examine.origins import CallInfo
+from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.examine.stage import lanes_first
+from jaxscope.engine.examine.statistics import Tally
+from jaxscope.engine.explain import gradients
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.tap import Tap
+from jaxscope.engine.watch.arrays import to_host
+from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.history import precision_of
+from jaxscope.engine.watch.records import Call
+from jaxscope.engine.watch.resources import attempt
+
+_MAX_WAITING_PASSES = 4
+
+
+@dataclass
+class _BackwardPass:
+    thread: int
+    calls: list[tuple[Call, list[Any], Sequence[Any]]] = field(default_factory=list)
+    terms: dict[Tap, list[tuple[Any, Any]]] = field(default_factory=lambda: defaultdict(list))
+    """Each term of each gradient, with the axes of its lanes."""
+    held_bytes: int = 0
+
+
+class EagerGains:
+    def __init__(
+        self, project: Project, board: Board, findings: Findings, max_bytes: int, seconds: float
+    ) -> None:
+        self._project, self._board, self._findings = project, board, findings
+        self._max_bytes, self._seconds = max_bytes // _MAX_WAITING_PASSES, seconds
+        self.recording: _BackwardPass | None = None
+        self._recorded: deque[_BackwardPass] = deque()
+
+    def note_term(self, array: Any, taps: tuple[Tap, ...], lanes: Any) -> None:
+        """Only a tapped pass has terms, so the first of them starts the recording."""
+        backward = self.recording = self.recording or _BackwardPass(threading.get_ident())
+        if backward.thread == threading.get_ident() and backward.held_bytes <= self._max_bytes:
+            for tap in taps:
+                backward.terms[tap].append((array, lanes))
+
+    def note_call(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+        backward = self.recording
+        if backward is None or backward.thread != threading.get_ident():
+            return
+        if phase_of(call.source.name_stack.stack, "").pass_ != "backward":
+            self.end_recording()
+        elif backward.held_bytes <= self._max_bytes:
+            backward.held_bytes += sum(getattr(x, "nbytes", 0) for x in (*arguments, *results))
+            backward.calls.append((call, arguments, results))
+
+    def end_recording(self) -> None:
+        backward, self.recording = self.recording, None
+        is_whole = backward and backward.calls and backward.held_bytes <= self._max_bytes
+        if backward and is_whole and len(self._recorded) < _MAX_WAITING_PASSES:
+            self._recorded.append(backward)
+
+    def digest(self) -> None:
+        """Call this once the board has the values of the same passes."""
+        while self._recorded:
+            backward = self._recorded.popleft()
+            with contextlib.suppress(CannotExamine):
+                attempt(lambda backward=backward: self._examine(backward))
+
+    def _examine(self, backward: _BackwardPass) -> None:
+        observations = []
+        for tap, terms in backward.terms.items():
+            hosts = [(to_host(array), lanes) for array, lanes in terms]
+            if any(host is None for host, _ in hosts):
+                return
+            with np.errstate(all="ignore"):
+                total = sum(lanes_first(np.asarray(host), lanes, np) for host, lanes in hosts)
+            observations.append((tap, True, Tally.of(total)))
+        for suspect in gains.find_suspects(observations, self._board.magnitude):
+            last = backward.calls[-1][0]
+            info = CallInfo(None, last.name, last.number, last.serial)
+            if finding := gradients.explain(
+                suspect, self._path(backward, suspect.tap), info, self._project
+            ):
+                self._findings.add(finding, (info.serial, 0), follows_faults=True)
+
+    def _path(self, backward: _BackwardPass, tap: Tap) -> gains.Path | None:
+        deadline = time.monotonic() + self._seconds / 4
+        seed = next(iter(backward.terms.values()))[0][0]
+        paths = {id(seed): gains.Path(float(np.abs(to_host(seed)).max(initial=0)))}
+        for call, arguments, results in backward.calls:
+            function = call.function
+            with precision_of(function):
+                cells = [
+                    Cell(jaxprs.as_argument(_as_array(x, aval), aval), paths.get(id(x)))
+                    for x, aval in zip(arguments, function.in_avals)
+                ]
+                outputs = gains.GainTracker(tap, call.info(), deadline).run(function.program, cells)
+            paths.update((id(y), cell.extra) for y, cell in zip(results, outputs) if cell.extra)
+        found = (paths[id(array)] for array, _ in backward.terms[tap] if id(array) in paths)
+        return max(found, key=lambda path: (path.size, path.hops), default=None)
+
+
+def _as_array(value: Any, aval: Any) -> Any:
+    return np.asarray(value, aval.dtype) if isinstance(value, int | float | complex) else value
