@@ -39,7 +39,7 @@ def _on_host(value: Any) -> np.ndarray:
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"Only arrays can be viewed, and this is a {type(value).__name__}.")
     data = array_text.data_of(value)
-    if not (data.dtype == bool or jax.dtypes.issubdtype(data.dtype, np.number)):
+    if not (data.dtype == bool or jax.numpy.issubdtype(data.dtype, np.number)):
         raise TypeError(f"An array of {data.dtype} cannot be drawn.")
     if not data.size:
         raise ValueError("This array is empty.")

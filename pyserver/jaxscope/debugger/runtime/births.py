@@ -146,7 +146,7 @@ class _Collector(Interpreter[None]):
             pairs = zip(_statements(self._outer + op.place.full_stack), self._statements)
             likeness = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
             lanes = op.params.get("lanes") or [()]
-            terms = [(cell.value, axes) for cell, axes in zip(inputs, lanes)]
+            terms: list[Term] = [(cell.value, axes) for cell, axes in zip(inputs, lanes)]
             sighting = _Sighting(terms, likeness, not self._is_born)
             self.sightings.setdefault((tap, op.params["is_gradient"]), []).append(sighting)
 

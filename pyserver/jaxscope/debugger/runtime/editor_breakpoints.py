@@ -117,7 +117,7 @@ def install() -> None:
 
 def in_file(filename: str) -> Mapping[int, Breakpoint]:
     """Those that should stop when the compiled code runs, by line."""
-    found = _by_file and _by_file.get(canonical(filename))
+    found = _by_file.get(canonical(filename)) if _by_file else None
     return (
         found if found and not options.stop_at_trace_time and console.editor_is_connected() else {}
     )

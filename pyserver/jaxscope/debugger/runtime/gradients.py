@@ -57,5 +57,5 @@ def _can_have_gradient(leaf: Any) -> bool:
         issubclass(type(leaf), jax.core.Tracer)
         and not compat.is_ref(leaf)
         and hasattr(leaf.aval, "dtype")
-        and jax.dtypes.issubdtype(leaf.aval.dtype, jax.numpy.inexact)
+        and jax.numpy.issubdtype(leaf.aval.dtype, jax.numpy.inexact)
     )

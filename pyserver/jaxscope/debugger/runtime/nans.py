@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
 from jaxscope.debugger.runtime.arrival import leave_traced_code
 from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, view_of
@@ -22,7 +24,7 @@ from jaxscope.engine.examine.origins import ELEMENT_MASK, is_inexact
 from jaxscope.engine.examine.places import phase_of
 from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch.checker import count_non_finite
+from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.records import Call, Function, Slot
 from jaxscope.engine.watch.watcher import Watcher
@@ -82,15 +84,15 @@ class _Alarm:
         ledger: Any = self._watcher.ledger
         record = ledger.after_call
 
-        def after_call(executable: Executable, arguments: Any, results: Any, saved: Any) -> None:
-            record(executable, arguments, results, saved)
+        def after_call(executable: Executable, arguments: Any, results: Any, *rest: Any) -> None:
+            record(executable, arguments, results, *rest)
             editor_breakpoints.trace_again_if_due()
             if self._is_on():
                 with warning_on_failure(_BREAKING):
                     self._after_call(executable.function, arguments, results)
 
-        def host_read(array: Any) -> None:
-            self._note_read(array)
+        def host_read(array: Any, host: np.ndarray) -> None:
+            self._note_read(array, host)
             self._check([array])
 
         ledger.after_call, ledger.host_read = after_call, host_read
@@ -101,20 +103,23 @@ class _Alarm:
         return options.nan and is_watching and console.editor_is_connected()
 
     def _after_call(self, function: Function, arguments: Sequence[Any], results: Any) -> None:
-        ledger = self._watcher.ledger
         phase = phase_of(marks.current_source().name_stack.stack, "")
         if phase.pass_ == "backward":
             fed_by = {entry[1] for x in arguments if (entry := self._residuals.get(id(x)))}
-            if fed_by and (call := ledger.latest.get(function.sites)):
+            if fed_by and (call := self._call_with_variables(function, results)):
                 self._families.append({call, *fed_by})
             # A later step of an eager backward pass may yet mask it.
             self._eager_cotangents += [weakref.ref(x) for x in results if type(x) is ArrayImpl]
         elif phase.differentiated:
-            if call := ledger.latest.get(function.sites):
+            if call := self._call_with_variables(function, results):
                 self._remember_residuals(call, results)
         else:
             # The result of a single eager operation has come out only once the program reads it.
             self._check(results if function.is_named else ())
+
+    def _call_with_variables(self, function: Function, results: Sequence[Any]) -> Call | None:
+        calls = map(self._watcher.ledger.producer_of, results if function.sites else ())
+        return next(filter(None, calls), None)
 
     def _after_backward_pass(self) -> None:
         results, self._eager_cotangents = self._eager_cotangents, []
@@ -141,7 +146,7 @@ class _Alarm:
             if not (tainted or self._faults.waiting) or not _may_wait(sys._getframe()):
                 return
             for array in tainted:
-                self._note_read(array)
+                self._note_read(array, np.array(np.nan))
             self._watcher.catch_up()
             while self._faults.waiting:
                 self._stop(self._faults.waiting.popleft())

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import callback, config, core, sharding_impls
 from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
-from jax._src.lib.mlir import ir
+from jax._src.lib import xla_client  # pyright: ignore[reportPrivateImportUsage]
+from jax._src.lib.mlir import ir  # pyright: ignore[reportPrivateImportUsage]
 from jax._src.lib.mlir.dialects import hlo
 
 from jaxscope.engine.compat.stop_primitive import (
@@ -144,7 +144,7 @@ def _lower_unrouted(
         set(axes.manual_axes) != set(axes.mesh.axis_names)
     )
     cannot_call = is_partly_manual or module.lowering_parameters.for_export
-    is_stop = role is Role.STOP and not isinstance(point, Guard)
+    is_stop = role is Role.STOP and not issubclass(type(point), Guard)
     if cannot_call or not is_stop or point.wish(route, None) is Wish.NEVER:
         if ordered:
             ctx.set_tokens_out(ctx.tokens_in)

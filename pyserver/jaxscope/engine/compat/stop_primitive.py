@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any, Protocol
 
 import numpy as np
-from jax._src import core, debugging, source_info_util
+from jax._src import ad_util, core, debugging, source_info_util
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
@@ -40,8 +40,10 @@ class Wish(enum.IntEnum):
 
 
 class Point(Protocol):
-    has_condition: bool
-    """The first operand says whether the compiled condition holds."""
+    @property
+    def has_condition(self) -> bool:
+        """Whether the first operand says if the compiled condition holds."""
+        ...
 
     def wish(self, route: "Route", visit: "Visit | None") -> Wish:
         """Asked when compiling, and again after each `visit` to any point of the program."""
@@ -98,7 +100,7 @@ class _Stop(core.Primitive):
             _bind_in(trace.parent_trace, [x for x, _ in pairs], {**params, "lanes": lanes})
         elif isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
             pairs = [trace.to_primal_tangent_pair(x) for x in args]
-            is_constant = all(type(tangent) is ad.Zero for _, tangent in pairs)
+            is_constant = all(type(tangent) is ad_util.Zero for _, tangent in pairs)
             if params["role"] is Role.AWAIT_DERIVATIVE and not is_constant:
                 super().bind_with_trace(trace, args, *rest)
             else:
@@ -150,7 +152,7 @@ def _run_eagerly(arrays: Sequence[Any], point: Any, role: Role, lanes: Lanes, **
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[Any]]:
     # The tangents are there only to put the equation in the part that gets transposed.
-    anchors = [tangent for tangent in tangents if type(tangent) is not ad.Zero]
+    anchors = [tangent for tangent in tangents if type(tangent) is not ad_util.Zero]
     return stop_p.bind(*primals, *anchors, **{**params, "role": Role.LINEAR}), []
 
 

@@ -21,6 +21,7 @@ from jaxscope.engine.compat.stop_lowering import HostCall, compute_p, host_p, pl
 from jaxscope.engine.compat.stop_primitive import Guard, Lanes, Role, Route, Visit, Wish, stop_p
 
 _core: Any = core
+_UNSPECIFIED = sharding_impls.UNSPECIFIED  # pyright: ignore[reportPrivateImportUsage]
 _PRINTS = ("debug_callback", "debug_print")
 _CALLS = {
     *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"),
@@ -28,11 +29,11 @@ _CALLS = {
 }
 # What a call's parameters say of an added operand, and of an added result.
 _PER_OPERAND = {
-    **{"in_shardings": sharding_impls.UNSPECIFIED, "in_layouts": None, "donated_invars": False},
+    **{"in_shardings": _UNSPECIFIED, "in_layouts": None, "donated_invars": False},
     **{"in_specs": jax.sharding.PartitionSpec(), "prevent_cse": False},
 }
 _PER_RESULT = {
-    "out_shardings": sharding_impls.UNSPECIFIED,
+    "out_shardings": _UNSPECIFIED,
     "out_layouts": None,
     "out_specs": jax.sharding.PartitionSpec(),
 }

@@ -259,6 +259,11 @@ class Ledger:
                 if reached.taint and reached.window is None:
                     self._hand_over(reached)
 
+    def producer_of(self, array: Any) -> Call | None:
+        """The call that returned `array`, until that is checked."""
+        slot = self._find(array)
+        return slot.call if slot else None
+
     def _find(self, array: Any) -> Slot | None:
         slot = self._slots.get(id(array)) or self.tainted.get(id(array))
         if slot is not None and (slot.value is array or (slot.ref and slot.ref() is array)):
