@@ -45,6 +45,8 @@ async function debugThis(file: vscode.Uri): Promise<void> {
     );
     return;
   }
+  // VS Code opens the view by itself only for a stop at a breakpoint.
+  await vscode.commands.executeCommand("workbench.view.debug");
   await vscode.debug.startDebugging(vscode.workspace.getWorkspaceFolder(file), {
     name: "Debug this",
     type: "jaxscope",

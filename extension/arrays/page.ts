@@ -14,14 +14,15 @@ const STYLE = `
   label { display: inline-flex; gap: 6px; align-items: center; margin-right: 16px; }
   input[type=number] { width: 5em; color: var(--vscode-input-foreground);
     background: var(--vscode-input-background); border: 1px solid var(--vscode-input-border, transparent); }
-  .figures { display: flex; flex-wrap: wrap; gap: 16px 32px; align-items: start; }
-  figure { margin: 0; width: min-content; }
+  .figures { display: grid; grid-template-columns: 3fr 2fr; gap: 20px; max-width: 620px; }
+  figure { margin: 0; min-width: 0; }
+  figure > svg { max-width: 100%; height: auto; }
   figcaption { margin-top: 6px; color: var(--vscode-descriptionForeground); }
   svg { overflow: visible; shape-rendering: crispEdges; }
   text { font-size: 11px; text-anchor: middle; dominant-baseline: central; pointer-events: none; }
   .nan, .inf, .swatch { stroke: var(--vscode-foreground); }
   #histogram { fill: var(--vscode-charts-blue); border-bottom: 1px solid var(--vscode-foreground); }
-  .legend { display: flex; gap: 12px; margin-top: 8px; white-space: nowrap; }
+  .legend { display: flex; flex-wrap: wrap; gap: 4px 12px; margin-top: 8px; white-space: nowrap; }
   .axis { display: flex; justify-content: space-between; }`;
 
 // The pickers are made anew only when the shape changes, so that one in use keeps the focus.

@@ -87,13 +87,13 @@ function heatMap(picture: Picture): string {
       );
     }
   }
-  return `<svg id="heat-map" role="img" aria-label="Heat map" width="${columns * width}" height="${rows * height}">${tiles.join("")}${overlays.join("")}</svg>`;
+  return `<svg id="heat-map" role="img" aria-label="Heat map" ${size(columns * width, rows * height)}>${tiles.join("")}${overlays.join("")}</svg>`;
 }
 
 /** As the user would index it. */
 function position({ shape, index, block }: Picture, row: number, column: number): string {
-  const along = (cell: number, step: number, size = 1) =>
-    step === 1 ? `${cell}` : `${cell * step}:${Math.min((cell + 1) * step, size)}`;
+  const along = (cell: number, step: number, length = 1) =>
+    step === 1 ? `${cell}` : `${cell * step}:${Math.min((cell + 1) * step, length)}`;
   const both = [along(row, block[0], shape.at(-2)), along(column, block[1], shape.at(-1))];
   return [...index, ...both.slice(2 - Math.min(shape.length, 2))].join(", ");
 }
@@ -118,8 +118,12 @@ function histogram({ histogram: counts, min, max }: Picture): string {
     const bar = found && Math.max((found / tallest) * height, 1);
     return `<rect x="${bin * width}" y="${height - bar}" width="${width - 1}" height="${bar}"><title>${edge(bin)} to ${edge(bin + 1)}: ${count(found)}</title></rect>`;
   });
-  return `<svg id="histogram" role="img" aria-label="Histogram" width="${counts.length * width}" height="${height}">${bars.join("")}</svg>
+  return `<svg id="histogram" role="img" aria-label="Histogram" ${size(counts.length * width, height)}>${bars.join("")}</svg>
     <div class="axis"><span>${spell(min)}</span><span>${spell(max)}</span></div>`;
+}
+
+function size(width: number, height: number): string {
+  return `width="${width}" height="${height}" viewBox="0 0 ${width} ${height}"`;
 }
 
 /** From -1 to 1. */

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 def cell(h, t):
     drive = jnp.sin(jnp.arange(32.0) / 5)[:, None] * jnp.cos(jnp.arange(48.0) / 7)
     h = 1.1 * h + drive
-    ratio = h / h.at[1, 20, 30].set(0).mean(axis=0).round()
-    return h, jnp.isfinite(ratio).mean()
+    energy = jnp.nanmean(h**2)
+    return h, energy
 
 
 @jax.jit
 def unroll(h):
-    return jax.lax.scan(cell, h, jnp.arange(200))
+    return jax.lax.scan(cell, h, jnp.arange(100))
 
 
 unroll(jnp.ones((3, 32, 48)).at[2, 8, 12].set(jnp.nan))
@@ -62,6 +62,7 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
   await view.getByRole("spinbutton").fill("2");
   await expect(view.locator("#heat-map .nan title")).toHaveText("[2, 8, 12] NaN");
   await expect(view.locator("#summary")).toContainText("1 NaN");
+  await expect(view.locator("#histogram")).toBeInViewport();
   await workbench.screenshot("debug-array", [editorArea]);
 
   await workbench.command("Remove All Breakpoints");
