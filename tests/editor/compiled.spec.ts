@@ -91,7 +91,7 @@ test('"Debug this" stops at a NaN in the backward pass', async ({
   await expect(debug.frames).toContainText(["distance", "contrastive_loss", "train_step", "main"]);
   await expect(debug.variable("squared")).toContainText("f32[32] min 0 ");
   await debug.scope("Gradients").click();
-  await expect(debug.variable("squared").last()).toContainText(/1 (NaN|inf)/);
+  await expect(debug.variable("a").last()).toContainText("f32[32,16] 16 NaN");
   await expect(workbench.page.locator(".debug-breakpoints")).toContainText("NaN");
   await workbench.screenshot("debug-nan", [workbench.sideBar, workbench.editorArea]);
   await debug.stop();
