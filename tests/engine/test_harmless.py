@@ -59,6 +59,8 @@ def test_other_interpreters_meet_no_taps(tmp_path):
         print(jax.jit(lambda x: lax.reduce(x, -jnp.inf, larger, (0,)))(x))
         print(checkify.checkify(jax.grad(lambda x: double(x).sum()), checkify.all_checks)(x)[1])
         print(export.export(double)(x).call(x), jax.linear_transpose(double, x)(x))
+        batch = jax.ShapeDtypeStruct(export.symbolic_shape("b"), x.dtype)
+        print(export.export(double)(batch).call(x), memoryview(x).nbytes, np.asarray(x.astype(jnp.bfloat16)))
         print(jax.eval_shape(double, x), jax.linearize(double, x)[1](x))
         if hasattr(jax, "new_ref"):
             @jax.jit

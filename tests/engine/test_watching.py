@@ -87,6 +87,7 @@ def test_ways_of_reaching_the_user(tmp_path):
     outcome = check(
         tmp_path,
         """
+        import time
         def guard():
             loss = jax.jit(lambda x: jnp.log(x))(-1.0)  # expect: nan
             if not jnp.isfinite(loss):
@@ -104,6 +105,7 @@ def test_ways_of_reaching_the_user(tmp_path):
 
         def dropped_result():
             raw, safe = jax.jit(lambda x: (jnp.log(x), x))(-1.0)
+            time.sleep(1.5)  # Long enough for both to be checked first.
             print(safe)
         dropped_result()
 
@@ -207,4 +209,94 @@ def test_silencing(tmp_path):
         print(jnp.log(0.0))
         """,
         settings='ignore = ["inf"]',
+    )
+
+
+def test_reads_and_moves_that_are_no_calls(tmp_path):
+    outcome = check(
+        tmp_path,
+        """
+        @jax.jit
+        def step(w, x):
+            return w + 1, jnp.log(x)  # expect: nan forward "`log`"
+        w = jnp.zeros(3)
+        for x in (1.0, 1.0, 1.0, -0.5, 1.0):
+            w, loss = step(w, x)
+            print(loss.item())
+
+        @jax.jit
+        def other(w, x):
+            return w + 1, jnp.arccos(x)  # expect: nan
+        for x in (1.0, 1.0, 2.0, 1.0):
+            w, loss = other(w, x)
+            print(np.asarray(loss))
+
+        x = jnp.array([-1.0, 1.0])
+        features = jnp.log2(x)  # expect: nan
+        print(features[1], (2 * jax.device_put(features, jax.devices()[1])).sum())
+        print(jnp.nansum(jax.device_put(jnp.sqrt(x), jax.devices()[1])))
+
+        table = jnp.log10(x)
+        print(jax.jit(lambda v: jnp.where(v > 0, table, 0.0))(x))
+        """,
+        devices=2,
+    )
+    assert outcome.finding("jnp.log(x)")["moment"]["call"] == 4
+    assert outcome.finding("arccos")["moment"]["call"] == 3
+
+
+def test_host_memory_that_changes_after_the_call(tmp_path):
+    check(
+        tmp_path,
+        """
+        def pair(a, b):
+            root = jnp.sqrt(a)
+            return root + b
+        constant = np.full(2, 4.0, np.float32)
+        first = jax.jit(lambda x: pair(x * constant, jnp.log(x - 2)))(1.0)  # expect: nan
+
+        storage = np.zeros(128, np.float32)
+        start = -storage.ctypes.data % 64 // 4
+        aligned = storage[start : start + 16]
+        aligned[:] = 4
+        second = jax.jit(lambda a: pair(a, jnp.log2(a - 9)))(jax.device_put(aligned))  # expect: nan
+        third = jax.jit(lambda a: pair(a, jnp.log10(a - 9)))(np.broadcast_to(aligned, (2, 16)))  # expect: nan
+        jax.block_until_ready((first, second, third))
+        constant[:] = aligned[:] = -4
+        """,
+    )
+
+
+def test_values_that_the_program_handles_are_no_errors(tmp_path):
+    outcome = run(
+        tmp_path,
+        """
+        gradient = jax.jit(jax.grad(lambda w, scale: scale * w.astype(jnp.float16).astype(jnp.float32).sum()))
+        scale = 2.0**17
+        while not jnp.isfinite(gradient(jnp.ones(2), scale)).all():
+            scale /= 2
+
+        z = jnp.asarray(np.array([1.0, np.nan])) * 2
+        if jnp.isnan(z).any():
+            z = jnp.nan_to_num(z)
+
+        print(np.nanmean(jax.jit(lambda r: 100 * jnp.where(r > 0, r, jnp.nan))(z)))
+
+        value, pullback = jax.jit(lambda x: jax.vjp(jnp.sqrt, x))(z)
+        print(value)
+        """,
+    )
+    assert [finding["severity"] for finding in outcome.findings] == ["info"] * 3
+
+
+def test_unrelated_overflows_are_separate_findings(tmp_path):
+    check(
+        tmp_path,
+        """
+        def first(x):
+            return jnp.exp(x)  # expect: inf
+        def second(x):
+            return jnp.cosh(x)  # expect: inf
+        print(jax.jit(first)(100.0), jax.jit(second)(100.0))
+        """,
     )

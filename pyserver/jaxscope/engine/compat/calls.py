@@ -19,7 +19,7 @@ from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.compat import jaxprs, transfers
 
 ArrayImpl: Any = array.ArrayImpl
 _flatten = tree_util.dispatch_registry.flatten
@@ -37,7 +37,7 @@ class Executable:
     """Whether each of its results lies whole in the CPU's memory."""
 
 
-class Listener(Protocol):
+class Listener(transfers.Listener, Protocol):
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any: ...
 
     def before_call(self, function: Any, arguments: list[Any]) -> Any:
@@ -56,8 +56,6 @@ class Listener(Protocol):
     def call_raised(self, function: Any, arguments: list[Any], error: Exception) -> None: ...
 
     def may_raise(self, function: Any) -> bool: ...
-
-    def host_read(self, array: Any, host: Any) -> None: ...
 
 
 class _ThreadState(threading.local):
@@ -92,7 +90,7 @@ def install(listener: Listener) -> None:
     )
     _hook_slow_path(listener)
     _hook_fast_path(listener)
-    _hook_host_reads(listener)
+    transfers.install(listener)
     with guard.guarded("watching ahead-of-time executables"):
         _hook_ahead_of_time(listener)
     if hasattr(pxla, "xla_pmap_impl_lazy"):
@@ -239,18 +237,6 @@ def _keep_post_hook(hook: Callable[..., None]) -> None:
 
     config.debug_nans._add_hooks(update_global, update_local)
     config.debug_infs._add_hooks(update_global, update_local)
-
-
-def _hook_host_reads(listener: Listener) -> None:
-    read = ArrayImpl._value.fget
-
-    def read_and_tell(self: Any) -> Any:
-        host = read(self)
-        if not guard.thread.ours:
-            listener.host_read(self, host)
-        return host
-
-    ArrayImpl._value = property(read_and_tell)
 
 
 def _hook_ahead_of_time(listener: Listener) -> None:

@@ -64,6 +64,15 @@ def walk(jaxpr: Any, skip: str = "") -> Iterator[Any]:
                     pending.append(nested)
 
 
+def constants(jaxpr: Any) -> Iterator[Any]:
+    yield from opened(jaxpr)[1]
+    for eqn in walk(jaxpr):
+        for value in eqn.params.values():
+            for nested in value if isinstance(value, tuple) else (value,):
+                if is_jaxpr(nested):
+                    yield from opened(nested)[1]
+
+
 def bind(primitive: Any, arguments: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
     prepared = primitive.get_bind_params(params)
     functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)

@@ -127,7 +127,7 @@ class Blamer(Interpreter[Tags]):
         return tags
 
     def phase(self, op: Op) -> Phase:
-        outer = self.call.caller.stack if self.call.caller else ()
+        outer = self.call.stack
         return phase_of(outer + op.place.full_stack, op.name)
 
     def _go_on(

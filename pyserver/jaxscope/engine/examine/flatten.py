@@ -1,6 +1,6 @@
 """From a jaxpr to a `Program`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,18 +40,18 @@ _CHECKS = {"check", "inspect_sharding"}
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
 
-def flatten(jaxpr: Any) -> Program:
-    """Call this inside `isolation.ours()`."""
+def flatten(jaxpr: Any, copies: Mapping[int, Any] | None = None) -> Program:
+    """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids."""
     names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
-    program = _Flattener().program(jaxprs.without_refs(jaxpr), None)
+    program = _Flattener(copies or {}).program(jaxprs.without_refs(jaxpr), None)
     for var, name in zip(program.inputs, names):
         var.name = name
     return program
 
 
 class _Flattener:
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, copies: Mapping[int, Any]) -> None:
+        self._copies, self._count = copies, 0
 
     def program(self, jaxpr: Any, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
         program = Program([Var(v.aval) for v in jaxprs.opened(jaxpr)[0].invars])
@@ -65,7 +65,10 @@ class _Flattener:
     ) -> list[Atom]:
         body, consts = jaxprs.opened(jaxpr)
         atoms: dict[Any, Atom] = dict(zip(body.invars, inputs))
-        atoms.update((v, Const(v.aval, _on_one_device(c))) for v, c in zip(body.constvars, consts))
+        atoms.update(
+            (v, Const(v.aval, _on_one_device(self._copies.get(id(c), c))))
+            for v, c in zip(body.constvars, consts)
+        )
 
         def read(v: Any) -> Atom:
             return Const(v.aval, _typed(v)) if isinstance(v, jaxprs.Literal) else atoms[v]

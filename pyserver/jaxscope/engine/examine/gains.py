@@ -97,7 +97,7 @@ class GainTracker(Interpreter[Path]):
     def __init__(self, tap: Tap, call: CallInfo, deadline: float) -> None:
         super().__init__(deadline)
         self._tap, self._caller = tap, call.caller
-        self._outer = call.caller.stack if call.caller else ()
+        self._outer = call.stack
         self._is_backward: dict[Op, bool] = {}
         self.found: Path | None = None
 

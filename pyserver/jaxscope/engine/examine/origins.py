@@ -34,6 +34,11 @@ class CallInfo:
     serial: int = 0
     """Its position among all of the run's calls."""
 
+    @property
+    def stack(self) -> tuple[Any, ...]:
+        """The name stack under which it was made."""
+        return self.caller.stack if self.caller else ()
+
 
 @dataclass(eq=False)
 class Birth:

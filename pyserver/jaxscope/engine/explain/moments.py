@@ -14,7 +14,7 @@ from jaxscope.model.findings import Moment
 def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
     assert birth.op
     index = [int(i) for i in np.unravel_index(element, birth.shape)] if birth.shape else []
-    stack = (birth.call.caller.stack if birth.call.caller else ()) + birth.op.place.full_stack
+    stack = birth.call.stack + birth.op.place.full_stack
     lanes, shard = _split_lanes(stack, index, list(birth.shape))
     call = birth.call
     return Moment(

@@ -39,6 +39,8 @@ class Arrival:
     path: str | None
     like: str | None
     """The argument that has the same path and type, as a parameter has with its gradient."""
+    excuse: str | None = None
+    """Why it is most likely no mistake."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _locate(op: Op, call: CallInfo, project: Project) -> Location:
 
 
 def _phase(op: Op, call: CallInfo) -> Phase:
-    return phase_of((call.caller.stack if call.caller else ()) + op.place.full_stack, op.name)
+    return phase_of(call.stack + op.place.full_stack, op.name)
 
 
 def _facts(birth: Birth, element: int, location: Location) -> Facts:
@@ -205,7 +207,7 @@ def _arguments_note(birth: Birth, location: Location, lanes: tuple[int, ...]) ->
     # A few numbers tell the story, as a solver's `t` and `y` do. A model's weights do not.
     if not 0 < len(values) <= _MAX_SPELT_ARGUMENTS:
         return None
-    seen = {name: _in_lane(*held, lanes) for name, held in values.items() if held}
+    seen = {name: _in_lane(held[0], held[1], lanes) for name, held in values.items() if held}
     small = {name: v for name, v in seen.items() if v is not None and v.size <= 8}
     spelt = [f"{name} = {_spell_array(value)}" for name, value in small.items()]
     return f"`{location.function}` was called with {', '.join(spelt)}" if spelt else None

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Call, Slot, Taint, Window, is_fed_back
+from jaxscope.engine.watch.records import Call, Slot, Taint, Window, fed_back
 
 MAX_AGE = 2
 """An unexplained result holds its whole history, so after this many windows it is examined."""
@@ -24,9 +25,11 @@ class Checker:
     def check(self, window: Window) -> None:
         self._checks += 1
         try:
+            calls = [slot.call for slot in window.slots]
             tainted = [slot for slot in self._suspects(window.slots) if self._check(slot)]
             for slot in tainted:
                 self._inherit(slot)
+            self._keep_siblings(tainted, window.slots, calls)
             self._spill([*window.slots, *window.copies])
             with self._ledger.lock:
                 for slot in window.slots:
@@ -86,7 +89,12 @@ class Checker:
         if not nans and not infs:
             slot.call = None
             return False
-        slot.taint = Taint(nans, infs, _without_inputs(call), is_fed_back(call), self._checks)
+        state = fed_back(call)
+        # Where NumPy's reads go unseen, a step's loss has most likely been read.
+        slot.read |= not SEES_NUMPY_READS and bool(state) and slot.nbytes <= 8 and not slot.used
+        slot.taint = Taint(
+            nans, infs, _without_inputs(call), slot.index in state, bool(state), self._checks
+        )
         return True
 
     def _inherit(self, slot: Slot) -> None:
@@ -109,6 +117,23 @@ class Checker:
         needed = slot.call is not None or not taint.nans or slot.value.nbytes <= _SMALL_BYTES
         slot.value = arrays.to_host(slot.value) if needed else None
 
+    def _keep_siblings(
+        self, tainted: list[Slot], slots: list[Slot], calls: list[Call | None]
+    ) -> None:
+        """Whether a dropped result matters depends on what became of the call's other results."""
+        taints = [slot.taint for slot in tainted if slot.taint and not slot.taint.ancestor]
+        siblings: dict[int, list[Slot]] = {taint.call.serial: [] for taint in taints}
+        for slot, call in zip(slots, calls):
+            if call is not None and call.serial in siblings:
+                siblings[call.serial].append(slot)
+                # With a copy in place of its array, a slot goes on noticing uses and reads.
+                if not slot.taint and slot.nbytes <= _SMALL_BYTES:
+                    slot.value = arrays.to_host(slot.value)
+                elif not slot.taint:
+                    slot.used = True
+        for taint in taints:
+            taint.siblings = siblings[taint.call.serial]
+
     def _spill(self, slots: list[Slot]) -> None:
         """Past the cap, the held state waits on the host."""
         state = [
@@ -130,6 +155,7 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     dropped = slot.ref is None or slot.ref() is None
     return (
         slot.read
+        or slot.failed_test
         or (taint.is_state and bool(taint.nans))
         or (not slot.used and (dropped or at_exit))
     )

@@ -94,7 +94,7 @@ class EagerGains:
             if finding := gradients.explain(
                 suspect, self._path(backward, suspect.tap), info, self._project
             ):
-                self._findings.add(finding, (info.serial, 0), follows_faults=True)
+                self._findings.add(finding, (info.serial, 0), follows="its function")
 
     def _path(self, backward: _BackwardPass, tap: Tap) -> gains.Path | None:
         deadline = time.monotonic() + self._seconds / 4

@@ -1,18 +1,21 @@
 """From non-finite results to findings. Runs on the examiner's thread."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from jaxscope.engine.examine.origins import ELEMENT_MASK, Birth, Origins, first_of_each_trail
+import numpy as np
+
+from jaxscope.engine.examine.origins import ELEMENT_MASK, Birth, Origins, Trail, first_of_each_trail
 from jaxscope.engine.examine.places import Place, locate, phase_of
 from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.explain import non_finite
 from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.checker import has_come_out
-from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.findings import Findings, Follows
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Call, Slot, Taint
 from jaxscope.engine.watch.resources import Budget, attempt
@@ -49,9 +52,10 @@ class Faults:
         for tag, slot in sorted(
             arrived, key=lambda pair: self._origins.trail(pair[0]).birth.serial
         ):
-            if (trail := self._origins.trail(tag)) not in told:
-                told.add(trail)
-                self._add(tag, self._arrival(slot))
+            trail = self._origins.trail(tag)
+            if (key := (trail, _excuse(slot, trail))) not in told:
+                told.add(key)
+                self._add(tag, self._arrival(slot, trail))
         for slot in slots:
             assert slot.taint
             tags = slot.taint.tags
@@ -107,13 +111,13 @@ class Faults:
         if taint.ancestor is not None and taint.ancestor.failure is None:
             taint.failure = "it came while an earlier non-finite result was being examined"
         if taint.tags is None:
-            if taint.failure and (slot.read or taint.nans):
+            if taint.failure and (slot.read or slot.failed_test or taint.nans):
                 self._report_unchecked(taint)
             return
         for tag in first_of_each_trail(taint.tags)[:_MAX_TRAILS_PER_RESULT]:
             trail = self._origins.trail(tag)
             if trail.birth.kind != "given" and (
-                slot.read or self._matters_unread(slot, tag, at_exit)
+                slot.read or slot.failed_test or self._matters_unread(slot, tag, at_exit)
             ):
                 yield tag, slot
 
@@ -124,8 +128,10 @@ class Faults:
         phase = phase_of(taint.call.source.name_stack.stack, "")
         if phase.differentiated and phase.pass_ != "backward":
             return False  # A residual, or a value that `grad` throws away.
-        if trail.pass_ == "backward" or not taint.call.touched:
+        if trail.pass_ == "backward" or not taint.is_call_heeded:
             return True
+        if trail.pass_ == "tangent" and not taint.is_state:
+            return False  # A residual, inside a pullback that was returned.
         location = locate(trail.birth.op.place, trail.birth.call.caller, self._project)
         is_alive = at_exit and slot.ref is not None
         return location.inside_call and (
@@ -143,17 +149,22 @@ class Faults:
         shares_mask = birth.parent and any(
             other.parent is birth.parent and other.serial < birth.serial for other in self._reported
         )
-        follows_faults = explanation.overflow or birth.kind == "data" or bool(shares_mask)
-        if self._findings.add(finding, (birth.call.serial, birth.serial), follows_faults):
+        follows: Follows = "its function" if explanation.overflow or shares_mask else None
+        if birth.kind == "data":
+            follows = "any"
+        if arrival and arrival.excuse:
+            excused = replace(finding, severity="info", notes=(*finding.notes, arrival.excuse))
+            self._findings.add(excused, (birth.call.serial, birth.serial))
+        elif self._findings.add(finding, (birth.call.serial, birth.serial), follows):
             self._reported[birth] = finding
 
-    def _arrival(self, slot: Slot) -> Arrival:
+    def _arrival(self, slot: Slot, trail: Trail) -> Arrival:
         assert slot.taint
         call, function = slot.taint.call, slot.function
         if not function.is_named:
-            return Arrival(self._call_span(call), None, None, None)
+            return Arrival(self._call_span(call), None, None, None, _excuse(slot, trail))
         path, like = function.output_path(slot.index), function.matching_argument(slot.index)
-        return Arrival(self._call_span(call), function.name, path, like)
+        return Arrival(self._call_span(call), function.name, path, like, _excuse(slot, trail))
 
     def _call_span(self, call: Call) -> Span | None:
         location = locate(Place.of(call.source), None, self._project)
@@ -193,3 +204,24 @@ class Faults:
         if tag is not None:
             note = "the call ended in an error; this is the first NaN in it, and the likely cause"
             self._add(tag, None, note)
+
+
+def _excuse(slot: Slot, trail: Trail) -> str | None:
+    """Why a value that came out is most likely meant to."""
+    taint, birth = slot.taint, trail.birth
+    assert taint and birth.op
+    is_number = slot.function.out_avals[slot.index].shape == ()
+    if birth.kind == "data" and birth.parent and trail.pass_ == "forward" and not taint.is_state:
+        if slot.failed_test and not slot.read and not is_number:
+            return "the program tests for it, and may well handle it"
+        if birth.parent.name is None and taint.nans < math.prod(
+            slot.function.out_avals[slot.index].shape
+        ):
+            return "the program wrote this NaN itself, most likely to mark a missing value"
+    if birth.kind != "computed" or birth.dtype != np.float16 or np.isnan(birth.results).any():
+        return None
+    is_backward = phase_of(birth.call.stack + birth.op.place.full_stack, "").pass_ == "backward"
+    is_skipped = slot.failed_test or (taint.is_beside_state and not taint.is_state)
+    if is_backward and is_skipped:
+        return "the program goes on without this gradient, as dynamic loss scaling does"
+    return None

@@ -2,11 +2,16 @@
 
 import threading
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import SEVERITIES, Finding, Related
 from jaxscope.source.settings import Settings
 from jaxscope.source.silencing import is_silenced
+
+Follows = Literal["its function", "any"] | None
+"""Which earlier faults readily cause a finding: one overflow in a step brings on others, and a NaN
+that left for NumPy comes back as bad data."""
 
 _MAX_RELATED = 8
 _MAX_COUNTED_CALLS = 10_000
@@ -16,7 +21,7 @@ _MAX_COUNTED_CALLS = 10_000
 class _Entry:
     finding: Finding
     order: tuple[int, int]
-    follows_faults: bool
+    follows: Follows
     calls: set[int] = field(default_factory=set)
     repeats: int = 0
 
@@ -27,22 +32,21 @@ class Findings:
         self._entries: dict[tuple[str, str, int], _Entry] = {}
         self._lock = threading.Lock()
 
-    def add(self, finding: Finding, order: tuple[int, int], follows_faults: bool = False) -> bool:
+    def add(self, finding: Finding, order: tuple[int, int], follows: Follows = None) -> bool:
         """Returns False if the user has silenced it.
 
-        `order` is its call's serial, then its place in the call. `follows_faults` is for what an
-        earlier fault readily causes, such as a second overflow.
+        `order` is its call's serial, then its place in the call.
         """
         text = self._project.text(finding.span.file)
         if finding.code in self._settings.ignore or is_silenced(text, finding.span, finding.code):
             return False
         with self._lock:
-            entry = self._entries.setdefault(_key(finding), _Entry(finding, order, follows_faults))
+            entry = self._entries.setdefault(_key(finding), _Entry(finding, order, follows))
             if _is_better(finding, order, entry):
-                entry.finding, entry.order, entry.follows_faults = (
+                entry.finding, entry.order, entry.follows = (
                     finding,
-                    min(order, entry.order),
-                    follows_faults,
+                    order,
+                    follows,
                 )
             if len(entry.calls) < _MAX_COUNTED_CALLS:
                 entry.calls.add(order[0])
@@ -64,14 +68,23 @@ class Findings:
         findings: list[Finding] = []
         for entry in entries:
             finding = replace(entry.finding, count=len(entry.calls) + entry.repeats)
-            if entry.follows_faults and findings and findings[0].severity == "error":
-                consequence = Related(finding.span, f"also: {finding.message}")
-                findings[0] = replace(
-                    findings[0], related=(*findings[0].related, consequence)[:_MAX_RELATED]
-                )
-            else:
+            causes = (n for n, earlier in enumerate(findings) if _may_cause(earlier, entry))
+            if (position := next(causes, None)) is None:
                 findings.append(finding)
+                continue
+            related = (
+                *findings[position].related,
+                Related(finding.span, f"also: {finding.message}"),
+            )
+            findings[position] = replace(findings[position], related=related[:_MAX_RELATED])
         return tuple(findings)
+
+
+def _may_cause(earlier: Finding, entry: _Entry) -> bool:
+    if earlier.severity != "error" or entry.follows is None:
+        return False
+    mine, theirs = entry.finding.moment, earlier.moment
+    return entry.follows == "any" or bool(mine and theirs and mine.function == theirs.function)
 
 
 def _key(finding: Finding) -> tuple[str, str, int]:
@@ -83,6 +96,11 @@ def _is_better(finding: Finding, order: tuple[int, int], entry: _Entry) -> bool:
     """The first birth on a line wins. Of one birth: a forward account, then one of a NaN."""
 
     def rank(finding: Finding, order: tuple[int, int]) -> tuple[object, ...]:
-        return order, finding.pass_ != "forward", finding.code != "nan"
+        return (
+            SEVERITIES.index(finding.severity),
+            order,
+            finding.pass_ != "forward",
+            finding.code != "nan",
+        )
 
     return rank(finding, order) < rank(entry.finding, entry.order)  # type: ignore

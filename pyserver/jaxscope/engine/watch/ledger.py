@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import isolation, marks
+from jaxscope.engine.compat import isolation, marks, transfers
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.numbering import Numbering
@@ -34,7 +34,8 @@ def _copy_one(array: Any) -> Any:
         return _copy([array])[0]
 
 
-def _is_finite_number(host: np.ndarray) -> bool:
+def _is_finite_number(host: Any) -> bool:
+    host = np.asarray(host)
     return not host.ndim and host.dtype.kind == "f" and math.isfinite(host)
 
 
@@ -65,6 +66,7 @@ class Ledger:
         """The latest call that observes each set of variables."""
         self.first: dict[Any, Call | None] = {}
         self.failed_call: Call | None = None
+        self._identities: dict[Any, Executable] = {}
         self.on_call: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
@@ -172,7 +174,7 @@ class Ledger:
                         new_bytes += argument.nbytes if before else 0
                 elif isinstance(argument, np.ndarray):
                     # A data loader may fill the same buffer again.
-                    inputs[position] = np.array(argument) if argument.flags.writeable else argument
+                    inputs[position] = np.array(argument)
                     new_bytes += argument.nbytes
                 continue
             inputs[position], slot.used = slot, True
@@ -241,7 +243,7 @@ class Ledger:
                 self.serial += 1
                 self.failed_call = self._new_call(Executable(function), arguments, None, None)
 
-    def host_read(self, array: Any, host: np.ndarray) -> None:
+    def host_read(self, array: Any, host: Any) -> None:
         key = id(array)
         if key not in self._slots and key not in self.tainted:
             return
@@ -249,15 +251,46 @@ class Ledger:
             slot = self._find(array)
             if slot is None or slot.read:
                 return
-            if not _is_finite_number(host):
+            if slot.tested or not _is_finite_number(host):
+                if transfers.is_read_by_jax():
+                    slot.used = True
+                    return
                 self._keep(slot, array)
-            # A whole mask is read in order to select with it, and that is no guard.
-            for reached in (slot, *(slot.tested if array.size == 1 else ())):
-                reached.read = True
+            slot.read = True
+            # A mask is read in order to select with it, and a count to report it: neither guards.
+            guarded = slot.tested if array.size == 1 and array.dtype == bool else ()
+            for reached in (slot, *guarded):
+                reached.failed_test = reached is not slot
                 if reached.call is not None:
                     reached.call.touched = True
                 if reached.taint and reached.window is None:
                     self._hand_over(reached)
+
+    def moved(self, source: Any, copy: Any) -> None:
+        """`device_put` made `copy`. It is recorded as a call, so that a NaN keeps its history."""
+        if self.is_stopped:
+            return
+        is_shared = (
+            isinstance(source, np.ndarray)
+            and source.nbytes <= self._max_window_bytes // 4
+            and transfers.shares_memory(source, copy)
+        )
+        if is_shared or self._find(source):
+            identity = self._identities.get(key := (copy.shape, copy.dtype))
+            if identity is None:
+                with isolation.ours():
+                    jaxpr = jax.make_jaxpr(lambda x: x)(jax.ShapeDtypeStruct(*key))
+                function = self.new_function(jaxpr, "device_put", ())
+                identity = self._identities[key] = Executable(function)
+            if not is_shared:
+                self.after_call(identity, [source], [copy], None, None)
+                return
+            # The program may fill that buffer again, so calls are given what it holds now.
+            slot = Slot.of_copy(identity.function, np.array(source))
+            with self.lock:
+                slot.ref, self._slots[id(copy)] = weakref.ref(copy), slot
+                self.window.input_bytes += source.nbytes
+                self.window.bytes_added += source.nbytes
 
     def _find(self, array: Any) -> Slot | None:
         slot = self._slots.get(id(array)) or self.tainted.get(id(array))

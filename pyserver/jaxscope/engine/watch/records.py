@@ -8,15 +8,18 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxscope.engine.compat import jaxprs, tap_primitives
 from jaxscope.engine.compat.calls import Executable
+from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
 from jaxscope.engine.examine.flatten import flatten
 from jaxscope.engine.examine.origins import CallInfo, is_inexact
 from jaxscope.engine.examine.places import Place
 from jaxscope.engine.examine.program import Program
 from jaxscope.engine.project import Project
 
+_MAX_CONSTANT_BYTES = 2**24
 _FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
 
 
@@ -30,6 +33,7 @@ class Function:
         self.out_avals = [v.aval for v in body.outvars]
         self.out_bytes = [_bytes(aval) for aval in self.out_avals]
         self.array_outputs = [i for i, aval in enumerate(self.out_avals) if _is_array(aval)]
+        self.is_fed_back = False
         self.is_light = True
         """Whether a few more copies of its results are within the cap."""
         self.sampled_window = -1
@@ -58,6 +62,12 @@ class Function:
             for tap in eqn.params["taps"]
         )
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
+        # XLA has its own copy of a NumPy array that was closed over, which may change later.
+        self._constants = {
+            id(constant): np.array(constant)
+            for constant in jaxprs.constants(jaxpr)
+            if isinstance(constant, np.ndarray) and constant.nbytes <= _MAX_CONSTANT_BYTES
+        }
         self.counter = [0]
         self.counters: dict[int, list[int]] = {}
         self.last_source: tuple[Any, int, Any] = None, 0, None
@@ -65,7 +75,7 @@ class Function:
 
     @cached_property
     def program(self) -> Program:
-        return flatten(self.jaxpr)
+        return flatten(self.jaxpr, self._constants)
 
     def output_path(self, index: int) -> str | None:
         paths = getattr(jaxprs.opened(self.jaxpr)[0].debug_info, "result_paths", None)
@@ -116,7 +126,7 @@ class Slot:
 
     ref: Any = None
     """A weak reference to the program's array, whenever `value` may not be that array."""
-    used = read = pinned = False
+    used = read = failed_test = pinned = False
     tested: "tuple[Slot, ...]" = ()
     """For the outcome of `isnan` and the like, the results that were tested."""
     taint: "Taint | None" = None
@@ -142,7 +152,9 @@ class Slot:
         unread, it need not be checked: a fault that matters shows in the state."""
         if self.pinned or self.call is None or not self.function.is_small[self.index]:
             return False
-        return self.call.touched and is_fed_back(self.call)
+        if not self.function.is_fed_back:
+            self.function.is_fed_back = bool(fed_back(self.call))
+        return SEES_NUMPY_READS and self.call.touched and self.function.is_fed_back
 
     @classmethod
     def of_copy(cls, function: Function, copy: Any) -> "Slot":
@@ -161,7 +173,9 @@ class Taint:
     call: Call
     """Its call, without the inputs."""
     is_state: bool
-    """It comes from a function that is fed its own results."""
+    """It is a result of the kind that its function is fed back."""
+    is_beside_state: bool
+    """Its function is fed back some of its results."""
     check: int
     """Which check found it."""
     age: int = 0
@@ -173,6 +187,12 @@ class Taint:
     """An examined or queued result that is taken to explain this one."""
     tags: Any = None
     failure: str | None = None
+    siblings: list[Slot] = field(default_factory=list)
+
+    @property
+    def is_call_heeded(self) -> bool:
+        """Whether the program has read or used any result of the call."""
+        return self.call.touched or any(slot.used or slot.read for slot in self.siblings)
 
 
 @dataclass(eq=False)
@@ -190,13 +210,11 @@ class Window:
     """A quick bound on what only this window holds."""
 
 
-def is_fed_back(call: Call | None) -> bool:
-    """Whether the call was given what an earlier call of the same function returned."""
-    if call is not None and call.function.is_named:
-        for slot in call.inputs:
-            if type(slot) is Slot and slot.function.counter is call.function.counter:
-                return slot.index >= 0
-    return False
+def fed_back(call: Call) -> set[int]:
+    """Which results of an earlier call of the same function this call was given."""
+    counter = call.function.counter if call.function.is_named else None
+    slots = (slot for slot in call.inputs if type(slot) is Slot)
+    return {slot.index for slot in slots if slot.function.counter is counter and slot.index >= 0}
 
 
 def _type(aval: Any) -> tuple[Any, Any]:
@@ -208,7 +226,9 @@ def _is_array(aval: Any) -> bool:
 
 
 def _bytes(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+    # An exported function may have symbolic dimensions.
+    is_sized = hasattr(aval, "dtype") and all(isinstance(n, int | np.integer) for n in aval.shape)
+    return math.prod(aval.shape) * aval.dtype.itemsize if is_sized else 0
 
 
 def _calls_back(eqns: Iterable[Any]) -> bool:

@@ -117,7 +117,7 @@ class Samples:
                 observations = attempt(
                     lambda: statistics.observe(function.program, sample.arguments)
                 )
-                outer = phase_of(info.caller.stack if info.caller else (), "")
+                outer = phase_of(info.stack, "")
                 differentiated = outer.differentiated or any(
                     is_gradient for _, is_gradient in function.sites
                 )
@@ -136,4 +136,4 @@ class Samples:
             suspect.tap, program, sample.arguments, info, time.monotonic() + self._seconds / 4
         )
         if finding := gradients.explain(suspect, path, info, self._project):
-            self._findings.add(finding, (info.serial, 0), follows_faults=True)
+            self._findings.add(finding, (info.serial, 0), follows="its function")

@@ -167,8 +167,8 @@ class Watcher:
         if _uncounted(after) != _uncounted(before):
             self._on_change()
             self.eager_values.digest()
-            self.eager_values.frozen = True
-            for call, arguments in births[:1] if not before else ():
+            self.eager_values.frozen = any(finding.severity == "error" for finding in after)
+            for call, arguments in births[:1] if all(f.severity != "error" for f in before) else ():
                 self.samples.examine_faulty(call, arguments)
                 self._on_change()
 
