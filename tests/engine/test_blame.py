@@ -161,6 +161,10 @@ def test_the_whole_chain(tmp_path):
         params = {"encoder": {"w": jnp.ones(2)}, "bias": 0.0}
         print(jax.jit(jax.grad(loss))(params, jnp.array([1.0, -1.0])))  # related: "params['encoder']['w']"
 
+        def spoilt(w, x):
+            return (w * jnp.log(x)).sum()  # expect: nan forward
+        print(jax.jit(jax.grad(spoilt))(1.0, jnp.array([1.0, -1.0])))
+
         def policy(logits):
             logp = jnp.where(logits > 0, logits, -jnp.inf)  # related: "infinity is written here"
             probs = jnp.exp(logp)

@@ -300,3 +300,32 @@ def test_unrelated_overflows_are_separate_findings(tmp_path):
         print(jax.jit(first)(100.0), jax.jit(second)(100.0))
         """,
     )
+
+
+def test_a_donated_batch_that_came_from_numpy(tmp_path):
+    outcome = check(
+        tmp_path,
+        """
+        step = jax.jit(lambda w, batch: (w + 1, jnp.log(batch)), donate_argnums=(0, 1))  # expect: nan
+        w = jnp.zeros(())
+        for i, convert in enumerate([jax.device_put, jnp.asarray, jnp.array] * 2):
+            w, logs = step(w, convert(np.full(3, 3.5 - i, np.float32)))
+            print(logs)
+        """,
+    )
+    assert (outcome.findings[0]["moment"]["call"], outcome.findings[0]["count"]) == (5, 2)
+
+
+def test_a_donated_argument_of_a_call_that_is_slow_to_start(tmp_path):
+    check(
+        tmp_path,
+        """
+        import time
+        def slow(name, *_, **__):
+            if "backend_compile" in name:
+                time.sleep(1.5)
+        w = jnp.zeros(3) - 1
+        jax.monitoring.register_event_duration_secs_listener(slow)
+        print(jax.jit(lambda w: jnp.log(w), donate_argnums=0)(w))  # expect: nan forward "`log`"
+        """,
+    )

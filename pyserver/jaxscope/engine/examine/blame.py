@@ -18,6 +18,7 @@ from jaxscope.engine.examine.origins import (
     Tags,
     Trail,
     first_of_each_trail,
+    is_inexact,
     non_finite,
     same_trail,
 )
@@ -146,7 +147,8 @@ class Blamer(Interpreter[Tags]):
         first = np.flatnonzero(mask)[:1]
         operands = tuple(values[0] for values in _operands_at(op, inputs, tags.shape, first))
         kind = "became NaN" if nan and not trail.nan else "entered derivative"
-        start = self.origins.extend(trail, Step(kind, op, self.call, operands), nan, pass_)
+        step = Step(kind, op, self.call, operands, _meets_only_zeros(op, inputs, mask))
+        start = self.origins.extend(trail, step, nan, pass_)
         tags[mask] = start + (tags[mask] & ELEMENT_MASK)
 
     def _is_failure_value(self, op: Op, given: Birth) -> bool:
@@ -269,6 +271,14 @@ def _operands_at(
     if op.name not in flow.ELEMENTWISE:
         return []
     return [np.broadcast_to(np.asarray(cell.value), shape).flat[elements] for cell in inputs]
+
+
+def _meets_only_zeros(op: Op, inputs: list[Cell[Tags]], mask: Any) -> bool:
+    zeros = [np.asarray(cell.value) == 0 for cell in inputs if is_inexact(cell.value)]
+    if op.name in flow.ELEMENTWISE:
+        return any(np.broadcast_to(zero, mask.shape)[mask].all() for zero in zeros)
+    # Which elements meet is not known here, so a zero anywhere is given the benefit of the doubt.
+    return op.name in flow.MOVES or any(zero.any() for zero in zeros)
 
 
 def _range(value: Any) -> tuple[str, float, float]:

@@ -75,6 +75,8 @@ class Step:
     op: Op
     call: CallInfo
     operands: tuple[Any, ...]
+    meets_only_zeros: bool
+    """What it is multiplied by is zero, as the gradient of a value that was masked is."""
 
 
 @dataclass(frozen=True, eq=False)

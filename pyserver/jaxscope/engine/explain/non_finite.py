@@ -155,6 +155,10 @@ def _is_fixable(facts: Facts) -> bool:
 def _pass_of(trail: Trail, phase: Phase) -> Pass:
     if trail.pass_ == "forward" and phase.custom_rule == "jvp":
         return "tangent"
+    if trail.pass_ == "backward" and phase.pass_of_birth == "forward" and not phase.custom_rule:
+        # `grad` throws the function's result away. It was spoilt too, unless this was masked.
+        entry = next(s for s in trail.steps if _phase(s.op, s.call).pass_ == "backward")
+        return "backward" if entry.meets_only_zeros else "forward"
     return trail.pass_
 
 

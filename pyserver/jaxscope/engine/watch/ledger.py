@@ -66,11 +66,13 @@ class Ledger:
         """The latest call that observes each set of variables."""
         self.first: dict[Any, Call | None] = {}
         self.failed_call: Call | None = None
+        self._donated_types: set[Any] = set()
         self._identities: dict[Any, Executable] = {}
         self.on_call: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
+        self._donated_types |= function.donated_types
         function.is_light = function.total_out_bytes <= self._max_window_bytes // 2
         self._numbering.adopt(function)
         return function
@@ -87,9 +89,14 @@ class Ledger:
                 slot = self._find(argument)
                 if slot is None:
                     copies[position] = Slot.of_copy(function, _copy_one(argument))
-                elif slot.value is argument and (slot.window is not self.window or slot.pinned):
+                elif slot.value is argument and not self._is_safe_to_donate(slot):
                     slot.ref, slot.value = slot.ref or weakref.ref(argument), _copy_one(argument)
             return copies
+
+    def _is_safe_to_donate(self, slot: Slot) -> bool:
+        """A window may close while the call compiles. It copies only known donations."""
+        is_open = slot.window is self.window and not slot.pinned
+        return is_open and slot.index in slot.function.donated_outputs
 
     def after_call(
         self,
@@ -270,22 +277,25 @@ class Ledger:
         """`device_put` made `copy`. It is recorded as a call, so that a NaN keeps its history."""
         if self.is_stopped:
             return
-        is_shared = (
+        # The program may fill a shared buffer again, and a donated array is gone after its call.
+        is_fleeting = (
             isinstance(source, np.ndarray)
             and source.nbytes <= self._max_window_bytes // 4
-            and transfers.shares_memory(source, copy)
+            and (
+                (copy.shape, copy.dtype) in self._donated_types
+                or transfers.shares_memory(source, copy)
+            )
         )
-        if is_shared or self._find(source):
+        if is_fleeting or self._find(source):
             identity = self._identities.get(key := (copy.shape, copy.dtype))
             if identity is None:
                 with isolation.ours():
                     jaxpr = jax.make_jaxpr(lambda x: x)(jax.ShapeDtypeStruct(*key))
                 function = self.new_function(jaxpr, "device_put", ())
                 identity = self._identities[key] = Executable(function)
-            if not is_shared:
+            if not is_fleeting:
                 self.after_call(identity, [source], [copy], None, None)
                 return
-            # The program may fill that buffer again, so calls are given what it holds now.
             slot = Slot.of_copy(identity.function, np.array(source))
             with self.lock:
                 slot.ref, self._slots[id(copy)] = weakref.ref(copy), slot

@@ -42,7 +42,7 @@ class Function:
         self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
         self.donated = [i for i, gone in enumerate(donated) if gone]
         self.is_recorded = any(self.floats) or bool(self.donated)
-        gone = {_type(self.in_avals[i]) for i in self.donated}
+        self.donated_types = gone = {_type(self.in_avals[i]) for i in self.donated}
         self.donated_outputs = {i for i, aval in enumerate(self.out_avals) if _type(aval) in gone}
         """The results that a later call is likely to donate."""
         self.definition = body.debug_info.func_src_info or ""
