@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
 from jaxscope.debugger.runtime.arrival import leave_traced_code
 from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, view_of
@@ -73,7 +71,6 @@ class _Alarm:
     ) -> None:
         self._watcher, self._faults, self._project = watcher, faults, project
         self._replays = Replays(project, seconds)
-        self._note_read = watcher.ledger.host_read
         self._stopped_at: set[tuple[str, int]] = set()
         self._eager_cotangents: list[weakref.ref[Any]] = []
         self._residuals: dict[int, tuple[Any, Call]] = {}
@@ -82,7 +79,7 @@ class _Alarm:
 
     def install(self) -> None:
         ledger: Any = self._watcher.ledger
-        record = ledger.after_call
+        record, note_read = ledger.after_call, ledger.host_read
 
         def after_call(executable: Executable, arguments: Any, results: Any, *rest: Any) -> None:
             record(executable, arguments, results, *rest)
@@ -91,9 +88,9 @@ class _Alarm:
                 with warning_on_failure(_BREAKING):
                     self._after_call(executable.function, arguments, results)
 
-        def host_read(array: Any, host: np.ndarray) -> None:
-            self._note_read(array, host)
-            self._check([array])
+        def host_read(array: Any, host: Any) -> None:
+            note_read(array, host)
+            self._check([array], are_results=False)
 
         ledger.after_call, ledger.host_read = after_call, host_read
         stop_gradients.on_pass_end.append(self._after_backward_pass)
@@ -137,7 +134,7 @@ class _Alarm:
         families = (f for f in self._families if any(call.serial == serial for call in f))
         return {call for family in families for call in family if call.serial != serial}
 
-    def _check(self, arrays: Sequence[Any]) -> None:
+    def _check(self, arrays: Sequence[Any], are_results: bool = True) -> None:
         if not self._is_on():
             return
         with warning_on_failure(_BREAKING):
@@ -145,8 +142,8 @@ class _Alarm:
                 tainted = [x for x in arrays if _has_nan(x)]
             if not (tainted or self._faults.waiting) or not _may_wait(sys._getframe()):
                 return
-            for array in tainted:
-                self._note_read(array, np.array(np.nan))
+            for array in tainted if are_results else ():
+                self._watcher.ledger.take_as_read(array)
             self._watcher.catch_up()
             while self._faults.waiting:
                 self._stop(self._faults.waiting.popleft())

@@ -308,6 +308,15 @@ class Ledger:
             return slot
         return None
 
+    def take_as_read(self, array: Any) -> None:
+        """Have a result examined as if the program had read it."""
+        with self.lock:
+            if (slot := self._find(array)) and not slot.read:
+                self._keep(slot, array)
+                slot.read = True
+                if slot.taint and slot.window is None:
+                    self._hand_over(slot)
+
     def producer_of(self, array: Any) -> Call | None:
         """The call that returned `array`, until that is checked."""
         slot = self._find(array)
