@@ -33,9 +33,9 @@ class DebugSession(Session):
             display.install()
         with warning_on_failure("`jax.debug.print` has no links"):
             from jaxscope.debugger.runtime import console
-            from jaxscope.engine.compat import printing
+            from jaxscope.engine.compat import debug_prints
 
-            printing.install(console.print_with_link)
+            debug_prints.install(console.print_with_link)
         with warning_on_failure("breakpoints will not stop in compiled code"):
             from jaxscope.debugger.runtime import breakpoints, follower
 
