@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import sys
 from pathlib import Path
 
@@ -23,6 +24,7 @@ class Editor:
         self.statuses = []
         self.hint_refreshes = 0
         self.client = make_test_lsp_client()
+        self._opened = set()
         self._versions = itertools.count(1)
 
         @self.client.feature("jaxscope/status")
@@ -52,6 +54,12 @@ class Editor:
         text = path.read_text(encoding="utf-8") if text is None else text
         item = types.TextDocumentItem(path.as_uri(), "python", next(self._versions), text)
         self.client.text_document_did_open(types.DidOpenTextDocumentParams(item))
+        self._opened.add(path)
+
+    def close_all(self):
+        while self._opened:
+            params = types.DidCloseTextDocumentParams(_identify(self._opened.pop()))
+            self.client.text_document_did_close(params)
 
     def type(self, path, start, end, text):
         where = types.Range(types.Position(*start), types.Position(*end))
@@ -74,6 +82,37 @@ class Editor:
     async def hints(self, path, first=0, last=1000):
         params = types.InlayHintParams(_identify(path), _lines(first, last))
         return list(await self.client.text_document_inlay_hint_async(params))
+
+    async def hover_on(self, path, text, source=None):
+        """At the start of the first `text`, or where it has a `^`."""
+        source = path.read_text(encoding="utf-8") if source is None else source
+        before = source[: source.index(text.replace("^", "")) + max(text.find("^"), 0)]
+        return await self.hover(path, before.count("\n"), len(before.rpartition("\n")[2]))
+
+    async def lenses(self, path):
+        lenses = await self.client.text_document_code_lens_async(types.CodeLensParams(_identify(path)))
+        return {lens.range.start.line: lens.command for lens in lenses}
+
+    async def execute(self, command, *arguments):
+        params = types.ExecuteCommandParams(command.command, [*command.arguments, *arguments])
+        await self.client.workspace_execute_command_async(params)
+
+    async def ask(self, method, path, **params):
+        params = {"uri": path.as_uri(), **params}
+        return await self.client.protocol.send_request_async(f"jaxscope/{method}", params)
+
+    async def run(self, path, **environment):
+        """Run a script under jaxscope, and wait until the server has read the finished run."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "jaxscope", "run", path.name),
+            cwd=path.parent,
+            env=os.environ | environment,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        report = (await process.communicate())[1].decode()
+        assert process.returncode == 0 and "jaxscope: warning" not in report, report
+        # Opening a file makes the next request wait for the store to be read.
+        self.open(path.with_name(f"unsaved{next(self._versions)}.py"), "")
 
     async def actions(self, path, line):
         context = types.CodeActionContext([])

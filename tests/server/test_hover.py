@@ -42,10 +42,10 @@ def script(editor, project):
 async def test_jaxpr_of_unsaved_text(editor, script):
     hover = await editor.hover(script, 2, 5)
     assert hover.startswith("`wave(x: f32[4]) -> f32[4]`") and "guessed" in hover
-    assert "```jaxpr\n{ lambda ; a:f32[4]. let b:f32[4] = sin a in (b,) }\n```" in hover
+    assert "```jaxpr\n{ lambda ; x:f32[4]. let\n    a:f32[4] = sin x\n  in (a,) }\n```" in hover
     assert await editor.hover(script, 16, 7) == hover
     editor.type(script, (3, 15), (3, 18), "cos")
-    assert "cos a" in await editor.hover(script, 2, 5)
+    assert "cos x" in await editor.hover(script, 2, 5)
     assert [state for state, _ in editor.statuses[:3]] == ["ready", "tracing", "ready"]
     assert editor.statuses[0][1].startswith("JAX 0.")
 
@@ -54,7 +54,7 @@ async def test_a_change_to_an_imported_file_is_noticed(editor, project):
     editor.open(project / "main.py", "from ops import op\ndef f(x):\n    return op(x)\n")
     for name in ("tanh", "exp"):
         (project / "ops.py").write_text(f"from jax.numpy import {name} as op\n")
-        assert f"{name} a" in await editor.hover(project / "main.py", 1, 4)
+        assert f"{name} x" in await editor.hover(project / "main.py", 1, 4)
 
 
 async def test_a_function_that_deletes_a_folder_does_no_harm(editor, project, script):
@@ -87,7 +87,27 @@ async def test_the_server_goes_on_during_and_after_a_fatal_function(editor, scri
     assert "stopped after 2 s" in hover and "timeoutSeconds" in hover and "train.py:" in hover
     editor.configure({})
     assert "exit code 1" in await editor.hover(script, 7, 5)
-    assert "sin a" in await editor.hover(script, 2, 5)
+    assert "sin x" in await editor.hover(script, 2, 5)
+
+
+async def test_a_slow_function_does_not_hold_up_another(editor, project):
+    source = (
+        "import os, time, jax.numpy as jnp\n"
+        "def slow(x):\n"
+        "    while not os.path.exists('go'):\n"
+        "        time.sleep(0.05)\n"
+        "    return jnp.cos(x)\n"
+        "def quick(x):\n"
+        "    return jnp.sin(x)\n"
+    )
+    editor.configure({"trace": {"timeoutSeconds": 120}})
+    editor.open(project / "m.py", source)
+    slow = asyncio.create_task(editor.hover(project / "m.py", 1, 5))
+    await editor.wait_until(lambda: ("tracing", "Tracing slow") in editor.statuses)
+    assert "sin x" in await editor.hover(project / "m.py", 5, 5)
+    (project / "go").touch()
+    assert "cos x" in await slow
+    editor.configure({})
 
 
 async def test_a_real_run_gives_markers_hints_and_arguments(editor, project):
@@ -108,7 +128,7 @@ async def test_a_real_run_gives_markers_hints_and_arguments(editor, project):
         if labels := [hint.label for hint in await editor.hints(path)]:
             break
         await asyncio.sleep(0.1)
-    assert "f32[] μ 0 ∇ ⚠ inf" in labels
+    assert "f32[] ∇ ⚠ inf" in labels
     hover = await editor.hover(path, 1, 5)
     assert "x: f32[5]" in hover and "recorded run" in hover
 

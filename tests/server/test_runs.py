@@ -99,7 +99,7 @@ async def test_the_hover_explains_a_finding_and_keeps_text_as_text(editor, proje
     for part in ("backward pass", "the input is 0", "add a small `eps`", "model.py#L3)"):
         assert part in hover
     assert r"\!\[x\](http\://a.invalid) \<b\>step\</b\>" in hover
-    assert await editor.hover(project / "model.py", 3, 5) is None
+    assert "the input is 0" not in await editor.hover(project / "model.py", 3, 5)
 
 
 async def test_hints_and_their_tables(editor, project, record):
@@ -111,11 +111,13 @@ async def test_hints_and_their_tables(editor, project, record):
     refreshes = editor.hint_refreshes
     record(project, SOURCES, values=(SQUARE, tree, wide))
     await editor.wait_until(lambda: editor.hint_refreshes > refreshes)
+    assert (await editor.hints(model))[0].label == "f32[64,10] ∇ 3.1e-4"
+    editor.configure({"inlayHints": {"show": "statistics"}})
     square, _, returned = await editor.hints(model)
     assert square.label == "f32[64,10] μ 0.02 ∇ 3.1e-4"
     assert len(returned.label) == 43 and returned.label.endswith("…] μ 0.02 ∇ ⚠ NaN")
     assert "| gradient | -1.5 | 2.5 | 0.02 | 3.1e-4 | 0 | 0 |" in square.tooltip.value
-    assert await editor.hover(model, 2, 6) == square.tooltip.value
+    assert (await editor.hover(model, 2, 6)).startswith(square.tooltip.value)
     table = await editor.hover(model, 1, 9)
     assert table.index("| ∇ `['w']` | – | – | – | – | **3** | **1** |") < table.index(r"['a\|b']")
     assert len(await editor.hints(model, 2, 2)) == 1

@@ -2,13 +2,17 @@
 
 import collections
 import json
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxscope.engine.trace.recorded import describe, rebuild
+from jaxscope.engine.trace.rebuilding import rebuild
+from jaxscope.engine.trace.recorded import describe
+from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.source.traces import Request
 
 
 def arguments(answer):
@@ -201,11 +205,13 @@ def f(state, key, scale, mode, act, *rest, **options):
 
     state = namespace["State"]({"a": jnp.ones(3, jnp.bfloat16)}, jnp.int32(0))
     expected = jax.make_jaxpr(run)(state, jax.random.key(0), 0.5, np.ones(3))
-    assert trace(source, recorded=(json.loads(json.dumps(seen)),)).text == str(expected)
+    text = trace(source, recorded=(json.loads(json.dumps(seen)),)).text
+    types_and_primitives = re.compile(r"(?<=:)\w+\[[\d,]*\]|(?<== )\w+")
+    assert types_and_primitives.findall(text) == types_and_primitives.findall(str(expected))
 
 
 def test_an_argument_that_was_not_recorded_is_filled_in(trace):
-    recorded = ({"x": describe(jnp.ones(7)), "act": describe(lambda x: x)},)
+    recorded = ({"x": describe(jnp.ones(7)), "act": describe(iter(()))},)
     answer = trace("def f(x, act):\n    return jnp.sin(act(x))\n", recorded=recorded)
     assert [origin for _, origin in arguments(answer)] == ["recorded", "guess"]
 
@@ -233,4 +239,4 @@ def test_descriptions_are_strict_json_and_round_trip():
     pair = collections.namedtuple("Pair", "a b")
     value = {1: [None, True, float("inf"), 2j], "k": pair("text", (np.dtype("bfloat16"),))}
     data = json.loads(json.dumps(describe(value), allow_nan=False))
-    assert rebuild(data, lambda module, name: None) == value
+    assert rebuild(data, Workspace(Request("/m.py", 1, "/"))) == value

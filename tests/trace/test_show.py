@@ -5,8 +5,6 @@ import pytest
 
 from jaxscope.model.runs import Run, Signature
 from jaxscope.model.store import Store
-from jaxscope.server.signatures import recorded_arguments
-from jaxscope.source.functions import parse
 
 MODEL = "import jax.numpy as jnp\ndef loss(x, n=1):\n    return jnp.sin(x).sum() * n\n1 / 0\n"
 
@@ -27,19 +25,8 @@ def test_the_recorded_call_is_the_default(show, tmp_path):
     signature = Signature("model.py", 2, "loss", {"x": x})
     Store(tmp_path).write(Run("1", signatures=(signature,), sources={"model.py": MODEL}))
     result = show("model.py:loss")
-    assert result.stdout.startswith("{ lambda ; a:f32[5,6]")
+    assert result.stdout.startswith("{ lambda ; x:f32[5,6]")
     assert "from a recorded run" in result.stderr
-
-
-def test_a_nested_function_gets_what_it_captures_from_the_run(tmp_path):
-    text = "def outer(w, x):\n    def inner(x):\n        return w * x\n"
-    signatures = (
-        Signature("m.py", 1, "outer", {"w": "outer w", "x": "outer x"}),
-        Signature("m.py", 2, "outer.inner", {"x": "inner x"}),
-    )
-    runs = [(tmp_path, Run("2")), (tmp_path, Run("1", signatures=signatures))]
-    found = recorded_arguments(runs, tmp_path / "m.py", text, parse(text).functions[1])
-    assert found == ({"w": "outer w", "x": "inner x"},)
 
 
 def test_gradient_as_stablehlo(show):

@@ -7,11 +7,13 @@ import difflib
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError, find_root
-from jaxscope.server.signatures import recorded_arguments
+from jaxscope.server.listings import heading, listing_of
+from jaxscope.server.runs import StoredRun, read_run
+from jaxscope.server.subjects import Subject
 from jaxscope.server.worker import Worker
 from jaxscope.source.functions import Function, Module, parse, read_text
 from jaxscope.source.traces import (
@@ -43,17 +45,12 @@ def main(argv: list[str]) -> int:
     except _Unusable as error:
         return _fail(*error.args, code=2)
     root = find_root(Path.cwd())
-    request = Request(
-        file=str(path),
-        line=function.node.lineno,
-        root=str(root if path.is_relative_to(root) else find_root(path.parent)),
-        arguments=options.args,
-        recorded=recorded_arguments(_runs(path), path, text, function),
-        ir=options.ir,
-        grad=options.grad,
-    )
+    root = root if path.is_relative_to(root) else find_root(path.parent)
+    subject = Subject(path, module, function, root, list(_runs(path)))
+    request = subject.request(ir=options.ir, grad=options.grad)
+    request = request if options.args is None else replace(request, arguments=options.args)
     try:
-        return _report(name, asyncio.run(_trace(request)))
+        return _report(name, asyncio.run(listing_of(subject, request, _trace)))
     except KeyboardInterrupt:
         return 130
 
@@ -68,7 +65,7 @@ def _parse_options(argv: list[str]) -> argparse.Namespace:
         "--ir",
         choices=("jaxpr", "stablehlo", "hlo"),
         default="jaxpr",
-        help="what to print (default: jaxpr); hlo is optimised for the CPU",
+        help="what to print (default: jaxpr); hlo is the latest run's, or else the CPU's",
     )
     parser.add_argument("--grad", action="store_true", help="show the gradient instead")
     parser.add_argument(
@@ -87,6 +84,7 @@ def _parse_options(argv: list[str]) -> argparse.Namespace:
 
 def _find(module: Module, name: str, file: str) -> Function:
     exact = [f for f in module.functions if f.qualified_name == name]
+    exact = exact or [function for key, function in module.by_key.items() if key == name]
     nested = [f for f in module.functions if f.qualified_name.endswith(f".{name}")]
     if exact or len(nested) == 1:
         return (exact or nested)[-1]
@@ -99,12 +97,12 @@ def _find(module: Module, name: str, file: str) -> Function:
     raise _Unusable(f"{file} defines no function `{name}`", advice)
 
 
-def _runs(path: Path) -> Iterator[tuple[Path, Run]]:
+def _runs(path: Path) -> Iterator[StoredRun]:
     for root in dict.fromkeys([find_root(Path.cwd()), *path.parents]):
         store = Store(root)
         for run_path in store.paths():
             with contextlib.suppress(StoreError):
-                yield root, store.read(run_path)
+                yield read_run(store, run_path)
 
 
 async def _trace(request: Request) -> Answer:
@@ -119,9 +117,8 @@ def _report(name: str, answer: Answer) -> int:
     """The IR alone goes to standard output, so that it can be piped."""
     if answer.failure is not None:
         return _report_failure(name, answer, answer.failure)
-    for line in (spell_signature(name, answer), spell_origins(answer.arguments), *answer.notes):
-        if line:
-            print(line, file=sys.stderr)
+    for line in heading(name, answer):
+        print(line, file=sys.stderr)
     try:
         print((answer.text or "").rstrip("\n"), flush=True)
     except BrokenPipeError:

@@ -103,12 +103,14 @@ class Session:
                 findings=watcher.findings.listed(),
                 values=tuple(watcher.board.values()),
                 signatures=watcher.signatures(),
+                programs=watcher.programs.listed(),
             )
         run = replace(run, findings=(*run.findings, *self._unchecked()))
         spans = [item.span for f in run.findings for item in (f, *f.related)] + [
             v.span for v in run.values
         ]
         files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
+        files |= {work.file for program in run.programs for work in program.profile.work}
         mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
         return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
 

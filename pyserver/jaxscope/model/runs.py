@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxscope.model.findings import Finding
+from jaxscope.model.programs import Program
 from jaxscope.model.values import Value
 
 
@@ -17,7 +18,8 @@ class Signature:
     function: str
     """The qualified name, without `<locals>`."""
     arguments: dict[str, Any]
-    """By parameter name, as `jaxscope.engine.trace.recorded.describe` spells them."""
+    """By name, for its parameters and what it captures, as
+    `jaxscope.engine.trace.recorded.describe` spells them."""
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,5 @@ class Run:
     signatures: tuple[Signature, ...] = ()
     sources: dict[str, str] = field(default_factory=dict)
     """The text, as it ran and with `\\n` line ends, of each of the user's files named above."""
+    programs: tuple[Program, ...] = ()
+    """The functions that it compiled, in order."""

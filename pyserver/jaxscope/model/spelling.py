@@ -24,3 +24,23 @@ def spell_type(dtype: str, shape: Iterable[object]) -> str:
     """As a jaxpr has it: `f32[64,10]`."""
     short = re.sub(r"^(bfloat|float|uint|int|complex)", lambda m: _DTYPE_PREFIXES[m[1]], dtype)
     return f"{short}[{','.join(map(str, shape))}]"
+
+
+def spell_bytes(count: int) -> str:
+    return _with_prefix(count, "B")
+
+
+def spell_flops(count: int) -> str:
+    return _with_prefix(count, "FLOP")
+
+
+def spell_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _with_prefix(count: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}{unit}"
+        count /= 1000
+    return f"{count:.3g} E{unit}"

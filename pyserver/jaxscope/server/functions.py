@@ -1,16 +1,26 @@
 """The hover on a function's name: which function it is, and its jaxpr as Markdown."""
 
 import ast
+import os
 import re
+import shlex
+from dataclasses import replace
 from pathlib import Path
 
+from jaxscope.model.findings import Span
+from jaxscope.model.programs import Profile
+from jaxscope.model.spelling import spell_bytes, spell_count, spell_flops
 from jaxscope.server import markdown
-from jaxscope.server.documents import Document, Documents, Point
-from jaxscope.source.functions import Function, Module
-from jaxscope.source.traces import Answer, Failure, spell_origins, spell_signature
+from jaxscope.server.documents import Document, Point
+from jaxscope.server.explorer import Explorer
+from jaxscope.server.subjects import Subject
+from jaxscope.source.definitions import definition_of
+from jaxscope.source.functions import Module, last_name
+from jaxscope.source.traces import Answer, spell_origins, spell_signature
 
-_MAX_LINES = 40
-_MAX_LINE_CHARACTERS = 500
+_MAX_SIGNATURE_CHARACTERS = 200
+_MAX_FLAGS = 2
+_VIEWS = {"jaxpr": "showJaxpr", "StableHLO": "showStableHlo", "HLO": "showHlo"}
 _DEFINITION = re.compile(r"\s*(?:async\s+)?def\s+(\w+)")
 _SETTINGS = {"time": "jaxscope.trace.timeoutSeconds", "memory": "jaxscope.trace.memoryMegabytes"}
 
@@ -23,53 +33,102 @@ def name_defined_at(document: Document, point: Point) -> str | None:
     return match[1] if match and match.start(1) <= point[1] <= match.end(1) else None
 
 
-def function_at(module: Module, document: Document, point: Point) -> Function | None:
-    """The function whose name is at `point`, in its `def` or where this file uses it."""
-    line, column = point
+def function_at(
+    explorer: Explorer, module: Module, document: Document, point: Point
+) -> tuple[Subject, Span | None] | None:
+    """The function named at `point` and, where it is called there, the end of the callee."""
+    path, (line, column) = document.path, point
     if name_defined_at(document, point):
-        return module.function_on(line)
+        function = module.function_on(line)
+        return function and (explorer.subject(path, module, function), None)
     offset = len(document.line(line)[:column].encode(errors="replace"))
-    for node in ast.walk(module.tree):
-        if (
-            isinstance(node, ast.Name)
-            and node.lineno == line
-            and node.col_offset <= offset <= (node.end_col_offset or 0)
-        ):
-            return module.resolve(node.id, line)
-    return None
+    node = next((n for n in ast.walk(module.tree) if _is_named_at(n, line, offset)), None)
+    if isinstance(node, ast.alias):
+        node = ast.copy_location(ast.Name(node.asname or node.name), node)
+    if not isinstance(node, ast.expr):
+        return None
+    texts = explorer.view.documents.texts()
+    if (found := definition_of(node, module, path, explorer.root_of(path), texts)) is None:
+        return None
+    is_called = any(isinstance(n, ast.Call) and n.func is node for n in ast.walk(module.tree))
+    # Through an alias such as `vmap(f)`, the arguments are not the ones that `f` sees.
+    is_direct = found.function.is_method or last_name(node) == found.function.node.name
+    call = Span(str(path), line, node.end_col_offset) if is_called and is_direct else None
+    return explorer.subject(found.path, found.module, found.function), call
 
 
-def render(name: str, answer: Answer, file: str, documents: Documents) -> str:
+def _is_named_at(node: ast.AST, line: int, offset: int) -> bool:
+    if isinstance(node, ast.Lambda):
+        return node.lineno == line and 0 <= offset - node.col_offset <= len("lambda")
+    if isinstance(node, ast.Name | ast.Attribute | ast.alias):
+        name = (node.asname or node.name) if isinstance(node, ast.alias) else last_name(node)
+        before_end = (node.end_col_offset or 0) - offset
+        return node.end_lineno == line and 0 <= before_end <= len(name.encode())
+    return False
+
+
+def render(explorer: Explorer, subject: Subject, answer: Answer) -> str:
     if answer.failure is not None:
-        return _render_failure(name, answer, answer.failure, documents)
-    lines = (answer.text or "").split("\n")
-    shown = "\n".join(line[:_MAX_LINE_CHARACTERS] for line in lines[:_MAX_LINES])
-    is_guess = any(argument.origin == "guess" for argument in answer.arguments)
-    size = f"{answer.equations:,} equation{'s' * (answer.equations != 1)}."
-    short = name.rpartition(".")[2]
+        return render_failure(explorer, subject.function.qualified_name, answer, subject)
+    signature = spell_signature(subject.function.node.name, answer)
+    if len(signature) > _MAX_SIGNATURE_CHARACTERS:
+        signature = spell_signature(subject.function.node.name, replace(answer, result="…"))
+    totals = answer.profile or Profile()
+    size = spell_count(totals.equations, "equation")
+    cost = f"{size}, {spell_flops(totals.flops)}, {spell_bytes(totals.bytes)}."
     return markdown.markup(
         markdown.lines(
-            markdown.code(spell_signature(short, answer)),
-            markdown.prose(f"{spell_origins(answer.arguments)} {size}".strip()),
+            markdown.code(signature),
+            markdown.prose(f"{cost} {spell_origins(answer.arguments)}".strip()),
             *map(markdown.prose, answer.notes),
+            *(
+                f"⚠ {_link(explorer, flag.file, flag.line)}: {markdown.escape(flag.label)}"
+                for flag in totals.flags[:_MAX_FLAGS]
+            ),
+            _links(explorer, subject) if explorer.has_views else None,
         ),
-        markdown.fence(shown, "jaxpr"),
+        markdown.fence(answer.text or "", "jaxpr"),
         markdown.lines(
-            markdown.prose(
-                f"{len(lines) - _MAX_LINES:,} more lines: `jaxscope show {file}:{name}` prints all."
-            )
-            if len(lines) > _MAX_LINES
+            markdown.prose(" ".join(totals.caveats)),
+            None if explorer.has_views else _how_to_see_all(subject),
+            _how_to_give_arguments("To replace the guess")
+            if answer.is_guess and not explorer.has_views
             else None,
-            _how_to_give_arguments("To replace the guess") if is_guess else None,
         ),
     ).value
 
 
-def _render_failure(name: str, answer: Answer, failure: Failure, documents: Documents) -> str:
+def _links(explorer: Explorer, subject: Subject) -> str:
+    target = {"uri": explorer.view.documents.uri_of(subject.path), "function": subject.key}
+    links = [markdown.command(title, f"jaxscope.{name}", target) for title, name in _VIEWS.items()]
+    links.append(markdown.command("gradient", "jaxscope.showJaxpr", target | {"grad": True}))
+    return " · ".join([*links, _arguments_link(explorer, subject)])
+
+
+def _arguments_link(explorer: Explorer, subject: Subject) -> str:
+    count = len(subject.signatures)
+    title = f"{count} signatures…" if count > 1 else "set arguments…"
+    uri = explorer.view.documents.uri_of(subject.path)
+    return markdown.command(title, "jaxscope.setArguments", uri, subject.key)
+
+
+def _how_to_see_all(subject: Subject) -> str:
+    target = shlex.quote(f"{os.path.relpath(subject.path, subject.root)}:{subject.key}")
+    return f"In full: {markdown.code(f'jaxscope show {target}')}"
+
+
+def _link(explorer: Explorer, file: str, line: int) -> str:
+    return markdown.link(Path(file).name, explorer.view.documents.uri_of(Path(file)), line)
+
+
+def render_failure(
+    explorer: Explorer, name: str, answer: Answer, subject: Subject | None = None
+) -> str:
+    failure = answer.failure
+    assert failure
     headline = f"**Cannot trace** {markdown.code(name)}: {markdown.prose(failure.message)}"
     if failure.place and Path(failure.place.file).is_absolute():
-        path = Path(failure.place.file)
-        headline += f" ({markdown.link(path.name, documents.uri_of(path), failure.place.line)})"
+        headline += f" ({_link(explorer, failure.place.file, failure.place.line)})"
     tried = f"Tried `{spell_signature(name, answer)}`. {spell_origins(answer.arguments)}"
     setting = _SETTINGS.get(failure.kind)
     return markdown.markup(
@@ -79,6 +138,7 @@ def _render_failure(name: str, answer: Answer, failure: Failure, documents: Docu
             failure.help and markdown.prose(failure.help),
             setting and markdown.prose(f"If it just needs more, raise `{setting}`."),
             _how_to_give_arguments("To give it arguments") if failure.kind == "arguments" else None,
+            _arguments_link(explorer, subject) if subject and explorer.has_views else None,
         ),
     ).value
 

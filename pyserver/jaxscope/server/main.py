@@ -12,12 +12,16 @@ from pygls.lsp.server import LanguageServer
 from pygls.protocol import LanguageServerProtocol, lsp_method
 
 from jaxscope import __version__
-from jaxscope.server import findings, values
+from jaxscope.server import exploring, findings
+from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Documents, path_of
+from jaxscope.server.explorer import Explorer
 from jaxscope.server.functions import UNTRUSTED
+from jaxscope.server.hints import hints
 from jaxscope.server.hover import hover
+from jaxscope.server.progress import progress
 from jaxscope.server.publisher import Publisher
-from jaxscope.server.runs import Poller
+from jaxscope.server.runs import Poller, Runs
 from jaxscope.server.settings import Settings, member
 from jaxscope.server.tracer import State, Tracer
 from jaxscope.server.view import View
@@ -49,33 +53,36 @@ class Server(LanguageServer):
         super().__init__("jaxscope", __version__, protocol_cls=_Protocol)
         self.documents = Documents()
         self.view = View(self.documents)
-        self.settings = Settings()
-        self.tracer: Tracer | None = None
-        self._publisher = Publisher(self.view, self.text_document_publish_diagnostics)
+        self.explorer = Explorer(self.view)
+        self.checks = Checks(self.explorer, self._show_checks)
+        self._publisher = Publisher(self.view, self.checks, self.text_document_publish_diagnostics)
         self._poller = Poller()
         self._polling_turn = asyncio.Lock()
         self._background: asyncio.Task[None] | None = None
         self._status: tuple[State, str] | None = None
         self._polled: list[Path] | None = None
+        self._checked_against: object = None
         _register_features(self)
+        exploring.register(self, self.explorer, self.checks, self.catch_up)
 
     def configure(self, params: types.InitializeParams) -> None:
         options = params.initialization_options
-        self.settings = Settings.read(member(options, "settings"))
+        self.explorer.settings = Settings.read(member(options, "settings"))
+        self.explorer.has_views = member(options, "views") is True
         encoding = self.workspace.position_encoding or "utf-16"
         self.documents.encoding = getattr(encoding, "value", encoding)
         self.read_folders()
         if member(options, "trusted") is not False:
-            self.tracer = Tracer(
+            self.explorer.tracer = Tracer(
                 str(member(options, "interpreter") or sys.executable), self._report
             )
 
     def begin(self) -> None:
         self._background = asyncio.create_task(self._run_in_background())
-        if self.tracer is None:
+        if self.explorer.tracer is None:
             self._report("untrusted", UNTRUSTED)
         else:
-            self.tracer.warm_up()
+            self.explorer.tracer.warm_up()
 
     def read_folders(self) -> None:
         uris = list(self.workspace.folders) or [self.workspace.root_uri or ""]
@@ -94,13 +101,21 @@ class Server(LanguageServer):
         if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
             self.workspace_inlay_hint_refresh(None)
 
+    def _show_checks(self) -> None:
+        self.publish()
+        self.refresh_hints()
+        workspace = self.client_capabilities.workspace
+        if workspace and workspace.code_lens and workspace.code_lens.refresh_support:
+            self.workspace_code_lens_refresh(None)
+
     async def _run_in_background(self) -> None:
         """Cancelled however the server ends, while the event loop can still stop the worker."""
         try:
             await self._poll_for_ever()
         finally:
-            if self.tracer is not None:
-                await self.tracer.close()
+            self.checks.cancel()
+            if self.explorer.tracer is not None:
+                await self.explorer.tracer.close()
 
     async def _poll_for_ever(self) -> None:
         while True:
@@ -120,6 +135,8 @@ class Server(LanguageServer):
             if runs is not None:
                 self.view.runs = runs
                 self.refresh_hints()
+                self._check_against(runs)
+            self.checks.notice_changes_on_disk()
             if problems:
                 more = f" {len(problems) - 1} more runs cannot be read." * (len(problems) > 1)
                 message = f"jaxscope: {problems[0]}{more}"
@@ -128,6 +145,13 @@ class Server(LanguageServer):
                 )
             # Even with no new run: a closed file may have changed on disk.
             self._publisher.publish()
+
+    def _check_against(self, runs: Runs) -> None:
+        """A run that is under way saves often, and seldom has anything new for a trace."""
+        known = [(s.run.id, len(s.run.signatures), len(s.run.programs)) for s in runs.newest_first]
+        if known != self._checked_against:
+            self._checked_against = known
+            self.checks.schedule()
 
     def _open_paths(self) -> list[Path]:
         return [document.path for document in self.documents.open.values()]
@@ -156,13 +180,15 @@ def _register_features(server: Server) -> None:
     @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
     def configuration_changed(params: types.DidChangeConfigurationParams) -> None:
         if (settings := member(params.settings, "jaxscope")) is not None:
-            server.settings = Settings.read(settings)
+            server.explorer.settings = Settings.read(settings)
             server.refresh_hints()
+            server.checks.schedule()
 
     @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
     def opened(params: types.DidOpenTextDocumentParams) -> None:
         documents.did_open(params.text_document.uri, params.text_document.text)
         server.publish()
+        server.checks.schedule()
 
     @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
     def changed(params: types.DidChangeTextDocumentParams) -> None:
@@ -170,11 +196,13 @@ def _register_features(server: Server) -> None:
             for change in params.content_changes:
                 documents.open[uri] = documents.open[uri].edited(change)
             server.publish()
+            server.checks.schedule(first=documents.open[uri].path)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def closed(params: types.DidCloseTextDocumentParams) -> None:
         documents.open.pop(params.text_document.uri, None)
         server.publish()
+        server.checks.schedule()
 
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     async def hovered(params: types.HoverParams) -> types.Hover | None:
@@ -182,19 +210,18 @@ def _register_features(server: Server) -> None:
         if (document := documents.open.get(params.text_document.uri)) is None:
             return None
         point = document.point(params.position)
-        return await hover(view, server.tracer, server.settings.limits, document, point)
+        # The client that has the views shows `jaxscope/status` instead.
+        async with progress(server, "Tracing", is_wanted=not server.explorer.has_views):
+            return await hover(server.explorer, server.checks, document, point)
 
     @server.feature(types.TEXT_DOCUMENT_INLAY_HINT)
-    async def hints(params: types.InlayHintParams) -> list[types.InlayHint]:
+    async def inlay_hints(params: types.InlayHintParams) -> list[types.InlayHint]:
         await server.catch_up()
         document = documents.open.get(params.text_document.uri)
-        if document is None or not server.settings.hints:
+        if document is None or not server.explorer.settings.hints:
             return []
-        return [
-            values.hint(value, place)
-            for value, place in view.values(document)
-            if params.range.start <= document.range(place.span).end <= params.range.end
-        ]
+        found = await hints(server.explorer, server.checks, document)
+        return [hint for hint in found if params.range.start <= hint.position <= params.range.end]
 
     @server.feature(
         types.TEXT_DOCUMENT_CODE_ACTION,

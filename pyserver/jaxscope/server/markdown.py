@@ -1,6 +1,8 @@
 """Markdown in which the user's text stays text."""
 
+import json
 import re
+import urllib.parse
 
 from lsprotocol import types
 
@@ -36,6 +38,12 @@ def fence(text: str, language: str) -> str:
 def link(name: str, uri: str, line: int) -> str:
     target = uri.replace("(", "%28").replace(")", "%29")
     return f"[{escape(name)}:{line}]({target}#L{line})"
+
+
+def command(title: str, name: str, *arguments: object) -> str:
+    # VS Code decodes the query twice.
+    query = urllib.parse.quote(json.dumps(arguments).replace("%", "\\u0025"), safe="")
+    return f"[{escape(title)}](command:{name}?{query})"
 
 
 def lines(*texts: str | None) -> str:

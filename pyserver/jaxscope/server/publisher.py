@@ -1,17 +1,20 @@
-"""Keeps the client's diagnostics equal to the stored findings, in open and closed files."""
+"""Keeps the client's diagnostics equal to the stored findings and trace errors."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from lsprotocol import types
 
+from jaxscope.server.checks import Checks
 from jaxscope.server.findings import diagnostic
 from jaxscope.server.view import View
 
 
 class Publisher:
-    def __init__(self, view: View, send: Callable[[types.PublishDiagnosticsParams], None]) -> None:
-        self._view, self._send = view, send
+    def __init__(
+        self, view: View, checks: Checks, send: Callable[[types.PublishDiagnosticsParams], None]
+    ) -> None:
+        self._view, self._checks, self._send = view, checks, send
         self._published: dict[str, list[types.Diagnostic]] = {}
 
     def publish(self) -> None:
@@ -21,6 +24,11 @@ class Publisher:
             if document := self._view.documents.at(path):
                 markers = self._view.markers(document)
                 wanted[document.uri] = [diagnostic(self._view, marker) for marker in markers]
+        for uri, errors in self._checks.diagnostics().items():
+            ran_into = {d.range.start.line for d in wanted.get(uri, ()) if d.code == "trace-error"}
+            wanted.setdefault(uri, []).extend(
+                e for e in errors if e.range.start.line not in ran_into
+            )
         # Clearing comes first, since two spellings of a URI may be one file to the client.
         for uri in [*(self._published.keys() - wanted.keys()), *wanted]:
             if (diagnostics := wanted.get(uri, [])) != self._published.get(uri, []):

@@ -30,7 +30,9 @@ class StoredRun:
         spans = [item.span for item in (*findings, *self.run.values)]
         spans += [related.span for finding in findings for related in finding.related]
         spans += [edit.span for finding in findings if finding.fix for edit in finding.fix.edits]
-        files = {*self.run.sources, *(span.file for span in spans)}
+        files = {*self.run.sources, *(item.file for item in (*spans, *self.run.signatures))}
+        for program in self.run.programs:
+            files |= {work.file for work in program.profile.work} | {program.file or ""} - {""}
         return {file: (self.root / file).resolve() for file in files}
 
 
@@ -82,7 +84,7 @@ class Poller:
                 continue
             self._stamps[path] = stamp
             try:
-                self._runs[path] = _read(store, path)
+                self._runs[path] = read_run(store, path)
                 self._unreadable.discard(path)
                 changed = True
             except StoreError as error:
@@ -104,7 +106,7 @@ class Poller:
         return [root for root in roots if os.path.isdir(root / ".jaxscope")]
 
 
-def _read(store: Store, path: Path) -> StoredRun:
+def read_run(store: Store, path: Path) -> StoredRun:
     stored = StoredRun(store.root, store.read(path))
     try:
         _ = stored.paths

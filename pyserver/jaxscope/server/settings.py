@@ -6,17 +6,23 @@ from typing import Any
 
 from jaxscope.source.traces import Limits
 
+HINT_MODES = ("shapes", "statistics", "scopes", "cost")
+
 
 @dataclass(frozen=True)
 class Settings:
     hints: bool = True
+    hint_mode: str = HINT_MODES[0]
+    traces_on_type: bool = True
     limits: Limits = field(default_factory=Limits)
 
     @staticmethod
     def read(data: Any) -> "Settings":
-        trace = member(data, "trace")
+        trace, mode = member(data, "trace"), member(member(data, "inlayHints"), "show")
         return Settings(
             hints=member(member(data, "inlayHints"), "enabled") is not False,
+            hint_mode=mode if mode in HINT_MODES else HINT_MODES[0],
+            traces_on_type=member(trace, "onType") is not False,
             limits=Limits(
                 seconds=_positive(member(trace, "timeoutSeconds"), Limits.seconds),
                 megabytes=_positive(member(trace, "memoryMegabytes"), Limits.megabytes),

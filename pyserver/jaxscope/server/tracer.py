@@ -1,20 +1,26 @@
-"""Queues hovers for the worker, remembers its answers, and reports its state."""
+"""Shares a few workers among traces, remembers their answers, and reports their state."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from jaxscope.server.documents import stamp_of
 from jaxscope.server.worker import Worker
 from jaxscope.source.traces import Answer, Failure, Request
 
+T = TypeVar("T")
 State = Literal["ready", "tracing", "untrusted", "error"]
 
 _REMEMBER_SECONDS = 60
 """Only so long, since an answer may rest on data files and packages that are not watched."""
+_MAX_REMEMBERED = 200
+_MAX_WORKERS = 3
+_PATIENCE_SECONDS = 0.5
+"""How long a trace waits for a busy worker before another is started."""
 
 
 @dataclass(frozen=True)
@@ -27,72 +33,129 @@ class _Remembered:
 
 class Tracer:
     def __init__(self, interpreter: str, report: Callable[[State, str], None]) -> None:
-        self._worker = Worker(interpreter)
-        self._report = report
-        self._turn = asyncio.Lock()
+        self._interpreter, self._report = interpreter, report
+        self._workers = [Worker(interpreter)]
+        self._busy: dict[Worker, str | None] = {}
+        """With the name of the function, if the user is waiting for it."""
+        self._starting: set[Worker] = set()
+        self._freed = asyncio.Event()
+        self._waiting = 0
+        self._running: list[tuple[Request, asyncio.Task[Answer]]] = []
         self._remembered: list[_Remembered] = []
-        self._tasks: set[asyncio.Task[object]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def warm_up(self) -> None:
-        self._keep(asyncio.create_task(self._warm_up()))
+        self._start_in_background(self._workers[0])
 
-    async def trace(self, request: Request, name: str) -> Answer:
+    async def trace(self, request: Request, name: str | None) -> Answer:
+        """With no `name`, nobody is waiting: the trace gives way to others, and is not reported."""
         if answer := self._recall(request):
             return answer
-        # A hover that is cancelled while it waits here costs nothing. One that has started runs to
-        # its end, since stopping it would cost the warm worker, and its answer is kept.
-        await self._turn.acquire()
-        task = asyncio.create_task(self._trace(request, name))
-        task.add_done_callback(lambda _: self._turn.release())
-        self._keep(task)
+        # A trace that is cancelled while it waits here costs nothing. One that has started runs to
+        # its end, since stopping it would cost a warm worker, and its answer is kept.
+        task = next((task for other, task in self._running if other == request), None)
+        if task is None:
+            worker = await self._take_worker(request.layout.devices, name)
+            task = self._keep(self._trace(worker, request))
+            self._running.append((request, task))
+            task.add_done_callback(lambda done: self._running.remove((request, done)))
         return await asyncio.shield(task)
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._worker.stop()
+        await asyncio.gather(*(worker.stop() for worker in self._workers))
 
-    async def _warm_up(self) -> None:
-        async with self._turn:
-            self._report_rest(await self._worker.start())
+    async def _take_worker(self, devices: int, name: str | None) -> Worker:
+        since = time.monotonic()
+        self._waiting += bool(name)
+        try:
+            while True:
+                gives_way = not name and (self._waiting or None in self._busy.values())
+                if not gives_way and (worker := self._idle_worker(devices)):
+                    self._busy[worker] = name
+                    return worker
+                is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
+                if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
+                    self._start_in_background(self._add_worker(), devices)
+                self._freed.clear()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._freed.wait(), _PATIENCE_SECONDS / 2)
+        finally:
+            self._waiting -= bool(name)
 
-    async def _trace(self, request: Request, name: str) -> Answer:
-        if answer := self._recall(request):
-            return answer
-        if failure := await self._worker.start():
-            self._report_rest(failure)
-            return Answer(failure=failure)
-        self._report("tracing", f"Tracing {name}")
-        answer = await self._worker.trace(request)
-        self._report_rest(None)
+    def _idle_worker(self, devices: int) -> Worker | None:
+        idle = [w for w in self._workers if w not in self._busy and w not in self._starting]
+        suited = [worker for worker in idle if worker.devices == devices and worker.is_running]
+        if suited or not idle:
+            return next(iter(suited), None)
+        stopped = [worker for worker in idle if not worker.is_running]
+        if stopped or len(self._workers) == _MAX_WORKERS:
+            return (stopped or idle)[-1]
+        return self._add_worker()
+
+    def _add_worker(self) -> Worker:
+        self._workers.append(Worker(self._interpreter))
+        return self._workers[-1]
+
+    def _start_in_background(self, worker: Worker, devices: int = 1) -> None:
+        self._starting.add(worker)
+        self._keep(self._start(worker, devices))
+
+    async def _start(self, worker: Worker, devices: int) -> Failure | None:
+        self._starting.add(worker)
+        try:
+            failure = await worker.start(devices)
+        finally:
+            self._starting.discard(worker)
+            self._freed.set()
+        self._report_state(worker, failure)
+        return failure
+
+    async def _trace(self, worker: Worker, request: Request) -> Answer:
+        try:
+            if answer := self._recall(request):
+                return answer
+            if failure := await self._start(worker, request.layout.devices):
+                return Answer(failure=failure)
+            answer = await worker.trace(request)
+        finally:
+            del self._busy[worker]
+            self._freed.set()
+        self._report_state(worker, None)
         kind = answer.failure and answer.failure.kind
         if kind in ("time", "memory", "crash"):
-            self.warm_up()
+            self._start_in_background(worker, worker.devices)
         # A failed import is quick to try again, and the user may just have installed the package.
         if kind != "source":
-            expires = time.monotonic() + _REMEMBER_SECONDS
-            self._remembered.append(_Remembered(request, answer, _stamps(answer), expires))
-            del self._remembered[:-32]
+            now = time.monotonic()
+            kept = [old for old in self._remembered[-_MAX_REMEMBERED:] if now < old.expires]
+            new = _Remembered(request, answer, stamps_of(answer), now + _REMEMBER_SECONDS)
+            self._remembered = [*kept, new]
         return answer
 
     def _recall(self, request: Request) -> Answer | None:
         for old in self._remembered:
             is_fresh = old.request == request and time.monotonic() < old.expires
-            if is_fresh and old.stamps == _stamps(old.answer):
+            if is_fresh and old.stamps == stamps_of(old.answer):
                 return old.answer
         return None
 
-    def _report_rest(self, failure: Failure | None) -> None:
-        if failure is None:
-            self._report("ready", f"JAX {self._worker.jax}")
-        else:
+    def _report_state(self, worker: Worker, failure: Failure | None) -> None:
+        if failure is not None:
             self._report("error", f"{failure.message}.")
+        elif names := [name for name in self._busy.values() if name]:
+            self._report("tracing", f"Tracing {names[-1]}")
+        else:
+            self._report("ready", f"JAX {worker.jax}")
 
-    def _keep(self, task: asyncio.Task[object]) -> None:
+    def _keep(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
-def _stamps(answer: Answer) -> list[object]:
+def stamps_of(answer: Answer) -> list[object]:
     return [stamp_of(Path(file)) for file in answer.files]

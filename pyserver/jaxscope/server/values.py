@@ -12,19 +12,19 @@ MAX_HINT_CHARACTERS = 43
 _MAX_LEAVES = 100
 
 
-def hint(value: Value, place: Place) -> types.InlayHint:
+def hint(value: Value, place: Place, with_mean: bool) -> types.InlayHint:
     return types.InlayHint(
         position=place.document.range(place.span).end,
-        label=label(value),
+        label=label(value, with_mean),
         tooltip=markdown.markup(statistics(value)),
         padding_left=True,
     )
 
 
-def label(value: Value) -> str:
+def label(value: Value, with_mean: bool) -> str:
     numbers = ""
     if value.value and (mean := _headline(value.value, value.value.mean)):
-        numbers += f" μ {mean}"
+        numbers += f" μ {mean}" if with_mean else f" {mean}" * _is_faulty(value.value)
     if value.grad and (norm := _headline(value.grad, value.grad.norm)):
         numbers += f" ∇ {norm}"
     room = MAX_HINT_CHARACTERS - len(numbers)

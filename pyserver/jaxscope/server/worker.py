@@ -32,15 +32,22 @@ class Worker:
 
     def __init__(self, interpreter: str) -> None:
         self.interpreter = interpreter
+        self.devices = 1
+        """How many CPU devices it emulates. JAX fixes that when it starts."""
         self.jax: str | None = None
         self._process: Process | None = None
         self._output: collections.deque[str] = collections.deque(maxlen=1)
 
-    async def start(self) -> Failure | None:
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
+    async def start(self, devices: int = 1) -> Failure | None:
         """Make sure that a worker is running, or say why none can."""
-        if self._process is not None and self._process.returncode is None:
+        if self.is_running and devices == self.devices:
             return None
         await self.stop()
+        self.devices = devices
         if (problem := await self._launch()) is None:
             return None
         await self.stop()
@@ -48,7 +55,7 @@ class Worker:
         return Failure("interpreter", f"{message}, or choose another interpreter")
 
     async def trace(self, request: Request) -> Answer:
-        if failure := await self.start():
+        if failure := await self.start(request.layout.devices):
             return Answer(failure=failure)
         process = self._process
         assert process and process.stdin
@@ -90,6 +97,8 @@ class Worker:
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=STDOUT,
+                env=os.environ
+                | ({"JAX_NUM_CPU_DEVICES": str(self.devices)} if self.devices > 1 else {}),
                 limit=_MAX_MESSAGE_BYTES,
             )
         except (OSError, ValueError) as error:

@@ -4,6 +4,7 @@ import ast
 import re
 import tokenize
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -14,6 +15,7 @@ from jaxscope.source.edits import split_lines
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 _ARGUMENTS_COMMENT = re.compile(r"#\s*jaxscope:\s*args\b\s*(.*)")
+LAMBDA = "<lambda>"
 _SHARING = (ast.Global, ast.Nonlocal)
 _JITS = ("jit", "pjit", "filter_jit")
 
@@ -23,6 +25,11 @@ class Function:
     node: FunctionNode
     parents: tuple[FunctionNode | ast.ClassDef, ...]
     """Outermost first."""
+
+    @property
+    def is_lambda(self) -> bool:
+        """Its `node` is then a `def` that does the same, at the same place."""
+        return self.node.name == LAMBDA
 
     @property
     def qualified_name(self) -> str:
@@ -35,7 +42,8 @@ class Function:
 
     @property
     def is_method(self) -> bool:
-        return bool(self.parents) and isinstance(self.parents[-1], ast.ClassDef)
+        in_class = bool(self.parents) and isinstance(self.parents[-1], ast.ClassDef)
+        return in_class and not self.is_lambda
 
     @property
     def positional(self) -> list[str]:
@@ -87,6 +95,7 @@ class Module:
     """A parsed file. Treat it as read-only: `parse` shares it."""
 
     def __init__(self, text: str) -> None:
+        self.text = text
         self.lines = split_lines(text)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -95,6 +104,29 @@ class Module:
     @cached_property
     def functions(self) -> list[Function]:
         return list(_functions(self.tree, ()))
+
+    @cached_property
+    def lambdas(self) -> list[Function]:
+        return list(_lambdas(self.tree, ()))
+
+    def function_at(self, line: int, column: int | None) -> Function | None:
+        """By its `def`'s line alone, or a lambda by the byte at which it starts."""
+        if column is None:
+            return self.function_on(line)
+        place = line, column
+        return next((f for f in self.lambdas if (f.node.lineno, f.node.col_offset) == place), None)
+
+    def key_of(self, function: Function) -> str:
+        """A name that outlasts edits: `f.<lambda>`, and `f.<lambda>#2` for its namesake."""
+        return next(key for key, other in self.by_key.items() if other is function)
+
+    @cached_property
+    def by_key(self) -> dict[str, Function]:
+        found, counts = {}, Counter[str]()
+        for function in (*self.functions, *self.lambdas):
+            counts[name := function.qualified_name] += 1
+            found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = function
+        return found
 
     def function_on(self, line: int) -> Function | None:
         """The function whose `def` is on `line`."""
@@ -122,6 +154,8 @@ class Module:
 
     def chosen_arguments(self, function: Function) -> str | None:
         """The text of a `# jaxscope: args ...` comment on or directly above the definition."""
+        if function.is_lambda:
+            return None
         first = function.first_line
         while first > 1 and self.lines[first - 2].lstrip().startswith("#"):
             first -= 1
@@ -212,3 +246,16 @@ def _functions(
             yield from _functions(child, (*parents, child))
         elif not isinstance(child, ast.expr):
             yield from _functions(child, parents)
+
+
+def _lambdas(tree: ast.AST, parents: tuple[FunctionNode | ast.ClassDef, ...]) -> Iterator[Function]:
+    for node in walk_scope(ast.iter_child_nodes(tree)):
+        if isinstance(node, ast.Lambda):
+            definition = ast.parse("def f(): return").body[0]
+            assert isinstance(definition, ast.FunctionDef)
+            definition.name, definition.args = LAMBDA, node.args
+            definition.body = [ast.copy_location(ast.Return(node.body), node.body)]
+            yield Function(ast.copy_location(definition, node), parents)
+            yield from _lambdas(node, parents)
+        elif isinstance(node, FunctionNode | ast.ClassDef):
+            yield from _lambdas(node, (*parents, node))

@@ -106,7 +106,7 @@ class _Search:
             for statement in slice_body(module.tree):
                 if not statement.binds & {name[0], "*"}:
                     continue
-                for level, target in _imported(statement.node, name):
+                for level, target in imported_names(statement.node, name):
                     if level == 0 and _is_jax_package(target[0]):
                         return True
                     pending += self._in_workspace(level, target, path)
@@ -150,7 +150,7 @@ def _imports_jax(node: ast.AST) -> bool:
     return False
 
 
-def _imported(node: ast.stmt, name: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:
+def imported_names(node: ast.stmt, name: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The full dotted name, with its count of leading dots, that an import gives to `name`."""
     if isinstance(node, ast.Import):
         alias = node.names[0]

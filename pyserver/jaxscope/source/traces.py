@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 from jaxscope.model.codec import encode
 from jaxscope.model.findings import Span
+from jaxscope.model.programs import Layout, Profile
 
 IR = Literal["jaxpr", "stablehlo", "hlo"]
+Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile"]
+"""`preview` is the start of the jaxpr, with totals. `profile` is what each line does."""
 Origin = Literal["explicit", "recorded", "annotation", "call", "default", "guess"]
 
 MARK = b"jaxscope-message "
@@ -33,9 +36,17 @@ class Request:
     """The user's choice, as in `f32[8,3], 2`."""
     recorded: tuple[dict[str, Any], ...] = ()
     """The `arguments` of the function's signatures in a run."""
-    ir: IR = "jaxpr"
+    ir: Output = "jaxpr"
     grad: bool = False
     limits: Limits = Limits()
+    column: int | None = None
+    """For a lambda, the byte of its line at which it starts."""
+    call: Span | None = None
+    """Where the callee ends, in bytes, in a call whose arguments are to be tried first."""
+    may_guess: bool = True
+    was_compiled: bool = False
+    """Whether the run that recorded its arguments compiled it."""
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,14 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Variable:
+    file: str
+    line: int
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
 class Failure:
     """Why there is no trace. Text is plain, with `backticks` around code."""
 
@@ -57,20 +76,32 @@ class Failure:
     message: str
     help: str | None = None
     place: Span | None = None
+    is_mistake: bool = False
+    """Whether the program itself would meet this error: it owes nothing to a guess."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Either `text` or `failure`. With a failure, `arguments` are the ones that were tried."""
+    """Either what was asked for, or `failure`. With a failure, `arguments` were tried."""
 
     text: str | None = None
     failure: Failure | None = None
     arguments: tuple[Argument, ...] = ()
     result: str = ""
-    equations: int = 0
+    sources: Any = ()
+    rows: Any = ()
+    """With `sources`, as in a `Listing`. HLO comes as XLA printed it, and has neither."""
+    profile: Profile | None = None
+    gradient: Profile | None = None
+    """The profile of its gradient."""
+    variables: tuple[Variable, ...] = ()
     notes: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The workspace files that the answer depends on."""
+
+    @property
+    def is_guess(self) -> bool:
+        return any(argument.origin == "guess" for argument in self.arguments)
 
 
 @dataclass(frozen=True)

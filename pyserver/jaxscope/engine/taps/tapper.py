@@ -163,7 +163,8 @@ class Tapper:
         first_time = activation.budget.bindings[sites[0]] == 1 if sites else False
         if sites and len(known) < MAX_SIGNATURES and (first_time or not known):
             function = activation.function
-            arguments = {site.name: describe(values[site.name]) for site in sites}
+            # On entry, a frame holds its parameters and what it captures.
+            arguments = {name: describe(value) for name, value in values.items()}
             signature = Signature(sites[0].span.file, function.line, function.name, arguments)
             if signature not in known:
                 known.append(signature)

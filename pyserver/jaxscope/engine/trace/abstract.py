@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxscope.engine.trace.meshes import axes_of
+from jaxscope.engine.trace.recipes import Recipe
 from jaxscope.model.spelling import spell_type
 
 _MAX_ITEMS = 4
@@ -44,15 +46,24 @@ def spell_argument(name: str, value: Any) -> str:
 def spell(value: Any) -> str:
     """As `--args` takes it, while that is short."""
     if is_traced(value):
-        return spell_type(str(value.dtype), value.shape)
+        return spell_type(str(value.dtype), _sharded_sizes(value))
     if value is None or type(value) in (bool, int, float, complex, str):
         return repr(value)[:_MAX_CHARACTERS]
     if (text := _spell_container(value)) and len(text) <= _MAX_CHARACTERS:
         return text
+    title = value.title if type(value) is Recipe else type(value).__name__
     if arrays := sum(map(is_traced, jax.tree.leaves(value))):
-        return f"{type(value).__name__}[{arrays}]"
+        return f"{title}[{arrays}]"
     name = getattr(value, "__name__", None)
-    return name if isinstance(name, str) else f"{type(value).__name__}(…)"
+    return name if isinstance(name, str) else f"{title}(…)"
+
+
+def _sharded_sizes(leaf: jax.ShapeDtypeStruct) -> list[str]:
+    """`8@data` for a dimension that is split along that axis of the mesh, as JAX prints it."""
+    axes = axes_of(getattr(leaf.sharding, "spec", ()))
+    axes += [[]] * (leaf.ndim - len(axes))
+    marks = [f"@({','.join(a)})" if len(a) > 1 else "".join(f"@{n}" for n in a) for a in axes]
+    return [f"{size}{mark}" for size, mark in zip(leaf.shape, marks)]
 
 
 def _spell_container(value: Any) -> str | None:

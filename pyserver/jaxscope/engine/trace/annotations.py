@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.trace.abstract import array
-from jaxscope.engine.trace.recorded import key_dtype
+from jaxscope.engine.trace.rebuilding import key_dtype
 from jaxscope.source.functions import Function, Module, last_name
 
 _KINDS = {"Bool": bool, "Complex": complex, "Int": int, "Integer": int, "UInt": "uint32"}

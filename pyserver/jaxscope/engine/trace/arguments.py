@@ -2,23 +2,26 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxscope.engine.trace import meshes
 from jaxscope.engine.trace.abstract import abstract, is_traced, spell_argument
 from jaxscope.engine.trace.annotations import Annotations
 from jaxscope.engine.trace.explicit import BadArguments, read_arguments
 from jaxscope.engine.trace.guard import Refused
 from jaxscope.engine.trace.guessing import Feedback, guesses
-from jaxscope.engine.trace.recorded import NotRecorded, rebuild
+from jaxscope.engine.trace.rebuilding import NotRecorded, rebuild
 from jaxscope.engine.trace.scopes import Broken, NotRun
 from jaxscope.engine.trace.targets import Script
-from jaxscope.source.calls import calls_of
+from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.source.calls import Call, call_at, calls_of
 from jaxscope.source.functions import Function
-from jaxscope.source.traces import Argument, Origin
+from jaxscope.source.traces import Argument, Origin, Request
 
 MAX_BLIND_GUESSES = 150
 _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS = 50
@@ -40,6 +43,7 @@ class Candidate:
 
     given: dict[str, Given]
     notes: tuple[str, ...] = ()
+    made_up_sizes: tuple[int, ...] = ()
 
     @property
     def origins(self) -> set[Origin]:
@@ -61,8 +65,11 @@ class Candidate:
 
 
 class Sources:
-    def __init__(self, script: Script, function: Function, find: Callable[[str, str], Any]) -> None:
-        self._script, self._function, self._find = script, function, find
+    def __init__(
+        self, script: Script, function: Function, workspace: Workspace, request: Request
+    ) -> None:
+        self._script, self._function = script, function
+        self._workspace, self._request = workspace, request
         self.feedback = Feedback()
         self._required = [p.arg for p in function.parameters if p.arg not in function.defaults]
 
@@ -91,7 +98,9 @@ class Sources:
                 # Made-up sizes would not agree with those of a real call.
                 for known in self._calls():
                     yield from self._completed(known)
-            yield from (replace(c, notes=notes) for c in self._completed(annotated))
+            made_up = tuple(annotations.sizes.values())
+            for candidate in self._completed(annotated):
+                yield replace(candidate, notes=notes, made_up_sizes=made_up)
         for known in self._calls():
             yield from self._completed(known)
         yield from self._completed({}, MAX_BLIND_GUESSES)
@@ -99,8 +108,10 @@ class Sources:
     def _completed(
         self, known: dict[str, Given], limit: int = _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS
     ) -> Iterator[Candidate]:
-        known = self._receiver() | self._defaults() | known
+        known = self._receiver(known) | self._defaults() | known
         missing = [name for name in self._required if name not in known]
+        if missing and not self._request.may_guess:
+            return
         leaves = _traced_leaves([given.value for given in known.values()])
         sizes = list(dict.fromkeys(size for leaf in leaves for size in leaf.shape))[:_MAX_SIZES]
         search = guesses(self._script.source, self._function, missing, sizes, self.feedback)
@@ -110,24 +121,36 @@ class Sources:
     def _recorded(self, signature: dict[str, Any]) -> dict[str, Given]:
         spec = self._function.node.args
         names = [p.arg for p in (*self._function.parameters, spec.vararg, spec.kwarg) if p]
-        values = {}
+        values, layout = {}, self._request.layout
         for name in (name for name in names if name in signature):
             with contextlib.suppress(NotRecorded):
-                values[name] = rebuild(signature[name], self._find)
+                value = rebuild(signature[name], self._workspace, meshes.mesh_for(layout))
+                values[name] = meshes.with_shardings(name, value, layout)
         _enable_64_bits_for(values)
         if not _traced_leaves(values):
             values = {name: self._as_passed(name, value) for name, value in values.items()}
         return {name: Given(value, "recorded") for name, value in values.items()}
 
     def _calls(self) -> Iterator[dict[str, Given]]:
-        for call in calls_of(self._script.source, self._function)[:_MAX_CALLS]:
+        for script, call in itertools.islice(self._call_sites(), _MAX_CALLS):
             known = {}
             for name, node in call.arguments.items():
-                with contextlib.suppress(*_UNAVAILABLE), self._script.vetter.only_for_types():
-                    value = self._script.scope_in(call.caller).evaluate(node)
+                with contextlib.suppress(*_UNAVAILABLE), script.vetter.only_for_types():
+                    value = script.scope_in(call.caller).evaluate(node)
                     known[name] = Given(self._as_passed(name, value), "call", call.line)
             if known:
                 yield known
+
+    def _call_sites(self) -> Iterator[tuple[Script, Call]]:
+        """The call that the user points at, which may be in another file, comes first."""
+        if (site := self._request.call) is not None:
+            script = self._script
+            if site.file != self._request.file:
+                top = self._workspace.load_caller(Path(site.file))
+                script = Script(self._workspace.sources[top.file], top, script.vetter)
+            if call := call_at(script.source, site.line, site.column or 0, self._function):
+                yield script, call
+        yield from ((self._script, call) for call in calls_of(self._script.source, self._function))
 
     def _defaults(self) -> dict[str, Given]:
         """Only when there is nothing else to trace: otherwise Python fills them in."""
@@ -140,17 +163,20 @@ class Sources:
                 known[name] = Given(abstract(scope.evaluate(node), ()), "default")
         return known
 
-    def _receiver(self) -> dict[str, Given]:
+    def _receiver(self, known: dict[str, Given]) -> dict[str, Given]:
         """`cls`, or a `self` if the class can be made from nothing."""
         function = self._function
         if (
             not (function.is_method and function.positional)
             or "staticmethod" in function.decorators
+            or function.positional[0] in known
         ):
             return {}
         cls = self._script.class_of(function)
         if "classmethod" in function.decorators:
             return {function.positional[0]: Given(cls, "default")}
+        if not self._request.may_guess:
+            return {}
         with contextlib.suppress(*_UNAVAILABLE), self._script.vetter.vetting(function.node.args):
             return {function.positional[0]: Given(abstract(cls(), ()), "guess")}
         return {}

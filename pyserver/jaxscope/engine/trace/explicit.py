@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.trace.abstract import array
-from jaxscope.engine.trace.recorded import key_dtype
+from jaxscope.engine.trace.rebuilding import key_dtype
 from jaxscope.engine.trace.scopes import Scope
 from jaxscope.source.functions import Function
 

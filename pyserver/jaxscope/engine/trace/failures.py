@@ -4,10 +4,9 @@ import re
 import sys
 import traceback
 
-import jax
-
 from jaxscope.engine.trace.explicit import BadArguments
 from jaxscope.engine.trace.guard import Refused
+from jaxscope.engine.trace.mistakes import recognise
 from jaxscope.engine.trace.places import users_lines
 from jaxscope.engine.trace.scopes import Broken, NotRun
 from jaxscope.engine.trace.staging import NothingToShow
@@ -54,17 +53,8 @@ def explain(error: BaseException, limits: Limits) -> Failure:
         return out_of_memory(limits, place)
     if isinstance(error, BadArguments | NothingToShow):
         return Failure("arguments", str(error))
-    if isinstance(error, jax.errors.TracerBoolConversionError):
-        advice = "Use `jnp.where` or `lax.cond`, or give that argument a Python value."
-        return Failure("arguments", "Python branches on a traced value", advice, place)
-    if isinstance(
-        error,
-        jax.errors.ConcretizationTypeError
-        | jax.errors.TracerArrayConversionError
-        | jax.errors.TracerIntegerConversionError,
-    ):
-        advice = "Keep it in `jax.numpy`, or give that argument a Python value."
-        return Failure("arguments", "it needs the concrete value of a traced array", advice, place)
+    if mistake := recognise(error):
+        return Failure("arguments", mistake.message, mistake.help, place)
     return Failure("arguments", f"it raised {_spell(error)}", None, place)
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.trace.abstract import array, is_traced
-from jaxscope.engine.trace.recorded import key_dtype
+from jaxscope.engine.trace.rebuilding import key_dtype
 from jaxscope.source.functions import Function, Module, last_name
 from jaxscope.source.usage import Usage, usage_of
 

@@ -1,22 +1,27 @@
-"""One argument of a user's function as plain data for the store, and back again for a trace.
+"""One argument of a user's function as plain data for the store. `rebuilding` undoes it.
 
 Every description is an object with a `kind`. JAX is loaded only when a value calls for it.
 """
 
 import collections
+import contextlib
+import enum
+import functools
+import gc
 import math
+import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-MAX_NODES = 2000
-MAX_DEPTH = 20
+MAX_NODES = 10_000
+MAX_DEPTH = 40
 MAX_TEXT = 200
 
-
-class NotRecorded(Exception):
-    """The description is too vague to stand in for the value. The message names its type."""
+_PLAIN_RECORDS = ("SimpleNamespace", "Namespace")
+"""The only objects of the standard library that are looked into."""
+_IS_HEAP_TYPE = 1 << 9
 
 
 def describe(value: Any) -> dict[str, Any]:
@@ -27,15 +32,13 @@ def describe(value: Any) -> dict[str, Any]:
         return _opaque(value)
 
 
-def rebuild(data: Any, find: Callable[[str, str], Any]) -> Any:
-    """Undo `describe`, with a `jax.ShapeDtypeStruct` for each array.
-
-    `find(module, name)` gives the function or class of that name, or None.
-    """
-    try:
-        return _rebuild(data, find)
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise NotRecorded("value that this version cannot read") from None
+def arrays_in(data: Any) -> Iterator[dict[str, Any]]:
+    """The descriptions of arrays within a description."""
+    if isinstance(data, dict) and data.get("kind") in ("array", "key"):
+        yield data
+    elif isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from arrays_in(part)
 
 
 class _Describer:
@@ -43,13 +46,14 @@ class _Describer:
 
     def __init__(self) -> None:
         self.nodes_left = MAX_NODES
+        self._numbers: dict[int, tuple[int, Any]] = {}
 
     def visit(self, value: Any, depth: int) -> dict[str, Any]:
         self.nodes_left -= 1
         if self.nodes_left < 0 or depth > MAX_DEPTH:
             raise OverflowError
         cls = type(value)
-        if cls is list or cls is tuple:
+        if cls is list or cls is tuple or cls is set or cls is frozenset:
             return {"kind": cls.__name__, "items": [self.visit(v, depth + 1) for v in value]}
         if cls is dict or cls is collections.OrderedDict:
             pairs = [[self.visit(part, depth + 1) for part in pair] for pair in value.items()]
@@ -57,7 +61,80 @@ class _Describer:
         if issubclass(cls, tuple) and (fields := _fields(cls)) is not None:
             items = [self.visit(v, depth + 1) for v in tuple.__iter__(value)]
             return {"kind": "namedtuple", **_name_of(cls), "fields": fields, "items": items}
-        return _scalar(value) or _array(value) or _named(value) or _opaque(value)
+        if cls is types.MappingProxyType and type(mapping := gc.get_referents(value)[0]) is dict:
+            return {"kind": "mappingproxy", "mapping": self.visit(mapping, depth + 1)}
+        plain = _scalar(value) or _array(value) or _named(value)
+        return plain or self._composite(value, depth) or _opaque(value)
+
+    def _composite(self, value: Any, depth: int) -> dict[str, Any] | None:
+        if id(value) in self._numbers:
+            return {"kind": "reference", "number": self._numbers[id(value)][0]}
+        if (taken_apart := _take_apart(value)) is None:
+            return None
+        head, parts = taken_apart
+        number = len(self._numbers)
+        self._numbers[id(value)] = number, value
+        described = {name: self.visit(part, depth + 1) for name, part in parts.items()}
+        return {**head, "number": number, "parts": described}
+
+
+def _take_apart(value: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """How to make such an object again, and from what."""
+    cls = type(value)
+    if cls is types.MethodType:
+        return {"kind": "method"}, {"function": value.__func__, "self": value.__self__}
+    if cls is types.FunctionType:
+        return _take_closure_apart(value)
+    name, package = _name_of(cls), _package_of(cls)
+    if cls is functools.partial or (package, name["name"]) == ("jax", "Partial"):
+        parts = {part: getattr(value, part) for part in ("func", "args", "keywords")}
+        return {"kind": "partial", **name}, parts
+    if package in sys.stdlib_module_names:
+        is_record = name["name"] in _PLAIN_RECORDS
+        return ({"kind": "constructed", **name}, dict(vars(value))) if is_record else None
+    if package in ("jax", "jaxlib", "numpy") or "<locals>" in name["name"]:
+        return None
+    if (package, name["name"]) == ("flax", "TraceState"):
+        # It names the trace that may change an NNX module, so it must be made afresh.
+        return {"kind": "constructed", **name}, {}
+    if (state := _state_of(value)) is None:
+        return None
+    if {"module": "flax.linen.module", "name": "Module"} in map(_name_of, _bases(cls)):
+        # The rest ties it to one `apply`.
+        fields = _class_dict(cls).get("__dataclass_fields__", {})
+        given = {n: state[n] for n, f in fields.items() if f.init and n in state and n != "parent"}
+        return {"kind": "constructed", **name}, {**given, "parent": None}
+    return {"kind": "object", **name}, state
+
+
+def _take_closure_apart(function: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    code, module = function.__code__, function.__globals__.get("__name__")
+    if type(module) is not str:
+        return None
+    parts = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        parts[name] = None
+        with contextlib.suppress(ValueError):
+            parts[name] = cell.cell_contents
+    head = {"module": _spell_module(module), "name": code.co_name, "line": code.co_firstlineno}
+    return {"kind": "closure", **head}, parts
+
+
+def _state_of(value: Any) -> dict[str, Any] | None:
+    """An object's attributes, unless native code keeps some of its state."""
+    state = {}
+    for base in _bases(type(value))[:-1]:
+        members = _class_dict(base)
+        is_native = not type.__dict__["__flags__"].__get__(base) & _IS_HEAP_TYPE
+        if is_native or type(members.get("__new__")) is types.BuiltinFunctionType:
+            return None
+        for name, member in members.items():
+            if type(member) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    state[name] = member.__get__(value)
+            elif name == "__dict__" and type(member) is types.GetSetDescriptorType:
+                state.update(member.__get__(value))
+    return state if all(type(name) is str for name in state) else None
 
 
 def _scalar(value: Any) -> dict[str, Any] | None:
@@ -108,28 +185,47 @@ def _array(value: Any) -> dict[str, Any] | None:
     weak = bool(getattr(aval, "weak_type", False))
     # As JAX takes it, so that 64 bits in a record mean that the program had enabled them.
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(aval.dtype)).name
-    return {"kind": "array", "dtype": dtype, "shape": shape, "weak": weak}
+    described = {"kind": "array", "dtype": dtype, "shape": shape, "weak": weak}
+    if not issubclass(cls, jax.core.Tracer):
+        described["concrete"] = True
+    if spec := getattr(getattr(aval, "sharding", None), "spec", None):
+        from jaxscope.engine.trace.meshes import axes_of
+
+        described |= {"axes": axes} if any(axes := axes_of(spec)) else {}
+    return described
 
 
 def _named(value: Any) -> dict[str, Any] | None:
     """A function or class that can be found again by name, such as `jax.nn.relu`."""
     cls = type(value)
+    if cls is types.ModuleType:
+        return {"kind": "named", "module": _spell_module(value.__name__), "name": ""}
+    if issubclass(cls, enum.Enum):
+        owner = _name_of(cls)
+        member = object.__getattribute__(value, "_name_")
+        return {"kind": "named", **owner, "name": f"{owner['name']}.{member}"}
     if issubclass(cls, type):
-        name = _name_of(value)
-    elif cls is types.FunctionType or _package_of(cls) in ("jax", "jaxlib"):
-        name = {
-            "module": getattr(value, "__module__", None),
-            "name": getattr(value, "__qualname__", None),
-        }
+        module, name = _name_of(value).values()
+    elif cls in (types.FunctionType, types.BuiltinFunctionType) or _package_of(cls) in (
+        "jax",
+        "jaxlib",
+    ):
+        module = getattr(value, "__module__", None)
+        name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     else:
         return None
-    if type(name["module"]) is not str or type(name["name"]) is not str:
+    if type(module) is not str or type(name) is not str:
         return None
     # `jax.grad(f)` bears the name of `f`, so the name must lead back to this very object.
-    module = sys.modules.get(name["module"])
-    if type(module) is not types.ModuleType or vars(module).get(name["name"]) is not value:
+    found = sys.modules.get(module.partition(":")[0])
+    for part in name.split("."):
+        if issubclass(type(found), type):
+            found = _class_dict(found).get(part)
+        else:
+            found = vars(found).get(part) if type(found) is types.ModuleType else None
+    if found is not value:
         return None
-    return {"kind": "named", **name}
+    return {"kind": "named", "module": _spell_module(module), "name": name}
 
 
 def _opaque(value: Any) -> dict[str, Any]:
@@ -143,7 +239,25 @@ def _name_of(cls: type) -> dict[str, str]:
     except AttributeError:
         module = ""
     name = type.__dict__["__qualname__"].__get__(cls)
-    return {"module": module[:MAX_TEXT] if type(module) is str else "", "name": name[:MAX_TEXT]}
+    module = _spell_module(module[:MAX_TEXT]) if type(module) is str else ""
+    return {"module": module, "name": name[:MAX_TEXT]}
+
+
+def _spell_module(module: str) -> str:
+    """The script is `__main__:train`, so that a trace of another file can import it."""
+    if module != "__main__":
+        return module
+    script = vars(sys.modules["__main__"])
+    name = getattr(script.get("__spec__"), "name", None)
+    return f"__main__:{name or os.path.splitext(os.path.basename(script.get('__file__') or ''))[0]}"
+
+
+def _bases(cls: type) -> tuple[type, ...]:
+    return type.__dict__["__mro__"].__get__(cls)
+
+
+def _class_dict(cls: Any) -> Any:
+    return type.__dict__["__dict__"].__get__(cls)
 
 
 def _package_of(cls: type) -> str:
@@ -157,55 +271,8 @@ def _is_dtype(cls: type) -> bool:
 
 
 def _fields(cls: type) -> list[str] | None:
-    for base in type.__dict__["__mro__"].__get__(cls):
-        fields = type.__dict__["__dict__"].__get__(base).get("_fields")
+    for base in _bases(cls):
+        fields = _class_dict(base).get("_fields")
         if type(fields) is tuple and all(type(field) is str for field in fields):
             return list(fields)
     return None
-
-
-def _rebuild(data: Any, find: Callable[[str, str], Any]) -> Any:
-    import jax
-    import jax.numpy as jnp
-
-    match data["kind"]:
-        case "literal":
-            return data["value"]
-        case "float":
-            return float(data["text"])
-        case "complex":
-            return complex(data["text"])
-        case "dtype":
-            return jnp.dtype(data["dtype"])
-        case "array":
-            dtype = jnp.dtype(data["dtype"])
-            return jax.ShapeDtypeStruct(tuple(data["shape"]), dtype, weak_type=data["weak"])
-        case "key":
-            return jax.ShapeDtypeStruct(tuple(data["shape"]), key_dtype(data["dtype"]))
-        case "list":
-            return [_rebuild(item, find) for item in data["items"]]
-        case "tuple":
-            return tuple(_rebuild(item, find) for item in data["items"])
-        case "dict":
-            pairs = [(_rebuild(key, find), _rebuild(item, find)) for key, item in data["items"]]
-            return collections.OrderedDict(pairs) if data["ordered"] else dict(pairs)
-        case "namedtuple":
-            cls: Any = find(data["module"], data["name"])
-            if list(getattr(cls, "_fields", [None])) != data["fields"]:
-                name = data["name"].rpartition(".")[2]
-                cls = collections.namedtuple(name, data["fields"], rename=True)  # pyright: ignore
-            return cls._make(_rebuild(item, find) for item in data["items"])
-        case "named":
-            if (found := find(data["module"], data["name"])) is None:
-                raise NotRecorded(data["name"])
-            return found
-        case _:
-            raise NotRecorded(data["type"])
-
-
-def key_dtype(spelling: str = "key<fry>") -> Any:
-    """The dtype of typed PRNG keys that prints as `spelling`."""
-    import jax
-
-    impl = {"key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}.get(spelling, "threefry2x32")
-    return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype

@@ -1,4 +1,4 @@
-"""One function with one set of arguments, as a jaxpr, StableHLO or HLO."""
+"""One function with one set of arguments, traced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxscope.engine.trace import linen
 from jaxscope.engine.trace.abstract import abstract, is_traced, spell
+from jaxscope.engine.trace.recipes import build
 from jaxscope.source.functions import Function
-from jaxscope.source.traces import IR
 
 
 class NothingToShow(Exception):
@@ -20,42 +21,84 @@ class Staged:
     def __init__(
         self, target: Callable[..., Any], function: Function, values: dict[str, Any], grad: bool
     ) -> None:
+        self.name = function.node.name
         self.notes: list[str] = []
         self.result = ""
-        self._target, self._function, self._grad = target, function, grad
-        self._names = list(values)
-        self._leaves, self._structure = jax.tree.flatten(list(values.values()))
-        self._inputs = list(filter(is_traced, self._leaves))
-        self._jaxpr = jax.make_jaxpr(self._flat_function())(*self._inputs)
-        if not self._jaxpr.eqns and not self._jaxpr.out_avals:
+        self._target, self._function, self._given, self._grad = target, function, values, grad
+        modules = [name for name, value in values.items() if linen.is_module(value)]
+        receiver = function.positional[0] if function.is_method and function.positional else "self"
+        try:
+            self._stage(receiver if receiver in modules else None)
+        except Exception as error:
+            if not modules or receiver in modules or not linen.is_unbound_error(error):
+                raise
+            self._stage(modules[0])
+        if not self.jaxpr.eqns and not self.jaxpr.out_avals:
             raise NothingToShow("it returns no array and computes nothing with JAX")
 
     @property
-    def equations(self) -> int:
-        return _count_equations(self._jaxpr)
+    def input_names(self) -> list[str]:
+        return [
+            name + jax.tree_util.keystr(path)
+            for name, value in self._values.items()
+            for path, leaf in jax.tree_util.tree_flatten_with_path(value)[0]
+            if is_traced(leaf)
+        ]
 
-    def text(self, ir: IR) -> str:
-        if ir == "jaxpr":
-            return str(self._jaxpr)
-        lowered = jax.jit(self._flat_function(), keep_unused=True).lower(*self._inputs)
-        if ir == "stablehlo":
-            return lowered.as_text()
-        self.notes.append("Compiled for the CPU.")
-        return lowered.compile().as_text() or ""
+    def differentiated(self) -> "Staged":
+        return Staged(self._target, self._function, self._given, grad=True)
 
-    def _flat_function(self) -> Callable[..., Any]:
-        def flat(*inputs: Any) -> list[Any]:
+    def lower(self) -> Any:
+        function, inputs = self._flattened(self._outputs)
+        return jax.jit(function, keep_unused=True).lower(*inputs)
+
+    def _stage(self, module: str | None) -> None:
+        """`module` names an argument that is a linen module, to be called inside `apply`."""
+        self._values, self._module = self._given, module
+        if module is not None:
+
+            def initialise(values: dict[str, Any]) -> Any:
+                built = {name: build(value) for name, value in values.items()}
+                return linen.variables_of(built[module], self._body(built, module))
+
+            function, inputs = self._flattened(initialise)
+            bound = linen.with_variables(self._given[module], jax.eval_shape(function, *inputs))
+            self._values = self._given | {module: bound}
+        function, inputs = self._flattened(self._outputs)
+        self.jaxpr = jax.make_jaxpr(function)(*inputs)
+
+    def _flattened(self, body: Callable[[dict[str, Any]], Any]) -> tuple[Any, list[Any]]:
+        """`body` as a function of the arrays among the values, and those arrays."""
+        names = list(self._values)
+        leaves, structure = jax.tree.flatten(list(self._values.values()))
+
+        def flat(*inputs: Any) -> Any:
             tracers = iter(inputs)
-            leaves = [next(tracers) if is_traced(leaf) else leaf for leaf in self._leaves]
-            values = dict(zip(self._names, self._structure.unflatten(leaves)))
-            result = self._gradient(values) if self._grad else self._call(values)
-            self.result = spell(abstract(result, ()))
-            return list(filter(_is_numeric, jax.tree.leaves(result)))
+            filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
+            return body(dict(zip(names, structure.unflatten(filled))))
 
-        flat.__name__ = flat.__qualname__ = self._function.node.name
-        return flat
+        flat.__name__ = flat.__qualname__ = self.name
+        return flat, list(filter(is_traced, leaves))
+
+    def _outputs(self, values: dict[str, Any]) -> list[Any]:
+        result = self._gradient(values) if self._grad else self._call(values)
+        self.result = spell(abstract(result, ()))
+        return list(filter(_is_numeric, jax.tree.leaves(result)))
 
     def _call(self, values: dict[str, Any]) -> Any:
+        built = {name: build(value) for name, value in values.items()}
+        if self._module is None:
+            return self._invoke(built)
+        return built[self._module].apply(self._body(built, self._module))
+
+    def _body(self, built: dict[str, Any], name: str) -> Callable[[Any], Any]:
+        def body(module: Any) -> Any:
+            return self._invoke(built | {name: module})
+
+        is_entry = self.name == "__call__" or "compact" in self._function.decorators
+        return body if is_entry else linen.inside_compact(body)
+
+    def _invoke(self, values: dict[str, Any]) -> Any:
         spec, kwargs, args = self._function.node.args, dict(values), []
         for name in self._function.positional:
             if name not in kwargs:
@@ -97,19 +140,3 @@ def _is_numeric(leaf: Any) -> bool:
 
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-def _count_equations(jaxpr: Any) -> int:
-    """Through nested `jit`, loops and branches, with a shared body counted at each use."""
-    counts: dict[int, int] = {}
-
-    def count(item: Any) -> int:
-        if isinstance(item, tuple | list):
-            return sum(map(count, item))
-        if not hasattr(item, "eqns"):
-            return 0
-        if id(item) not in counts:
-            counts[id(item)] = sum(1 + count(list(eqn.params.values())) for eqn in item.eqns)
-        return counts[id(item)]
-
-    return count(jaxpr)

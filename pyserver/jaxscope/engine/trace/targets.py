@@ -6,6 +6,7 @@ import copy
 import inspect
 from typing import Any
 
+from jaxscope.engine.trace.recorded import arrays_in
 from jaxscope.engine.trace.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.trace.vetting import Vetter
 from jaxscope.model.findings import Span
@@ -52,20 +53,20 @@ class Script:
             cls = getattr(cls, inner.name)
         return cls
 
-    def with_closure_lifted(self, function: Function) -> Function:
+    def with_closure_lifted(self, function: Function, recorded: dict[str, Any]) -> Function:
         """Make a parameter of each captured name that only a running program could supply.
 
-        That is how the body of a `scan` is traced without its enclosing function.
+        That is how the body of a `scan` is traced without its enclosing function. What a run saw
+        holding arrays is taken from the run; a plain number is read from the source as it is now.
         """
-        if function.is_method or set(function.decorators) - set(_NEUTRAL_DECORATORS):
+        decorators = set(function.decorators) - set(_NEUTRAL_DECORATORS)
+        if function.is_method or (decorators & set(_RULE_DECORATORS) if recorded else decorators):
             return function
         outer = [local_names(p) for p in function.parents if isinstance(p, FunctionNode)]
         used = {n.id for n in ast.walk(function.node) if isinstance(n, ast.Name)}
         lifted = []
-        for name in sorted((used & set().union(*outer)) - local_names(function.node)):
-            try:
-                self.scope_around(function).lookup(name)
-            except (NotRun, Broken, Unbound):
+        for name in sorted((used & set().union(*outer, recorded)) - local_names(function.node)):
+            if any(arrays_in(recorded.get(name))) or not self._can_supply(function, name):
                 lifted.append(ast.copy_location(ast.arg(name), function.node))
         if not lifted:
             return function
@@ -74,6 +75,13 @@ class Script:
         node.args.kwonlyargs = [*node.args.kwonlyargs, *lifted]
         node.args.kw_defaults = [*node.args.kw_defaults, *[None] * len(lifted)]
         return Function(node, function.parents)
+
+    def _can_supply(self, function: Function, name: str) -> bool:
+        try:
+            self.scope_around(function).lookup(name)
+        except (NotRun, Broken, Unbound):
+            return False
+        return True
 
     def callable_for(self, function: Function, as_called: bool) -> Any:
         """With the decorators that suit the arguments.

@@ -1,16 +1,21 @@
 """Answers one request: loads what the function needs, finds arguments, and traces it."""
 
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from jaxscope.engine.trace import places
+from jaxscope.engine.trace import meshes, places
 from jaxscope.engine.trace.arguments import Candidate, Sources
 from jaxscope.engine.trace.failures import explain, lines_of
 from jaxscope.engine.trace.guessing import Feedback
+from jaxscope.engine.trace.mistakes import recognise
+from jaxscope.engine.trace.recorded import arrays_in
+from jaxscope.engine.trace.rendering import TextOf, render
 from jaxscope.engine.trace.staging import Staged
 from jaxscope.engine.trace.targets import Script
 from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.source.calls import is_always_compiled
 from jaxscope.source.functions import Function
 from jaxscope.source.traces import Answer, Failure, Request
 from jaxscope.source.work import is_driver
@@ -22,6 +27,7 @@ _IS_DRIVER = Failure(
     "it looks like the program's entry point or training loop, which jaxscope does not run",
     "Pick a function that it calls, such as the step or the loss.",
 )
+_NO_ARGUMENTS = Failure("arguments", "nothing says what its arguments are")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,8 @@ def answer(request: Request) -> Answer:
     workspace = Workspace(request)
     with workspace.entered():
         try:
-            result = _answer(request, workspace)
+            with meshes.entered(request.layout):
+                result = _answer(request, workspace)
         except BaseException as error:
             result = Answer(failure=explain(error, request.limits))
     return replace(result, files=tuple(places.sliced_files))
@@ -45,21 +52,18 @@ def answer(request: Request) -> Answer:
 def _answer(request: Request, workspace: Workspace) -> Answer:
     top = workspace.load_script()
     script = Script(workspace.sources[top.file], top, workspace.vetter)
-    function = script.source.function_on(request.line)
+    function = script.source.function_at(request.line, request.column)
     if function is None:
         return Answer(failure=Failure("source", "the file changed meanwhile", "Try again."))
-    function = script.with_closure_lifted(function)
-    sources = Sources(script, function, workspace.find)
     chosen = request.arguments
     chosen = script.source.chosen_arguments(function) if chosen is None else chosen
-    if chosen is not None:
-        return _first_that_traces(
-            sources.chosen(chosen), sources.feedback, script, function, request
-        )
-    if is_driver(function):
+    seen = request.recorded[0] if request.recorded and chosen is None else {}
+    function = script.with_closure_lifted(function, seen)
+    sources = Sources(script, function, workspace, request)
+    if chosen is None and not request.recorded and is_driver(function):
         return Answer(failure=_IS_DRIVER)
-    found = sources.found(request.recorded)
-    return _first_that_traces(found, sources.feedback, script, function, request)
+    found = sources.found(request.recorded) if chosen is None else sources.chosen(chosen)
+    return _first_that_traces(found, sources.feedback, script, function, request, workspace.text_of)
 
 
 def _first_that_traces(
@@ -68,6 +72,7 @@ def _first_that_traces(
     script: Script,
     function: Function,
     request: Request,
+    text_of: TextOf,
 ) -> Answer:
     misses: list[_Miss] = []
     deadline = None
@@ -80,6 +85,8 @@ def _first_that_traces(
             failure = explain(error, request.limits)
             if failure.kind != "arguments":
                 return Answer(failure=failure)
+            if _is_mistake(error, candidate, script, function, request):
+                failure = replace(failure, is_mistake=True)
             feedback.progress = [span.line for span in lines_of(error)]
             feedback.message = failure.message
             misses.append(_Miss(candidate, failure, feedback.progress))
@@ -89,17 +96,13 @@ def _first_that_traces(
             if now > deadline:
                 break
             continue
-        text = staged.text(request.ir)
-        notes = [*staged.notes, *candidate.notes, *script.vetter.notes]
+        shown = render(staged, request.ir, text_of)
+        notes = [*shown.notes, *candidate.notes, *script.vetter.notes]
         if "guess" in candidate.origins:
             notes += _why_real_arguments_failed(misses, function)
-        return Answer(
-            text=text,
-            arguments=candidate.describe(function),
-            result=staged.result,
-            equations=staged.equations,
-            notes=tuple(notes),
-        )
+        return replace(shown, arguments=candidate.describe(function), notes=tuple(notes))
+    if not misses:
+        return Answer(failure=_NO_ARGUMENTS)
     # Real arguments tell the truth. Among guesses, the one that got furthest is nearest to it.
     real = (miss for miss in misses if "guess" not in miss.candidate.origins)
     best = next(real, None) or max(misses, key=lambda miss: miss.progress)
@@ -110,6 +113,20 @@ def _first_that_traces(
         )
         failure = replace(failure, help=advice)
     return Answer(failure=failure, arguments=best.candidate.describe(function))
+
+
+def _is_mistake(
+    error: Exception, candidate: Candidate, script: Script, function: Function, request: Request
+) -> bool:
+    if (mistake := recognise(error)) is None or "guess" in candidate.origins:
+        return False
+    if set(candidate.made_up_sizes) & set(map(int, re.findall(r"\b\d+\b", mistake.message))):
+        return False
+    if not mistake.only_if_compiled or is_always_compiled(script.source, function):
+        return True
+    arrays = list(arrays_in(list(request.recorded)))
+    were_traced = bool(arrays) and not any(array.get("concrete") for array in arrays)
+    return request.was_compiled and were_traced and candidate.origins == {"recorded"}
 
 
 def _why_real_arguments_failed(misses: list[_Miss], function: Function) -> list[str]:

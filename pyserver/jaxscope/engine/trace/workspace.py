@@ -64,41 +64,63 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def load_script(self) -> Scope:
         """The file that was asked about, under the name by which its neighbours import it."""
-        file = str(self._file)
+        self._script = self._create(self._file)
+        self.exec_module(self._script)
+        return self._script.jaxscope_scope
+
+    def load_caller(self, path: Path) -> Scope:
+        """Another file, in which a call supplies arguments."""
+        sys.path.extend(str(f) for f in import_folders(path, self._root) if str(f) not in sys.path)
+        self.exec_module(module := self._create(path), is_script=True)
+        return module.jaxscope_scope
+
+    def _create(self, path: Path) -> "_LazyModule":
+        file = str(path)
         source = self._parse(file)
-        top = self._folders[0]
+        top = import_folders(path, self._root)[0]
         is_relative = any(isinstance(n, ast.ImportFrom) and n.level for n in source.tree.body)
-        if is_relative and top == self._file.parent and self._root in top.parents:
+        if is_relative and top == path.parent and self._root in top.parents:
             top = self._root
-        parts = self._file.relative_to(top).with_suffix("").parts
+        parts = path.relative_to(top).with_suffix("").parts
         name = ".".join(parts).removesuffix(".__init__")
         package = name if parts[-1] == "__init__" else ".".join(parts[:-1])
         if name in sys.modules or places.is_library(file) or "." in parts[-1]:
-            name = "__jaxscope_script__"
+            name = "__jaxscope_script__" if path == self._file else "__jaxscope_caller__"
         loader: Any = self
         spec = importlib.util.spec_from_file_location(
             name, file, loader=loader, submodule_search_locations=None
         )
         assert spec
         if name == package:
-            spec.submodule_search_locations = [str(self._file.parent)]
+            spec.submodule_search_locations = [str(path.parent)]
         self._names.add(name)
         script = importlib.util.module_from_spec(spec)
         assert isinstance(script, _LazyModule)
-        self._script = sys.modules[name] = script
+        sys.modules[name] = script
         script.__package__ = package
-        self.exec_module(script)
-        return script.jaxscope_scope
+        return script
 
     def find(self, module: str, name: str) -> Any:
         """A function or class that a run recorded by name, or None."""
         try:
-            found: Any = self._script if module == "__main__" else importlib.import_module(module)
-            for part in name.split("."):
+            # The run's script is recorded as `__main__:train`.
+            kind, _, script = module.partition(":")
+            is_this_file = kind == "__main__" and script.rpartition(".")[2] in ("", self._file.stem)
+            found: Any = self._script if is_this_file else importlib.import_module(script or module)
+            for part in name.split(".") if name else ():
                 found = getattr(found, part)
             return found
         except (Exception, NotRun, Broken):
             return None
+
+    def source_of(self, module: Any) -> tuple[str, str]:
+        file = os.path.realpath(module.__file__)
+        if file in self.sources:
+            return file, self.text_of(file)
+        return module.__file__, read_text(Path(file), {})
+
+    def text_of(self, file: str) -> str:
+        return self.sources[file].text
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -117,11 +139,11 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _LazyModule(spec.name)
 
-    def exec_module(self, module: ModuleType) -> None:
+    def exec_module(self, module: ModuleType, is_script: bool = False) -> None:
         assert isinstance(module, _LazyModule) and module.__file__
         file = os.path.realpath(module.__file__)
         tree = self._parse(file).tree
-        is_script = module is self._script
+        is_script |= module is self._script
         module.jaxscope_scope = Scope(tree, file, vars(module), self.vetter, is_script=is_script)
         module.jaxscope_scope.set_up()
 

@@ -17,6 +17,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.tapper import Tapper
+from jaxscope.engine.trace.programs import Programs
 from jaxscope.engine.watch.checker import Checker
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
@@ -47,6 +48,7 @@ class Watcher:
         numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
         self.board = Board()
+        self.programs = Programs(project)
         self.findings = Findings(project, settings)
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
         self.faults = Faults(project, self.findings, settings.examine_seconds)
@@ -57,6 +59,7 @@ class Watcher:
     def start(self) -> None:
         marks.hide_our_frames()
         isolation.install()
+        self.programs.start()
         with guard.guarded("telling passes and lanes apart"):
             marks.install()
         with guard.guarded("recording variables"):
@@ -138,7 +141,7 @@ class Watcher:
         with progress("looking for the origin of a non-finite result"):
             births = self.faults.examine(slots, at_exit)
         after = self.findings.listed()
-        if len(after) > len(before) or after[:1] != before[:1] and after[0].count == 1:
+        if len(after) > len(before) or (after[:1] != before[:1] and after[0].count == 1):
             self._on_change()
             self.board.digest()
             self.board.frozen = True
@@ -151,6 +154,7 @@ class Watcher:
             if died_of_error and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
             self.board.digest()
+            self.programs.digest()
             self.samples.finish()
 
     def _examine_forever(self) -> None:
@@ -163,6 +167,8 @@ class Watcher:
         try:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
+            if self.programs.digest():
+                self._on_change()
             if not self._at_exit and (self.board.digest() | self.samples.tend()):
                 self._on_change()
         else:
