@@ -55,7 +55,8 @@ class Session:
         if getattr(jax, "__version_info__", (0,)) < OLDEST_JAX:
             oldest = ".".join(map(str, OLDEST_JAX))
             self._gaps.append(
-                f"nothing was watched: JAX {jax.__version__} is too old. Upgrade it to {oldest} or later"
+                f"nothing was watched: JAX {jax.__version__} is too old. "
+                f"Upgrade it to {oldest} or later"
             )
             return
         with guard.guarded("watching JAX"):
@@ -111,6 +112,8 @@ class Session:
         ]
         files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
         files |= {work.file for program in run.programs for work in program.profile.work}
+        # A file with nothing to show is listed too, since that clears its earlier markers.
+        files |= self.project.loaded_files()
         mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
         return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
 
@@ -128,7 +131,8 @@ class Session:
             ]
             if count := self._watcher.faults.presumed_benign:
                 notices.append(
-                    f"{count} non-finite results were taken for masks, as earlier ones from the same places were"
+                    f"{count} non-finite results were taken for masks, "
+                    "as earlier ones from the same places were"
                 )
         span = Span(self._script or "", 1)
         if "unchecked" in self._settings.ignore:

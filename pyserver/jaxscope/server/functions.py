@@ -51,9 +51,8 @@ def function_at(
     if (found := definition_of(node, module, path, explorer.root_of(path), texts)) is None:
         return None
     is_called = any(isinstance(n, ast.Call) and n.func is node for n in ast.walk(module.tree))
-    # Through an alias such as `vmap(f)`, the arguments are not the ones that `f` sees.
-    is_direct = found.function.is_method or last_name(node) == found.function.node.name
-    call = Span(str(path), line, node.end_col_offset) if is_called and is_direct else None
+    is_direct = is_called and not found.is_adapted
+    call = Span(str(path), line, node.end_col_offset) if is_direct else None
     return explorer.subject(found.path, found.module, found.function), call
 
 

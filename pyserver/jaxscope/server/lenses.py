@@ -33,7 +33,7 @@ def lenses(checks: Checks, document: Document, module: Module) -> list[types.Cod
         if function and is_shown and not function.is_lambda:
             start = document.position(function.first_line, 0)
             command = types.Command(
-                _title(check.subject, answer), SET_ARGUMENTS, [document.uri, key]
+                _title(check.subject, answer), SET_ARGUMENTS, arguments=[document.uri, key]
             )
             found.append(types.CodeLens(types.Range(start, start), command))
     return found

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxscope.source.calls import unwrapped
@@ -18,6 +18,8 @@ class Definition:
     path: Path
     module: Module
     function: Function
+    is_adapted: bool = False
+    """Reached through the like of `vmap`, so that a caller's arguments are not what it sees."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,21 @@ def definition_of(
     found = search.value(node, _Namespace(path, module))
     if isinstance(found, _Namespace) and found.is_instance:
         found = search.member(found, "__call__")
-    return found if isinstance(found, Definition) else None
+    return replace(found, is_adapted=search.is_adapted) if isinstance(found, Definition) else None
 
 
 class _Search:
     def __init__(self, folders: list[Path], unsaved: Mapping[str, str]) -> None:
         self._folders, self._unsaved = folders, unsaved
         self._steps_left = _MAX_STEPS
+        self.is_adapted = False
 
     def value(self, node: ast.expr, file: _Namespace) -> _Found:
         self._steps_left -= 1
         if self._steps_left < 0:
             return None
-        node = unwrapped(node, also=("vmap", "filter_vmap", "pmap", "partial"))
+        plain, node = unwrapped(node), unwrapped(node, ("vmap", "filter_vmap", "pmap", "partial"))
+        self.is_adapted |= plain is not node
         if isinstance(node, ast.Lambda):
             function = file.module.function_at(node.lineno, node.col_offset)
             return function and Definition(file.path, file.module, function)

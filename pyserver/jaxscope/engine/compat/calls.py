@@ -46,6 +46,8 @@ class Listener(Protocol):
 
     def call_raised(self, function: Any, arguments: list[Any], error: Exception) -> None: ...
 
+    def may_raise(self, function: Any) -> bool: ...
+
     def host_read(self, array: Any) -> None: ...
 
 
@@ -165,6 +167,9 @@ def _hook_fast_path(listener: Listener) -> None:
         data = get_fastpath_data(*args, **kwargs)
         slow_call, _thread.slow_call = _thread.slow_call, None
         if data is not None and slow_call and slow_call[0] is data.xla_executable:
+            if listener.may_raise(slow_call[1].function):
+                # The post-hook is not called for a call that raises, and its arguments are lost.
+                return None
             with guard.guarded(_WATCHING):
                 tree = _flatten(_Announcer(slow_call[1], data.out_pytree_def))[1]
                 return data._replace(out_pytree_def=tree)
@@ -264,9 +269,9 @@ def _hook_ahead_of_time(listener: Listener) -> None:
         run = functools.partial(call, compiled, *args, **kwargs)
         return _watch(listener, executable.function, (args, kwargs), run, lambda r: (executable, r))
 
-    stages.Traced.lower = lower_and_remember
-    stages.Lowered.compile = compile_and_remember
-    stages.Compiled.__call__ = call_and_watch
+    stages.Traced.lower = lower_and_remember  # type: ignore
+    stages.Lowered.compile = compile_and_remember  # type: ignore
+    stages.Compiled.__call__ = call_and_watch  # type: ignore
 
 
 def _hook_old_pmap(listener: Listener) -> None:
@@ -305,12 +310,14 @@ def _as_one_equation(body: Any, args: Sequence[Any], params: dict[str, Any]) -> 
     old: Any = core
     size, out_axes = params["axis_size"], params["out_axes_thunk"]()
     invars = [old.Var(old.shaped_abstractify(x)) for x in args]
-    outvars = [
-        old.Var(aval if axis is None else old.unmapped_aval(size, axis, aval))
+    # Its body keeps each mapped axis, with a length of 1.
+    shapes = [
+        [size if d == axis else n for d, n in enumerate(aval.shape)]
         for aval, axis in zip(body.out_avals, out_axes)
     ]
+    outvars = [old.Var(old.ShapedArray(tuple(s), a.dtype)) for s, a in zip(shapes, body.out_avals)]
     settings = {key: params[key] for key in ("axis_name", "axis_size", "in_axes", "name")}
-    settings.update(call_jaxpr=body, out_axes=out_axes)
+    settings.update(keeps_axes=True, call_jaxpr=body, out_axes=out_axes)
     eqn = old.new_jaxpr_eqn(invars, outvars, old.Primitive("xla_pmap"), settings, old.no_effects)
     info = body.jaxpr.debug_info
     return old.ClosedJaxpr(old.Jaxpr((), invars, outvars, [eqn], debug_info=info), ())

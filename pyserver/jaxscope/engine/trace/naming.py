@@ -94,7 +94,7 @@ def _assigned(body: Body, text_of: Callable[[str], str]) -> Iterator[tuple[Any, 
             line = equations[-1].own_lines[-depth][0], assignment[0]
             if len(targets) == len(escaping) == 1:
                 yield escaping[0], targets[0], line
-            elif equations[-1].name == "scan" and len(targets) == len(results) == 2:
+            elif equations[-1].name == "scan" and len(results) <= len(targets) == 2:
                 is_plain = not equations[-1].differentiated
                 if is_plain and jaxprs.scan_arity(equations[-1].eqn.params)[1] == 1:
                     yield from ((result, name, line) for result, name in zip(results, targets))
