@@ -7,11 +7,20 @@ import {
   RevealOutputChannelOn,
 } from "vscode-languageclient/node";
 import type { Bundle } from "./bundle";
+import { askForArguments } from "./explorer/arguments";
 import type { Interpreter } from "./interpreter/interpreters";
-import type { InitializationOptions } from "./protocol";
+import { type InitializationOptions, SET_ARGUMENTS, signaturesRequest } from "./protocol";
 import { serverSettings } from "./settings";
 
+const HOVER_LINKS = [
+  "jaxscope.showJaxpr",
+  "jaxscope.showStableHlo",
+  "jaxscope.showHlo",
+  SET_ARGUMENTS,
+];
+
 export interface ClientEvents {
+  onArgumentsChosen(): void;
   onDiagnostics(file: vscode.Uri, diagnostics: vscode.Diagnostic[]): void;
   onStderr(input: Readable): void;
   onExit(): void;
@@ -30,6 +39,7 @@ export class Client extends LanguageClient {
       trusted: vscode.workspace.isTrusted,
       interpreter: path,
       settings: serverSettings(),
+      views: true,
     };
     super(
       // Not "jaxscope": the library would read `jaxscope.trace` as its own tracing setting.
@@ -42,6 +52,7 @@ export class Client extends LanguageClient {
           { scheme: "untitled", language: "python" },
         ],
         initializationOptions,
+        markdown: { isTrusted: { enabledCommands: HOVER_LINKS } },
         outputChannel: log,
         revealOutputChannelOn: RevealOutputChannelOn.Never,
         stdioOptions: { stdout: events.onStderr, stderr: events.onStderr },
@@ -54,6 +65,15 @@ export class Client extends LanguageClient {
           },
         },
         middleware: {
+          executeCommand: async (command, args, next) => {
+            if (command !== SET_ARGUMENTS || args.length !== 2) return next(command, args);
+            const [uri, name] = args;
+            const known = await this.sendRequest(signaturesRequest, { uri, function: name });
+            const choice = "problem" in known ? undefined : await askForArguments(name, known);
+            if (choice === undefined) return;
+            await next(command, [uri, name, choice]);
+            events.onArgumentsChosen();
+          },
           handleDiagnostics: (file, diagnostics, next) => {
             next(file, diagnostics);
             events.onDiagnostics(file, diagnostics);

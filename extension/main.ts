@@ -1,6 +1,7 @@
 import * as vscode from "vscode";
 import { Bundle } from "./bundle";
 import { registerDebugger } from "./debug";
+import { registerExplorer } from "./explorer";
 import { Interpreters } from "./interpreter/interpreters";
 import { Markers } from "./markers";
 import { runFile } from "./run";
@@ -27,6 +28,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     markers,
     server,
     registerDebugger(bundle, interpreters),
+    registerExplorer(server),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),
     command("jaxscope.toggleInlayHints", toggleInlayHints),
     command("jaxscope.selectInterpreter", () => interpreters.select()),
@@ -36,6 +38,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     vscode.workspace.onDidGrantWorkspaceTrust(restart),
     vscode.workspace.onDidChangeWorkspaceFolders(restart),
   );
+  void vscode.commands.executeCommand("setContext", "jaxscope.isActive", true);
   // Not awaited: commands and F5 wait for activation, and need no server.
   void restart();
 }

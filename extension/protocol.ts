@@ -1,17 +1,19 @@
 /** Everything that the client and the server say to each other beyond standard LSP. */
 
-import { NotificationType } from "vscode-languageclient/node";
+import { NotificationType, NotificationType0, RequestType } from "vscode-languageclient/node";
 
 /** Also sent as `{settings: {jaxscope: ServerSettings}}` in `workspace/didChangeConfiguration`. */
 export interface ServerSettings {
-  inlayHints: { enabled: boolean };
-  trace: { timeoutSeconds: number; memoryMegabytes: number };
+  inlayHints: { enabled: boolean; show: string };
+  trace: { onType: boolean; timeoutSeconds: number; memoryMegabytes: number };
 }
 
 export interface InitializationOptions {
   trusted: boolean;
   interpreter: string;
   settings: ServerSettings;
+  /** The client has the commands to which a hover links. */
+  views: true;
 }
 
 export interface ServerStatus {
@@ -21,8 +23,64 @@ export interface ServerStatus {
 
 export const statusNotification = new NotificationType<ServerStatus>("jaxscope/status");
 
-/** The `data` of each diagnostic. A finding with no pass has no known birth. */
+/** A run has recorded new signatures or HLO. */
+export const runsNotification = new NotificationType0("jaxscope/runs");
+
+/** The `data` of each diagnostic from a run. A finding with no pass has no known birth. */
 export interface FindingData {
   pass: "forward" | "backward" | "tangent" | null;
   stale: boolean;
 }
+
+export type Ir = "jaxpr" | "stablehlo" | "hlo";
+
+/** A function, by a name that the server gave, or by a line in it. Lines count from 0. */
+export type Where = { uri: string } & ({ function: string } | { line: number });
+
+export type Reply<T> = { function?: string } & (T | { problem: string });
+
+export interface Listing {
+  heading: string[];
+  text: string;
+  /** Lists of source lines, innermost first. */
+  sources: [uri: string, line: number][][];
+  /** For each line of `text`, its index in `sources`. */
+  rows: number[];
+}
+
+export interface Scope {
+  name: string;
+  stack: string;
+  cost: string;
+  backward: boolean;
+  uri: string;
+  line: number;
+  children: Scope[];
+}
+
+/** Arguments as typed, the index of a recorded signature, or null to let the server choose. */
+export type Choice = string | number | null;
+
+export interface Signatures {
+  signatures: string[];
+  choice: Choice;
+}
+
+export const listingRequest = new RequestType<
+  Where & { ir: Ir; grad: boolean; saved: boolean },
+  Reply<Listing>,
+  void
+>("jaxscope/listing");
+
+export const scopesRequest = new RequestType<
+  Where,
+  Reply<{ heading: string[]; scopes: Scope[] }>,
+  void
+>("jaxscope/scopes");
+
+export const signaturesRequest = new RequestType<Where, Reply<Signatures>, void>(
+  "jaxscope/signatures",
+);
+
+/** The server's command. It takes a URI, a function's name and a `Choice`. */
+export const SET_ARGUMENTS = "jaxscope.setArguments";

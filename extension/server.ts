@@ -1,11 +1,11 @@
 import * as vscode from "vscode";
-import { DidChangeConfigurationNotification } from "vscode-languageclient/node";
+import { DidChangeConfigurationNotification, type RequestType } from "vscode-languageclient/node";
 import type { Bundle } from "./bundle";
 import { Client } from "./client";
 import { type Interpreter, type Interpreters, missingJax } from "./interpreter/interpreters";
 import type { Markers } from "./markers";
 import { Problem, showWhenRelevant } from "./problem";
-import { type ServerStatus, statusNotification } from "./protocol";
+import { type Reply, runsNotification, type ServerStatus, statusNotification } from "./protocol";
 import { serial } from "./serial";
 import { serverSettings } from "./settings";
 import type { StatusItem } from "./status";
@@ -21,6 +21,9 @@ export class Server implements vscode.Disposable {
   private isShutDown = false;
   private crashTimes: number[] = [];
   private notice: vscode.Disposable | undefined;
+  private readonly learnt = new vscode.EventEmitter<void>();
+  /** Fires when an answer may have changed though no file did: after a run, say. */
+  readonly onDidLearn = this.learnt.event;
   private readonly settingsListener = vscode.workspace.onDidChangeConfiguration((event) => {
     if (event.affectsConfiguration("jaxscope")) this.sendSettings();
   });
@@ -50,6 +53,23 @@ export class Server implements vscode.Disposable {
     return this.restart();
   }
 
+  async ask<P, T>(
+    type: RequestType<P, Reply<T>, void>,
+    params: P,
+    token?: vscode.CancellationToken,
+  ): Promise<Reply<T>> {
+    if (!this.client?.isRunning()) return { problem: "The jaxscope server is not running." };
+    try {
+      return await this.client.sendRequest<Reply<T>>(
+        type.method,
+        params,
+        ...(token ? [token] : []),
+      );
+    } catch (error) {
+      return { problem: error instanceof Error ? error.message : String(error) };
+    }
+  }
+
   private async start(interpreter: Interpreter): Promise<void> {
     const { isTrusted } = vscode.workspace;
     // The server starts all the same, since recorded runs can be shown without JAX.
@@ -64,6 +84,7 @@ export class Server implements vscode.Disposable {
       onDiagnostics: (file, diagnostics) => {
         if (client === this.client) this.markers.set(file, diagnostics);
       },
+      onArgumentsChosen: () => this.learnt.fire(),
       onStderr: stderr.read,
       onExit: async () => {
         if (!isUp) return;
@@ -78,6 +99,7 @@ export class Server implements vscode.Disposable {
       latest = status;
       if (isUp && !lack && client === this.client) this.status.show(status, interpreter);
     });
+    client.onNotification(runsNotification, () => this.learnt.fire());
     await within(START_TIMEOUT_SECONDS, client.start()).catch(async (error) => {
       this.log.error(String(error));
       throw await failure("did not start");
@@ -86,6 +108,7 @@ export class Server implements vscode.Disposable {
     this.log.info(`The server is running as process ${client.serverProcess?.pid}`);
     // They may have changed while it started.
     this.sendSettings();
+    this.learnt.fire();
     if (lack) this.report(lack);
     else this.status.show(latest, interpreter);
   }
@@ -130,6 +153,7 @@ export class Server implements vscode.Disposable {
 
   dispose(): void {
     this.settingsListener.dispose();
+    this.learnt.dispose();
     this.notice?.dispose();
   }
 }

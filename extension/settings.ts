@@ -6,8 +6,12 @@ const settings = () => vscode.workspace.getConfiguration("jaxscope");
 export function serverSettings(): ServerSettings {
   const current = settings();
   return {
-    inlayHints: { enabled: current.get("inlayHints.enabled", true) },
+    inlayHints: {
+      enabled: current.get("inlayHints.enabled", true),
+      show: current.get("inlayHints.show", "shapes"),
+    },
     trace: {
+      onType: current.get("trace.onType", true),
       timeoutSeconds: current.get("trace.timeoutSeconds", 20),
       memoryMegabytes: current.get("trace.memoryMegabytes", 4096),
     },

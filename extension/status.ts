@@ -17,6 +17,8 @@ const LOOKS: Record<Status["state"], { icon: string; summary: string }> = {
 
 const MENU = [
   { label: "$(play) Run with jaxscope", command: "jaxscope.run" },
+  { label: "$(split-horizontal) Show jaxpr", command: "jaxscope.showJaxpr" },
+  { label: "$(list-tree) Show Name Stacks", command: "jaxscope.nameStacks.focus" },
   { label: "$(eye) Toggle Inlay Hints", command: "jaxscope.toggleInlayHints" },
   { label: "$(gear) Select Interpreter", command: "jaxscope.selectInterpreter" },
   { label: "$(refresh) Restart Server", command: "jaxscope.restart" },

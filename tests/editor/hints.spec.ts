@@ -13,6 +13,8 @@ test("a healthy run leaves hints, which have a hover and a switch", async ({
   await expect(hidden).not.toContainText("∇");
 
   await workspace.runOutside(FILE);
+  await expect(hidden).toContainText(/f32\[64,32\]\s∇\s\d/);
+  workspace.setSettings({ "jaxscope.inlayHints.show": "statistics" });
   await expect(hidden).toContainText(STATISTICS);
   await expect(editor.line("jax.nn.log_softmax")).toContainText("∇");
   await expect(editor.line("def predict")).toContainText("f32[64,2]");

@@ -125,17 +125,19 @@ async def test_flags(editor, write):
         "    silent = x * scale\n"
         "    meant = x.astype(jnp.float32) * scale\n"
         "    kept = jnp.sum(x * 2.0)\n"
+        "    return silent, meant, kept\n"
+        "def loop(scale: Float[Array, '4']):\n"
         "    for _ in range(600):\n"
         "        scale = jnp.sin(scale) + 1\n"
         "    for _ in range(3):\n"
         "        scale = jnp.cos(scale)\n"
-        "    return silent, meant, kept, scale\n"
+        "    return scale\n"
     )
     flags = [hint for hint in await labels(editor, path, "shapes") if "⚠" in hint[1]]
-    assert flags == [(4, "⚠ bf16 → f32"), (7, "⚠ unrolls into 1,200 equations")]
+    assert flags == [(4, "⚠ bf16 → f32"), (9, "⚠ unrolls into 1,200 equations")]
     assert "`bfloat16` is silently promoted" in await editor.hover_on(path, "silent")
-    hover = await editor.hover_on(path, "def ^f")
-    assert "model.py:7" in hover and hover.count("\n") < 30
+    hover = await editor.hover_on(path, "loop")
+    assert "model.py:9" in hover and hover.count("\n") < 30
 
 
 async def test_errors_as_you_type(editor, write):

@@ -151,6 +151,8 @@ class Server(LanguageServer):
         known = [(s.run.id, len(s.run.signatures), len(s.run.programs)) for s in runs.newest_first]
         if known != self._checked_against:
             self._checked_against = known
+            if self.explorer.has_views:
+                self.protocol.notify("jaxscope/runs")
             self.checks.schedule()
 
     def _open_paths(self) -> list[Path]:

@@ -14,9 +14,13 @@ export class TextEditor {
   constructor(
     private readonly page: Page,
     file: string,
+    isView = false,
   ) {
     const name = encodeURIComponent(file).replaceAll("'", "%27");
-    this.root = page.locator(`.editor-instance .monaco-editor[data-uri$="/${name}"]`);
+    const uri = isView
+      ? `[data-uri^="jaxscope:"][data-uri*="/${name}?"]`
+      : `[data-uri$="/${name}"]`;
+    this.root = page.locator(`.editor-instance .monaco-editor${uri}`);
     this.hoverBox = page.locator(".monaco-resizable-hover .monaco-hover:visible");
   }
 
@@ -85,6 +89,24 @@ export class TextEditor {
       }
       throw new Error(`no ${word} in ${line.textContent}`);
     }, word);
+  }
+
+  lens(text: string): Locator {
+    return this.root.locator(".codelens-decoration a").filter({ hasText: text }).first();
+  }
+
+  /** The text of the lines that are highlighted as the counterpart of the cursor's. */
+  highlighted(): Promise<string> {
+    return this.root.evaluate((root) => {
+      const marks = [
+        ...root.querySelectorAll('.view-overlays [class*="TextEditorDecorationType"]'),
+      ];
+      const tops = marks.map((mark) => mark.getBoundingClientRect().top);
+      return [...root.querySelectorAll(".view-line")]
+        .filter((line) => tops.includes(line.getBoundingClientRect().top))
+        .map((line) => line.textContent.replace(/\s/g, " "))
+        .join("\n");
+    });
   }
 
   /** The icons in the gutter, less any whose image does not load. */

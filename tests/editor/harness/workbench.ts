@@ -34,6 +34,17 @@ export class Workbench {
     return editor;
   }
 
+  /** A view of a function's IR, by its tab's name. */
+  view(name: string): TextEditor {
+    return new TextEditor(this.page, name, true);
+  }
+
+  /** A row of the Name Stacks tree. */
+  scope(name: string): Locator {
+    const label = this.page.locator(".label-name").filter({ hasText: exactly(name) });
+    return this.sideBar.getByRole("treeitem").filter({ has: label }).first();
+  }
+
   /** Runs a command by its whole title in the palette. */
   command(title: string): Promise<void> {
     return this.search(`>${title}`, title);

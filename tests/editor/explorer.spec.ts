@@ -1,0 +1,120 @@
+import { expect, test } from "./harness";
+
+const FILE = "rnn.py";
+const SOURCE = `import jax
+import jax.numpy as jnp
+
+
+def unroll(w, xs):
+    def cell(state, x):
+        with jax.named_scope("cell"):
+            mixed = w @ state + x
+            new = jnp.tanh(mixed)
+        return new, None
+
+    start = jnp.zeros(len(w))
+    with jax.named_scope("unroll"):
+        last, _ = jax.lax.scan(cell, start, xs)
+    loss = jnp.sum(last**2)
+    return loss
+
+
+unroll(jnp.eye(64), jnp.ones((100, 64)))
+`;
+
+test.beforeEach(({ workspace }) => workspace.write(FILE, SOURCE));
+
+test("the views are linked to the source, and follow it", async ({ workbench }) => {
+  const { page } = workbench;
+  const source = await workbench.open(FILE);
+  const jaxpr = workbench.view("unroll.jaxpr");
+
+  await test.step("a hover's link opens the jaxpr", async () => {
+    await expect(source.lens("xs: f32[100,64]")).toBeVisible();
+    const hover = await source.hover("def unroll", "unroll", "StableHLO");
+    await workbench.screenshot("function-hover");
+    await hover.getByRole("link", { name: "jaxpr", exact: true }).click();
+    await expect(jaxpr.line("tanh")).toContainText(/new:f32\[64\]\s=\stanh\smixed/);
+  });
+
+  await test.step("each side highlights the other", async () => {
+    await source.goTo(8);
+    await expect.poll(() => jaxpr.highlighted()).toMatch(/dot_general[\s\S]*add/);
+    expect(await jaxpr.highlighted()).not.toContain("tanh");
+    await workbench.screenshot("linked-views", [workbench.editorArea]);
+    await jaxpr.line("reduce_sum").click({ position: { x: 60, y: 5 } });
+    await expect.poll(() => source.highlighted()).toContain("jnp.sum");
+  });
+
+  await test.step("it folds, and leads to the source", async () => {
+    await jaxpr.line("scan[").click({ position: { x: 60, y: 5 } });
+    await workbench.command("Fold");
+    await expect(jaxpr.line("tanh")).toBeHidden();
+    await workbench.command("Unfold");
+    await jaxpr.line("tanh").click({ position: { x: 100, y: 5 } });
+    await page.keyboard.press("F12");
+    await expect(page.locator(".editor-group-container.active .active-line-number")).toHaveText(
+      "9",
+    );
+    await expect(page.locator(".editor-group-container.active .tab.active")).toContainText(FILE);
+  });
+
+  await test.step("it refreshes, and shows what changed since the last save", async () => {
+    await expect(source.root).toHaveCount(1);
+    await source.append(15, " + jnp.exp(w[0, 0]");
+    await expect(jaxpr.line("Out")).toContainText(/syntax\serror/);
+    await page.keyboard.insertText(")");
+    await expect(jaxpr.line("exp")).toBeVisible();
+    await workbench.editorArea.getByLabel("Compare with Saved Source").click();
+    await expect(page.locator(".monaco-diff-editor .line-insert").first()).toBeVisible();
+    await workbench.screenshot("diff");
+    await workbench.command("View: Close Editor");
+  });
+
+  await test.step("StableHLO of the gradient, and HLO", async () => {
+    await jaxpr.line("tanh").click({ position: { x: 100, y: 5 } });
+    await workbench.command("jaxscope: Switch Between Function and Gradient");
+    await expect(workbench.view("∇unroll.jaxpr").line("gradient")).toBeVisible();
+    await workbench.command("jaxscope: Show StableHLO");
+    const stablehlo = workbench.view("∇unroll.stablehlo");
+    await expect(stablehlo.line("Lowered")).toContainText("cpu");
+    await source.line("jnp.sum").click({ position: { x: 60, y: 5 } });
+    await expect.poll(() => stablehlo.highlighted()).toContain("stablehlo.");
+    await workbench.screenshot("stablehlo");
+    await workbench.command("jaxscope: Show Optimised HLO");
+    await expect(workbench.view("unroll.hlo").root).toBeVisible();
+    await source.goTo(9);
+    await expect.poll(() => workbench.view("unroll.hlo").highlighted()).toContain("tanh");
+    await workbench.screenshot("hlo");
+  });
+});
+
+test("a line's hover, the tree, the lens and an error", async ({ workbench }) => {
+  const source = await workbench.open(FILE);
+  await expect(source.line("mixed =").or(source.line("w @ state")).first()).toContainText(
+    "f32[64]",
+  );
+  const hover = await source.hover("w @ state", "@", "HLO (cpu)");
+  await expect(hover).toContainText("transpose(jvp(unroll))/while/body/cell");
+  await workbench.screenshot("line-hover", [hover, source.line("w @ state")]);
+  await source.dismissHover();
+
+  await test.step("the tree", async () => {
+    await source.goTo(15);
+    await workbench.command("Explorer: Focus on Name Stacks View");
+    await expect(workbench.scope("cell")).toContainText("832 kFLOP");
+    await workbench.scope("cell").click();
+    await expect(source.root.locator(".active-line-number")).toHaveText("8");
+    await expect(workbench.scope("transpose(jvp(unroll))")).toBeVisible();
+    await workbench.screenshot("name-stacks", [workbench.sideBar]);
+  });
+
+  await test.step("typed arguments that do not fit", async () => {
+    await source.lens("xs: f32[100,64]").click();
+    await workbench.answer("f32[8,8], f32[5,3]");
+    await expect(source.lens("does not trace")).toBeVisible();
+    await expect.poll(() => source.linesWith(".squiggly-error")).toEqual([8]);
+    await source.hover("w @ state", "@", "do not broadcast together");
+    await workbench.screenshot("trace-error");
+  });
+});
