@@ -185,6 +185,7 @@ class Watcher:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
             if self.programs.digest():
+                self._on_change()
             if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
                 self._on_change()
         else:
