@@ -7,8 +7,8 @@ const MAX_HIGHLIGHTS = 2000;
 export class Links implements vscode.DefinitionProvider, vscode.Disposable {
   private readonly highlight = vscode.window.createTextEditorDecorationType({
     isWholeLine: true,
-    backgroundColor: new vscode.ThemeColor("editor.symbolHighlightBackground"),
-    overviewRulerColor: new vscode.ThemeColor("editorOverviewRuler.findMatchForeground"),
+    backgroundColor: new vscode.ThemeColor("editor.wordHighlightStrongBackground"),
+    overviewRulerColor: new vscode.ThemeColor("editorOverviewRuler.wordHighlightStrongForeground"),
     overviewRulerLane: vscode.OverviewRulerLane.Center,
   });
   private readonly subscriptions: vscode.Disposable;
@@ -17,6 +17,7 @@ export class Links implements vscode.DefinitionProvider, vscode.Disposable {
     this.subscriptions = vscode.Disposable.from(
       this.highlight,
       vscode.languages.registerDefinitionProvider({ scheme: SCHEME }, this),
+      vscode.commands.registerCommand("_jaxscope.goToSource", () => this.goToSource()),
       vscode.window.onDidChangeTextEditorSelection(() => this.follow()),
       vscode.window.onDidChangeActiveTextEditor(() => this.follow()),
       vscode.window.onDidChangeVisibleTextEditors(() => this.follow()),
@@ -33,6 +34,19 @@ export class Links implements vscode.DefinitionProvider, vscode.Disposable {
       .map(
         ([uri, line]) => new vscode.Location(vscode.Uri.parse(uri), new vscode.Position(line, 0)),
       );
+  }
+
+  /** For F12. The editor's own command would open the source a second time, over the view. */
+  private async goToSource(): Promise<void> {
+    const view = vscode.window.activeTextEditor;
+    const [source] = view ? this.provideDefinition(view.document, view.selection.active) : [];
+    if (!source) return;
+    const { One } = vscode.ViewColumn;
+    const shown = vscode.window.visibleTextEditors.find(
+      ({ document }) => document.uri.toString() === source.uri.toString(),
+    );
+    const options = { viewColumn: shown?.viewColumn ?? One, selection: source.range };
+    await vscode.window.showTextDocument(source.uri, options);
   }
 
   private follow(): void {

@@ -65,10 +65,11 @@ test("the views are linked to the source, and follow it", async ({ workbench }) 
     await expect(jaxpr.line("Out")).toContainText(/syntax\serror/);
     await page.keyboard.insertText(")");
     await expect(jaxpr.line("exp")).toBeVisible();
+    await jaxpr.line("tanh").click({ position: { x: 100, y: 5 } });
     await workbench.editorArea.getByLabel("Compare with Saved Source").click();
     await expect(page.locator(".monaco-diff-editor .line-insert").first()).toBeVisible();
     await workbench.screenshot("diff");
-    await workbench.command("View: Close Editor");
+    await page.locator(".tab").filter({ hasText: "saved" }).click({ button: "middle" });
   });
 
   await test.step("StableHLO of the gradient, and HLO", async () => {

@@ -15,6 +15,7 @@ from jaxscope.source.functions import (
     local_names,
     parse,
     read_text,
+    root_name,
 )
 from jaxscope.source.slicing import slice_body
 
@@ -167,11 +168,26 @@ def _names_used_by(function: Function) -> set[tuple[str, ...]]:
     names = {name for name in _dotted([function.node]) if name[0] not in own}
     for parent in function.parents:
         if isinstance(parent, ast.ClassDef):
-            names |= _dotted([*parent.bases, *parent.decorator_list])
+            names |= _dotted([*parent.bases, *parent.decorator_list, *_members_used(function, parent)])
         else:
             roots = {name[0] for name in names}
             names |= _dotted(s.node for s in slice_body(parent) if s.binds & roots)
     return names
+
+
+def _members_used(function: Function, cls: ast.ClassDef) -> list[ast.AST]:
+    """The methods, and the assignments to `self`, that it reaches through `self`."""
+    members: list[tuple[str, ast.AST]] = []
+    for node in ast.walk(cls):
+        if isinstance(node, ast.FunctionDef) and node in cls.body:
+            members.append((node.name, node))
+        elif isinstance(node, ast.Assign) and root_name(node.targets[0]) == "self":
+            members.append((last_name(node.targets[0]), node.value))
+    found: list[ast.AST] = [function.node]
+    for node in found:
+        used = {name[1] for name in _dotted([node]) if name[0] == "self" and name[1:]}
+        found += [member for name, member in members if name in used and member not in found]
+    return found[1:]
 
 
 def _dotted(nodes: Iterable[ast.AST]) -> set[tuple[str, ...]]:

@@ -7,7 +7,7 @@ from jax._src import core, pretty_printer
 
 from jaxscope.engine.compat import jaxprs
 
-_WIDTH = 100
+_WIDTH = 80
 
 
 def is_unused(variable: Any) -> bool:
