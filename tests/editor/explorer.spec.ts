@@ -102,7 +102,7 @@ test("a line's hover, the tree, the lens and an error", async ({ workbench }) =>
 
   await test.step("the tree", async () => {
     await source.goTo(15);
-    await workbench.command("Explorer: Focus on Name Stacks View");
+    await workbench.command("jaxscope: Focus on Name Stacks View");
     await expect(workbench.scope("cell")).toContainText("832 kFLOP");
     await workbench.scope("cell").click();
     await expect(source.root.locator(".active-line-number")).toHaveText("8");

@@ -66,6 +66,11 @@ async def test_a_line_shows_both_passes_its_cost_and_its_hlo(editor, write):
     assert await editor.hover_on(path, "import") is None
 
 
+async def test_a_product_that_xla_rewrites_is_not_called_optimised_away(editor, write):
+    path = write("import jax\n@jax.jit\ndef f(w, x):\n    return w @ x\n")
+    assert "dot" in (await line_hover(editor, path, "w @ x")).partition("HLO (cpu)")[2]
+
+
 async def test_remat_is_seen_to_save_memory(editor, write):
     path = write(
         "import jax, jax.numpy as jnp\n"

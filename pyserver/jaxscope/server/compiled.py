@@ -23,6 +23,12 @@ _WRITTEN_BY_HAND = (
     "all_to_all",
     "reduce_scatter",
 )
+_REWRITTEN = {
+    "dot_general": ("dot",),
+    "conv_general_dilated": ("convolution",),
+    "cumsum": ("reduce-window",),
+    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), ("reduce", "reduce-window")),
+}
 _MAX_GROUPS = 5
 
 
@@ -36,6 +42,7 @@ class Compiled:
         """Plain text with `backticks`."""
         wanted = set(lines)
         op_names = {f"{item.stack}/{name}" for item in work for name in item.primitives}
+        unclaimed = self._unclaimed({name.rpartition("/")[2] for name in op_names})
         # An old XLA keeps one frame, which may be in a library.
         found = [
             instruction
@@ -43,6 +50,8 @@ class Compiled:
             if wanted.intersection(instruction.lines)
             or (not instruction.lines and instruction.op_name in op_names)
         ]
+        if not found and unclaimed:
+            return unclaimed
         if not found and any(i.op_name in op_names for i in self.instructions):
             return "no instruction of its own: optimised away, or counted under another line"
         if not found:
@@ -57,7 +66,14 @@ class Compiled:
             for name, opcodes in groups.items()
         ]
         more = f" and {len(parts) - _MAX_GROUPS:,} more" * (len(parts) > _MAX_GROUPS)
-        return ", ".join(parts[:_MAX_GROUPS]) + more
+        return ", ".join(parts[:_MAX_GROUPS]) + more + f"; {unclaimed}" * bool(unclaimed)
+
+    def _unclaimed(self, primitives: set[str]) -> str:
+        """XLA drops the metadata of some heavy instructions as it rewrites them."""
+        opcodes = {opcode for name in primitives for opcode in _REWRITTEN.get(name, ())}
+        names = [f"`%{i.name}`" for i in self.instructions if i.opcode in opcodes and not i.op_name]
+        listed = " or ".join(names[:2] + ["another"] * (len(names) > 2))
+        return f"possibly {listed}, whose source XLA dropped" if names else ""
 
     @cached_property
     def collectives(self) -> list[Flag]:
