@@ -61,9 +61,9 @@ test("the views are linked to the source, and follow it", async ({ workbench }) 
 
   await test.step("it refreshes, and shows what changed since the last save", async () => {
     await expect(source.root).toHaveCount(1);
-    await source.append(15, " + jnp.exp(w[0, 0]");
-    await expect(jaxpr.line("Out")).toContainText(/syntax\serror/);
-    await page.keyboard.insertText(")");
+    await source.append(15, " +");
+    await expect(jaxpr.line("Out of date")).toContainText(/syntax\serror/);
+    await page.keyboard.insertText(" jnp.exp(2.0)");
     await expect(jaxpr.line("exp")).toBeVisible();
     await jaxpr.line("tanh").click({ position: { x: 100, y: 5 } });
     await workbench.editorArea.getByLabel("Compare with Saved Source").click();

@@ -22,6 +22,7 @@ from jaxscope.source.work import is_driver
 _MAX_STACKS = 12
 _MAX_PRIMITIVES = 6
 _MAX_CALLERS = 3
+_FATAL = ("time", "memory", "crash", "interpreter")
 _WAIT_FOR_HLO_SECONDS = 1.5
 
 
@@ -51,7 +52,7 @@ async def from_a_trace(explorer: Explorer, document: Document, line: int) -> str
             continue
         request = subject.request(ir="profile", may_guess=may_guess)
         answer = await tracer.trace(request, subject.key)
-        if answer.failure and answer.failure.kind in ("time", "memory", "crash", "interpreter"):
+        if answer.failure and (answer.failure.is_mistake or answer.failure.kind in _FATAL):
             return None
         table = facts.of_a_trace(answer, lambda f, at: at if f == str(document.path) else None)
         if (found := _facts_on(table, line, module)) is None:

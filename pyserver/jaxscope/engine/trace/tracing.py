@@ -88,7 +88,7 @@ def _first_that_traces(
             if _is_mistake(error, candidate, script, function, request):
                 failure = replace(failure, is_mistake=True)
             feedback.progress = [span.line for span in lines_of(error)]
-            feedback.message = failure.message
+            feedback.message = str(error).split("\n\n")[0]
             misses.append(_Miss(candidate, failure, feedback.progress))
             # The first attempt pays for imports, so the clock starts after it.
             now = time.monotonic()
