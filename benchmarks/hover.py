@@ -124,7 +124,9 @@ async def edit() -> None:
                 times["fresh script"].append(seconds_to_run(sys.executable, "script.py", cwd=root))
                 if jaxtyc:
                     (root / "typed.py").write_text(text)
-                    times["jaxtyc check"].append(seconds_to_run(jaxtyc, "check", "typed.py", cwd=root))
+                    times["jaxtyc check"].append(
+                        seconds_to_run(jaxtyc, "check", "typed.py", cwd=root)
+                    )
     # The first round compiles bytecode and starts the worker.
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items() if taken}
     for name, median in medians.items():

@@ -73,14 +73,14 @@ test("the views are linked to the source, and follow it", async ({ workbench }) 
   });
 
   await test.step("StableHLO of the gradient, and HLO", async () => {
-    await jaxpr.line("tanh").click({ position: { x: 100, y: 5 } });
+    await jaxpr.line("scan[").click({ position: { x: 60, y: 5 } });
     await workbench.command("jaxscope: Switch Between Function and Gradient");
     await expect(workbench.view("∇unroll.jaxpr").line("gradient")).toBeVisible();
     await workbench.command("jaxscope: Show StableHLO");
     const stablehlo = workbench.view("∇unroll.stablehlo");
     await expect(stablehlo.line("Lowered")).toContainText("cpu");
-    await source.line("jnp.sum").click({ position: { x: 60, y: 5 } });
-    await expect.poll(() => stablehlo.highlighted()).toContain("stablehlo.");
+    await source.line("jnp.tanh").click({ position: { x: 20, y: 5 } });
+    await expect.poll(() => stablehlo.highlighted()).toContain("stablehlo.tanh");
     await workbench.screenshot("stablehlo");
     await workbench.command("jaxscope: Show Optimised HLO");
     await expect(workbench.view("unroll.hlo").root).toBeVisible();

@@ -90,7 +90,9 @@ class Editor:
         return await self.hover(path, before.count("\n"), len(before.rpartition("\n")[2]))
 
     async def lenses(self, path):
-        lenses = await self.client.text_document_code_lens_async(types.CodeLensParams(_identify(path)))
+        lenses = await self.client.text_document_code_lens_async(
+            types.CodeLensParams(_identify(path))
+        )
         return {lens.range.start.line: lens.command for lens in lenses}
 
     async def execute(self, command, *arguments):

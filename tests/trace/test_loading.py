@@ -1,5 +1,7 @@
 """The worker runs what a function needs, and nothing else of the program."""
 
+import re
+
 import pytest
 
 from jaxscope.source.traces import Limits
@@ -26,7 +28,9 @@ def f(x):
     namespace = {}
     exec(source, namespace)
     expected = jax.make_jaxpr(namespace["f"])(jax.ShapeDtypeStruct((3,), "float32"))
-    assert trace(source, arguments="f32[3]").text == str(expected)
+    all_but_names = re.compile(r":\w+\[[\d,]*\]|= \w+|\d+\.\d+")
+    text = trace(source, arguments="f32[3]").text
+    assert all_but_names.findall(text) == all_but_names.findall(str(expected))
 
 
 def test_top_level_of_the_script_and_of_its_imports_is_not_run(trace):

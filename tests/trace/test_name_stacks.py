@@ -53,7 +53,9 @@ DEEP = [
     ("pmap", "grad", "remat", "scan"),
 ]
 UNSUPPORTED_BY_JAX = [("grad", "while"), ("pmap", "pmap")]
-NESTINGS = [n for n in (*itertools.product(WRAPPERS, repeat=2), *DEEP) if n not in UNSUPPORTED_BY_JAX]
+NESTINGS = [
+    n for n in (*itertools.product(WRAPPERS, repeat=2), *DEEP) if n not in UNSUPPORTED_BY_JAX
+]
 
 
 @pytest.mark.filterwarnings("ignore:The jitted function")

@@ -168,7 +168,9 @@ def _names_used_by(function: Function) -> set[tuple[str, ...]]:
     names = {name for name in _dotted([function.node]) if name[0] not in own}
     for parent in function.parents:
         if isinstance(parent, ast.ClassDef):
-            names |= _dotted([*parent.bases, *parent.decorator_list, *_members_used(function, parent)])
+            names |= _dotted(
+                [*parent.bases, *parent.decorator_list, *_members_used(function, parent)]
+            )
         else:
             roots = {name[0] for name in names}
             names |= _dotted(s.node for s in slice_body(parent) if s.binds & roots)

@@ -77,7 +77,9 @@ def _assigned(body: Body, text_of: Callable[[str], str]) -> Iterator[tuple[Any, 
         callers = equation.lines[len(equation.own_lines) - depth + 1 :]
         assignments = _assignments(text_of(file))
         # The body of a lambda is not the value of the assignment in which it is written.
-        is_inside = any(f == file and assignments.get(n) == assignments.get(line) for f, n in callers)
+        is_inside = any(
+            f == file and assignments.get(n) == assignments.get(line) for f, n in callers
+        )
         return callers, None if is_inside else assignments.get(line)
 
     # The outermost function's names come first, and so win.
