@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 from jax._src import core, source_info_util
 

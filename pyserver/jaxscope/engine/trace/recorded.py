@@ -159,6 +159,7 @@ def _array(value: Any) -> dict[str, Any] | None:
     if _package_of(cls) not in ("jax", "jaxlib", "numpy") and not _is_dtype(cls):
         return None
     import jax
+    import jax.core
     import numpy as np
 
     if issubclass(cls, np.dtype):
