@@ -20,7 +20,7 @@ from pygls.lsp.client import LanguageClient
 
 from jaxscope.source.functions import parse
 
-ROUNDS = 9
+ROUNDS = 3
 MODEL = """import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float

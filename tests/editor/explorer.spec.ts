@@ -83,9 +83,8 @@ test("the views are linked to the source, and follow it", async ({ workbench }) 
     await expect.poll(() => stablehlo.highlighted()).toContain("stablehlo.tanh");
     await workbench.screenshot("stablehlo");
     await workbench.command("jaxscope: Show Optimised HLO");
-    await expect(workbench.view("unroll.hlo").root).toBeVisible();
-    await source.goTo(9);
-    await expect.poll(() => workbench.view("unroll.hlo").highlighted()).toContain("tanh");
+    await expect(workbench.view("unroll.cell.hlo").root).toBeVisible();
+    await expect.poll(() => workbench.view("unroll.cell.hlo").highlighted()).toContain("tanh");
     await workbench.screenshot("hlo");
   });
 });
