@@ -89,8 +89,10 @@ def bodies(eqn: Any, stack: Stack) -> Iterator[tuple[Any, Stack]]:
 
 
 def _inside_shard_map(stack: Stack, params: dict[str, Any]) -> Stack:
+    if _dialect().root:
+        return stack.within("jit(shmap_body)")
     is_split = any(size > 1 for size in jaxprs.manual_axes(params).values())
-    return stack.within("shard_map") if is_split and not _dialect().root else stack
+    return stack.within("shard_map") if is_split else stack
 
 
 @cache
