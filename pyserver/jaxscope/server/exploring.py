@@ -70,8 +70,9 @@ def register(
         module = document and explorer.module(document.path)
         return lenses.lenses(checks, document, module) if document and module else []
 
+    # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
     @server.command(lenses.SET_ARGUMENTS)
-    async def set_arguments(*arguments: Any) -> None:
+    async def set_arguments(*arguments) -> None:  # noqa: ANN002
         uri, function, *chosen = (*arguments, None, None)[: max(len(arguments), 2)]
         if not isinstance(function, str) or any(
             type(c) not in (str, int, type(None)) for c in chosen
