@@ -15,6 +15,7 @@ from jaxscope.source.functions import (
     local_names,
     parse,
     read_text,
+    root_name,
 )
 from jaxscope.source.slicing import slice_body
 
@@ -106,7 +107,7 @@ class _Search:
             for statement in slice_body(module.tree):
                 if not statement.binds & {name[0], "*"}:
                     continue
-                for level, target in _imported(statement.node, name):
+                for level, target in imported_names(statement.node, name):
                     if level == 0 and _is_jax_package(target[0]):
                         return True
                     pending += self._in_workspace(level, target, path)
@@ -150,7 +151,7 @@ def _imports_jax(node: ast.AST) -> bool:
     return False
 
 
-def _imported(node: ast.stmt, name: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:
+def imported_names(node: ast.stmt, name: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The full dotted name, with its count of leading dots, that an import gives to `name`."""
     if isinstance(node, ast.Import):
         alias = node.names[0]
@@ -167,11 +168,28 @@ def _names_used_by(function: Function) -> set[tuple[str, ...]]:
     names = {name for name in _dotted([function.node]) if name[0] not in own}
     for parent in function.parents:
         if isinstance(parent, ast.ClassDef):
-            names |= _dotted([*parent.bases, *parent.decorator_list])
+            names |= _dotted(
+                [*parent.bases, *parent.decorator_list, *_members_used(function, parent)]
+            )
         else:
             roots = {name[0] for name in names}
             names |= _dotted(s.node for s in slice_body(parent) if s.binds & roots)
     return names
+
+
+def _members_used(function: Function, cls: ast.ClassDef) -> list[ast.AST]:
+    """The methods, and the assignments to `self`, that it reaches through `self`."""
+    members: list[tuple[str, ast.AST]] = []
+    for node in ast.walk(cls):
+        if isinstance(node, ast.FunctionDef) and node in cls.body:
+            members.append((node.name, node))
+        elif isinstance(node, ast.Assign) and root_name(node.targets[0]) == "self":
+            members.append((last_name(node.targets[0]), node.value))
+    found: list[ast.AST] = [function.node]
+    for node in found:
+        used = {name[1] for name in _dotted([node]) if name[0] == "self" and name[1:]}
+        found += [member for name, member in members if name in used and member not in found]
+    return found[1:]
 
 
 def _dotted(nodes: Iterable[ast.AST]) -> set[tuple[str, ...]]:

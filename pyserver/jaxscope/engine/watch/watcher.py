@@ -27,6 +27,7 @@ from jaxscope.engine.taps import frame_events
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
+from jaxscope.engine.trace.programs import Programs
 from jaxscope.engine.watch.checker import Checker, has_come_out
 from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.faults import Faults
@@ -61,6 +62,7 @@ class Watcher:
         numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
         self.board = Board()
+        self.programs = Programs(project)
         self.eager_values = EagerValues(self.board)
         self.findings = Findings(project, settings)
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
@@ -75,6 +77,7 @@ class Watcher:
     def start(self) -> None:
         marks.hide_our_frames()
         isolation.install()
+        self.programs.start()
         with guard.guarded("telling passes and lanes apart"):
             marks.install()
         with guard.guarded("recording variables"):
@@ -182,6 +185,7 @@ class Watcher:
         with progress("examining the last calls"):
             if died_of_error and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
+            self.programs.digest()
             self.eager_values.digest()
             self.samples.finish()
             self._eager_gains.end_recording()
@@ -197,6 +201,8 @@ class Watcher:
         try:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
+            if self.programs.digest():
+                self._on_change()
             if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
                 self._eager_gains.digest()
                 self._on_change()
