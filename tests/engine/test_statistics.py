@@ -1,10 +1,9 @@
 """Values and gradients, against the gradient of a zero perturbation."""
 
-import json
-
 import numpy as np
 import pytest
 
+from jaxscope.model.store import Store
 from programs import check
 
 # Each variable is written `name = value + eps.get("name", 0)`. The oracle differentiates with
@@ -145,8 +144,9 @@ def test_values(tmp_path):
     assert outcome.value("step", "tiny")["value"]["norm"] == pytest.approx(1e-27, rel=1e-4, abs=0)
     assert outcome.value("step.body", "square")["value"] == close([0, 1, 4, 9])
     assert not [value for value in outcome.report["values"] if value["name"] == "unused"]
-    signature = next(s for s in outcome.report["signatures"] if s["function"] == "step")
-    assert "1000000" in json.dumps(signature["arguments"]["wide"])
+    store = Store(tmp_path)
+    signature = next(s for s in store.read(store.paths()[0]).signatures if s.function == "step")
+    assert signature.arguments["wide"]["shape"] == [1_000_000]
 
 
 def test_the_faulty_call_is_the_one_shown(tmp_path):

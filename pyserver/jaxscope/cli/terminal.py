@@ -18,6 +18,7 @@ _PASSES = {
     "backward": "the backward pass",
     "tangent": "the tangent (forward-mode) pass",
 }
+_FOR_THE_EDITOR = ("signatures", "programs")
 _MAX_EXCERPT_LINES = 3
 
 
@@ -32,7 +33,7 @@ def print_run(run: Run, root: Path, stream: TextIO) -> None:
 
 def write_json(run: Run, path: Path) -> bool:
     try:
-        path.write_text(run_to_json(run) + "\n", encoding="ascii")
+        path.write_text(run_to_json(run, without=_FOR_THE_EDITOR) + "\n", encoding="ascii")
     except OSError as error:
         print(
             f"jaxscope: error: cannot write {path}: {error.strerror}. "

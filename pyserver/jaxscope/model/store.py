@@ -31,8 +31,9 @@ def new_run_id() -> str:
     return f"{time.time_ns():020d}-{os.getpid()}"
 
 
-def run_to_json(run: Run) -> str:
-    return json.dumps({"version": FORMAT_VERSION, **encode(run)}, allow_nan=False)
+def run_to_json(run: Run, without: tuple[str, ...] = ()) -> str:
+    fields = {name: value for name, value in encode(run).items() if name not in without}
+    return json.dumps({"version": FORMAT_VERSION, **fields}, allow_nan=False)
 
 
 class Store:

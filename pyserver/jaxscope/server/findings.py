@@ -34,7 +34,7 @@ def diagnostic(view: View, marker: Marker) -> types.Diagnostic:
 
 
 def explanation(view: View, marker: Marker) -> str:
-    """Leaves out the message, which an editor shows just above, from the diagnostic."""
+    """Leaves out the message and the related places, which an editor shows just above."""
     finding = marker.finding
     heading = [
         f"**{markdown.escape({'nan': 'NaN', 'inf': 'Infinity'}.get(finding.code, finding.code))}**",
@@ -43,11 +43,6 @@ def explanation(view: View, marker: Marker) -> str:
         finding.count > 1 and f"seen {finding.count:,} times",
     ]
     facts = [markdown.prose(text) for text in (finding.label, *finding.notes) if text]
-    facts += [
-        f"{markdown.link(there.document.path.name, there.document.uri, there.span.line)}: "
-        + markdown.prose(message)
-        for there, message in _related(view, marker)
-    ]
     return markdown.markup(
         " · ".join(part for part in heading if part),
         "*Stale: this line has changed. Run the program again.*" if marker.place.stale else None,
