@@ -85,7 +85,7 @@ async def test_remat_is_seen_to_save_memory(editor, write):
     )
     # Two cosines, and the input of the checkpoint.
     assert "Saves **12 kB**" in await editor.hover_on(path, "h = block")
-    assert "Saves nothing" in await editor.hover_on(path, "h = jax")
+    assert "None of its results is saved" in await editor.hover_on(path, "h = jax")
 
 
 async def test_calls_into_other_files_methods_and_lambdas(editor, write):

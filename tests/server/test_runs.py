@@ -116,9 +116,11 @@ async def test_hints_and_their_tables(editor, project, record):
     square, _, returned = await editor.hints(model)
     assert square.label == "f32[64,10] μ 0.02 ∇ 3.1e-4"
     assert len(returned.label) == 43 and returned.label.endswith("…] μ 0.02 ∇ ⚠ NaN")
-    assert "| gradient | -1.5 | 2.5 | 0.02 | 3.1e-4 | 0 | 0 |" in square.tooltip.value
+    assert "| gradient | -1.5 | 2.5 | 0.02 | 3.1e-4 | 0 | 0 |" in square.tooltip.value.replace(
+        "&ensp;", ""
+    )
     assert (await editor.hover(model, 2, 6)).startswith(square.tooltip.value)
-    table = await editor.hover(model, 1, 9)
+    table = (await editor.hover(model, 1, 9)).replace("&ensp;", "")
     assert table.index("| ∇ `['w']` | – | – | – | – | **3** | **1** |") < table.index(r"['a\|b']")
     assert len(await editor.hints(model, 2, 2)) == 1
 

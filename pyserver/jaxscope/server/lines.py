@@ -157,7 +157,7 @@ def _cost(found: Facts) -> str:
 
 def _saved(found: Facts) -> str:
     if not found.saved:
-        return "Saves nothing for the backward pass."
+        return "None of its results is saved for the backward pass."
     kinds = list(dict.fromkeys(kind for saved in found.saved for kind in saved.types))[:4]
     listed = ", ".join(map(markdown.code, kinds))
     return f"Saves **{spell_bytes(found.saved_bytes)}** for the backward pass: {listed}."

@@ -54,6 +54,8 @@ def lines(*texts: str | None) -> str:
 def table(header: list[str], rows: list[list[str]]) -> str:
     # A bar ends a cell even inside code.
     cells = [[re.sub(r"(?<!\\)\|", r"\\|", cell) for cell in row] for row in (header, *rows)]
+    # VS Code puts no room between columns.
+    cells = [[row[0], *(f"&ensp;{cell}" for cell in row[1:])] for row in cells]
     cells.insert(1, [":--", *["--:"] * (len(header) - 1)])
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
