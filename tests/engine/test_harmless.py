@@ -146,3 +146,15 @@ def test_strict_settings_caches_and_listeners(tmp_path):
         atexit.register(lambda: print(sorted(results.items()), log(2.0)))
         """,
     )
+
+
+def test_examining_ends_before_python_runs_its_finalisers(tmp_path):
+    """JAX keeps a trace's constants by `weakref.finalize`, all of which Python fires at exit."""
+    check_unchanged(
+        tmp_path,
+        """
+        import threading, weakref
+        weakref.finalize(np, lambda: print([thread.name for thread in threading.enumerate() if "examiner" in thread.name]))
+        print(jax.jit(jnp.sin)(1.0))
+        """,
+    )

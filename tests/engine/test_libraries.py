@@ -23,7 +23,9 @@ def test_vector_field_under_gradient_and_hessian(tmp_path):
         print(jax.hessian(lambda k: solve(contact, k, adjoint=diffrax.DirectAdjoint()))(1.0))
         """,
     )
-    assert "`drag` was called with t = 0.5, y = [0, 0]" in outcome.finding("speed =")["notes"]
+    # Both steps fail, and JAX's version decides which the backward pass meets first.
+    told = {f"`drag` was called with t = {t}, y = [0, 0]" for t in (0.5, 0.75)}
+    assert any(note.removesuffix(", k = 1") in told for note in outcome.finding("speed =")["notes"])
 
 
 def test_nan_that_shows_only_as_a_solver_error(tmp_path):

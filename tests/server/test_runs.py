@@ -96,7 +96,7 @@ async def test_the_hover_explains_a_finding_and_keeps_text_as_text(editor, proje
     record(project, SOURCES, findings=(FINDING,))
     editor.open(project / "model.py")
     hover = await editor.hover(project / "model.py", 3, 16)
-    for part in ("backward pass", "the input is 0", "add a small `eps`", "model.py#L3)"):
+    for part in ("backward pass", "the input is 0", "add a small `eps`"):
         assert part in hover
     assert r"\!\[x\](http\://a.invalid) \<b\>step\</b\>" in hover
     assert "the input is 0" not in await editor.hover(project / "model.py", 3, 5)

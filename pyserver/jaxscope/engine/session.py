@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -67,7 +68,9 @@ class Session:
             self._watcher = watcher
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=_leave_child_alone)
-            # Handlers run last first: after the program's own, and before JAX shuts down.
+            # Handlers run last first: after the program's own, and before JAX shuts down. The
+            # one of `weakref.finalize` must come later too, as it would wreck a trace under way.
+            weakref.finalize(self, int)
             atexit.register(self._finish_watching)
 
     def _finish_watching(self) -> None:
