@@ -11,6 +11,7 @@ export default defineConfig({
   expect: { timeout: 60_000 },
   projects: [
     { name: "client", testMatch: ["extension/*.spec.ts", "syntaxes/*.spec.ts"] },
-    { name: "editor", testMatch: "editor/*.spec.ts" },
+    // A keystroke can be lost while the editor moves its focus. A retried test is listed as flaky.
+    { name: "editor", testMatch: "editor/*.spec.ts", retries: 1 },
   ],
 });

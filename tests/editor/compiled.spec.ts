@@ -32,7 +32,7 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
   const editor = await workbench.open("recurrent.py");
   await editor.goTo(line);
   await workbench.command("Debug: Add Conditional Breakpoint...");
-  await expect(page.locator(".breakpoint-widget")).toBeVisible();
+  await expect(page.locator(".breakpoint-widget .monaco-editor.focused")).toBeVisible();
   await page.keyboard.insertText("jnp.nanmax(h) > 100");
   await page.keyboard.press("Enter");
   await expect
