@@ -185,6 +185,8 @@ class Ledger:
                     new_bytes += argument.nbytes
                 continue
             inputs[position], slot.used = slot, True
+            if slot.function is function:
+                slot.is_superseded = True
             if slot.call is not None:
                 slot.call.touched = True
         if new_bytes:
@@ -192,9 +194,24 @@ class Ledger:
             window.bytes_added += new_bytes
         if function.donated:
             self._note_donations(function, inputs, saved)
+        if not function.is_light and function.is_named and not function.counter[0]:
+            self._spill_initial_state(function, inputs)
         call = Call(executable, inputs, self._source(function, caller), self.serial)
         self._numbering.number(call)
         return call
+
+    def _spill_initial_state(self, function: Function, inputs: list[Any]) -> None:
+        """It is needed until the first check, by when the next copy has been taken."""
+        spilled = Window(time.monotonic())
+        for position, source in enumerate(inputs):
+            if type(source) is ArrayImpl and source.nbytes in function.out_bytes:
+                source = inputs[position] = Slot.of_copy(function, source)
+            if type(source) is Slot and (source.index < 0 or source.window is None):
+                spilled.copies.append(source)
+            elif type(source) is Slot and source.window is self.window and not source.pinned:
+                source.value = None  # A copy that was not needed: it can be computed again.
+        self.unsettled += 1
+        self._hand_over(spilled)
 
     def _source(self, function: Function, caller: Any) -> Any:
         """Where the call is made. A loop's call is where it was last time, which is quicker."""
@@ -342,7 +359,8 @@ class Ledger:
             for slot in window.slots:
                 if slot.value is not None and slot.is_by_product():
                     slot.ref, slot.value = weakref.ref(slot.value), None
-                if slot.value is None:
+                # The state that a step has just consumed lives on until that step returns.
+                if slot.value is None and (slot.function.is_light or not slot.is_superseded):
                     slot.value = slot.ref()
                 if slot.value is None:
                     slot.window = None

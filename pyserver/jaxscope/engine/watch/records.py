@@ -127,6 +127,8 @@ class Slot:
     ref: Any = None
     """A weak reference to the program's array, whenever `value` may not be that array."""
     used = read = failed_test = pinned = False
+    is_superseded = False
+    """Whether its own function has been fed it."""
     tested: "tuple[Slot, ...]" = ()
     """For the outcome of `isnan` and the like, the results that were tested."""
     taint: "Taint | None" = None
