@@ -69,7 +69,9 @@ need_environment() {
     say "Setting up ${folder#"$PWD/"}"
     "$UV" venv --quiet --clear --no-project --python "$python" "$folder"
   fi
-  "$UV" pip install --quiet --python "$folder/bin/python" "$@"
+  # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' programs would compile all of JAX anew.
+  "$UV" pip install --quiet --compile-bytecode --python "$folder/bin/python" "$@"
+  "$folder/bin/python" -m compileall -q pyserver
 }
 
 need_newest() { need_environment "$NEWEST" "$NEWEST_PYTHONS" -r locks/dev.txt -e .; }
