@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ _MAX_HOST_BYTES = 2**30
 
 
 @dataclass
-class _Sample:
+class Sample:
     function: Function
     info: CallInfo
     arguments: list[Any]
@@ -41,11 +42,13 @@ class Samples:
         self._findings, self._seconds = findings, seconds
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
-        self._waiting: dict[tuple[Any, bool], _Sample] = {}
+        self._waiting: dict[tuple[Any, bool], Sample] = {}
         self._last_seen: dict[Any, tuple[int, float]] = {}
         self._examined: set[Any] = set()
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
+        self.on_sample: list[Callable[[Sample], None]] = []
+        """Told of each healthy call that is examined."""
 
     def tend(self) -> bool:
         """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
@@ -90,7 +93,7 @@ class Samples:
                 self.failures[sample.function.name] = "time ran out"
 
     def examine_faulty(self, call: Call, arguments: list[Any]) -> None:
-        self._examine(_Sample(call.function, call.info(), arguments), faulty=True)
+        self._examine(Sample(call.function, call.info(), arguments), faulty=True)
 
     def _cost(self, sites: Any) -> float:
         return _MIN_COST_SECONDS if sites in self._examined else _FIRST_COST_SECONDS
@@ -105,13 +108,15 @@ class Samples:
         history = History(self._project, time.monotonic() + self._seconds)
         with contextlib.suppress(CannotExamine), self._detaching.spending():
             arguments = [cell.value for cell in attempt(lambda: history.arguments(call))]
-            self._waiting[call.function.sites, first] = _Sample(
+            self._waiting[call.function.sites, first] = Sample(
                 call.function, call.info(), arguments
             )
 
-    def _examine(self, sample: _Sample, faulty: bool = False) -> None:
+    def _examine(self, sample: Sample, faulty: bool = False) -> None:
         function, info = sample.function, sample.info
         self._examined.add(function.sites)
+        for listener in () if faulty else self.on_sample:
+            listener(sample)
         try:
             with precision_of(function):
                 observations = attempt(
@@ -127,7 +132,7 @@ class Samples:
         except CannotExamine as reason:
             self.failures[function.name] = str(reason)
 
-    def _examine_gains(self, sample: _Sample, suspect: gains.Suspect) -> None:
+    def _examine_gains(self, sample: Sample, suspect: gains.Suspect) -> None:
         program, info = sample.function.program, sample.info
         # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
         if suspect.size == 0 and not any(op.name == "scan" for op in program.walk()):
