@@ -9,6 +9,11 @@ from jaxscope import __version__, bundle
 _COMMANDS = {
     "run": ("jaxscope.cli.run", "run a program, and say where its NaNs were born"),
     "report": ("jaxscope.cli.report", "show the latest run again"),
+    "replay": (
+        "jaxscope.cli.replay",
+        "run the failing call again, against the source as it is now",
+    ),
+    "graph": ("jaxscope.cli.graph", "write a function's gradient graph"),
     "show": ("jaxscope.cli.show", "print a function's jaxpr"),
     "doctor": ("jaxscope.cli.doctor", "say which interpreter and JAX are used, and what works"),
     "lsp": ("jaxscope.server.main", "start the language server on standard streams"),

@@ -14,7 +14,7 @@ from jaxscope.engine.session import Session
 from jaxscope.model.findings import SEVERITIES
 from jaxscope.model.store import find_root
 
-_USAGE = "jaxscope run [--json FILE] [--fail-on LEVEL] (SCRIPT | -m MODULE) [ARGS]"
+_USAGE = "jaxscope run [--json FILE] [--trace-twice] [--fail-on LEVEL] (SCRIPT | -m MODULE) [ARGS]"
 _TAKES_VALUE = ("--json", "--fail-on", "-m")
 
 
@@ -26,11 +26,13 @@ def main(argv: list[str]) -> int:
         guard.warn(f"error: {problem}")
         return 2
     target = [options.script] if options.script else ["-m", options.module]
-    session = Session(find_root(Path.cwd()), [*target, *arguments], options.script)
+    command = [*target, *arguments]
+    session = Session(find_root(Path.cwd()), command, options.script, options.trace_twice)
     session.start()
     error = launch.run_main(options.script, options.module, arguments)
     status = launch.exit_status(error)
-    session.died_of_error = isinstance(error, Exception)
+    if isinstance(error, Exception):
+        session.died_of(error)
     launch.shut_down()
     if not session.is_own_process():
         return status
@@ -61,6 +63,11 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         allow_abbrev=False,
     )
     parser.add_argument("--json", metavar="FILE", help="also write the report to FILE")
+    parser.add_argument(
+        "--trace-twice",
+        action="store_true",
+        help="trace each compiled function again, to find side effects that were frozen into it",
+    )
     parser.add_argument(
         "--fail-on",
         choices=SEVERITIES,

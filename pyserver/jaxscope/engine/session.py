@@ -26,7 +26,14 @@ OLDEST_JAX = (0, 6, 2)
 
 
 class Session:
-    def __init__(self, root: Path, command: Sequence[str], script: str | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        command: Sequence[str],
+        script: str | None = None,
+        trace_twice: bool = False,
+    ) -> None:
+        self._trace_twice = trace_twice
         self._settings, problems = read_settings(root)
         for problem in problems:
             guard.warn(f"warning: {problem}")
@@ -39,7 +46,6 @@ class Session:
         self._saving = threading.Lock()
         self._can_save = True
         self._gaps: list[str] = []
-        self.died_of_error = False
         self._is_finished = False
 
     def start(self) -> None:
@@ -50,6 +56,12 @@ class Session:
     def is_own_process(self) -> bool:
         """False in a child that the program forked."""
         return os.getpid() == self._process
+
+    def died_of(self, error: Exception) -> None:
+        """The program, or a test or a cell of it, ended in this error."""
+        if self._watcher and self.is_own_process():
+            with guard.guarded("explaining the program's error"):
+                self._watcher.died_of(error)
 
     def _attach(self, jax: ModuleType) -> None:
         self._run = replace(self._run, jax=jax.__version__)
@@ -63,7 +75,7 @@ class Session:
         with guard.guarded("watching JAX"):
             from jaxscope.engine.watch.watcher import Watcher
 
-            watcher = Watcher(self.project, self._settings, self._save)
+            watcher = Watcher(self.project, self._settings, self._save, self._trace_twice)
             watcher.start()
             self._watcher = watcher
             if hasattr(os, "register_at_fork"):
@@ -78,7 +90,7 @@ class Session:
             self._is_finished = True
             try:
                 with guard.guarded("examining the last calls"):
-                    self._watcher.finish(self.died_of_error)
+                    self._watcher.finish()
             except KeyboardInterrupt:
                 self._gaps.append("examining was interrupted, so the last calls are unchecked")
 

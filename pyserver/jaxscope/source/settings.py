@@ -8,7 +8,10 @@ from typing import Any
 from jaxscope import bundle
 from jaxscope.source.text import read_source
 
-CODES = ("nan", "inf", "blowup", "vanish", "unchecked")
+CODES = (
+    *("nan", "inf", "blowup", "vanish", "unchecked"),
+    *("impure", "retrace", "trace-error", "key-reuse", "large-constant"),
+)
 
 
 @dataclass(frozen=True)

@@ -50,12 +50,17 @@ Job = Callable[[], None]
 
 class Watcher:
     def __init__(
-        self, project: Project, settings: Settings, on_change: Callable[[], object]
+        self,
+        project: Project,
+        settings: Settings,
+        on_change: Callable[[], object],
+        trace_twice: bool = False,
     ) -> None:
+        self.trace_twice = trace_twice
         self._on_change = on_change
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
         self._to_examine: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self._stopped = self._at_exit = False
+        self._stopped = self._at_exit = self._has_died = self._has_news = False
         self._threads: list[threading.Thread] = []
         max_bytes = int(settings.hold_megabytes * 2**20)
         self._tapper = Tapper(project)
@@ -95,11 +100,19 @@ class Watcher:
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(itertools.chain.from_iterable(list(self._tapper.signatures.values())))
 
-    def finish(self, died_of_error: bool) -> None:
+    def report(self, finding: Finding) -> None:
+        """Add a finding from any thread. The store is written on the examiner's."""
+        if self.findings.add(finding, (self.ledger.serial, 0)):
+            self._has_news = True
+
+    def died_of(self, error: Exception) -> None:
+        self._has_died = True
+
+    def finish(self) -> None:
         """Check and examine all that is pending, then stop. The program is not watched again."""
         self.ledger.close()
         self._wait_for(self._to_check, self._reconsider_survivors)
-        self._wait_for(self._to_examine, lambda: self._examine_last(died_of_error))
+        self._wait_for(self._to_examine, self._examine_last)
         self.ledger.is_stopped = self._stopped = True
         self._to_check.put(lambda: None)
         self._to_examine.put(lambda: None)
@@ -181,9 +194,9 @@ class Watcher:
                 self.samples.examine_faulty(call, arguments)
                 self._on_change()
 
-    def _examine_last(self, died_of_error: bool) -> None:
+    def _examine_last(self) -> None:
         with progress("examining the last calls"):
-            if died_of_error and self.ledger.failed_call:
+            if self._has_died and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
             self.programs.digest()
             self.eager_values.digest()
@@ -201,7 +214,8 @@ class Watcher:
         try:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
-            if self.programs.digest():
+            has_news, self._has_news = self._has_news, False
+            if self.programs.digest() or has_news:
                 self._on_change()
             if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
                 self._eager_gains.digest()
