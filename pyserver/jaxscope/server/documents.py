@@ -1,8 +1,9 @@
 """The text of each file as the user sees it, and positions in it as the client counts them."""
 
 import contextlib
-from dataclasses import dataclass
-from functools import cached_property
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from lsprotocol import types
@@ -10,9 +11,10 @@ from pygls import uris
 
 from jaxscope.model.findings import Span
 from jaxscope.source.edits import split_lines
-from jaxscope.source.functions import read_text
+from jaxscope.source.text import read_source
 
 _CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
+_BOM = "\ufeff"
 
 Point = tuple[int, int]
 """A line from 1 and a character from 0, as in a `Span`."""
@@ -24,7 +26,15 @@ class Document:
     """With links resolved, as a run spells it."""
     uri: str
     text: str
+    """As Python reads it: with `\\n` line ends, and no byte order mark."""
     encoding: str
+    has_bom: bool = False
+    """Whether the client's own text starts with that mark, which its positions then count."""
+
+    def with_text(self, text: str) -> "Document":
+        """Takes the text as the client has it."""
+        plain = "\n".join(split_lines(text.removeprefix(_BOM)))
+        return replace(self, text=plain, has_bom=text.startswith(_BOM))
 
     @cached_property
     def lines(self) -> list[str]:
@@ -34,13 +44,13 @@ class Document:
         return self.lines[number - 1] if 0 < number <= len(self.lines) else ""
 
     def point(self, position: types.Position) -> Point:
-        codec, width = _CODECS[self.encoding]
-        before = self.line(position.line + 1).encode(codec, "replace")[: position.character * width]
-        return position.line + 1, len(before.decode(codec, "ignore"))
+        line = position.line + 1
+        return line, max(self._clients_column(position) - len(self._mark_on(line)), 0)
 
     def position(self, line: int, column: int) -> types.Position:
         codec, width = _CODECS[self.encoding]
-        units = len(self.line(line)[: max(column, 0)].encode(codec, "replace")) // width
+        before = self._mark_on(line) + self.line(line)[: max(column, 0)]
+        units = len(before.encode(codec, "replace")) // width
         return types.Position(line=max(line - 1, 0), character=units)
 
     def ends(self, span: Span) -> tuple[Point, Point]:
@@ -57,14 +67,23 @@ class Document:
     def edited(self, change: types.TextDocumentContentChangeEvent) -> "Document":
         text = change.text
         if isinstance(change, types.TextDocumentContentChangePartial):
-            whole = "\n".join(self.lines)
+            whole = self._mark_on(1) + self.text
             start, end = (self._offset(p) for p in (change.range.start, change.range.end))
-            text = whole[:start] + text + whole[end:]
-        return Document(self.path, self.uri, text, self.encoding)
+            text = whole[:start] + "\n".join(split_lines(text)) + whole[end:]
+        return self.with_text(text)
 
     def _offset(self, position: types.Position) -> int:
-        line, column = self.point(position)
-        return sum(len(before) + 1 for before in self.lines[: line - 1]) + column
+        above = sum(len(line) + 1 for line in self.lines[: position.line])
+        return above + (self.has_bom and position.line > 0) + self._clients_column(position)
+
+    def _clients_column(self, position: types.Position) -> int:
+        codec, width = _CODECS[self.encoding]
+        line = self._mark_on(position.line + 1) + self.line(position.line + 1)
+        before = line.encode(codec, "replace")[: position.character * width]
+        return len(before.decode(codec, "ignore"))
+
+    def _mark_on(self, line: int) -> str:
+        return _BOM if self.has_bom and line == 1 else ""
 
 
 class Documents:
@@ -73,41 +92,47 @@ class Documents:
         self.folders: list[Path] = []
         """The workspace's folders, spelt as the client spells them."""
         self.open: dict[str, Document] = {}
-        self._on_disk: dict[Path, tuple[object, str]] = {}
 
     def did_open(self, uri: str, text: str) -> None:
         if path := path_of(uri):
-            self.open[uri] = Document(path.resolve(), uri, text, self.encoding)
+            # `Path.resolve` would raise on a loop of links.
+            real = Path(os.path.realpath(path))
+            self.open[uri] = Document(real, uri, "", self.encoding).with_text(text)
 
     def at(self, path: Path) -> Document | None:
         """The open document, or else the file on disk."""
-        for document in self.open.values():
-            if document.path == path:
-                return document
+        if document := self._open_at(path):
+            return document
         if (stamp := stamp_of(path)) is None or not path.is_file():
             return None
-        if self._on_disk.get(path, (None,))[0] != stamp:
-            try:
-                self._on_disk[path] = stamp, read_text(path, {})
-            except (OSError, SyntaxError):
-                return None
-        return Document(path, self.uri_of(path), self._on_disk[path][1], self.encoding)
+        text = _text_on_disk(path, stamp)
+        return None if text is None else Document(path, self.uri_of(path), text, self.encoding)
 
     def uri_of(self, path: Path) -> str:
-        """Through the link by which the client reached the workspace, if there is one."""
+        """Through the link by which the client reached the file or the workspace, if any."""
+        if document := self._open_at(path):
+            return document.uri
         for folder in self.folders:
             with contextlib.suppress(ValueError):
                 path = folder / path.relative_to(folder.resolve())
                 break
-        return uris.from_fs_path(str(path)) or path.as_uri()
+        return path.absolute().as_uri()
 
     def texts(self) -> dict[str, str]:
         return {str(document.path): document.text for document in self.open.values()}
 
+    def _open_at(self, path: Path) -> Document | None:
+        return next((document for document in self.open.values() if document.path == path), None)
+
+
+@lru_cache(maxsize=64)
+def _text_on_disk(path: Path, stamp: object) -> str | None:
+    return read_source(path)
+
 
 def path_of(uri: str) -> Path | None:
     path = uris.to_fs_path(uri) if uri.startswith("file:") else None
-    return Path(path) if path else None
+    return Path(path) if path and "\0" not in path else None
 
 
 def stamp_of(path: Path) -> tuple[int, int, int] | None:
