@@ -1,23 +1,31 @@
-// Bundles the TypeScript client into dist/, with the licences of the libraries that end up in it.
+// Bundles the client and its webviews into dist/, with the licences of the libraries in them.
 
 import * as fs from "node:fs";
 import * as path from "node:path";
 import { build } from "esbuild";
 
-const { metafile } = await build({
+const common = { bundle: true, minify: true, metafile: true };
+const client = await build({
+  ...common,
   entryPoints: { extension: "extension/main.ts" },
   outdir: "dist",
-  bundle: true,
-  minify: true,
   keepNames: true,
   platform: "node",
   target: "node20",
   external: ["vscode"],
-  metafile: true,
+});
+const pages = await build({
+  ...common,
+  entryPoints: fs
+    .readdirSync("extension")
+    .map((name) => ({ in: `extension/${name}/page/main.ts`, out: name }))
+    .filter((entry) => fs.existsSync(entry.in)),
+  outdir: "dist/pages",
+  target: "es2022",
 });
 
 const libraries = new Set(
-  Object.keys(metafile.inputs).flatMap(
+  Object.keys({ ...client.metafile.inputs, ...pages.metafile.inputs }).flatMap(
     (input) => /^.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(input) ?? [],
   ),
 );

@@ -1,4 +1,4 @@
-import { randomUUID } from "node:crypto";
+import { pageHtml } from "../webview";
 
 /** What the extension posts to the page. The page answers with the `index` that the user picks. */
 export interface Update {
@@ -55,16 +55,6 @@ const SCRIPT = `
   vscode.postMessage({});`;
 
 export function page(): string {
-  const nonce = randomUUID();
-  return `<!DOCTYPE html>
-<html lang="en">
-<head>
-  <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'nonce-${nonce}'; script-src 'nonce-${nonce}'">
-  <style nonce="${nonce}">${STYLE}</style>
-</head>
-<body>
-  <h1></h1><div id="pickers"></div><div id="picture"></div>
-  <script nonce="${nonce}">${SCRIPT}</script>
-</body>
-</html>`;
+  const body = '<h1></h1><div id="pickers"></div><div id="picture"></div>';
+  return pageHtml({ style: STYLE, script: SCRIPT, body });
 }

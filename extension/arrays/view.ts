@@ -1,4 +1,5 @@
 import * as vscode from "vscode";
+import { WEBVIEW_OPTIONS } from "../webview";
 import { page, type Update } from "./page";
 import { draw, escapeHtml, type Picture } from "./picture";
 
@@ -61,7 +62,7 @@ class ArrayView {
       "jaxscope.array",
       expression,
       { viewColumn: vscode.ViewColumn.Beside, preserveFocus: true },
-      { enableScripts: true, localResourceRoots: [] },
+      WEBVIEW_OPTIONS,
     );
     this.panel.onDidDispose(() => {
       this.isClosed = true;
