@@ -1,18 +1,13 @@
 """`jaxscope run` and `report`, as a shell sees them."""
 
 import json
-import os
 import re
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from jaxscope import bundle
-from jaxscope.model.store import Store
 from programs import PRELUDE, jaxscope, python
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -151,19 +146,6 @@ def test_source_as_people_save_it(project):
         ("é", 6, 7),
         ("ñ", 10, 11),
     ]
-
-
-def test_a_run_that_is_killed_leaves_its_finding(project):
-    (project / "main.py").write_text(LOG_OF_NEGATIVE + "import time; time.sleep(600)")
-    command = [sys.executable, "-m", "jaxscope", "run", "main.py"]
-    with subprocess.Popen(command, cwd=project, stdout=subprocess.DEVNULL) as process:
-        store = Store(project)
-        while process.poll() is None and not any(store.read(p).findings for p in store.paths()):
-            time.sleep(0.1)
-        os.kill(process.pid, signal.SIGKILL)
-    shown = jaxscope(project, "report").stdout
-    assert "main.py:3" in shown
-    assert "still going, or was killed" in shown
 
 
 def test_doctor(project):

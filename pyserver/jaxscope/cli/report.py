@@ -4,28 +4,31 @@ import argparse
 import sys
 from pathlib import Path
 
-from jaxscope.cli.terminal import print_run, write_json
-from jaxscope.model.store import Store, StoreError, find_root
+from jaxscope.cli import outputs
+from jaxscope.cli.terminal import print_run
+from jaxscope.model.store import Store, find_root
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="jaxscope report", description="Show the latest run again."
     )
-    parser.add_argument("--json", metavar="FILE", type=Path, help="also write the report to FILE")
+    outputs.add_options(parser)
     options = parser.parse_args(argv)
     store = Store(find_root(Path.cwd()))
-    paths = store.paths()
-    for path in paths:
-        try:
-            run = store.read(path)
-        except StoreError as error:
-            print(f"jaxscope: warning: {error}", file=sys.stderr)
+    for age, parts in enumerate(store.groups()):
+        run, problems = store.read_group(parts)
+        for problem in problems:
+            print(f"jaxscope: warning: {problem}", file=sys.stderr)
+        if run is None:
             continue
-        if path != paths[0]:
+        if age:
             print("jaxscope: showing an earlier run in its place", file=sys.stderr)
         print_run(run, store.root, sys.stdout)
-        return 0 if options.json is None or write_json(run, options.json) else 2
+        if not outputs.write_files(options, run, store.root):
+            return 2
+        # What could not be read must not pass for clean.
+        return int(outputs.should_fail(options, run) or bool(options.fail_on and age))
     print(
         f"jaxscope: error: there is no run to show in {store.folder}. "
         "Record one with `jaxscope run SCRIPT`.",

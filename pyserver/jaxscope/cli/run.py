@@ -7,28 +7,32 @@ import signal
 import sys
 from pathlib import Path
 
-from jaxscope.cli import launch
-from jaxscope.cli.terminal import print_run, write_json
+from jaxscope.cli import launch, outputs, termination
+from jaxscope.cli.terminal import print_run
 from jaxscope.engine import guard
 from jaxscope.engine.session import Session
-from jaxscope.model.findings import SEVERITIES
+from jaxscope.model.runs import Run
 from jaxscope.model.store import find_root
 
-_USAGE = "jaxscope run [--json FILE] [--trace-twice] [--fail-on LEVEL] (SCRIPT | -m MODULE) [ARGS]"
-_TAKES_VALUE = ("--json", "--fail-on", "-m")
+_USAGE = "jaxscope run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
+_TAKES_VALUE = (*outputs.OPTIONS, "-m")
+# Schedulers send SIGKILL some 10 to 30 seconds after SIGTERM.
+_GRACE_SECONDS = 8
 
 
 def main(argv: list[str]) -> int:
     options, arguments = _parse(argv)
-    # The program may change directory.
-    report = options.json and Path(options.json).absolute()
-    if problem := _problem(options.script, report):
+    if problem := _problem(options.script):
         guard.warn(f"error: {problem}")
         return 2
     target = [options.script] if options.script else ["-m", options.module]
     command = [*target, *arguments]
     session = Session(find_root(Path.cwd()), command, options.script, options.trace_twice)
     session.start()
+    termination.on_terminate(
+        session.can_finish_now,
+        lambda: _report(session, session.finish_within(_GRACE_SECONDS), options, None),
+    )
     error = launch.run_main(options.script, options.module, arguments)
     status = launch.exit_status(error)
     if isinstance(error, Exception):
@@ -39,19 +43,26 @@ def main(argv: list[str]) -> int:
     with guard.guarded("writing the report"):
         run = session.finish()
         _flush()
-        _explain_missing_jax(error)
-        if sys.__stderr__ and (run.jax or error is None):
-            print_run(run, session.project.root, sys.__stderr__)
-        if report:
-            write_json(run, report)
-        failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1] if options.fail_on else ()
-        if status == 0 and any(finding.severity in failing for finding in run.findings):
+        _report(session, run, options, error)
+        if status == 0 and outputs.should_fail(options, run):
             status = 1
     if isinstance(error, KeyboardInterrupt) and os.name == "posix":
-        # A shell stops a loop only if the child dies of the signal.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGINT)
+        termination.die_of(signal.SIGINT)
     return status
+
+
+def _report(
+    session: Session, run: Run, options: argparse.Namespace, error: BaseException | None
+) -> None:
+    _explain_missing_jax(error)
+    outputs.write_files(options, run, session.project.root)
+    if sys.__stderr__ and (run.jax or error is None):
+        print_run(run, session.project.root, sys.__stderr__)
+    if run.jax and session.is_overtaken():
+        guard.warn(
+            "note: another run has started in this project meanwhile. Both are kept; "
+            "`jaxscope report` shows the later one."
+        )
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -62,17 +73,11 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         description="Run a program as `python` would, and say where its NaNs were born.",
         allow_abbrev=False,
     )
-    parser.add_argument("--json", metavar="FILE", help="also write the report to FILE")
+    outputs.add_options(parser)
     parser.add_argument(
         "--trace-twice",
         action="store_true",
         help="trace each compiled function again, to find side effects that were frozen into it",
-    )
-    parser.add_argument(
-        "--fail-on",
-        choices=SEVERITIES,
-        metavar="LEVEL",
-        help="exit with 1 on a finding of this severity or worse: error, warning or info",
     )
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module")
     parser.add_argument("script", nargs="?", metavar="SCRIPT")
@@ -88,15 +93,13 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return options, argv[end:]
 
 
-def _problem(script: str | None, report: Path | None) -> str | None:
+def _problem(script: str | None) -> str | None:
     if script and not os.path.exists(script):
         return (
             f"there is no file {os.path.abspath(script)}. Check the path, or use -m for a module."
         )
     if script and not os.access(script, os.R_OK):
         return f"cannot read {os.path.abspath(script)}. Check its permissions."
-    if report and (report.is_dir() or not report.parent.is_dir()):
-        return f"cannot write the report to {report}. Give --json a file in a folder that exists."
     return None
 
 

@@ -11,6 +11,8 @@ from typing import TextIO
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.runs import Run
 from jaxscope.model.store import run_to_json
+from jaxscope.source.edits import follow
+from jaxscope.source.text import read_source
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "info": "1;36", "margin": "1;34", "bold": "1"}
 _PASSES = {
@@ -32,12 +34,16 @@ def print_run(run: Run, root: Path, stream: TextIO) -> None:
 
 
 def write_json(run: Run, path: Path) -> bool:
+    return write_file(run_to_json(run, without=_FOR_THE_EDITOR), path)
+
+
+def write_file(text: str, path: Path) -> bool:
     try:
-        path.write_text(run_to_json(run, without=_FOR_THE_EDITOR) + "\n", encoding="ascii")
+        path.write_text(text + "\n", encoding="ascii")
     except OSError as error:
         print(
             f"jaxscope: error: cannot write {path}: {error.strerror}. "
-            "Try `jaxscope report --json` with another path.",
+            "Try `jaxscope report` with another path.",
             file=sys.stderr,
         )
         return False
@@ -65,7 +71,7 @@ class _Report:
             if finding.count > 1
             else []
         )
-        for fact in facts:
+        for fact in (*facts, *self._staleness(finding.span)):
             yield self._tagged("note", fact)
         for related in finding.related:
             yield self._tagged("see", f"{self._place(related.span)}: {related.message}")
@@ -76,6 +82,19 @@ class _Report:
             for edit in finding.fix.edits:
                 yield f"  - {self._text(edit.span)}"
                 yield f"  + {_printable(edit.text)}"
+
+    def _staleness(self, span: Span) -> Iterator[str]:
+        then = self._run.sources.get(span.file)
+        # A notebook's cell has no file.
+        if not then or not span.file.endswith(".py"):
+            return
+        now = read_source(self._root / span.file)
+        if now is None:
+            yield "stale: this file is no longer there, or cannot be read"
+        elif (found := follow(span, then, now)).stale:
+            yield "stale: this line has changed since the run, and is shown as it was"
+        elif found.span.line != span.line:
+            yield f"this is now line {found.span.line}"
 
     def _tagged(self, tag: str, text: str) -> str:
         return self._paint(tag, "bold") + f": {_printable(text)}"
@@ -92,6 +111,8 @@ class _Report:
         text = f"jaxscope: {found or 'no findings'} in {run.calls:,} call{'s' * (run.calls != 1)}"
         if run.values:
             text += f", and statistics of {len(run.values):,} variable{'s' * (len(run.values) > 1)}"
+        if run.part:
+            text += f", in a job of {run.part.processes} processes"
         return text + (
             "" if run.status == "finished" else " (the run is still going, or was killed)"
         )

@@ -1,6 +1,7 @@
 """One run of a program: watching begins when it imports JAX, and the store is kept up to date."""
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -9,20 +10,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxscope.engine import guard
 from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Span
-from jaxscope.model.runs import Run
-from jaxscope.model.store import Store, StoreError, new_run_id
+from jaxscope.model.jobs import has_unknown_origin, merge_parts
+from jaxscope.model.runs import Part, Run
+from jaxscope.model.store import Store, StoreError, group_of, new_run_id
 from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
     from jaxscope.engine.watch.watcher import Watcher
 
 OLDEST_JAX = (0, 6, 2)
+_WAIT_FOR_PARTS_SECONDS = 30
 
 
 class Session:
@@ -43,8 +46,8 @@ class Session:
         self._script = self.project.display(script) if script else None
         self._watcher: Watcher | None = None
         self._process = os.getpid()
-        self._saving = threading.Lock()
-        self._can_save = True
+        self._saving = threading.RLock()
+        self._has_failed_to_save = False
         self._gaps: list[str] = []
         self._is_finished = False
 
@@ -73,17 +76,23 @@ class Session:
             )
             return
         with guard.guarded("watching JAX"):
+            from jaxscope.engine.compat import distributed
             from jaxscope.engine.watch.watcher import Watcher
 
             watcher = Watcher(self.project, self._settings, self._save, self._trace_twice)
             watcher.start()
             self._watcher = watcher
+            distributed.install(self._run.id, self._join)
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=_leave_child_alone)
             # Handlers run last first: after the program's own, and before JAX shuts down. The
             # one of `weakref.finalize` must come later too, as it would wreck a trace under way.
             weakref.finalize(self, int)
             atexit.register(self._finish_watching)
+
+    def _join(self, part: Part) -> None:
+        self._run = replace(self._run, part=part)
+        self._save()
 
     def _finish_watching(self) -> None:
         if self._watcher and self.is_own_process() and not self._is_finished:
@@ -93,21 +102,66 @@ class Session:
                     self._watcher.finish()
             except KeyboardInterrupt:
                 self._gaps.append("examining was interrupted, so the last calls are unchecked")
+            if self._run.part:
+                # JAX's own exit handler waits for the other processes, which then find this.
+                self._save_finished()
 
     def finish(self) -> Run:
         self._finish_watching()
+        return self._with_other_parts(self._save_finished(), _WAIT_FOR_PARTS_SECONDS)
+
+    def can_finish_now(self) -> bool:
+        """False in a signal handler that has interrupted the recording of a call."""
+        lock: Any = self._watcher and self._watcher.ledger.lock
+        return not (lock and lock._is_owned())
+
+    def finish_within(self, seconds: float) -> Run:
+        """For a signal handler, whose thread may hold locks that examining needs."""
+        finishing = threading.Thread(target=self._finish_watching, daemon=True)
+        was_finishing = self._is_finished
+        with contextlib.suppress(RuntimeError):  # Python refuses new threads while it shuts down.
+            finishing.start()
+            finishing.join(seconds)
+        if was_finishing or finishing.is_alive():
+            self._gaps.append("the program was told to stop, so its last calls may be unchecked")
+        return self._with_other_parts(self._save_finished(), 0)
+
+    def is_overtaken(self) -> bool:
+        """Whether the store has a run that started after this one."""
+        mine = self._store.path_of(self._run)
+        return any(group_of(path) > group_of(mine) for path in self._store.paths()[:1])
+
+    def _save_finished(self) -> Run:
         self._run = replace(self._run, status="finished")
         return self._save()
+
+    def _with_other_parts(self, run: Run, seconds: float) -> Run:
+        """Waits only while another process may yet say where this one's NaN came from."""
+        mine, deadline = self._store.path_of(run), time.monotonic() + seconds
+        while run.part:
+            others = []
+            for path in self._store.paths():
+                if path != mine and group_of(path) == group_of(mine):
+                    with contextlib.suppress(StoreError):
+                        others.append(self._store.read(path))
+            merged = merge_parts([run, *others])
+            may_learn = merged.status == "running" and any(map(has_unknown_origin, merged.findings))
+            if not may_learn or time.monotonic() >= deadline:
+                return merged
+            time.sleep(0.5)
+        return run
 
     def _save(self) -> Run:
         with self._saving:
             run = self._snapshot()
-            if self._can_save and (run.jax or run.findings):
+            if run.jax or run.findings:
                 try:
                     self._store.write(run)
                 except StoreError as error:
-                    self._can_save = False
-                    guard.warn(f"warning: {error}")
+                    # Later saves are still tried, as space may be freed.
+                    if not self._has_failed_to_save:
+                        guard.warn(f"warning: {error}")
+                    self._has_failed_to_save = True
             return run
 
     def _snapshot(self) -> Run:
@@ -121,6 +175,10 @@ class Session:
                 signatures=watcher.signatures(),
                 programs=watcher.programs.listed(),
             )
+        if run.part:
+            from jaxscope.engine.watch import stand_ins
+
+            run = stand_ins.labelled(run)
         run = replace(run, findings=(*run.findings, *self._unchecked()))
         spans = [item.span for f in run.findings for item in (f, *f.related)] + [
             v.span for v in run.values

@@ -8,6 +8,19 @@ Pass = Literal["forward", "backward", "tangent"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
+CODES = {
+    "nan": "A NaN came out of the program",
+    "inf": "An infinity came out of the program",
+    "blowup": "A gradient is far too large",
+    "vanish": "A gradient is far too small",
+    "impure": "Python state or a side effect was frozen into a trace",
+    "retrace": "A function is compiled again and again",
+    "trace-error": "A function cannot be traced as written",
+    "key-reuse": "A random key is used twice",
+    "large-constant": "A large array is baked into a compiled program",
+    "unchecked": "Something could not be examined",
+}
+
 
 @dataclass(frozen=True)
 class Span:
@@ -47,6 +60,8 @@ class Moment:
     index: tuple[int, ...] | None = None
     output: str | None = None
     """The pytree path of an output that the fault reached."""
+    process: int | None = None
+    """Under `jax.distributed`."""
 
 
 @dataclass(frozen=True)

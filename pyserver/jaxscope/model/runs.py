@@ -23,6 +23,16 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Which process of a `jax.distributed` job a run is."""
+
+    job: str
+    """The id of one of the job's runs."""
+    process: int
+    processes: int
+
+
+@dataclass(frozen=True)
 class Run:
     id: str
     """Sorts by starting time."""
@@ -43,3 +53,4 @@ class Run:
     """The text, as it ran and with `\\n` line ends, of each of the user's files named above."""
     programs: tuple[Program, ...] = ()
     """The functions that it compiled, in order."""
+    part: Part | None = None

@@ -1,17 +1,23 @@
 """`.jaxscope/`, where runs are kept. `docs/reference.md` gives the format."""
 
 import contextlib
+import itertools
 import json
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from jaxscope.model.codec import decode, encode
+from jaxscope.model.jobs import merge_parts
 from jaxscope.model.runs import Run
 
 FORMAT_VERSION = 1
 MAX_RUNS = 20
 MAX_BYTES = 100 * 2**20
+
+_PART_OF = "+"
+_ABANDONED_SECONDS = 3600
 
 
 class StoreError(Exception):
@@ -37,7 +43,7 @@ def run_to_json(run: Run, without: tuple[str, ...] = ()) -> str:
 
 
 class Store:
-    """One file per run, each with a single writer, so that writers need no lock."""
+    """One file per process, each with a single writer, so that writers need no lock."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -50,6 +56,10 @@ class Store:
             return sorted(self.runs_folder.glob("*.json"), reverse=True)
         except OSError:
             return []
+
+    def groups(self) -> list[list[Path]]:
+        """Each run's files, newest first. A job of several processes has one from each."""
+        return [list(parts) for _, parts in itertools.groupby(self.paths(), group_of)]
 
     def read(self, path: Path) -> Run:
         try:
@@ -68,30 +78,58 @@ class Store:
                 f"cannot read {path}: {error}. Run the program again to record a new run."
             ) from None
 
+    def read_group(self, parts: list[Path]) -> tuple[Run | None, list[str]]:
+        """The run, and why any of its files cannot be read."""
+        runs, problems = [], []
+        for path in parts:
+            try:
+                runs.append(self.read(path))
+            except StoreError as error:
+                problems.append(str(error))
+        return merge_parts(runs) if runs else None, problems
+
+    def path_of(self, run: Run) -> Path:
+        job = f"{run.part.job}{_PART_OF}" if run.part else ""
+        return self.runs_folder / f"{job}{run.id}.json"
+
     def write(self, run: Run) -> None:
         """Replace the run's file in one step, so that a reader never sees half of it."""
-        path = self.runs_folder / f"{run.id}.json"
-        draft = path.with_suffix(".tmp")
+        path = self.path_of(run)
+        draft, ignore = path.with_suffix(".tmp"), self.folder / ".gitignore"
         try:
             self.runs_folder.mkdir(parents=True, exist_ok=True)
-            if not (self.folder / ".gitignore").exists():
-                (self.folder / ".gitignore").write_text("*\n")
+            # A full disk leaves it empty.
+            if not ignore.exists() or not ignore.stat().st_size:
+                ignore.write_text("*\n")
             draft.write_text(run_to_json(run), encoding="ascii")
             os.replace(draft, path)
+            if run.part:
+                # What it saved before it joined the job.
+                self.path_of(replace(run, part=None)).unlink(missing_ok=True)
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()
             raise StoreError(
-                f"cannot save this run in {self.folder}: {error.strerror or error}. "
-                "Make the folder writable, or free some space, to see runs in the editor."
+                f"cannot save this run in {self.folder}: {error.strerror or error}. Earlier runs "
+                "are kept. Make the folder writable, or free some space, to see it in the editor."
             ) from None
         self._prune(keep=path)
 
     def _prune(self, keep: Path) -> None:
         total = 0
-        for position, path in enumerate(self.paths()):
-            # Another writer may be pruning too.
+        # Another writer may be pruning too.
+        for age, parts in enumerate(self.groups()):
             with contextlib.suppress(OSError):
-                total += path.stat().st_size
-                if path != keep and position > 0 and (position >= MAX_RUNS or total > MAX_BYTES):
-                    path.unlink()
+                total += sum(path.stat().st_size for path in parts)
+                if keep not in parts and age > 0 and (age >= MAX_RUNS or total > MAX_BYTES):
+                    for path in parts:
+                        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for draft in self.runs_folder.glob("*.tmp"):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
+
+
+def group_of(path: Path) -> str:
+    """What the files of one run have in common."""
+    return path.stem.partition(_PART_OF)[0]

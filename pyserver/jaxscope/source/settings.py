@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxscope import bundle
+from jaxscope.model.findings import CODES
 from jaxscope.source.text import read_source
-
-CODES = (
-    *("nan", "inf", "blowup", "vanish", "unchecked"),
-    *("impure", "retrace", "trace-error", "key-reuse", "large-constant"),
-)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Executable:
     """Runs it again, to the same bits. None if that would fire a callback or a collective."""
     is_on_host: bool = False
     """Whether each of its results lies whole in the CPU's memory."""
+    spans_processes: bool = False
 
 
 class Listener(transfers.Listener, Protocol):
@@ -135,11 +136,12 @@ def _watch(
 
 def _executable_of(function: Any, compiled: Any, constants: Sequence[Any] | None) -> Executable:
     call, devices = compiled.unsafe_call, compiled.xla_executable.local_devices()
-    is_alone = len(devices) == 1 and all(s.is_fully_addressable for s in compiled._out_shardings)
+    spans_processes = not all(s.is_fully_addressable for s in compiled._out_shardings)
+    is_alone = len(devices) == 1 and not spans_processes
     effects = call.ordered_effects or call.has_unordered_effects or call.has_host_callbacks
     can_rerun = is_alone and not effects and not call.mut and constants is not None
     rerun = functools.partial(call, *constants or ()) if can_rerun else None
-    return Executable(function, rerun, is_alone and devices[0].platform == "cpu")
+    return Executable(function, rerun, is_alone and devices[0].platform == "cpu", spans_processes)
 
 
 def _hook_slow_path(listener: Listener) -> None:

@@ -33,6 +33,8 @@ class CallInfo:
     number: int | None
     serial: int = 0
     """Its position among all of the run's calls."""
+    shard: int | None = None
+    """Set when copies of this one shard stand in for all of its arguments' others."""
 
     @property
     def stack(self) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
     stack = birth.call.stack + birth.op.place.full_stack
     lanes, shard = _split_lanes(stack, index, list(birth.shape))
     call = birth.call
+    if not shard and call.shard is not None:
+        shard = call.shard
     return Moment(
         call.function, call.number, birth.iterations, lanes, shard, tuple(index) or None, output
     )

@@ -163,7 +163,7 @@ def _pass_of(trail: Trail, phase: Phase) -> Pass:
 
 
 def _label(birth: Birth, diagnosis: Diagnosis, facts: Facts) -> str | None:
-    if not birth.count:
+    if not birth.count or birth.call.shard is not None:
         return None
     size = int(np.prod(birth.shape))
     if diagnosis.inputs_are and facts.operands:

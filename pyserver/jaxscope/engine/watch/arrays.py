@@ -10,12 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.watch import stand_ins
 
 # A window has a loss from each of its calls, and a launch for each would cost as much as a step.
 _SMALL_ELEMENTS, _SMALL_ARRAYS_PER_LAUNCH = 4096, 16
 
 _all_finite = jax.jit(lambda arrays: jnp.stack([jnp.isfinite(x).all() for x in arrays]))
+_copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
 _counts = jax.jit(lambda x: (jnp.isnan(x).sum(), jnp.isinf(x).sum()))
+
+
+def copy_on_device(arrays: Sequence[Any]) -> list[Any]:
+    """Call this inside `isolation.ours()`."""
+    if all(array.is_fully_addressable for array in arrays):
+        return _copy(list(arrays))
+    # A computation on such an array is one that every process is expected to launch.
+    return [
+        jax.make_array_from_single_device_arrays(
+            array.shape,
+            array.sharding,
+            [jax.device_put(s.data, s.device, may_alias=False) for s in array.addressable_shards],
+        )
+        for array in arrays
+    ]
 
 
 def is_finite_on_host(array: Any) -> bool:
@@ -70,12 +87,12 @@ def _shards(array: Any) -> list[Any]:
 
 
 def to_host(value: Any) -> Any:
-    """A copy of `value` in NumPy, or None if it is gone or lies partly in other processes."""
+    """A copy of `value` in NumPy, or None if it is gone. It may have `stand_ins`."""
     if type(value) is not ArrayImpl:
         return value
     try:
         if not value.is_fully_addressable:
-            return np.array(value.addressable_data(0)) if value.is_fully_replicated else None
+            return stand_ins.on_host(value)
         if len(value.devices()) == 1 and _is_on_cpu(value):
             return np.array(value)
         host = np.empty(value.shape, value.dtype)

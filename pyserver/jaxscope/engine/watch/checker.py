@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
-from jaxscope.engine.watch import arrays
+from jaxscope.engine.watch import arrays, stand_ins
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Slot, Taint, Window, fed_back
 
@@ -139,7 +139,7 @@ class Checker:
         state = [
             slot
             for slot in slots
-            if type(slot.value) is ArrayImpl
+            if type(slot.value) is ArrayImpl and stand_ins.is_covered(slot.value)
             if slot.ref is None or slot.value is not slot.ref() or slot.used or _is_state(slot)
         ]
         if sum(slot.value.nbytes for slot in state) > self._max_bytes // 2:

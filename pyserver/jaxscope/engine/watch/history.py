@@ -3,6 +3,8 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from jaxscope.engine.examine.interpreter import Cell
 from jaxscope.engine.examine.origins import (
     NO_TAG,
     Birth,
+    CallInfo,
     Origins,
     Tags,
     Trail,
@@ -23,8 +26,9 @@ from jaxscope.engine.examine.origins import (
     non_finite,
 )
 from jaxscope.engine.examine.places import phase_of
-from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.examine.program import CannotExamine, Var
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch import stand_ins
 from jaxscope.engine.watch.arrays import to_host
 from jaxscope.engine.watch.records import Call, Function, Slot
 
@@ -40,6 +44,7 @@ class History:
         self._results: dict[Call, list[Cell[Tags]] | CannotExamine] = {}
         self._passings_on: Counter[Function] = Counter()
         self._templates: dict[Function, list[Cell[Tags]]] = {}
+        self._shards: dict[Call, int] = {}
         self._steps: dict[Slot, Any] = {}
         self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
         """By serial, the first few calls that may have given birth, with their arguments."""
@@ -138,12 +143,30 @@ class History:
         if len(call.inputs) != len(function.in_avals):
             raise CannotExamine("its arguments are of a kind that cannot be held")
         with precision_of(function):
-            variables = function.program.inputs
-            return [
-                self._input(call, x, var.aval, var.name) for x, var in zip(call.inputs, variables)
-            ]
+            held = [self._held(source) for source in call.inputs]
+            if self._origins and not self._births(held):
+                self._narrow_to_one_shard(call, held)
+            return [self._input(call, *pair) for pair in zip(held, function.program.inputs)]
 
-    def _input(self, call: Call, source: Any, aval: Any, name: str | None) -> Cell[Tags]:
+    def _narrow_to_one_shard(self, call: Call, held: list[Cell[Tags]]) -> None:
+        program = call.function.program
+
+        def gives(test: Callable[[Any], Any], values: list[Any]) -> bool:
+            typed = [_typed(value, var.aval) for value, var in zip(values, program.inputs)]
+            hosts = map(non_finite, stage.run_compiled(program, typed) or ())
+            return any(host is not None and test(host).any() for host in hosts)
+
+        for test in (np.isnan, np.isinf):
+            values, shard = stand_ins.narrow([cell.value for cell in held], partial(gives, test))
+            if shard is not None:
+                self._shards[call] = shard
+                held[:] = [c if c.value is v else Cell(v) for c, v in zip(held, values)]
+                return
+
+    def _info(self, call: Call) -> CallInfo:
+        return replace(call.info(), shard=self._shards.get(call))
+
+    def _held(self, source: Any) -> Cell[Tags]:
         tags, value = None, source
         if type(source) is Slot:
             producer, value = self._steps.get(source, (None, source.value))
@@ -157,9 +180,10 @@ class History:
         value = to_host(jaxprs.buffers(value)[0]) if value is not None else None
         if value is None:
             raise CannotExamine("an argument was donated or let go before it could be copied")
-        if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
-            value = np.asarray(value).astype(aval.dtype, copy=False)
-        value = jaxprs.as_argument(value, aval)
+        return Cell(value, tags)
+
+    def _input(self, call: Call, held: Cell[Tags], var: Var) -> Cell[Tags]:
+        value, tags, name = _typed(held.value, var.aval), held.extra, var.name
         if tags is None and self._origins:
             # A Python number is written in the source, as a literal is.
             named = (
@@ -188,7 +212,7 @@ class History:
             is_like_template = outputs and template and self._births(template) == inherited
             if is_like_template and (alike := tags_alike(template or [], outputs or [], hosts)):
                 return alike
-            cells = Blamer(self._origins, call.info(), self._project, self._deadline).run(
+            cells = Blamer(self._origins, self._info(call), self._project, self._deadline).run(
                 call.function.program, inputs
             )
             if outputs is not None:
@@ -257,6 +281,12 @@ class _Found(Exception):
 def precision_of(function: Function) -> contextlib.AbstractContextManager[Any]:
     """The program may have switched `jax_enable_x64` since the call."""
     return isolation.double_precision(function.is_double_precision)
+
+
+def _typed(value: Any, aval: Any) -> Any:
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    value = np.asarray(value)
+    return jaxprs.as_argument(value if is_key else value.astype(aval.dtype, copy=False), aval)
 
 
 def _rerun(call: Call, values: list[Any]) -> list[Any] | None:

@@ -14,24 +14,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import isolation, marks, transfers
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch.arrays import copy_on_device
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
 WINDOW_CALLS = 32
 
-_copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
-
 
 def _copy_one(array: Any) -> Any:
     with isolation.ours():
-        return _copy([array])[0]
+        return copy_on_device([array])[0]
 
 
 def _is_finite_number(host: Any) -> bool:
@@ -123,7 +121,8 @@ class Ledger:
                 add_slot(slot)
             if self.on_call:
                 self.on_call(call, arguments, results)
-            if not function.is_replayable:
+            # With part of the data in other processes, rolling forward gives only a likeness.
+            if not function.is_replayable or (executable.spans_processes and function.is_light):
                 self._pin(window.slots[first_slot:])
             if function.sites and (function.is_light or function.sampled_window != window.number):
                 self._offer_sample(call)
@@ -386,7 +385,7 @@ class Ledger:
         for group in by_call.values():
             try:
                 with isolation.ours():
-                    copies = _copy([slot.value for slot in group])
+                    copies = copy_on_device([slot.value for slot in group])
             except (RuntimeError, ValueError):
                 # The program has just donated them, or the device is full. Their calls remain.
                 copies = [None] * len(group)

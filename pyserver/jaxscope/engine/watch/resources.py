@@ -48,7 +48,7 @@ def attempt(work: Callable[[], T]) -> T:
             except RuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
             return work()
     except CannotExamine:
         raise
