@@ -174,6 +174,7 @@ def _hook_slow_path(listener: Listener) -> None:
 def _hook_fast_path(listener: Listener) -> None:
     get_fastpath_data = pjit._get_fastpath_data
 
+    @functools.wraps(get_fastpath_data)
     def cache_entry(*args: Any, **kwargs: Any) -> Any:
         data = get_fastpath_data(*args, **kwargs)
         slow_call, _thread.slow_call = _thread.slow_call, None

@@ -15,6 +15,7 @@ from typing import Any
 from jaxscope.engine import guard
 from jaxscope.engine.compat import (
     calls,
+    entries,
     isolation,
     marks,
     tap_primitives,
@@ -96,6 +97,8 @@ class Watcher:
             )
             self._threads[-1].start()
         calls.install(self.ledger)
+        with guard.guarded(entries.FEATURE):
+            entries.install()
 
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(itertools.chain.from_iterable(list(self._tapper.signatures.values())))
