@@ -1,7 +1,6 @@
 """Break on NaN: has the watcher look at a NaN as soon as it comes out, and stops at its birth."""
 
 import collections
-import dataclasses
 import functools
 import sys
 import weakref
@@ -17,14 +16,13 @@ from jaxscope.debugger.runtime.options import options
 from jaxscope.engine import guard
 from jaxscope.engine.compat import debugging as compat
 from jaxscope.engine.compat import isolation, marks, stop_gradients, tap_primitives, tapping
-from jaxscope.engine.compat.calls import ArrayImpl, Executable
-from jaxscope.engine.examine.origins import ELEMENT_MASK, is_inexact
+from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.examine.origins import Birth, is_inexact
 from jaxscope.engine.examine.places import phase_of
-from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.arrays import count_non_finite
-from jaxscope.engine.watch.faults import Faults
-from jaxscope.engine.watch.records import Call, Function, Slot
+from jaxscope.engine.watch.faults import Held
+from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
@@ -33,43 +31,17 @@ _BREAKING = "cannot break on NaN"
 
 
 def install(watcher: Watcher, project: Project, settings: Settings) -> None:
-    faults = watcher.faults = _NotedFaults(project, watcher.findings, settings.examine_seconds)
-    _Alarm(watcher, faults, project, settings.examine_seconds).install()
+    _Alarm(watcher, project, settings.examine_seconds).install()
     tapping.on_observe.append(trail.note_tap)
     tap_primitives.on_concrete.append(note_eager_value)
-
-
-class _NotedFaults(Faults):
-    """Keeps the first new NaN of each examination, for the program's thread to stop at."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.waiting: collections.deque[Fault] = collections.deque()
-        self._new: list[Fault] = []
-
-    def examine(self, slots: list[Slot], at_exit: bool) -> list[tuple[Call, list[Any]]]:
-        self._new = []
-        births = super().examine(slots, at_exit)
-        for fault in self._new[:1] if options.nan else ():
-            held = [pair for pair in births if pair[0].serial == fault.birth.call.serial]
-            self.waiting.append(dataclasses.replace(fault, held=held))
-        return births
-
-    def _add(self, tag: int, arrival: Arrival | None, note: str | None = None) -> None:
-        birth = (found := self._origins.trail(tag)).birth
-        is_known = birth in self._reported
-        super()._add(tag, arrival, note)
-        if found.nan and not is_known and birth in self._reported:
-            self._new.append(Fault(birth, tag & ELEMENT_MASK, self._reported[birth]))
 
 
 class _Alarm:
     """Runs on the program's own threads."""
 
-    def __init__(
-        self, watcher: Watcher, faults: _NotedFaults, project: Project, seconds: float
-    ) -> None:
-        self._watcher, self._faults, self._project = watcher, faults, project
+    def __init__(self, watcher: Watcher, project: Project, seconds: float) -> None:
+        self._watcher, self._project = watcher, project
+        self._waiting: collections.deque[Fault] = collections.deque()
         self._replays = Replays(project, seconds)
         self._stopped_at: set[tuple[str, int]] = set()
         self._eager_cotangents: list[weakref.ref[Any]] = []
@@ -78,22 +50,21 @@ class _Alarm:
         """In this backward pass, each call with the forward calls that fed it."""
 
     def install(self) -> None:
-        ledger: Any = self._watcher.ledger
-        record, note_read = ledger.after_call, ledger.host_read
-
-        def after_call(executable: Executable, arguments: Any, results: Any, *rest: Any) -> None:
-            record(executable, arguments, results, *rest)
-            editor_breakpoints.trace_again_if_due()
-            if self._is_on():
-                with warning_on_failure(_BREAKING):
-                    self._after_call(executable.function, arguments, results)
-
-        def host_read(array: Any, host: Any) -> None:
-            note_read(array, host)
-            self._check([array], are_results=False)
-
-        ledger.after_call, ledger.host_read = after_call, host_read
+        self._watcher.ledger.on_return = self._on_return
+        self._watcher.reads.on_read = lambda array: self._check([array], are_results=False)
+        self._watcher.faults.on_new_nan = self._on_new_nan
         stop_gradients.on_pass_end.append(self._after_backward_pass)
+
+    def _on_new_nan(self, birth: Birth, element: int, finding: Finding, held: list[Held]) -> None:
+        """On the examiner's thread. The program's own will stop for it."""
+        if options.nan:
+            self._waiting.append(Fault(birth, element, finding, held))
+
+    def _on_return(self, function: Function, arguments: Sequence[Any], results: Any) -> None:
+        editor_breakpoints.trace_again_if_due()
+        if self._is_on():
+            with warning_on_failure(_BREAKING):
+                self._after_call(function, arguments, results)
 
     def _is_on(self) -> bool:
         is_watching = not self._watcher.ledger.is_stopped and not guard.thread.ours
@@ -140,13 +111,13 @@ class _Alarm:
         with warning_on_failure(_BREAKING):
             with isolation.ours():
                 tainted = [x for x in arrays if _has_nan(x)]
-            if not (tainted or self._faults.waiting) or not _may_wait(sys._getframe()):
+            if not (tainted or self._waiting) or not _may_wait(sys._getframe()):
                 return
             for array in tainted if are_results else ():
-                self._watcher.ledger.take_as_read(array)
+                self._watcher.reads.take_as_read(array)
             self._watcher.catch_up()
-            while self._faults.waiting:
-                self._stop(self._faults.waiting.popleft())
+            while self._waiting:
+                self._stop(self._waiting.popleft())
 
     def _stop(self, fault: Fault) -> None:
         span = fault.finding.span

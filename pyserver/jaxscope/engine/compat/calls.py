@@ -19,7 +19,7 @@ from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import jaxprs, transfers
+from jaxscope.engine.compat import jaxprs
 
 ArrayImpl: Any = array.ArrayImpl
 _flatten = tree_util.dispatch_registry.flatten
@@ -38,7 +38,7 @@ class Executable:
     spans_processes: bool = False
 
 
-class Listener(transfers.Listener, Protocol):
+class Listener(Protocol):
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any: ...
 
     def before_call(self, function: Any, arguments: list[Any]) -> Any:
@@ -91,7 +91,6 @@ def install(listener: Listener) -> None:
     )
     _hook_slow_path(listener)
     _hook_fast_path(listener)
-    transfers.install(listener)
     with guard.guarded("watching ahead-of-time executables"):
         _hook_ahead_of_time(listener)
     if hasattr(pxla, "xla_pmap_impl_lazy"):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,9 @@ from jaxscope.model.findings import Finding, Moment, Span
 
 _MAX_TRAILS_PER_RESULT = 64
 
+Held = tuple[Call, list[Any]]
+"""A call, with its arguments."""
+
 
 class Faults:
     def __init__(self, project: Project, findings: Findings, seconds: float) -> None:
@@ -33,8 +36,10 @@ class Faults:
         self._reported: dict[Birth, Finding] = {}
         self.presumed_benign = 0
         """Results that were taken for masks because earlier ones from the same place were."""
+        self.on_new_nan: Callable[[Birth, int, Finding, list[Held]], None] | None = None
+        """Told of an examination's first new NaN: its birth, element and finding, and its call."""
 
-    def examine(self, slots: list[Slot], at_exit: bool) -> list[tuple[Call, list[Any]]]:
+    def examine(self, slots: list[Slot], at_exit: bool) -> list[Held]:
         """Returns the calls that gave birth to new faults, with their arguments."""
         unexplained = [slot for slot in slots if slot.call is not None]
         history = History(self._project, time.monotonic() + self._seconds, self._origins)
@@ -48,20 +53,27 @@ class Faults:
             if has_come_out(slot, at_exit)
             for pair in self._faults_in(slot, at_exit)
         ]
-        told = set()
+        told, new_nans = set(), []
         for tag, slot in sorted(
             arrived, key=lambda pair: self._origins.trail(pair[0]).birth.serial
         ):
             trail = self._origins.trail(tag)
             if (key := (trail, _excuse(slot, trail))) not in told:
                 told.add(key)
+                was_known = trail.birth in self._reported
                 self._add(tag, self._arrival(slot, trail))
+                if trail.nan and not was_known and trail.birth in self._reported:
+                    new_nans.append((trail.birth, tag & ELEMENT_MASK))
         for slot in slots:
             assert slot.taint
             tags = slot.taint.tags
             births = self._origins.births([tags])
             slot.taint.is_reported |= bool(births) and births <= self._reported.keys()
             slot.taint.is_queued = False
+        if new_nans and self.on_new_nan:
+            birth, element = new_nans[0]
+            held = history.birth_calls.get(birth.call.serial)
+            self.on_new_nan(birth, element, self._reported[birth], [held] if held else [])
         serials = {birth.call.serial for birth in self._reported.keys() - known}
         return [held for serial, held in history.birth_calls.items() if serial in serials]
 

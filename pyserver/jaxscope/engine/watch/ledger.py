@@ -5,7 +5,6 @@ it can be computed again. When the window closes, the results that are still ali
 handed over to be checked. So the cost in memory is one copy of the state, and the other arguments.
 """
 
-import math
 import sys
 import threading
 import time
@@ -13,11 +12,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxscope.engine import guard
-from jaxscope.engine.compat import isolation, marks, transfers
+from jaxscope.engine.compat import isolation, marks
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.arrays import copy_on_device
@@ -32,11 +29,6 @@ def _copy_one(array: Any) -> Any:
         return copy_on_device([array])[0]
 
 
-def _is_finite_number(host: Any) -> bool:
-    host = np.asarray(host)
-    return not host.ndim and host.dtype.kind == "f" and math.isfinite(host)
-
-
 class Ledger:
     """A `calls.Listener`."""
 
@@ -48,8 +40,8 @@ class Ledger:
         hand_over: Callable[[Window | Slot], None],
     ) -> None:
         """`hand_over` takes closed windows, and checked results that were read or dropped."""
-        self._project, self._numbering, self._hand_over = project, numbering, hand_over
-        self._max_window_bytes = max_bytes // 2
+        self._project, self._numbering, self.hand_over = project, numbering, hand_over
+        self.max_window_bytes = max_bytes // 2
         # Re-entrant, because a finaliser may call JAX at any allocation.
         self.lock = threading.RLock()
         self.donation_lock = threading.Lock()
@@ -64,14 +56,16 @@ class Ledger:
         """The latest call that observes each set of variables."""
         self.first: dict[Any, Call | None] = {}
         self.failed_call: Call | None = None
-        self._donated_types: set[Any] = set()
-        self._identities: dict[Any, Executable] = {}
+        self.donated_types: set[Any] = set()
         self.on_call: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
+        """Told of each recorded call, with the lock held."""
+        self.on_return: Callable[[Function, list[Any], Sequence[Any]], None] | None = None
+        """Told of every call, with the lock free, so that it may wait for the checker."""
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
-        self._donated_types |= function.donated_types
-        function.is_light = function.total_out_bytes <= self._max_window_bytes // 2
+        self.donated_types |= function.donated_types
+        function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
         self._numbering.adopt(function)
         return function
 
@@ -84,7 +78,7 @@ class Ledger:
                 argument = arguments[position]
                 if type(argument) is not ArrayImpl or argument.is_deleted():
                     continue
-                slot = self._find(argument)
+                slot = self.find(argument)
                 if slot is None:
                     copies[position] = Slot.of_copy(function, _copy_one(argument))
                 elif slot.value is argument and not self._is_safe_to_donate(slot):
@@ -107,11 +101,15 @@ class Ledger:
         function: Function = executable.function
         if self.is_stopped:
             return
+        if not function.is_recorded:
+            with self.lock:
+                self.serial += 1
+                self._note_predicate(executable, arguments, results)
+            if self.on_return:
+                self.on_return(function, arguments, results)
+            return
         with self.lock:
             self.serial += 1
-            if not function.is_recorded:
-                self._note_predicate(executable, arguments, results)
-                return
             call = self._new_call(executable, arguments, saved, caller)
             window, table = self.window, self._slots
             add_slot, first_slot = window.slots.append, len(window.slots)
@@ -131,9 +129,11 @@ class Ledger:
             if (
                 window.calls >= WINDOW_CALLS
                 or self.close_soon
-                or window.bytes_added > self._max_window_bytes
+                or window.bytes_added > self.max_window_bytes
             ):
                 self._close_if_due(window)
+        if self.on_return:
+            self.on_return(function, arguments, results)
 
     def _offer_sample(self, call: Call) -> None:
         """A heavy function offers only a window's first call, which needs no rolling forward."""
@@ -153,8 +153,8 @@ class Ledger:
         ours = sum(s.nbytes for s in held if sys.getrefcount(s.value) <= 2)
         state = sum(s.nbytes for s in held) - ours
         # One copy of a large state must leave the device before the next is taken.
-        must_wait = state > self._max_window_bytes and window.calls < 4 * WINDOW_CALLS
-        if (is_due and not must_wait) or ours + window.input_bytes > self._max_window_bytes:
+        must_wait = state > self.max_window_bytes and window.calls < 4 * WINDOW_CALLS
+        if (is_due and not must_wait) or ours + window.input_bytes > self.max_window_bytes:
             self.close()
         else:
             window.bytes_added = ours + window.input_bytes
@@ -171,7 +171,7 @@ class Ledger:
                 # By far the commonest: the state, straight from the call before.
                 if not slot.pinned:
                     slot.ref, slot.value = weakref.ref(argument), None
-            elif (slot is None and not self.tainted) or (slot := self._find(argument)) is None:
+            elif (slot is None and not self.tainted) or (slot := self.find(argument)) is None:
                 if type(argument) is ArrayImpl:
                     # An array that is passed every time, such as a data set, is the program's.
                     before = last.get(position)
@@ -210,7 +210,7 @@ class Ledger:
             elif type(source) is Slot and source.window is self.window and not source.pinned:
                 source.value = None  # A copy that was not needed: it can be computed again.
         self.unsettled += 1
-        self._hand_over(spilled)
+        self.hand_over(spilled)
 
     def _source(self, function: Function, caller: Any) -> Any:
         """Where the call is made. A loop's call is where it was last time, which is quicker."""
@@ -238,11 +238,11 @@ class Ledger:
         """A call with no float result. It may mask a NaN, or be a step in a test for one."""
         tested: list[Slot] = []
         for argument in arguments:
-            slot = self._find(argument)
+            slot = self.find(argument)
             if slot is None:
                 continue
             if executable.function.is_finiteness_test:
-                self._keep(slot, argument)
+                self.keep(slot, argument)
                 tested.append(slot)
             else:
                 tested += slot.tested
@@ -266,79 +266,27 @@ class Ledger:
                 self.serial += 1
                 self.failed_call = self._new_call(Executable(function), arguments, None, None)
 
-    def host_read(self, array: Any, host: Any) -> None:
-        key = id(array)
-        if key not in self._slots and key not in self.tainted:
-            return
-        with guard.guarded("noticing what the program reads"), self.lock:
-            slot = self._find(array)
-            if slot is None or slot.read:
-                return
-            if slot.tested or not _is_finite_number(host):
-                if transfers.is_read_by_jax():
-                    slot.used = True
-                    return
-                self._keep(slot, array)
-            slot.read = True
-            # A mask is read in order to select with it, and a count to report it: neither guards.
-            guarded = slot.tested if array.size == 1 and array.dtype == bool else ()
-            for reached in (slot, *guarded):
-                reached.failed_test = reached is not slot
-                if reached.call is not None:
-                    reached.call.touched = True
-                if reached.taint and reached.window is None:
-                    self._hand_over(reached)
+    def hold_copy(self, function: Function, array: Any, host: np.ndarray) -> None:
+        """Let a copy on the host stand in for an array that no watched call made."""
+        slot = Slot.of_copy(function, host)
+        with self.lock:
+            slot.ref, self._slots[id(array)] = weakref.ref(array), slot
+            self.window.input_bytes += host.nbytes
+            self.window.bytes_added += host.nbytes
 
-    def moved(self, source: Any, copy: Any) -> None:
-        """`device_put` made `copy`. It is recorded as a call, so that a NaN keeps its history."""
-        if self.is_stopped:
-            return
-        # The program may fill a shared buffer again, and a donated array is gone after its call.
-        is_fleeting = (
-            isinstance(source, np.ndarray)
-            and source.nbytes <= self._max_window_bytes // 4
-            and (
-                (copy.shape, copy.dtype) in self._donated_types
-                or transfers.shares_memory(source, copy)
-            )
-        )
-        if is_fleeting or self._find(source):
-            identity = self._identities.get(key := (copy.shape, copy.dtype))
-            if identity is None:
-                with isolation.ours():
-                    jaxpr = jax.make_jaxpr(lambda x: x)(jax.ShapeDtypeStruct(*key))
-                function = self.new_function(jaxpr, "device_put", ())
-                identity = self._identities[key] = Executable(function)
-            if not is_fleeting:
-                self.after_call(identity, [source], [copy], None, None)
-                return
-            slot = Slot.of_copy(identity.function, np.array(source))
-            with self.lock:
-                slot.ref, self._slots[id(copy)] = weakref.ref(copy), slot
-                self.window.input_bytes += source.nbytes
-                self.window.bytes_added += source.nbytes
-
-    def _find(self, array: Any) -> Slot | None:
+    def find(self, array: Any) -> Slot | None:
         slot = self._slots.get(id(array)) or self.tainted.get(id(array))
         if slot is not None and (slot.value is array or (slot.ref and slot.ref() is array)):
             return slot
         return None
 
-    def take_as_read(self, array: Any) -> None:
-        """Have a result examined as if the program had read it."""
-        with self.lock:
-            if (slot := self._find(array)) and not slot.read:
-                self._keep(slot, array)
-                slot.read = True
-                if slot.taint and slot.window is None:
-                    self._hand_over(slot)
-
     def producer_of(self, array: Any) -> Call | None:
         """The call that returned `array`, until that is checked."""
-        slot = self._find(array)
+        slot = self.find(array)
         return slot.call if slot else None
 
-    def _keep(self, slot: Slot, array: Any) -> None:
+    def keep(self, slot: Slot, array: Any) -> None:
+        """Hold a result until its window closes, whatever consumes it. Call with the lock held."""
         if slot.window is self.window:
             slot.pinned = True
             if slot.value is None:
@@ -372,7 +320,7 @@ class Ledger:
             }
             self._copy_donated(alive)
             self.unsettled += 1
-            self._hand_over(window)
+            self.hand_over(window)
 
     def _copy_donated(self, slots: list[Slot]) -> None:
         by_call: dict[Call | None, list[Slot]] = {}
@@ -411,4 +359,4 @@ class Ledger:
             del self.tainted[key]
         slot.ref = None
         if not slot.used and not slot.read:
-            self._hand_over(slot)
+            self.hand_over(slot)

@@ -22,6 +22,7 @@ from jaxscope.engine.compat import (
     tap_removal,
     tap_transposition,
     tapping,
+    transfers,
 )
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events
@@ -35,6 +36,7 @@ from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.numbering import Numbering
+from jaxscope.engine.watch.reads import Reads
 from jaxscope.engine.watch.records import Slot, Window
 from jaxscope.engine.watch.resources import progress
 from jaxscope.engine.watch.samples import Samples
@@ -67,6 +69,7 @@ class Watcher:
         self._tapper = Tapper(project)
         numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
+        self.reads = Reads(self.ledger)
         self.board = Board()
         self.programs = Programs(project)
         self.eager_values = EagerValues(self.board)
@@ -97,6 +100,7 @@ class Watcher:
             )
             self._threads[-1].start()
         calls.install(self.ledger)
+        transfers.install(self.reads)
         with guard.guarded(entries.FEATURE):
             entries.install()
 

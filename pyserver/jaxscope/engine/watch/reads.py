@@ -1,0 +1,85 @@
+"""Noting what the program does with results between calls: reading them, and moving them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import isolation, transfers
+from jaxscope.engine.compat.calls import Executable
+from jaxscope.engine.watch.ledger import Ledger
+
+
+class Reads:
+    """A `transfers.Listener`."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._identities: dict[Any, Executable] = {}
+        self.on_read: Callable[[Any], None] | None = None
+
+    def host_read(self, array: Any, host: Any) -> None:
+        if self._ledger.find(array):
+            with guard.guarded("noticing what the program reads"), self._ledger.lock:
+                self._note_read(array, host)
+        if self.on_read:
+            self.on_read(array)
+
+    def _note_read(self, array: Any, host: Any) -> None:
+        slot = self._ledger.find(array)
+        if slot is None or slot.read:
+            return
+        if slot.tested or not _is_finite_number(host):
+            if transfers.is_read_by_jax():
+                slot.used = True
+                return
+            self._ledger.keep(slot, array)
+        slot.read = True
+        # A mask is read in order to select with it, and a count to report it: neither guards.
+        guarded = slot.tested if array.size == 1 and array.dtype == bool else ()
+        for reached in (slot, *guarded):
+            reached.failed_test = reached is not slot
+            if reached.call is not None:
+                reached.call.touched = True
+            if reached.taint and reached.window is None:
+                self._ledger.hand_over(reached)
+
+    def take_as_read(self, array: Any) -> None:
+        """Have a result examined as if the program had read it."""
+        with self._ledger.lock:
+            if (slot := self._ledger.find(array)) and not slot.read:
+                self._ledger.keep(slot, array)
+                slot.read = True
+                if slot.taint and slot.window is None:
+                    self._ledger.hand_over(slot)
+
+    def moved(self, source: Any, copy: Any) -> None:
+        """`device_put` made `copy`. It is recorded as a call, so that a NaN keeps its history."""
+        if self._ledger.is_stopped:
+            return
+        if self._is_fleeting(source, copy):
+            self._ledger.hold_copy(self._identity(copy).function, copy, np.array(source))
+        elif self._ledger.find(source):
+            self._ledger.after_call(self._identity(copy), [source], [copy], None, None)
+
+    def _is_fleeting(self, source: Any, copy: Any) -> bool:
+        """A shared buffer may be filled again, and a donated array is gone after its call."""
+        if not isinstance(source, np.ndarray) or source.nbytes > self._ledger.max_window_bytes // 4:
+            return False
+        may_be_donated = (copy.shape, copy.dtype) in self._ledger.donated_types
+        return may_be_donated or transfers.shares_memory(source, copy)
+
+    def _identity(self, array: Any) -> Executable:
+        if (key := (array.shape, array.dtype)) not in self._identities:
+            with isolation.ours():
+                jaxpr = jax.make_jaxpr(lambda x: x)(jax.ShapeDtypeStruct(*key))
+            self._identities[key] = Executable(self._ledger.new_function(jaxpr, "device_put", ()))
+        return self._identities[key]
+
+
+def _is_finite_number(host: Any) -> bool:
+    host = np.asarray(host)
+    return not host.ndim and host.dtype.kind == "f" and math.isfinite(host)
