@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import linecache
 import os
 import sys
 import sysconfig
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Literal
 
+from jaxscope.model.cells import cell_name
 from jaxscope.model.findings import Span
 from jaxscope.source.text import character_column, read_source
 
@@ -28,6 +30,8 @@ class Project:
         self._owners: dict[str, Owner] = {}
         self._texts: dict[str, str] = {}
         self._lines: dict[str, list[str]] = {}
+        self._cells: dict[str, str] = {}
+        """The model's name for each of IPython's."""
 
     def owner(self, filename: str) -> Owner:
         owner = self._owners.get(filename)
@@ -39,6 +43,8 @@ class Project:
         return owner
 
     def _classify(self, filename: str) -> Owner:
+        if self._cell(filename):
+            return "user"
         if not os.path.isfile(filename):
             return "other"
         path = os.path.realpath(filename)
@@ -54,6 +60,14 @@ class Project:
         adopted = any(module.startswith(name + os.sep) for name in self._libraries)
         return "user" if adopted else "library"
 
+    def _cell(self, filename: str) -> str | None:
+        if filename not in self._cells and _is_ipython_cell(filename):
+            text = "".join(linecache.getlines(filename))
+            self._cells[filename] = name = cell_name(text)
+            self._texts[name] = text
+            self._owners[str(self.root / name)] = "user"
+        return self._cells.get(filename)
+
     def loaded_files(self) -> set[str]:
         """The files inside the root that have been imported."""
         modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
@@ -66,6 +80,8 @@ class Project:
 
     def display(self, filename: str) -> str:
         """The path as the model spells it."""
+        if cell := self._cell(filename):
+            return cell
         for path in (Path(os.path.realpath(filename)), Path(os.path.abspath(filename))):
             if path.is_relative_to(self.root):
                 return path.relative_to(self.root).as_posix()
@@ -96,6 +112,14 @@ class Project:
             self._lines[file] = self.text(file).split("\n")
         lines = self._lines[file]
         return character_column(lines[line - 1], byte) if line <= len(lines) else byte
+
+
+def _is_ipython_cell(filename: str) -> bool:
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    describe = get_shell and getattr(
+        getattr(get_shell(), "compile", None), "format_code_name", None
+    )
+    return bool(describe and describe(filename))
 
 
 def _jax_folders() -> tuple[str, ...]:

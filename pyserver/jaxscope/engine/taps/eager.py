@@ -46,6 +46,12 @@ class EagerValues:
             _Held(array.copy() if type(array) is np.ndarray else array, serial, taps, **params)
         )
 
+    def restart(self) -> None:
+        self.frozen = False
+        self._sums.clear()
+        self._serials.clear()
+        self._incomplete.clear()
+
     def digest(self) -> bool:
         """Read what is held. Returns whether there was anything."""
         had_any = bool(self._pending)

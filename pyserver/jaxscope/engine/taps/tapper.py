@@ -89,6 +89,10 @@ class Tapper:
         """The function that this thread last transformed without `jit`, and the call's number."""
         return self._stack.latest_trace
 
+    def restart(self) -> None:
+        """Count eager calls from 1 again, so that the first few are tapped."""
+        self._eager_traces.clear()
+
     def wants(self, filename: str) -> bool:
         return self._project.owner(filename) == "user"
 

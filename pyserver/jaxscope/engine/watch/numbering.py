@@ -16,6 +16,16 @@ class Numbering:
     def __init__(self, project: Project, latest_eager_call: Callable[[], tuple[Any, Any]]) -> None:
         self._project, self._latest_eager_call = project, latest_eager_call
         self._counters: dict[Any, list[int]] = {}
+        self._by_frames: dict[Any, list[int]] = {}
+        self._counting: list[list[int]] = []
+        """The counters that are not at zero."""
+
+    def restart(self) -> None:
+        """Count from 1 again. The frames that name an operation's place need no longer be kept."""
+        for counter in self._counting:
+            counter[0] = 0
+        self._counting.clear()
+        self._by_frames.clear()
 
     def adopt(self, function: Function) -> None:
         """A function's signatures share a count, but its derivatives have their own."""
@@ -36,6 +46,8 @@ class Numbering:
             counter = function.counters.get(where)
             if counter is None:
                 counter = function.counters[where] = self._counter_at(function, source.traceback)
+        if not counter[0]:
+            self._counting.append(counter)
         counter[0] += 1
         call.number = counter[0]
 
@@ -46,7 +58,7 @@ class Numbering:
             if self._project.owner(code.co_filename) != "other"
             if not code.co_filename.endswith(_SLOW_PATH)
         ]
-        return self._counters.setdefault((function.name, *frames), [0])
+        return self._by_frames.setdefault((function.name, *frames), [0])
 
 
 def _is_transformed(source: Any) -> bool:

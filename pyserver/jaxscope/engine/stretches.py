@@ -1,0 +1,193 @@
+"""Cutting a process's one session into stretches: tests, cells and `watch()` blocks."""
+
+import atexit
+import sys
+import threading
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxscope.engine import guard
+from jaxscope.engine.import_hook import when_imported
+from jaxscope.engine.session import Session
+from jaxscope.engine.watch.findings import Findings
+from jaxscope.model.findings import Finding, Span
+from jaxscope.model.merging import merge_findings
+from jaxscope.model.runs import Run
+from jaxscope.model.store import find_root
+from jaxscope.source.settings import read_settings
+
+if TYPE_CHECKING:
+    from jaxscope.engine.watch.watcher import Watcher
+
+_SAVE_SECONDS = 1.0
+
+
+class _HostedSession(Session):
+    """A session with no program of its own. It watches only while a stretch is open."""
+
+    def __init__(self, root: Path, command: Sequence[str], is_stored: bool) -> None:
+        super().__init__(root, command)
+        self._is_stored = is_stored
+        self.is_idle = True
+        self.past: dict[Hashable, tuple[Finding, ...]] = {}
+        """The findings of stretches that have ended, by their keys."""
+
+    def save(self) -> None:
+        with guard.guarded("saving the run"):
+            self._save()
+
+    def _save(self) -> Run:
+        return super()._save() if self._is_stored and self.is_own_process() else self._run
+
+    def snapshot(self) -> Run:
+        self._run = replace(self._run, status="finished" if self.is_idle else "running")
+        return super().snapshot()
+
+    def _findings(self, watcher: "Watcher") -> tuple[Finding, ...]:
+        past = [finding for findings in list(self.past.values()) for finding in findings]
+        return merge_findings([*past, *watcher.findings.listed()])
+
+
+@dataclass(eq=False)
+class Stretch:
+    findings: Findings
+    since: int
+    """How many calls came before it."""
+    known_gaps: list[Finding]
+    trace_twice: bool
+
+
+class Stretches:
+    """Stretches may nest, and may lie within a `jaxscope run` or a debug session."""
+
+    _instance: "Stretches | None" = None
+    _lock = threading.RLock()
+
+    @classmethod
+    def of_process(cls, folder: Path, command: Sequence[str], stored: bool = True) -> "Stretches":
+        """The arguments count only if nothing is watching this process yet."""
+        with cls._lock:
+            if cls._instance is None:
+                session = Session.current or _HostedSession(find_root(folder), command, stored)
+                cls._instance = cls(session)
+            return cls._instance
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._hosted = session if isinstance(session, _HostedSession) else None
+        self._open: list[Stretch] = []
+        self._always_twice = False
+        self._jax: str | None = None
+        self._settings = read_settings(session.project.root)[0]
+        self._saved = 0.0
+        if self._hosted:
+            session.start()
+            atexit.register(self._hosted.save)
+        when_imported("jax", self._attach)
+
+    def _attach(self, jax: ModuleType) -> None:
+        self._jax = jax.__version__
+        self._always_twice = bool((watcher := self.session.watcher) and watcher.trace_twice)
+        self._configure()
+
+    def begin(self, trace_twice: bool = False, after_unwatched_calls: bool = False) -> Stretch:
+        with self._lock:
+            session, watcher = self.session, self.session.watcher
+            if watcher:
+                with guard.guarded("examining the last calls"):
+                    if self._open or not self._hosted:
+                        watcher.settle(survivors_since=watcher.ledger.serial)
+                    elif after_unwatched_calls:
+                        from jaxscope.engine.compat import early_work
+
+                        # Only on the slow path can a donated argument be copied in time.
+                        early_work.forget_fast_paths()
+            stretch = Stretch(
+                Findings(session.project, self._settings),
+                watcher.ledger.serial if watcher else 0,
+                session.unchecked() if watcher else [],
+                trace_twice,
+            )
+            self._open.append(stretch)
+            self._configure()
+            return stretch
+
+    def so_far(self, stretch: Stretch) -> Run:
+        """What has come out by now. A result that is merely held may yet be masked."""
+        with self._lock:
+            if watcher := self.session.watcher:
+                with guard.guarded("examining the last calls"):
+                    watcher.settle(survivors_since=watcher.ledger.serial)
+            return self._account(stretch)
+
+    def end(self, stretch: Stretch, error: object = None, key: Hashable = None) -> Run:
+        """Examine it as if the program ended here.
+
+        In the store, it takes the place of an earlier stretch with the same `key`, if it has one.
+        """
+        with self._lock:
+            try:
+                if isinstance(error, Exception):
+                    self.session.died_of(error)
+                if watcher := self.session.watcher:
+                    with guard.guarded("examining the last calls"):
+                        watcher.settle(survivors_since=stretch.since)
+                return self._account(stretch)
+            finally:
+                self._open.remove(stretch)
+                self._configure()
+                with guard.guarded("keeping findings"):
+                    self._put_away(stretch, key)
+
+    def forget_findings_in(self, file: str) -> None:
+        """Its code has been replaced."""
+        for key, findings in list(self._hosted.past.items()) if self._hosted else ():
+            assert self._hosted
+            self._hosted.past[key] = tuple(f for f in findings if f.span.file != file)
+
+    def _configure(self) -> None:
+        if self._hosted:
+            self._hosted.is_idle = not self._open
+        if watcher := self.session.watcher:
+            watcher.findings.branches = [stretch.findings for stretch in self._open]
+            watcher.trace_twice = self._always_twice or any(s.trace_twice for s in self._open)
+            watcher.ledger.is_stopped = bool(self._hosted) and not self._open
+
+    def _account(self, stretch: Stretch) -> Run:
+        session, watcher = self.session, self.session.watcher
+        gaps = [gap for gap in session.unchecked() if gap not in stretch.known_gaps]
+        if watcher is None and not gaps and "jax" in sys.modules:
+            why = "is exiting" if session.is_own_process() else "was forked from a watched one"
+            message = f"nothing was watched: this process {why}"
+            gaps.append(Finding("unchecked", "warning", Span("", 1), message))
+        findings = (*stretch.findings.listed(), *gaps)
+        files = {finding.span.file for finding in findings} - {""}
+        return Run(
+            "",
+            status="finished",
+            jax=self._jax,
+            calls=watcher.ledger.serial - stretch.since if watcher else 0,
+            findings=findings,
+            sources={file: session.project.text(file) for file in files},
+        )
+
+    def _put_away(self, stretch: Stretch, key: Hashable) -> None:
+        hosted, watcher = self._hosted, self.session.watcher
+        if hosted is None or watcher is None or self._open:
+            return
+        notices = [gap for gap in hosted.unchecked() if gap.severity == "info"]
+        found = (*watcher.findings.listed(), *notices)
+        before = hosted.past.pop(key, ())
+        hosted.past[key] = merge_findings((*before, *found)) if key is None else found
+        has_calls = watcher.ledger.serial > stretch.since
+        if has_calls or found:
+            watcher.restart()
+        # A block in a hot loop must not write the store each time round.
+        is_due = key is not None or time.monotonic() > self._saved + _SAVE_SECONDS
+        if found or (key is not None and before) or (has_calls and is_due):
+            hosted.save()
+            self._saved = time.monotonic()

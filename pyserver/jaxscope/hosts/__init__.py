@@ -1,0 +1,1 @@
+"""Watching inside programs that others launch: pytest, IPython, and `jaxscope.watch()`."""

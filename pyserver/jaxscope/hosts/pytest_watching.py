@@ -1,0 +1,107 @@
+"""Watching tests, in the process that runs them. Findings leave it inside pytest's reports."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from jaxscope.cli.terminal import finding_text
+from jaxscope.engine import guard
+from jaxscope.engine.stretches import Stretch, Stretches
+from jaxscope.hosts.pytest_summary import Summary
+from jaxscope.model.codec import encode
+from jaxscope.model.findings import CODES
+from jaxscope.model.runs import Run
+
+Wrapper = Generator[None, Any, None]
+
+
+class Watching:
+    """A test's setup and call are one stretch, as a fixture's values are for the call to use."""
+
+    def __init__(self, config: pytest.Config, summary: Summary, trace_twice: bool) -> None:
+        self._config, self._summary, self._trace_twice = config, summary, trace_twice
+        self._stretches = Stretches.of_process(summary.root, summary.command, stored=False)
+        self._stretch: Stretch | None = self._stretches.begin(trace_twice)
+        self._is_phase_over = False
+        self._outside_tests: list[Run] = []
+        config.add_cleanup(self._end_outside_test)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
+        self._end_outside_test()
+        yield from self._watch_phase()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Wrapper:
+        yield from self._watch_phase()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self) -> Wrapper:
+        yield from self._watch_phase()
+
+    def _watch_phase(self) -> Wrapper:
+        self._stretch = self._stretch or self._stretches.begin(self._trace_twice)
+        # Subtests are reported from the midst of a phase.
+        self._is_phase_over = False
+        yield
+        self._is_phase_over = True
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper:
+        report: pytest.TestReport = (yield).get_result()
+        if not self._is_phase_over or (call.when == "setup" and report.passed):
+            return
+        with guard.guarded("reporting a test's findings"):
+            if run := self._end(call.excinfo.value if call.excinfo and report.failed else None):
+                self._attach(_without_ignored(run, item), item, report)
+
+    def _attach(self, run: Run, item: pytest.Item, report: pytest.TestReport) -> None:
+        if not run.findings:
+            return
+        # xdist carries a report's plain attributes to the process that prints it.
+        vars(report)["jaxscope"] = encode(run)
+        text = "\n\n".join(finding_text(f, run, self._summary.root) for f in run.findings)
+        if report.passed and not hasattr(report, "wasxfail") and self._summary.fails(run):
+            report.outcome, report.longrepr = "failed", text
+        else:
+            report.sections.append(("jaxscope", text))
+        for finding in run.findings:
+            place = f"{finding.file}:{finding.line}: " if finding.file else ""
+            entry = "jaxscope", f"{place}{finding.severity}[{finding.code}]: {finding.message}"
+            item.user_properties.append(entry)
+            report.user_properties.append(entry)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        with guard.guarded("writing the report"):
+            self._end_outside_test()
+            parts = [*self._outside_tests, replace(self._stretches.session.snapshot(), findings=())]
+            if (output := getattr(self._config, "workeroutput", None)) is not None:
+                output["jaxscope"] = encode(parts)
+            else:
+                self._summary.add_parts(parts)
+
+    def _end_outside_test(self) -> None:
+        if (run := self._end()) and run.findings:
+            self._outside_tests.append(replace(run, calls=0))
+
+    def _end(self, error: BaseException | None = None) -> Run | None:
+        stretch, self._stretch = self._stretch, None
+        return stretch and self._stretches.end(stretch, error)
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        for item in items:
+            for marker in item.iter_markers("jaxscope_ignore"):
+                if marker.kwargs or any(code not in CODES for code in marker.args):
+                    raise pytest.UsageError(
+                        f"{item.nodeid}: `jaxscope_ignore` takes codes, each as an argument. "
+                        f"Choose from: {', '.join(CODES)}."
+                    )
+
+
+def _without_ignored(run: Run, item: pytest.Item) -> Run:
+    markers = item.iter_markers("jaxscope_ignore")
+    ignored = {code for marker in markers for code in marker.args or CODES}
+    return replace(run, findings=tuple(f for f in run.findings if f.code not in ignored))
