@@ -36,8 +36,11 @@ HELPERS = (
 )
 
 
-@pytest.mark.parametrize("function", parse(SCRIPT).functions, ids=lambda f: f.node.name)
+MODULE = parse(SCRIPT)
+
+
+@pytest.mark.parametrize("function", MODULE.functions, ids=lambda f: f.node.name)
 def test_reach(function, tmp_path):
     (tmp_path / "helpers.py").write_text(HELPERS)
-    reached = reaches_jax(function, parse(SCRIPT), tmp_path / "main.py", tmp_path, {})
+    reached = reaches_jax(function, MODULE, tmp_path / "main.py", tmp_path, {})
     assert reached != function.node.name.startswith("plain")

@@ -8,7 +8,7 @@ from jaxscope.server.settings import Settings
 from jaxscope.server.subjects import Subject
 from jaxscope.server.tracer import Tracer
 from jaxscope.server.view import View
-from jaxscope.source.functions import Function, Module, parse, read_text
+from jaxscope.source.functions import Function, Module, read_module
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Explorer:
     def module(self, path: Path) -> Module | None:
         """None if the file is missing or does not parse."""
         try:
-            return parse(read_text(path, self.view.documents.texts()))
+            return read_module(path, self.view.documents.texts())
         except (OSError, SyntaxError):
             return None
 

@@ -2,9 +2,9 @@
 
 import ast
 from dataclasses import dataclass
-from functools import lru_cache
 
 from jaxscope.source.functions import Function, Module, last_name
+from jaxscope.source.memo import while_alive
 
 _KEEP_THE_ARGUMENTS = (
     "checkpoint",
@@ -33,10 +33,20 @@ class Call:
     """By parameter name."""
 
 
-@lru_cache(maxsize=256)
 def calls_of(module: Module, function: Function) -> list[Call]:
     """Direct calls, and calls through `jit`, `grad` and the like, outermost scopes first."""
-    function = _as_written(module, function)
+    function, known = _as_written(module, function), _known_calls(module)
+    if function not in known:
+        known[function] = _find_calls(module, function)
+    return known[function]
+
+
+@while_alive
+def _known_calls(module: Module) -> dict[Function, list[Call]]:
+    return {}
+
+
+def _find_calls(module: Module, function: Function) -> list[Call]:
     if function.is_method:
         return _calls_on_instances(module, function)
     aliases = {
@@ -53,7 +63,6 @@ def calls_of(module: Module, function: Function) -> list[Call]:
     return sorted(calls, key=lambda call: (call.caller is not None, call.line))
 
 
-@lru_cache(maxsize=256)
 def is_always_compiled(module: Module, function: Function) -> bool:
     """Whether its file hands it to `jit`, in a way that leaves no doubt about what is traced."""
     if {"jit", "pjit"} & set(function.decorators):
@@ -119,7 +128,7 @@ def _as_written(module: Module, function: Function) -> Function:
     return module.function_at(function.node.lineno, column) or function
 
 
-@lru_cache(maxsize=4096)
+@while_alive
 def _names_in(node: ast.AST) -> frozenset[str]:
     return frozenset(map(last_name, ast.walk(node)))
 
@@ -159,7 +168,7 @@ def _item(sequence: ast.expr, index: int) -> ast.expr:
     return ast.fix_missing_locations(ast.copy_location(item, sequence))
 
 
-@lru_cache(maxsize=16)
+@while_alive
 def _nodes(module: Module) -> list[ast.Assign | ast.Call]:
     return [node for node in ast.walk(module.tree) if isinstance(node, ast.Assign | ast.Call)]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxscope.source.calls import unwrapped
-from jaxscope.source.functions import Function, Module, local_names, parse, read_text, walk_scope
+from jaxscope.source.functions import Function, Module, local_names, parse, read_module, walk_scope
 from jaxscope.source.reach import import_folders, imported_names
 from jaxscope.source.slicing import slice_body
 
@@ -132,7 +132,7 @@ class _Search:
         stems = [folder.joinpath(*parts) for folder in folders]
         for path in (p for s in stems for p in (s / "__init__.py", s.parent / f"{s.name}.py")):
             try:
-                return _Namespace(path.resolve(), parse(read_text(path.resolve(), self._unsaved)))
+                return _Namespace(path.resolve(), read_module(path.resolve(), self._unsaved))
             except (OSError, SyntaxError):
                 continue
         # A package needs no `__init__.py`.

@@ -2,8 +2,7 @@
 
 import ast
 import re
-import tokenize
-import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,13 +10,24 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from jaxscope.source.edits import split_lines
+from jaxscope.source.text import decode_source, syntax_tree
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+
+MAX_CHARACTERS = 2_000_000
+"""A file is parsed again after each edit, and one of this size takes a second or two."""
 
 _ARGUMENTS_COMMENT = re.compile(r"#\s*jaxscope:\s*args\b\s*(.*)")
 LAMBDA = "<lambda>"
 _SHARING = (ast.Global, ast.Nonlocal)
 _JITS = ("jit", "pjit", "filter_jit")
+
+
+class TooLarge(SyntaxError):
+    """Python could parse the file, and jaxscope will not."""
+
+    def __init__(self) -> None:
+        super().__init__(f"the file has more than {MAX_CHARACTERS:,} characters")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +105,11 @@ class Module:
     """A parsed file. Treat it as read-only: `parse` shares it."""
 
     def __init__(self, text: str) -> None:
+        if len(text) > MAX_CHARACTERS:
+            raise TooLarge
         self.text = text
         self.lines = split_lines(text)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self.tree = ast.parse(text.removeprefix("\ufeff"))
+        self.tree = syntax_tree(text.removeprefix("\ufeff"))
 
     @cached_property
     def functions(self) -> list[Function]:
@@ -118,7 +128,11 @@ class Module:
 
     def key_of(self, function: Function) -> str:
         """A name that outlasts edits: `f.<lambda>`, and `f.<lambda>#2` for its namesake."""
-        return next(key for key, other in self.by_key.items() if other is function)
+        return self._keys[function]
+
+    @cached_property
+    def _keys(self) -> dict[Function, str]:
+        return {function: key for key, function in self.by_key.items()}
 
     @cached_property
     def by_key(self) -> dict[str, Function]:
@@ -165,24 +179,37 @@ class Module:
         return None
 
 
-@lru_cache(maxsize=128)
+_in_use: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+
+
+@lru_cache(maxsize=4)
 def parse(text: str) -> Module:
-    """Raises `SyntaxError` for any text that Python cannot parse."""
-    try:
-        return Module(text)
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise SyntaxError(str(error) or "the file is too deeply nested") from None
+    """Raises `SyntaxError` for any text that Python cannot parse, or that is `TooLarge`."""
+    module = _in_use[text] = _in_use.get(text) or Module(text)
+    return module
+
+
+def read_module(path: Path, unsaved: Mapping[str, str]) -> Module:
+    """A file as the user sees it, parsed. Raises `OSError` or `SyntaxError`."""
+    module = parse(read_text(path, unsaved))
+    _kept_for(path)[:] = [module]
+    return module
+
+
+@lru_cache(maxsize=128)
+def _kept_for(path: Path) -> list[Module]:
+    """Keeps one version of each file in use. A cache by text would keep one per keystroke."""
+    return []
 
 
 def read_text(path: Path, unsaved: Mapping[str, str]) -> str:
-    """A file as the user sees it. Raises `OSError` or `SyntaxError`."""
+    """A file as the user sees it. Raises `OSError` or `TooLarge`."""
     if str(path) in unsaved:
         return unsaved[str(path)]
-    try:
-        with tokenize.open(path) as file:
-            return file.read()
-    except UnicodeDecodeError as error:
-        raise SyntaxError(str(error)) from None
+    # No character takes more than four bytes.
+    if path.stat().st_size > 4 * MAX_CHARACTERS:
+        raise TooLarge
+    return decode_source(path.read_bytes())
 
 
 def last_name(node: ast.AST) -> str:
@@ -237,15 +264,18 @@ def local_names(node: FunctionNode) -> set[str]:
 
 
 def _functions(
-    node: ast.AST, parents: tuple[FunctionNode | ast.ClassDef, ...]
+    scope: ast.Module | FunctionNode | ast.ClassDef,
+    parents: tuple[FunctionNode | ast.ClassDef, ...],
 ) -> Iterator[Function]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, FunctionNode):
-            yield Function(child, parents)
-        if isinstance(child, FunctionNode | ast.ClassDef):
-            yield from _functions(child, (*parents, child))
-        elif not isinstance(child, ast.expr):
-            yield from _functions(child, parents)
+    pending: list[ast.AST] = [*reversed(scope.body)]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, FunctionNode):
+            yield Function(node, parents)
+        if isinstance(node, FunctionNode | ast.ClassDef):
+            yield from _functions(node, (*parents, node))
+        elif not isinstance(node, ast.expr):
+            pending += reversed(list(ast.iter_child_nodes(node)))
 
 
 def _lambdas(tree: ast.AST, parents: tuple[FunctionNode | ast.ClassDef, ...]) -> Iterator[Function]:

@@ -13,11 +13,11 @@ from jaxscope.source.functions import (
     applied,
     last_name,
     local_names,
-    parse,
-    read_text,
+    read_module,
     root_name,
 )
-from jaxscope.source.slicing import slice_body
+from jaxscope.source.memo import while_alive
+from jaxscope.source.slicing import Statement, slice_body
 
 _JAX_PACKAGES = frozenset(
     [
@@ -37,6 +37,8 @@ _JAX_PACKAGES = frozenset(
     ]
 )
 _MAX_FILES = 50
+_MAX_NAME_PARTS = 12
+"""`import a.b.c as b`, inside `a`, would make a name grow for ever."""
 
 
 def reaches_jax(
@@ -47,6 +49,16 @@ def reaches_jax(
         _imports_jax(function.node)
         or _Search(root, path, unsaved).any_reaches(_names_used_by(function), module, path)
         or _is_handed_to_jax(function, module, path, root, unsaved)
+    )
+
+
+def may_use_jax(module: Module, path: Path, root: Path, unsaved: Mapping[str, str]) -> bool:
+    """False only if none of the file's functions reaches JAX."""
+    search = _Search(root, path, unsaved)
+    return (
+        _imports_jax(module.tree)
+        or search.any_reaches(_dotted([module.tree]), module, path)
+        or search.is_cut_short
     )
 
 
@@ -66,25 +78,52 @@ def _is_handed_to_jax(
     def is_jax(node: ast.expr) -> bool:
         return _Search(root, path, unsaved).any_reaches(_dotted([node]), module, path, deep=False)
 
+    uses, pending, seen = _uses(module), [function], {function}
+    while pending:
+        for use in uses.get(pending.pop(), ()):
+            if isinstance(use, ast.expr):
+                if is_jax(use):
+                    return True
+            elif use not in seen:
+                seen.add(use)
+                pending.append(use)
+    return False
+
+
+@while_alive
+def _uses(module: Module) -> dict[Function, list[Function | ast.expr]]:
+    """For each function: its decorators, what it is passed to, and the functions that call it."""
+    defined = {f.node.name for f in module.functions}
+
     def functions_in(nodes: Iterable[ast.AST]) -> Iterator[Function]:
         for name in (n for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name)):
             if name.id in defined and (found := module.resolve(name.id, name.lineno)):
                 yield found
 
-    defined = {f.node.name for f in module.functions}
-    pending = [f for f in module.functions if any(map(is_jax, f.node.decorator_list))]
+    uses: dict[Function, list[Function | ast.expr]] = {
+        function: [*function.node.decorator_list] for function in module.functions
+    }
     for call in ast.walk(module.tree):
         if isinstance(call, ast.Call) and "callback" not in last_name(call.func):
-            handed = [a for a in call.args if isinstance(a, ast.Name | ast.Lambda)]
-            if (found := list(functions_in(handed))) and is_jax(applied(call)):
-                pending += found
-    traced: set[Function] = set()
-    while pending:
-        if (caller := pending.pop()) not in traced:
-            traced.add(caller)
-            calls = (n for n in ast.walk(caller.node) if isinstance(n, ast.Call))
-            pending += functions_in(call.func for call in calls)
-    return function in traced
+            for handed in functions_in(
+                a for a in call.args if isinstance(a, ast.Name | ast.Lambda)
+            ):
+                uses[handed].append(applied(call))
+    for caller in module.functions:
+        for callee in functions_in(
+            n.func for n in ast.walk(caller.node) if isinstance(n, ast.Call)
+        ):
+            uses[callee].append(caller)
+    return uses
+
+
+@while_alive
+def _binders(module: Module) -> dict[str, list[Statement]]:
+    found: dict[str, list[Statement]] = {}
+    for statement in slice_body(module.tree):
+        for name in statement.binds:
+            found.setdefault(name, []).append(statement)
+    return found
 
 
 class _Search:
@@ -92,7 +131,12 @@ class _Search:
         self._folders = import_folders(start, root)
         self._unsaved = unsaved
         self._seen: set[tuple[Path, tuple[str, ...]]] = set()
+        self._read: set[tuple[Path, Statement]] = set()
         self._modules: dict[Path, Module | None] = {}
+
+    @property
+    def is_cut_short(self) -> bool:
+        return sum(map(bool, self._modules.values())) >= _MAX_FILES
 
     def any_reaches(
         self, names: Iterable[tuple[str, ...]], module: Module, path: Path, deep: bool = True
@@ -104,14 +148,15 @@ class _Search:
             if (path, name) in self._seen:
                 continue
             self._seen.add((path, name))
-            for statement in slice_body(module.tree):
-                if not statement.binds & {name[0], "*"}:
-                    continue
+            binders = _binders(module)
+            for statement in (*binders.get(name[0], ()), *binders.get("*", ())):
                 for level, target in imported_names(statement.node, name):
                     if level == 0 and _is_jax_package(target[0]):
                         return True
                     pending += self._in_workspace(level, target, path)
-                if deep and statement.runnable and not statement.is_import:
+                is_new = (path, statement) not in self._read
+                if deep and is_new and statement.runnable and not statement.is_import:
+                    self._read.add((path, statement))
                     if _imports_jax(statement.node):
                         return True
                     pending += [(used, module, path) for used in _dotted([statement.node])]
@@ -126,13 +171,13 @@ class _Search:
                 stem = folder.joinpath(*target[:split])
                 for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
                     if module := self._parse(path):
-                        return [(target[split:], module, path)]
+                        return [(target[split:][:_MAX_NAME_PARTS], module, path)]
         return []
 
     def _parse(self, path: Path) -> Module | None:
-        if path not in self._modules and sum(map(bool, self._modules.values())) < _MAX_FILES:
+        if path not in self._modules and not self.is_cut_short:
             try:
-                self._modules[path] = parse(read_text(path, self._unsaved))
+                self._modules[path] = read_module(path, self._unsaved)
             except (OSError, SyntaxError):
                 self._modules[path] = None
         return self._modules.get(path)

@@ -1,16 +1,17 @@
 """Where a file's functions bind their variables and return their results."""
 
 import ast
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxscope.model.findings import Span
 from jaxscope.model.values import Role
-from jaxscope.source.text import character_column
+from jaxscope.source.functions import walk_scope
+from jaxscope.source.text import character_column, syntax_tree
 
 _Function = ast.FunctionDef | ast.Lambda
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_STATEMENTS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -48,10 +49,7 @@ class FileSites:
         self._file = file
         self._lines = text.split("\n")
         self._functions: dict[tuple[int, str], list[FunctionSites]] = {}
-        with warnings.catch_warnings():
-            # Python has already warned about this file's escapes.
-            warnings.simplefilter("ignore")
-            self._collect(ast.parse(text), "")
+        self._collect(syntax_tree(text), "")
 
     def find(self, first_line: int, name: str, parameters: set[str]) -> FunctionSites | None:
         """The function of a code object, unless two on its line cannot be told apart."""
@@ -63,9 +61,8 @@ class FileSites:
         return found[0] if len(found) == 1 else None
 
     def _collect(self, node: ast.AST, prefix: str) -> None:
-        for child in ast.iter_child_nodes(node):
+        for child in walk_scope(ast.iter_child_nodes(node)):
             if not isinstance(child, _SCOPES):
-                self._collect(child, prefix)
                 continue
             name = getattr(child, "name", "<lambda>")
             if isinstance(child, _Function):
@@ -86,18 +83,13 @@ class FileSites:
         if isinstance(node, ast.Lambda):
             self._add(function, [node.body], node.lineno, returned=node.body)
         else:
-            for statement in node.body:
-                self._add_statement(function, statement)
+            for statement in walk_scope(node.body):
+                if isinstance(statement, _STATEMENTS) and not isinstance(statement, _SCOPES):
+                    self._add_statement(function, statement)
         return function
 
     def _add_statement(self, function: FunctionSites, node: ast.AST) -> None:
-        if isinstance(node, _SCOPES):
-            return
-        children = list(ast.iter_child_nodes(node))
-        nested = [
-            c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)
-        ]
-        own = [child for child in children if child not in nested]
+        own = [child for child in ast.iter_child_nodes(node) if not isinstance(child, _STATEMENTS)]
         if isinstance(node, ast.AnnAssign) and node.value is None:
             own = []
         line = (
@@ -108,8 +100,6 @@ class FileSites:
         )
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             statement.reads.add(node.target.id)
-        for child in nested:
-            self._add_statement(function, child)
 
     def _add(
         self, function: FunctionSites, parts: list[ast.AST], line: int, returned: ast.expr | None
@@ -118,9 +108,7 @@ class FileSites:
         nodes = [node for part in parts for node in ast.walk(part)]
         reads = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
         statement.binds = [
-            Site(site.span, site.name, site.role, site.function, True)
-            if site.name in reads
-            else site
+            replace(site, used_at_once=True) if site.name in reads else site
             for site in statement.binds
         ]
         statement.reads |= reads
@@ -150,8 +138,11 @@ class FileSites:
 
 def _targets(node: ast.AST) -> Iterator[ast.Name]:
     """The names that `node` binds in the function's own scope."""
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node
-    elif not isinstance(node, _SCOPES + _COMPREHENSIONS):
-        for child in ast.iter_child_nodes(node):
-            yield from _targets(child)
+    # Not by recursion: a generated sum of a thousand terms is nested a thousand deep.
+    pending = [node]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+            yield part
+        elif not isinstance(part, _SCOPES + _COMPREHENSIONS):
+            pending += reversed(list(ast.iter_child_nodes(part)))

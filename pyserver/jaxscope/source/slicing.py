@@ -5,7 +5,6 @@ import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 from jaxscope.source.functions import (
     FunctionNode,
@@ -15,6 +14,7 @@ from jaxscope.source.functions import (
     root_name,
     walk_scope,
 )
+from jaxscope.source.memo import while_alive
 
 Conditions = tuple[tuple[ast.expr, bool], ...]
 
@@ -62,20 +62,25 @@ class Statement:
         call = self.node.value
         if last_name(call.func) == "update" and call.args:
             return getattr(call.args[0], "value", None) in _OPTIONS_THAT_SHAPE_A_TRACE
-        return ast.unparse(call.func) in ("sys.path.insert", "sys.path.append", "sys.path.extend")
+        match call.func:
+            case ast.Attribute(ast.Attribute(ast.Name("sys"), "path"), method):
+                return method in ("insert", "append", "extend")
+        return False
 
 
-@lru_cache(maxsize=256)
+@while_alive
 def slice_body(owner: ast.Module | FunctionNode | ast.For | ast.While) -> tuple[Statement, ...]:
     first_round = [_first_item(owner)] if isinstance(owner, ast.For) else []
     return tuple(_slice([*first_round, *owner.body], ()))
 
 
 def is_main_guard(test: ast.expr) -> bool:
-    return isinstance(test, ast.Compare) and ast.unparse(test) in (
-        "__name__ == '__main__'",
-        "'__main__' == __name__",
-    )
+    match test:
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+        case ast.Compare(ast.Constant("__main__"), [ast.Eq()], [ast.Name("__name__")]):
+            return True
+    return False
 
 
 def without_nonlocal(node: ast.stmt) -> ast.stmt:
@@ -107,8 +112,7 @@ def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
                 single.names = [alias]
                 yield _statement(single, conditions, runnable=True)
         elif isinstance(node, ast.If):
-            yield from _slice(node.body, (*conditions, (node.test, True)))
-            yield from _slice(node.orelse, (*conditions, (node.test, False)))
+            yield from _slice_branches(node, conditions)
         elif isinstance(node, ast.Try | ast.With) and not _only_defines(node.body):
             if isinstance(node, ast.With):
                 bound = frozenset(bound_names(node.items))
@@ -122,6 +126,15 @@ def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
         else:
             runnable = isinstance(node, (ast.With, ast.Expr)) or _only_defines([node])
             yield _statement(node, conditions, runnable)
+
+
+def _slice_branches(node: ast.If, conditions: Conditions) -> Iterator[Statement]:
+    """A loop, since each `elif` is nested in the one before, and there may be hundreds."""
+    rest: list[ast.stmt] = [node]
+    while len(rest) == 1 and isinstance(branch := rest[0], ast.If):
+        yield from _slice(branch.body, (*conditions, (branch.test, True)))
+        rest, conditions = branch.orelse, (*conditions, (branch.test, False))
+    yield from _slice(rest, conditions)
 
 
 def _only_defines(body: list[ast.stmt]) -> bool:

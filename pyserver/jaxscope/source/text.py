@@ -1,15 +1,40 @@
 """Reading Python source as the interpreter does."""
 
-import importlib.util
+import ast
+import io
+import tokenize
+import warnings
 from pathlib import Path
 
 
 def read_source(path: Path) -> str | None:
-    """The file's text with `\\n` line ends, whatever its encoding, or None if it has none."""
+    """The file's text with `\\n` line ends, whatever its encoding, or None if it cannot be read."""
     try:
-        return importlib.util.decode_source(path.read_bytes())
-    except (OSError, SyntaxError, UnicodeError, LookupError):
+        return decode_source(path.read_bytes())
+    except OSError:
         return None
+
+
+def decode_source(data: bytes) -> str:
+    """More lenient than `tokenize.open`, since `import` lets any bytes pass in a comment."""
+    try:
+        text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0], "replace")
+    except (SyntaxError, LookupError, ValueError):
+        text = data.decode("utf-8-sig", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def syntax_tree(text: str) -> ast.Module:
+    """Raises `SyntaxError` for any text that Python cannot parse."""
+    try:
+        with warnings.catch_warnings():
+            # It is for Python to warn about a file's escapes, and only once.
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (RecursionError, MemoryError):
+        raise SyntaxError("it is nested too deeply for Python to parse") from None
+    except ValueError as error:
+        raise SyntaxError(str(error)) from None
 
 
 def character_column(line: str, byte_offset: int) -> int:

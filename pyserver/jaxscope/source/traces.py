@@ -7,6 +7,7 @@ from typing import Any, Literal
 from jaxscope.model.codec import encode
 from jaxscope.model.findings import Span
 from jaxscope.model.programs import Layout, Profile
+from jaxscope.source.functions import TooLarge
 
 IR = Literal["jaxpr", "stablehlo", "hlo"]
 Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile"]
@@ -15,6 +16,8 @@ Origin = Literal["explicit", "recorded", "annotation", "call", "default", "guess
 
 MARK = b"jaxscope-message "
 """Starts each message, since an interpreter may print before the worker takes over its output."""
+CANCEL = b"jaxscope-cancel\n"
+"""Nobody wants the answer to the latest request. The worker ends, unless it has answered."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ class Answer:
     notes: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The workspace files that the answer depends on."""
+    is_last: bool = False
+    """The worker has grown, and should be replaced."""
 
     @property
     def is_guess(self) -> bool:
@@ -156,4 +161,6 @@ def out_of_memory(limits: Limits, place: Span | None = None) -> Failure:
 
 def syntax_error(error: SyntaxError, file: str) -> Failure:
     place = Span(file, error.lineno or 1)
+    if isinstance(error, TooLarge):
+        return Failure("source", error.msg, "Move its data into a file that is not Python.", place)
     return Failure("source", f"there is a syntax error: {error.msg}", "Fix it first.", place)

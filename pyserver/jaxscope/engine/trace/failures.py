@@ -3,6 +3,7 @@
 import re
 import sys
 import traceback
+from dataclasses import replace
 
 from jaxscope.engine.trace.explicit import BadArguments
 from jaxscope.engine.trace.guard import Refused
@@ -22,9 +23,9 @@ def explain(error: BaseException, limits: Limits) -> Failure:
     if isinstance(error, Broken) and (cause := error.__cause__):
         failure = explain(cause, limits)
         if failure.kind != "arguments":
-            return Failure(
-                failure.kind, failure.message, failure.help, failure.place or error.place
-            )
+            return replace(failure, place=failure.place or error.place)
+        if isinstance(cause, RecursionError):
+            return replace(failure, kind="source", place=error.place)
         message = f"a definition that it needs raised {_spell(cause)}"
         return Failure("source", message, "Fix that line.", failure.place or error.place)
     if isinstance(error, Refused):
@@ -51,6 +52,9 @@ def explain(error: BaseException, limits: Limits) -> Failure:
         return Failure("source", "it exits the program", "Move the exit to its caller.", place)
     if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
         return out_of_memory(limits, place)
+    if isinstance(error, RecursionError):
+        advice = "Look for endless recursion, or split an expression of many hundreds of terms."
+        return Failure("arguments", "it is nested too deeply for Python", advice, place)
     if isinstance(error, BadArguments | NothingToShow):
         return Failure("arguments", str(error))
     if mistake := recognise(error):

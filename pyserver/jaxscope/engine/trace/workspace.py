@@ -19,7 +19,7 @@ import jax
 from jaxscope.engine.trace import places
 from jaxscope.engine.trace.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.trace.vetting import Vetter
-from jaxscope.source.functions import Module, parse, read_text
+from jaxscope.source.functions import Module, read_module, read_text
 from jaxscope.source.reach import import_folders
 from jaxscope.source.traces import Request
 
@@ -155,7 +155,7 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def _parse(self, file: str) -> Module:
         places.sliced_files.add(file)
         try:
-            self.sources[file] = parse(read_text(Path(file), self._request.texts))
+            self.sources[file] = read_module(Path(file), self._request.texts)
         except SyntaxError as error:
             error.filename = file
             raise
