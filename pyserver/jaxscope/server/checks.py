@@ -16,6 +16,7 @@ from jaxscope.server.subjects import Subject
 from jaxscope.server.tracer import stamps_of
 from jaxscope.source.calls import calls_of
 from jaxscope.source.edits import follow
+from jaxscope.source.reach import may_use_jax
 from jaxscope.source.traces import Answer, spell_origins, spell_signature
 
 _PAUSE_SECONDS = 0.4
@@ -46,6 +47,7 @@ class Checks:
         self._latest: dict[Path, dict[str, Check]] = {}
         self._fatal: set[tuple[Path, str]] = set()
         """Functions that cost a worker its life, and are not worth another at each keystroke."""
+        self._looked_at: set[Path] = set()
         self._task: asyncio.Task[None] | None = None
 
     def __iter__(self) -> Iterator[Check]:
@@ -118,6 +120,7 @@ class Checks:
     async def _check_all(self, first: Path | None) -> None:
         explorer = self._explorer
         paths = [document.path for document in explorer.view.documents.open.values()]
+        await self._warm_up(paths)
         paths = paths if explorer.tracer and explorer.settings.traces_on_type else []
         if closed := self._latest.keys() - paths:
             self._latest = {path: kept for path, kept in self._latest.items() if path not in closed}
@@ -131,6 +134,21 @@ class Checks:
                 _log.exception("cannot check %s", path)
                 self._latest.pop(path, None)
 
+    async def _warm_up(self, paths: list[Path]) -> None:
+        """Not before there is JAX in sight: the server runs in every Python project."""
+        tracer = self._explorer.tracer
+        self._looked_at &= set(paths)
+        for path in paths:
+            if tracer and not tracer.is_wanted and path not in self._looked_at:
+                if await asyncio.to_thread(self._may_use_jax, path):
+                    tracer.warm_up(path)
+                self._looked_at.add(path)
+
+    def _may_use_jax(self, path: Path) -> bool:
+        explorer = self._explorer
+        module, texts = explorer.module(path), explorer.view.documents.texts()
+        return module is not None and may_use_jax(module, path, explorer.root_of(path), texts)
+
     async def _check(self, path: Path) -> None:
         tracer, before = self._explorer.tracer, self.of(path)
         if tracer is None or (module := self._explorer.module(path)) is None:
@@ -138,14 +156,18 @@ class Checks:
                 k: replace(c, stamps=stamps_of(c.answer)) for k, c in before.items()
             }
             return
-        subjects = [self._explorer.subject(path, module, f) for f in module.functions]
         followed = {key for key, check in before.items() if check.answer.is_guess}
-        subjects = await asyncio.to_thread(
-            lambda: [s for s in subjects if s.key in before or _has_known_arguments(s)]
-        )
+        may_reach_jax = await asyncio.to_thread(self._may_use_jax, path)
         checks = {}
-        for subject in subjects[:_MAX_FUNCTIONS_PER_FILE]:
-            if (path, subject.key) in self._fatal:
+        for function in module.functions:
+            if len(checks) == _MAX_FUNCTIONS_PER_FILE:
+                break
+            subject = self._explorer.subject(path, module, function)
+            # One at a time, since the next keystroke cannot cancel a thread.
+            is_wanted = subject.key in before or await asyncio.to_thread(
+                _has_known_arguments, subject, may_reach_jax
+            )
+            if not is_wanted or (path, subject.key) in self._fatal:
                 continue
             request = subject.request(ir="profile", may_guess=subject.key in followed)
             answer = await tracer.trace(request, None)
@@ -160,18 +182,15 @@ class Checks:
             self._on_change()
 
 
-def _has_known_arguments(subject: Subject) -> bool:
+def _has_known_arguments(subject: Subject, may_reach_jax: bool) -> bool:
     """One that takes nothing is left alone: it is far more often a script than a computation."""
     function = subject.function
+    if not function.parameters:
+        return False
     with contextlib.suppress(RecursionError):
-        return (
-            bool(function.parameters)
-            and bool(
-                subject.signatures
-                or subject.has_typed_arguments
-                or any(parameter.annotation for parameter in function.parameters)
-                or calls_of(subject.module, function)
-            )
-            and subject.is_traceable
-        )
+        if subject.signatures or subject.has_typed_arguments:
+            return subject.is_traceable
+        is_annotated = any(parameter.annotation for parameter in function.parameters)
+        if may_reach_jax and (is_annotated or calls_of(subject.module, function)):
+            return subject.is_traceable
     return False

@@ -57,7 +57,7 @@ async def from_a_trace(explorer: Explorer, document: Document, line: int) -> str
         table = facts.of_a_trace(answer, lambda f, at: at if f == str(document.path) else None)
         if (found := _facts_on(table, line, module)) is None:
             continue
-        compiling = tracer.trace(replace(request, ir="hlo"), subject.key)
+        compiling = tracer.trace_to_the_end(replace(request, ir="hlo"), subject.key)
         fate = "HLO: still compiling. Hover again in a moment."
         try:
             result = await asyncio.wait_for(compiling, _WAIT_FOR_HLO_SECONDS)

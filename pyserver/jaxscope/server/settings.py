@@ -1,9 +1,12 @@
 """What the client may set. Anything missing or malformed takes its default."""
 
 import math
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from jaxscope.server.documents import path_of
 from jaxscope.source.traces import Limits
 
 HINT_MODES = ("shapes", "statistics", "scopes", "cost")
@@ -28,6 +31,15 @@ class Settings:
                 megabytes=_positive(member(trace, "memoryMegabytes"), Limits.megabytes),
             ),
         )
+
+
+def interpreters_by_folder(options: Any) -> dict[Path, str]:
+    given = member(options, "interpreters")
+    return {
+        Path(os.path.realpath(folder)): interpreter
+        for uri, interpreter in (given.items() if isinstance(given, dict) else ())
+        if isinstance(interpreter, str) and (folder := path_of(uri))
+    }
 
 
 def member(data: Any, name: str) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -21,6 +21,8 @@ _MAX_REMEMBERED = 200
 _MAX_WORKERS = 3
 _PATIENCE_SECONDS = 0.5
 """How long a trace waits for a busy worker before another is started."""
+_ABANDONED_SECONDS = 3
+"""How long a trace runs on when nobody waits for it. Stopping one costs a warm worker."""
 
 
 @dataclass(frozen=True)
@@ -31,35 +33,65 @@ class _Remembered:
     expires: float
 
 
+@dataclass(eq=False)
+class _Running:
+    request: Request
+    worker: Worker
+    task: asyncio.Task[Answer]
+    waiters: int = 0
+    stopping: asyncio.Task[None] | None = None
+
+
 class Tracer:
-    def __init__(self, interpreter: str, report: Callable[[State, str], None]) -> None:
-        self._interpreter, self._report = interpreter, report
+    def __init__(
+        self,
+        interpreter: str,
+        report: Callable[[State, str], None],
+        by_folder: Mapping[Path, str] | None = None,
+    ) -> None:
+        """`by_folder` has the interpreters of those workspace folders that have their own."""
+        self._interpreter, self._by_folder, self._report = interpreter, by_folder or {}, report
         self._workers = [Worker(interpreter)]
         self._busy: dict[Worker, str | None] = {}
         """With the name of the function, if the user is waiting for it."""
         self._starting: set[Worker] = set()
         self._freed = asyncio.Event()
         self._waiting = 0
-        self._running: list[tuple[Request, asyncio.Task[Answer]]] = []
+        self.is_wanted = False
+        """Whether anything has called for a worker yet."""
+        self._running: list[_Running] = []
         self._remembered: list[_Remembered] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def warm_up(self) -> None:
-        self._start_in_background(self._workers[0])
+    def warm_up(self, file: Path | None = None) -> None:
+        """Start the first worker, unless that has been done."""
+        if file and not self.is_wanted:
+            self.is_wanted = True
+            self._start_in_background(self._workers[0], 1, self._interpreter_for(file))
 
     async def trace(self, request: Request, name: str | None) -> Answer:
         """With no `name`, nobody is waiting: the trace gives way to others, and is not reported."""
         if answer := self._recall(request):
             return answer
-        # A trace that is cancelled while it waits here costs nothing. One that has started runs to
-        # its end, since stopping it would cost a warm worker, and its answer is kept.
-        task = next((task for other, task in self._running if other == request), None)
-        if task is None:
-            worker = await self._take_worker(request.layout.devices, name)
-            task = self._keep(self._trace(worker, request))
-            self._running.append((request, task))
-            task.add_done_callback(lambda done: self._running.remove((request, done)))
-        return await asyncio.shield(task)
+        self.is_wanted = True
+        running = next((other for other in self._running if other.request == request), None)
+        if running is None:
+            worker = await self._take_worker(request, name)
+            running = _Running(request, worker, self._keep(self._trace(worker, request)))
+            self._running.append(running)
+        running.waiters += 1
+        if running.stopping:
+            running.stopping.cancel()
+        try:
+            return await asyncio.shield(running.task)
+        finally:
+            running.waiters -= 1
+            if not running.waiters and not running.task.done():
+                running.stopping = self._keep(self._stop_soon(running))
+
+    def trace_to_the_end(self, request: Request, name: str) -> Awaitable[Answer]:
+        """Even if the caller gives up, so that the answer is there when it asks again."""
+        return asyncio.shield(self._keep(self.trace(request, name)))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -67,27 +99,38 @@ class Tracer:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
-    async def _take_worker(self, devices: int, name: str | None) -> Worker:
+    async def _stop_soon(self, running: _Running) -> None:
+        while not (await asyncio.wait([running.task], timeout=_ABANDONED_SECONDS))[0]:
+            if running.worker.cancel():
+                self._running.remove(running)
+                return
+
+    def _interpreter_for(self, file: Path) -> str:
+        folders = (folder for folder in file.parents if folder in self._by_folder)
+        return next((self._by_folder[folder] for folder in folders), self._interpreter)
+
+    async def _take_worker(self, request: Request, name: str | None) -> Worker:
+        devices, interpreter = request.layout.devices, self._interpreter_for(Path(request.file))
         since = time.monotonic()
         self._waiting += bool(name)
         try:
             while True:
                 gives_way = not name and (self._waiting or None in self._busy.values())
-                if not gives_way and (worker := self._idle_worker(devices)):
+                if not gives_way and (worker := self._idle_worker(devices, interpreter)):
                     self._busy[worker] = name
                     return worker
                 is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
                 if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
-                    self._start_in_background(self._add_worker(), devices)
+                    self._start_in_background(self._add_worker(), devices, interpreter)
                 self._freed.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._freed.wait(), _PATIENCE_SECONDS / 2)
         finally:
             self._waiting -= bool(name)
 
-    def _idle_worker(self, devices: int) -> Worker | None:
+    def _idle_worker(self, devices: int, interpreter: str) -> Worker | None:
         idle = [w for w in self._workers if w not in self._busy and w not in self._starting]
-        suited = [worker for worker in idle if worker.devices == devices and worker.is_running]
+        suited = [worker for worker in idle if worker.is_running_with(devices, interpreter)]
         if suited or not idle:
             return next(iter(suited), None)
         stopped = [worker for worker in idle if not worker.is_running]
@@ -99,14 +142,14 @@ class Tracer:
         self._workers.append(Worker(self._interpreter))
         return self._workers[-1]
 
-    def _start_in_background(self, worker: Worker, devices: int = 1) -> None:
+    def _start_in_background(self, worker: Worker, devices: int, interpreter: str) -> None:
         self._starting.add(worker)
-        self._keep(self._start(worker, devices))
+        self._keep(self._start(worker, devices, interpreter))
 
-    async def _start(self, worker: Worker, devices: int) -> Failure | None:
+    async def _start(self, worker: Worker, devices: int, interpreter: str) -> Failure | None:
         self._starting.add(worker)
         try:
-            failure = await worker.start(devices)
+            failure = await worker.start(devices, interpreter)
         finally:
             self._starting.discard(worker)
             self._freed.set()
@@ -114,21 +157,24 @@ class Tracer:
         return failure
 
     async def _trace(self, worker: Worker, request: Request) -> Answer:
+        interpreter = self._interpreter_for(Path(request.file))
         try:
             if answer := self._recall(request):
                 return answer
-            if failure := await self._start(worker, request.layout.devices):
+            if failure := await self._start(worker, request.layout.devices, interpreter):
                 return Answer(failure=failure)
             answer = await worker.trace(request)
+            was_cancelled = not any(running.worker is worker for running in self._running)
         finally:
+            self._running = [running for running in self._running if running.worker is not worker]
             del self._busy[worker]
             self._freed.set()
         self._report_state(worker, None)
         kind = answer.failure and answer.failure.kind
-        if kind in ("time", "memory", "crash"):
-            self._start_in_background(worker, worker.devices)
+        if not worker.is_running and kind != "interpreter":
+            self._start_in_background(worker, worker.devices, interpreter)
         # A failed import is quick to try again, and the user may just have installed the package.
-        if kind != "source":
+        if kind not in ("source", "interpreter") and not (was_cancelled and kind == "crash"):
             now = time.monotonic()
             kept = [old for old in self._remembered[-_MAX_REMEMBERED:] if now < old.expires]
             new = _Remembered(request, answer, stamps_of(answer), now + _REMEMBER_SECONDS)

@@ -11,6 +11,7 @@ from typing import Any
 from jaxscope.bundle import PACKAGE
 from jaxscope.model.codec import decode
 from jaxscope.source.traces import (
+    CANCEL,
     Answer,
     Failure,
     Greeting,
@@ -25,6 +26,7 @@ _START_SECONDS = 120
 _GRACE_SECONDS = 2
 """The worker gets this long to report its own timeout, since it knows the line."""
 _MAX_MESSAGE_BYTES = 2**30
+_KILLED_FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
 
 
 class Worker:
@@ -36,31 +38,37 @@ class Worker:
         """How many CPU devices it emulates. JAX fixes that when it starts."""
         self.jax: str | None = None
         self._process: Process | None = None
+        self._is_tracing = False
         self._output: collections.deque[str] = collections.deque(maxlen=1)
 
     @property
     def is_running(self) -> bool:
         return self._process is not None and self._process.returncode is None
 
-    async def start(self, devices: int = 1) -> Failure | None:
+    def is_running_with(self, devices: int, interpreter: str) -> bool:
+        return self.is_running and (devices, interpreter) == (self.devices, self.interpreter)
+
+    async def start(self, devices: int = 1, interpreter: str | None = None) -> Failure | None:
         """Make sure that a worker is running, or say why none can."""
-        if self.is_running and devices == self.devices:
+        interpreter = interpreter or self.interpreter
+        if self.is_running_with(devices, interpreter):
             return None
         await self.stop()
-        self.devices = devices
+        self.devices, self.interpreter = devices, interpreter
         if (problem := await self._launch()) is None:
             return None
         await self.stop()
         message = f"jaxscope cannot use `{self.interpreter}`: {problem}"
         return Failure("interpreter", f"{message}, or choose another interpreter")
 
-    async def trace(self, request: Request) -> Answer:
+    async def trace(self, request: Request, retries: int = 1) -> Answer:
         if failure := await self.start(request.layout.devices):
             return Answer(failure=failure)
         process = self._process
         assert process and process.stdin
         try:
             process.stdin.write(frame(request))
+            self._is_tracing = True
             data = await asyncio.wait_for(self._receive(), request.limits.seconds + _GRACE_SECONDS)
         except asyncio.TimeoutError:
             await self.stop()
@@ -68,12 +76,24 @@ class Worker:
         except BaseException:
             await self.stop()
             raise
+        finally:
+            self._is_tracing = False
         if data is None:
-            return Answer(failure=_crash(await self._exit_code()))
+            code = await self._exit_code()
+            # The function is not to blame, unless it happens again.
+            if retries and _spell_exit(code) in _KILLED_FROM_OUTSIDE:
+                return await self.trace(request, retries - 1)
+            return Answer(failure=_crash(code))
         answer = decode(Answer, data)
-        if answer.failure and answer.failure.kind in ("time", "memory"):
+        if answer.is_last or (answer.failure and answer.failure.kind in ("time", "memory")):
             await self.stop()
         return answer
+
+    def cancel(self) -> bool:
+        """Have the trace that is under way end in a crash. False if it has yet to begin."""
+        if self._is_tracing and self._process and self._process.stdin:
+            self._process.stdin.write(CANCEL)
+        return self._is_tracing
 
     async def stop(self) -> None:
         """If this is cancelled, calling it again finishes the job."""

@@ -1,4 +1,4 @@
-"""The worker's caps on time and memory."""
+"""The worker's caps on time and memory, and its end when a trace is cancelled."""
 
 import contextlib
 import os
@@ -7,12 +7,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import NoReturn
 
-from jaxscope.engine.trace import places
+from jaxscope.engine.trace import memory, places
 from jaxscope.source.traces import Answer, Failure, Limits, out_of_memory, out_of_time
 
 _CHECK_EVERY_SECONDS = 0.1
+
+_Watched = tuple[Limits, float, threading.Event]
 
 
 class Watchdog:
@@ -23,21 +26,20 @@ class Watchdog:
 
     def __init__(self, send: Callable[[Answer], None]) -> None:
         self._send = send
-        self._parent = os.getppid()
         self._changed = threading.Condition()
-        self._watched: tuple[Limits, float] | None = None
+        self._watched: _Watched | None = None
         threading.Thread(target=self._watch, daemon=True).start()
 
     @contextlib.contextmanager
-    def watching(self, limits: Limits) -> Iterator[None]:
-        self._set((limits, time.monotonic() + limits.seconds))
+    def watching(self, limits: Limits, cancelled: threading.Event) -> Iterator[None]:
+        self._set((limits, time.monotonic() + limits.seconds, cancelled))
         try:
-            with _allocations_capped(limits.megabytes):
+            with memory.allocations_capped(limits.megabytes):
                 yield
         finally:
             self._set(None)
 
-    def _set(self, watched: tuple[Limits, float] | None) -> None:
+    def _set(self, watched: _Watched | None) -> None:
         with self._changed:
             self._watched = watched
             self._changed.notify()
@@ -48,56 +50,27 @@ class Watchdog:
                 self._changed.wait(_CHECK_EVERY_SECONDS if self._watched else None)
                 if self._watched is None:
                     continue
-                limits, deadline = self._watched
-                if os.getppid() != self._parent:
+                limits, deadline, cancelled = self._watched
+                # A slow library would never get loaded if every hover that met it were cut off.
+                if cancelled.is_set() and not _is_importing():
                     os._exit(1)
                 if time.monotonic() > deadline:
                     self._give_up(out_of_time, limits)
-                if _peak_megabytes() > limits.megabytes:
+                if memory.peak_megabytes() > limits.megabytes:
                     self._give_up(out_of_memory, limits)
 
     def _give_up(self, explain: Callable[..., Failure], limits: Limits) -> NoReturn:
         try:
-            stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-            place = next(iter(places.users_lines(stack)), None)
+            place = next(iter(places.users_lines(_main_stack())), None)
             self._send(Answer(failure=explain(limits, place), files=tuple(places.sliced_files)))
         finally:
             os._exit(1)
 
 
-def _peak_megabytes() -> float:
-    if sys.platform == "win32":
-        return 0
-    if sys.platform == "linux":
-        # `ru_maxrss` would count the process that started this one.
-        return _status_bytes("VmHWM") / 2**20
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+def _main_stack() -> Iterator[tuple[FrameType, int]]:
+    return traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
 
 
-@contextlib.contextmanager
-def _allocations_capped(megabytes: float) -> Iterator[None]:
-    """One huge allocation can hold the interpreter's lock, and so outrun the watchdog."""
-    if sys.platform != "linux" or not (used := _status_bytes("VmData")):
-        yield
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    # Thread stacks count towards this limit while they use no memory, hence the slack.
-    cap = used + int(min(megabytes, 2**30) * 2**20) + 2**30
-    if soft == resource.RLIM_INFINITY or cap < soft:
-        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-
-
-def _status_bytes(field: str) -> int:
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        for line in status:
-            if line.startswith(field.encode()):
-                return int(line.split()[1]) * 1024
-    return 0
+def _is_importing() -> bool:
+    files = (frame.f_code.co_filename for frame, _ in _main_stack())
+    return any(file.startswith("<frozen importlib") for file in files)

@@ -1,17 +1,18 @@
 """The tracing worker: a warm process that answers one request at a time on standard streams."""
 
 import os
-import re
+import queue
 import sys
 import threading
-from typing import BinaryIO
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 from jaxscope.engine.trace import guard
 from jaxscope.engine.trace.limits import Watchdog
+from jaxscope.engine.trace.memory import Growth
 from jaxscope.model.codec import decode
-from jaxscope.source.traces import Answer, Greeting, Request, frame, unframe
-
-OLDEST_JAX = (0, 6, 2)
+from jaxscope.model.versions import OLDEST_JAX, is_too_old
+from jaxscope.source.traces import CANCEL, Answer, Greeting, Request, frame, unframe
 
 
 def serve() -> None:
@@ -31,16 +32,30 @@ def serve() -> None:
 
     # Nobody is there to close a plot's window, or to answer a debugger.
     os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0")
-    watchdog = Watchdog(send)
+    watchdog, growth, inbox = Watchdog(send), Growth(), queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     guard.install()
-    for line in requests:
-        if (data := unframe(line)) is not None:
-            request = decode(Request, data)
-            with watchdog.watching(request.limits):
-                result = answer(request)
-            send(result)
-    # The user's code may have left threads or exit handlers behind.
-    os._exit(0)
+    while True:
+        data, cancelled = inbox.get()
+        request = decode(Request, data)
+        with watchdog.watching(request.limits, cancelled), growth.measuring():
+            result = answer(request)
+        send(replace(result, is_last=growth.is_too_much))
+
+
+def _listen(requests: BinaryIO, inbox: "queue.SimpleQueue[tuple[Any, threading.Event]]") -> None:
+    """On a thread of its own, so that a cancellation or the server's end is heard in a trace."""
+    cancelled = threading.Event()
+    try:
+        for line in requests:
+            if line == CANCEL:
+                cancelled.set()
+            elif (data := unframe(line)) is not None:
+                cancelled = threading.Event()
+                inbox.put((data, cancelled))
+    finally:
+        # The user's code may have left threads or exit handlers behind.
+        os._exit(0)
 
 
 def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
@@ -57,13 +72,12 @@ def _load_jax() -> Greeting:
     os.environ.pop("JAX_PLATFORM_NAME", None)
     os.environ.pop("JAX_DISABLE_JIT", None)
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
-    wanted = ".".join(map(str, OLDEST_JAX))
     try:
         import jax
 
-        if tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) < OLDEST_JAX:
+        if is_too_old(jax.__version__):
             return Greeting(
-                problem=f"it has JAX {jax.__version__}, and jaxscope needs {wanted} or newer. "
+                problem=f"it has JAX {jax.__version__}, and jaxscope needs {OLDEST_JAX} or newer. "
                 "Upgrade it with `pip install -U jax`"
             )
         jax.devices()

@@ -1,0 +1,83 @@
+"""Workers start when they are needed, stop when they are not, and may be killed."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+from lsprotocol import types
+
+SCRIPT = """import os, time, jax, jax.numpy as jnp
+def pid(x):
+    return jnp.ones(os.getpid(), bool)
+def waiting(x):
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    return jnp.ones(os.getpid(), bool)
+def leaking(x):
+    jax.kept = bytearray(b"x") * 300 * 2**20
+    return jnp.ones(os.getpid(), bool)
+"""
+
+
+def pid_in(hover):
+    return int(re.search(r"bool\[(\d+)", hover)[1])
+
+
+def workers_of(editor):
+    rows = subprocess.check_output(["ps", "-A", "-o", "ppid=,pid="], text=True).splitlines()
+    pairs = (map(int, row.split()) for row in rows)
+    return [pid for parent, pid in pairs if parent == editor.client._server.pid]
+
+
+async def test_only_a_file_that_uses_jax_starts_a_worker(start_editor, tmp_path):
+    (tmp_path / "ops.py").write_text("from jax.numpy import sin\n")
+    async with start_editor(tmp_path) as editor:
+        editor.open(tmp_path / "web.py", "import json\ndef f(x: int):\n    return json.dumps(x)\n")
+        assert await editor.hover(tmp_path / "web.py", 1, 4) is None
+        assert await editor.lenses(tmp_path / "web.py") == {}
+        assert workers_of(editor) == []
+        editor.open(tmp_path / "model.py", "import ops\ndef f():\n    return ops.sin(1.0)\n")
+        await editor.wait_until(lambda: editor.statuses)
+        assert editor.statuses[0][1].startswith("JAX 0.") and len(workers_of(editor)) == 1
+
+
+@pytest.fixture
+def script(editor, project):
+    editor.configure({"trace": {"timeoutSeconds": 600, "onType": False}})
+    editor.open(project / "m.py", SCRIPT)
+    editor.statuses.clear()
+    return project / "m.py"
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_a_killed_worker_is_replaced_and_the_function_not_blamed(editor, script):
+    first = pid_in(await editor.hover(script, 1, 4))
+    hover = asyncio.create_task(editor.hover(script, 3, 4))
+    await editor.wait_until(lambda: ("tracing", "Tracing waiting") in editor.statuses)
+    os.kill(first, signal.SIGKILL)
+    script.with_name("go").touch()
+    assert pid_in(await hover) != first
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_a_cancelled_trace_is_stopped_and_can_be_asked_for_again(editor, script):
+    first = pid_in(await editor.hover(script, 1, 4))
+    where = types.HoverParams(types.TextDocumentIdentifier(script.as_uri()), types.Position(3, 4))
+    hover = editor.client.protocol.send_request("textDocument/hover", where, msg_id="slow")
+    await editor.wait_until(lambda: ("tracing", "Tracing waiting") in editor.statuses)
+    editor.client.cancel_request(types.CancelParams("slow"))
+    await asyncio.gather(asyncio.wrap_future(hover), return_exceptions=True)
+    await editor.wait_until(lambda: first not in workers_of(editor))
+    await editor.wait_until(lambda: editor.statuses[-1][0] == "ready")
+    script.with_name("go").touch()
+    assert pid_in(await editor.hover(script, 3, 4)) != first
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_a_worker_that_has_grown_is_replaced_after_it_answers(editor, script):
+    first = pid_in(await editor.hover(script, 1, 4))
+    assert pid_in(await editor.hover(script, 7, 4)) == first
+    assert first not in workers_of(editor)
