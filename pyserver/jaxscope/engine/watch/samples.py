@@ -42,6 +42,7 @@ class Samples:
         self._findings, self._seconds = findings, seconds
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
+        self._settling = Budget(allowance=5.0, share=0.02)
         self._waiting: dict[tuple[Any, bool], Sample] = {}
         self._last_seen: dict[Any, tuple[int, float]] = {}
         self._examined: set[Any] = set()
@@ -78,7 +79,27 @@ class Samples:
                 return True
         return False
 
-    def finish(self) -> None:
+    def finish(self, is_thrifty: bool = False) -> None:
+        """Examine all that waits. Thrift limits the time for calls that can give no finding."""
+        latest = list(self._ledger.latest)
+        first = [sites for sites, call in list(self._ledger.first.items()) if call]
+        pending = (*latest, *first, *(sites for sites, _ in self._waiting))
+        if not is_thrifty or any(is_gradient for sites in pending for _, is_gradient in sites):
+            self._examine_all()
+        elif self._settling.allows():
+            with self._settling.spending():
+                self._examine_all()
+        self._waiting.clear()
+        with self._ledger.lock:
+            self._ledger.latest.clear()
+            self._ledger.first = dict.fromkeys(self._ledger.first)
+
+    def restart(self) -> None:
+        self.failures = {}
+        self._last_seen = {}
+        self._ledger.first = {}
+
+    def _examine_all(self) -> None:
         deadline = time.monotonic() + self._seconds
         self._detach_first_calls()
         for call in list(self._ledger.latest.values()):
