@@ -16,7 +16,7 @@ from jaxscope.engine.examine.interpreter import Cell, Interpreter
 from jaxscope.engine.examine.origins import CallInfo, is_inexact
 from jaxscope.engine.examine.places import Place, phase_of
 from jaxscope.engine.examine.program import Atom, Const, Op, Program
-from jaxscope.engine.examine.statistics import Observation
+from jaxscope.engine.examine.statistics import Observation, Tally
 from jaxscope.engine.taps.tap import Tap
 
 BLOWUP = 1e6
@@ -57,11 +57,11 @@ def find_suspects(
 ) -> list[Suspect]:
     """The differentiated function's parameters whose gradients are out of all proportion."""
     gradients = [(tap, tally) for tap, is_gradient, tally in observations if is_gradient]
-    parameters = [pair for pair in gradients if pair[0].binding.variable.site.role == "parameter"]
+    parameters = parameters_of(observations)
     if not parameters or any(tally.nan or tally.inf for _, tally in gradients):
         return []
-    outermost = min(tap.binding.activation for tap, _ in parameters)
-    sizes = {tap: tally.largest for tap, tally in parameters if tap.binding.activation == outermost}
+    outermost = parameters[0][0].binding.activation
+    sizes = {tap: tally.largest for tap, tally in parameters}
     # The gradient of what that function returns, times its value, is the scale of the loss.
     returned = [
         (tally.largest, magnitude(tap) or 0.0)
@@ -82,6 +82,17 @@ def find_suspects(
     ):
         return [Suspect("vanish", smallest, sizes[smallest])]
     return []
+
+
+def parameters_of(observations: Sequence[Observation]) -> list[tuple[Tap, Tally]]:
+    """The gradients of the differentiated function's own parameters."""
+    parameters = [
+        (tap, tally)
+        for tap, is_gradient, tally in observations
+        if is_gradient and tap.binding.variable.site.role == "parameter"
+    ]
+    outermost = min((tap.binding.activation for tap, _ in parameters), default=None)
+    return [pair for pair in parameters if pair[0].binding.activation == outermost]
 
 
 def path_to(

@@ -39,6 +39,10 @@ class Tally:
         x = np.asarray(array)
         with np.errstate(all="ignore"):
             x = (np.abs(x) if np.iscomplexobj(x) else x).astype(np.float64).ravel()
+            squares = float(np.einsum("i,i", x, x))
+            # By far the commonest: all is finite, and no square is out of range.
+            if 1e-200 < squares < math.inf:
+                return cls(float(x.min()), float(x.max()), float(x.sum()), squares**0.5, x.size)
             finite = x[np.isfinite(x)]
             nan = int(np.isnan(x).sum())
             if not finite.size:

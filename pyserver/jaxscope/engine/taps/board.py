@@ -1,14 +1,14 @@
 """The numbers to show for each variable, chosen from all that the run observed."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from jaxscope.engine.examine.statistics import Observation, Tally
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.model.values import Leaf, Value
 
-Rank = tuple[bool, bool, float]
+Rank = tuple[bool, bool, int]
 """The call that gave birth to a fault wins, then one that was differentiated, then the later."""
 
 
@@ -24,6 +24,8 @@ class Board:
     def __init__(self) -> None:
         self._entries: dict[Variable, dict[tuple[str, bool], _Entry]] = {}
         self._lock = threading.Lock()
+        self.on_eager: Callable[[Observation, int], None] = lambda *_: None
+        """Told of each observation that is not pooled, with its call's serial."""
 
     def post(
         self, observations: Iterable[Observation], rank: Rank, call: int | None, pool: bool = True
@@ -37,6 +39,8 @@ class Board:
                     entry = entries[tap.path, is_gradient] = _Entry(rank, call, {})
                 if entry.rank == rank:
                     entry.tallies[tap] = entry.tallies.get(tap, Tally()) + tally if pool else tally
+                if not pool:
+                    self.on_eager((tap, is_gradient, tally), rank[2])
 
     def magnitude(self, tap: Tap) -> float | None:
         """The largest size that the tapped value was seen to have."""

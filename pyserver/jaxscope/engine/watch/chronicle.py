@@ -1,0 +1,183 @@
+"""Sampling the run for its timelines: calls along the way, and the steps before a fault."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch.backlog import Backlog
+from jaxscope.engine.watch.history import History
+from jaxscope.engine.watch.jumps import Jumps
+from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.recent import Recent
+from jaxscope.engine.watch.records import Call, Window
+from jaxscope.engine.watch.resources import Budget, attempt
+from jaxscope.engine.watch.sampler import Sampler
+from jaxscope.engine.watch.timelines import LEAD_UP_STEPS, Timelines
+
+_IDLE_SECONDS = 1.0
+_STRETCH_SECONDS = 2.0
+_FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 5.0
+_SHARE_OF_CAP = 8
+"""Samples on their way to the host may take this fraction of the cap, and recent calls another."""
+
+
+class Chronicle:
+    """Calls are set aside as they come, and wait for the examiner's thread."""
+
+    def __init__(
+        self,
+        project: Project,
+        ledger: Ledger,
+        max_bytes: int,
+        on_checker: Callable[[Callable[[], None]], None],
+        observe: Callable[[Call, list[Any]], None],
+    ) -> None:
+        """`observe` takes a call's statistics, given its arguments, and records them."""
+        self._project, self._ledger, self._observe = project, ledger, observe
+        self._on_checker = on_checker
+        self.timelines = Timelines()
+        self._backlog = Backlog()
+        self._sampler = Sampler(ledger, self._backlog, max_bytes // _SHARE_OF_CAP, on_checker)
+        self._recent = Recent(max_bytes // _SHARE_OF_CAP)
+        self._detaching = Budget(allowance=1.0, share=0.005)
+        self._detached: dict[Any, int] = {}
+        self._jumps = Jumps(ledger.donation_lock)
+        self._leaping = Budget(allowance=1.0, share=0.005)
+        self._leap: list[Call] = []
+        self._lead_up: list[Call] = []
+        self._fault: Call | None = None
+        self._started = time.monotonic()
+        self._last_seen = 0, self._started
+        ledger.on_due, ledger.on_close = self._sampler.offer, self._note_window
+
+    def hold_lead_up(self) -> None:
+        """A non-finite result has turned up. The program runs on while it is examined."""
+        self._lead_up = self._lead_up or self._recent.calls()
+
+    def note_fault(self, call: Call) -> None:
+        if self.timelines.fault is None:
+            self._fault, self.timelines.fault = call, call.serial
+
+    def tend(self) -> bool:
+        """Returns whether there are new steps to show."""
+        had_fault = self._fault is not None
+        has_news = self._examine_events()
+        if had_fault:
+            self.work_for(self._finishing_seconds())
+        self._detach_large_calls()
+        serial, since = self._last_seen
+        if serial != self._ledger.serial:
+            self._last_seen = self._ledger.serial, time.monotonic()
+        elif time.monotonic() - since >= _IDLE_SECONDS:
+            self._release()
+        return has_news
+
+    def work_for(self, seconds: float) -> None:
+        """Examine waiting calls: one at least, so that a slow function has a timeline too."""
+        deadline = time.monotonic() + seconds
+        for call in self._backlog.in_turn():
+            self._backlog.remove(call)
+            with contextlib.suppress(CannotExamine):
+                self._observe(call, self._arguments(call))
+            if time.monotonic() >= deadline:
+                return
+
+    def finish(self) -> None:
+        self._examine_events()
+        self.work_for(self._finishing_seconds())
+
+    def let_go(self) -> None:
+        self._backlog.clear()
+        self._fault, self._lead_up, self._leap, self._detached = None, [], [], {}
+        self._release()
+        self._started = time.monotonic()
+
+    def _note_window(self, window: Window) -> None:
+        last_calls = [
+            call
+            for call in self._ledger.latest.values()
+            if call.function.sampled_window == window.number and call.function.is_light
+        ]
+        if self._recent.add(window, last_calls) and any(
+            c.function.has_gradients for c in last_calls
+        ):
+            self._on_checker(partial(self._look_for_leap, window, last_calls))
+
+    def _look_for_leap(self, window: Window, last_calls: list[Call]) -> None:
+        is_wanted = self.timelines.fault is None and not self._leap and self._leaping.allows()
+        if is_wanted and self._jumps.has_leapt(window):
+            self._leap = last_calls
+
+    def _finishing_seconds(self) -> float:
+        share = _FINISHING_SHARE * (time.monotonic() - self._started)
+        return min(_FINISHING_SECONDS + share, _MAX_FINISHING_SECONDS)
+
+    def _release(self) -> None:
+        self._sampler.release()
+        with self._ledger.lock:
+            self._recent.clear()
+
+    def _history(self) -> History:
+        return History(self._project, time.monotonic() + _MAX_FINISHING_SECONDS)
+
+    def _arguments(self, call: Call) -> list[Any]:
+        return [cell.value for cell in attempt(lambda: self._history().arguments(call))]
+
+    def _detach_large_calls(self) -> None:
+        """What the sampler has no room for is taken from the copy that the ledger holds anyway."""
+        for sites, call in list(self._ledger.latest.items()):
+            is_new = self._detached.get(sites) != call.serial
+            if is_new and not self._sampler.can_take(call.function) and self._detaching.allows():
+                self._detached[sites] = call.serial
+                with contextlib.suppress(CannotExamine), self._detaching.spending():
+                    detached = call.with_inputs(self._arguments(call))
+                    self._backlog.add(detached, call.function.total_in_bytes)
+
+    def _examine_events(self) -> bool:
+        """Take every step before a fault, and around a leap. Returns whether there was either."""
+        fault, earlier, self._fault, self._lead_up = self._fault, self._lead_up, None, []
+        leap, self._leap = self._leap, []
+        if fault:
+            ends = [call for call in earlier if call.serial < fault.serial]
+            self._examine_stretch([fault, *ends], {fault.serial})
+        if leap:
+            with self._leaping.spending():
+                self._examine_stretch(leap, set())
+        return bool(fault or leap)
+
+    def _examine_stretch(self, ends: list[Call], seen: set[int]) -> None:
+        """These calls and those that led to them, but for the `seen` serials. Later ones first."""
+        deadline = time.monotonic() + _STRETCH_SECONDS
+        ends = sorted(ends, key=lambda call: -call.serial)
+        for end in ends:
+            if time.monotonic() < deadline and _is_near(end, ends[0]):
+                with contextlib.suppress(CannotExamine):
+                    attempt(partial(self._examine_up_to, end, ends[0], seen, deadline))
+
+    def _examine_up_to(self, end: Call, last: Call, seen: set[int], deadline: float) -> None:
+        cost = 0.0
+        for call, arguments in self._history().calls_up_to(end):
+            if (start := time.monotonic()) > deadline:
+                return
+            # When there is no time for all, the later steps matter more.
+            has_time = start + cost * _steps_between(call, end) < deadline
+            is_wanted = call.function.sites and call.serial not in seen and _is_near(call, last)
+            if is_wanted and has_time:
+                seen.add(call.serial)
+                self._observe(call, [cell.value for cell in arguments()])
+                spent = time.monotonic() - start
+                cost = min(cost or spent, spent)
+
+
+def _steps_between(call: Call, later: Call) -> int:
+    """0 for calls of different functions, whose numbers cannot be compared."""
+    is_same = call.function.counter is later.function.counter
+    return (later.number or 0) - (call.number or 0) if is_same else 0
+
+
+def _is_near(call: Call, last: Call) -> bool:
+    return _steps_between(call, last) <= LEAD_UP_STEPS

@@ -1,0 +1,161 @@
+"""Setting calls aside for the timeline, from the program's own thread. It never waits.
+
+It holds none of the program's results: the ledger checks whichever are alive when a window closes,
+so that would change what is reported.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import isolation
+from jaxscope.engine.compat.aliases import alias
+from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.watch.arrays import copy_on_device, to_host
+from jaxscope.engine.watch.backlog import Backlog
+from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.records import Call, Function, Slot
+from jaxscope.engine.watch.resources import Budget
+
+FEATURE = "recording history"
+
+_STEPS_PER_STRIDE = 32
+"""Every call is sampled at first. The stride then grows by one with each so many calls."""
+_MAX_STRIDE_SECONDS = 1.0
+# A sample's cost is reckoned and not timed, since most of it falls on other threads.
+_SECONDS_PER_SAMPLE, _SECONDS_PER_ARRAY, _SECONDS_PER_BYTE = 1e-4, 1.5e-5, 5e-10
+
+
+@dataclass
+class _Progress:
+    step: int = 0
+    when: float = 0.0
+    """Of the call that was last due."""
+    ahead: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    """Copies of results that the next call will donate: by identity, with a weak reference."""
+    steady: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    """By position, an outside argument and its copy on the host. A data set is copied once."""
+
+
+class Sampler:
+    def __init__(
+        self,
+        ledger: Ledger,
+        backlog: Backlog,
+        max_bytes: int,
+        on_checker: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`max_bytes` is the device memory that samples may hold on their way to the host."""
+        self._ledger, self._backlog = ledger, backlog
+        self._max_bytes, self._on_checker = max_bytes, on_checker
+        self._budget = Budget(allowance=0.05, share=0.005)
+        self._progress: weakref.WeakKeyDictionary[Function, _Progress] = weakref.WeakKeyDictionary()
+        self._bytes_sent = self._bytes_arrived = 0
+
+    def can_take(self, function: Function) -> bool:
+        is_small = function.is_light and function.total_in_bytes <= self._max_bytes
+        return is_small and not function.has_refs
+
+    def offer(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+        """The call is due, or the next one is."""
+        function = call.function
+        if call.number is None or not self.can_take(function) or FEATURE in guard.failures:
+            function.calls_until_sample = 2**62
+            return
+        with guard.guarded(FEATURE):
+            progress = self._progress.setdefault(function, _Progress())
+            if function.calls_until_sample <= 0:
+                function.calls_until_sample = _stride(progress, call.number)
+                if progress.ahead or self._can_afford(function):
+                    self._take(call, arguments, progress)
+                progress.ahead = {}
+            if function.calls_until_sample == 1 and function.donated and self._can_afford(function):
+                self._copy_ahead(function, results, progress)
+
+    def release(self) -> None:
+        """The program is idle, so the calls for which copies were made may never come."""
+        with self._ledger.lock:
+            for progress in list(self._progress.values()):
+                progress.ahead, progress.steady = {}, {}
+
+    def _can_afford(self, function: Function) -> bool:
+        on_the_way = self._bytes_sent - self._bytes_arrived
+        return on_the_way + function.total_in_bytes <= self._max_bytes and self._budget.allows()
+
+    def _copy_ahead(self, function: Function, results: Sequence[Any], progress: _Progress) -> None:
+        """A donated argument is gone by the time that its call is seen."""
+        state = [results[index] for index in sorted(function.donated_outputs)]
+        if state and (copies := self._copy(state)):
+            progress.ahead = {id(x): (weakref.ref(x), copy) for x, copy in zip(state, copies)}
+
+    def _take(self, call: Call, arguments: list[Any], progress: _Progress) -> None:
+        held, fleeting = list(call.inputs), []
+        for position, (source, argument) in enumerate(zip(call.inputs, arguments)):
+            if type(source) is not Slot:
+                continue
+            original, copy = progress.ahead.get(id(argument), (None, None))
+            if original and original() is argument:
+                held[position] = copy
+            elif (value := source.value) is not None and value is not argument:
+                held[position] = value
+            elif argument.is_deleted():
+                return
+            elif source.index in source.function.donated_outputs:
+                fleeting.append(position)
+            else:
+                held[position] = alias(argument)
+        if fleeting:
+            if not (copies := self._copy([arguments[position] for position in fleeting])):
+                return
+            for position, copy in zip(fleeting, copies):
+                held[position] = copy
+        size = call.function.total_in_bytes
+        self._budget.spend(
+            _SECONDS_PER_SAMPLE + _SECONDS_PER_ARRAY * len(held) + _SECONDS_PER_BYTE * size
+        )
+        self._bytes_sent += size
+        detached = call.with_inputs(held)
+        self._on_checker(lambda: self._move_to_host(detached, progress))
+
+    def _copy(self, arrays: list[Any]) -> list[Any] | None:
+        try:
+            with isolation.ours():
+                return copy_on_device(arrays)
+        except (RuntimeError, ValueError):
+            return None  # The device is full, or another thread has donated them.
+
+    def _move_to_host(self, call: Call, progress: _Progress) -> None:
+        size = 0
+        try:
+            for position, value in enumerate(call.inputs):
+                original, host = progress.steady.get(position, (None, None))
+                if type(value) is not ArrayImpl:
+                    host = value
+                elif original and original() is value:
+                    call.inputs[position] = host
+                    continue
+                else:
+                    # The wait is outside the lock, which the program's thread may want.
+                    value.block_until_ready()
+                    with self._ledger.donation_lock:
+                        host = to_host(value)
+                    progress.steady[position] = weakref.ref(value), host
+                if host is None:
+                    return
+                call.inputs[position] = host
+                size += getattr(host, "nbytes", 0)
+            self._backlog.add(call, size)
+        except (RuntimeError, ValueError):
+            pass  # The program has deleted it, or the call that made it failed.
+        finally:
+            self._bytes_arrived += call.function.total_in_bytes
+
+
+def _stride(progress: _Progress, step: int) -> int:
+    now = time.monotonic()
+    calls_per_second = abs(step - progress.step) / max(now - progress.when, 1e-9)
+    progress.step, progress.when = step, now
+    return max(1, int(min(step / _STEPS_PER_STRIDE, calls_per_second * _MAX_STRIDE_SECONDS)))
