@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxscope.debugger import probe
 from jaxscope.debugger.proxy import Refusal
+from jaxscope.model.versions import OLDEST_JAX
 
 _PROBE_SECONDS = 30
 
@@ -44,9 +45,10 @@ def _ask_interpreter(launch: dict[str, Any], kind: str, cwd: str | None) -> None
     target = "" if kind == "code" else launch[kind]
     source = Path(probe.__file__).read_text(encoding="utf-8")
     next_step = 'Select another interpreter, or correct "python" in the launch configuration.'
+    flags = _words(launch.get("pythonArgs") or [])
     try:
         answer = subprocess.run(
-            [*python, *_words(launch.get("pythonArgs") or []), "-c", source, kind, target],
+            [*python, *flags, "-c", source, kind, target, OLDEST_JAX],
             cwd=cwd,
             env=_environment(launch.get("env") or {}),
             stdin=subprocess.DEVNULL,

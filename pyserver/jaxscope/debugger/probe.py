@@ -7,10 +7,9 @@ import sys
 
 MARKER = "jaxscope-probe:"
 _OLDEST_PYTHON = (3, 10)
-_OLDEST_JAX = (0, 6, 2)
 
 
-def _problem(kind: str, target: str) -> str:
+def _problem(kind: str, target: str, oldest_jax: str) -> str:
     if sys.version_info < _OLDEST_PYTHON:
         return (
             f"{sys.executable} is Python {sys.version.split()[0]}, and jaxscope needs 3.10 or "
@@ -37,9 +36,10 @@ def _problem(kind: str, target: str) -> str:
             f"JAX is missing from {sys.executable}. "
             "Install it there (pip install jax), or select another interpreter."
         )
-    if jax_version and tuple(map(int, re.findall(r"\d+", jax_version)[:3])) < _OLDEST_JAX:
+    found, oldest = (list(map(int, re.findall(r"\d+", v or ""))) for v in (jax_version, oldest_jax))
+    if jax_version and found < oldest:
         return (
-            f"{sys.executable} has JAX {jax_version}, and jaxscope needs 0.6.2 or newer. "
+            f"{sys.executable} has JAX {jax_version}, and jaxscope needs {oldest_jax} or newer. "
             "Upgrade it (pip install -U jax), or select another interpreter."
         )
     # Looking for a submodule would run its package's code.

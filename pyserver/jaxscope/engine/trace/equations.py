@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
+from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.compat import jaxprs, name_stacks
 from jaxscope.engine.compat.name_stacks import Stack
 from jaxscope.engine.examine.places import Place
@@ -75,7 +75,7 @@ class Reader:
                 self._files[filename] = self._users_file(filename)
             if file := self._files[filename]:
                 if (key := (id(code), offset)) not in self._lines:
-                    self._lines[key] = file, _line_at(code, offset)
+                    self._lines[key] = file, line_at(code, offset)
                 lines.append(self._lines[key])
         return tuple(lines)
 
@@ -105,8 +105,3 @@ class Reader:
                 equation.bodies.append(self._body(nested, inside, equation, repeats * length))
             body.equations.append(equation)
         return body
-
-
-def _line_at(code: CodeType, offset: int) -> int:
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-    return next(lines, None) or code.co_firstlineno

@@ -3,10 +3,10 @@
 import collections
 import itertools
 import os
-import re
 from dataclasses import replace
 
 from jaxscope.engine import guard
+from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.compat import compilations, jaxprs, marks
 from jaxscope.engine.compat.compilations import FEATURE, Compilation
 from jaxscope.engine.project import Project
@@ -64,8 +64,8 @@ class Programs:
         if len(lines.work) > self._rows_left:
             return
         self._rows_left -= len(lines.work)
-        definition = re.search(r" at (.*):(\d+)$", key[1])
-        file = definition and self._users_file(definition[1])
+        filename, line = defined_at(info)
+        file = self._users_file(filename)
         layout = meshes.layout_of(
             info.arg_names or (), compilation.shardings, compilation.ambient_mesh
         )
@@ -73,7 +73,7 @@ class Programs:
             Program(
                 compilation.name,
                 file,
-                int(definition[2]) if definition and file else None,
+                line if file else None,
                 _is_gradient(top),
                 compilation.platform,
                 layout,
