@@ -19,12 +19,12 @@ from jaxscope.model.findings import Finding, Span
 from jaxscope.model.jobs import has_unknown_origin, merge_parts
 from jaxscope.model.runs import Part, Run
 from jaxscope.model.store import Store, StoreError, group_of, new_run_id
+from jaxscope.model.versions import OLDEST_JAX, is_too_old
 from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
     from jaxscope.engine.watch.watcher import Watcher
 
-OLDEST_JAX = (0, 6, 2)
 _WAIT_FOR_PARTS_SECONDS = 30
 
 
@@ -68,11 +68,10 @@ class Session:
 
     def _attach(self, jax: ModuleType) -> None:
         self._run = replace(self._run, jax=jax.__version__)
-        if getattr(jax, "__version_info__", (0,)) < OLDEST_JAX:
-            oldest = ".".join(map(str, OLDEST_JAX))
+        if is_too_old(jax.__version__):
             self._gaps.append(
                 f"nothing was watched: JAX {jax.__version__} is too old. "
-                f"Upgrade it to {oldest} or later"
+                f"Upgrade it to {OLDEST_JAX} or later"
             )
             return
         with guard.guarded("watching JAX"):

@@ -22,7 +22,7 @@ from jaxscope.server.hover import hover
 from jaxscope.server.progress import progress
 from jaxscope.server.publisher import Publisher
 from jaxscope.server.runs import Poller, Runs
-from jaxscope.server.settings import Settings, member
+from jaxscope.server.settings import Settings, interpreters_by_folder, member
 from jaxscope.server.tracer import State, Tracer
 from jaxscope.server.view import View
 
@@ -73,16 +73,14 @@ class Server(LanguageServer):
         self.documents.encoding = getattr(encoding, "value", encoding)
         self.read_folders()
         if member(options, "trusted") is not False:
-            self.explorer.tracer = Tracer(
-                str(member(options, "interpreter") or sys.executable), self._report
-            )
+            interpreter = str(member(options, "interpreter") or sys.executable)
+            by_folder = interpreters_by_folder(options)
+            self.explorer.tracer = Tracer(interpreter, self._report, by_folder)
 
     def begin(self) -> None:
         self._background = asyncio.create_task(self._run_in_background())
         if self.explorer.tracer is None:
             self._report("untrusted", UNTRUSTED)
-        else:
-            self.explorer.tracer.warm_up()
 
     def read_folders(self) -> None:
         uris = list(self.workspace.folders) or [self.workspace.root_uri or ""]

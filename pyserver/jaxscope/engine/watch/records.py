@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.compat import jaxprs, tap_primitives
 from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
@@ -46,8 +47,7 @@ class Function:
         self.donated_outputs = {i for i, aval in enumerate(self.out_avals) if _type(aval) in gone}
         """The results that a later call is likely to donate."""
         self.definition = body.debug_info.func_src_info or ""
-        file = re.search(r" at (.*):\d+$", self.definition)
-        path = file[1] if file else ""
+        path, _ = defined_at(body.debug_info)
         self.is_named = project.owner(path) in ("user", "library") or path.endswith("pmap.py")
         """Whether it is a function that someone jitted, and not one of JAX's own."""
         self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
