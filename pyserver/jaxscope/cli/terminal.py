@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from jaxscope.model.cells import is_cell
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.runs import Run
 from jaxscope.model.store import run_to_json
@@ -26,11 +27,22 @@ _MAX_EXCERPT_LINES = 3
 
 def print_run(run: Run, root: Path, stream: TextIO) -> None:
     colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    report = _Report(run, root, colour)
-    blocks = ["\n".join(report.finding(finding)) for finding in run.findings]
-    text = ("\n" if blocks else "") + "\n\n".join([*blocks, report.summary()])
+    text = ("\n" if run.findings else "") + run_text(run, root, colour)
     encoding = stream.encoding or "ascii"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def run_text(run: Run, root: Path, colour: bool = False) -> str:
+    blocks = [finding_text(finding, run, root, colour) for finding in run.findings]
+    return "\n\n".join([*blocks, summary_text(run, root)])
+
+
+def finding_text(finding: Finding, run: Run, root: Path, colour: bool = False) -> str:
+    return "\n".join(_Report(run, root, colour).finding(finding))
+
+
+def summary_text(run: Run, root: Path) -> str:
+    return _Report(run, root, False).summary()
 
 
 def write_json(run: Run, path: Path) -> bool:
@@ -151,7 +163,7 @@ class _Report:
         return _printable(" ".join(line.strip() for line in lines))
 
     def _place(self, span: Span) -> str:
-        path = self._root / span.file
+        path = Path(span.file) if is_cell(span.file) else self._root / span.file
         try:
             shown = str(path.relative_to(Path.cwd()))
         except (ValueError, OSError):

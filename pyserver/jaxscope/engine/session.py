@@ -29,6 +29,9 @@ _WAIT_FOR_PARTS_SECONDS = 30
 
 
 class Session:
+    current: "Session | None" = None
+    """JAX can be hooked only once, so whoever comes later shares this one."""
+
     def __init__(
         self,
         root: Path,
@@ -52,6 +55,7 @@ class Session:
         self._is_finished = False
 
     def start(self) -> None:
+        Session.current = self
         if self._script:
             self.project.text(self._script)
         when_imported("jax", self._attach)
@@ -59,6 +63,11 @@ class Session:
     def is_own_process(self) -> bool:
         """False in a child that the program forked."""
         return os.getpid() == self._process
+
+    @property
+    def watcher(self) -> "Watcher | None":
+        """None until JAX is imported, once finished, and in a forked child."""
+        return self._watcher if self.is_own_process() and not self._is_finished else None
 
     def died_of(self, error: Exception) -> None:
         """The program, or a test or a cell of it, ended in this error."""
@@ -152,7 +161,7 @@ class Session:
 
     def _save(self) -> Run:
         with self._saving:
-            run = self._snapshot()
+            run = self.snapshot()
             if run.jax or run.findings:
                 try:
                     self._store.write(run)
@@ -163,13 +172,13 @@ class Session:
                     self._has_failed_to_save = True
             return run
 
-    def _snapshot(self) -> Run:
+    def snapshot(self) -> Run:
         run, watcher = self._run, self._watcher
         if watcher:
             run = replace(
                 run,
                 calls=watcher.ledger.serial,
-                findings=watcher.findings.listed(),
+                findings=self._findings(watcher),
                 values=tuple(watcher.board.values()),
                 signatures=watcher.signatures(),
                 programs=watcher.programs.listed(),
@@ -178,7 +187,7 @@ class Session:
             from jaxscope.engine.watch import stand_ins
 
             run = stand_ins.labelled(run)
-        run = replace(run, findings=(*run.findings, *self._unchecked()))
+        run = replace(run, findings=(*run.findings, *self.unchecked()))
         spans = [item.span for f in run.findings for item in (f, *f.related)] + [
             v.span for v in run.values
         ]
@@ -189,7 +198,10 @@ class Session:
         mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
         return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
 
-    def _unchecked(self) -> list[Finding]:
+    def _findings(self, watcher: "Watcher") -> tuple[Finding, ...]:
+        return watcher.findings.listed()
+
+    def unchecked(self) -> list[Finding]:
         """What a reader would otherwise take for clean."""
         warnings = [
             *self._gaps,

@@ -100,3 +100,11 @@ class Finding:
     moment: Moment | None = None
     related: tuple[Related, ...] = ()
     count: int = 1
+
+    @property
+    def file(self) -> str:
+        return self.span.file
+
+    @property
+    def line(self) -> int:
+        return self.span.line

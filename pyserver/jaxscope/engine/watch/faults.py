@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxscope.engine.compat import early_work
 from jaxscope.engine.examine.origins import ELEMENT_MASK, Birth, Origins, Trail, first_of_each_trail
 from jaxscope.engine.examine.places import Place, locate, phase_of
 from jaxscope.engine.examine.program import CannotExamine
@@ -22,6 +23,9 @@ from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.model.findings import Finding, Moment, Span
 
 _MAX_TRAILS_PER_RESULT = 64
+_TRACED_EARLY = (
+    "it was traced before watching began, so this may be an operation of the line's derivative"
+)
 
 Held = tuple[Call, list[Any]]
 """A call, with its arguments."""
@@ -30,14 +34,19 @@ Held = tuple[Call, list[Any]]
 class Faults:
     def __init__(self, project: Project, findings: Findings, seconds: float) -> None:
         self._project, self._findings, self._seconds = project, findings, seconds
-        self._origins = Origins()
-        self._budget = Budget(allowance=10.0, share=0.02)
-        self._precedents: dict[Any, Taint] = {}
-        self._reported: dict[Birth, Finding] = {}
-        self.presumed_benign = 0
-        """Results that were taken for masks because earlier ones from the same place were."""
         self.on_new_nan: Callable[[Birth, int, Finding, list[Held]], None] | None = None
         """Told of an examination's first new NaN: its birth, element and finding, and its call."""
+        self.restart(keeps_origins=False)
+
+    def restart(self, keeps_origins: bool) -> None:
+        """Origins are needed for as long as the program holds a non-finite result."""
+        if not keeps_origins:
+            self._origins = Origins()
+            self._reported: dict[Birth, Finding] = {}
+        self._budget = Budget(allowance=10.0, share=0.02)
+        self._precedents: dict[Any, Taint] = {}
+        self.presumed_benign = 0
+        """Results that were taken for masks because earlier ones from the same place were."""
 
     def examine(self, slots: list[Slot], at_exit: bool) -> list[Held]:
         """Returns the calls that gave birth to new faults, with their arguments."""
@@ -61,7 +70,8 @@ class Faults:
             if (key := (trail, _excuse(slot, trail))) not in told:
                 told.add(key)
                 was_known = trail.birth in self._reported
-                self._add(tag, self._arrival(slot, trail))
+                is_early = early_work.hides_its_derivatives(slot.function.jaxpr)
+                self._add(tag, self._arrival(slot, trail), _TRACED_EARLY if is_early else None)
                 if trail.nan and not was_known and trail.birth in self._reported:
                     new_nans.append((trail.birth, tag & ELEMENT_MASK))
         for slot in slots:
@@ -157,6 +167,7 @@ class Faults:
             return
         finding, birth = explanation.finding, trail.birth
         finding = replace(finding, notes=(*finding.notes, note)) if note else finding
+        finding = replace(finding, pass_=None) if note is _TRACED_EARLY else finding
         # One mask may turn into NaN on several lines, forward and backward.
         shares_mask = birth.parent and any(
             other.parent is birth.parent and other.serial < birth.serial for other in self._reported

@@ -29,6 +29,8 @@ class _Entry:
 class Findings:
     def __init__(self, project: Project, settings: Settings) -> None:
         self._project, self._settings = project, settings
+        self.branches: list[Findings] = []
+        """Those of the tests, cells and `watch()` blocks under way, which get each finding too."""
         self._entries: dict[tuple[str, str, int], _Entry] = {}
         self._lock = threading.Lock()
 
@@ -52,12 +54,24 @@ class Findings:
                 entry.calls.add(order[0])
             else:
                 entry.repeats += 1
+        for branch in self.branches:
+            branch.add(finding, order, follows)
         return True
 
     def repeat(self, finding: Finding) -> None:
         with self._lock:
             if entry := self._entries.get(_key(finding)):
                 entry.repeats += 1
+        for branch in self.branches:
+            with branch._lock:
+                # Its first occurrence may have come before the branch began.
+                order = entry.order if entry else (0, 0)
+                mine = branch._entries.setdefault(_key(finding), _Entry(finding, order, None))
+                mine.repeats += 1
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
     def listed(self) -> tuple[Finding, ...]:
         with self._lock:

@@ -15,6 +15,7 @@ from typing import Any
 from jaxscope.engine import guard
 from jaxscope.engine.compat import (
     calls,
+    early_work,
     entries,
     isolation,
     marks,
@@ -67,7 +68,7 @@ class Watcher:
         self._threads: list[threading.Thread] = []
         max_bytes = int(settings.hold_megabytes * 2**20)
         self._tapper = Tapper(project)
-        numbering = Numbering(project, self._tapper.latest_eager_call)
+        self._numbering = numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
         self.reads = Reads(self.ledger)
         self.board = Board()
@@ -82,6 +83,8 @@ class Watcher:
         self.samples = Samples(
             project, self.ledger, self.board, self.findings, settings.examine_seconds
         )
+        self.on_restart: list[Callable[[], None]] = []
+        """Called between two tests, cells or `watch()` blocks, to forget the one before."""
 
     def start(self) -> None:
         marks.hide_our_frames()
@@ -103,6 +106,8 @@ class Watcher:
         transfers.install(self.reads)
         with guard.guarded(entries.FEATURE):
             entries.install()
+        with guard.guarded("watching functions that were compiled earlier"):
+            early_work.adopt()
 
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(itertools.chain.from_iterable(list(self._tapper.signatures.values())))
@@ -132,8 +137,30 @@ class Watcher:
         self._wait_for(self._to_check, lambda: None)
         self._wait_for(self._to_examine, lambda: None)
 
+    def settle(self, survivors_since: int) -> None:
+        """Examine all that is pending, as `finish` does, and go on watching.
+
+        Results that are merely held count only if they were made after that many calls.
+        """
+        self.ledger.close()
+        try:
+            self._wait_for(self._to_check, lambda: self._reconsider_survivors(survivors_since))
+            self._wait_for(self._to_examine, lambda: self._examine_last(is_thrifty=True))
+        finally:
+            self._at_exit = self._has_died = False
+            self.ledger.failed_call = None
+
+    def restart(self) -> None:
+        """Take what comes next for a program of its own. Call this once settled."""
+        self.findings.clear()
+        self.faults.restart(keeps_origins=bool(self.ledger.tainted))
+        for part in (self._tapper, self._numbering, self.eager_values, self.samples):
+            part.restart()
+        for listener in self.on_restart:
+            listener()
+
     def _hold(self, array: Any, **params: Any) -> None:
-        if not guard.thread.ours:
+        if not guard.thread.ours and not self.ledger.is_stopped:
             with guard.guarded("recording variables"):
                 self.eager_values.hold(array, self.ledger.serial, **params)
                 if params["transposition"]:
@@ -173,9 +200,10 @@ class Watcher:
             else:
                 self.ledger.close_soon = True
 
-    def _reconsider_survivors(self) -> None:
+    def _reconsider_survivors(self, since: int = 0) -> None:
         self._at_exit = True
-        self._checker.reconsider(list(self.ledger.tainted.values()), at_exit=True)
+        held = list(self.ledger.tainted.values())
+        self._checker.reconsider([s for s in held if s.taint and s.taint.call.serial > since], True)
 
     def _queue_examination(self, slots: list[Slot]) -> None:
         at_exit = self._at_exit
@@ -201,13 +229,13 @@ class Watcher:
                 self.samples.examine_faulty(call, arguments)
                 self._on_change()
 
-    def _examine_last(self) -> None:
+    def _examine_last(self, is_thrifty: bool = False) -> None:
         with progress("examining the last calls"):
             if self._has_died and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
             self.programs.digest()
             self.eager_values.digest()
-            self.samples.finish()
+            self.samples.finish(is_thrifty)
             self._eager_gains.end_recording()
             self._eager_gains.digest()
 
