@@ -21,7 +21,7 @@ _PASSES = {
     "backward": "the backward pass",
     "tangent": "the tangent (forward-mode) pass",
 }
-_FOR_THE_EDITOR = ("signatures", "programs")
+_FOR_THE_EDITOR = ("signatures", "programs", "timelines")
 _MAX_EXCERPT_LINES = 3
 
 

@@ -182,6 +182,7 @@ class Session:
                 values=tuple(watcher.board.values()),
                 signatures=watcher.signatures(),
                 programs=watcher.programs.listed(),
+                timelines=watcher.samples.chronicle.timelines.listed(),
             )
         if run.part:
             from jaxscope.engine.watch import stand_ins

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from jaxscope.model.findings import Finding
 from jaxscope.model.programs import Program
+from jaxscope.model.timelines import Timeline
 from jaxscope.model.values import Value
 
 
@@ -53,4 +54,5 @@ class Run:
     """The text, as it ran and with `\\n` line ends, of each of the user's files named above."""
     programs: tuple[Program, ...] = ()
     """The functions that it compiled, in order."""
+    timelines: tuple[Timeline, ...] = ()
     part: Part | None = None

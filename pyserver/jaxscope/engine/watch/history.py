@@ -61,6 +61,12 @@ class History:
             pass
         return self._inputs(call)
 
+    def calls_up_to(self, call: Call) -> Iterator[tuple[Call, Callable[[], list[Cell[Tags]]]]]:
+        """In order, with a way to get each one's arguments that lasts until the next is yielded."""
+        for earlier in self._roll_forward([x for x in call.inputs if type(x) is Slot], {}, True):
+            yield earlier, partial(self._inputs, earlier)
+        yield call, partial(self._inputs, call)
+
     def first_birth(self, call: Call) -> int | None:
         """For a call that raised: a tag from the first NaN born in it, masked or not."""
         assert self._origins

@@ -61,6 +61,9 @@ class Ledger:
         """Told of each recorded call, with the lock held."""
         self.on_return: Callable[[Function, list[Any], Sequence[Any]], None] | None = None
         """Told of every call, with the lock free, so that it may wait for the checker."""
+        self.on_due: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
+        """Told of a call when its function's `calls_until_sample` is 1 or less."""
+        self.on_close: Callable[[Window], None] = lambda _: None
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
@@ -124,6 +127,9 @@ class Ledger:
                 self._pin(window.slots[first_slot:])
             if function.sites and (function.is_light or function.sampled_window != window.number):
                 self._offer_sample(call)
+                function.calls_until_sample -= 1
+                if function.calls_until_sample <= 1:
+                    self.on_due(call, arguments, results)
             window.calls += 1
             window.bytes_added += function.total_out_bytes
             if (
@@ -321,6 +327,7 @@ class Ledger:
             self._copy_donated(alive)
             self.unsettled += 1
             self.hand_over(window)
+            self.on_close(window)
 
     def _copy_donated(self, slots: list[Slot]) -> None:
         by_call: dict[Call | None, list[Slot]] = {}

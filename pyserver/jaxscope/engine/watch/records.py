@@ -38,6 +38,8 @@ class Function:
         self.is_light = True
         """Whether a few more copies of its results are within the cap."""
         self.sampled_window = -1
+        self.calls_until_sample = 2
+        self.total_in_bytes = sum(map(_bytes, self.in_avals))
         self.is_small = [size <= 16 for size in self.out_bytes]
         self.total_out_bytes = sum(self.out_bytes)
         self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
@@ -61,6 +63,7 @@ class Function:
             if eqn.primitive is tap_primitives.observe_p
             for tap in eqn.params["taps"]
         )
+        self.has_gradients = any(is_gradient for _, is_gradient in self.sites)
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
         # XLA has its own copy of a NumPy array that was closed over, which may change later.
         self._constants = {
@@ -116,6 +119,11 @@ class Call:
         self.number: int | None = None
         self.touched = False
         """Whether the program read or used any of its results."""
+
+    def with_inputs(self, inputs: list[Any]) -> "Call":
+        twin = Call(self.executable, inputs, self.source, self.serial)
+        twin.name, twin.number, twin.touched = self.name, self.number, self.touched
+        return twin
 
     def info(self) -> CallInfo:
         return CallInfo(Place.of(self.source), self.name, self.number, self.serial)

@@ -30,6 +30,9 @@ class Budget:
             time.monotonic() - self._started
         )
 
+    def spend(self, seconds: float) -> None:
+        self._spent += seconds
+
     @contextlib.contextmanager
     def spending(self, at_least: float = 0.0) -> Iterator[None]:
         start = time.monotonic()

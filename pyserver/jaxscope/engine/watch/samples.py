@@ -1,4 +1,4 @@
-"""Statistics of healthy calls: each function's first and latest, as the budget allows."""
+"""Statistics of healthy calls: each function's first and latest, and others as time allows."""
 
 import contextlib
 import time
@@ -10,14 +10,18 @@ from jaxscope.engine.examine import gains, statistics
 from jaxscope.engine.examine.origins import CallInfo
 from jaxscope.engine.examine.places import phase_of
 from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.explain import gradients
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
+from jaxscope.engine.watch.chronicle import Chronicle
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.history import History, precision_of
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.resources import Budget, attempt
+from jaxscope.engine.watch.timelines import Key
+from jaxscope.source.settings import Settings
 
 _IDLE_SECONDS = 1.0
 _FIRST_COST_SECONDS = 1.0
@@ -36,10 +40,16 @@ class Sample:
 
 class Samples:
     def __init__(
-        self, project: Project, ledger: Ledger, board: Board, findings: Findings, seconds: float
+        self,
+        project: Project,
+        ledger: Ledger,
+        board: Board,
+        findings: Findings,
+        settings: Settings,
+        on_checker: Callable[[Callable[[], None]], None],
     ) -> None:
         self._project, self._ledger, self._board = project, ledger, board
-        self._findings, self._seconds = findings, seconds
+        self._findings, self._seconds = findings, settings.examine_seconds
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
         self._settling = Budget(allowance=5.0, share=0.02)
@@ -49,10 +59,17 @@ class Samples:
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
         self.on_sample: list[Callable[[Sample], None]] = []
-        """Told of each healthy call that is examined."""
+        """Told of each healthy call that is examined for the hints."""
+        max_bytes = int(settings.hold_megabytes * 2**20)
+        self.chronicle = Chronicle(project, ledger, max_bytes, on_checker, self._examine_in_passing)
+        board.on_eager = self.chronicle.timelines.note_eager
+        self._explained: dict[tuple[Any, str], float] = {}
+        """By a function's variables and a code, the size of the last suspect followed up."""
+        self._blamed: set[tuple[Any, str]] = set()
 
     def tend(self) -> bool:
         """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
+        has_news = self.chronicle.tend()
         now = time.monotonic()
         self._detach_first_calls()
         for sites, call in list(self._ledger.latest.items()):
@@ -76,8 +93,9 @@ class Samples:
             if too_much or self._examining.allows(self._cost(key[0])):
                 with self._examining.spending(at_least=_MIN_COST_SECONDS):
                     self._examine(self._waiting.pop(key))
+                    self.chronicle.work_for(_MIN_COST_SECONDS / 2)
                 return True
-        return False
+        return has_news
 
     def finish(self, is_thrifty: bool = False) -> None:
         """Examine all that waits. Thrift limits the time for calls that can give no finding."""
@@ -90,14 +108,15 @@ class Samples:
             with self._settling.spending():
                 self._examine_all()
         self._waiting.clear()
+        self.chronicle.let_go()
         with self._ledger.lock:
             self._ledger.latest.clear()
             self._ledger.first = dict.fromkeys(self._ledger.first)
 
     def restart(self) -> None:
-        self.failures = {}
-        self._last_seen = {}
-        self._ledger.first = {}
+        self.failures, self._last_seen, self._ledger.first = {}, {}, {}
+        self._explained, self._blamed = {}, set()
+        self.chronicle.timelines.restart()
 
     def _examine_all(self) -> None:
         deadline = time.monotonic() + self._seconds
@@ -112,8 +131,10 @@ class Samples:
                 self._examine(sample)
             else:
                 self.failures[sample.function.name] = "time ran out"
+        self.chronicle.finish()
 
     def examine_faulty(self, call: Call, arguments: list[Any]) -> None:
+        self.chronicle.note_fault(call)
         self._examine(Sample(call.function, call.info(), arguments), faulty=True)
 
     def _cost(self, sites: Any) -> float:
@@ -135,31 +156,71 @@ class Samples:
 
     def _examine(self, sample: Sample, faulty: bool = False) -> None:
         function, info = sample.function, sample.info
-        self._examined.add(function.sites)
         for listener in () if faulty else self.on_sample:
             listener(sample)
         try:
             with precision_of(function):
-                observations = attempt(
-                    lambda: statistics.observe(function.program, sample.arguments)
-                )
-                outer = phase_of(info.stack, "")
-                differentiated = outer.differentiated or any(
-                    is_gradient for _, is_gradient in function.sites
-                )
-                self._board.post(observations, (faulty, differentiated, info.serial), info.number)
-                for suspect in gains.find_suspects(observations, self._board.magnitude):
-                    attempt(lambda suspect=suspect: self._examine_gains(sample, suspect))
+                observations = self._observe(sample)
+                rank = faulty, _is_differentiated(sample), info.serial
+                self._board.post(observations, rank, info.number)
+                for suspect in self._suspects(observations):
+                    self._examine_gains(sample, suspect)
         except CannotExamine as reason:
             self.failures[function.name] = str(reason)
 
+    def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
+        """For the timeline. Following a suspect is slow, so most of its repeats are passed over."""
+        sample = Sample(call.function, call.info(), arguments)
+        with precision_of(call.function):
+            for suspect in self._suspects(self._observe(sample)):
+                key = call.function.sites, suspect.code
+                before = self._explained.get(key)
+                is_new = before is None or _is_much_worse(suspect, before)
+                if is_new and key not in self._blamed and self.chronicle.timelines.fault is None:
+                    self._examine_gains(sample, suspect)
+
+    def _observe(self, sample: Sample) -> list[Observation]:
+        function, info = sample.function, sample.info
+        self._examined.add(function.sites)
+        observations = attempt(lambda: statistics.observe(function.program, sample.arguments))
+        if info.number and observations:
+            self.chronicle.timelines.record(_key(sample), info.number, info.serial, observations)
+        return observations
+
+    def _suspects(self, observations: list[Observation]) -> list[gains.Suspect]:
+        # A backward call has no values of its own.
+        values = {tap: t.largest for tap, is_gradient, t in observations if not is_gradient}
+        return gains.find_suspects(
+            observations, lambda tap: values[tap] if tap in values else self._board.magnitude(tap)
+        )
+
     def _examine_gains(self, sample: Sample, suspect: gains.Suspect) -> None:
         program, info = sample.function.program, sample.info
+        key = sample.function.sites, suspect.code
+        self._explained[key] = suspect.size
         # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
         if suspect.size == 0 and not any(op.name == "scan" for op in program.walk()):
             return
-        path = gains.path_to(
-            suspect.tap, program, sample.arguments, info, time.monotonic() + self._seconds / 4
+        deadline = time.monotonic() + self._seconds / 4
+        path = attempt(
+            lambda: gains.path_to(suspect.tap, program, sample.arguments, info, deadline)
         )
         if finding := gradients.explain(suspect, path, info, self._project):
+            self._blamed.add(key)
             self._findings.add(finding, (info.serial, 0), follows="its function")
+
+
+def _is_differentiated(sample: Sample) -> bool:
+    return sample.function.has_gradients or phase_of(sample.info.stack, "").differentiated
+
+
+def _key(sample: Sample) -> Key:
+    """A loop that runs outside `jit` belongs with the eager function that called it, if any."""
+    function, name = sample.function, sample.info.function
+    place = function.definition if function.is_named else None if name else function.sites
+    return name or function.name, _is_differentiated(sample), place
+
+
+def _is_much_worse(suspect: gains.Suspect, size: float) -> bool:
+    is_blowup = suspect.code == "blowup"
+    return suspect.size > 100 * size if is_blowup else 0 < suspect.size < (size or 1) / 100

@@ -81,7 +81,7 @@ class Watcher:
         )
         self.faults = Faults(project, self.findings, settings.examine_seconds)
         self.samples = Samples(
-            project, self.ledger, self.board, self.findings, settings.examine_seconds
+            project, self.ledger, self.board, self.findings, settings, self._to_check.put
         )
         self.on_restart: list[Callable[[], None]] = []
         """Called between two tests, cells or `watch()` blocks, to forget the one before."""
@@ -207,6 +207,7 @@ class Watcher:
 
     def _queue_examination(self, slots: list[Slot]) -> None:
         at_exit = self._at_exit
+        self.samples.chronicle.hold_lead_up()
         is_behind = self._to_examine.qsize() >= _MAX_QUEUED_EXAMINATIONS
         for slot in slots:
             assert slot.taint
