@@ -11,6 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Literal
 
+from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name
 from jaxscope.model.findings import Span
 from jaxscope.source.text import character_column, read_source
@@ -104,8 +105,7 @@ class Project:
                     self._column(file, end_line, end),
                 )
                 return Span(file, line, column, end_line, end_column)
-        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-        return Span(file, next(lines, None) or code.co_firstlineno)
+        return Span(file, line_at(code, offset))
 
     def _column(self, file: str, line: int, byte: int) -> int:
         if file not in self._lines:
