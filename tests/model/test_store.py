@@ -6,7 +6,7 @@ import pytest
 
 from jaxscope.model import store as store_module
 from jaxscope.model.codec import encode
-from jaxscope.model.runs import Run
+from jaxscope.model.runs import Part, Run
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.store import Store, StoreError
 
@@ -54,6 +54,21 @@ def test_a_run_that_cannot_be_read_says_why(tmp_path, content, message):
     (tmp_path / "run.json").write_text(content)
     with pytest.raises(StoreError, match=message):
         Store(tmp_path).read(tmp_path / "run.json")
+
+
+def test_a_run_past_the_size_limit_is_refused_unread(tmp_path):
+    with open(tmp_path / "run.json", "wb") as file:
+        file.truncate(store_module.MAX_RUN_BYTES + 1)
+    with pytest.raises(StoreError, match="larger than 500 MB"):
+        Store(tmp_path).read(tmp_path / "run.json")
+
+
+def test_a_job_of_many_processes_counts_as_one_run(tmp_path):
+    store = Store(tmp_path)
+    store.write(Run("0"))
+    for process in range(32):
+        store.write(Run(f"{process + 1:03}", part=Part("1", process, 32)))
+    assert [len(parts) for parts in store.groups()] == [32, 1]
 
 
 def test_only_the_newest_runs_are_kept(tmp_path):

@@ -15,6 +15,7 @@ from jaxscope.model.runs import Run
 FORMAT_VERSION = 1
 MAX_RUNS = 20
 MAX_BYTES = 100 * 2**20
+MAX_RUN_BYTES = 500 * 2**20
 
 _PART_OF = "+"
 _ABANDONED_SECONDS = 3600
@@ -63,6 +64,8 @@ class Store:
 
     def read(self, path: Path) -> Run:
         try:
+            if path.stat().st_size > MAX_RUN_BYTES:
+                raise ValueError(f"it is larger than {MAX_RUN_BYTES >> 20} MB")
             data = json.loads(path.read_bytes())
             version = data.get("version") if isinstance(data, dict) else None
             if not isinstance(version, int):
@@ -102,7 +105,7 @@ class Store:
             if not ignore.exists() or not ignore.stat().st_size:
                 ignore.write_text("*\n")
             draft.write_text(run_to_json(run), encoding="ascii")
-            os.replace(draft, path)
+            _replace(draft, path)
             if run.part:
                 # What it saved before it joined the job.
                 self.path_of(replace(run, part=None)).unlink(missing_ok=True)
@@ -128,6 +131,15 @@ class Store:
             for draft in self.runs_folder.glob("*.tmp"):
                 if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
                     draft.unlink()
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses while a reader, such as the editor's server, has the file open."""
+    for _ in range(20 if os.name == "nt" else 0):
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(0.05)
+    os.replace(draft, path)
 
 
 def group_of(path: Path) -> str:
