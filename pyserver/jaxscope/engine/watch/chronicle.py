@@ -97,20 +97,13 @@ class Chronicle:
         self._started = time.monotonic()
 
     def _note_window(self, window: Window) -> None:
-        last_calls = [
-            call
-            for call in self._ledger.latest.values()
-            if call.function.sampled_window == window.number and call.function.is_light
-        ]
-        if self._recent.add(window, last_calls) and any(
-            c.function.has_gradients for c in last_calls
-        ):
-            self._on_checker(partial(self._look_for_leap, window, last_calls))
+        if self._recent.add(window) and any(call.function.has_gradients for call in window.offered):
+            self._on_checker(partial(self._look_for_leap, window))
 
-    def _look_for_leap(self, window: Window, last_calls: list[Call]) -> None:
+    def _look_for_leap(self, window: Window) -> None:
         is_wanted = self.timelines.fault is None and not self._leap and self._leaping.allows()
         if is_wanted and self._jumps.has_leapt(window):
-            self._leap = last_calls
+            self._leap = window.offered
 
     def _finishing_seconds(self) -> float:
         share = _FINISHING_SHARE * (time.monotonic() - self._started)
@@ -154,7 +147,8 @@ class Chronicle:
         deadline = time.monotonic() + _STRETCH_SECONDS
         ends = sorted(ends, key=lambda call: -call.serial)
         for end in ends:
-            if time.monotonic() < deadline and _is_near(end, ends[0]):
+            is_new = end is ends[0] or end.serial not in seen
+            if is_new and _is_near(end, ends[0]) and time.monotonic() < deadline:
                 with contextlib.suppress(CannotExamine):
                     attempt(partial(self._examine_up_to, end, ends[0], seen, deadline))
 

@@ -146,6 +146,8 @@ class Ledger:
         function = call.function
         function.sampled_window = self.window.number
         self.latest[function.sites] = call
+        if function.is_light:
+            self.window.offered.append(call)
         if function.sites not in self.first:
             self.first[function.sites] = call if function.is_light else None
 

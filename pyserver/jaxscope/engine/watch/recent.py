@@ -8,33 +8,33 @@ from jaxscope.engine.watch.records import Call, Window
 _MAX_CALLS = 100
 
 
-class _Ending(NamedTuple):
+class _Closed(NamedTuple):
     calls: list[Call]
-    """Each function's last call in a window. Through its inputs, it holds those before it."""
-    count: int
+    """Those that have variables. Through their inputs, they hold the others."""
+    length: int
     size: int
 
 
 class Recent:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._endings: deque[_Ending] = deque()
+        self._windows: deque[_Closed] = deque()
 
-    def add(self, window: Window, last_calls: list[Call]) -> bool:
+    def add(self, window: Window) -> bool:
         """Returns whether it has room. Call this, and `clear`, with the ledger's lock held."""
         size = window.input_bytes + sum(slot.nbytes for slot in window.slots)
         size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
-        endings = self._endings
-        endings.append(_Ending(last_calls, max(window.calls, 1), size))
+        windows = self._windows
+        windows.append(_Closed(window.offered, max(window.calls, 1), size))
         while (
-            sum(ending.count for ending in endings) > _MAX_CALLS
-            or sum(ending.size for ending in endings) > self._max_bytes
+            sum(closed.length for closed in windows) > _MAX_CALLS
+            or sum(closed.size for closed in windows) > self._max_bytes
         ):
-            endings.popleft()
-        return bool(endings)
+            windows.popleft()
+        return bool(windows)
 
     def calls(self) -> list[Call]:
-        return [call for ending in self._endings.copy() for call in ending.calls]
+        return [call for closed in self._windows.copy() for call in closed.calls]
 
     def clear(self) -> None:
-        self._endings.clear()
+        self._windows.clear()

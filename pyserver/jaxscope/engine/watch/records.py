@@ -213,6 +213,8 @@ class Window:
     number: int = 0
     slots: list[Slot] = field(default_factory=list)
     copies: list[Slot] = field(default_factory=list)
+    offered: list[Call] = field(default_factory=list)
+    """The calls of light functions that have variables."""
     calls: int = 0
     input_bytes: int = 0
     """Of the arguments that came from outside."""
