@@ -4,11 +4,10 @@ A rewrite is offered only where the text alone shows that it is safe.
 """
 
 import ast
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxscope.model.findings import Edit, Fix, Span
-from jaxscope.source.text import character_column
+from jaxscope.source.text import character_column, syntax_tree
 
 _Rewrite = tuple[str, ast.expr, str]
 """A title, the expression to replace, and its replacement."""
@@ -42,11 +41,12 @@ _REPEATABLE = _ELEMENTWISE | {
 
 def suggest(causes: Sequence[str], text: str, span: Span) -> Fix | None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            source = _Source(text)
-    except (SyntaxError, ValueError, RecursionError):
+        return _first_fix(causes, _Source(text), span)
+    except (SyntaxError, RecursionError):
         return None
+
+
+def _first_fix(causes: Sequence[str], source: "_Source", span: Span) -> Fix | None:
     for rule in (rule for cause in causes for rule in _RULES.get(cause, ())):
         rewrites = [rewrite for node in source.at(span) if (rewrite := rule(source, node))]
         # Python 3.10 gives only the line, which may hold two candidates.
@@ -59,7 +59,7 @@ def suggest(causes: Sequence[str], text: str, span: Span) -> Fix | None:
 class _Source:
     def __init__(self, text: str) -> None:
         self._text, self._lines = text, text.split("\n")
-        self._nodes = list(ast.walk(ast.parse(text)))
+        self._nodes = list(ast.walk(syntax_tree(text)))
         self.parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
         self._modules: dict[str, str] = {}
         for node in self._nodes:

@@ -17,6 +17,7 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _METADATA = re.compile(rf'(?:, )?metadata=\{{((?:{_STRING}|[^}}"])*)\}}')
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = .*?\s([a-z][\w-]*)\(")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) .*\{$")
+_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 _LOCATION = re.compile(rf' loc\((?:{_STRING}|[^()"]|\((?:{_STRING}|[^()"])*\))*\)')
 
@@ -70,7 +71,7 @@ def read_hlo(text: str, users_file: UsersFile) -> tuple[Listing, list[Instructio
         number, _, rest = row.partition(" ")
         if row in tables:
             table = tables[row]
-        elif table is not None and number.isdecimal():
+        elif table is not None and number.isdecimal() and len(number) < 10:
             table[int(number)] = rest
         elif found := _INSTRUCTION.match(row):
             metadata = _METADATA.search(row)
@@ -147,7 +148,7 @@ def read_stablehlo(text: str, users_file: UsersFile) -> Listing:
 
 
 def _number(text: str, key: str) -> int:
-    found = re.search(rf"\b{key}=(\d+)", text)
+    found = re.search(rf"\b{key}=(\d{{1,9}})", text)
     return int(found[1]) if found else 0
 
 
@@ -156,5 +157,9 @@ def _unquote(quoted: str, base: int = 8) -> str:
     if "\\" not in quoted:
         return quoted[1:-1]
     escape = rb"\\(?:([0-3][0-7]{2})|(.))" if base == 8 else rb"\\(?:([0-9A-F]{2})|(.))"
-    data = re.sub(escape, lambda m: m[2] or bytes([int(m[1], base)]), quoted[1:-1].encode())
+
+    def unescape(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found[1], base)]) if found[1] else _ESCAPES.get(found[2], found[2])
+
+    data = re.sub(escape, unescape, quoted[1:-1].encode(errors="replace"))
     return data.decode(errors="replace")

@@ -5,6 +5,7 @@ A hover calls the function that it points at, so it leaves every other function 
 
 import ast
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 from jaxscope.source.functions import (
@@ -132,11 +133,12 @@ class _Search:
         self._unsaved = unsaved
         self._seen: set[tuple[Path, tuple[str, ...]]] = set()
         self._read: set[tuple[Path, Statement]] = set()
+        self._files_left = _MAX_FILES
         self._modules: dict[Path, Module | None] = {}
 
     @property
     def is_cut_short(self) -> bool:
-        return sum(map(bool, self._modules.values())) >= _MAX_FILES
+        return self._files_left == 0
 
     def any_reaches(
         self, names: Iterable[tuple[str, ...]], module: Module, path: Path, deep: bool = True
@@ -159,7 +161,7 @@ class _Search:
                     self._read.add((path, statement))
                     if _imports_jax(statement.node):
                         return True
-                    pending += [(used, module, path) for used in _dotted([statement.node])]
+                    pending += [(used, module, path) for used in _names_in(statement)]
         return False
 
     def _in_workspace(
@@ -168,8 +170,7 @@ class _Search:
         folders = importer.parents[level - 1 : level] if level else self._folders
         for split in range(len(target) - 1, -1 if level else 0, -1):
             for folder in folders:
-                stem = folder.joinpath(*target[:split])
-                for path in (stem / "__init__.py", stem.parent / f"{stem.name}.py"):
+                for path in _files_of(folder, target[:split]):
                     if module := self._parse(path):
                         return [(target[split:][:_MAX_NAME_PARTS], module, path)]
         return []
@@ -178,15 +179,28 @@ class _Search:
         if path not in self._modules and not self.is_cut_short:
             try:
                 self._modules[path] = read_module(path, self._unsaved)
+                self._files_left -= 1
             except (OSError, SyntaxError):
                 self._modules[path] = None
         return self._modules.get(path)
+
+
+@lru_cache(maxsize=4096)
+def _files_of(folder: Path, module: tuple[str, ...]) -> tuple[Path, Path]:
+    stem = folder.joinpath(*module)
+    return stem / "__init__.py", stem.parent / f"{stem.name}.py"
 
 
 def _is_jax_package(name: str) -> bool:
     return name in _JAX_PACKAGES or (name.startswith("jax") and name != "jaxscope")
 
 
+@while_alive
+def _names_in(statement: Statement) -> set[tuple[str, ...]]:
+    return _dotted([statement.node])
+
+
+@while_alive
 def _imports_jax(node: ast.AST) -> bool:
     for part in ast.walk(node):
         if isinstance(part, ast.Import | ast.ImportFrom):

@@ -11,6 +11,7 @@ from jaxscope.source.functions import (
     applied,
     bound_names,
     last_name,
+    local_names,
     root_name,
     walk_scope,
 )
@@ -21,6 +22,7 @@ Conditions = tuple[tuple[ast.expr, bool], ...]
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, getattr(ast, "TypeAlias", ast.Assign))
+_JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom, ast.Await, ast.Nonlocal)
 _AMENDING_METHOD = re.compile(
     r"def(jvps?|vjp|_\w+)|append|extend|insert|update|add|add_\w+|set_?defaults?|register\w*"
 )
@@ -85,14 +87,26 @@ def is_main_guard(test: ast.expr) -> bool:
 
 def without_nonlocal(node: ast.stmt) -> ast.stmt:
     """A nested function that is run alone finds its enclosing function's names as globals."""
-    if not isinstance(node, FunctionNode):
+    if not any(isinstance(part, ast.Nonlocal) for part in ast.walk(node)):
         return node
-    alone = copy.copy(node)
-    alone.body = [
-        ast.copy_location(ast.Global(step.names), step) if isinstance(step, ast.Nonlocal) else step
-        for step in node.body
-    ]
-    return alone
+    return _Globalise().visit(copy.deepcopy(node))
+
+
+class _Globalise(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._bound: set[str] = set()
+
+    def visit_FunctionDef(self, node: FunctionNode) -> ast.AST:
+        outer, self._bound = self._bound, self._bound | local_names(node)
+        self.generic_visit(node)
+        self._bound = outer
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
+        declared = ((ast.Nonlocal if n in self._bound else ast.Global)([n]) for n in node.names)
+        return [ast.copy_location(declaration, node) for declaration in declared]
 
 
 def _first_item(loop: ast.For) -> ast.stmt:
@@ -113,7 +127,9 @@ def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
                 yield _statement(single, conditions, runnable=True)
         elif isinstance(node, ast.If):
             yield from _slice_branches(node, conditions)
-        elif isinstance(node, ast.Try | ast.With) and not _only_defines(node.body):
+        elif isinstance(node, ast.Try | ast.With) and (
+            not _only_defines(node.body) or _leaves(node)
+        ):
             if isinstance(node, ast.With):
                 bound = frozenset(bound_names(node.items))
                 yield Statement(node, conditions, bound, frozenset(), runnable=False)
@@ -125,7 +141,7 @@ def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
             yield _statement(node, conditions, runnable=not has_loop)
         else:
             runnable = isinstance(node, (ast.With, ast.Expr)) or _only_defines([node])
-            yield _statement(node, conditions, runnable)
+            yield _statement(node, conditions, runnable and not _leaves(node))
 
 
 def _slice_branches(node: ast.If, conditions: Conditions) -> Iterator[Statement]:
@@ -135,6 +151,14 @@ def _slice_branches(node: ast.If, conditions: Conditions) -> Iterator[Statement]
         yield from _slice(branch.body, (*conditions, (branch.test, True)))
         rest, conditions = branch.orelse, (*conditions, (branch.test, False))
     yield from _slice(rest, conditions)
+
+
+def _leaves(node: ast.stmt) -> bool:
+    """Whether it makes sense only inside its function or loop."""
+    return any(
+        isinstance(part, _JUMPS) or (isinstance(part, ast.comprehension) and part.is_async)
+        for part in walk_scope([node])
+    )
 
 
 def _only_defines(body: list[ast.stmt]) -> bool:

@@ -17,11 +17,11 @@ def read_source(path: Path) -> str | None:
 
 def decode_source(data: bytes) -> str:
     """More lenient than `tokenize.open`, since `import` lets any bytes pass in a comment."""
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
-        text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0], "replace")
+        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0], "replace")
     except (SyntaxError, LookupError, ValueError):
-        text = data.decode("utf-8-sig", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode("utf-8-sig", "replace")
 
 
 def syntax_tree(text: str) -> ast.Module:
