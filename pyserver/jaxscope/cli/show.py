@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import contextlib
 import difflib
+import io
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +17,7 @@ from jaxscope.server.listings import heading, listing_of
 from jaxscope.server.runs import StoredRun, read_run
 from jaxscope.server.subjects import Subject
 from jaxscope.server.worker import Worker
-from jaxscope.source.functions import Function, Module, parse, read_text
+from jaxscope.source.functions import Function, Module, read_module
 from jaxscope.source.traces import (
     Answer,
     Failure,
@@ -33,10 +35,9 @@ class _Unusable(Exception):
 def main(argv: list[str]) -> int:
     options = _parse_options(argv)
     file, _, name = options.target.rpartition(":")
-    path = Path(file).resolve()
+    path = Path(os.path.realpath(file))
     try:
-        text = read_text(path, {})
-        module = parse(text)
+        module = read_module(path, {})
         function = _find(module, name, file)
     except OSError as error:
         return _fail(f"cannot read {file}: {error.strerror}", "Check the path.", code=2)
@@ -83,6 +84,8 @@ def _parse_options(argv: list[str]) -> argparse.Namespace:
 
 
 def _find(module: Module, name: str, file: str) -> Function:
+    # As Python does with the names in a file, where `ℓ` is `l`.
+    name = unicodedata.normalize("NFKC", name)
     exact = [f for f in module.functions if f.qualified_name == name]
     exact = exact or [function for key, function in module.by_key.items() if key == name]
     nested = [f for f in module.functions if f.qualified_name.endswith(f".{name}")]
@@ -119,6 +122,9 @@ def _report(name: str, answer: Answer) -> int:
         return _report_failure(name, answer, answer.failure)
     for line in heading(name, answer):
         print(line, file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe has the local code page, which lacks most names' letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print((answer.text or "").rstrip("\n"), flush=True)
     except BrokenPipeError:

@@ -14,6 +14,8 @@ from jaxscope.source.edits import split_lines
 from jaxscope.source.text import read_source
 
 _CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
+_LAST_LINE = 2**31 - 1
+"""That the protocol can name. A damaged run may name a later one."""
 _BOM = "\ufeff"
 
 Point = tuple[int, int]
@@ -51,7 +53,7 @@ class Document:
         codec, width = _CODECS[self.encoding]
         before = self._mark_on(line) + self.line(line)[: max(column, 0)]
         units = len(before.encode(codec, "replace")) // width
-        return types.Position(line=max(line - 1, 0), character=units)
+        return types.Position(line=min(max(line - 1, 0), _LAST_LINE), character=units)
 
     def ends(self, span: Span) -> tuple[Point, Point]:
         """A span without columns covers the code on its lines."""

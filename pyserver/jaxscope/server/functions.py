@@ -1,6 +1,7 @@
 """The hover on a function's name: which function it is, and its jaxpr as Markdown."""
 
 import ast
+import itertools
 import os
 import re
 import shlex
@@ -15,13 +16,13 @@ from jaxscope.server.documents import Document, Point
 from jaxscope.server.explorer import Explorer
 from jaxscope.server.subjects import Subject
 from jaxscope.source.definitions import definition_of
-from jaxscope.source.functions import Module, last_name
-from jaxscope.source.traces import Answer, spell_origins, spell_signature
+from jaxscope.source.functions import Module
+from jaxscope.source.traces import Answer, Failure, spell_origins, spell_signature
 
 _MAX_SIGNATURE_CHARACTERS = 200
 _MAX_FLAGS = 2
 _VIEWS = {"jaxpr": "showJaxpr", "StableHLO": "showStableHlo", "HLO": "showHlo"}
-_DEFINITION = re.compile(r"\s*(?:async\s+)?def\s+(\w+)")
+_DEFINITION = re.compile(r"\s*(?:async\s+)?def\s+([^\s(\[:]+)")
 _SETTINGS = {"time": "jaxscope.trace.timeoutSeconds", "memory": "jaxscope.trace.memoryMegabytes"}
 
 UNTRUSTED = "Tracing runs your code, so it is off until you trust this workspace."
@@ -41,8 +42,8 @@ def function_at(
     if name_defined_at(document, point):
         function = module.function_on(line)
         return function and (explorer.subject(path, module, function), None)
-    offset = len(document.line(line)[:column].encode(errors="replace"))
-    node = next((n for n in ast.walk(module.tree) if _is_named_at(n, line, offset)), None)
+    start, end = _word_around(document.line(line), column)
+    node = next((n for n in ast.walk(module.tree) if _is_named_by(n, line, start, end)), None)
     if isinstance(node, ast.alias):
         node = ast.copy_location(ast.Name(node.asname or node.name), node)
     if not isinstance(node, ast.expr):
@@ -56,13 +57,21 @@ def function_at(
     return explorer.subject(found.path, found.module, found.function), call
 
 
-def _is_named_at(node: ast.AST, line: int, offset: int) -> bool:
+def _word_around(text: str, column: int) -> tuple[int, int]:
+    """In bytes. A name's own length will not do, since Python reads `ℓ` as `l`."""
+
+    def length(characters: str) -> int:
+        return len(list(itertools.takewhile(lambda c: f"_{c}".isidentifier(), characters)))
+
+    start, end = column - length(text[:column][::-1]), column + length(text[column:])
+    return len(text[:start].encode(errors="replace")), len(text[:end].encode(errors="replace"))
+
+
+def _is_named_by(node: ast.AST, line: int, start: int, end: int) -> bool:
     if isinstance(node, ast.Lambda):
-        return node.lineno == line and 0 <= offset - node.col_offset <= len("lambda")
+        return (node.lineno, node.col_offset) == (line, start)
     if isinstance(node, ast.Name | ast.Attribute | ast.alias):
-        name = (node.asname or node.name) if isinstance(node, ast.alias) else last_name(node)
-        before_end = (node.end_col_offset or 0) - offset
-        return node.end_lineno == line and 0 <= before_end <= len(name.encode())
+        return (node.end_lineno, node.end_col_offset) == (line, end)
     return False
 
 
@@ -129,17 +138,21 @@ def render_failure(
     if failure.place and Path(failure.place.file).is_absolute():
         headline += f" ({_link(explorer, failure.place.file, failure.place.line)})"
     tried = f"Tried `{spell_signature(name, answer)}`. {spell_origins(answer.arguments)}"
-    setting = _SETTINGS.get(failure.kind)
     return markdown.markup(
         f"{headline}.",
         markdown.prose(tried) if answer.arguments else None,
         markdown.lines(
             failure.help and markdown.prose(failure.help),
-            setting and markdown.prose(f"If it just needs more, raise `{setting}`."),
+            markdown.prose(how_to_allow_more(failure)),
             _how_to_give_arguments("To give it arguments") if failure.kind == "arguments" else None,
             _arguments_link(explorer, subject) if subject and explorer.has_views else None,
         ),
     ).value
+
+
+def how_to_allow_more(failure: Failure) -> str:
+    setting = _SETTINGS.get(failure.kind)
+    return f"If it just needs more, raise `{setting}`." if setting else ""
 
 
 def _how_to_give_arguments(purpose: str) -> str:

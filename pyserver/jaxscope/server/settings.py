@@ -1,6 +1,5 @@
 """What the client may set. Anything missing or malformed takes its default."""
 
-import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,4 +46,4 @@ def member(data: Any, name: str) -> Any:
 
 
 def _positive(number: Any, default: float) -> float:
-    return number if type(number) in (int, float) and 0 < number < math.inf else default
+    return number if type(number) in (int, float) and 0 < number < 1e9 else default

@@ -63,9 +63,9 @@ class Tracer:
         self._remembered: list[_Remembered] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def warm_up(self, file: Path | None = None) -> None:
+    def warm_up(self, file: Path) -> None:
         """Start the first worker, unless that has been done."""
-        if file and not self.is_wanted:
+        if not self.is_wanted:
             self.is_wanted = True
             self._start_in_background(self._workers[0], 1, self._interpreter_for(file))
 

@@ -10,11 +10,14 @@ from jaxscope.model.programs import Work
 from jaxscope.model.spelling import spell_bytes, spell_flops
 from jaxscope.server import facts
 from jaxscope.server.explorer import Explorer
-from jaxscope.server.functions import UNTRUSTED
+from jaxscope.server.functions import UNTRUSTED, how_to_allow_more
 from jaxscope.server.listings import heading, listing_of
 from jaxscope.server.subjects import Subject
-from jaxscope.source.functions import parse, read_text
+from jaxscope.source.functions import read_module
 from jaxscope.source.traces import IR, Failure, spell_origins, spell_signature, syntax_error
+
+_PATIENCE_FOR_A_VIEW = 6
+"""Times that for a hover: a view is asked for on purpose, and closing it cancels its trace."""
 
 
 class Unavailable(Exception):
@@ -25,7 +28,7 @@ def find_subject(explorer: Explorer, path: Path, where: str | int, saved: bool =
     """`where` is a function's key, or a line from 0 inside it."""
     texts = {} if saved else explorer.view.documents.texts()
     try:
-        module = parse(read_text(path, texts))
+        module = read_module(path, texts)
     except SyntaxError as error:
         raise _unavailable(syntax_error(error, str(path))) from None
     except OSError as error:
@@ -48,7 +51,8 @@ def find_subject(explorer: Explorer, path: Path, where: str | int, saved: bool =
 async def listing(explorer: Explorer, subject: Subject, ir: IR, grad: bool) -> dict[str, Any]:
     if (tracer := explorer.tracer) is None:
         raise Unavailable(UNTRUSTED)
-    request = subject.request(ir=ir, grad=grad)
+    limits = replace(subject.limits, seconds=subject.limits.seconds * _PATIENCE_FOR_A_VIEW)
+    request = subject.request(ir=ir, grad=grad, limits=limits)
     answer = await listing_of(subject, request, lambda r: tracer.trace(r, subject.key))
     if answer.failure:
         raise _unavailable(answer.failure)
@@ -119,4 +123,5 @@ def _segments(stack: str) -> list[str]:
 
 def _unavailable(failure: Failure) -> Unavailable:
     place = f" ({Path(failure.place.file).name}:{failure.place.line})" if failure.place else ""
-    return Unavailable(f"Cannot trace: {failure.message}{place}. {failure.help or ''}".strip())
+    sentences = f"Cannot trace: {failure.message}{place}.", failure.help, how_to_allow_more(failure)
+    return Unavailable(" ".join(filter(None, sentences)))

@@ -18,7 +18,8 @@ _DTYPES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {name: name for name in _DTYPES.values()}
 _STRING_OR_ARRAY = re.compile(
-    rf"""'[^']*'|"[^"]*"|(?<![\w.])({"|".join(_DTYPES)}|key(?:<\w+>)?)\[([^][]*)\]"""
+    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|"""
+    rf"""(?<![\w.])({"|".join(_DTYPES)}|key(?:<\w+>)?)\[([^][]*)\]"""
 )
 
 
@@ -30,8 +31,11 @@ def read_arguments(text: str, function: Function, scope: Scope) -> dict[str, Any
     """By parameter name. Other names in `text` are the file's own."""
     source = _STRING_OR_ARRAY.sub(lambda m: f"__array({m[1]!r}, {m[2]})" if m[1] else m[0], text)
     try:
-        code = compile(ast.parse(f"__collect({source}\n)", mode="eval"), "<arguments>", "eval")
-    except (SyntaxError, ValueError):
+        tree = ast.parse(f"__collect({source}\n)", mode="eval")
+        if not (isinstance(tree.body, ast.Call) and isinstance(tree.body.func, ast.Name)):
+            raise SyntaxError("a parenthesis closes the list")
+        code = compile(tree, "<arguments>", "eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise BadArguments(f"`{text}` is not a list of arguments") from None
     names = {"__array": _array, "__collect": lambda *args, **kwargs: (args, kwargs)}
     try:
@@ -55,9 +59,9 @@ def _bind(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             raise BadArguments(f"`{name}` takes {len(positional)} arguments, and got {len(args)}")
         bound[spec.vararg.arg] = rest
     for keyword, value in kwargs.items():
-        if keyword in bound:
-            raise BadArguments(f"`{keyword}` is given twice")
         if keyword in (parameter.arg for parameter in function.parameters):
+            if keyword in bound:
+                raise BadArguments(f"`{keyword}` is given twice")
             bound[keyword] = value
         elif spec.kwarg is not None:
             bound.setdefault(spec.kwarg.arg, {})[keyword] = value

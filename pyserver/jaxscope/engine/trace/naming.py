@@ -30,7 +30,8 @@ def name_variables(
     taken: set[str] = set()
 
     def give(variable: Any, name: str) -> None:
-        name = re.sub(r"\W+", "_", name).strip("_")
+        # To `re`, the hat of `x̂` is no part of a word.
+        name = (name if name.isidentifier() else re.sub(r"\W+", "_", name)).strip("_")
         if name and variable not in names and not printing.is_unused(variable):
             unique = name
             while unique in taken:
