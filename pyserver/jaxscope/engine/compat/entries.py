@@ -287,7 +287,8 @@ def _hook_stages() -> None:
     stop_timer = timer.__exit__
     events = (dispatch.JAXPR_TO_MLIR_MODULE_EVENT, dispatch.BACKEND_COMPILE_EVENT)
 
-    def start(trace: Any, *args: Any, **kwargs: Any) -> None:
+    # `frame_events` knows a trace's constructors by this name.
+    def __init__(trace: Any, *args: Any, **kwargs: Any) -> None:
         entry = _thread.current
         if entry is not None and _thread.is_tracing and not entry.traced:
             entry.traced = True
@@ -307,7 +308,7 @@ def _hook_stages() -> None:
                     listener(self.fun_name, seconds, is_compilation, entry)
         return stop_timer(self, kind, error, traceback)
 
-    pe.DynamicJaxprTrace.__init__ = start  # type: ignore
+    pe.DynamicJaxprTrace.__init__ = __init__  # type: ignore
     timer.__exit__ = stop
 
 
