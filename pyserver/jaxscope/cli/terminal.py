@@ -90,7 +90,7 @@ class _Report:
         if finding.help:
             yield self._tagged("help", finding.help)
         if finding.fix:
-            yield self._tagged("fix", finding.fix.title[0].lower() + finding.fix.title[1:])
+            yield self._tagged("fix", finding.fix.title[:1].lower() + finding.fix.title[1:])
             for edit in finding.fix.edits:
                 yield f"  - {self._text(edit.span)}"
                 yield f"  + {_printable(edit.text)}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 import types
 import typing
 from functools import cache
@@ -52,6 +53,8 @@ def _decode(kind: Any, data: Any) -> Any:
         return {key: _decode(arguments[1], value) for key, value in data.items()}
     if dataclasses.is_dataclass(kind) and isinstance(data, dict):
         return _decode_object(kind, data)
+    if type(data) in (int, float) and not abs(data) <= sys.float_info.max:
+        raise DecodeError("a number is not finite")
     if type(data) is kind or (kind is float and type(data) is int):
         return data
     raise DecodeError(f"expected {getattr(kind, '__name__', kind)}, found {data!r:.40}")

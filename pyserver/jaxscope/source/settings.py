@@ -27,7 +27,7 @@ def read_settings(root: Path) -> tuple[Settings, list[str]]:
     try:
         table = _parse(text).get("tool", {}).get("jaxscope", {})
         items = table.items()
-    except (ValueError, AttributeError, ImportError) as error:
+    except (ValueError, AttributeError, ImportError, RecursionError) as error:
         return Settings(), [f"cannot read [tool.jaxscope] in {path}: {error}. Using the defaults."]
     values, problems = {}, []
     for key, value in items:
