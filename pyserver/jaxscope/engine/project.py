@@ -6,7 +6,8 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Literal
@@ -14,6 +15,7 @@ from typing import Literal
 from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name
 from jaxscope.model.findings import Span
+from jaxscope.source.compiled import is_compiled_from
 from jaxscope.source.text import character_column, read_source
 
 Owner = Literal["user", "library", "jax", "other"]
@@ -33,6 +35,9 @@ class Project:
         self._lines: dict[str, list[str]] = {}
         self._cells: dict[str, str] = {}
         """The model's name for each of IPython's."""
+        self._noticed: weakref.WeakSet[CodeType] = weakref.WeakSet()
+        self.on_reload: list[Callable[[str], None]] = []
+        """Told of a file whose edited text the program has begun to run."""
 
     def owner(self, filename: str) -> Owner:
         owner = self._owners.get(filename)
@@ -69,15 +74,32 @@ class Project:
             self._owners[str(self.root / name)] = "user"
         return self._cells.get(filename)
 
+    def cells(self) -> dict[str, str]:
+        """The model's name for each cell that has been seen, by IPython's name."""
+        return dict(self._cells)
+
+    def notice(self, code: CodeType) -> None:
+        """A notebook goes on after a module is edited, and reloads it."""
+        if code in self._noticed or self.owner(code.co_filename) != "user":
+            return
+        self._noticed.add(code)
+        file = self.display(code.co_filename)
+        then, now = self.text(file), read_source(self.root / file)
+        if now and now != then and is_compiled_from(code, now) and not is_compiled_from(code, then):
+            self._texts[file] = now
+            self._lines.pop(file, None)
+            for listener in self.on_reload:
+                listener(file)
+
     def loaded_files(self) -> set[str]:
-        """The files inside the root that have been imported."""
+        """The files inside the root that have been imported, and the cells that have run."""
         modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
         files = {module.__dict__.get("__file__") for module in modules}
         inside = (
             f for f in files if isinstance(f, str) and f.endswith(".py") and "-packages" not in f
         )
         mine = (self.display(file) for file in inside if self.owner(file) == "user")
-        return {file for file in mine if not os.path.isabs(file)}
+        return {file for file in mine if not os.path.isabs(file)} | set(self.cells().values())
 
     def display(self, filename: str) -> str:
         """The path as the model spells it."""
@@ -95,6 +117,7 @@ class Project:
 
     def span(self, code: CodeType, offset: int) -> Span:
         """Where the instruction at `offset` was written."""
+        self.notice(code)
         file = self.display(code.co_filename)
         if sys.version_info >= (3, 11):
             position = next(itertools.islice(code.co_positions(), offset // 2, None), None)

@@ -84,6 +84,16 @@ class Tapper:
         self._numbers = itertools.count(1)
         self._stack = _Stack()
         self.signatures: dict[FunctionSites, list[Signature]] = {}
+        project.on_reload.append(self._forget)
+
+    def _forget(self, file: str) -> None:
+        self._files = {f: s for f, s in self._files.items() if self._project.display(f) != file}
+        self._variables = {site: v for site, v in self._variables.items() if site.span.file != file}
+        self.signatures = {
+            function: known
+            for function, known in self.signatures.items()
+            if all(signature.file != file for signature in known)
+        }
 
     def latest_eager_call(self) -> tuple[str | None, int | None]:
         """The function that this thread last transformed without `jit`, and the call's number."""
@@ -139,6 +149,7 @@ class Tapper:
     def _function_of(self, code: CodeType) -> FunctionSites | None:
         if code.co_flags & _SUSPENDS or not _READS_LOCALS.isdisjoint(code.co_names):
             return None
+        self._project.notice(code)
         if code.co_filename not in self._files:
             file = self._project.display(code.co_filename)
             try:

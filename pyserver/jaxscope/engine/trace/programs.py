@@ -31,6 +31,11 @@ class Programs:
         self._programs: list[Program] = []
         self._variants: collections.Counter[tuple[str, str]] = collections.Counter()
         self._rows_left, self._hlo_left = MAX_ROWS, MAX_HLO_CHARACTERS
+        project.on_reload.append(self._forget)
+
+    def _forget(self, file: str) -> None:
+        self._programs = [p for p in self._programs if all(w.file != file for w in p.profile.work)]
+        self._variants.clear()
 
     def start(self) -> None:
         with guard.guarded(FEATURE):

@@ -1,0 +1,35 @@
+"""Which text of a file a code object was compiled from."""
+
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+
+
+def is_compiled_from(code: CodeType, text: str) -> bool:
+    return _likeness(code) in _likenesses(text)
+
+
+@lru_cache(maxsize=8)
+def _likenesses(text: str) -> set[object]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return set(map(_likeness, _walk(compile(text, "", "exec", dont_inherit=True))))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+
+
+def _walk(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _walk(constant)
+
+
+def _likeness(code: CodeType) -> object:
+    """Not its bytecode, which depends on what else the compiler was given."""
+    lines = frozenset(line for _, _, line in code.co_lines())
+    constants = tuple(repr(c) for c in code.co_consts if not isinstance(c, CodeType))
+    positions = frozenset(getattr(code, "co_positions", tuple)())
+    return code.co_name, code.co_firstlineno, code.co_names, constants, lines, positions
