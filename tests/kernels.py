@@ -51,7 +51,7 @@ class Kernel:
 
 @contextlib.contextmanager
 def kernel(folder, notebook):
-    manager = KernelManager(connection_file=str(folder / "kernel.json"))
+    manager = KernelManager(connection_file=str(folder / "kernel.json"), ip="127.0.0.1")
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     manager._kernel_spec = KernelSpec(argv=command, language="python")
     settings = {"IPYTHONDIR": str(folder / ".ipython"), "JPY_SESSION_NAME": notebook}

@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 from typing import Literal
 
 from jaxscope.engine.code_lines import line_at
-from jaxscope.model.cells import cell_name
+from jaxscope.model.cells import cell_name, is_cell
 from jaxscope.model.findings import Span
 from jaxscope.source.compiled import is_compiled_from
 from jaxscope.source.text import character_column, read_source
@@ -114,6 +114,17 @@ class Project:
         if file not in self._texts:
             self._texts[file] = read_source(self.root / file) or ""
         return self._texts[file]
+
+    def text_with_imports(self, file: str) -> str:
+        """A cell's names for JAX's modules come from other cells. They are added at its end."""
+        names = list(vars(sys.modules["__main__"]).items()) if is_cell(file) else []
+        modules = ((name, value.__name__) for name, value in names if type(value) is ModuleType)
+        imports = (
+            f"\nimport {m} as {name}"
+            for name, m in modules
+            if name.isidentifier() and m.partition(".")[0] == "jax"
+        )
+        return self.text(file) + "".join(imports)
 
     def span(self, code: CodeType, offset: int) -> Span:
         """Where the instruction at `offset` was written."""

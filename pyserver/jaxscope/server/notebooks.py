@@ -119,7 +119,9 @@ def register(server: LanguageServer, notebooks: Notebooks, on_change: Callable[[
     @server.feature(types.NOTEBOOK_DOCUMENT_DID_CHANGE)
     def changed(params: types.DidChangeNotebookDocumentParams) -> None:
         notebooks.did_change(params)
-        if params.change.cells and (params.change.cells.structure or params.change.cells.text_content):
+        if params.change.cells and (
+            params.change.cells.structure or params.change.cells.text_content
+        ):
             on_change()
 
     @server.feature(types.NOTEBOOK_DOCUMENT_DID_CLOSE)

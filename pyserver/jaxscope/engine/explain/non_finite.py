@@ -100,7 +100,7 @@ def explain(
         notes=tuple(note for note in notes if note),
         help=advice,
         cause=cause,
-        fix=fixes.suggest(causes, project.text(at.file), at)
+        fix=fixes.suggest(causes, project.text_with_imports(at.file), at)
         if location.span and _is_fixable(facts)
         else None,
         moment=moment,
