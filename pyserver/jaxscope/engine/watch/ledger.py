@@ -56,6 +56,8 @@ class Ledger:
         """The latest call that observes each set of variables."""
         self.first: dict[Any, Call | None] = {}
         self.failed_call: Call | None = None
+        self.compared: list[Any] = []
+        """The small arrays of the latest comparison, until something else is computed."""
         self.donated_types: set[Any] = set()
         self.on_call: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
         """Told of each recorded call, with the lock held."""
@@ -114,6 +116,7 @@ class Ledger:
         with self.lock:
             self.serial += 1
             call = self._new_call(executable, arguments, saved, caller)
+            self.compared = []
             window, table = self.window, self._slots
             add_slot, first_slot = window.slots.append, len(window.slots)
             for index in function.array_outputs:
@@ -245,6 +248,7 @@ class Ledger:
     ) -> None:
         """A call with no float result. It may mask a NaN, or be a step in a test for one."""
         tested: list[Slot] = []
+        compared = []
         for argument in arguments:
             slot = self.find(argument)
             if slot is None:
@@ -255,6 +259,8 @@ class Ledger:
             else:
                 tested += slot.tested
                 slot.used = True
+                compared += [argument] if slot.nbytes <= 2**20 and not slot.tested else []
+        self.compared = compared or self.compared
         if tested:
             call = Call(executable, [], None, self.serial)
             for index, result in enumerate(results):

@@ -119,6 +119,9 @@ class Watcher:
 
     def died_of(self, error: Exception) -> None:
         self._has_died = True
+        # A comparison most often makes a mask, but not in `assert jnp.allclose(x, y)`.
+        for array in self.ledger.compared if isinstance(error, AssertionError) else ():
+            self.reads.take_as_read(array)
 
     def finish(self) -> None:
         """Check and examine all that is pending, then stop. The program is not watched again."""
