@@ -16,6 +16,7 @@ const HOVER_LINKS = [
   "jaxscope.showJaxpr",
   "jaxscope.showStableHlo",
   "jaxscope.showHlo",
+  "jaxscope.showTimeline",
   SET_ARGUMENTS,
 ];
 

@@ -26,6 +26,14 @@ export const statusNotification = new NotificationType<ServerStatus>("jaxscope/s
 /** A run has recorded new signatures or HLO. */
 export const runsNotification = new NotificationType0("jaxscope/runs");
 
+export interface History {
+  /** In words, the run or the step that is shown in place of the latest. */
+  selected: string | null;
+}
+
+/** The stored runs have changed, or which of them is shown. */
+export const historyNotification = new NotificationType<History>("jaxscope/history");
+
 /** The `data` of each diagnostic from a run. A finding with no pass has no known birth. */
 export interface FindingData {
   pass: "forward" | "backward" | "tangent" | null;

@@ -5,7 +5,14 @@ import { Client } from "./client";
 import { type Interpreter, type Interpreters, missingJax } from "./interpreter/interpreters";
 import type { Markers } from "./markers";
 import { Problem, showWhenRelevant } from "./problem";
-import { type Reply, runsNotification, type ServerStatus, statusNotification } from "./protocol";
+import {
+  type History,
+  historyNotification,
+  type Reply,
+  runsNotification,
+  type ServerStatus,
+  statusNotification,
+} from "./protocol";
 import { serial } from "./serial";
 import { serverSettings } from "./settings";
 import type { StatusItem } from "./status";
@@ -24,6 +31,8 @@ export class Server implements vscode.Disposable {
   private readonly learnt = new vscode.EventEmitter<void>();
   /** Fires when an answer may have changed though no file did: after a run, say. */
   readonly onDidLearn = this.learnt.event;
+  private readonly history = new vscode.EventEmitter<History>();
+  readonly onDidChangeHistory = this.history.event;
   private readonly settingsListener = vscode.workspace.onDidChangeConfiguration((event) => {
     if (event.affectsConfiguration("jaxscope")) this.sendSettings();
   });
@@ -100,6 +109,7 @@ export class Server implements vscode.Disposable {
       if (isUp && !lack && client === this.client) this.status.show(status, interpreter);
     });
     client.onNotification(runsNotification, () => this.learnt.fire());
+    client.onNotification(historyNotification, (history) => this.history.fire(history));
     await within(START_TIMEOUT_SECONDS, client.start()).catch(async (error) => {
       this.log.error(String(error));
       throw await failure("did not start");
@@ -109,6 +119,7 @@ export class Server implements vscode.Disposable {
     // They may have changed while it started.
     this.sendSettings();
     this.learnt.fire();
+    this.history.fire({ selected: null });
     if (lack) this.report(lack);
     else this.status.show(latest, interpreter);
   }
@@ -118,6 +129,7 @@ export class Server implements vscode.Disposable {
     this.client = undefined;
     this.notice?.dispose();
     this.markers.clear();
+    this.history.fire({ selected: null });
     const process = client?.serverProcess;
     client?.diagnostics?.dispose();
     // One that is stuck, or never finished starting, cannot be asked to stop.
@@ -154,6 +166,7 @@ export class Server implements vscode.Disposable {
   dispose(): void {
     this.settingsListener.dispose();
     this.learnt.dispose();
+    this.history.dispose();
     this.notice?.dispose();
   }
 }

@@ -19,6 +19,8 @@ const MENU = [
   { label: "$(play) Run with jaxscope", command: "jaxscope.run" },
   { label: "$(split-horizontal) Show jaxpr", command: "jaxscope.showJaxpr" },
   { label: "$(list-tree) Show Name Stacks", command: "jaxscope.nameStacks.focus" },
+  { label: "$(graph-line) Show Timeline", command: "jaxscope.showTimeline" },
+  { label: "$(history) Switch Run", command: "jaxscope.switchRun" },
   { label: "$(eye) Toggle Inlay Hints", command: "jaxscope.toggleInlayHints" },
   { label: "$(gear) Select Interpreter", command: "jaxscope.selectInterpreter" },
   { label: "$(refresh) Restart Server", command: "jaxscope.restart" },

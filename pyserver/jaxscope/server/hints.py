@@ -23,7 +23,7 @@ async def hints(explorer: Explorer, checks: Checks, document: Document) -> list[
     mode, found = explorer.settings.hint_mode, []
     if mode in ("shapes", "statistics"):
         recorded = explorer.view.values(document)
-        found = [values.hint(value, place, mode == "statistics") for value, place in recorded]
+        found = [values.hint(explorer, *placed, mode == "statistics") for placed in recorded]
         known = {(place.span.line, value.name) for value, place in recorded}
         found += _traced_types(explorer, checks, document, known)
     for line, line_facts in sorted((await _facts_by_line(explorer, checks, document)).items()):

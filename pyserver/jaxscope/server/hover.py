@@ -28,8 +28,8 @@ async def hover(
         sections.append(await _function_section(explorer, checks, document, point))
     around = [(value, place) for value, place in view.values(document) if place.contains(point)]
     if around:
-        innermost, _ = max(around, key=lambda pair: document.ends(pair[1].span)[0])
-        sections.append(values.statistics(innermost))
+        value, place = max(around, key=lambda pair: document.ends(pair[1].span)[0])
+        sections.append(values.statistics(value, values.history(explorer, value, place)))
     if recorded := await lines.from_the_run(explorer, document, point[0]):
         sections.append(recorded)
     elif may_trace and not functions.name_defined_at(document, point):

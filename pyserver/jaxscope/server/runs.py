@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from jaxscope.model.jobs import merge_parts
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError
 from jaxscope.server.documents import stamp_of
+from jaxscope.server.timelines import Track
 
 _SEARCH_EVERY_SECONDS = 5
 _MAX_FOLDERS_TO_SEARCH = 2000
@@ -23,11 +25,21 @@ class StoredRun:
     root: Path
     run: Run
 
+    @property
+    def key(self) -> str:
+        """The same for all the processes of a job."""
+        return self.run.part.job if self.run.part else self.run.id
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        return [Track(timeline) for timeline in self.run.timelines]
+
     @cached_property
     def paths(self) -> dict[str, Path]:
         """Each file that the run names, by its spelling in the run."""
         findings = self.run.findings
         spans = [item.span for item in (*findings, *self.run.values)]
+        spans += [series.span for timeline in self.run.timelines for series in timeline.series]
         spans += [related.span for finding in findings for related in finding.related]
         spans += [edit.span for finding in findings if finding.fix for edit in finding.fix.edits]
         files = {*self.run.sources, *(item.file for item in (*spans, *self.run.signatures))}
@@ -41,12 +53,17 @@ class Runs:
     """A snapshot, which a poll replaces whole."""
 
     newest_first: tuple[StoredRun, ...] = ()
+    chosen: StoredRun | None = None
+    """One that the user wants to see in place of newer ones."""
+
+    def find(self, key: str | None) -> StoredRun | None:
+        return next((stored for stored in self.newest_first if stored.key == key), None)
 
     @cached_property
     def current(self) -> dict[Path, StoredRun]:
         """For each file, the newest run that speaks for it, so that other scripts' markers stay."""
         current: dict[Path, StoredRun] = {}
-        for stored in self.newest_first:
+        for stored in filter(None, (self.chosen, *self.newest_first)):
             ran = [stored.paths[file] for file in stored.run.sources]
             is_superseded = all(path in current for path in ran) if ran else bool(current)
             # A finding in a file whose text was not kept lasts as long as the rest of its run.
@@ -91,8 +108,7 @@ class Poller:
                 if path not in self._unreadable and path.exists():
                     problems.append(str(error))
                 self._unreadable.add(path)
-        newest_first = sorted(self._runs.values(), key=lambda stored: stored.run.id, reverse=True)
-        return Runs(tuple(newest_first)) if changed else None, problems
+        return Runs(_whole_runs(self._runs.values())) if changed else None, problems
 
     def _roots(self, folders: list[Path], documents: list[Path]) -> list[Path]:
         """A run's root may be above the workspace or below it."""
@@ -113,6 +129,19 @@ def read_run(store: Store, path: Path) -> StoredRun:
     except (OSError, ValueError, RuntimeError) as error:
         raise StoreError(f"cannot read {path}: {error}. Run the program again.") from None
     return stored
+
+
+def _whole_runs(files: Iterable[StoredRun]) -> tuple[StoredRun, ...]:
+    """Newest first. The processes of a job each write a file, and make one run."""
+    groups: dict[tuple[str, Path], list[StoredRun]] = {}
+    for stored in files:
+        groups.setdefault((stored.key, stored.root), []).append(stored)
+    return tuple(
+        StoredRun(root, merge_parts([part.run for part in parts]))
+        if parts[0].run.part
+        else parts[0]
+        for (_, root), parts in sorted(groups.items(), key=lambda item: item[0], reverse=True)
+    )
 
 
 def _projects_below(top: Path) -> Iterator[Path]:

@@ -5,18 +5,21 @@ from lsprotocol import types
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.values import Summary, Value
 from jaxscope.server import markdown
+from jaxscope.server.explorer import Explorer
+from jaxscope.server.sparklines import sparklines
 from jaxscope.server.view import Place
 
 MAX_HINT_CHARACTERS = 43
 """VS Code cuts a longer hint, and would cut off the gradient."""
+SHOW_TIMELINE = "jaxscope.showTimeline"
 _MAX_LEAVES = 100
 
 
-def hint(value: Value, place: Place, with_mean: bool) -> types.InlayHint:
+def hint(explorer: Explorer, value: Value, place: Place, with_mean: bool) -> types.InlayHint:
     return types.InlayHint(
         position=place.document.range(place.span).end,
         label=label(value, with_mean),
-        tooltip=markdown.markup(statistics(value)),
+        tooltip=markdown.markup(statistics(value, history(explorer, value, place))),
         padding_left=True,
     )
 
@@ -31,7 +34,15 @@ def label(value: Value, with_mean: bool) -> str:
     return (value.type if len(value.type) <= room else value.type[: room - 2] + "…]") + numbers
 
 
-def statistics(value: Value) -> str:
+def history(explorer: Explorer, value: Value, place: Place) -> str | None:
+    track = explorer.view.track_of(value, place.document)
+    if not (drawn := track and sparklines(track, value)):
+        return None
+    link = markdown.command("Timeline", SHOW_TIMELINE, place.document.uri)
+    return f"{drawn} · {link}" if explorer.has_views else drawn
+
+
+def statistics(value: Value, history: str | None = None) -> str:
     name = "returned value" if value.role == "return" else markdown.code(value.name)
     heading = f"{name} {markdown.code(value.type)} in {markdown.code(value.function)}"
     heading += f", call {value.call:,}" if value.call is not None else ""
@@ -47,6 +58,7 @@ def statistics(value: Value) -> str:
     is_faulty = _is_faulty(value.value) or _is_faulty(value.grad)
     return markdown.markup(
         heading,
+        history,
         markdown.table(["", "min", "max", "mean", "norm", "NaN", "inf"], rows) if rows else None,
         markdown.lines(
             f"{hidden:,} more leaves are not shown." if hidden > 0 else None,

@@ -1,0 +1,139 @@
+import * as vscode from "vscode";
+import { RequestType } from "vscode-languageclient/node";
+import type { Reply } from "../protocol";
+import { serial } from "../serial";
+import type { Server } from "../server";
+import { builtPage, pageHtml, WEBVIEW_OPTIONS } from "../webview";
+import type { FromPage, Place, Timeline } from "./data";
+
+/** The server's command. It takes a run's id or null, a step, and the index of a timeline. */
+const SHOW_RUN = "jaxscope.showRun";
+const SWITCH_RUN = "jaxscope.switchRun";
+
+const timelineRequest = new RequestType<{ uri?: string }, Reply<Timeline>, void>(
+  "jaxscope/timeline",
+);
+
+/** The timeline, the list of runs, and a reminder while the editor shows an earlier run or step. */
+export function registerTimeline(server: Server, extensionPath: string): vscode.Disposable {
+  let view: TimelineView | undefined;
+  const reminder = vscode.window.createStatusBarItem("shown", vscode.StatusBarAlignment.Right, 101);
+  reminder.name = "jaxscope: Shown Run";
+  reminder.tooltip = "jaxscope's numbers are not the latest. Click to switch.";
+  reminder.command = SWITCH_RUN;
+  return vscode.Disposable.from(
+    reminder,
+    { dispose: () => view?.close() },
+    vscode.commands.registerCommand("jaxscope.showTimeline", (given?: unknown) => {
+      view ??= new TimelineView(server, extensionPath, () => {
+        view = undefined;
+      });
+      view.open(typeof given === "string" ? given : activeFile());
+    }),
+    vscode.commands.registerCommand(SWITCH_RUN, () => switchRun(server)),
+    server.onDidChangeHistory(({ selected }) => {
+      reminder.text = `$(history) ${selected}`;
+      if (selected) reminder.show();
+      else reminder.hide();
+      void view?.refresh();
+    }),
+  );
+}
+
+function activeFile(): string | undefined {
+  return vscode.window.activeTextEditor?.document.uri.toString();
+}
+
+async function switchRun(server: Server): Promise<void> {
+  const reply = await server.ask(timelineRequest, { uri: activeFile() });
+  if ("problem" in reply) {
+    void vscode.window.showInformationMessage(`jaxscope: ${reply.problem}`);
+    return;
+  }
+  const runs = reply.runs.map(({ id, command, started, outcome }) => ({
+    id,
+    label: started,
+    // VS Code would take `$(name)` for an icon.
+    description: `${command.replaceAll("$(", "$\u200b(")} · ${outcome}`,
+  }));
+  const latest = { id: null, label: "The latest", description: "each file's newest run and step" };
+  const picked = await vscode.window.showQuickPick([latest, ...runs], {
+    title: "The run that markers and hints come from",
+    matchOnDescription: true,
+  });
+  if (picked) await showRun(picked.id);
+}
+
+async function showRun(run: string | null, step: number | null = null, track = 0): Promise<void> {
+  try {
+    await vscode.commands.executeCommand(SHOW_RUN, run, step, track);
+  } catch (error) {
+    const reason = error instanceof Error ? error.message : String(error);
+    void vscode.window.showWarningMessage(`jaxscope: ${reason}`);
+  }
+}
+
+class TimelineView {
+  private readonly panel: vscode.WebviewPanel;
+  private uri: string | undefined;
+  private shown: Timeline | undefined;
+  private isClosed = false;
+
+  constructor(
+    private readonly server: Server,
+    extensionPath: string,
+    onClose: () => void,
+  ) {
+    this.panel = vscode.window.createWebviewPanel(
+      "jaxscope.timeline",
+      "Timeline",
+      { viewColumn: vscode.ViewColumn.Beside, preserveFocus: true },
+      { ...WEBVIEW_OPTIONS, retainContextWhenHidden: true },
+    );
+    this.panel.onDidDispose(() => {
+      this.isClosed = true;
+      onClose();
+      void this.leaveStep();
+    });
+    this.panel.webview.onDidReceiveMessage(({ show, reveal }: FromPage) => {
+      if (show) void showRun(show.run, show.step, show.track);
+      else if (reveal) void this.reveal(reveal);
+      else void this.refresh();
+    });
+    this.panel.webview.html = pageHtml(builtPage(extensionPath, "timeline"));
+  }
+
+  open(uri: string | undefined): void {
+    this.uri = uri ?? this.uri;
+    this.panel.reveal(undefined, true);
+    void this.refresh();
+  }
+
+  close(): void {
+    this.shown = undefined;
+    this.panel.dispose();
+  }
+
+  readonly refresh = serial(async () => {
+    const reply = await this.server.ask(timelineRequest, { uri: this.uri });
+    if (this.isClosed) return;
+    this.shown = "problem" in reply ? undefined : reply;
+    await this.panel.webview.postMessage(reply);
+  });
+
+  /** With the timeline gone, nothing beside the hints would say which step they show. */
+  private async leaveStep(): Promise<void> {
+    if (this.shown?.plot?.picked != null) await showRun(this.shown.run);
+  }
+
+  private async reveal({ uri, line }: Place): Promise<void> {
+    if (uri === null || line === null) return;
+    const file = vscode.Uri.parse(uri);
+    const editors = vscode.window.visibleTextEditors;
+    const editor = editors.find(({ document }) => document.uri.toString() === file.toString());
+    await vscode.window.showTextDocument(file, {
+      viewColumn: (editor ?? editors[0])?.viewColumn ?? vscode.ViewColumn.Beside,
+      selection: new vscode.Range(line, 0, line, 0),
+    });
+  }
+}
