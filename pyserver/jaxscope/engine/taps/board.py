@@ -42,6 +42,17 @@ class Board:
                 if not pool:
                     self.on_eager((tap, is_gradient, tally), rank[2])
 
+    def age(self) -> None:
+        """Let later numbers take the place of a fault's, which a notebook's user goes on to fix."""
+        with self._lock:
+            for entries in self._entries.values():
+                for entry in entries.values():
+                    entry.rank = False, *entry.rank[1:]
+
+    def forget(self, file: str) -> None:
+        with self._lock:
+            self._entries = {v: e for v, e in self._entries.items() if v.site.span.file != file}
+
     def magnitude(self, tap: Tap) -> float | None:
         """The largest size that the tapped value was seen to have."""
         with self._lock:
