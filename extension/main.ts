@@ -8,6 +8,7 @@ import { runFile } from "./run";
 import { Server } from "./server";
 import { toggleInlayHints } from "./settings";
 import { StatusItem } from "./status";
+import { registerTimeline } from "./timeline";
 
 let server: Server | undefined;
 
@@ -29,6 +30,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     server,
     registerDebugger(bundle, interpreters),
     registerExplorer(server),
+    registerTimeline(server, context.extensionPath),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),
     command("jaxscope.toggleInlayHints", toggleInlayHints),
     command("jaxscope.selectInterpreter", () => interpreters.select()),

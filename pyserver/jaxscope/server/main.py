@@ -12,7 +12,7 @@ from pygls.lsp.server import LanguageServer
 from pygls.protocol import LanguageServerProtocol, lsp_method
 
 from jaxscope import __version__
-from jaxscope.server import exploring, findings
+from jaxscope.server import exploring, findings, history
 from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Documents, path_of
 from jaxscope.server.explorer import Explorer
@@ -64,6 +64,7 @@ class Server(LanguageServer):
         self._checked_against: object = None
         _register_features(self)
         exploring.register(self, self.explorer, self.checks, self.catch_up)
+        history.register(self, self.explorer, self.catch_up, self._show_checks)
 
     def configure(self, params: types.InitializeParams) -> None:
         options = params.initialization_options
