@@ -5,14 +5,16 @@ import asyncio
 import logging
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
-from pygls.protocol import LanguageServerProtocol, lsp_method
+from pygls.protocol import lsp_method
 
 from jaxscope import __version__
-from jaxscope.server import exploring, findings, history
+from jaxscope.server import exploring, findings, history, notebooks
+from jaxscope.server.cell_messages import CellMessages, CellProtocol
+from jaxscope.server.cell_runs import CellRuns
 from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Documents, path_of
 from jaxscope.server.explorer import Explorer
@@ -41,7 +43,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-class _Protocol(LanguageServerProtocol):
+class _Protocol(CellProtocol):
     @lsp_method(types.TEXT_DOCUMENT_DID_CHANGE)
     def lsp_text_document__did_change(self, params: types.DidChangeTextDocumentParams) -> Any:
         # pygls takes a form feed for the end of a line, and then misplaces edits.
@@ -50,8 +52,14 @@ class _Protocol(LanguageServerProtocol):
 
 class Server(LanguageServer):
     def __init__(self) -> None:
-        super().__init__("jaxscope", __version__, protocol_cls=_Protocol)
+        super().__init__(
+            "jaxscope", __version__, protocol_cls=_Protocol, notebook_document_sync=notebooks.SYNC
+        )
         self.documents = Documents()
+        opened = notebooks.Notebooks(self.documents)
+        self._cell_runs = CellRuns(opened)
+        cast(_Protocol, self.protocol).cells = CellMessages(opened)
+        notebooks.register(self, opened, self._notebook_changed)
         self.view = View(self.documents)
         self.explorer = Explorer(self.view)
         self.checks = Checks(self.explorer, self._show_checks)
@@ -100,6 +108,11 @@ class Server(LanguageServer):
         if workspace and workspace.inlay_hint and workspace.inlay_hint.refresh_support:
             self.workspace_inlay_hint_refresh(None)
 
+    def _notebook_changed(self) -> None:
+        self.view.runs = self._cell_runs.retold()
+        self.publish()
+        self.checks.schedule()
+
     def _show_checks(self) -> None:
         self.publish()
         self.refresh_hints()
@@ -132,7 +145,8 @@ class Server(LanguageServer):
             )
             self._polled = opened
             if runs is not None:
-                self.view.runs = runs
+                self._cell_runs.stored = runs
+                self.view.runs = self._cell_runs.retold()
                 self.refresh_hints()
                 self._check_against(runs)
             self.checks.notice_changes_on_disk()
