@@ -5,6 +5,7 @@ python benchmarks/standard_library.py [--sample FILES] [--seed N] [FOLDER]
 
 import argparse
 import ast
+import gc
 import inspect
 import random
 import sys
@@ -30,6 +31,8 @@ from jaxscope.source.usage import usage_of
 CAUSES = ("double-where", "norm-at-zero", "log-of-zero", "exp-overflow", "arccos-at-one")
 FOLLOWED_PER_FILE = 3
 """Following calls and names reads the whole file for each function."""
+SHARE_WITH_IMPORTS = 0.05
+"""Of the files. Following imports reads up to 50 more."""
 
 counts = Counter[str]()
 
@@ -40,6 +43,7 @@ def main() -> int:
     parser.add_argument("--sample", type=int)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    gc.set_threshold(100_000)
     warnings.simplefilter("ignore")
     chance, start = random.Random(options.seed), time.process_time()
     found = options.folder.rglob("*.py")
@@ -68,6 +72,8 @@ def check(path: Path, chance: random.Random) -> None:
     check_sites(module, whole)
     check_slices(module, whole)
     check_fixes(module)
+    if chance.random() > SHARE_WITH_IMPORTS:
+        path = path.parent / "nowhere" / path.name
     for function in chance.sample(module.functions, min(len(module.functions), FOLLOWED_PER_FILE)):
         follow(function, module, path)
 

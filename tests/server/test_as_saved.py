@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
 from debugger.dap_client import Client
 from programs import jaxscope
 

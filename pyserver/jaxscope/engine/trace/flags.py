@@ -71,8 +71,12 @@ def unrolled_loops(top: Body, text_of: Callable[[str], str]) -> Iterator[Flag]:
 def _loops(text: str) -> dict[int, int]:
     """For each line that a loop repeats, the first line of the outermost such loop."""
     found: dict[int, int] = {}
-
-    def visit(node: ast.AST, loop: int | None) -> None:
+    try:
+        pending: list[tuple[ast.AST, int | None]] = [(parse(text).tree, None)]
+    except SyntaxError:
+        return {}
+    while pending:
+        node, loop = pending.pop()
         if isinstance(node, ast.FunctionDef):
             loop = None
         elif isinstance(node, _LOOPS):
@@ -81,13 +85,7 @@ def _loops(text: str) -> dict[int, int]:
             found[node.lineno] = loop or (
                 0 if isinstance(node, ast.stmt) else found.get(node.lineno, 0)
             )
-        for child in ast.iter_child_nodes(node):
-            visit(child, loop)
-
-    try:
-        visit(parse(text).tree, None)
-    except (SyntaxError, RecursionError):
-        return {}
+        pending += [(child, loop) for child in ast.iter_child_nodes(node)][::-1]
     return found
 
 
@@ -101,4 +99,6 @@ def _statement(text: str, line: int) -> str:
         for node in ast.walk(module.tree)
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
-    return ast.unparse(around[-1]) if around and not hasattr(around[-1], "body") else ""
+    if not around or hasattr(around[-1], "body"):
+        return ""
+    return ast.get_source_segment(text, around[-1]) or ""

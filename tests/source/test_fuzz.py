@@ -1,0 +1,243 @@
+"""Each parser gives the right value, or its own error, whatever it is fed."""
+
+import contextlib
+import copy
+import io
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from lsprotocol import converters
+
+from jaxscope.cli.terminal import print_run
+from jaxscope.model.store import Store, StoreError, run_to_json
+from jaxscope.server import findings, values
+from jaxscope.server.documents import Documents
+from jaxscope.server.runs import Poller
+from jaxscope.server.settings import Settings as ClientSettings
+from jaxscope.server.view import View
+from jaxscope.source.functions import parse
+from jaxscope.source.listings import read_hlo, read_stablehlo, unpack
+from jaxscope.source.settings import Settings, read_settings
+from jaxscope.source.sites import FileSites
+from jaxscope.source.text import decode_source
+
+EXAMPLES = int(os.environ.get("JAXSCOPE_TEST_EXAMPLES", "60"))
+fuzz = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=EXAMPLES,
+    suppress_health_check=list(HealthCheck),
+)
+FORMAT_1 = Path(__file__).parents[1] / "model/format-1"
+
+awkward = st.text("az/\\\"'{}()[], =#%\t\n1é∇😀", max_size=12)
+EXTREMES = [None, True, 0, -1, 999, 2**31, 10**400, 1e308, float("nan"), "", "\0", "\ud800"]
+data = st.recursive(
+    st.sampled_from(EXTREMES) | st.integers(-3, 30) | awkward,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(awkward, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+def soup(*words):
+    return st.lists(st.sampled_from(words), max_size=25).map("".join)
+
+
+@st.composite
+def damaged(draw, text):
+    """With a few stretches dropped, repeated or replaced."""
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(text)))
+        cut = text[start : start + draw(st.integers(0, 30))]
+        patch = draw(st.sampled_from(["", cut * 2, "9" * 5000]) | awkward)
+        text = text[:start] + patch + text[start + len(cut) :]
+    return text
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+@pytest.fixture(scope="module")
+def read_arguments():
+    from jaxscope.engine.trace.explicit import read_arguments
+    from jaxscope.engine.trace.scopes import Scope
+    from jaxscope.engine.trace.vetting import Vetter
+
+    module = parse("def f(x, *rest, y=1, **more): pass")
+    scope = Scope(module.tree, "m.py", {}, Vetter({}))
+    return lambda text: read_arguments(text, module.functions[0], scope)
+
+
+@fuzz
+@given(soup("f32[", "key[", "key<a>[", "]", "[", "(", ")", "), (", "1", "-", ", ", "x=", "*", "'", "\\", "#", "\n", "\0", "{", "}"))  # fmt: skip
+def test_any_arguments(read_arguments, text):
+    from jaxscope.engine.trace.explicit import BadArguments
+
+    with contextlib.suppress(BadArguments):
+        assert read_arguments(text).keys() <= {"x", "rest", "y", "more"}
+
+
+@fuzz
+@given(st.lists(st.integers(0, 9), max_size=3), soup("f32[2]", "'", '"', "\\", ",", "é"))
+def test_arguments_mean_what_they_say(read_arguments, shape, text):
+    found = read_arguments(f"bf16{shape}, {text!r}, a=1, more=2, rest=3")
+    assert (found["x"].shape, found["x"].dtype.name) == (tuple(shape), "bfloat16")
+    assert (found["rest"], found["more"]) == ((text,), {"a": 1, "more": 2, "rest": 3})
+
+
+@pytest.mark.parametrize("text", ["1), (2", "-" * 100_000 + "1", "[" * 1000], ids=len)
+def test_arguments_that_escape_the_list(read_arguments, text):
+    from jaxscope.engine.trace.explicit import BadArguments
+
+    with pytest.raises(BadArguments, match="not a list of arguments"):
+        read_arguments(text)
+
+
+def lowered(file, scope):
+    import jax
+
+    namespace = {"jax": jax, "scope": scope}
+    code = "def f(x):\n    with jax.named_scope(scope):\n        return jax.lax.sin(x)\n"
+    exec(compile(code, file, "exec"), namespace)
+    return jax.jit(namespace["f"]).lower(1.0)
+
+
+@settings(fuzz, max_examples=EXAMPLES // 4)
+@given(awkward, awkward)
+def test_metadata_as_xla_writes_it(name, scope):
+    file, scope = f"/project/{name}.py", f"a{scope}z"
+    program = lowered(file, scope)
+    users_file = {file: "mine"}.get
+    _, instructions = read_hlo(program.compile().as_text(), users_file)
+    [sine] = [instruction for instruction in instructions if instruction.opcode == "sine"]
+    assert sine.op_name.endswith(f"/{scope}/sin") and sine.lines == (("mine", 3),)
+    listing = read_stablehlo(program.as_text(debug_info=True), users_file)
+    rows = zip(listing.text.split("\n"), listing.rows, strict=True)
+    assert [listing.sources[at] for row, at in rows if "sine" in row] == [(("mine", 3),)]
+
+
+@pytest.fixture(scope="module")
+def hlo():
+    return lowered("/project/é.py", "a").compile().as_text()
+
+
+@fuzz
+@given(st.data())
+def test_damaged_hlo(hlo, data):
+    text = data.draw(damaged(hlo))
+    listing, _ = read_hlo(text, str)
+    assert len(listing.rows) in (0, listing.text.count("\n") + 1)
+    assert unpack(text) is None
+
+
+def places_in(item, path=()):
+    yield path
+    if isinstance(item, dict | list):
+        for key in item if isinstance(item, dict) else range(len(item)):
+            yield from places_in(item[key], (*path, key))
+
+
+[STORED] = [json.loads(path.read_text()) for path in Store(FORMAT_1).paths()]
+
+
+PLACES = [place for place in places_in(STORED) if place and not {*range(1, 99)} & {*place}]
+
+
+@fuzz
+@given(st.sampled_from(PLACES), data)
+def test_a_damaged_run(folder, place, patch):
+    is_refused_or_shown(folder, place, patch)
+
+
+@pytest.mark.parametrize("patch", EXTREMES, ids=lambda patch: f"{patch!a:.12}")
+def test_an_extreme_in_each_field_of_a_run(folder, patch):
+    for place in PLACES:
+        is_refused_or_shown(folder, place, patch)
+
+
+def is_refused_or_shown(folder, place, patch):
+    holder = stored = copy.deepcopy(STORED)
+    for key in place[:-1]:
+        holder = holder[key]
+    holder[place[-1]] = patch
+    store = Store(folder)
+    store.runs_folder.mkdir(parents=True, exist_ok=True)
+    (path := store.runs_folder / "1.json").write_text(json.dumps(stored))
+    try:
+        run = store.read(path)
+    except StoreError as error:
+        assert str(path) in str(error)
+        return
+    print_run(run, folder, io.StringIO())
+    assert json.loads(run_to_json(run))["id"] == run.id
+
+    view = View(Documents())
+    view.documents.did_open(uri := (folder / "train.py").as_uri(), STORED["sources"]["train.py"])
+    runs, problems = Poller().poll([folder], [])
+    assert runs or problems
+    view.runs, document = runs or view.runs, view.documents.open[uri]
+    shown = [values.hint(value, at, True) for value, at in view.values(document)]
+    for marker in view.markers(document):
+        shown += [findings.diagnostic(view, marker), findings.quick_fix(view, marker)]
+        assert findings.explanation(view, marker)
+    json.dumps(CONVERTER.unstructure(shown), allow_nan=False)
+
+
+CONVERTER = converters.get_converter()
+SETTINGS = '[tool.jaxscope]\nignore = ["vanish"]\nlibraries = ["a.b"]\nhold-megabytes = 12.5\n'
+
+
+@fuzz
+@given(damaged(SETTINGS) | st.sampled_from(["tool = 1 # jaxscope", "[[tool.jaxscope]]", "jaxscope = " + "[" * 5000]))  # fmt: skip
+def test_damaged_settings(folder, text):
+    (folder / "pyproject.toml").write_text(text, encoding="utf-8")
+    found, problems = read_settings(folder)
+    assert all("pyproject.toml" in problem for problem in problems)
+    assert isinstance(found, Settings) and found.hold_megabytes > 0
+    assert all(isinstance(item, str) for item in (*found.ignore, *found.libraries))
+
+
+@fuzz
+@given(data, data, data)
+@example(None, 10**400, None)
+def test_any_client_settings(trace, seconds, show):
+    for given_ in ({"trace": trace}, {"trace": {"timeoutSeconds": seconds}, "inlayHints": {"show": show}}):  # fmt: skip
+        found = ClientSettings.read(given_)
+        assert 0 < float(found.limits.seconds) < sys.float_info.max
+        assert isinstance(found.hint_mode, str)
+
+
+@settings(fuzz, max_examples=EXAMPLES * 2)
+@given(
+    st.sampled_from([("utf-8", ""), ("utf-8-sig", ""), ("latin-1", "# coding: latin-1"), ("gb18030", "# coding=gb18030")]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from([" ", "\t", "\f    "]),
+    st.text("a \t\f\x1c\x85é\u2028😀", max_size=5),
+    st.sampled_from(["y", "é", "µ", "ℓ", "x̂", "损失"]),
+)  # fmt: skip
+def test_a_variables_span_holds_its_name(saved_as, end, indent, noise, name):
+    encoding, first = saved_as
+    if encoding == "latin-1" and max(noise + name) > "ÿ":
+        encoding, first = "utf-8", ""
+    lines = [first, f"#{noise}", "def f(x):", f"{indent}'{noise}'; {name} = x", ""]
+    text = decode_source(end.join(lines).encode(encoding))
+    assert text == "\n".join(lines)
+    [site] = FileSites("m.py", text).find(3, "f", {"x"}).statements[4].binds
+    assert lines[site.span.line - 1][site.span.column : site.span.end_column] == name
+
+
+@fuzz
+@given(st.lists(st.sampled_from([b"# coding: ", b"hex", b"utf-16", b"nope", b"\n", b"\r", b"\xef\xbb\xbf", b"\xff", b"\0", b"x", b"(", b"\\"]), max_size=8))  # fmt: skip
+def test_any_bytes(parts):
+    text = decode_source(b"".join(parts))
+    assert "\r" not in text
+    with contextlib.suppress(SyntaxError):
+        assert parse(text).functions == []
