@@ -1,0 +1,90 @@
+"""`jaxscope replay`."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from jaxscope.cli import terminal
+from jaxscope.engine import guard
+from jaxscope.model.captures import CaptureError, read_capture
+from jaxscope.model.replays import Order, Replay
+from jaxscope.model.store import find_root, run_to_json
+from jaxscope.replay import trials
+from jaxscope.replay.export import export
+from jaxscope.replay.replaying import latest_capture, replay
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="jaxscope replay",
+        description="Make the latest captured call again, against the source as it is now.",
+        epilog="It exits with 0 only if the fault is gone.",
+    )
+    parser.add_argument("--json", metavar="FILE", type=Path, help="also write the report to FILE")
+    parser.add_argument(
+        "--capture", metavar="FILE", type=Path, help="a capture other than the latest"
+    )
+    parser.add_argument(
+        "--export", metavar="FILE", type=Path, help="write it as a pytest file instead"
+    )
+    # For the editor: a JSON file of unsaved texts by path, and the call alone, in this process.
+    parser.add_argument("--texts", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args(argv)
+    root = find_root(Path.cwd())
+    try:
+        path = options.capture.absolute() if options.capture else latest_capture(root)
+        if options.in_process:
+            return _call_here(path, root)
+        if options.export:
+            test, data = export(path, root, options.export)
+            print(f"jaxscope: wrote {test}, and its data in {data.name}")
+            return 0
+        result = replay(path, root, json.loads(options.texts.read_bytes()) if options.texts else {})
+    except CaptureError as error:
+        guard.warn(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    _print(result, root)
+    if options.json and not terminal.write_file(_to_json(result), options.json):
+        return 2
+    return int(result.verdict != "gone")
+
+
+def _print(result: Replay, root: Path) -> None:
+    stream = sys.stdout
+    colour = terminal.has_colour(stream)
+    findings = () if result.verdict == "unknown" else result.run.findings
+    blocks = [terminal.finding_text(finding, result.run, root, colour) for finding in findings]
+    lines = [f"jaxscope: {result.message}", *(f"note: {note}" for note in result.notes)]
+    terminal.print_text("\n\n".join([*blocks, "\n".join(map(terminal.printable, lines))]), stream)
+
+
+def _to_json(result: Replay) -> str:
+    report = json.loads(run_to_json(result.run, without=terminal.FOR_THE_EDITOR))
+    verdict = {"verdict": result.verdict, "message": result.message, "notes": result.notes}
+    return json.dumps({**report, **verdict})
+
+
+def _call_here(path: Path, root: Path) -> int:
+    """Under the debugger, which watches the call itself."""
+    os.environ.update(trials.environment_of(read_capture(path)))
+    from jaxscope.engine.capture.worker import call_here
+
+    call_here(Order(str(path), str(root)))
+    return 0
+
+
+def check(path: Path, root: Path) -> int:
+    """What an exported test runs. Later edits are no longer news, so only the call is judged."""
+    order = Order(str(path), str(root), any_version=True)
+    with trials.started(order, read_capture(path)) as wait:
+        trial = wait()
+    faults = [finding for finding in trial.run.findings if finding.severity != "info"]
+    blocks = [terminal.finding_text(finding, trial.run, root) for finding in faults]
+    blocks += filter(None, [trial.failure, trial.has_nan and not faults and "a NaN came out"])
+    terminal.print_text("\n\n".join(blocks), sys.stdout)
+    return int(bool(blocks))

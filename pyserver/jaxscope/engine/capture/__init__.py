@@ -1,0 +1,1 @@
+"""Saving a call, and making it again against other source."""

@@ -1,0 +1,297 @@
+"""Which calls are saved, and writing them. Runs on the examiner's thread."""
+
+import inspect
+import os
+import platform
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from types import CellType, FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.capture import freezing, pickles
+from jaxscope.engine.capture.freezing import Freezer, Leaf, TooLarge
+from jaxscope.engine.capture.invocations import (
+    FEATURE,
+    Invocation,
+    Invocations,
+    Template,
+    parameters_of,
+)
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.examine.origins import CallInfo
+from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch.history import History
+from jaxscope.engine.watch.records import Function
+from jaxscope.engine.watch.resources import Budget, attempt
+from jaxscope.engine.watch.samples import Sample
+from jaxscope.model.captures import CODE, Capture, CaptureError, Shelf
+from jaxscope.model.findings import Finding, Span
+from jaxscope.source.settings import Settings
+
+_MAX_FAULTS, _MAX_SAMPLES, _MAX_UNREPORTED = 16, 64, 16
+_NO_FUNCTION = (
+    "it was born in the program's top level or its main loop, which a replay does not run. "
+    "Move that code into a function that returns its result"
+)
+
+
+@dataclass
+class _Frozen:
+    """It holds nothing of the program's, and nothing on a device."""
+
+    capture: Capture
+    code: bytes = b""
+    arrays: tuple[np.ndarray, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.code) + sum(array.nbytes for array in self.arrays)
+
+    def write_into(self, archive: zipfile.ZipFile) -> None:
+        for position, array in enumerate(self.arrays):
+            is_native = array.dtype.isbuiltin != 2 and array.dtype.kind != "V"
+            with archive.open(f"{position}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(
+                    member, array if is_native else array.view(f"u{array.itemsize}")
+                )
+        if self.code:
+            archive.writestr(CODE, self.code, zipfile.ZIP_DEFLATED)
+
+
+class Captures:
+    def __init__(self, project: Project, invocations: Invocations, settings: Settings) -> None:
+        self._project, self._shelf = project, Shelf(project.root)
+        self._max_bytes = int(settings.capture_megabytes * 2**20)
+        self._budget = Budget(allowance=1.0, share=0.002)
+        self._invocations = invocations
+        self.run: str | None = None
+        """The run's id. Without one, nothing is saved."""
+        self._places: set[tuple[str, int]] = set()
+        self._samples: set[int] = set()
+        self._unreported: dict[int, _Frozen] = {}
+        """By serial, calls whose non-finite results have not come out, and may never."""
+        self._has_failed_to_write = False
+
+    def note_births(self, history: History, findings: Iterable[tuple[int, Finding]]) -> None:
+        """After an examination. `findings` are the new ones, with the serials of their calls."""
+        if self.run is None:
+            return
+        by_call: dict[int, list[Finding]] = {}
+        for serial, finding in sorted(findings, key=lambda pair: pair[0]):
+            if self._is_new(finding):
+                by_call.setdefault(serial, []).append(finding)
+        with guard.guarded(FEATURE):
+            for serial, found in by_call.items():
+                earlier = self._unreported.pop(serial, None)
+                frozen = earlier or self._freeze_birth(history, serial, self._max_bytes)
+                self._write_fault(frozen, serial, found)
+            for serial in list(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
+                self._keep_unreported(history, serial)
+
+    def note_gradient(self, sample: Sample, finding: Finding) -> None:
+        if self.run and self._is_new(finding):
+            with guard.guarded(FEATURE):
+                frozen = self._freeze_sample(sample, self._max_bytes)
+                self._write_fault(frozen, sample.info.serial, [finding])
+
+    def note_sample(self, sample: Sample) -> None:
+        if self.run and isinstance(sample.function.template, Template):
+            with guard.guarded(FEATURE):
+                self._write_sample(self._freeze_sample(sample, self._max_bytes // 4))
+
+    def tend(self, is_last: bool = False) -> None:
+        """Save the latest eager derivatives if there is time, and let go of them in any case."""
+        waiting = self._invocations.transformed
+        for place in list(waiting):
+            invocation = waiting.pop(place)
+            if self.run and (is_last or self._budget.allows(0.01)):
+                with guard.guarded(FEATURE), self._budget.spending(at_least=0.05):
+                    info = CallInfo(None, None, None)
+                    self._write_sample(
+                        self._freeze(None, info, invocation, list, self._max_bytes // 4)
+                    )
+
+    def _is_new(self, finding: Finding) -> bool:
+        place = finding.span.file, finding.span.line
+        is_new = place not in self._places and len(self._places) < _MAX_FAULTS
+        if is_new:
+            self._places.add(place)
+        return is_new
+
+    def _keep_unreported(self, history: History, serial: int) -> None:
+        """The first of each function is kept, since a finding tells of its first birth."""
+        if len(self._unreported) >= _MAX_UNREPORTED or not self._budget.allows():
+            return
+        room = self._max_bytes // 4 - sum(frozen.size for frozen in self._unreported.values())
+        with self._budget.spending():
+            frozen = self._freeze_birth(history, serial, room)
+        known = {(f.capture.name, f.capture.site) for f in self._unreported.values()}
+        if not frozen.capture.problem and (frozen.capture.name, frozen.capture.site) not in known:
+            self._unreported[serial] = frozen
+
+    def _freeze_birth(self, history: History, serial: int, max_bytes: int) -> _Frozen:
+        call = history.mothers.get(serial)
+        if call is None:
+            reason = "it came out long after its call, whose arguments had been let go"
+            return _Frozen(Capture(self.run or "", "", problem=reason))
+
+        def arguments() -> list[Any]:
+            if serial in history.birth_calls:
+                return history.birth_calls[serial][1]
+            again = History(self._project, float("inf"))
+            return [cell.value for cell in attempt(lambda: again.arguments(call))]
+
+        return self._freeze(call.function, call.info(), call.invocation, arguments, max_bytes)
+
+    def _freeze_sample(self, sample: Sample, max_bytes: int) -> _Frozen:
+        held = sample.function, sample.info, getattr(sample, "invocation", None)
+        return self._freeze(*held, lambda: sample.arguments, max_bytes)
+
+    def _freeze(
+        self,
+        function: Function | None,
+        info: CallInfo,
+        invocation: Any,
+        arguments: Callable[[], list[Any]],
+        max_bytes: int,
+    ) -> _Frozen:
+        name = info.function or (function.name if function else "")
+        stack = tuple(self._stack(info, invocation))
+        capture = Capture(self.run or "", name, info.number, stack=stack)
+        try:
+            if isinstance(invocation, Invocation):
+                around, (call, named) = invocation.surroundings, _eager_call(invocation)
+            elif function and function.template and invocation is not None:
+                if function.total_in_bytes > max_bytes:
+                    raise TooLarge
+                around = function.template.surroundings
+                call, named = _compiled_call(function, invocation, arguments())
+            else:
+                raise CaptureError(_NO_FUNCTION)
+            freezer = Freezer(self._project, around, max_bytes)
+            freezer.freeze((call, around.meshes), named)
+            if not freezer.functions:
+                raise CaptureError(_NO_FUNCTION)
+        except TooLarge:
+            return _Frozen(replace(capture, problem=self._too_large(function, invocation)))
+        except (CaptureError, CannotExamine) as reason:
+            return _Frozen(replace(capture, problem=str(reason)))
+        if isinstance(invocation, Invocation):
+            capture = self._as_eager(capture, invocation, info, freezer)
+        files = {*self._project.loaded_files(), *freezer.code.modules, *(s.file for s in stack)}
+        capture = replace(
+            capture,
+            functions={
+                file: tuple(dict.fromkeys(names)) for file, names in freezer.functions.items()
+            },
+            arrays=tuple(stored for stored, _ in freezer.arrays),
+            sources={file: self._project.text(file) for file in sorted(files)},
+            python=platform.python_version(),
+            jax=jax.__version__,
+            environment=_environment(),
+        )
+        arrays = tuple(array for _, array in freezer.arrays)
+        return _Frozen(capture, freezing.dumps(freezer.code), arrays)
+
+    def _as_eager(
+        self, capture: Capture, invocation: Invocation, info: CallInfo, freezer: Freezer
+    ) -> Capture:
+        """It is named for the user's outermost function, and not for the op that failed."""
+        is_users = self._project.owner(invocation.code.co_filename) == "user"
+        first = next(iter(freezer.functions.values()))[0].rpartition(".")[2]
+        name = invocation.code.co_name if is_users else info.function or first
+        return replace(capture, name=name, number=info.number if name == info.function else None)
+
+    def _too_large(self, function: Function | None, invocation: Any) -> str:
+        is_known = function and not isinstance(invocation, Invocation)
+        size = function.total_in_bytes if function and is_known else 0
+        amount = f"{size / 2**20:.3g} MB, " if size > self._max_bytes else ""
+        return (
+            f"it is too large: its arguments take {amount}more than the cap of "
+            f"{self._max_bytes / 2**20:.3g} MB. Raise `capture-megabytes` under [tool.jaxscope] "
+            "in pyproject.toml, and run the program again"
+        )
+
+    def _stack(self, info: CallInfo, invocation: Any) -> Iterator[Span]:
+        frames = list(info.caller.frames()) if info.caller else []
+        if isinstance(invocation, Invocation) and invocation.caller:
+            codes = [code for code, _ in frames]
+            code = invocation.caller[0]
+            frames = [
+                invocation.caller,
+                *(frames[codes.index(code) + 1 :] if code in codes else ()),
+            ]
+        for code, offset in frames:
+            if self._project.owner(code.co_filename) == "user":
+                yield self._project.span(code, offset)
+
+    def _write_fault(self, frozen: _Frozen, serial: int, findings: list[Finding]) -> None:
+        self._write(frozen, replace(frozen.capture, findings=tuple(findings)), serial)
+
+    def _write_sample(self, frozen: _Frozen) -> None:
+        """It replaces the one before from the same place."""
+        capture = frozen.capture
+        number = zlib.crc32(repr((capture.name, capture.site)).encode())
+        if not capture.problem and (number in self._samples or len(self._samples) < _MAX_SAMPLES):
+            self._samples.add(number)
+            self._write(frozen, capture, number)
+
+    def _write(self, frozen: _Frozen, capture: Capture, number: int) -> None:
+        try:
+            self._shelf.write(capture, number, frozen.write_into)
+        except OSError as error:
+            # A store that takes nothing at all has its own warning.
+            if capture.findings and self._shelf.folder.is_dir() and not self._has_failed_to_write:
+                self._has_failed_to_write = True
+                guard.warn(
+                    f"warning: cannot save a capture in {self._shelf.folder}: "
+                    f"{error.strerror or error}. Free some space to replay the next fault."
+                )
+        self._shelf.prune(2 * self._max_bytes, capture.run)
+
+
+_Call = tuple[Any, dict[str, Any]]
+"""What unpickles as the function, `args` and `kwargs`, and those arguments by name."""
+
+
+def _compiled_call(function: Function, callee: Any, values: list[Any]) -> _Call:
+    template: Template = function.template
+    is_partial = any(s is not None and not s.is_fully_addressable for s in template.shardings)
+    if is_partial or (template.is_pmap and jax.process_count() > 1):
+        raise CaptureError("its arguments lie partly in other processes of the job")
+    weak = (getattr(aval, "weak_type", False) for aval in function.in_avals)
+    leaves = [Leaf(*parts) for parts in zip(values, weak, template.shardings)]
+    names = jaxprs.opened(function.jaxpr)[0].debug_info.arg_names or ()
+    call = pickles.CompiledCall(callee, template.is_pmap, template.tree, leaves, template.static)
+    return call, dict(zip(names, leaves))
+
+
+def _eager_call(invocation: Invocation) -> _Call:
+    code, values = invocation.code, invocation.values
+    cells = tuple(CellType(*[values[n]] if n in values else []) for n in code.co_freevars)
+    function = FunctionType(code, invocation.namespace, closure=cells)
+    names = list(parameters_of(code))
+    extra = values.get(names.pop(), {}) if code.co_flags & inspect.CO_VARKEYWORDS else {}
+    rest = values.get(names.pop(), ()) if code.co_flags & inspect.CO_VARARGS else ()
+    if not values.keys() >= set(names):
+        raise CaptureError(f"`{code.co_name}` had deleted one of its arguments")
+    args = (*(values[name] for name in names[: code.co_argcount]), *rest)
+    kwargs = {name: values[name] for name in names[code.co_argcount :]} | extra
+    return (function, args, kwargs), {n: values[n] for n in parameters_of(code) if n in values}
+
+
+def _environment() -> dict[str, str]:
+    count = getattr(jax.config, "jax_num_cpu_devices", -1)
+    wanted = {
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS"),
+        "JAX_PLATFORMS": getattr(jax.config, "jax_platforms", None),
+        "JAX_NUM_CPU_DEVICES": str(count) if count > 0 else None,
+    }
+    return {name: value for name, value in wanted.items() if value}

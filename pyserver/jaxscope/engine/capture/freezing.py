@@ -1,0 +1,353 @@
+"""A call as bytes and host arrays, with the user's code left out.
+
+The user's functions and classes are stored by name, with the variables that they read. Each
+variable is pickled alone, so that one which cannot be spoils nothing else.
+"""
+
+import ast
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.capture import pickles
+from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents, sharding_of
+from jaxscope.engine.project import Project
+from jaxscope.engine.trace.places import is_library
+from jaxscope.engine.watch.arrays import to_host
+from jaxscope.model.captures import CaptureError, StoredArray
+from jaxscope.source.functions import Module, parse
+from jaxscope.source.roles import function_of
+from jaxscope.source.slicing import slice_body
+
+_MAX_OBJECTS = 500_000
+
+
+class TooLarge(CaptureError):
+    pass
+
+
+@dataclass
+class Leaf:
+    """An argument of a compiled call, on the host."""
+
+    value: Any
+    is_weak: bool
+    sharding: Any
+
+
+@dataclass
+class Definition:
+    """A function or a class of the user's. Values are positions in `Code.values`."""
+
+    file: str
+    key: str
+    """A function's as in `Module.by_key`, or a class's qualified name."""
+    is_class: bool = False
+    cells: dict[str, int] = field(default_factory=dict)
+    defaults: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Code:
+    """All of a capture that may need the same Python and JAX."""
+
+    values: list[bytes | str] = field(default_factory=list)
+    """Each a pickle, or the reason why there is none. The first is the call."""
+    definitions: list[Definition] = field(default_factory=list)
+    variables: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By file and name."""
+    modules: dict[str, str] = field(default_factory=dict)
+    """The name of each file's module."""
+    path: list[str] = field(default_factory=list)
+    """The entries of `sys.path` that are the user's."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """JAX's own."""
+
+
+class Freezer:
+    def __init__(self, project: Project, surroundings: Surroundings, max_bytes: int) -> None:
+        self._project, self._around, self._max_bytes = project, surroundings, max_bytes
+        self.code = Code(options={k: _plain(v) for k, v in surroundings.options.items()})
+        self.arrays: list[tuple[StoredArray, np.ndarray]] = []
+        self.functions: dict[str, list[str]] = {}
+        self.bytes = 0
+        self._objects = 0
+        self._label = ""
+        self._names: dict[int, str] = {}
+        self._positions: dict[int, int] = {}
+        self._references: dict[int, Any] = {}
+        self._alive: list[Any] = []
+        """An identity means something only while its object lives."""
+        self._pending: list[tuple[int, str, Any]] = []
+        self._visited: set[int] = set()
+        self._modules: dict[str, Module] = {}
+        self._definitions = dict(self._top_level_definitions())
+
+    def freeze(self, call: Any, named: dict[str, Any]) -> None:
+        """`named` gives names to the arrays of `call`. Raises `CaptureError`."""
+        for name, value in named.items():
+            self._name_arrays(name, value)
+        self.code.values.append(b"")
+        self.code.values[0] = self._pickle(call, "an argument")
+        while self._pending:
+            position, name, value = self._pending.pop(0)
+            self._name_arrays(name, value)
+            try:
+                self.code.values[position] = self._pickle(value, name)
+            except CaptureError as error:
+                self.code.values[position] = str(error)
+        folders = (entry for entry in sys.path if os.path.isdir(entry or "."))
+        self.code.path = [
+            self._project.display(f) for f in folders if not is_library(f + os.sep + "x")
+        ]
+
+    def _pickle(self, value: Any, label: str) -> bytes:
+        freezer, stream = self, io.BytesIO()
+
+        class Pickler(pickles.cloudpickle().Pickler):
+            def persistent_id(self, obj: Any) -> Any:
+                return freezer._reference(obj)
+
+            def reducer_override(self, obj: Any) -> Any:
+                return pickles.reduce(obj, freezer._is_library) or super().reducer_override(obj)
+
+        self._label, self._objects, first_array, size = label, 0, len(self.arrays), self.bytes
+        try:
+            Pickler(stream, protocol=4).dump(value)
+            self._count(stream.tell())
+            return stream.getvalue()
+        except Exception as error:
+            del self.arrays[first_array:]
+            self.bytes = size
+            self._references = {
+                key: reference
+                for key, reference in self._references.items()
+                if reference[0] != "array" or reference[1] < first_array
+            }
+            if isinstance(error, CaptureError):
+                raise
+            raise CaptureError(f"it cannot be pickled ({guard.describe_error(error)})") from error
+
+    def _count(self, size: int) -> None:
+        self.bytes += size
+        if self.bytes > self._max_bytes:
+            raise TooLarge("it is too large")
+
+    def _reference(self, obj: Any) -> Any:
+        self._objects += 1
+        if self._objects > _MAX_OBJECTS:
+            raise CaptureError(f"it has more than {_MAX_OBJECTS:,} Python objects")
+        kind = type(obj)
+        if kind in (str, bytes) and len(obj) > self._max_bytes:
+            self._count(len(obj))
+        if kind in (str, int, float, tuple, dict, list, bool, bytes) or obj is None:
+            return None
+        if id(obj) not in self._references:
+            if (reference := self._new_reference(obj, kind)) is None:
+                return None
+            self._alive.append(obj)
+            self._references[id(obj)] = reference
+        return self._references[id(obj)]
+
+    def _new_reference(self, obj: Any, kind: type) -> Any:
+        if kind is Leaf:
+            return self._array(obj, obj.value, "jax", obj.is_weak, obj.sharding)
+        if issubclass(kind, jax.core.Tracer):
+            raise CaptureError("it holds a tracer")
+        if issubclass(kind, np.ndarray):
+            is_plain = kind in (np.ndarray, np.memmap) and obj.dtype.kind in "biufcV"
+            if is_plain and not obj.dtype.fields:
+                return self._array(obj, obj, "numpy", False, None)
+            self._count(obj.nbytes)
+        elif kind.__module__.startswith("jax") and isinstance(obj, jax.Array):
+            return self._array(obj, obj, "jax", getattr(obj, "weak_type", False), sharding_of(obj))
+        elif kind is ModuleType and (file := self._file_of(obj)):
+            return "module", file
+        elif id(obj) in self._definitions:
+            self._visit(obj)
+            return "name", *self._definitions[id(obj)]
+        elif kind is FunctionType and self._is_users(obj.__code__.co_filename):
+            return "definition", self._define_function(obj)
+        elif issubclass(kind, type) and (file := self._file_of(sys.modules.get(obj.__module__))):
+            return self._class(obj, file)
+        return None
+
+    def _array(self, obj: Any, array: Any, home: str, is_weak: bool, sharding: Any) -> Any:
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            home, array = str(jax.random.key_impl(array)), jax.random.key_data(array)
+        self._count(array.nbytes)
+        if (host := to_host(array)) is None:
+            raise CaptureError("an array of it was donated, or lies partly in other processes")
+        name = self._names.get(id(obj), self._label)
+        self.arrays.append((StoredArray(name, host.dtype.name, host.shape), np.asarray(host)))
+        return "array", len(self.arrays) - 1, home, is_weak, sharding
+
+    def _name_arrays(self, name: str, value: Any, depth: int = 0) -> None:
+        if isinstance(value, dict | list | tuple) and depth < 8 and len(value) <= 1000:
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if type(key) in (int, str):
+                    self._name_arrays(f"{name}[{key!r}]", item, depth + 1)
+        else:
+            self._names.setdefault(id(value), name)
+
+    def _define_function(self, function: FunctionType) -> int:
+        code = function.__code__
+        file = self._note_module(function.__globals__)
+        module = self._parsed(file)
+        if (found := function_of(module, code)) is None:
+            raise CaptureError(
+                f"`{code.co_name}` on line {code.co_firstlineno} of {file} cannot be told from the "
+                "other functions there"
+            )
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(function.__defaults__ or ())))
+        defaults |= function.__kwdefaults__ or {}
+        definition = Definition(file, module.key_of(found))
+        definition.defaults = {name: self._later(name, value) for name, value in defaults.items()}
+        self._note_reads(function, definition)
+        self.code.definitions.append(definition)
+        return len(self.code.definitions) - 1
+
+    def _class(self, cls: type, file: str) -> Any:
+        namespace, name = vars(sys.modules[cls.__module__]), cls.__qualname__
+        tree = self._parsed(file).tree
+        if not any(isinstance(n, ast.ClassDef) and n.name == cls.__name__ for n in ast.walk(tree)):
+            # Such as the result of `namedtuple`. Without a name, cloudpickle stores all of it.
+            return ("name", file, name) if namespace.get(name) is cls else None
+        definition = Definition(file, name.replace(".<locals>", ""), is_class=True)
+        self._visit(cls, definition)
+        self.code.definitions.append(definition)
+        return "definition", len(self.code.definitions) - 1
+
+    def _visit(self, obj: Any, definition: Definition | None = None) -> None:
+        """Note what the functions in a decorated function or a class read."""
+        pending = [(obj, 0)]
+        while pending:
+            obj, depth = pending.pop()
+            if id(obj) in self._visited or not (callable(obj) or hasattr(type(obj), "__get__")):
+                continue
+            self._visited.add(id(obj))
+            self._alive.append(obj)
+            if type(obj) is FunctionType and self._is_users(obj.__code__.co_filename):
+                self._note_reads(obj, definition)
+            if depth < 6:
+                pending += [(inner, depth + 1) for inner in self._inside(obj)]
+
+    def _inside(self, obj: Any) -> Iterable[Any]:
+        if isinstance(obj, type):
+            mine = [c for c in obj.__mro__ if self._file_of(sys.modules.get(c.__module__))]
+            return [member for cls in mine for member in list(vars(cls).values())]
+        if type(obj) is FunctionType:
+            return [*map(contents, obj.__closure__ or ()), *vars(obj).values()]
+        found = [getattr(obj, name, None) for name in ("__wrapped__", "__func__", "fget", "func")]
+        return [*found, *getattr(obj, "__dict__", {}).values()]
+
+    def _note_reads(self, function: FunctionType, definition: Definition | None) -> None:
+        code, namespace = function.__code__, function.__globals__
+        file = self._note_module(namespace)
+        module = self._parsed(file)
+        codes = list(_with_inner(code))
+        found = filter(None, (function_of(module, inner) for inner in codes))
+        self.functions.setdefault(file, []).extend(f.qualified_name for f in found)
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()) if definition else ():
+            content = self._around.cells.get(id(cell), contents(cell))
+            if definition and content is not EMPTY and name != "__class__":
+                definition.cells[name] = self._later(name, content)
+        self._note_variables(namespace, {name for inner in codes for name in inner.co_names}, set())
+
+    def _note_variables(self, namespace: dict[str, Any], names: set[str], seen: set[int]) -> None:
+        """`names` has attributes too, which is how `config.RATE` is found."""
+        seen.add(id(namespace))
+        variables = self.code.variables.setdefault(self._note_module(namespace), {})
+        earlier = self._around.variables if id(namespace) == self._around.namespace else {}
+        for name in sorted(names & namespace.copy().keys()):
+            value = earlier.get(name, namespace.get(name))
+            if not isinstance(value, ModuleType):
+                if name not in variables and not name.startswith("__"):
+                    variables[name] = self._later(name, value)
+            elif self._file_of(value) and id(vars(value)) not in seen:
+                self._note_variables(vars(value), names, seen)
+
+    def _later(self, name: str, value: Any) -> int:
+        if id(value) not in self._positions:
+            self._alive.append(value)
+            self._positions[id(value)] = len(self.code.values)
+            self._pending.append((len(self.code.values), name, value))
+            self.code.values.append(b"")
+        return self._positions[id(value)]
+
+    def _note_module(self, namespace: dict[str, Any]) -> str:
+        path = namespace.get("__file__")
+        if not isinstance(path, str) or not self._is_users(path):
+            raise CaptureError("its code is in a notebook's cell, and a replay reads only files")
+        file = self._project.display(path)
+        self.code.modules[file] = namespace.get("__name__", "")
+        return file
+
+    def _top_level_definitions(self) -> Iterator[tuple[int, tuple[str, str]]]:
+        """What `def` statements alone have bound, so that new decorators take effect."""
+        for module in list(sys.modules.values()):
+            if not (file := self._file_of(module)):
+                continue
+            try:
+                statements = slice_body(self._parsed(file).tree)
+            except SyntaxError:
+                continue
+            defined = {
+                n for s in statements if isinstance(s.node, ast.FunctionDef) for n in s.binds
+            }
+            others = {n for s in statements if not s.is_definition for n in s.binds}
+            for name in defined - others:
+                if callable(value := vars(module).get(name)):
+                    self._alive.append(value)
+                    yield id(value), (file, name)
+
+    def _parsed(self, file: str) -> Module:
+        if file not in self._modules:
+            self._modules[file] = parse(self._project.text(file))
+        return self._modules[file]
+
+    def _is_users(self, path: str) -> bool:
+        is_installed = "-packages" in path
+        return not is_installed and self._project.owner(path) == "user"
+
+    def _file_of(self, module: Any) -> str | None:
+        """For a module of the user's."""
+        path = module.__dict__.get("__file__") if type(module) is ModuleType else None
+        is_mine = isinstance(path, str) and path.endswith(".py") and self._is_users(path)
+        return self._note_module(vars(module)) if is_mine else None
+
+    def _is_library(self, module: ModuleType) -> bool:
+        return module.__name__ != "__main__" and not self._file_of(module)
+
+
+def dumps(code: Code) -> bytes:
+    """With nothing but built-in types, so that it outlasts these classes."""
+    plain = {**vars(code), "definitions": [vars(definition) for definition in code.definitions]}
+    return pickle.dumps(plain, protocol=4)
+
+
+def loads(data: bytes) -> Code:
+    plain = pickle.loads(data)
+    return Code(**{**plain, "definitions": [Definition(**d) for d in plain["definitions"]]})
+
+
+def _plain(option: Any) -> Any:
+    return getattr(option, "value", option)
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)

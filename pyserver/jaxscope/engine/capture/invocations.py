@@ -1,0 +1,274 @@
+"""What it takes to make a call again, noted on the program's thread. Nothing is pickled here.
+
+A jitted function has one `Template`, which a held call's arrays fill in. Eager code has no such
+function, so the outermost call that is not the program's own loop is read off the stack.
+"""
+
+import ast
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import entries, jaxprs, marks, rebuilding
+from jaxscope.engine.project import Project
+from jaxscope.source import roles
+from jaxscope.source.functions import parse
+
+FEATURE = "capturing calls"
+OPTIONS = (
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+    "jax_threefry_partitionable",
+)
+
+_NOTE = "__jaxscope__"
+"""A frame keeps its invocation among its variables, so that the two end together."""
+_PLAIN = (bool, int, float, complex, str, type(None))
+_CODE = (FunctionType, ModuleType, type)
+_MAX_COPIED_ITEMS, _MAX_COPIED_BYTES, _MAX_CELLS = 2000, 2**20, 100
+
+
+@dataclass(eq=False, slots=True)
+class Surroundings:
+    """What the program may change between a call and its capture, as it was at the call."""
+
+    namespace: int
+    """The identity of the calling module's globals."""
+    variables: dict[str, Any]
+    cells: dict[int, Any]
+    """By the identity of the cell."""
+    options: dict[str, Any]
+    meshes: tuple[Any, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Template:
+    function: weakref.ref[Any]
+    """JAX's caches die with it, so only calls that are being held may keep it alive."""
+    is_pmap: bool
+    tree: Any
+    """Of the positional and the keyword arguments, with None for each static one."""
+    static: dict[int | str, Any]
+    shardings: list[Any]
+    surroundings: Surroundings
+
+
+@dataclass(eq=False, slots=True)
+class Invocation:
+    """A call of a Python function, the user's or a library's, that ran op by op."""
+
+    code: CodeType
+    namespace: dict[str, Any]
+    values: dict[str, Any]
+    """Its parameters and free variables."""
+    caller: marks.Frame | None
+    surroundings: Surroundings
+
+
+class _Lowered(threading.local):
+    template: tuple[int, Template] | None = None
+    """With the identity of its equations. `lower` makes its `Function` once its entry is over."""
+
+
+class Invocations(entries.Listener):
+    feature = FEATURE
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._roles: dict[CodeType, roles.Role | str] = {}
+        self._shared_names: dict[str, frozenset[str]] = {}
+        self._lowered = _Lowered()
+        self.transformed: dict[marks.Frame | None, Invocation] = {}
+        """The latest eager `grad` or the like from each place, until it is saved."""
+
+    def after(self, entry: entries.Entry) -> None:
+        if not entry.is_call and entry.jaxpr is not None and not entry.is_transformed:
+            self._lowered.template = _identity(entry.jaxpr), self._template(entry)
+
+    def template_of(self, jaxpr: Any) -> Template | None:
+        """For a function that is about to be compiled."""
+        if guard.thread.ours or FEATURE in guard.failures:
+            return None
+        with guard.guarded(FEATURE):
+            entry, template = entries.current(), None
+            lowered, self._lowered.template = self._lowered.template, None
+            if entry and entry.jaxpr is not None and not entry.is_transformed:
+                template = self._template(entry)
+            elif lowered and lowered[0] == _identity(jaxpr):
+                template = lowered[1]
+            if template and template.tree.num_leaves == len(jaxprs.opened(jaxpr)[0].invars):
+                return template
+        return None
+
+    def of(self, function: Any) -> Any:
+        """What a call of `function` must hold: its template's callable, or an `Invocation`."""
+        if function.template and (found := function.template.function()) is not None:
+            return found
+        try:
+            return None if FEATURE in guard.failures else self._from_stack(bool(function.sites))
+        except Exception as error:
+            guard.fail(FEATURE, error)
+            return None
+
+    def _template(self, entry: entries.Entry) -> Template:
+        static: dict[int | str, Any] = {n: entry.args[n] for n in entry.static_argnums}
+        static |= {k: v for k, v in entry.kwargs.items() if k in entry.static_argnames}
+        args = [None if n in static else value for n, value in enumerate(entry.args)]
+        kwargs = {k: None if k in static else value for k, value in entry.kwargs.items()}
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        frame: FrameType | None = sys._getframe()
+        while frame and self._project.owner(frame.f_code.co_filename) != "user":
+            frame = frame.f_back
+        # A template lives as long as the compiled code, and so must hold no arrays.
+        around = self._surroundings([entry.function], frame)
+        for values in (around.variables, around.cells):
+            for key in [key for key, value in values.items() if type(value) not in _PLAIN]:
+                del values[key]  # type: ignore
+        is_pmap = entry.kind == "pmap"
+        shardings = [None if is_pmap else sharding_of(leaf) for leaf in leaves]
+        function = weakref.ref(entry.jitted if is_pmap else entry.function)
+        return Template(function, is_pmap, tree, static, shardings, around)
+
+    def _from_stack(self, has_users_code: bool) -> Invocation | None:
+        is_transformed = not marks.is_plain_context()
+        has_users_code |= is_transformed
+        frames: list[FrameType] = []
+        depth, frame, known = None, sys._getframe(2), self._roles
+        while frame:
+            role = known.get(frame.f_code) or self._role(frame.f_code)
+            if role == "jax":
+                depth = None  # Whatever is inside a transformation is part of the call.
+            elif type(role) is not str:
+                assert isinstance(role, roles.Role)
+                if role.drives or (role.loops and has_users_code):
+                    depth = len(frames) if depth is None else depth
+                    if not is_transformed:
+                        break
+                has_users_code |= not role.drives
+            frames.append(frame)
+            frame = frame.f_back
+        if depth is None:  # A thread, whose target is the call.
+            depth = max((n + 1 for n, f in enumerate(frames) if self._is_users(f)), default=0)
+        for frame in reversed(frames[:depth]) if has_users_code else ():
+            variables = frame.f_locals
+            if _NOTE not in variables:
+                invocation = variables[_NOTE] = self._read(frame, variables)
+                if invocation and is_transformed:
+                    self.transformed[invocation.caller] = invocation
+            if variables[_NOTE]:
+                return variables[_NOTE]
+        return None
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return isinstance(self._roles[frame.f_code], roles.Role)
+
+    def _role(self, code: CodeType) -> roles.Role | str:
+        role: roles.Role | str = self._project.owner(code.co_filename)
+        if role == "user":
+            role = roles.role_of(self._text(code), code)
+        self._roles[code] = role
+        return role
+
+    def _text(self, code: CodeType) -> str:
+        return self._project.text(self._project.display(code.co_filename))
+
+    def _read(self, frame: FrameType, variables: Any) -> Invocation | None:
+        code, role, caller = frame.f_code, self._roles[frame.f_code], frame.f_back
+        if isinstance(role, roles.Role) and frame.f_lineno > role.arguments_last_until:
+            return None
+        copier = _Copier()
+        names = (*parameters_of(code), *code.co_freevars)
+        values = {name: copier.copy(variables[name]) for name in names if name in variables}
+        place = caller and (caller.f_code, caller.f_lasti)
+        around = self._surroundings(values.values(), caller)
+        return Invocation(code, frame.f_globals, values, place, around)
+
+    def _surroundings(self, values: Iterable[Any], caller: FrameType | None) -> Surroundings:
+        copier, cells = _Copier(), {}
+        pending = [x for v in values for x in (v if type(v) is tuple else (v,))]
+        while pending and len(cells) < _MAX_CELLS:
+            value = pending.pop()
+            for cell in value.__closure__ or () if type(value) is FunctionType else ():
+                if id(cell) not in cells and (content := contents(cell)) is not EMPTY:
+                    cells[id(cell)] = copier.copy(content)
+                    pending.append(content)
+        namespace = caller.f_globals if caller else {}
+        variables = {
+            name: copier.copy(namespace[name])
+            for name in (self._names_shared_in(caller.f_code) if caller else ())
+            if name in namespace and not issubclass(type(namespace[name]), _CODE)
+        }
+        options = {name: getattr(jax.config, name) for name in OPTIONS}
+        return Surroundings(id(namespace), variables, cells, options, rebuilding.current_meshes())
+
+    def _names_shared_in(self, code: CodeType) -> frozenset[str]:
+        file = code.co_filename
+        if file not in self._shared_names:
+            try:
+                tree = parse(self._text(code) if self._project.owner(file) == "user" else "").tree
+            except SyntaxError:
+                tree = ast.Module([], [])
+            self._shared_names[file] = roles.globals_read_by_functions(tree)
+        return self._shared_names[file]
+
+
+class _Copier:
+    """Copies what a training loop changes in place, as far as that is cheap."""
+
+    def __init__(self) -> None:
+        self._items, self._bytes = _MAX_COPIED_ITEMS, _MAX_COPIED_BYTES
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is dict or kind is list or kind is tuple:
+            # Counting the container generously also ends a cycle before the stack does.
+            self._items -= len(value) + 10
+            if self._items < 0:
+                return value
+            if kind is dict:
+                return {key: self.copy(item) for key, item in value.items()}
+            return kind([self.copy(item) for item in value])
+        if kind is np.ndarray and value.nbytes <= self._bytes:
+            self._bytes -= value.nbytes
+            return value.copy()
+        nnx = sys.modules.get("flax.nnx")
+        return nnx.clone(value) if nnx and issubclass(kind, getattr(nnx, "Module", ())) else value
+
+
+EMPTY = object()
+
+
+def contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return EMPTY
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    starred = sum(bool(code.co_flags & f) for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+
+def sharding_of(leaf: Any) -> Any:
+    """None for an array on one device."""
+    sharding = getattr(leaf, "sharding", None)
+    is_spread = isinstance(sharding, jax.sharding.NamedSharding)
+    return sharding if is_spread and isinstance(sharding.mesh, jax.sharding.Mesh) else None
+
+
+def _identity(jaxpr: Any) -> int:
+    """The same for a jaxpr and its twin."""
+    return id(jaxprs.opened(jaxpr)[0].eqns)

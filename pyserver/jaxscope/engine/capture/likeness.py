@@ -1,0 +1,44 @@
+"""Whether a value that was computed again is the one that was captured."""
+
+import io
+from types import FunctionType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine.capture import pickles
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.trace import places
+
+
+def is_alike(one: Any, other: Any) -> bool:
+    try:
+        return _fingerprint(one) == _fingerprint(other)
+    except Exception:
+        return False
+
+
+def _fingerprint(value: Any) -> bytes:
+    class Pickler(pickles.cloudpickle().Pickler):
+        def persistent_id(self, obj: Any) -> Any:
+            if isinstance(obj, jax.Array | np.ndarray) and obj.dtype != object:
+                host = np.asarray(jaxprs.buffers(obj)[0])
+                return str(obj.dtype), host.shape, host.tobytes()
+            if isinstance(obj, FunctionType) and obj.__code__.co_filename in places.sliced_files:
+                return obj.__code__.co_filename, obj.__code__.co_firstlineno
+            if isinstance(obj, type | ModuleType):
+                return getattr(obj, "__module__", ""), obj.__name__
+            return None
+
+        def reducer_override(self, obj: Any) -> Any:
+            return pickles.reduce(obj, _is_library) or super().reducer_override(obj)
+
+    pickler = Pickler(stream := io.BytesIO(), protocol=4)
+    pickler.fast = True  # Which objects are shared must make no difference.
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def _is_library(module: ModuleType) -> bool:
+    return type(module) is ModuleType

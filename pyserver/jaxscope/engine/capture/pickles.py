@@ -1,0 +1,157 @@
+"""Pickling the objects of libraries: their closures, their decorated functions, and JAX's own."""
+
+import copy
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, wraps
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+
+from jaxscope import bundle
+from jaxscope.engine.capture.invocations import EMPTY, contents
+from jaxscope.engine.compat import rebuilding
+from jaxscope.model.captures import CaptureError
+
+_CLOUDPICKLE = "jaxscope._cloudpickle"
+_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+_MAX_DECORATORS = 8
+_NNX_TAG = "jaxscope"
+
+
+@cache
+def cloudpickle() -> Any:
+    """A copy under a name of ours. The program's own import, and its registry, stay its own."""
+    for folder in (str(bundle.LIBS), *sys.path):
+        file = os.path.join(folder, "cloudpickle", "cloudpickle.py")
+        if os.path.isfile(file):
+            spec = importlib.util.spec_from_file_location(_CLOUDPICKLE, file)
+            assert spec and spec.loader
+            module = sys.modules[_CLOUDPICKLE] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module
+    raise CaptureError(f"cloudpickle is missing from {sys.executable}. Install it there.")
+
+
+@dataclass
+class CompiledCall:
+    """Unpickles as `(function, args, kwargs)`. The user's pytrees are built only then."""
+
+    function: Any
+    is_compiled: bool
+    tree: Any
+    leaves: list[Any]
+    static: dict[int | str, Any]
+
+    def __reduce__(self) -> Any:
+        function = self.function
+        if _is_inside_nnx_jit(function):
+            function = copy.copy(function)
+            function.ctxtag = _NNX_TAG
+        return _compiled_call, (function, self.is_compiled, self.tree, self.leaves, self.static)
+
+
+def _compiled_call(
+    function: Any, is_compiled: bool, tree: Any, leaves: list[Any], static: dict[Any, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = tree.unflatten(leaves)
+    numbers = tuple(key for key in static if isinstance(key, int))
+    names = tuple(key for key in static if isinstance(key, str))
+    for key, value in static.items():
+        (args if key in numbers else kwargs)[key] = value
+    callee = function if is_compiled else jit(function, numbers, names)
+    if _is_inside_nnx_jit(function):
+        in_context = sys.modules["flax.nnx"].update_context(_NNX_TAG)
+        callee = wraps(function.f, updated=())(in_context(callee))
+    return callee, tuple(args), kwargs
+
+
+def _is_inside_nnx_jit(function: Any) -> bool:
+    """What `nnx.jit` hands to `jax.jit` works only in a context that is keyed on its wrapper."""
+    return type(function).__module__.startswith("flax.nnx") and hasattr(function, "ctxtag")
+
+
+def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
+    """As `Pickler.reducer_override` does it, or None for an object that needs no help."""
+    kind = type(value)
+    if kind is rebuilding.Device:
+        return _device, (value.platform, value.id)
+    if kind is object:
+        return _sentinel(value, is_library)
+    if value is _member or isinstance(value, type) or not callable(value):
+        return None
+    if address := _address(value, is_library):
+        return _member, address
+    if parts := rebuilding.parts_of_jit(value):
+        return jit, parts
+    if kind is FunctionType:
+        module = sys.modules.get(value.__globals__.get("__name__", ""))
+        if module and vars(module) is value.__globals__ and is_library(module):
+            cells = enumerate(map(contents, value.__closure__ or ()))
+            attributes = {name: getattr(value, name) for name in _ATTRIBUTES} | vars(value)
+            state = {n: content for n, content in cells if content is not EMPTY}, attributes
+            return _function, (value.__code__, module.__name__), state, None, None, _fill
+    return None
+
+
+def _address(value: Any, is_library: Callable[[ModuleType], bool]) -> tuple[str, str, int] | None:
+    """Its module, its name there, and how many decorators lie between that name and it."""
+    try:
+        module, name = value.__module__, getattr(value, "__qualname__", None) or value.__name__
+        if not is_library(sys.modules[module]):
+            return None
+        found = _member(module, name, 0)
+        for depth in range(_MAX_DECORATORS):
+            if found is value:
+                return module, name, depth
+            found = found.__wrapped__
+    except Exception:
+        pass
+    return None
+
+
+def _sentinel(value: object, is_library: Callable[[ModuleType], bool]) -> Any:
+    for module in list(sys.modules.values()):
+        for name, member in list(vars(module).items()) if type(module) is ModuleType else ():
+            if member is value and is_library(module):
+                return _member, (module.__name__, name, 0)
+    return None
+
+
+def _member(module: str, name: str, depth: int) -> Any:
+    found: Any = sys.modules.get(module) or importlib.import_module(module)
+    for part in (*name.split("."), *["__wrapped__"] * depth):
+        found = getattr(found, part)
+    return found
+
+
+def _function(code: CodeType, module: str) -> FunctionType:
+    """Unlike cloudpickle's, it has its module's own globals and not copies of them."""
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill(function: FunctionType, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
+    for position, content in state[0].items():
+        (function.__closure__ or ())[position].cell_contents = content
+    for name, value in state[1].items():
+        setattr(function, name, value)
+
+
+def jit(function: Any, numbers: tuple[int, ...], names: tuple[str, ...]) -> Any:
+    return jax.jit(function, static_argnums=numbers, static_argnames=names)
+
+
+def _device(platform: str, number: int) -> Any:
+    for device in jax.local_devices(backend=platform):
+        if device.id == number:
+            return device
+    raise CaptureError(
+        f"the call ran on {platform} device {number}, which is not here. "
+        "Replay it on a machine that has the same devices."
+    )

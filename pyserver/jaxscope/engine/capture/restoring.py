@@ -1,0 +1,349 @@
+"""A captured call, put together again from the capture's values and the source as it is now."""
+
+import ast
+import contextlib
+import copy
+import importlib
+import inspect
+import io
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.capture import freezing, pickles
+from jaxscope.engine.capture.freezing import Code, Definition
+from jaxscope.engine.capture.likeness import is_alike
+from jaxscope.engine.capture.marking import Marks, marked
+from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope
+from jaxscope.engine.compat import rebuilding
+from jaxscope.engine.trace.scopes import Broken, NotRun, Unbound
+from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.model.captures import CODE, Capture, CaptureError, opened, read_capture
+from jaxscope.model.replays import Order
+from jaxscope.source import changes, influence
+from jaxscope.source.functions import Function, FunctionNode, Module, local_names, parse
+from jaxscope.source.roles import successor
+from jaxscope.source.traces import Request
+
+
+@dataclass
+class Restored:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    workspace: Workspace
+
+
+@contextlib.contextmanager
+def restored(path: Path, root: Path, texts: Mapping[str, str]) -> Iterator[Restored]:
+    """`texts` stand in for files, by absolute path. Raises `CaptureError`."""
+    with Restorer(Order(str(path), str(root), dict(texts))).restored() as call:
+        yield call
+
+
+class Restorer(Workspace):
+    def __init__(self, order: Order, is_marking: bool = False) -> None:
+        """Marking tells which statements ran. Raises `CaptureError`."""
+        self._order, self._is_marking, self._path = order, is_marking, Path(order.capture)
+        self.capture = read_capture(self._path)
+        self._code = _read_code(self._path, self.capture, order.any_version)
+        self._files = {self._absolute(file): file for file in self.capture.sources}
+        scripts = (file for file, name in self._code.modules.items() if name == "__main__")
+        script = self._absolute(next(scripts, next(iter(self._code.modules))))
+        super().__init__(Request(script, 1, order.root, order.texts))
+        stale = self._stale_names() if order.stale is None else order.stale
+        compare = is_alike if order.is_control else None
+        self.account = Account(frozenset(stale), self.vetter, Marks(), compare)
+        self.classes: set[str] = set()
+        self._scopes: dict[str, ReplayScope] = {}
+        self._modules: dict[str, ModuleType] = {}
+        self._made: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[Restored]:
+        with self.entered(), contextlib.ExitStack() as stack, _in_words():
+            sys.path[:0] = map(self._absolute, self._code.path)
+            for name, value in self._code.options.items():
+                jax.config.update(name, value)
+            call, (mesh, old_mesh) = self._value(0)
+            stack.enter_context(rebuilding.using_mesh(mesh) if mesh else contextlib.nullcontext())
+            stack.enter_context(old_mesh or contextlib.nullcontext())
+            yield Restored(*call, workspace=self)
+
+    def _stale_names(self) -> set[str]:
+        now = changes.current_texts(self.capture.sources, self._root, self._order.texts)
+        with _in_words():
+            return influence.stale_names(changes.compare(self.capture.sources, now))
+
+    def _absolute(self, file: str) -> str:
+        return os.path.realpath(os.path.join(self._order.root, file))
+
+    def _shown(self, path: str) -> str:
+        inside = Path(path).is_relative_to(self._root)
+        return self._files.get(path) or (
+            (Path(path).relative_to(self._root) if inside else Path(path)).as_posix()
+        )
+
+    def exec_module(self, module: ModuleType, is_script: bool = False) -> None:
+        path = os.path.realpath(module.__file__ or "")
+        file = self._shown(path)
+        is_script |= module is self._script
+        captured = self._lazily(self._code.variables.get(file, {}))
+        tree = self._parse(path).tree
+        scope = ReplayScope(
+            tree, (path, file), vars(module), captured, self.account, None, is_script
+        )
+        setattr(module, "jaxscope_scope", scope)  # noqa: B010
+        if file not in self._scopes:
+            self._scopes[file], self._modules[file] = scope, module
+        scope.set_up()
+
+    def _parse(self, file: str) -> Module:
+        if file not in self.sources:
+            text = super()._parse(file).text
+            if self._is_marking:
+                self.sources[file] = marked(self._shown(file), text)
+        return self.sources[file]
+
+    def _owns(self, file: str) -> bool:
+        return os.path.realpath(file) in self._files or super()._owns(file)
+
+    def _scope(self, file: str) -> ReplayScope:
+        name = self._code.modules[file]
+        if file not in self._scopes and name != "__main__":
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+        if file not in self._scopes:
+            path = Path(self._absolute(file))
+            self.load_script() if path == self._file else self.load_caller(path)
+        return self._scopes[file]
+
+    def _lazily(self, positions: Mapping[str, int]) -> dict[str, Callable[[], Any]]:
+        return {name: partial(self._value, position) for name, position in positions.items()}
+
+    def _value(self, position: int) -> Any:
+        data = self._code.values[position]
+        if isinstance(data, str):
+            raise Missing(data)
+        if position not in self._made:
+            try:
+                with jax.core.eval_context():
+                    self._made[position] = _Unpickler(data, self._resolve).load()
+            except (CaptureError, SyntaxError, OSError):
+                raise
+            except Exception as error:
+                guard.show_traceback(error)
+                raise CaptureError(
+                    "the captured values do not fit the code as it is now "
+                    f"({guard.describe_error(error)})"
+                ) from None
+        return self._made[position]
+
+    def _resolve(self, kind: str, *address: Any) -> Any:
+        key = kind, *address[:2]
+        if key not in self._made:
+            self._made[key] = getattr(self, f"_{kind}")(*address)
+        return self._made[key]
+
+    def _array(self, position: int, home: str, is_weak: bool, sharding: Any) -> Any:
+        with opened(self._path) as archive, archive.open(f"{position}.npy") as member:
+            array: Any = np.lib.format.read_array(member, allow_pickle=False)
+        dtype = self.capture.arrays[position].dtype
+        if array.dtype.name != dtype:
+            array = array.view(jnp.dtype(getattr(jnp, dtype)))
+        if home == "numpy":
+            return array
+        array = jax.device_put(array)
+        if home != "jax":
+            array = jax.random.wrap_key_data(array, impl=home)
+        array = rebuilding.weakly_typed(array) if is_weak else array
+        return array if sharding is None else jax.device_put(array, sharding)
+
+    def _module(self, file: str) -> ModuleType:
+        self._scope(file)
+        return self._modules[file]
+
+    def _name(self, file: str, name: str) -> Any:
+        try:
+            return self._scope(file).from_source(name)
+        except Unbound:
+            raise _gone(name, file) from None
+
+    def _definition(self, position: int) -> Any:
+        definition = self._code.definitions[position]
+        file, top = definition.file, self._scope(definition.file)
+        now = self.sources[top.file]
+        if definition.is_class:
+            self.classes.add(definition.key.rpartition(".")[2])
+            return self._class(definition, definition.key.split("."))
+        old = parse(self.capture.sources[file])
+        found = successor(definition.key, old, parse(now.text))
+        if found is None:
+            raise _gone(definition.key.partition("#")[0], file)
+        function = now.by_key[found]
+        if function.is_method and (method := self._method(definition, function)):
+            return method
+        return self._function(definition, function, old.by_key[definition.key])
+
+    def _function(self, definition: Definition, function: Function, old: Function) -> Any:
+        """Without its decorators, since the capture holds what they made of it."""
+        bare = copy.copy(function.node)
+        bare.decorator_list, bare.args = [], copy.deepcopy(bare.args)
+        kept = {}
+        for name, default in Function(bare, ()).defaults.items():
+            before = old.defaults.get(name)
+            is_same = before is not None and ast.dump(before) == ast.dump(default)
+            reads = {node.id for node in ast.walk(default) if isinstance(node, ast.Name)}
+            if before is not None and name not in definition.defaults:
+                # An eager call is read off its frame, where a default looks like any argument.
+                if not is_same or reads & self.account.stale:
+                    self.account.doubts.append(f"`{name}` has its captured value, not its default.")
+            elif is_same and not reads & self.account.stale:
+                kept[id(default)] = self._value(definition.defaults[name])
+        scope = self._scope_in(definition, function.parents)
+        for defaults in (bare.args.defaults, bare.args.kw_defaults):
+            for index, default in enumerate(defaults):
+                if default and id(default) in kept:
+                    scope.constants[name := f"__default_{id(default)}__"] = kept[id(default)]
+                    defaults[index] = ast.copy_location(ast.Name(name, ast.Load()), default)
+        return scope.define(bare)
+
+    def _method(self, definition: Definition, function: Function) -> Any:
+        """From its class, which `super()` needs, and from under a library's wrappers."""
+        cls = self._class(definition, [node.name for node in function.parents])
+        member = inspect.getattr_static(cls, function.node.name, None)
+        for _ in range(8):
+            code = member.__code__ if isinstance(member, FunctionType) else None
+            if code and code.co_filename in self.sources and code.co_name == function.node.name:
+                return member
+            inner = (
+                getattr(member, n, None) for n in ("__wrapped__", "__func__", "fget", "method")
+            )
+            member = next(filter(None, inner), None)
+        return None
+
+    def _class(self, definition: Definition, path: list[str]) -> Any:
+        module = self.sources[self._scope(definition.file).file]
+        owners = [
+            f for f in module.functions if f.qualified_name.split(".") == path[: len(f.parents) + 1]
+        ]
+        parents = (*owners[-1].parents, owners[-1].node) if owners else ()
+        first, *rest = path[len(parents) :]
+        key = definition.file, *path[: len(parents) + 1]
+        try:
+            if key not in self._made:
+                self._made[key] = self._scope_in(definition, parents).from_source(first)
+            found = self._made[key]
+            for name in rest:
+                found = getattr(found, name)
+            return found
+        except (Unbound, AttributeError):
+            raise _gone(".".join(path), definition.file) from None
+
+    def _scope_in(self, definition: Definition, parents: tuple[ast.AST, ...]) -> ReplayScope:
+        """The scope of the innermost function among `parents`, with the definition's variables."""
+        top = scope = self._scope(definition.file)
+        # What a fix starts to use may have been captured for a neighbour.
+        neighbours: dict[str, set[int]] = {}
+        for other in self._code.definitions:
+            if (other.file, other.key.split(".")[0]) == (
+                definition.file,
+                definition.key.split(".")[0],
+            ):
+                for name, position in other.cells.items():
+                    neighbours.setdefault(name, set()).add(position)
+        shared = {name: min(found) for name, found in neighbours.items() if len(found) == 1}
+        cells = self._lazily(shared | definition.cells)
+        functions = [node for node in parents if isinstance(node, FunctionNode)]
+        # A lambda's parameters belong to no `def`.
+        for node in functions or [None] * bool(definition.cells):
+            is_last = node is None or node is functions[-1]
+            outside = (
+                set().union(*map(local_names, functions[:-1])) - local_names(node)
+                if node
+                else set()
+            )
+            mine = {
+                name: value
+                for name, value in cells.items()
+                if (node and name in local_names(node)) or (is_last and name not in outside)
+            }
+            namespace = {key: top.namespace[key] for key in ("__name__", "__package__", "__file__")}
+            outer = partial(_outside, node, scope)
+            owner = node or ast.Module([], [])
+            scope = ReplayScope(
+                owner, (top.file, definition.file), namespace, mine, self.account, outer
+            )
+        return scope
+
+
+def _outside(function: FunctionNode | None, scope: ReplayScope, name: str) -> Any:
+    if function and name in {p.arg for p in ast.walk(function.args) if isinstance(p, ast.arg)}:
+        raise NotRun(name, f"is a parameter of `{function.name}`", None)
+    return scope.lookup(name)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, resolve: Callable[..., Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._resolve = resolve
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._resolve(*pid)
+
+
+def _read_code(path: Path, capture: Capture, any_version: bool) -> Code:
+    if capture.problem:
+        raise CaptureError(f"the call was not captured, as {capture.problem}")
+    python = platform.python_version()
+    same_python = capture.python.split(".")[:2] == python.split(".")[:2]
+    if not same_python or not (any_version or capture.jax == jax.__version__):
+        raise CaptureError(
+            f"the capture is from JAX {capture.jax} on Python {capture.python}, and this is JAX "
+            f"{jax.__version__} on Python {python}. Replay it with those versions, or run the "
+            "program again. Its arrays still open with `numpy.load`."
+        )
+    pickles.cloudpickle()
+    with opened(path) as archive:
+        return freezing.loads(archive.read(CODE))
+
+
+def _gone(name: str, file: str) -> CaptureError:
+    return CaptureError(f"the call needs `{name}`, which is no longer in {file}")
+
+
+@contextlib.contextmanager
+def _in_words() -> Iterator[None]:
+    try:
+        yield
+    except NotRun as error:
+        raise CaptureError(
+            f"the call now needs `{error.name}`, which was not captured and {error.reason}"
+            if error.place is None
+            else f"the call now needs `{error.name}`, which was not captured, and line "
+            f"{error.place.line}, which sets it, {error.reason}"
+        ) from None
+    except Broken as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, CaptureError):
+            raise cause from None
+        raise CaptureError(
+            f"line {error.place.line} of {Path(error.place.file).name} raised "
+            f"{guard.describe_error(cause)}"
+        ) from None
+    except SyntaxError as error:
+        raise CaptureError(changes.describe_syntax_error(error)) from None
+    except FileNotFoundError as error:
+        raise CaptureError(f"{error.filename} is no longer there") from None

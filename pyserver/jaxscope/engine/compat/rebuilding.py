@@ -1,0 +1,33 @@
+"""Taking apart, and putting together again, what pickle cannot handle as it is."""
+
+from typing import Any
+
+import jax
+from jax._src import mesh
+from jax._src.lax import lax
+
+_JITTED = type(jax.jit(abs))
+Device: Any = jax.Device
+
+
+def parts_of_jit(value: Any) -> tuple[Any, tuple[int, ...], tuple[str, ...]] | None:
+    """The function, `static_argnums` and `static_argnames`, if `value` came from `jax.jit`."""
+    if type(value) is not _JITTED:
+        return None
+    info = value._jit_info
+    return value._fun, info.static_argnums, info.static_argnames
+
+
+def weakly_typed(array: Any) -> Any:
+    return lax._convert_element_type(array, array.dtype, weak_type=True)
+
+
+def current_meshes() -> tuple[Any, Any]:
+    """That of `jax.set_mesh`, and that of `with mesh:`. Either may be None."""
+    meshes = mesh.get_concrete_mesh(), mesh.thread_resources.env.physical_mesh
+    first, second = (None if found is None or found.empty else found for found in meshes)
+    return first, second
+
+
+def using_mesh(chosen: Any) -> Any:
+    return (getattr(jax.sharding, "use_mesh", None) or jax.sharding.set_mesh)(chosen)

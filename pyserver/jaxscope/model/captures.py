@@ -1,0 +1,178 @@
+"""Captured calls, and their folder in the store. `docs/replay.md` gives the format."""
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from jaxscope.model.codec import decode, encode
+from jaxscope.model.findings import Finding, Span
+from jaxscope.model.store import Store
+
+FORMAT_VERSION = 1
+METADATA, CODE = "capture.json", "code.pickle"
+CAPTURED_CODES = ("nan", "inf", "blowup", "vanish")
+
+Kind = Literal["fault", "sample"]
+
+
+class CaptureError(Exception):
+    """A capture cannot be used. The message gives the cause and the next step."""
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """The nth of these is the member `n.npy`."""
+
+    name: str
+    dtype: str
+    """One that NumPy lacks, such as `bfloat16`, is stored as unsigned integers of its width."""
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Capture:
+    run: str
+    name: str
+    """Of the function that was called."""
+    number: int | None = None
+    """Which of its calls, from 1."""
+    findings: tuple[Finding, ...] = ()
+    """The faults that were born in it. A healthy sample has none."""
+    problem: str | None = None
+    """Why it has no arrays and no code, and what to do about that."""
+    stack: tuple[Span, ...] = ()
+    """The user's lines that led to the call, innermost first."""
+    functions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By file, the qualified names of the user's functions that the call can reach."""
+    arrays: tuple[StoredArray, ...] = ()
+    sources: dict[str, str] = field(default_factory=dict)
+    """The user's files as they ran."""
+    python: str = ""
+    jax: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    """The variables that must be set before JAX is imported."""
+
+    @property
+    def site(self) -> Span | None:
+        return self.stack[0] if self.stack else None
+
+    @property
+    def title(self) -> str:
+        return (
+            f"call {self.number} of `{self.name}`" if self.number else f"the call of `{self.name}`"
+        )
+
+    def has(self, finding: Finding) -> bool:
+        place = finding.span.file, finding.span.line
+        return finding.code in CAPTURED_CODES and any(
+            (mine.span.file, mine.span.line) == place for mine in self.findings
+        )
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Keep the block to reading: whatever goes wrong in it is put down to the file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except FileNotFoundError:
+        raise CaptureError(
+            f"there is no capture {path}. Run the program again to record one."
+        ) from None
+    except CaptureError:
+        raise
+    except Exception as error:
+        raise CaptureError(
+            f"the capture {path} is cut short or damaged ({error}). "
+            "Run the program again to record a new one."
+        ) from None
+
+
+def read_capture(path: Path) -> Capture:
+    """Its metadata. This runs no code."""
+    with opened(path) as archive:
+        data = json.loads(archive.read(METADATA))
+        if data["version"] > FORMAT_VERSION:
+            raise CaptureError(
+                f"{path} has format {data['version']}, and this jaxscope reads up to format "
+                f"{FORMAT_VERSION}. Upgrade jaxscope to open it."
+            )
+        return decode(Capture, data)
+
+
+class Shelf:
+    def __init__(self, root: Path) -> None:
+        self._store = Store(root)
+        self.folder = self._store.captures_folder
+
+    def paths(self, run: str | None = None, kind: Kind | None = None) -> list[Path]:
+        """The newest run's first. In a run, faults come first, and the earliest of them."""
+        try:
+            found = sorted(self.folder.glob(f"*.{kind or '*'}-*.npz"))
+        except OSError:
+            return []
+        return sorted((p for p in found if run in (None, _run_of(p))), key=_run_of, reverse=True)
+
+    def of_finding(self, run: str, finding: Finding) -> tuple[Path, Capture] | None:
+        captures = _readable(self.paths(run, "fault"))
+        return next((pair for pair in captures if pair[1].has(finding)), None)
+
+    def of_function(self, file: str, name: str) -> list[tuple[Path, Capture]]:
+        return [
+            (path, capture)
+            for path, capture in _readable(self.paths())
+            if not capture.problem and name in capture.functions.get(file, ())
+        ]
+
+    def write(
+        self, capture: Capture, number: int, add_data: Callable[[zipfile.ZipFile], None]
+    ) -> None:
+        """In one step, so that a reader never sees half of it. Raises `OSError`."""
+        kind = "fault" if capture.findings else "sample"
+        path = self.folder / f"{capture.run}.{kind}-{number:010d}.npz"
+        draft = path.with_suffix(".tmp")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not (ignore := self._store.folder / ".gitignore").exists():
+                ignore.write_text("*\n")
+            with zipfile.ZipFile(draft, "w") as archive:
+                metadata = json.dumps({"version": FORMAT_VERSION, **encode(capture)})
+                archive.writestr(METADATA, metadata, zipfile.ZIP_DEFLATED)
+                add_data(archive)
+            os.replace(draft, path)
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def prune(self, max_bytes: int, writing: str) -> None:
+        """Past the bound, samples go before faults, and old runs before new ones."""
+        total = 0
+        for path in (*self.paths(writing, "fault"), *self._others(writing)):
+            # Another writer may be pruning too.
+            with contextlib.suppress(OSError):
+                size = path.stat().st_size
+                if total and total + size > max_bytes:
+                    path.unlink()
+                else:
+                    total += size
+
+    def _others(self, writing: str) -> list[Path]:
+        faults = [path for path in self.paths(kind="fault") if _run_of(path) != writing]
+        return [*faults, *self.paths(kind="sample")]
+
+
+def _run_of(path: Path) -> str:
+    return path.stem.rpartition(".")[0]
+
+
+def _readable(paths: list[Path]) -> Iterator[tuple[Path, Capture]]:
+    for path in paths:
+        try:
+            yield path, read_capture(path)
+        except CaptureError:
+            continue

@@ -1,0 +1,55 @@
+"""What is asked of the process that makes a captured call again, and what comes of it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jaxscope.model.findings import Span
+from jaxscope.model.runs import Run
+
+Verdict = Literal["gone", "remains", "unknown"]
+
+
+@dataclass(frozen=True)
+class Order:
+    capture: str
+    """Absolute, like the other paths here."""
+    root: str
+    texts: dict[str, str] = field(default_factory=dict)
+    """Text to use in place of what is on disk, by path."""
+    stale: tuple[str, ...] | None = None
+    """The names to compute from the source, even if they were captured. None works them out."""
+    is_control: bool = False
+    """Whether the source is the one that ran, so that those names must come out as captured."""
+    any_version: bool = False
+    """Whether to try a capture that another JAX made."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One making of the call."""
+
+    run: Run
+    failure: str | None = None
+    """Why it did not run to its end."""
+    failed_at: Span | None = None
+    ran: tuple[Span, ...] = ()
+    """The starts of the statements that ran, with columns in bytes."""
+    recomputed: tuple[str, ...] = ()
+    """The names that were computed from the source."""
+    kept: tuple[str, ...] = ()
+    """The stale names that could not be, and in a control those that came out differently."""
+    classes: tuple[str, ...] = ()
+    """The user's classes whose instances came from the capture."""
+    doubts: tuple[str, ...] = ()
+    """Ways in which the call may differ from the one that the program would now make."""
+    has_nan: bool = False
+    """Among its results."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    verdict: Verdict
+    message: str
+    run: Run
+    """The report. With an `unknown` verdict, its one finding is `unchecked`."""
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,68 @@
+"""One replay: the call against the source as it is now, and a control against the one that ran."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf, read_capture
+from jaxscope.model.replays import Order, Replay, Trial
+from jaxscope.model.store import Store, StoreError
+from jaxscope.replay import trials
+from jaxscope.replay.verdicts import Judge, cannot_tell
+from jaxscope.source import changes, influence
+
+
+def latest_capture(root: Path) -> Path:
+    """That of the most important fault in the latest run that had one. Raises `CaptureError`."""
+    store, shelf = Store(root), Shelf(root)
+    for parts in store.groups():
+        with contextlib.suppress(StoreError):
+            run, _ = store.read_group(parts)
+            faults = [f for f in run.findings if f.code in CAPTURED_CODES] if run else []
+            faults = [fault for fault in faults if fault.severity != "info"]
+            if run and faults:
+                found = (shelf.of_finding(run.id, fault) for fault in faults)
+                readable = [path for path, _ in filter(None, found)]
+                if paths := readable[:1] or shelf.paths(run.id, "fault"):
+                    return paths[0]
+                raise CaptureError(
+                    f"the fault at {faults[0].span.file}:{faults[0].span.line} has no capture: its "
+                    "origin is unknown, or its capture was pruned. Run the program again."
+                )
+    raise CaptureError(
+        f"there is no captured call in {store.folder}. "
+        "`jaxscope run SCRIPT` saves one when it finds a fault."
+    )
+
+
+def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:
+    """`texts` stand in for files, by absolute path. Raises `CaptureError` if it is unreadable."""
+    capture = read_capture(path)
+    if not capture.findings:
+        raise CaptureError(f"{path} holds a healthy call, so it has no fault to look for.")
+    if capture.problem:
+        return cannot_tell(capture, f"the call was not captured, as {capture.problem}")
+    now = changes.current_texts(capture.sources, root, texts)
+    try:
+        edits = changes.compare(capture.sources, now)
+    except SyntaxError as error:
+        return cannot_tell(capture, changes.describe_syntax_error(error))
+    order = Order(str(path), str(root), dict(texts), tuple(sorted(influence.stale_names(edits))))
+    trial, control = _try(order, capture, needs_control=bool(edits.changes))
+    if control and (unfaithful := set(control.kept) & set(trial.recomputed)):
+        # Computing these alone does not give what the program had, so they come from the capture.
+        order = replace(order, stale=tuple(set(order.stale or ()) - unfaithful))
+        trial, _ = _try(order, capture, needs_control=False)
+        trial = replace(trial, kept=(*trial.kept, *unfaithful))
+    return Judge(capture, now, edits, trial, control).decide()
+
+
+def _try(order: Order, capture: Capture, needs_control: bool) -> tuple[Trial, Trial | None]:
+    texts = {os.path.realpath(Path(order.root, f)): text for f, text in capture.sources.items()}
+    with trials.started(order, capture) as trial:
+        if not needs_control:
+            return trial(), None
+        with trials.started(replace(order, texts=texts, is_control=True), capture) as control:
+            return trial(), control()

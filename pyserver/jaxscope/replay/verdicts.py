@@ -1,0 +1,236 @@
+"""Whether a replay shows the fault gone, shows it still there, or shows neither."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from jaxscope.model.captures import Capture
+from jaxscope.model.findings import Finding, Span
+from jaxscope.model.replays import Replay, Trial
+from jaxscope.model.runs import Run
+from jaxscope.source.changes import Change, Changes
+from jaxscope.source.edits import follow
+from jaxscope.source.influence import Sources
+
+_RUN_AGAIN = "Run the program again to find out."
+_NOUNS = {"nan": "NaN", "inf": "infinity", "blowup": "blow-up", "vanish": "vanishing gradient"}
+_MAX_PLACES = 3
+
+
+def cannot_tell(
+    capture: Capture,
+    reason: str,
+    at: Span | None = None,
+    notes: Iterable[str] = (),
+    sources: Mapping[str, str] | None = None,
+) -> Replay:
+    """Its report must read neither as clean nor as a fault."""
+    fault = capture.findings[0]
+    message = f"cannot tell whether {_spell(fault)} is gone: {reason.rstrip('.')}"
+    span = at or Span(fault.span.file, fault.span.line)
+    unchecked = Finding("unchecked", "warning", span, message, notes=tuple(notes))
+    run = Run(capture.run, status="finished", findings=(unchecked,), sources=dict(sources or {}))
+    return Replay("unknown", message, run, unchecked.notes)
+
+
+class Judge:
+    def __init__(
+        self,
+        capture: Capture,
+        now: Mapping[str, str],
+        edits: Changes,
+        trial: Trial,
+        control: Trial | None,
+    ) -> None:
+        """There is a control whenever there are edits."""
+        self._capture, self._now, self._trial, self._control = capture, now, trial, control
+        self._fault = capture.findings[0]
+        self._ran, self._ran_before = set(trial.ran), set(control.ran if control else ())
+        self._entered = {(u.span.file, u.owner) for u in edits.units if u.start in self._ran}
+        self._edits = [change for change in edits.changes if self._matters(change)]
+        self._effective = [change for change in self._edits if self._took_effect(change)]
+        self._sources = Sources(edits.units, map(self._follow, capture.stack), self._ran)
+        self._feeding = self._sources.feeding(also=trial.kept)
+
+    def decide(self) -> Replay:
+        trial = self._trial
+        faults = self._faults(trial)
+        if trial.failure and not faults:
+            return self._failure()
+        if trial.doubts:
+            return self._unknown(f"the call is not quite the program's. {' '.join(trial.doubts)}")
+        if not faults:
+            return self._without_fault()
+        return self._with_fault(faults)
+
+    def _with_fault(self, faults: list[Finding]) -> Replay:
+        first = next((fault for fault in faults if self._is_captured(fault)), faults[0])
+        seen = f"with the captured arguments, there is still {_spell(first, 'a')}"
+        if idle := [change for change in self._edits if change not in self._effective]:
+            return self._unknown(self._why_idle(idle), idle[0], seen)
+        if feeding := [change for change in self._effective if self._feeds(change)]:
+            reason = (
+                f"{_spell_edits(feeding)} may also change the call's data or initial state, "
+                "which a replay takes from the capture"
+            )
+            return self._unknown(reason, feeding[0], seen)
+        notes = []
+        if not self._edits:
+            notes.append("nothing that the call runs has been edited")
+        elif (self._capture.number or 1) > 1:
+            notes.append(
+                "the old code made the arguments, so an edit that acts through earlier calls, as "
+                "a smaller step does, needs a new run"
+            )
+        message = f"{_spell(first)} remains in {self._capture.title}"
+        if not self._is_captured(first):
+            message = (
+                f"{_spell(self._fault)} is not there, but {self._capture.title} now has "
+                f"{_spell(first, 'a')}"
+            )
+        return Replay("remains", message, self._report(), tuple(notes))
+
+    def _without_fault(self) -> Replay:
+        trial, control = self._trial, self._control
+        gaps = (f for f in trial.run.findings if (f.code, f.severity) == ("unchecked", "warning"))
+        if gap := next(gaps, None):
+            return self._unknown(gap.message)
+        if control and control.failure and not self._faults(control):
+            return self._unknown(f"with the source as it ran, {control.failure}")
+        if not (control and any(map(self._is_like_fault, control.run.findings))):
+            return self._unknown(
+                "making the call again does not reproduce it, even with the source as it ran. It "
+                "may depend on a callback, on the device, or on an object that has since changed"
+            )
+        seen = f"with the captured arguments, there is no {_NOUNS[self._fault.code]}"
+        if trial.has_nan and not self._bystanders():
+            return self._unknown("a NaN still comes out of the call, and its origin is unknown")
+        idle = [change for change in self._edits if change not in self._effective]
+        feeding = [change for change in idle if self._feeds(change)]
+        if feeding or (idle and not self._effective):
+            return self._unknown(self._why_idle(feeding or idle), (feeding or idle)[0], seen)
+        if not self._effective:
+            return self._unknown("it does not come every time, and no edit explains that")
+        notes = [f"{_spell_edits(idle)} did not run"] if idle else []
+        if any(map(self._feeds, self._effective)) or (self._capture.number or 1) > 1:
+            notes.append("the old code made the arguments, and a new run may reach others")
+        message = f"{_spell(self._fault)} is gone from {self._capture.title}"
+        return Replay("gone", message, self._report(), tuple(notes))
+
+    def _failure(self) -> Replay:
+        idle = [c for c in self._edits if c not in self._effective and self._feeds(c)]
+        note = f"{_spell_edits(idle)} may change the arguments, which come from the capture"
+        reason = self._trial.failure or ""
+        notes = [note] if idle and self._trial.run.jax else []
+        return cannot_tell(self._capture, reason, self._trial.failed_at, notes, self._now)
+
+    def _unknown(self, reason: str, edit: Change | None = None, seen: str | None = None) -> Replay:
+        span = edit.unit.span if edit else self._follow(self._fault.span)
+        span = self._follow(span) if edit and edit.is_removal else span
+        notes = [seen] if seen else []
+        place = Span(span.file, span.line)
+        return cannot_tell(
+            self._capture, f"{reason.rstrip('.')}. {_RUN_AGAIN}", place, notes, self._now
+        )
+
+    def _why_idle(self, idle: list[Change]) -> str:
+        if feeding := [change for change in idle if self._feeds(change)]:
+            return (
+                f"{_spell_edits(feeding)} cannot take effect in a replay, which takes the call's "
+                "data, its initial state and the structure of its arguments from the capture"
+            )
+        return f"{_spell_edits(idle)} did not run, since a replay makes only {self._capture.title}"
+
+    def _report(self) -> Run:
+        bystanders = self._bystanders()
+        note = "the program did not report this when it ran, so it may mask it later"
+        findings = (
+            replace(f, severity="info", notes=(*f.notes, note)) if f in bystanders else f
+            for f in self._trial.run.findings
+        )
+        sources = {**self._trial.run.sources, **self._now}
+        return replace(self._trial.run, findings=tuple(findings), sources=sources)
+
+    def _faults(self, trial: Trial) -> list[Finding]:
+        bystanders = self._bystanders() if trial is self._trial else []
+        return [
+            finding
+            for finding in trial.run.findings
+            if finding.severity == "error" or self._is_like_fault(finding)
+            if finding not in bystanders
+        ]
+
+    def _bystanders(self) -> list[Finding]:
+        """What came out of the old code's call too, and was no fault of the run."""
+        findings = (self._control or self._trial).run.findings
+        if not any(map(self._capture.has, findings)):
+            return []
+        others = (f.span for f in findings if not self._capture.has(f) and f.severity == "error")
+        lines = {_line(self._follow(span) if self._control else span) for span in others}
+        return [finding for finding in self._trial.run.findings if _line(finding.span) in lines]
+
+    def _is_like_fault(self, finding: Finding) -> bool:
+        codes = ("nan", "inf") if self._fault.severity == "error" else (self._fault.code,)
+        return finding.code in codes and finding.severity != "info"
+
+    def _is_captured(self, finding: Finding) -> bool:
+        lines = (_line(self._follow(fault.span)) for fault in self._capture.findings)
+        return _line(finding.span) in lines
+
+    def _follow(self, span: Span) -> Span:
+        then, now = self._capture.sources.get(span.file), self._now.get(span.file)
+        return follow(Span(span.file, span.line), then, now).span if then and now else span
+
+    def _matters(self, change: Change) -> bool:
+        """Printing, an unused import and an unused helper can neither cause a fault nor cure it."""
+        unit = change.unit
+        if change.is_in_new_helper or (unit.kind == "import" and change.is_removal):
+            return False
+        is_idle = unit.kind == "output" or (unit.kind == "import" and change.is_addition)
+        lines = {
+            _line(span if change.is_removal else self._follow(span)) for span in self._capture.stack
+        }
+        is_call = any(
+            (unit.span.file, n) in lines
+            for n in range(unit.span.line, (unit.span.end_line or 0) + 1)
+        )
+        return is_call or not is_idle or self._took_effect(change)
+
+    def _took_effect(self, change: Change) -> bool:
+        unit = change.unit
+        if (
+            unit.kind == "field"
+            and not change.is_addition
+            and unit.owner[-1] in self._trial.classes
+        ):
+            return False  # The captured instances have the old fields, with the old values.
+        if not change.is_removal:
+            return unit.start in self._ran
+        if unit.locals and unit.start in self._ran_before:
+            return (unit.span.file, unit.owner) in self._entered
+        return not unit.binds.isdisjoint(self._trial.recomputed)
+
+    def _feeds(self, change: Change) -> bool:
+        unit = change.unit
+        return self._sources.makes_the_call(unit) or self._sources.feeds(unit, self._feeding)
+
+
+def _spell(finding: Finding, article: str = "the") -> str:
+    noun = _NOUNS[finding.code]
+    article = "an" if article == "a" and noun == "infinity" else article
+    return f"{article} {noun} at {finding.span.file}:{finding.span.line}"
+
+
+def _spell_edits(edits: list[Change]) -> str:
+    places = list(dict.fromkeys(_places(edits)))
+    more = f" and {len(places) - _MAX_PLACES} more" if len(places) > _MAX_PLACES else ""
+    return f"the edit{'s' * (len(places) > 1)} at {', '.join(places[:_MAX_PLACES])}{more}"
+
+
+def _places(edits: list[Change]) -> Iterator[str]:
+    for change in edits:
+        span = change.unit.span
+        yield f"{span.file}:{span.line}" + " (removed)" * change.is_removal
+
+
+def _line(span: Span) -> tuple[str, int]:
+    return span.file, span.line
