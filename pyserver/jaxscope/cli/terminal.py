@@ -21,13 +21,19 @@ _PASSES = {
     "backward": "the backward pass",
     "tangent": "the tangent (forward-mode) pass",
 }
-_FOR_THE_EDITOR = ("signatures", "programs", "timelines")
+FOR_THE_EDITOR = ("signatures", "programs", "timelines")
 _MAX_EXCERPT_LINES = 3
 
 
 def print_run(run: Run, root: Path, stream: TextIO) -> None:
-    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    text = ("\n" if run.findings else "") + run_text(run, root, colour)
+    print_text(("\n" if run.findings else "") + run_text(run, root, has_colour(stream)), stream)
+
+
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def print_text(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "ascii"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
@@ -46,7 +52,7 @@ def summary_text(run: Run, root: Path) -> str:
 
 
 def write_json(run: Run, path: Path) -> bool:
-    return write_file(run_to_json(run, without=_FOR_THE_EDITOR), path)
+    return write_file(run_to_json(run, without=FOR_THE_EDITOR), path)
 
 
 def write_file(text: str, path: Path) -> bool:
@@ -93,7 +99,7 @@ class _Report:
             yield self._tagged("fix", finding.fix.title[:1].lower() + finding.fix.title[1:])
             for edit in finding.fix.edits:
                 yield f"  - {self._text(edit.span)}"
-                yield f"  + {_printable(edit.text)}"
+                yield f"  + {printable(edit.text)}"
 
     def _staleness(self, span: Span) -> Iterator[str]:
         then = self._run.sources.get(span.file)
@@ -109,7 +115,7 @@ class _Report:
             yield f"this is now line {found.span.line}"
 
     def _tagged(self, tag: str, text: str) -> str:
-        return self._paint(tag, "bold") + f": {_printable(text)}"
+        return self._paint(tag, "bold") + f": {printable(text)}"
 
     def summary(self) -> str:
         run = self._run
@@ -148,7 +154,7 @@ class _Report:
             )
             carets = "^" * max(_width(line[:end]) - _width(line[:start]), 1)
             label = f" {finding.label}" if finding.label and number == last else ""
-            yield self._paint(f"{number:>{width}} | ", "margin") + _printable(line.expandtabs(4))
+            yield self._paint(f"{number:>{width}} | ", "margin") + printable(line.expandtabs(4))
             yield (
                 self._paint(f"{'':>{width}} | ", "margin")
                 + " " * _width(line[:start])
@@ -160,7 +166,7 @@ class _Report:
         if lines:
             lines[-1] = lines[-1][: span.end_column]
             lines[0] = lines[0][span.column :]
-        return _printable(" ".join(line.strip() for line in lines))
+        return printable(" ".join(line.strip() for line in lines))
 
     def _place(self, span: Span) -> str:
         path = Path(span.file) if is_cell(span.file) else self._root / span.file
@@ -169,20 +175,18 @@ class _Report:
         except (ValueError, OSError):
             shown = str(path)
         return (
-            _printable(shown)
+            printable(shown)
             + f":{span.line}"
             + ("" if span.column is None else f":{span.column + 1}")
         )
 
     def _paint(self, text: str, style: str) -> str:
         return (
-            f"\033[{_COLOURS[style]}m{_printable(text)}\033[0m"
-            if self._colour
-            else _printable(text)
+            f"\033[{_COLOURS[style]}m{printable(text)}\033[0m" if self._colour else printable(text)
         )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A name or a source line must not be able to send the terminal commands."""
     return "".join(" " if unicodedata.category(c) == "Cc" else c for c in text)
 

@@ -88,6 +88,7 @@ class Session:
             from jaxscope.engine.watch.watcher import Watcher
 
             watcher = Watcher(self.project, self._settings, self._save, self._trace_twice)
+            watcher.captures.run = self._run.id
             watcher.start()
             self._watcher = watcher
             distributed.install(self._run.id, self._join)

@@ -50,6 +50,7 @@ class Store:
         self.root = root
         self.folder = root / ".jaxscope"
         self.runs_folder = self.folder / "runs"
+        self.captures_folder = self.folder / "captures"
 
     def paths(self) -> list[Path]:
         """The runs' files, newest first."""
@@ -126,7 +127,9 @@ class Store:
                 total += sum(path.stat().st_size for path in parts)
                 if keep not in parts and age > 0 and (age >= MAX_RUNS or total > MAX_BYTES):
                     for path in parts:
-                        path.unlink(missing_ok=True)
+                        run_id = path.stem.rpartition(_PART_OF)[2]
+                        for file in (*self.captures_folder.glob(f"{run_id}.*"), path):
+                            file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             for draft in self.runs_folder.glob("*.tmp"):
                 if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:

@@ -16,6 +16,7 @@ class Settings:
     libraries: tuple[str, ...] = ()
     hold_megabytes: float = 256
     examine_seconds: float = 120
+    capture_megabytes: float = 256
 
 
 def read_settings(root: Path) -> tuple[Settings, list[str]]:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,8 @@ from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.history import precision_of
 from jaxscope.engine.watch.records import Call
 from jaxscope.engine.watch.resources import attempt
+from jaxscope.engine.watch.samples import Sample
+from jaxscope.model.findings import Finding
 
 _MAX_WAITING_PASSES = 4
 
@@ -46,6 +48,7 @@ class EagerGains:
     ) -> None:
         self._project, self._board, self._findings = project, board, findings
         self._max_bytes, self._seconds = max_bytes // _MAX_WAITING_PASSES, seconds
+        self.on_finding: Callable[[Sample, Finding], None] = lambda *_: None
         self.recording: _BackwardPass | None = None
         self._recorded: deque[_BackwardPass] = deque()
 
@@ -91,10 +94,10 @@ class EagerGains:
         for suspect in gains.find_suspects(observations, self._board.magnitude):
             last = backward.calls[-1][0]
             info = CallInfo(None, last.name, last.number, last.serial)
-            if finding := gradients.explain(
-                suspect, self._path(backward, suspect.tap), info, self._project
-            ):
-                self._findings.add(finding, (info.serial, 0), follows="its function")
+            path = self._path(backward, suspect.tap)
+            finding = gradients.explain(suspect, path, info, self._project)
+            if finding and self._findings.add(finding, (info.serial, 0), follows="its function"):
+                self.on_finding(Sample(last.function, info, [], last.invocation), finding)
 
     def _path(self, backward: _BackwardPass, tap: Tap) -> gains.Path | None:
         deadline = time.monotonic() + self._seconds / 4

@@ -36,6 +36,8 @@ class Faults:
         self._project, self._findings, self._seconds = project, findings, seconds
         self.on_new_nan: Callable[[Birth, int, Finding, list[Held]], None] | None = None
         """Told of an examination's first new NaN: its birth, element and finding, and its call."""
+        self.on_births: Callable[[History, list[tuple[int, Finding]]], None] = lambda *_: None
+        """Told of each examination's new findings, with the serials of their calls."""
         self.restart(keeps_origins=False)
 
     def restart(self, keeps_origins: bool) -> None:
@@ -80,12 +82,17 @@ class Faults:
             births = self._origins.births([tags])
             slot.taint.is_reported |= bool(births) and births <= self._reported.keys()
             slot.taint.is_queued = False
+        self._tell_births(history, known)
         if new_nans and self.on_new_nan:
             birth, element = new_nans[0]
             held = history.birth_calls.get(birth.call.serial)
             self.on_new_nan(birth, element, self._reported[birth], [held] if held else [])
         serials = {birth.call.serial for birth in self._reported.keys() - known}
         return [held for serial, held in history.birth_calls.items() if serial in serials]
+
+    def _tell_births(self, history: History, known: set[Birth]) -> None:
+        new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
+        self.on_births(history, new)
 
     def _explain(self, history: History, slots: list[Slot]) -> None:
         try:
@@ -226,7 +233,9 @@ class Faults:
             return
         if tag is not None:
             note = "the call ended in an error; this is the first NaN in it, and the likely cause"
+            known = set(self._reported)
             self._add(tag, None, note)
+            self._tell_births(history, known)
 
 
 def _excuse(slot: Slot, trail: Trail) -> str | None:

@@ -45,6 +45,8 @@ class History:
         self._passings_on: Counter[Function] = Counter()
         self._templates: dict[Function, list[Cell[Tags]]] = {}
         self._shards: dict[Call, int] = {}
+        self.mothers: dict[int, Call] = {}
+        """By serial, every call that gave birth to something."""
         self._steps: dict[Slot, Any] = {}
         self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
         """By serial, the first few calls that may have given birth, with their arguments."""
@@ -78,6 +80,7 @@ class History:
                 raise _Found
 
         inputs = self.arguments(call)
+        self.mothers[call.serial] = call
         blamer = Blamer(origins, call.info(), self._project, self._deadline, stop_at_nan)
         with contextlib.suppress(_Found), precision_of(call.function):
             blamer.run(call.function.program, inputs)
@@ -230,7 +233,9 @@ class History:
                 and call.function.is_named
             ):
                 self._templates[call.function] = cells
-        elif call.function.sites and len(self.birth_calls) < 4:
+            return cells
+        self.mothers[call.serial] = call
+        if call.function.sites and len(self.birth_calls) < 4:
             self.birth_calls[call.serial] = call, values
         return cells
 

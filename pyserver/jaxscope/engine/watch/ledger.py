@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxscope.engine.capture.invocations import Invocations
 from jaxscope.engine.compat import isolation, marks
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
@@ -41,6 +42,7 @@ class Ledger:
     ) -> None:
         """`hand_over` takes closed windows, and checked results that were read or dropped."""
         self._project, self._numbering, self.hand_over = project, numbering, hand_over
+        self.invocations = Invocations(project)
         self.max_window_bytes = max_bytes // 2
         # Re-entrant, because a finaliser may call JAX at any allocation.
         self.lock = threading.RLock()
@@ -71,6 +73,7 @@ class Ledger:
         function = Function(jaxpr, name, donated, self._project)
         self.donated_types |= function.donated_types
         function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
+        function.template = self.invocations.template_of(jaxpr)
         self._numbering.adopt(function)
         return function
 
@@ -107,6 +110,7 @@ class Ledger:
         if self.is_stopped:
             return
         if not function.is_recorded:
+            self.invocations.of(function)  # Before `key, _ = split(key)` rebinds an argument.
             with self.lock:
                 self.serial += 1
                 self._note_predicate(executable, arguments, results)
@@ -207,6 +211,7 @@ class Ledger:
         if not function.is_light and function.is_named and not function.counter[0]:
             self._spill_initial_state(function, inputs)
         call = Call(executable, inputs, self._source(function, caller), self.serial)
+        call.invocation = self.invocations.of(function)
         self._numbering.number(call)
         return call
 

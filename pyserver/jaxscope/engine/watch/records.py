@@ -75,6 +75,8 @@ class Function:
         self.counters: dict[int, list[int]] = {}
         self.last_source: tuple[Any, int, Any] = None, 0, None
         self.last_inputs: dict[int, Any] = {}
+        self.template: Any = None
+        """How Python called it, for a capture."""
 
     @cached_property
     def program(self) -> Program:
@@ -103,6 +105,7 @@ class Call:
         "executable",
         "function",
         "inputs",
+        "invocation",
         "name",
         "number",
         "serial",
@@ -115,6 +118,8 @@ class Call:
         self.function: Function = executable.function
         self.inputs = inputs
         """Arrays, or the `Slot`s of earlier calls."""
+        self.invocation: Any = None
+        """What a capture needs besides the inputs."""
         self.name: str | None = None
         self.number: int | None = None
         self.touched = False
@@ -123,6 +128,7 @@ class Call:
     def with_inputs(self, inputs: list[Any]) -> "Call":
         twin = Call(self.executable, inputs, self.source, self.serial)
         twin.name, twin.number, twin.touched = self.name, self.number, self.touched
+        twin.invocation = self.invocation if inputs else None
         return twin
 
     def info(self) -> CallInfo:

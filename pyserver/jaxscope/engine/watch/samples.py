@@ -21,6 +21,7 @@ from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.engine.watch.timelines import Key
+from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
 _IDLE_SECONDS = 1.0
@@ -36,6 +37,7 @@ class Sample:
     info: CallInfo
     arguments: list[Any]
     """On the host."""
+    invocation: Any = None
 
 
 class Samples:
@@ -60,6 +62,7 @@ class Samples:
         """Why a function has no statistics, by its name."""
         self.on_sample: list[Callable[[Sample], None]] = []
         """Told of each healthy call that is examined for the hints."""
+        self.on_finding: Callable[[Sample, Finding], None] = lambda *_: None
         max_bytes = int(settings.hold_megabytes * 2**20)
         self.chronicle = Chronicle(project, ledger, max_bytes, on_checker, self._examine_in_passing)
         board.on_eager = self.chronicle.timelines.note_eager
@@ -151,7 +154,7 @@ class Samples:
         with contextlib.suppress(CannotExamine), self._detaching.spending():
             arguments = [cell.value for cell in attempt(lambda: history.arguments(call))]
             self._waiting[call.function.sites, first] = Sample(
-                call.function, call.info(), arguments
+                call.function, call.info(), arguments, call.invocation
             )
 
     def _examine(self, sample: Sample, faulty: bool = False) -> None:
@@ -170,7 +173,7 @@ class Samples:
 
     def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
         """For the timeline. Following a suspect is slow, so most of its repeats are passed over."""
-        sample = Sample(call.function, call.info(), arguments)
+        sample = Sample(call.function, call.info(), arguments, call.invocation)
         with precision_of(call.function):
             for suspect in self._suspects(self._observe(sample)):
                 key = call.function.sites, suspect.code
@@ -207,7 +210,8 @@ class Samples:
         )
         if finding := gradients.explain(suspect, path, info, self._project):
             self._blamed.add(key)
-            self._findings.add(finding, (info.serial, 0), follows="its function")
+            if self._findings.add(finding, (info.serial, 0), follows="its function"):
+                self.on_finding(sample, finding)
 
 
 def _is_differentiated(sample: Sample) -> bool:

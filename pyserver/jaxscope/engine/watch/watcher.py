@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxscope.engine import guard
+from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.compat import (
     calls,
     early_work,
@@ -83,6 +84,10 @@ class Watcher:
         self.samples = Samples(
             project, self.ledger, self.board, self.findings, settings, self._to_check.put
         )
+        self.captures = Captures(project, self.ledger.invocations, settings)
+        self.faults.on_births = self.captures.note_births
+        self.samples.on_sample.append(self.captures.note_sample)
+        self.samples.on_finding = self._eager_gains.on_finding = self.captures.note_gradient
         self.on_restart: list[Callable[[], None]] = []
         """Called between two tests, cells or `watch()` blocks, to forget the one before."""
 
@@ -106,6 +111,7 @@ class Watcher:
         transfers.install(self.reads)
         with guard.guarded(entries.FEATURE):
             entries.install()
+            entries.listen(self.ledger.invocations)
         with guard.guarded("watching functions that were compiled earlier"):
             early_work.adopt()
 
@@ -240,6 +246,7 @@ class Watcher:
             self.programs.digest()
             self.eager_values.digest()
             self.samples.finish(is_thrifty)
+            self.captures.tend(is_last=not is_thrifty)
             self._eager_gains.end_recording()
             self._eager_gains.digest()
 
@@ -253,6 +260,7 @@ class Watcher:
         try:
             job = self._to_examine.get(timeout=_TICK_SECONDS)
         except queue.Empty:
+            self.captures.tend()
             has_news, self._has_news = self._has_news, False
             if self.programs.digest() or has_news:
                 self._on_change()
