@@ -51,6 +51,7 @@ class Session:
         self._process = os.getpid()
         self._saving = threading.RLock()
         self._has_failed_to_save = False
+        self._uses_store = True
         self._gaps: list[str] = []
         self._is_finished = False
 
@@ -59,6 +60,11 @@ class Session:
         if self._script:
             self.project.text(self._script)
         when_imported("jax", self._attach)
+
+    def leave_store_alone(self) -> None:
+        self._uses_store = False
+        if self._watcher:
+            self._watcher.captures.run = None
 
     def is_own_process(self) -> bool:
         """False in a child that the program forked."""
@@ -88,7 +94,7 @@ class Session:
             from jaxscope.engine.watch.watcher import Watcher
 
             watcher = Watcher(self.project, self._settings, self._save, self._trace_twice)
-            watcher.captures.run = self._run.id
+            watcher.captures.run = self._run.id if self._uses_store else None
             watcher.start()
             self._watcher = watcher
             distributed.install(self._run.id, self._join)
@@ -163,7 +169,7 @@ class Session:
     def _save(self) -> Run:
         with self._saving:
             run = self.snapshot()
-            if run.jax or run.findings:
+            if self._uses_store and (run.jax or run.findings):
                 try:
                     self._store.write(run)
                 except StoreError as error:

@@ -127,8 +127,7 @@ class Store:
                 total += sum(path.stat().st_size for path in parts)
                 if keep not in parts and age > 0 and (age >= MAX_RUNS or total > MAX_BYTES):
                     for path in parts:
-                        run_id = path.stem.rpartition(_PART_OF)[2]
-                        for file in (*self.captures_folder.glob(f"{run_id}.*"), path):
+                        for file in (*self.captures_folder.glob(f"{id_of(path)}.*"), path):
                             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             for draft in self.runs_folder.glob("*.tmp"):
@@ -148,3 +147,7 @@ def _replace(draft: Path, path: Path) -> None:
 def group_of(path: Path) -> str:
     """What the files of one run have in common."""
     return path.stem.partition(_PART_OF)[0]
+
+
+def id_of(path: Path) -> str:
+    return path.stem.rpartition(_PART_OF)[2]
