@@ -56,6 +56,9 @@ class Gradients(unittest.TestCase):
     def test_shape(self):
         self.assertEqual(jax.grad(model.distance)(jnp.zeros(2)).shape, (2,))
 
+    def test_close(self):
+        self.assertTrue(jnp.allclose(jnp.log1p(-2 * jnp.ones(2)), 0))
+
 @pytest.mark.jaxscope_ignore("nan")
 def test_on_purpose():
     assert jnp.isnan(model.root(-1.0))
@@ -111,7 +114,7 @@ def strict(tmp_path_factory):
 
 def test_without_the_flag_nothing_happens_and_with_it_the_tally_is_the_same(tmp_path, watched):
     plain = Suite(tmp_path)
-    assert plain.tally == watched.tally == "1 failed, 7 passed, 1 xfailed"
+    assert plain.tally == watched.tally == "2 failed, 7 passed, 1 xfailed"
     assert "jaxscope" not in plain.output
     assert not (tmp_path / ".jaxscope").exists()
 
@@ -124,6 +127,7 @@ def test_each_finding_goes_to_the_tests_that_caused_it(suite, request):
         "test_same_line_again": ["model.py:5"],
         "test_known": ["model.py:5"],
         "test_shape": ["model.py:9"],
+        "test_close": ["test_it.py:31"],
         "test_teardown": ["test_it.py:12"],
     }
 
@@ -133,7 +137,7 @@ def test_a_failure_shows_its_finding(watched):
 
 
 def test_the_summary_has_each_mistake_once_with_its_tests(watched):
-    first, second, _ = watched.section("jaxscope").split("error[")[1:]
+    first, _, second, _ = watched.section("jaxscope").split("error[")[1:]
     assert re.findall(r"test: test_it.py::(\w+)", first) == [
         "test_fails",
         "test_same_line_again",
@@ -144,7 +148,7 @@ def test_the_summary_has_each_mistake_once_with_its_tests(watched):
 
 
 def test_a_finding_can_fail_its_test(strict):
-    assert strict.tally == "3 failed, 5 passed, 1 xfailed, 1 error"
+    assert strict.tally == "4 failed, 5 passed, 1 xfailed, 1 error"
     assert "--> model.py:9" in strict.section("Gradients.test_shape")
     assert strict.process.returncode == 1
 
@@ -153,7 +157,12 @@ def test_a_finding_can_fail_its_test(strict):
 def test_the_editor_gets_one_run_however_many_workers(suite, request):
     (run,) = request.getfixturevalue(suite).runs
     found = {(f["file"], f["line"]): f["count"] for f in run["findings"]}
-    assert found == {("model.py", 5): 3, ("model.py", 9): 1, ("test_it.py", 12): 1}
+    assert found == {
+        ("model.py", 5): 3,
+        ("model.py", 9): 1,
+        ("test_it.py", 12): 1,
+        ("test_it.py", 31): 1,
+    }
     assert run["sources"]["model.py"] == MODEL
     assert run["status"] == "finished"
     assert any(v["function"] == "distance" and v["grad"] for v in run["values"])

@@ -35,6 +35,13 @@ class _HostedSession(Session):
         self.is_idle = True
         self.past: dict[Hashable, tuple[Finding, ...]] = {}
         """The findings of stretches that have ended, by their keys."""
+        self.project.on_reload.append(self._forget)
+
+    def _forget(self, file: str) -> None:
+        past = list(self.past.items())
+        self.past = {key: tuple(f for f in found if f.file != file) for key, found in past}
+        if self.watcher:
+            self.watcher.board.forget(file)
 
     def save(self) -> None:
         with guard.guarded("saving the run"):
@@ -143,12 +150,6 @@ class Stretches:
                 with guard.guarded("keeping findings"):
                     self._put_away(stretch, key)
 
-    def forget_findings_in(self, file: str) -> None:
-        """Its code has been replaced."""
-        for key, findings in list(self._hosted.past.items()) if self._hosted else ():
-            assert self._hosted
-            self._hosted.past[key] = tuple(f for f in findings if f.span.file != file)
-
     def _configure(self) -> None:
         if self._hosted:
             self._hosted.is_idle = not self._open
@@ -191,3 +192,5 @@ class Stretches:
         if found or (key is not None and before) or (has_calls and is_due):
             hosted.save()
             self._saved = time.monotonic()
+        if found and key is not None:
+            watcher.board.age()

@@ -1,0 +1,113 @@
+"""`%load_ext jaxscope`, in a real ipykernel. The tests share it, and each has its own names."""
+
+import json
+
+import pytest
+
+from kernels import kernel as start_kernel
+
+DISTANCE = """\
+@jax.jit
+def distance(x):
+    square = (x * x).sum()
+    return jnp.sqrt(square)"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("notebook")
+
+
+@pytest.fixture(scope="module")
+def kernel(folder):
+    with start_kernel(folder, "work.ipynb") as kernel:
+        kernel.run(
+            "import jax, jax.numpy as jnp\nearly = jax.jit(lambda x: jnp.log(x))\nearly(1.0)"
+        )
+        kernel.loading = kernel.run("%load_ext jaxscope\nprint(early(-1.0))")
+        yield kernel
+
+
+def stored(folder):
+    (path,) = folder.glob(".jaxscope/runs/*.json")
+    return json.loads(path.read_text())
+
+
+def blamed_lines(folder):
+    run = stored(folder)
+    return [run["sources"][f["file"]].split("\n")[f["line"] - 1].strip() for f in run["findings"]]
+
+
+def test_it_watches_the_rest_of_its_own_cell_and_earlier_cells_functions(kernel):
+    assert kernel.loading.stdout == "nan\n"
+    assert "--> Cell In[1]:2" in kernel.loading.text
+
+
+def test_a_finding_is_shown_under_the_cell_that_caused_it_until_it_is_fixed(kernel, folder):
+    defining = kernel.run(DISTANCE, "define")
+    assert kernel.run("print(jax.grad(distance)(jnp.ones(2)))").displays == []
+    for _ in range(2):
+        calling = kernel.run("g = jax.grad(distance)(jnp.zeros(2))", "call")
+        assert "the derivative of `sqrt` is infinite at 0" in calling.text
+        assert f"--> Cell In[{defining.number}]:4" in calling.text
+        assert "4 |     return jnp.sqrt(square)" in calling.text
+        assert f"see: Cell In[{calling.number}]:1" in calling.text
+    assert "return jnp.sqrt(square)" in blamed_lines(folder)
+    assert kernel.run("print(g + 1)").displays == []
+
+    kernel.run(DISTANCE.replace("(square)", "(square + 1)"), "define")
+    assert kernel.run("g = jax.grad(distance)(jnp.zeros(2))", "call").displays == []
+    assert "return jnp.sqrt(square)" not in blamed_lines(folder)
+
+
+def test_the_users_text_stays_text(kernel):
+    (display, *_) = kernel.run("print(jnp.log(-1.0))  # <img src=x>").displays
+    assert "&lt;img src=x&gt;" in display["text/html"]
+    assert "<img" not in display["text/html"]
+
+
+def test_a_cell_that_raises_keeps_its_error(kernel):
+    output = kernel.run("assert jnp.arccos(2.0) > 0")
+    assert output.error == "AssertionError"
+    assert "arccos" in output.text
+    assert kernel.run("def (").error == "SyntaxError"
+    assert kernel.run("").displays == []
+
+
+def test_timed_and_captured_cells(kernel):
+    timed = kernel.run("%%time\nimport math\ndef root(x):\n    return jnp.sqrt(x)")
+    output = kernel.run("%%time\nx = -jnp.ones(2)\nprint(root(x))")
+    assert f"--> Cell In[{timed.number}]:4" in output.text
+    assert "Wall time" in output.stdout
+    assert "log1p" in kernel.run("%%capture\nprint(jnp.log1p(-2.0))").text
+
+
+def test_a_module_that_is_edited_and_reloaded_is_read_again(kernel, folder):
+    helper = "import jax.numpy as jnp\ndef f(x):\n    return jnp.log(x)\n"
+    (folder / "helper.py").write_text(helper)
+    assert "3 |     return jnp.log(x)" in kernel.run("import helper\nhelper.f(-1.0)").text
+    (folder / "helper.py").write_text(
+        helper.replace("return jnp.log", "x = x\n    return jnp.log2")
+    )
+    assert "3 |     return jnp.log(x)" in kernel.run("helper.f(-2.0)").text
+    output = kernel.run("import importlib; importlib.reload(helper)\nhelper.f(-1.0)")
+    assert "4 |     return jnp.log2(x)" in output.text
+    assert [f["line"] for f in stored(folder)["findings"] if f["file"] == "helper.py"] == [4]
+
+
+def test_the_api_works_in_a_cell(kernel):
+    code = "import jaxscope\nwith jaxscope.watch() as run:\n    jnp.log10(-1.0)\nprint(run.findings[0].line)"
+    output = kernel.run(code)
+    assert output.stdout == "3\n"
+    assert "log10" in output.text
+
+
+def test_a_bad_magic_gives_the_usage(kernel):
+    assert "%jaxscope graph" in kernel.run("%jaxscope draw").stdout
+
+
+def test_it_can_be_unloaded_and_loaded_again(kernel):
+    kernel.run("%unload_ext jaxscope")
+    assert kernel.run("print(jnp.sqrt(-3.0))").displays == []
+    kernel.run("%load_ext jaxscope")
+    assert "sqrt" in kernel.run("print(jnp.sqrt(-3.0))").text
