@@ -2,6 +2,7 @@
 
 UV_VERSION=0.13.15
 CODE_SERVER_VERSION=4.114
+NEOVIM_VERSION=0.12
 
 TOOLS="$PWD/.tools"
 UV="$TOOLS/uv/bin/uv"
@@ -78,17 +79,20 @@ need_newest() { need_environment "$NEWEST" "$NEWEST_PYTHONS" -r locks/dev.txt -e
 need_oldest() { need_environment "$OLDEST" "$OLDEST_PYTHONS" -r locks/dev.txt -e .; }
 need_jax_only() { need_environment "$JAX_ONLY" "$ALL_PYTHONS" -c locks/dev.txt jax; }
 
-need_code_server() {
-  compgen -G "$CODE_SERVER/conda-meta/code-server-$CODE_SERVER_VERSION.*" >/dev/null && return
+# need_from_conda FOLDER PACKAGE VERSION
+need_from_conda() {
+  compgen -G "$1/conda-meta/$2-$3.*" >/dev/null && return
   local conda
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-    fail "code-server, the real VS Code, comes from conda-forge, and micromamba is missing" \
+    fail "$2, a real editor to test in, comes from conda-forge, and micromamba is missing" \
       "install micromamba, mamba or conda, and run this again"
-  say "Installing code-server"
-  rm -rf "$CODE_SERVER"
-  "$conda" create --yes --quiet --prefix "$CODE_SERVER" --override-channels --channel conda-forge \
-    "code-server=$CODE_SERVER_VERSION" >/dev/null
+  say "Installing $2"
+  rm -rf "$1"
+  "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "$2=$3" >/dev/null
 }
+
+need_code_server() { need_from_conda "$CODE_SERVER" code-server "$CODE_SERVER_VERSION"; }
+need_neovim() { need_from_conda "$TOOLS/neovim" nvim "$NEOVIM_VERSION"; }
 
 need_chromium() {
   CHROMIUM=${CHROMIUM:-$(command -v chromium || command -v chromium-browser ||
