@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from lsprotocol import types
 
 from jaxscope.model.findings import Span
+from jaxscope.server import side_effects
 from jaxscope.server.documents import Document
 from jaxscope.server.explorer import Explorer
 from jaxscope.server.subjects import Subject
@@ -17,10 +19,12 @@ from jaxscope.server.tracer import stamps_of
 from jaxscope.source.calls import calls_of
 from jaxscope.source.edits import follow
 from jaxscope.source.reach import may_use_jax
+from jaxscope.source.settings import read_settings
 from jaxscope.source.traces import Answer, spell_origins, spell_signature
 
 _PAUSE_SECONDS = 0.4
 _MAX_FUNCTIONS_PER_FILE = 60
+_FATAL = ("time", "memory", "crash")
 
 _log = logging.getLogger("jaxscope")
 
@@ -47,6 +51,7 @@ class Checks:
         self._latest: dict[Path, dict[str, Check]] = {}
         self._fatal: set[tuple[Path, str]] = set()
         """Functions that cost a worker its life, and are not worth another at each keystroke."""
+        self._side_effects: dict[Path, list[Check]] = {}
         self._looked_at: set[Path] = set()
         self._task: asyncio.Task[None] | None = None
 
@@ -74,7 +79,8 @@ class Checks:
 
     def notice_changes_on_disk(self) -> None:
         is_idle = self._task is None or self._task.done()
-        if is_idle and any(check.stamps != stamps_of(check.answer) for check in self):
+        checks = itertools.chain(self, *self._side_effects.values())
+        if is_idle and any(check.stamps != stamps_of(check.answer) for check in checks):
             self.schedule()
 
     async def settled(self) -> None:
@@ -96,6 +102,14 @@ class Checks:
                     check, document.range(replace(failure.place, line=line))
                 )
                 found.setdefault(document.uri, {}).setdefault(line, diagnostic)
+        for check in itertools.chain.from_iterable(self._side_effects.values()):
+            for finding in check.answer.findings:
+                file = finding.span.file
+                if document := self._explorer.view.documents.at(Path(file)):
+                    traced = check.subject.texts.get(file, document.text)
+                    if warning := side_effects.diagnostic(finding, traced, document):
+                        lines = found.setdefault(document.uri, {})
+                        lines.setdefault(warning.range.start.line + 1, warning)
         return {uri: list(by_line.values()) for uri, by_line in found.items()}
 
     def _diagnostic(self, check: Check, where: types.Range) -> types.Diagnostic:
@@ -124,15 +138,18 @@ class Checks:
         paths = paths if explorer.tracer and explorer.settings.traces_on_type else []
         if closed := self._latest.keys() - paths:
             self._latest = {path: kept for path, kept in self._latest.items() if path not in closed}
+            self._side_effects = {p: c for p, c in self._side_effects.items() if p not in closed}
             self._fatal = {entry for entry in self._fatal if entry[0] not in closed}
             self._on_change()
         await asyncio.sleep(_PAUSE_SECONDS if paths else 0)
         for path in sorted(paths, key=lambda path: path != first):
             try:
                 await self._check(path)
+                await self._trace_twice(path)
             except Exception:
                 _log.exception("cannot check %s", path)
                 self._latest.pop(path, None)
+                self._side_effects.pop(path, None)
 
     async def _warm_up(self, paths: list[Path]) -> None:
         """Not before there is JAX in sight: the server runs in every Python project."""
@@ -173,12 +190,37 @@ class Checks:
             answer = await tracer.trace(request, None)
             checks[subject.key] = Check(subject, answer, stamps_of(answer))
             kind = answer.failure and answer.failure.kind
-            if kind in ("time", "memory", "crash"):
+            if kind in _FATAL:
                 self._fatal.add((path, subject.key))
             if kind == "interpreter":
                 break
         self._latest[path] = checks
         if checks or before:
+            self._on_change()
+
+    async def _trace_twice(self, path: Path) -> None:
+        """After the other checks, so that hints do not wait for it."""
+        explorer, checks, before = self._explorer, [], self._side_effects.get(path, [])
+        if explorer.tracer is None or (module := explorer.module(path)) is None:
+            self._side_effects[path] = [replace(c, stamps=stamps_of(c.answer)) for c in before]
+            return
+        is_ignored = side_effects.CODE in read_settings(explorer.root_of(path))[0].ignore
+        is_wanted = not is_ignored and await asyncio.to_thread(self._may_use_jax, path)
+        compiled, compiling = side_effects.compiled_functions(module)
+        for function in module.functions if is_wanted else ():
+            subject = explorer.subject(path, module, function)
+            request = side_effects.request_for(subject, compiled, compiling)
+            if request is None or (path, subject.key) in self._fatal:
+                continue
+            answer = await explorer.tracer.trace(request, None)
+            checks.append(Check(subject, answer, stamps_of(answer)))
+            kind = answer.failure and answer.failure.kind
+            if kind in _FATAL:
+                self._fatal.add((path, subject.key))
+            if kind == "interpreter" or len(checks) == _MAX_FUNCTIONS_PER_FILE:
+                break
+        self._side_effects[path] = checks
+        if any(check.answer.findings for check in (*checks, *before)):
             self._on_change()
 
 

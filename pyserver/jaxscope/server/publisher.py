@@ -1,4 +1,4 @@
-"""Keeps the client's diagnostics equal to the stored findings and trace errors."""
+"""Keeps the client's diagnostics equal to the stored findings, and to what tracing finds."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,9 +25,9 @@ class Publisher:
                 markers = self._view.markers(document)
                 wanted[document.uri] = [diagnostic(self._view, marker) for marker in markers]
         for uri, errors in self._checks.diagnostics().items():
-            ran_into = {d.range.start.line for d in wanted.get(uri, ()) if d.code == "trace-error"}
+            ran_into = {(d.code, d.range.start.line) for d in wanted.get(uri, ())}
             wanted.setdefault(uri, []).extend(
-                e for e in errors if e.range.start.line not in ran_into
+                e for e in errors if (e.code, e.range.start.line) not in ran_into
             )
         # Clearing comes first, since two spellings of a URI may be one file to the client.
         for uri in [*(self._published.keys() - wanted.keys()), *wanted]:

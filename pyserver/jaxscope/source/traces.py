@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxscope.model.codec import encode
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Finding, Span
 from jaxscope.model.programs import Layout, Profile
 from jaxscope.source.functions import TooLarge
 
 IR = Literal["jaxpr", "stablehlo", "hlo"]
-Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile"]
-"""`preview` is the start of the jaxpr, with totals. `profile` is what each line does."""
+Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile", "purity"]
+"""`preview` is the start of the jaxpr, with totals. `profile` is what each line does. `purity` is
+the side effects that tracing again brings out."""
 Origin = Literal["explicit", "recorded", "annotation", "call", "default", "guess"]
 
 MARK = b"jaxscope-message "
@@ -48,7 +49,7 @@ class Request:
     """Where the callee ends, in bytes, in a call whose arguments are to be tried first."""
     may_guess: bool = True
     was_compiled: bool = False
-    """Whether the run that recorded its arguments compiled it."""
+    """Whether the run that recorded its arguments compiled it. For `purity`, whether any will."""
     layout: Layout = field(default_factory=Layout)
 
 
@@ -98,6 +99,7 @@ class Answer:
     gradient: Profile | None = None
     """The profile of its gradient."""
     variables: tuple[Variable, ...] = ()
+    findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The workspace files that the answer depends on."""

@@ -28,6 +28,33 @@ class Follower(Protocol):
     def leave(self, frame: FrameType, returned: bool, result: object) -> None: ...
 
 
+class Both:
+    """Two followers as one."""
+
+    def __init__(self, first: Follower, second: Follower) -> None:
+        self._first, self._second = first, second
+        self._followers: dict[FrameType, tuple[Follower, ...]] = {}
+        """For the few frames that the second follows."""
+
+    def wants(self, filename: str) -> bool:
+        return self._first.wants(filename) or self._second.wants(filename)
+
+    def enter(self, frame: FrameType) -> bool:
+        is_first_following = self._first.enter(frame)
+        if not self._second.enter(frame):
+            return is_first_following
+        self._followers[frame] = (*[self._first] * is_first_following, self._second)
+        return True
+
+    def line(self, frame: FrameType, line: int) -> None:
+        for follower in self._followers.get(frame, (self._first,)):
+            follower.line(frame, line)
+
+    def leave(self, frame: FrameType, returned: bool, result: object) -> None:
+        for follower in self._followers.pop(frame, (self._first,)):
+            follower.leave(frame, returned, result)
+
+
 class Debugger(Protocol):
     """A debugger in this process, which follows the same frames and may own the trace hook."""
 

@@ -84,6 +84,10 @@ class Scope:
             self._values[key] = self._find(name, self._position)
         return self._values[key]
 
+    def computed(self, name: str, default: Any) -> Any:
+        """As `lookup`, but runs nothing."""
+        return self._values.get((name, self._position), default)
+
     def evaluate(self, node: ast.expr) -> Any:
         """The value of an expression of this scope, where it stands."""
         starts = [i for i, s in enumerate(self._statements) if s.node.lineno <= node.lineno]
@@ -269,6 +273,9 @@ class _Fallback(dict[str, Any]):
         # The interpreter reads these without going through `__missing__`.
         super().__init__({k: v for k, v in vars(builtins).items() if k.startswith("__")})
         self._scope = scope
+
+    def computed(self, name: str, default: Any) -> Any:
+        return self._scope.computed(name, default)
 
     def __missing__(self, name: str) -> Any:
         try:

@@ -48,6 +48,10 @@ class Staged:
     def differentiated(self) -> "Staged":
         return Staged(self._target, self._function, self._given, grad=True)
 
+    def trace_again(self) -> None:
+        function, inputs = self._flattened(self._outputs)
+        jax.make_jaxpr(function)(*inputs)
+
     def lower(self) -> Any:
         function, inputs = self._flattened(self._outputs)
         return jax.jit(function, keep_unused=True).lower(*inputs)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from jaxscope.engine.purity.editor import side_effects
 from jaxscope.engine.trace import meshes, places
 from jaxscope.engine.trace.arguments import Candidate, Sources
 from jaxscope.engine.trace.failures import explain, lines_of
@@ -96,6 +97,8 @@ def _first_that_traces(
             if now > deadline:
                 break
             continue
+        if request.ir == "purity":
+            return Answer(findings=side_effects(staged.trace_again, request.was_compiled, text_of))
         shown = render(staged, request.ir, text_of)
         notes = [*shown.notes, *candidate.notes, *script.vetter.notes]
         if "guess" in candidate.origins:
