@@ -93,14 +93,15 @@ class _ThreadState(threading.local):
     """Between the two halves of JAX's dispatcher."""
     is_telling = False
     trace_began = 0.0
+    shard_map_call: object | None = None
 
 
 _thread = _ThreadState()
 _listeners: list[Listener] = []
 _made: dict[int, tuple[weakref.ref[Any], tuple[CodeType, int]]] = {}
 """By the identity of something that the jitted object owns, and that its dispatcher is given."""
-on_compile: list[Callable[[str, float, bool, Entry | None], None]] = []
-"""Each hears of every lowering and compilation for the program, eager ones too: the name, the
+on_compile: list[Callable[[float, bool, Entry | None], None]] = []
+"""Each hears of every lowering and compilation for the program, eager ones too: the
 seconds, whether it is the compilation, and the entry under way."""
 
 
@@ -113,6 +114,11 @@ def current() -> Entry | None:
     return _thread.current
 
 
+def eager_shard_map() -> object | None:
+    """A token for the call of `shard_map` outside `jit` that is under way on this thread."""
+    return _thread.shard_map_call
+
+
 @functools.cache
 def install() -> None:
     """Call this before the program makes its jitted functions, and after `calls.install`."""
@@ -122,6 +128,8 @@ def install() -> None:
         _hook_new_pmap()
         if hasattr(api, "_cpp_pmap"):
             _hook_old_pmap()
+    with guard.guarded("following calls of shard_map"):
+        _hook_eager_shard_map()
 
 
 def _tell(event: str, entry: Entry) -> None:
@@ -305,11 +313,22 @@ def _hook_stages() -> None:
                     entry.compile_seconds += seconds
                     entry.compiled |= is_compilation
                 for listener in on_compile:
-                    listener(self.fun_name, seconds, is_compilation, entry)
+                    listener(seconds, is_compilation, entry)
         return stop_timer(self, kind, error, traceback)
 
     pe.DynamicJaxprTrace.__init__ = __init__  # type: ignore
     timer.__exit__ = stop
+
+
+def _hook_eager_shard_map() -> None:
+    @_replace(core.EvalTrace, "process_shard_map")
+    def _(evaluate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = _thread.shard_map_call
+        _thread.shard_map_call = outer or object()
+        try:
+            return evaluate(*args, **kwargs)
+        finally:
+            _thread.shard_map_call = outer
 
 
 def _hook_new_pmap() -> None:

@@ -54,9 +54,14 @@ def recognise(error: BaseException) -> Mistake | None:
     if found := re.match(r"(\w+) body function carry input and carry output must have", text):
         return _carry_changes(found[1], text)
     if _ABOUT_SHAPES.search(text):
-        first = " ".join(re.split(r"\n\s*\n", str(error).strip())[0].split())[:300].rstrip(".:")
-        return Mistake(first[0].lower() + first[1:])
+        return Mistake(headline(error))
     return None
+
+
+def headline(error: BaseException) -> str:
+    """The first paragraph of JAX's own words."""
+    first = " ".join(re.split(r"\n\s*\n", str(error).strip())[0].split())[:300].rstrip(".:")
+    return first[:1].lower() + first[1:]
 
 
 def _needs_a_value(error: BaseException, text: str) -> Mistake:

@@ -1,0 +1,80 @@
+"""A call of a compiled function as the user wrote it, beneath Equinox's or Flax's wrapper."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxscope.engine.compat.entries import Entry
+from jaxscope.engine.project import Project
+
+_MAX_WRAPPERS = 20
+_WRAPPERS = ("equinox.", "flax.nnx.")
+
+
+@dataclass
+class Written:
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    is_direct: bool
+    """Whether the user's line called it, as against a library's code."""
+
+    def arguments(self) -> Iterator[tuple[str, Any]]:
+        function, skipped, bound = unwrap(self.function)
+        code = function and function.__code__
+        parameters = code.co_varnames[skipped : code.co_argcount] if code else ()
+        names = [name for name in parameters if name not in bound]
+        for position, value in enumerate(self.args):
+            yield names[position] if position < len(names) else f"args[{position}]", value
+        yield from self.kwargs.items()
+
+
+def live_frames() -> Iterator[types.FrameType]:
+    """Innermost first."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def as_written(entry: Entry, project: Project) -> Written:
+    between = []
+    for frame in live_frames():
+        owner = project.owner(frame.f_code.co_filename)
+        if owner == "user":
+            break
+        if owner == "library":
+            between.append(frame)
+    is_direct = all(f.f_globals.get("__name__", "").startswith(_WRAPPERS) for f in between)
+    for frame in (f for f in between if f.f_code.co_name in ("__call__", "jit_wrapper")):
+        variables = frame.f_locals
+        args, kwargs = variables.get("args"), variables.get("kwargs")
+        is_wrapper = frame.f_globals.get("__name__", "").startswith(_WRAPPERS)
+        if is_wrapper and isinstance(args, tuple) and isinstance(kwargs, dict):
+            function = variables.get("self", variables.get("jit_wrapper", entry.function))
+            return Written(function, args, kwargs, is_direct)
+    return Written(entry.function, entry.args, entry.kwargs, is_direct)
+
+
+def unwrap(function: Any) -> tuple[types.FunctionType | None, int, set[str]]:
+    """The Python function at its heart, how many of its parameters are bound, and which by name."""
+    skipped, bound = 0, set()
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(function, functools.partial):
+            skipped, bound = skipped + len(function.args), bound | set(function.keywords)
+            function = function.func
+        elif isinstance(function, types.MethodType):
+            function, skipped = function.__func__, skipped + 1
+        elif inspect.getattr_static(function, "__wrapped__", None) is not None:
+            function = function.__wrapped__
+        elif isinstance(function, types.FunctionType):
+            return function, skipped, bound
+        elif callable(function):
+            function, skipped = inspect.getattr_static(type(function), "__call__"), skipped + 1
+        else:
+            break
+    return None, skipped, bound

@@ -1,0 +1,169 @@
+"""`key-reuse`: following keys from call to call, and through eager code."""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import jaxprs, keys, marks
+from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.project import Project
+from jaxscope.engine.purity import key_flow
+from jaxscope.engine.purity.key_flow import Clash, Name, Root, Use
+from jaxscope.engine.purity.reuse_blame import explain
+from jaxscope.engine.watch.records import Function
+from jaxscope.model.findings import Finding
+
+FREE_CALLS = 256
+"""How many of each function's calls are followed without `--trace-twice`."""
+_MAX_USES_PER_ARGUMENT = 4
+_MAX_KNOWN_CLASHES = 2000
+
+
+class KeyReuse:
+    """A `keys.Listener`."""
+
+    def __init__(self, project: Project, is_thorough: Callable[[], bool]) -> None:
+        self._project, self._is_thorough = project, is_thorough
+        self._reader = key_flow.Reader(self._name)
+        self._names: dict[int, tuple[weakref.ref[Any], Name]] = {}
+        self._pending: collections.deque[tuple[Clash, int]] = collections.deque()
+        self._known: set[Any] = set()
+        self._stretch = self._eager_calls = 0
+
+    def start(self) -> None:
+        keys.install(self)
+
+    def restart(self) -> None:
+        self._stretch += 1
+        self._eager_calls = 0
+        self._known.clear()
+
+    def findings(self) -> Iterator[Finding]:
+        """Those since it was last asked. It reads source, so ask off the program's thread."""
+        while self._pending:
+            clash, stretch = self._pending.popleft()
+            if stretch == self._stretch and (finding := explain(clash, self._project)):
+                yield finding
+
+    def adopt(self, function: Function) -> None:
+        def first_call(arguments: list[Any], results: Sequence[Any]) -> None:
+            function.on_call = None
+            with guard.guarded(keys.FEATURE):
+                function.on_call = self._follower(function)
+            if function.on_call:
+                function.on_call(arguments, results)
+
+        function.on_call = first_call
+
+    def _follower(self, function: Function) -> Callable[[list[Any], Sequence[Any]], None] | None:
+        """None for a function that has nothing to do with keys, which then costs nothing."""
+        is_cast = function.name == "convert_element_type"
+        wanted = [
+            index
+            for index, aval in enumerate(function.out_avals)
+            if key_flow.is_keylike(aval) or (is_cast and key_flow.is_counter(aval))
+        ]
+        if not wanted and not key_flow.consumes_keys(function.jaxpr):
+            return None
+        flow = self._reader.read(function.jaxpr)
+        passed_on = [(i, flow.results[i]) for i in wanted if type(flow.results[i].root) is int]
+        uses, arity = _first_few(flow.uses), len(function.in_avals)
+        stretch, calls = -1, 0
+
+        def follow(arguments: list[Any], results: Sequence[Any]) -> None:
+            nonlocal stretch, calls
+            if stretch != self._stretch:
+                stretch, calls = self._stretch, 0
+            calls += 1
+            if (calls > FREE_CALLS and not self._is_thorough()) or len(arguments) != arity:
+                return
+            with guard.guarded(keys.FEATURE):
+                self._follow(
+                    uses, flow.clashes if calls == 1 else (), passed_on, arguments, results
+                )
+
+        return follow if uses or passed_on or flow.clashes else None
+
+    def _follow(
+        self,
+        uses: Sequence[tuple[Name, Use]],
+        clashes: Sequence[Clash],
+        passed_on: Sequence[tuple[int, Name]],
+        arguments: list[Any],
+        results: Sequence[Any],
+    ) -> None:
+        def resolve(name: Name) -> Name:
+            return key_flow.substitute(name, lambda position: self._name(arguments[position]), {})
+
+        if (uses or clashes) and not key_flow.is_replay(source := marks.current_source()):
+            for first, second, loop in clashes:
+                self._note(Clash(first.within(source), second.within(source), loop))
+            self._consume([(resolve(name), use.within(source)) for name, use in uses])
+        for index, name in passed_on:
+            self._give_name(results[index], resolve(name))
+
+    def consumed(self, key: Any) -> None:
+        if self._follows_eager_call() and not key_flow.is_replay(source := marks.current_source()):
+            self._consume([(self._name(key), Use((source,)))])
+
+    def folded(self, key: Any, data: Any, result: Any) -> None:
+        if self._follows_eager_call():
+            self._give_name(result, self._name(key).then("random_fold_in", "", self._name(data)))
+
+    def differentiating_scan(self, params: Mapping[str, Any]) -> None:
+        source = marks.current_source()
+        if self._follows_eager_call() and not key_flow.is_replay(source):
+            is_random = key_flow.consumes_keys(params["jaxpr"])
+            for clash in self._reader.read_scan(params, source) if is_random else ():
+                self._note(clash)
+
+    def _follows_eager_call(self) -> bool:
+        self._eager_calls += 1
+        return self._eager_calls <= 4 * FREE_CALLS or self._is_thorough()
+
+    def _consume(self, uses: list[tuple[Name, Use]]) -> None:
+        uses = [(name, use) for name, use in uses if type(name.root) is Root]
+        for name, use in uses:
+            earlier = key_flow.earlier_use(name.root.uses, name.steps)
+            if earlier and earlier[1] == self._stretch:
+                self._note(Clash(earlier[0], use))
+        for name, use in uses:
+            key_flow.note_use(name.root.uses, name.steps, (use, self._stretch))
+
+    def _note(self, clash: Clash) -> None:
+        where = tuple(hash(s.traceback) for s in (*clash.first.sources, *clash.second.sources))
+        if where not in self._known and len(self._known) < _MAX_KNOWN_CLASHES:
+            self._known.add(where)
+            self._pending.append((clash, self._stretch))
+
+    def _name(self, array: Any) -> Name:
+        if type(array) is not ArrayImpl:
+            # A NumPy array may have been filled anew.
+            return key_flow.constant(array) or Name(Root())
+        known = self._names.get(id(array))
+        if known and known[0]() is array:
+            return known[1]
+        name = Name(Root(is_concrete=True))
+        self._give_name(array, name)
+        return name
+
+    def _give_name(self, array: Any, name: Name) -> None:
+        (array,) = jaxprs.buffers(array)
+        if type(name.root) is Root:
+            name.root.is_concrete = True
+        key, forget = id(array), self._names.pop
+        self._names[key] = weakref.ref(array, lambda _: forget(key, None)), name
+
+
+def _first_few(uses: Sequence[tuple[Name, Use]]) -> list[tuple[Name, Use]]:
+    """A step may derive a key for each of a hundred layers. If it repeats one, it repeats all."""
+    counts: collections.Counter[Any] = collections.Counter()
+    chosen = []
+    for name, use in uses:
+        counts[name.root] += 1
+        is_given = type(name.root) is int or (type(name.root) is Root and name.root.is_concrete)
+        if is_given and counts[name.root] <= _MAX_USES_PER_ARGUMENT:
+            chosen.append((name, use))
+    return chosen
