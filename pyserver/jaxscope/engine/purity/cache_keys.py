@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jaxscope.engine.compat.entries import Entry
+from jaxscope.engine.compat.tapping import Tracer
 from jaxscope.engine.purity.call_sites import Written
 from jaxscope.model.spelling import spell_type
 
@@ -118,7 +119,7 @@ class CacheKey:
 
 def _array(leaf: Any) -> Array:
     aval = jax.typeof(leaf)
-    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    sharding = None if isinstance(leaf, Tracer) else getattr(leaf, "sharding", None)
     if isinstance(sharding, jax.sharding.NamedSharding):
         where = f"{sharding.spec} on {dict(sharding.mesh.shape)}"
     else:

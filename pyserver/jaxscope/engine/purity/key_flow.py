@@ -137,7 +137,7 @@ def substitute(name: Name, argument: Callable[[int], Name], renamed: dict[Root, 
 def _step(name: Name, operation: str, settings: Any, others: Sequence[Name]) -> Name:
     if operation == "dynamic_slice" and all(type(o.root) is tuple and not o.steps for o in others):
         starts = [other.root[0] for other in others]
-        return _slice(name, *settings, starts)
+        return _slice(name, settings[0], settings[1], starts)
     return name.then(operation, settings, *others)
 
 
