@@ -13,7 +13,7 @@ from pygls.lsp.server import LanguageServer
 from jaxscope.server import lenses, views
 from jaxscope.server.checks import Checks
 from jaxscope.server.choices import write_choice
-from jaxscope.server.documents import path_of
+from jaxscope.server.documents import Document, path_of
 from jaxscope.server.explorer import Explorer
 from jaxscope.server.subjects import Subject
 from jaxscope.source.traces import IR
@@ -24,6 +24,7 @@ def register(
     explorer: Explorer,
     checks: Checks,
     catch_up: Callable[[], Awaitable[None]],
+    other_lenses: Callable[[Document], list[types.CodeLens]] = lambda _: [],
 ) -> None:
     async def about(params: Any, answer: Callable[[Subject], Awaitable[Any]]) -> dict[str, Any]:
         await catch_up()
@@ -68,7 +69,8 @@ def register(
             await checks.settled()
         document = explorer.view.documents.open.get(params.text_document.uri)
         module = document and explorer.module(document.path)
-        return lenses.lenses(checks, document, module) if document and module else []
+        own = lenses.lenses(checks, document, module) if document and module else []
+        return [*own, *(other_lenses(document) if document else ())]
 
     # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
     @server.command(lenses.SET_ARGUMENTS)
