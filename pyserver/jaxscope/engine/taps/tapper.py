@@ -168,7 +168,8 @@ class Tapper:
         if trace not in self._budgets:
             self._eager_traces[function] += 1
             count = self._eager_traces[function]
-            sampled = count <= 4 or count & (count - 1) == 0
+            # Four times in each doubling: 1 to 8, 10, 12, 14, 16, 20 and so on.
+            sampled = count % 2 ** max(count.bit_length() - 3, 0) == 0
             if not tapping.current_staging():
                 self._stack.latest_trace = function.name, count
             self._budgets[trace] = _TraceBudget(next(self._numbers), count, sampled)
