@@ -79,6 +79,13 @@ class Findings:
                 self._entries.values(),
                 key=lambda e: (SEVERITIES.index(e.finding.severity), e.order),
             )
+            # A tracer that was stored, and later killed the program, is one mistake.
+            entries = [
+                entry
+                for entry in entries
+                if entry.finding.code != "impure"
+                or ("trace-error", *_key(entry.finding)[1:]) not in self._entries
+            ]
         findings: list[Finding] = []
         for entry in entries:
             finding = replace(entry.finding, count=len(entry.calls) + entry.repeats)

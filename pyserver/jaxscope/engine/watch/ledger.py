@@ -67,6 +67,8 @@ class Ledger:
         """Told of every call, with the lock free, so that it may wait for the checker."""
         self.on_due: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
         """Told of a call when its function's `calls_until_sample` is 1 or less."""
+        self.on_run_of: Callable[[Any], Callable[[], None] | None] = lambda _: None
+        """Takes a jaxpr to what is to be called whenever it has run, if anything."""
         self.on_close: Callable[[Window], None] = lambda _: None
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
@@ -75,6 +77,7 @@ class Ledger:
         function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
         function.template = self.invocations.template_of(jaxpr)
         self._numbering.adopt(function)
+        function.on_run = self.on_run_of(jaxpr)
         return function
 
     def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
@@ -109,6 +112,8 @@ class Ledger:
         function: Function = executable.function
         if self.is_stopped:
             return
+        if function.on_run:
+            function.on_run()
         if not function.is_recorded:
             self.invocations.of(function)  # Before `key, _ = split(key)` rebinds an argument.
             with self.lock:

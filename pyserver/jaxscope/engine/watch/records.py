@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -71,6 +71,7 @@ class Function:
             for constant in jaxprs.constants(jaxpr)
             if isinstance(constant, np.ndarray) and constant.nbytes <= _MAX_CONSTANT_BYTES
         }
+        self.on_run: Callable[[], None] | None = None
         self.counter = [0]
         self.counters: dict[int, list[int]] = {}
         self.last_source: tuple[Any, int, Any] = None, 0, None

@@ -24,9 +24,11 @@ from jaxscope.engine.compat import (
     tap_removal,
     tap_transposition,
     tapping,
+    traces,
     transfers,
 )
 from jaxscope.engine.project import Project
+from jaxscope.engine.purity.checks import Purity
 from jaxscope.engine.taps import frame_events
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
@@ -90,6 +92,8 @@ class Watcher:
         self.samples.on_finding = self._eager_gains.on_finding = self.captures.note_gradient
         self.on_restart: list[Callable[[], None]] = []
         """Called between two tests, cells or `watch()` blocks, to forget the one before."""
+        self._purity = Purity(project, self.report, lambda: self.trace_twice)
+        self.on_restart.append(self._purity.forget)
 
     def start(self) -> None:
         marks.hide_our_frames()
@@ -101,7 +105,11 @@ class Watcher:
             tap_removal.install()
             tap_transposition.install()
             tap_primitives.on_concrete.append(self._hold)
-            tapping.install(frame_events.follow(self._tapper))
+            followers = frame_events.Both(self._tapper, self._purity.observer)
+            tapping.install(frame_events.follow(followers))
+        with guard.guarded(traces.FEATURE):
+            self._purity.observer.install()
+            self.ledger.on_run_of = self._purity.on_run_of
         for name, loop in (("checker", self._check_forever), ("examiner", self._examine_forever)):
             self._threads.append(
                 threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
