@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PRELUDE = "import jax, jax.numpy as jnp, numpy as np; from jax import lax\n"
-_EXPECT = re.compile(r'# expect: (\w+)(?: (forward|backward|tangent))?(?: "(.*)")?')
+_EXPECT = re.compile(r'# expect: ([\w-]+)(?: (forward|backward|tangent))?(?: "(.*)")?')
 _RELATED = re.compile(r'# related: "(.*)"')
 
 

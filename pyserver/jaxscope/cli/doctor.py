@@ -37,6 +37,11 @@ assert "jaxscope" not in str(jax.make_jaxpr(healthy)(3.0))
 def early(x):
     return jnp.arccos(x)  # ahead of time
 str(jax.jit(early).lower(2.0).compile()(2.0))
+for n in range(4):
+    jax.jit(lambda x, n: abs(x), static_argnums=1)(1.0, n)  # entries
+key = jax.random.key(0)
+drawn = jax.jit(jax.random.bits)(key)
+drawn = jax.random.split(key)  # keys
 """
 
 Report = dict[str, Any]
@@ -55,6 +60,8 @@ _CHECKS: dict[str, Callable[[Report], bool]] = {
     "loop iterations": lambda r: _at("loop", r["findings"])["moment"]["iterations"] == [1],
     "vmap lanes": lambda r: _at("loop", r["findings"])["moment"]["lanes"] == [1],
     "values and gradients": lambda r: _at("taps", r["values"])["grad"]["max"] == 12,
+    "cache misses": lambda r: "4 times" in _at("entries", r["findings"])["message"],
+    "PRNG keys": lambda r: _at("keys", r["findings"])["code"] == "key-reuse",
 }
 
 

@@ -21,7 +21,7 @@ _PASSES = {
     "backward": "the backward pass",
     "tangent": "the tangent (forward-mode) pass",
 }
-FOR_THE_EDITOR = ("signatures", "programs", "timelines")
+FOR_THE_EDITOR = ("signatures", "programs", "compiled", "timelines")
 _MAX_EXCERPT_LINES = 3
 
 

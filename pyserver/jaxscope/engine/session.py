@@ -189,6 +189,7 @@ class Session:
                 values=tuple(watcher.board.values()),
                 signatures=watcher.signatures(),
                 programs=watcher.programs.listed(),
+                compiled=watcher.border.retraces.listed(),
                 timelines=watcher.samples.chronicle.timelines.listed(),
             )
         if run.part:
@@ -200,6 +201,7 @@ class Session:
             v.span for v in run.values
         ]
         files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
+        files |= {function.span.file for function in run.compiled}
         files |= {work.file for program in run.programs for work in program.profile.work}
         # A file with nothing to show is listed too, since that clears its earlier markers.
         files |= self.project.loaded_files()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jaxscope.model.compilations import Compiled
 from jaxscope.model.findings import Finding
 from jaxscope.model.programs import Program
 from jaxscope.model.timelines import Timeline
@@ -54,5 +55,6 @@ class Run:
     """The text, as it ran and with `\\n` line ends, of each of the user's files named above."""
     programs: tuple[Program, ...] = ()
     """The functions that it compiled, in order."""
+    compiled: tuple[Compiled, ...] = ()
     timelines: tuple[Timeline, ...] = ()
     part: Part | None = None

@@ -116,6 +116,9 @@ class Server(LanguageServer):
     def _show_checks(self) -> None:
         self.publish()
         self.refresh_hints()
+        self._refresh_lenses()
+
+    def _refresh_lenses(self) -> None:
         workspace = self.client_capabilities.workspace
         if workspace and workspace.code_lens and workspace.code_lens.refresh_support:
             self.workspace_code_lens_refresh(None)
@@ -148,6 +151,7 @@ class Server(LanguageServer):
                 self._cell_runs.stored = runs
                 self.view.runs = self._cell_runs.retold()
                 self.refresh_hints()
+                self._refresh_lenses()
                 self._check_against(runs)
             self.checks.notice_changes_on_disk()
             if problems:

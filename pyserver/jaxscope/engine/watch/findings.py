@@ -69,6 +69,12 @@ class Findings:
                 mine = branch._entries.setdefault(_key(finding), _Entry(finding, order, None))
                 mine.repeats += 1
 
+    def withdraw(self, finding: Finding) -> None:
+        with self._lock:
+            self._entries.pop(_key(finding), None)
+        for branch in self.branches:
+            branch.withdraw(finding)
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

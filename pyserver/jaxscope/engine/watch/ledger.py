@@ -70,6 +70,7 @@ class Ledger:
         self.on_run_of: Callable[[Any], Callable[[], None] | None] = lambda _: None
         """Takes a jaxpr to what is to be called whenever it has run, if anything."""
         self.on_close: Callable[[Window], None] = lambda _: None
+        self.on_function: list[Callable[[Function], None]] = []
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
@@ -78,6 +79,8 @@ class Ledger:
         function.template = self.invocations.template_of(jaxpr)
         self._numbering.adopt(function)
         function.on_run = self.on_run_of(jaxpr)
+        for listener in self.on_function:
+            listener(function)
         return function
 
     def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
@@ -114,6 +117,9 @@ class Ledger:
             return
         if function.on_run:
             function.on_run()
+        function.calls[0] += 1
+        if function.on_call:
+            function.on_call(arguments, results)
         if not function.is_recorded:
             self.invocations.of(function)  # Before `key, _ = split(key)` rebinds an argument.
             with self.lock:

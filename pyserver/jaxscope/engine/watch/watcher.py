@@ -28,6 +28,7 @@ from jaxscope.engine.compat import (
     transfers,
 )
 from jaxscope.engine.project import Project
+from jaxscope.engine.purity.border import Border
 from jaxscope.engine.purity.checks import Purity
 from jaxscope.engine.taps import frame_events
 from jaxscope.engine.taps.board import Board
@@ -90,7 +91,8 @@ class Watcher:
         self.faults.on_births = self.captures.note_births
         self.samples.on_sample.append(self.captures.note_sample)
         self.samples.on_finding = self._eager_gains.on_finding = self.captures.note_gradient
-        self.on_restart: list[Callable[[], None]] = []
+        self.border = Border(project, self.ledger, self.findings, lambda: self.trace_twice)
+        self.on_restart: list[Callable[[], None]] = [self.border.restart]
         """Called between two tests, cells or `watch()` blocks, to forget the one before."""
         self._purity = Purity(project, self.report, lambda: self.trace_twice)
         self.on_restart.append(self._purity.forget)
@@ -120,6 +122,7 @@ class Watcher:
         with guard.guarded(entries.FEATURE):
             entries.install()
             entries.listen(self.ledger.invocations)
+        self.border.start()
         with guard.guarded("watching functions that were compiled earlier"):
             early_work.adopt()
 
@@ -136,6 +139,7 @@ class Watcher:
         # A comparison most often makes a mask, but not in `assert jnp.allclose(x, y)`.
         for array in self.ledger.compared if isinstance(error, AssertionError) else ():
             self.reads.take_as_read(array)
+        self.border.died_of(error)
 
     def finish(self) -> None:
         """Check and examine all that is pending, then stop. The program is not watched again."""
@@ -251,6 +255,7 @@ class Watcher:
         with progress("examining the last calls"):
             if self._has_died and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
+            self.border.digest(is_last=True)
             self.programs.digest()
             self.eager_values.digest()
             self.samples.finish(is_thrifty)
@@ -270,7 +275,7 @@ class Watcher:
         except queue.Empty:
             self.captures.tend()
             has_news, self._has_news = self._has_news, False
-            if self.programs.digest() or has_news:
+            if self.programs.digest() | self.border.digest() or has_news:
                 self._on_change()
             if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
                 self._eager_gains.digest()
