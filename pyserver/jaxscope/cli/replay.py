@@ -85,6 +85,6 @@ def check(path: Path, root: Path) -> int:
         trial = wait()
     faults = [finding for finding in trial.run.findings if finding.severity != "info"]
     blocks = [terminal.finding_text(finding, trial.run, root) for finding in faults]
-    blocks += filter(None, [trial.failure, trial.has_nan and not faults and "a NaN came out"])
+    blocks += filter(None, [trial.failure, "a NaN came out" * (trial.nans > 0 and not faults)])
     terminal.print_text("\n\n".join(blocks), sys.stdout)
     return int(bool(blocks))

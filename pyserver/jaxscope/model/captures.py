@@ -11,7 +11,7 @@ from typing import Literal
 
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.findings import Finding, Span
-from jaxscope.model.store import Store
+from jaxscope.model.store import Store, id_of
 
 FORMAT_VERSION = 1
 METADATA, CODE = "capture.json", "code.pickle"
@@ -119,7 +119,11 @@ class Shelf:
         return sorted((p for p in found if run in (None, _run_of(p))), key=_run_of, reverse=True)
 
     def of_finding(self, run: str, finding: Finding) -> tuple[Path, Capture] | None:
-        captures = _readable(self.paths(run, "fault"))
+        # The sessions of a test suite have ids of their own, and only their sum is stored.
+        stored = self._stored_runs()
+        later = [p for p in self.paths(kind="fault") if run < _run_of(p) not in stored]
+        end = min((other for other in stored if other > run), default="~")
+        captures = _readable([*self.paths(run, "fault"), *(p for p in later if _run_of(p) < end)])
         return next((pair for pair in captures if pair[1].has(finding)), None)
 
     def of_function(self, file: str, name: str) -> list[tuple[Path, Capture]]:
@@ -151,15 +155,18 @@ class Shelf:
 
     def prune(self, max_bytes: int, writing: str) -> None:
         """Past the bound, samples go before faults, and old runs before new ones."""
-        total = 0
+        total, oldest = 0, min([*self._stored_runs(), writing])
         for path in (*self.paths(writing, "fault"), *self._others(writing)):
             # Another writer may be pruning too.
             with contextlib.suppress(OSError):
                 size = path.stat().st_size
-                if total and total + size > max_bytes:
+                if _run_of(path) < oldest or (total and total + size > max_bytes):
                     path.unlink()
                 else:
                     total += size
+
+    def _stored_runs(self) -> set[str]:
+        return {id_of(path) for path in self._store.paths()}
 
     def _others(self, writing: str) -> list[Path]:
         faults = [path for path in self.paths(kind="fault") if _run_of(path) != writing]

@@ -20,6 +20,8 @@ class Order:
     """The names to compute from the source, even if they were captured. None works them out."""
     is_control: bool = False
     """Whether the source is the one that ran, so that those names must come out as captured."""
+    is_watched: bool = True
+    """If not, it gives no findings, and takes half the time."""
     any_version: bool = False
     """Whether to try a capture that another JAX made."""
 
@@ -42,8 +44,9 @@ class Trial:
     """The user's classes whose instances came from the capture."""
     doubts: tuple[str, ...] = ()
     """Ways in which the call may differ from the one that the program would now make."""
-    has_nan: bool = False
+    nans: int = 0
     """Among its results."""
+    infs: int = 0
 
 
 @dataclass(frozen=True)

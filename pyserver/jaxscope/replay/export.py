@@ -31,7 +31,7 @@ PROJECT = HERE / {root!r}
 FAULT = {fault!r}
 
 
-def test_{name}_has_no_{code}(tmp_path):
+def {name}(tmp_path):
     with zipfile.ZipFile(ARCHIVE) as archive:
         archive.extractall(tmp_path)
     command = [sys.executable, tmp_path / "check.py", PROJECT.resolve()]
@@ -56,7 +56,7 @@ def export(path: Path, root: Path, test: Path) -> tuple[Path, Path]:
         reason = capture.problem or "it is a healthy sample"
         raise CaptureError(f"there is no failing call to export, as {reason}.")
     if test.suffix != ".py":
-        raise CaptureError(f"{test} is no Python file. Name one such as test_{_name(capture)}.py.")
+        raise CaptureError(f"{test} is no Python file. Name one such as {test_name(capture)}.py.")
     try:
         is_ours = test.exists() and _MARK.encode() in test.read_bytes()
         if taken := [file for file in (test, data) if file.exists() and not is_ours]:
@@ -73,8 +73,9 @@ def export(path: Path, root: Path, test: Path) -> tuple[Path, Path]:
     return test, data
 
 
-def _name(capture: Capture) -> str:
-    return re.sub(r"\W+", "_", capture.name, flags=re.ASCII).strip("_") or "call"
+def test_name(capture: Capture) -> str:
+    words = f"test {capture.name or 'call'} has no {capture.findings[0].code}"
+    return re.sub(r"[\W_]+", "_", words, flags=re.ASCII)
 
 
 def _text(capture: Capture, archive: str, root: Path, test: Path) -> str:
@@ -85,8 +86,7 @@ def _text(capture: Capture, archive: str, root: Path, test: Path) -> str:
         archive=archive,
         root=Path(os.path.relpath(root, test.resolve().parent)).as_posix(),
         fault=f"{fault.span.file}:{fault.span.line}: {fault.message}",
-        name=_name(capture),
-        code=re.sub(r"\W", "", fault.code),
+        name=test_name(capture),
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf, read_capture
 from jaxscope.model.replays import Order, Replay, Trial
-from jaxscope.model.store import Store, StoreError
+from jaxscope.model.store import Store
 from jaxscope.replay import trials
 from jaxscope.replay.verdicts import Judge, cannot_tell
 from jaxscope.source import changes, influence
@@ -18,19 +18,18 @@ def latest_capture(root: Path) -> Path:
     """That of the most important fault in the latest run that had one. Raises `CaptureError`."""
     store, shelf = Store(root), Shelf(root)
     for parts in store.groups():
-        with contextlib.suppress(StoreError):
-            run, _ = store.read_group(parts)
-            faults = [f for f in run.findings if f.code in CAPTURED_CODES] if run else []
-            faults = [fault for fault in faults if fault.severity != "info"]
-            if run and faults:
-                found = (shelf.of_finding(run.id, fault) for fault in faults)
-                readable = [path for path, _ in filter(None, found)]
-                if paths := readable[:1] or shelf.paths(run.id, "fault"):
-                    return paths[0]
-                raise CaptureError(
-                    f"the fault at {faults[0].span.file}:{faults[0].span.line} has no capture: its "
-                    "origin is unknown, or its capture was pruned. Run the program again."
-                )
+        run, _ = store.read_group(parts)
+        faults = [f for f in run.findings if f.code in CAPTURED_CODES] if run else []
+        faults = [fault for fault in faults if fault.severity != "info"]
+        if run and faults:
+            found = (shelf.of_finding(run.id, fault) for fault in faults)
+            readable = [path for path, _ in filter(None, found)]
+            if paths := readable[:1] or shelf.paths(run.id, "fault"):
+                return paths[0]
+            raise CaptureError(
+                f"the fault at {faults[0].span.file}:{faults[0].span.line} has no capture: its "
+                "origin is unknown, or its capture was pruned. Run the program again."
+            )
     raise CaptureError(
         f"there is no captured call in {store.folder}. "
         "`jaxscope run SCRIPT` saves one when it finds a fault."
@@ -49,20 +48,24 @@ def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:
         edits = changes.compare(capture.sources, now)
     except SyntaxError as error:
         return cannot_tell(capture, changes.describe_syntax_error(error))
-    order = Order(str(path), str(root), dict(texts), tuple(sorted(influence.stale_names(edits))))
-    trial, control = _try(order, capture, needs_control=bool(edits.changes))
-    if control and (unfaithful := set(control.kept) & set(trial.recomputed)):
+    stale = influence.stale_names(edits)
+    order = Order(str(path), str(root), dict(texts), tuple(sorted(stale)))
+    if not edits.changes:
+        return Judge(capture, now, edits, _try(capture, order)[0], None).decide()
+    old = {os.path.realpath(root / file): text for file, text in capture.sources.items()}
+    watched = replace(order, texts=old, is_control=True)
+    is_quick = capture.findings[0].severity == "error"
+    trial, control = _try(capture, order, replace(watched, is_watched=not is_quick))
+    if unfaithful := set(control.kept) & set(trial.recomputed):
         # Computing these alone does not give what the program had, so they come from the capture.
-        order = replace(order, stale=tuple(set(order.stale or ()) - unfaithful))
-        trial, _ = _try(order, capture, needs_control=False)
+        (trial,) = _try(capture, replace(order, stale=tuple(stale - unfaithful)))
         trial = replace(trial, kept=(*trial.kept, *unfaithful))
+    if is_quick and Judge(capture, now, edits, trial, control).needs_findings_of_control():
+        (control,) = _try(capture, watched)
     return Judge(capture, now, edits, trial, control).decide()
 
 
-def _try(order: Order, capture: Capture, needs_control: bool) -> tuple[Trial, Trial | None]:
-    texts = {os.path.realpath(Path(order.root, f)): text for f, text in capture.sources.items()}
-    with trials.started(order, capture) as trial:
-        if not needs_control:
-            return trial(), None
-        with trials.started(replace(order, texts=texts, is_control=True), capture) as control:
-            return trial(), control()
+def _try(capture: Capture, *orders: Order) -> list[Trial]:
+    with contextlib.ExitStack() as stack:
+        waits = [stack.enter_context(trials.started(order, capture)) for order in orders]
+        return [wait() for wait in waits]

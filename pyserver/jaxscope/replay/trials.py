@@ -41,12 +41,12 @@ def started(order: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
     with tempfile.TemporaryDirectory(prefix="jaxscope-") as folder:
         question, answer = Path(folder, "order.json"), Path(folder, "trial.json")
         question.write_text(json.dumps(encode(order)), encoding="ascii")
-        command = [sys.executable, "-c", _START, str(answer), str(PACKAGE / "__main__.py")]
+        command = [sys.executable, "-c", _START, question, answer, PACKAGE / "__main__.py"]
         environment = {**os.environ, **_ENVIRONMENT, **environment_of(capture)}
-        with question.open("rb") as stdin:
-            process = subprocess.Popen(
-                command, stdin=stdin, stdout=output, stderr=output, env=environment
-            )
+        # It ends when this pipe closes, and so cannot outlive us.
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment
+        )
 
         def wait() -> Trial:
             status = process.wait()
@@ -55,8 +55,8 @@ def started(order: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
             except (OSError, ValueError):
                 return Trial(Run(""), f"the process that made the call ended with status {status}")
 
-        try:
-            yield wait
-        finally:
-            process.kill()
-            process.wait()
+        with process:
+            try:
+                yield wait
+            finally:
+                process.kill()

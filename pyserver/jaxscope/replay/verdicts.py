@@ -51,9 +51,15 @@ class Judge:
         self._sources = Sources(edits.units, map(self._follow, capture.stack), self._ran)
         self._feeding = self._sources.feeding(also=trial.kept)
 
+    def needs_findings_of_control(self) -> bool:
+        """Most often it is enough to count what the old code's results have that is not finite."""
+        if faults := self._faults():
+            return not all(map(self._is_captured, faults))
+        return not self._trial.failure and not self._is_reproduced()
+
     def decide(self) -> Replay:
         trial = self._trial
-        faults = self._faults(trial)
+        faults = self._faults()
         if trial.failure and not faults:
             return self._failure()
         if trial.doubts:
@@ -94,15 +100,15 @@ class Judge:
         gaps = (f for f in trial.run.findings if (f.code, f.severity) == ("unchecked", "warning"))
         if gap := next(gaps, None):
             return self._unknown(gap.message)
-        if control and control.failure and not self._faults(control):
-            return self._unknown(f"with the source as it ran, {control.failure}")
-        if not (control and any(map(self._is_like_fault, control.run.findings))):
+        if not self._is_reproduced():
+            if control and control.failure:
+                return self._unknown(f"with the source as it ran, {control.failure}")
             return self._unknown(
                 "making the call again does not reproduce it, even with the source as it ran. It "
                 "may depend on a callback, on the device, or on an object that has since changed"
             )
         seen = f"with the captured arguments, there is no {_NOUNS[self._fault.code]}"
-        if trial.has_nan and not self._bystanders():
+        if trial.nans and not self._bystanders():
             return self._unknown("a NaN still comes out of the call, and its origin is unknown")
         idle = [change for change in self._edits if change not in self._effective]
         feeding = [change for change in idle if self._feeds(change)]
@@ -115,6 +121,12 @@ class Judge:
             notes.append("the old code made the arguments, and a new run may reach others")
         message = f"{_spell(self._fault)} is gone from {self._capture.title}"
         return Replay("gone", message, self._report(), tuple(notes))
+
+    def _is_reproduced(self) -> bool:
+        trial, control = self._trial, self._control
+        if control is None or control.run.jax:
+            return any(map(self._is_like_fault, control.run.findings if control else ()))
+        return control.nans + control.infs > trial.nans + trial.infs
 
     def _failure(self) -> Replay:
         idle = [c for c in self._edits if c not in self._effective and self._feeds(c)]
@@ -150,11 +162,11 @@ class Judge:
         sources = {**self._trial.run.sources, **self._now}
         return replace(self._trial.run, findings=tuple(findings), sources=sources)
 
-    def _faults(self, trial: Trial) -> list[Finding]:
-        bystanders = self._bystanders() if trial is self._trial else []
+    def _faults(self) -> list[Finding]:
+        bystanders = self._bystanders()
         return [
             finding
-            for finding in trial.run.findings
+            for finding in self._trial.run.findings
             if finding.severity == "error" or self._is_like_fault(finding)
             if finding not in bystanders
         ]

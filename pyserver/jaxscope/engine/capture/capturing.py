@@ -73,6 +73,9 @@ class Captures:
         self._invocations = invocations
         self.run: str | None = None
         """The run's id. Without one, nothing is saved."""
+        self.saves_samples = True
+        self.on_fault: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
+        """Told of each faulty call: its function, `args` and `kwargs`, as live objects."""
         self._places: set[tuple[str, int]] = set()
         self._samples: set[int] = set()
         self._unreported: dict[int, _Frozen] = {}
@@ -90,7 +93,7 @@ class Captures:
         with guard.guarded(FEATURE):
             for serial, found in by_call.items():
                 earlier = self._unreported.pop(serial, None)
-                frozen = earlier or self._freeze_birth(history, serial, self._max_bytes)
+                frozen = earlier or self._freeze_birth(history, serial, None)
                 self._write_fault(frozen, serial, found)
             for serial in list(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
                 self._keep_unreported(history, serial)
@@ -98,11 +101,11 @@ class Captures:
     def note_gradient(self, sample: Sample, finding: Finding) -> None:
         if self.run and self._is_new(finding):
             with guard.guarded(FEATURE):
-                frozen = self._freeze_sample(sample, self._max_bytes)
+                frozen = self._freeze_sample(sample, None)
                 self._write_fault(frozen, sample.info.serial, [finding])
 
     def note_sample(self, sample: Sample) -> None:
-        if self.run and isinstance(sample.function.template, Template):
+        if self.run and self.saves_samples and sample.function.template:
             with guard.guarded(FEATURE):
                 self._write_sample(self._freeze_sample(sample, self._max_bytes // 4))
 
@@ -111,7 +114,7 @@ class Captures:
         waiting = self._invocations.transformed
         for place in list(waiting):
             invocation = waiting.pop(place)
-            if self.run and (is_last or self._budget.allows(0.01)):
+            if self.run and self.saves_samples and (is_last or self._budget.allows(0.01)):
                 with guard.guarded(FEATURE), self._budget.spending(at_least=0.05):
                     info = CallInfo(None, None, None)
                     self._write_sample(
@@ -136,7 +139,7 @@ class Captures:
         if not frozen.capture.problem and (frozen.capture.name, frozen.capture.site) not in known:
             self._unreported[serial] = frozen
 
-    def _freeze_birth(self, history: History, serial: int, max_bytes: int) -> _Frozen:
+    def _freeze_birth(self, history: History, serial: int, room: int | None) -> _Frozen:
         call = history.mothers.get(serial)
         if call is None:
             reason = "it came out long after its call, whose arguments had been let go"
@@ -148,11 +151,11 @@ class Captures:
             again = History(self._project, float("inf"))
             return [cell.value for cell in attempt(lambda: again.arguments(call))]
 
-        return self._freeze(call.function, call.info(), call.invocation, arguments, max_bytes)
+        return self._freeze(call.function, call.info(), call.invocation, arguments, room)
 
-    def _freeze_sample(self, sample: Sample, max_bytes: int) -> _Frozen:
-        held = sample.function, sample.info, getattr(sample, "invocation", None)
-        return self._freeze(*held, lambda: sample.arguments, max_bytes)
+    def _freeze_sample(self, sample: Sample, room: int | None) -> _Frozen:
+        held = sample.function, sample.info, sample.invocation
+        return self._freeze(*held, lambda: sample.arguments, room)
 
     def _freeze(
         self,
@@ -160,8 +163,10 @@ class Captures:
         info: CallInfo,
         invocation: Any,
         arguments: Callable[[], list[Any]],
-        max_bytes: int,
+        room: int | None,
     ) -> _Frozen:
+        """A call that has no finding gets only some `room`."""
+        max_bytes = self._max_bytes if room is None else room
         name = info.function or (function.name if function else "")
         stack = tuple(self._stack(info, invocation))
         capture = Capture(self.run or "", name, info.number, stack=stack)
@@ -175,6 +180,9 @@ class Captures:
                 call, named = _compiled_call(function, invocation, arguments())
             else:
                 raise CaptureError(_NO_FUNCTION)
+            for listener in self.on_fault if room is None else ():
+                is_eager = isinstance(call, tuple)
+                listener(*(call if is_eager else call.live([x.on_device() for x in call.leaves])))
             freezer = Freezer(self._project, around, max_bytes)
             freezer.freeze((call, around.meshes), named)
             if not freezer.functions:

@@ -21,6 +21,7 @@ import numpy as np
 from jaxscope.engine import guard
 from jaxscope.engine.capture import pickles
 from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents, sharding_of
+from jaxscope.engine.compat import rebuilding
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace.places import is_library
 from jaxscope.engine.watch.arrays import to_host
@@ -43,6 +44,11 @@ class Leaf:
     value: Any
     is_weak: bool
     sharding: Any
+
+    def on_device(self) -> Any:
+        array = jax.device_put(self.value)
+        array = rebuilding.weakly_typed(array) if self.is_weak else array
+        return array if self.sharding is None else jax.device_put(array, self.sharding)
 
 
 @dataclass

@@ -48,12 +48,19 @@ class CompiledCall:
     leaves: list[Any]
     static: dict[int | str, Any]
 
+    def live(self, leaves: list[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        return _compiled_call(self._callable(), self.is_compiled, self.tree, leaves, self.static)
+
     def __reduce__(self) -> Any:
+        parts = self._callable(), self.is_compiled, self.tree, self.leaves, self.static
+        return _compiled_call, parts
+
+    def _callable(self) -> Any:
         function = self.function
         if _is_inside_nnx_jit(function):
             function = copy.copy(function)
             function.ctxtag = _NNX_TAG
-        return _compiled_call, (function, self.is_compiled, self.tree, self.leaves, self.static)
+        return function
 
 
 def _compiled_call(
@@ -81,10 +88,10 @@ def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
     kind = type(value)
     if kind is rebuilding.Device:
         return _device, (value.platform, value.id)
-    if kind is object:
-        return _sentinel(value, is_library)
-    if value is _member or isinstance(value, type) or not callable(value):
+    if value is _member or isinstance(value, type):
         return None
+    if not callable(value):
+        return _singleton(value, is_library)
     if address := _address(value, is_library):
         return _member, address
     if parts := rebuilding.parts_of_jit(value):
@@ -115,10 +122,15 @@ def _address(value: Any, is_library: Callable[[ModuleType], bool]) -> tuple[str,
     return None
 
 
-def _sentinel(value: object, is_library: Callable[[ModuleType], bool]) -> Any:
-    for module in list(sys.modules.values()):
+def _singleton(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
+    """A sentinel, which its library knows by identity."""
+    kind = type(value)
+    if kind is not object and (kind.__module__ == "builtins" or getattr(value, "__dict__", None)):
+        return None
+    homes = list(sys.modules.values()) if kind is object else [sys.modules.get(kind.__module__)]
+    for module in homes:
         for name, member in list(vars(module).items()) if type(module) is ModuleType else ():
-            if member is value and is_library(module):
+            if member is value and module and is_library(module):
                 return _member, (module.__name__, name, 0)
     return None
 

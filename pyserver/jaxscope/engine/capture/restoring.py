@@ -23,7 +23,7 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture import freezing, pickles
-from jaxscope.engine.capture.freezing import Code, Definition
+from jaxscope.engine.capture.freezing import Code, Definition, Leaf
 from jaxscope.engine.capture.likeness import is_alike
 from jaxscope.engine.capture.marking import Marks, marked
 from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope
@@ -165,11 +165,8 @@ class Restorer(Workspace):
             array = array.view(jnp.dtype(getattr(jnp, dtype)))
         if home == "numpy":
             return array
-        array = jax.device_put(array)
-        if home != "jax":
-            array = jax.random.wrap_key_data(array, impl=home)
-        array = rebuilding.weakly_typed(array) if is_weak else array
-        return array if sharding is None else jax.device_put(array, sharding)
+        array = array if home == "jax" else jax.random.wrap_key_data(array, impl=home)
+        return Leaf(array, is_weak, sharding).on_device()
 
     def _module(self, file: str) -> ModuleType:
         self._scope(file)

@@ -4,27 +4,18 @@ import json
 import os
 import re
 import sys
-import traceback
+import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from jaxscope.engine import guard
 from jaxscope.engine.session import Session
-from jaxscope.engine.trace import guard as refusals
-from jaxscope.engine.trace import places
-from jaxscope.model.captures import CAPTURED_CODES, CaptureError
 from jaxscope.model.codec import decode, encode
-from jaxscope.model.findings import Span
 from jaxscope.model.replays import Order, Trial
 from jaxscope.model.runs import Run
 
-if TYPE_CHECKING:
-    from jaxscope.engine.capture.restoring import Restorer
-
 
 class _Rehearsal(Session):
-    """It leaves the store alone, and silences nothing: a fault that is hidden is not gone."""
+    """It silences nothing, since a fault that is hidden is not gone."""
 
     def __init__(self, order: Order) -> None:
         super().__init__(Path(order.root), ())
@@ -36,103 +27,47 @@ class _Rehearsal(Session):
             return re.sub(r"(jaxscope:\s*)ignore", r"\1IGNORE", found)
 
         self.project.text = text
-
-    def _save(self) -> Run:
-        return self.snapshot()
+        self.leave_store_alone()
 
 
 def serve() -> None:
-    """The order comes on stdin, and the trial goes to the file that the command line names."""
-    order = decode(Order, json.loads(sys.stdin.buffer.read()))
-    with open(sys.argv[1], "w", encoding="ascii") as answer:
-        json.dump(encode(_try(order)), answer)
+    """The command line names the file that has the order, and the one that gets the trial."""
+    order = decode(Order, json.loads(Path(sys.argv[1]).read_bytes()))
+    threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(sys.argv[2], "w", encoding="ascii") as answer:
+        json.dump(encode(carry_out(order)), answer)
     sys.stdout.flush()
     sys.stderr.flush()
     # The user's code may have left threads or exit handlers behind.
     os._exit(0)
 
 
-def call_here(order: Order) -> None:
-    """Make the call and no more, for a debugger that is watching this process."""
-    import jax
-
-    from jaxscope.engine.capture.restoring import Restorer
-
-    if Session.current and Session.current.watcher:
-        Session.current.watcher.captures.run = None
-    with Restorer(order).restored() as call:
-        results = jax.block_until_ready(call.function(*call.args, **call.kwargs))
-        print(results)
+def _end_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)
+    os._exit(1)
 
 
-def _try(order: Order) -> Trial:
+def carry_out(order: Order) -> Trial:
+    """Once in a process, since JAX can be hooked only once."""
     session = _Rehearsal(order)
-    session.start()
+    if order.is_watched:
+        session.start()
     try:
-        import jax
-
-        from jaxscope.engine.capture.restoring import Restorer
-
-        restorer = Restorer(order, is_marking=True)
+        from jaxscope.engine.capture.calling import make_call
     except ModuleNotFoundError as error:
         return Trial(Run(""), f"{error.name} is missing from {sys.executable}. Install it there")
-    except CaptureError as error:
-        return Trial(Run(""), str(error))
-    if session.watcher is None:
-        return Trial(session.snapshot(), "JAX cannot be watched here. Run `jaxscope doctor`")
-    session.watcher.captures.run = None
-    jax.config.update("jax_enable_compilation_cache", False)
-    refusals.install()
-    try:
-        trial = _call(session, restorer)
-    except CaptureError as error:
-        trial = Trial(Run(""), str(error))
-    except refusals.Refused as deed:
-        trial = Trial(Run(""), f"the code tried to {deed}, which a replay does not allow")
-    account = restorer.account
-    findings = (f for f in trial.run.findings if f.code in (*CAPTURED_CODES, "unchecked"))
-    return replace(
-        trial,
-        run=replace(trial.run, findings=tuple(findings)),
-        ran=account.marks.ran(),
-        recomputed=tuple(sorted(account.recomputed)),
-        kept=tuple(sorted(account.kept)),
-        classes=tuple(sorted(restorer.classes)),
-        doubts=tuple(dict.fromkeys(account.doubts)),
-    )
+    if order.is_watched and session.watcher is None:
+        return Trial(Run(""), "JAX cannot be watched here. Run `jaxscope doctor`")
+    return make_call(order, session)
 
 
-def _call(session: Session, restorer: "Restorer") -> Trial:
-    import jax
+def call_here(order: Order) -> None:
+    """Make the call and no more, for a debugger that is watching this process."""
+    if Session.current:
+        # A run of its own would take the place of the one that has the capture.
+        Session.current.leave_store_alone()
+    from jaxscope.engine.capture.restoring import Restorer
 
-    watcher, failure, failed_at, has_nan = session.watcher, None, None, False
-    assert watcher
-    with restorer.restored() as call:
-        try:
-            results = jax.block_until_ready(call.function(*call.args, **call.kwargs))
-        except (CaptureError, SyntaxError):
-            raise
-        except (Exception, SystemExit) as error:
-            guard.show_traceback(error)
-            failure = f"the call raised {guard.describe_error(error)}"
-            for line in places.users_lines(traceback.walk_tb(error.__traceback__))[-1:]:
-                failed_at = Span(session.project.display(line.file), line.line)
-            session.died_of(RuntimeError(error))
-        else:
-            for array in jax.tree.leaves(results):
-                if isinstance(array, jax.Array):
-                    watcher.reads.take_as_read(array)
-                has_nan |= _has_nan(array)
-        return Trial(session.finish(), failure, failed_at, has_nan=has_nan)
-
-
-def _has_nan(leaf: Any) -> bool:
-    import jax.numpy as jnp
-    import numpy as np
-
-    from jaxscope.engine.compat import isolation
-    from jaxscope.engine.watch.arrays import to_host
-
-    is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    with isolation.ours():
-        return (is_float or isinstance(leaf, float)) and bool(np.isnan(to_host(leaf)).any())
+    with Restorer(order).restored() as call:
+        print(call.function(*call.args, **call.kwargs))

@@ -1,0 +1,75 @@
+"""Making a restored call, and giving an account of it."""
+
+import traceback
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.capture.restoring import Restorer
+from jaxscope.engine.compat import isolation
+from jaxscope.engine.session import Session
+from jaxscope.engine.trace import guard as refusals
+from jaxscope.engine.trace import places
+from jaxscope.engine.watch.arrays import to_host
+from jaxscope.model.captures import CAPTURED_CODES, CaptureError
+from jaxscope.model.findings import Span
+from jaxscope.model.replays import Order, Trial
+from jaxscope.model.runs import Run
+
+
+def make_call(order: Order, session: Session) -> Trial:
+    try:
+        restorer = Restorer(order, is_marking=True)
+    except CaptureError as error:
+        return Trial(Run(""), str(error))
+    jax.config.update("jax_enable_compilation_cache", False)
+    # A variable that could not be captured is computed again, and may be `open("log", "w")`.
+    refusals.install()
+    try:
+        trial = _call(session, restorer)
+    except CaptureError as error:
+        trial = Trial(Run(""), str(error))
+    except refusals.Refused as deed:
+        trial = Trial(Run(""), f"the code tried to {deed}, which a replay does not allow")
+    account = restorer.account
+    findings = (f for f in trial.run.findings if f.code in (*CAPTURED_CODES, "unchecked"))
+    return replace(
+        trial,
+        run=replace(trial.run, findings=tuple(findings)),
+        ran=account.marks.ran(),
+        recomputed=tuple(sorted(account.recomputed)),
+        kept=tuple(sorted(account.kept)),
+        classes=tuple(sorted(restorer.classes)),
+        doubts=tuple(dict.fromkeys(account.doubts)),
+    )
+
+
+def _call(session: Session, restorer: Restorer) -> Trial:
+    with restorer.restored() as call:
+        try:
+            results = jax.block_until_ready(call.function(*call.args, **call.kwargs))
+        except (CaptureError, SyntaxError):
+            raise
+        except (Exception, SystemExit) as error:
+            guard.show_traceback(error)
+            lines = places.users_lines(traceback.walk_tb(error.__traceback__))
+            place = Span(session.project.display(lines[-1].file), lines[-1].line) if lines else None
+            session.died_of(RuntimeError(error))
+            return Trial(session.finish(), f"the call raised {guard.describe_error(error)}", place)
+        numbers = [leaf for leaf in jax.tree.leaves(results) if _is_float(leaf)]
+        if watcher := session.watcher:
+            for array in numbers:
+                watcher.reads.take_as_read(array)
+        with isolation.ours():
+            hosts = [to_host(array) for array in numbers]
+        nans, infs = (sum(int(test(x).sum()) for x in hosts) for test in (np.isnan, np.isinf))
+        return Trial(session.finish(), nans=nans, infs=infs)
+
+
+def _is_float(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return isinstance(leaf, float) or (is_array and jnp.issubdtype(leaf.dtype, jnp.inexact))
