@@ -1,0 +1,52 @@
+"""Replays many edits in one go: each trial is a fork of this process, which saves the imports.
+
+Reads `{name: [capture, {file: text}]}` on stdin, and prints each replay as JSON.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from jaxscope.engine.capture import calling, worker  # noqa: F401
+from jaxscope.engine.watch import watcher  # noqa: F401
+from jaxscope.model.codec import decode, encode
+from jaxscope.model.replays import Trial
+from jaxscope.replay import trials
+from jaxscope.replay.replaying import replay
+
+known = {}
+
+
+@contextlib.contextmanager
+def forked(order, capture):
+    key = json.dumps(encode(order))
+    if key not in known:
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            try:
+                os.dup2(2, 1)
+                os.environ.update(trials.environment_of(capture))
+                with open(writing, "w") as answer:
+                    json.dump(encode(worker.carry_out(order)), answer)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        os.close(writing)
+        with open(reading) as answer:
+            known[key] = decode(Trial, json.load(answer))
+        os.waitpid(child, 0)
+    yield lambda: known[key]
+
+
+if __name__ == "__main__":
+    for library in sys.argv[1:]:
+        importlib.import_module(library)
+    trials.started, root, results = forked, Path.cwd(), {}
+    for name, (capture, texts) in json.load(sys.stdin).items():
+        texts = {str(root / file): text for file, text in texts.items()}
+        results[name] = encode(replay(Path(capture), root, texts))
+    print(json.dumps(results))
