@@ -67,7 +67,7 @@ class Tracer:
         """Start the first worker, unless that has been done."""
         if not self.is_wanted:
             self.is_wanted = True
-            self._start_in_background(self._workers[0], 1, self._interpreter_for(file))
+            self._start_in_background(self._workers[0], 1, self.interpreter_for(file))
 
     async def trace(self, request: Request, name: str | None) -> Answer:
         """With no `name`, nobody is waiting: the trace gives way to others, and is not reported."""
@@ -105,12 +105,12 @@ class Tracer:
                 self._running.remove(running)
                 return
 
-    def _interpreter_for(self, file: Path) -> str:
+    def interpreter_for(self, file: Path) -> str:
         folders = (folder for folder in file.parents if folder in self._by_folder)
         return next((self._by_folder[folder] for folder in folders), self._interpreter)
 
     async def _take_worker(self, request: Request, name: str | None) -> Worker:
-        devices, interpreter = request.layout.devices, self._interpreter_for(Path(request.file))
+        devices, interpreter = request.layout.devices, self.interpreter_for(Path(request.file))
         since = time.monotonic()
         self._waiting += bool(name)
         try:
@@ -157,7 +157,7 @@ class Tracer:
         return failure
 
     async def _trace(self, worker: Worker, request: Request) -> Answer:
-        interpreter = self._interpreter_for(Path(request.file))
+        interpreter = self.interpreter_for(Path(request.file))
         try:
             if answer := self._recall(request):
                 return answer
