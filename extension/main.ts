@@ -1,6 +1,7 @@
 import * as vscode from "vscode";
 import { Bundle } from "./bundle";
 import { registerDebugger } from "./debug";
+import { registerDebugCapture } from "./debugCapture";
 import { registerExplorer } from "./explorer";
 import { Interpreters } from "./interpreter/interpreters";
 import { Markers } from "./markers";
@@ -29,6 +30,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     markers,
     server,
     registerDebugger(bundle, interpreters),
+    registerDebugCapture(),
     registerExplorer(server),
     registerTimeline(server, context.extensionPath),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),

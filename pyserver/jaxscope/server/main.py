@@ -23,6 +23,7 @@ from jaxscope.server.hints import hints
 from jaxscope.server.hover import hover
 from jaxscope.server.progress import progress
 from jaxscope.server.publisher import Publisher
+from jaxscope.server.replaying import Replays
 from jaxscope.server.runs import Poller, Runs
 from jaxscope.server.settings import Settings, interpreters_by_folder, member
 from jaxscope.server.tracer import State, Tracer
@@ -70,8 +71,9 @@ class Server(LanguageServer):
         self._status: tuple[State, str] | None = None
         self._polled: list[Path] | None = None
         self._checked_against: object = None
+        self.replays = Replays(self, self.explorer, self._refresh_lenses)
         _register_features(self)
-        exploring.register(self, self.explorer, self.checks, self.catch_up)
+        exploring.register(self, self.explorer, self.checks, self.catch_up, self.replays.lenses)
         history.register(self, self.explorer, self.catch_up, self._show_checks)
 
     def configure(self, params: types.InitializeParams) -> None:
@@ -129,6 +131,7 @@ class Server(LanguageServer):
             await self._poll_for_ever()
         finally:
             self.checks.cancel()
+            self.replays.cancel()
             if self.explorer.tracer is not None:
                 await self.explorer.tracer.close()
 
@@ -255,5 +258,6 @@ def _register_features(server: Server) -> None:
             for marker in view.markers(document)
             if (lines := document.range(marker.place.span)).start.line <= params.range.end.line
             and params.range.start.line <= lines.end.line
-            and (action := findings.quick_fix(view, marker))
+            for action in (findings.quick_fix(view, marker), *server.replays.actions(marker))
+            if action
         ]
