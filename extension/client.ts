@@ -31,6 +31,7 @@ export interface ClientEvents {
 export class Client extends LanguageClient {
   constructor(
     interpreter: Interpreter,
+    interpreters: Record<string, string>,
     bundle: Bundle,
     log: vscode.LogOutputChannel,
     events: ClientEvents,
@@ -39,6 +40,7 @@ export class Client extends LanguageClient {
     const initializationOptions: InitializationOptions = {
       trusted: vscode.workspace.isTrusted,
       interpreter: path,
+      interpreters,
       settings: serverSettings(),
       views: true,
     };

@@ -28,7 +28,7 @@ export function registerDebugger(bundle: Bundle, interpreters: Interpreters): vs
     ),
     vscode.debug.registerDebugAdapterDescriptorFactory(TYPE, {
       createDebugAdapterDescriptor: async () => {
-        const { path, cwd } = await interpreters.current();
+        const { path, cwd } = await interpreters.forServer();
         return new vscode.DebugAdapterExecutable(path, bundle.args("dap"), { cwd });
       },
     }),
@@ -42,10 +42,12 @@ async function complete(
   interpreters: Interpreters,
 ): Promise<vscode.DebugConfiguration | undefined> {
   const configuration = { ...given };
+  let owner = folder;
   // With no launch.json, F5 hands over a configuration with no request.
   if (!configuration.request) {
     const file = await savedPythonFile();
     if (!file) return undefined;
+    owner = vscode.workspace.getWorkspaceFolder(file);
     Object.assign(configuration, CURRENT_FILE, {
       program: file.fsPath,
       cwd: workingDirectory(file),
@@ -53,7 +55,7 @@ async function complete(
   }
   const isLaunch = configuration.request === "launch";
   const usesOurs = isLaunch && !configuration.python && !configuration.pythonPath;
-  const interpreter = await interpreters.forProgram({ needsJax: usesOurs });
+  const interpreter = await interpreters.forProgram(owner, { needsJax: usesOurs });
   if (!interpreter) return undefined;
   if (usesOurs) configuration.python = interpreter.path;
   if (isLaunch) configuration.cwd ??= folder?.uri.fsPath;

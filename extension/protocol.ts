@@ -11,6 +11,8 @@ export interface ServerSettings {
 export interface InitializationOptions {
   trusted: boolean;
   interpreter: string;
+  /** By the URI of a workspace folder, for the files in it. */
+  interpreters: Record<string, string>;
   settings: ServerSettings;
   /** The client has the commands to which a hover links. */
   views: true;

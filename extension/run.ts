@@ -10,7 +10,8 @@ export async function runFile(
   interpreters: Interpreters,
 ): Promise<void> {
   const file = await savedPythonFile(clicked);
-  const interpreter = file && (await interpreters.forProgram());
+  const folder = file && vscode.workspace.getWorkspaceFolder(file);
+  const interpreter = file && (await interpreters.forProgram(folder));
   if (!file || !interpreter) return;
   // The program's other modules must run as the editor shows them, or their markers start stale.
   for (const document of vscode.workspace.textDocuments) {
@@ -20,7 +21,7 @@ export async function runFile(
   const args = bundle.args("run", file.fsPath);
   const task = new vscode.Task(
     { type: "process", id: `jaxscope ${file.fsPath}` },
-    vscode.workspace.getWorkspaceFolder(file) ?? vscode.TaskScope.Workspace,
+    folder ?? vscode.TaskScope.Workspace,
     path.basename(file.fsPath),
     "jaxscope",
     new vscode.ProcessExecution(interpreter.path, args, { cwd: workingDirectory(file) }),

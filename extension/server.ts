@@ -25,6 +25,7 @@ const CRASH_MEMORY_MS = 3 * 60_000;
 /** Keeps exactly one language server running, and says so when it cannot. */
 export class Server implements vscode.Disposable {
   private client: Client | undefined;
+  private starting = Promise.resolve();
   private isShutDown = false;
   private crashTimes: number[] = [];
   private notice: vscode.Disposable | undefined;
@@ -45,12 +46,17 @@ export class Server implements vscode.Disposable {
     private readonly markers: Markers,
   ) {}
 
-  readonly restart = serial(async () => {
+  restart(): Promise<void> {
+    this.starting = this.replace();
+    return this.starting;
+  }
+
+  private readonly replace = serial(async () => {
     await this.stop();
     if (this.isShutDown) return;
     this.status.show({ state: "starting", message: "Starting" });
     try {
-      await this.start(await this.interpreters.current());
+      await this.start(await this.interpreters.forServer());
     } catch (error) {
       await this.stop();
       this.report(Problem.from(error));
@@ -67,6 +73,8 @@ export class Server implements vscode.Disposable {
     params: P,
     token?: vscode.CancellationToken,
   ): Promise<Reply<T>> {
+    // A command may be what woke the extension.
+    await this.starting;
     if (!this.client?.isRunning()) return { problem: "The jaxscope server is not running." };
     try {
       return await this.client.sendRequest<Reply<T>>(
@@ -81,15 +89,17 @@ export class Server implements vscode.Disposable {
 
   private async start(interpreter: Interpreter): Promise<void> {
     const { isTrusted } = vscode.workspace;
+    const byFolder = await this.interpreters.byFolder();
+    const isForAll = Object.values(byFolder).every((path) => path === interpreter.path);
     // The server starts all the same, since recorded runs can be shown without JAX.
-    const lack = isTrusted && !interpreter.hasJax ? missingJax(interpreter) : undefined;
+    const lack = isTrusted && isForAll && !interpreter.hasJax ? missingJax(interpreter) : undefined;
     const stderr = new Stderr((line) => this.log.info(line));
     let isUp = false;
     const failure = async (what: string) => {
       const message = `The jaxscope server ${what}. ${await stderr.lastWords()}`;
       return new Problem(message.trim(), ["Show Log", "Retry"]);
     };
-    const client = new Client(interpreter, this.bundle, this.log, {
+    const client = new Client(interpreter, byFolder, this.bundle, this.log, {
       onDiagnostics: (file, diagnostics) => {
         if (client === this.client) this.markers.set(file, diagnostics);
       },

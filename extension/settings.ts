@@ -1,7 +1,8 @@
 import * as vscode from "vscode";
 import type { ServerSettings } from "./protocol";
 
-const settings = () => vscode.workspace.getConfiguration("jaxscope");
+const settings = (folder?: vscode.WorkspaceFolder) =>
+  vscode.workspace.getConfiguration("jaxscope", folder);
 
 export function serverSettings(): ServerSettings {
   const current = settings();
@@ -18,17 +19,24 @@ export function serverSettings(): ServerSettings {
   };
 }
 
-export function interpreterSetting(): string {
-  const value = settings().get("interpreter");
+export function interpreterSetting(folder?: vscode.WorkspaceFolder): string {
+  const value = settings(folder).get("interpreter");
   return typeof value === "string" ? value.trim() : "";
+}
+
+export function setsOwnInterpreter(folder: vscode.WorkspaceFolder): boolean {
+  return settings(folder).inspect("interpreter")?.workspaceFolderValue !== undefined;
 }
 
 /** An environment belongs to a project, so it is saved there when the project may have a say. */
 export async function saveInterpreter(interpreter: string): Promise<void> {
   const { isTrusted, workspaceFolders } = vscode.workspace;
-  const { Global, Workspace } = vscode.ConfigurationTarget;
-  const target = isTrusted && workspaceFolders?.length ? Workspace : Global;
-  await settings().update("interpreter", interpreter || undefined, target);
+  const { Global, Workspace, WorkspaceFolder } = vscode.ConfigurationTarget;
+  const file = vscode.window.activeTextEditor?.document.uri;
+  const folder = file && vscode.workspace.getWorkspaceFolder(file);
+  const own = folder && setsOwnInterpreter(folder) ? WorkspaceFolder : Workspace;
+  const target = isTrusted && workspaceFolders?.length ? own : Global;
+  await settings(folder).update("interpreter", interpreter || undefined, target);
 }
 
 export async function toggleInlayHints(): Promise<void> {

@@ -1,10 +1,12 @@
 import * as path from "node:path";
+import { setTimeout as after } from "node:timers/promises";
 import * as vscode from "vscode";
 import { type Ir, type Listing, listingRequest } from "../protocol";
 import type { Server } from "../server";
 
 export const SCHEME = "jaxscope";
 const PAUSE_MS = 300;
+const OPEN_WITHIN_MS = 1000;
 const COMMENT: Record<Ir, string> = { jaxpr: "#", stablehlo: "//", hlo: "//" };
 
 /** What a view shows. It is all in the view's URI, so a view survives a reload. */
@@ -38,6 +40,11 @@ export function targetOf(view: vscode.Uri): Target {
   return JSON.parse(Buffer.from(view.query, "hex").toString());
 }
 
+function meanwhile(view: vscode.Uri): string {
+  const { ir, function: name } = targetOf(view);
+  return `${COMMENT[ir]} Tracing ${name}… Close this view to cancel.\n`;
+}
+
 /** The text of each view, kept up to date as the user types, and the source of each line. */
 export class Listings implements vscode.TextDocumentContentProvider, vscode.Disposable {
   private readonly changed = new vscode.EventEmitter<vscode.Uri>();
@@ -56,24 +63,33 @@ export class Listings implements vscode.TextDocumentContentProvider, vscode.Disp
       vscode.workspace.registerTextDocumentContentProvider(SCHEME, this),
       vscode.workspace.onDidChangeTextDocument(({ document }) => onPython(document)),
       vscode.workspace.onDidSaveTextDocument(onPython),
+      vscode.window.tabGroups.onDidChangeTabs(({ closed }) => this.cancelFor(closed)),
       vscode.workspace.onDidCloseTextDocument(({ uri }) => this.shown.delete(uri.toString())),
       vscode.window.onDidChangeVisibleTextEditors(() => this.refreshSoon()),
       server.onDidLearn(() => this.refreshSoon()),
     );
   }
 
-  async provideTextDocumentContent(view: vscode.Uri): Promise<string> {
+  /** The editor shows nothing until this returns. A view asks again as soon as it is visible. */
+  provideTextDocumentContent(view: vscode.Uri): Promise<string> {
+    const text = this.load(view);
+    const isOpen = vscode.workspace.textDocuments.some(({ uri }) => `${uri}` === `${view}`);
+    return isOpen ? text : Promise.race([text, after(OPEN_WITHIN_MS, meanwhile(view))]);
+  }
+
+  private async load(view: vscode.Uri): Promise<string> {
     const key = view.toString();
     const target = targetOf(view);
     this.pending.get(key)?.cancel();
     const request = new vscode.CancellationTokenSource();
     this.pending.set(key, request);
     const reply = await this.server.ask(listingRequest, target, request.token);
-    const isLatest = this.pending.get(key) === request;
-    if (isLatest) this.pending.delete(key);
+    if (this.pending.get(key) === request) this.pending.delete(key);
+    const isLatest = !request.token.isCancellationRequested;
 
     // Half-typed code does not trace, and a view that went blank would lose the reader's place.
     const listing = "problem" in reply ? this.shown.get(key)?.listing : reply;
+    if (!listing && !isLatest) return meanwhile(view);
     const notes = [...(listing?.heading ?? [])];
     if ("problem" in reply && isLatest) {
       notes.unshift(listing ? `Out of date. ${reply.problem}` : reply.problem);
@@ -95,6 +111,14 @@ export class Listings implements vscode.TextDocumentContentProvider, vscode.Disp
     if (!shown) return [];
     const passes = shown.listing.sources.map(test);
     return shown.listing.rows.flatMap((row, line) => (passes[row] ? [line + shown.offset] : []));
+  }
+
+  private cancelFor(closed: readonly vscode.Tab[]): void {
+    const views = closed.flatMap(({ input }) =>
+      input instanceof vscode.TabInputText ? [input.uri.toString()] : [],
+    );
+    // A tab that is moved closes too, and then asks again.
+    for (const view of views) this.pending.get(view)?.cancel();
   }
 
   private refreshSoon(): void {

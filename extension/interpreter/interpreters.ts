@@ -2,7 +2,7 @@ import * as os from "node:os";
 import * as vscode from "vscode";
 import type { Bundle } from "../bundle";
 import { Problem } from "../problem";
-import { interpreterSetting, saveInterpreter } from "../settings";
+import { interpreterSetting, saveInterpreter, setsOwnInterpreter } from "../settings";
 import { type Candidate, candidates, type Surroundings } from "./locate";
 import { pickInterpreter } from "./pick";
 import { type Facts, OLDEST_PYTHON, probe } from "./probe";
@@ -38,9 +38,31 @@ export class Interpreters implements vscode.Disposable {
     );
   }
 
+  /** The first folder's that works. The server itself needs no JAX. */
+  async forServer(): Promise<Interpreter> {
+    const [first, ...others] = vscode.workspace.workspaceFolders ?? [];
+    return this.current(first).catch(async (problem) => {
+      for (const folder of others) {
+        const found = await this.current(folder).catch(() => undefined);
+        if (found) return found;
+      }
+      throw problem;
+    });
+  }
+
+  /** Each folder's winner, by the folder's URI. Whoever starts one finds out whether it works. */
+  async byFolder(): Promise<Record<string, string>> {
+    const found: Record<string, string> = {};
+    for (const folder of vscode.workspace.workspaceFolders ?? []) {
+      const [winner] = candidates(await this.surroundings(interpreterSetting(folder), folder));
+      if (winner) found[folder.uri.toString()] = winner.path;
+    }
+    return found;
+  }
+
   /** The interpreter that wins now. Throws a `Problem` if it cannot run jaxscope. */
-  async current(): Promise<Interpreter> {
-    const around = await this.surroundings(interpreterSetting());
+  async current(folder = vscode.workspace.workspaceFolders?.[0]): Promise<Interpreter> {
+    const around = await this.surroundings(interpreterSetting(folder), folder);
     const [winner] = candidates(around);
     if (!winner) {
       throw new Problem(
@@ -50,7 +72,7 @@ export class Interpreters implements vscode.Disposable {
     }
     // An untrusted folder must not reach Python through PYTHONPATH or a .python-version file.
     const flags = around.trusted ? [] : ["-I"];
-    const cwd = (around.trusted && around.folders[0]?.path) || this.bundle.folder;
+    const cwd = (around.trusted && around.ownFolder) || this.bundle.folder;
     const facts = await probe(winner.path, flags, cwd).catch((error: Error) => {
       throw new Problem(`${describe(winner)} ${error.message}. Choose another interpreter.`);
     });
@@ -67,13 +89,16 @@ export class Interpreters implements vscode.Disposable {
   }
 
   /** The interpreter for running the user's program, or undefined after saying why there is none. */
-  async forProgram({ needsJax = true } = {}): Promise<Interpreter | undefined> {
+  async forProgram(
+    folder?: vscode.WorkspaceFolder,
+    { needsJax = true } = {},
+  ): Promise<Interpreter | undefined> {
     try {
       if (!vscode.workspace.isTrusted) {
         const message = "jaxscope runs no code in an untrusted workspace. Trust it to run this.";
         throw new Problem(message, ["Manage Trust"]);
       }
-      const interpreter = await this.current();
+      const interpreter = await this.current(folder);
       if (needsJax && !interpreter.hasJax) throw missingJax(interpreter);
       return interpreter;
     } catch (error) {
@@ -87,12 +112,18 @@ export class Interpreters implements vscode.Disposable {
     if (choice !== undefined) await saveInterpreter(choice);
   }
 
-  private async surroundings(setting: string): Promise<Surroundings> {
+  private async surroundings(
+    setting: string,
+    folder = vscode.workspace.workspaceFolders?.[0],
+  ): Promise<Surroundings> {
     const { isTrusted, workspaceFolders = [] } = vscode.workspace;
     return {
       setting,
-      pythonExtension: isTrusted && !setting ? await this.pythonExtension.interpreter() : undefined,
+      settingFolder: folder && setsOwnInterpreter(folder) ? folder.uri.fsPath : undefined,
+      pythonExtension:
+        isTrusted && !setting ? await this.pythonExtension.interpreter(folder) : undefined,
       folders: workspaceFolders.map(({ name, uri }) => ({ name, path: uri.fsPath })),
+      ownFolder: folder?.uri.fsPath,
       trusted: isTrusted,
       home: os.homedir(),
       searchPath: process.env.PATH ?? "",

@@ -5,8 +5,12 @@ import * as path from "node:path";
 
 export interface Surroundings {
   setting: string;
+  /** The workspace folder that made the setting, if one did. */
+  settingFolder?: string;
   pythonExtension: string | undefined;
   folders: { name: string; path: string }[];
+  /** The one whose files are to be run. */
+  ownFolder?: string;
   trusted: boolean;
   home: string;
   searchPath: string;
@@ -24,7 +28,8 @@ const WINDOWS = process.platform === "win32";
 export function candidates(around: Surroundings): Candidate[] {
   const from = (origin: string, paths: (string | undefined)[]) =>
     paths.flatMap((path) => (path ? [{ path, origin }] : []));
-  const venvs = around.folders.map((folder) => pythonIn(path.join(folder.path, ".venv")));
+  const folders = [around.ownFolder, ...around.folders.map((folder) => folder.path)];
+  const venvs = folders.map((folder) => folder && pythonIn(path.join(folder, ".venv")));
   // On Windows `python3` is often only an advertisement for the Store.
   const commands = WINDOWS ? ["python", "python3"] : ["python3", "python"];
   const onPath = which(commands, around);
@@ -43,16 +48,16 @@ export function candidates(around: Surroundings): Candidate[] {
 /** Turns what a user typed (a file, an environment's folder or a command) into a path. */
 function resolve(typed: string | undefined, around: Surroundings): string | undefined {
   if (!typed) return undefined;
-  const [first] = around.folders;
+  const base = around.settingFolder ?? around.folders[0]?.path;
   const expanded = typed
     .replace(/^"(.*)"$/, "$1")
     .replace(/^~(?=$|[\\/])|\$\{userHome\}/g, () => around.home)
     .replace(/\$\{workspaceFolder(?::([^}]+))?\}/g, (variable, name?: string) => {
-      const folder = name ? around.folders.find((folder) => folder.name === name) : first;
-      return folder?.path ?? variable;
+      const folder = name ? around.folders.find((folder) => folder.name === name)?.path : base;
+      return folder ?? variable;
     });
   const [command] = /[\\/]/.test(expanded) ? [] : which([expanded], around);
-  const absolute = command ?? path.resolve(first?.path ?? around.home, expanded);
+  const absolute = command ?? path.resolve(base ?? around.home, expanded);
   return pythonIn(absolute) ?? absolute;
 }
 

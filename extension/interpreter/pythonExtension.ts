@@ -17,11 +17,11 @@ export class PythonExtensionLink implements vscode.Disposable {
     ];
   }
 
-  async interpreter(): Promise<string | undefined> {
+  async interpreter(folder?: vscode.WorkspaceFolder): Promise<string | undefined> {
     if (!isInstalled()) return undefined;
     try {
       const { environments } = await this.connect();
-      const active = environments.getActiveEnvironmentPath(vscode.workspace.workspaceFolders?.[0]);
+      const active = environments.getActiveEnvironmentPath(folder);
       return (await environments.resolveEnvironment(active))?.executable.uri?.fsPath;
     } catch (error) {
       this.log.warn(`The Python extension gave no interpreter: ${error}`);
