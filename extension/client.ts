@@ -53,6 +53,7 @@ export class Client extends LanguageClient {
         documentSelector: [
           { scheme: "file", language: "python" },
           { scheme: "untitled", language: "python" },
+          { notebook: "*", language: "python" },
         ],
         initializationOptions,
         markdown: { isTrusted: { enabledCommands: HOVER_LINKS } },
