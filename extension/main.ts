@@ -2,6 +2,7 @@ import * as vscode from "vscode";
 import { Bundle } from "./bundle";
 import { registerDebugger } from "./debug";
 import { registerDebugCapture } from "./debugCapture";
+import { registerExample } from "./example";
 import { registerExplorer } from "./explorer";
 import { Interpreters } from "./interpreter/interpreters";
 import { Markers } from "./markers";
@@ -31,6 +32,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     server,
     registerDebugger(bundle, interpreters),
     registerDebugCapture(),
+    registerExample(context),
     registerExplorer(server),
     registerTimeline(server, context.extensionPath),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),
