@@ -40,18 +40,23 @@ _CHECKS = {"check", "inspect_sharding"}
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
 
-def flatten(jaxpr: Any, copies: Mapping[int, Any] | None = None) -> Program:
-    """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids."""
+def flatten(
+    jaxpr: Any, copies: Mapping[int, Any] | None = None, whole: frozenset[str] = frozenset()
+) -> Program:
+    """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids.
+
+    The primitives named in `whole` stay as they are, one op each.
+    """
     names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
-    program = _Flattener(copies or {}).program(jaxprs.without_refs(jaxpr), None)
+    program = _Flattener(copies or {}, whole).program(jaxprs.without_refs(jaxpr), None)
     for var, name in zip(program.inputs, names):
         var.name = name
     return program
 
 
 class _Flattener:
-    def __init__(self, copies: Mapping[int, Any]) -> None:
-        self._copies, self._count = copies, 0
+    def __init__(self, copies: Mapping[int, Any], whole: frozenset[str]) -> None:
+        self._copies, self._whole, self._count = copies, whole, 0
 
     def program(self, jaxpr: Any, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
         program = Program([Var(v.aval) for v in jaxprs.opened(jaxpr)[0].invars])
@@ -102,6 +107,11 @@ class _Flattener:
 
     def _add(self, program: Program, eqn: Any, operands: list[Atom], place: Place) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
+        if name in self._whole:
+            op = Op(name, eqn.primitive, params, operands, [], place, context=eqn.ctx)
+            op.outputs = [Var(v.aval, op) for v in eqn.outvars]
+            program.ops.append(op)
+            return list(op.outputs)
         if name in _IDENTITIES and len(operands) == len(eqn.outvars):
             return operands
         if name in _CALLS and (callee := _callee(eqn)):

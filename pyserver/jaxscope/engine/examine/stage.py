@@ -72,6 +72,11 @@ def retrace(program: Program, arguments: Sequence[Any]) -> list[Any]:
     return _Stager(None, faithful=True).run(program, arguments, False)[0]
 
 
+def evaluate(program: Program, arguments: Sequence[Any]) -> list[Any]:
+    """Trace it plainly. A callback gives zeros."""
+    return _Stager(None, faithful=False).run(program, arguments, False)[0]
+
+
 def measure(program: Program, arguments: Sequence[Any], meter: Meter) -> tuple[list[Any], Readings]:
     return _Stager(meter, faithful=False).run(program, arguments, False)
 

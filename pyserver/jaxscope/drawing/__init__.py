@@ -1,0 +1,1 @@
+"""A graph as a picture or a page. Standard library only, and nothing to build."""

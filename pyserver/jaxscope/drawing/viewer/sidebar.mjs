@@ -1,0 +1,59 @@
+// The text around the graph. The user's names only ever become text nodes.
+
+import { shape } from "./draw.mjs";
+
+export const byId = (id) => document.getElementById(id);
+
+export function make(tag, ...children) {
+  const element = document.createElement(tag);
+  element.append(...children);
+  return element;
+}
+
+export function button(onclick, ...children) {
+  return Object.assign(make("button", ...children), { type: "button", onclick });
+}
+
+export function fillSidebar(data, show) {
+  const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? make("code", part) : part));
+  if (data.isInvented) byId("notes").append(make("strong", "Invented values. "));
+  byId("notes").append(...data.notes.flatMap((note) => [...withCode(note), " "]));
+  byId("key").append(data.key);
+  for (const [id, factor] of data.amplifiers) {
+    const box = data.boxes[id];
+    const parts = [make("b", factor), make("span", box.place), make("code", lineOf(data, box))];
+    byId("amplifiers").append(
+      make(
+        "li",
+        button(() => show(id), ...parts),
+      ),
+    );
+  }
+  if (data.path.isFault) byId("inputs").append(new Option("The NaN or infinity", ""));
+  for (const [id, text] of data.inputs) byId("inputs").append(new Option(text, id));
+
+  const [low, high, levels] = data.scale;
+  const scale = byId("scale");
+  shape(scale, "text", { class: "end", x: 54, y: 12 }, `∇ 1e${low}`);
+  for (let i = 0; i < levels; i++) shape(scale, "path", { class: `m${i}`, d: `M${60 + 16 * i} 8h16` });
+  shape(scale, "text", { x: 66 + 16 * levels, y: 12 }, `1e${high}`);
+}
+
+export function showDetails(data, id) {
+  const box = data.boxes[id];
+  if (!box) return byId("details").replaceChildren();
+  const links = data.boxes[box.parent]?.links.filter((link) => link.target === id) ?? [];
+  const partials = links
+    .filter((link) => link.looks[0][0])
+    .map((link) => `to ${data.boxes[link.source].title}: ${link.looks[0][0]}`);
+  byId("details").replaceChildren(
+    make("h2", "Selected"),
+    make("p", make("b", box.title), ` ${box.type ?? ""} at ${box.span[0]}:${box.span[1]}`),
+    make("p", make("code", lineOf(data, box))),
+    ...[...(box.about?.split("\n") ?? []), ...partials].map((text) => make("p", text)),
+  );
+}
+
+export function lineOf(data, { span }) {
+  return data.lines[`${span[0]}:${span[1]}`] ?? "";
+}

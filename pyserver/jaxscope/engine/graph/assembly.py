@@ -1,0 +1,148 @@
+"""An outline and a sweep's measurements, as the model's plain data."""
+
+import math
+from collections.abc import Hashable
+
+from jaxscope.engine.examine.statistics import Tally
+from jaxscope.engine.graph.outline import Branch, Outline, Twig, Wire, ancestors
+from jaxscope.engine.graph.sweep import Record, Sweep
+from jaxscope.model.graph import Edge, Graph, Group, Loop, Node, Reading, Share, gain
+from jaxscope.model.values import Summary
+
+_NOTHING = Record()
+
+
+def assemble(function: str, outline: Outline, sweep: Sweep) -> Graph:
+    return _Assembler(outline, sweep).graph(function)
+
+
+class _Assembler:
+    def __init__(self, outline: Outline, sweep: Sweep) -> None:
+        self._outline, self._sweep = outline, sweep
+        items = [outline.root, *outline.root.descendants()]
+        self._nodes = {t: i for i, t in enumerate(x for x in items if isinstance(x, Twig))}
+        self._groups = {b: i for i, b in enumerate(x for x in items if isinstance(x, Branch))}
+        self._shown: dict[Branch | None, tuple[int, ...]] = {None: ()}
+        for group in self._groups:
+            loop = sweep.loops.get(group.op) if group.op else None
+            self._shown[group] = tuple(sorted(loop.shown)) if loop else self._shown[group.parent]
+
+    def graph(self, function: str) -> Graph:
+        return Graph(
+            function,
+            tuple(map(self._node, self._nodes)),
+            tuple(filter(None, map(self._edge, self._outline.wires))),
+            tuple(map(self._group, self._groups)),
+            tuple(filter(None, map(self._share, self._sweep.records))),
+            self._focus(),
+        )
+
+    def _focus(self) -> int:
+        """Of several calls of the function, the one in which something was born."""
+        births = (
+            wire.target
+            for wire in self._outline.wires
+            if self._record(wire.target.key).is_birth
+            or self._record((wire.target.key, wire.operand)).is_birth
+        )
+        faulty = (group for twig in births for group in ancestors(twig))
+        found = (group for group in (*faulty, *self._groups) if group.is_focus)
+        return self._groups[next(found, self._outline.root)]
+
+    def _record(self, key: Hashable) -> Record:
+        return self._sweep.records.get(key, _NOTHING)
+
+    def _iterations(self, record: Record, group: Branch | None) -> list[Record]:
+        shown = self._shown[group] if record.iterations else ()
+        return [record.iterations.get(index, _NOTHING) for index in shown]
+
+    def _readings(self, record: Record, group: Branch | None) -> tuple[Reading, ...]:
+        each = self._iterations(record, group)
+        return tuple(Reading(_summary(one.value), _summary(one.grad)) for one in each)
+
+    def _node(self, twig: Twig) -> Node:
+        record = self._record(twig.key)
+        assert twig.parent
+        is_loop_result = twig.kind == "result" and twig.op is twig.parent.op
+        return Node(
+            self._nodes[twig],
+            twig.kind,
+            twig.span,
+            twig.name,
+            twig.op and twig.op.name,
+            twig.text,
+            twig.type,
+            twig.stack,
+            self._groups[twig.parent],
+            _summary(record.value),
+            _summary(record.grad),
+            twig.is_output,
+            record.is_birth,
+            () if is_loop_result else self._readings(record, twig.parent),
+        )
+
+    def _edge(self, wire: Wire) -> Edge | None:
+        if (source := self._outline.twig_of(wire.source)) is None:
+            return None
+        twig = wire.target
+        record, target = self._record((twig.key, wire.operand)), self._record(twig.key)
+        is_elementwise = wire.is_identity or (wire.is_elementwise and record.value is not None)
+        is_scalar = source.type.endswith("[]") and twig.type.endswith("[]")
+
+        def reading(edge: Record, entering: Record) -> Reading:
+            leaving = _summary(edge.grad)
+            if wire.is_identity:
+                return Reading(_ones(edge.grad), leaving)
+            if is_elementwise:
+                return Reading(_summary(edge.value), leaving)
+            return Reading(gain(leaving, _summary(entering.grad), is_scalar), leaving)
+
+        pooled = reading(record, target)
+        is_inner = not wire.is_identity or wire.is_carried or twig.op is not twig.parent.op  # type: ignore
+        each = zip(self._iterations(record, twig.parent), self._iterations(target, twig.parent))
+        is_faulty = _is_faulty(self._record(source.key).value) and _is_faulty(target.value)
+        return Edge(
+            self._nodes[source],
+            self._nodes[twig],
+            wire.operand,
+            "elementwise" if is_elementwise else "gain",
+            pooled.value,
+            pooled.grad,
+            wire.is_carried,
+            record.is_birth,
+            record.spreads or (wire.is_identity and is_faulty),
+            tuple(reading(*pair) for pair in each) if is_inner else (),
+        )
+
+    def _share(self, key: Hashable) -> Share | None:
+        if not (isinstance(key, tuple) and isinstance(key[1], Branch)):
+            return None
+        source, group, record = self._outline.twig_of(key[0]), key[1], self._record(key)
+        grad = _summary(record.grad)
+        if source is None or grad is None or group in ancestors(source):
+            return None
+        readings = self._readings(record, group.parent)
+        return Share(self._nodes[source], self._groups[group], grad, readings)
+
+    def _group(self, group: Branch) -> Group:
+        record, loop = self._sweep.loops.get(group.op) if group.op else None, None
+        if record:
+            norms = [record.norms.get(i, 0.0) for i in range(record.length if record.norms else 0)]
+            finite = tuple(norm if math.isfinite(norm) else None for norm in norms)
+            loop = Loop(record.length, finite, self._shown[group])
+        parent = None if group.parent is None else self._groups[group.parent]
+        number = self._groups[group]
+        return Group(number, parent, group.kind, group.span, group.name, group.title, loop)
+
+
+def _summary(tally: Tally | None) -> Summary | None:
+    return tally.summary() if tally else None
+
+
+def _ones(like: Tally | None) -> Summary | None:
+    count = like.finite + like.nan + like.inf if like else 0
+    return Summary(1.0, 1.0, 1.0, math.sqrt(count), 0, 0) if count else None
+
+
+def _is_faulty(tally: Tally | None) -> bool:
+    return bool(tally and (tally.nan or tally.inf))

@@ -1,0 +1,238 @@
+"""From a function and its arguments to its graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine import guard
+from jaxscope.engine.compat import isolation
+from jaxscope.engine.examine.flatten import flatten
+from jaxscope.engine.examine.origins import is_inexact
+from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
+from jaxscope.engine.graph import regions
+from jaxscope.engine.graph.assembly import assemble
+from jaxscope.engine.graph.derivatives import WHOLE, Cotangents, activate
+from jaxscope.engine.graph.invention import invent
+from jaxscope.engine.graph.marking import Focus, Name, marking
+from jaxscope.engine.graph.outline import Outline
+from jaxscope.engine.graph.sweep import StepFailed, Sweep
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import Span
+from jaxscope.model.graph import Graph
+from jaxscope.model.graph_routes import Routes
+from jaxscope.model.spelling import spell_count, spell_type
+
+__all__ = ["Focus", "graph_of_call", "graph_of_jaxpr", "tracing"]
+
+
+class NotReached(CannotExamine):
+    """The call never runs the function in focus."""
+
+
+def graph_of_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    project: Project,
+    focus: Focus | None = None,
+    cotangent: Any = None,
+) -> Graph:
+    """What the call differentiates, with its real cotangent, or else the call itself."""
+    leaves, structure = jax.tree.flatten((tuple(args), dict(kwargs)))
+
+    def trace(kinds: Any) -> tuple[Any, list[Any]]:
+        positions = [i for i, leaf in enumerate(leaves) if _is_data(leaf, kinds)]
+
+        def call(*arrays: Any) -> list[Any]:
+            traced = dict(zip(positions, arrays))
+            given, named = structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
+            return [y for y in jax.tree.leaves(function(*given, **named)) if isinstance(y, jax.Array)]
+
+        arrays = [leaves[i] for i in positions]
+        with tracing(project, focus):
+            return jax.make_jaxpr(call)(*arrays), arrays
+
+    with isolation.ours():
+        try:
+            jaxpr, arrays = trace(jax.Array | np.ndarray | np.floating | float)
+        except Exception:
+            # A number or a NumPy array may be a setting that the function branches on.
+            try:
+                jaxpr, arrays = trace(jax.Array)
+            except Exception as error:
+                guard.show_traceback(error)
+                raise CannotExamine(f"tracing it failed ({guard.describe_error(error)})") from error
+        name = focus.name if focus else getattr(function, "__name__", "the call")
+        return graph_of_jaxpr(name, jaxpr, arrays, project, focus, cotangent)
+
+
+@contextlib.contextmanager
+def tracing(project: Project, focus: Focus | None) -> Iterator[None]:
+    """What is traced inside can be given to `graph_of_jaxpr`."""
+    with regions.leaving_copies(), marking(project, focus):
+        yield
+
+
+def graph_of_jaxpr(
+    name: str,
+    jaxpr: Any,
+    arguments: Sequence[Any],
+    project: Project,
+    focus: Focus | None,
+    cotangent: Any = None,
+    is_focus_itself: bool = False,
+) -> Graph:
+    """Call this inside `isolation.ours()`."""
+    program = flatten(jaxpr, whole=WHOLE)
+    names = _names_in(program)
+    copies = [c for c in regions.cut_copies(program) if not focus or regions.has_focus(c)]
+    arguments = [_on_one_device(x, var) for x, var in zip(arguments, program.inputs)]
+    returns_one_array = sum(is_inexact(atom.aval) for atom in program.outputs) == 1
+    notes: list[str] = []
+    invented: tuple[str, ...] = ()
+    if copies and cotangent is None and not (is_focus_itself and returns_one_array):
+        visit = regions.visit(program, arguments, copies)
+        program, arguments, active = visit.region.program, visit.arguments, visit.region.active
+        names |= _names_in(program)
+        cotangents: Cotangents = [np.ones(y.aval.shape, y.aval.dtype) for y in program.outputs]
+        notes += _notes_on(visit, len(copies))
+    else:
+        if focus and not is_focus_itself:
+            if (region := regions.cut_focus(program)) is None:
+                raise NotReached(f"the call does not run `{focus.name}`")
+            visit = regions.visit(program, arguments, [region])
+            program, arguments = region.program, visit.arguments
+            notes += _notes_on(visit, 1)
+        active = [var for var in program.inputs if is_inexact(var.aval)]
+        cotangents, note, is_invented = _seed(program, cotangent)
+        notes += [note] * bool(note)
+        invented = ("cotangent",) * is_invented
+    if not active:
+        raise CannotExamine("it has no floating-point argument to differentiate")
+    home = Span(focus.file, focus.line) if focus else Span("", 1)
+    graph = _differentiate(name, program, arguments, active, cotangents, names, project, home)
+    return _finished(replace(graph, notes=(*notes, *graph.notes), invented=invented), project)
+
+
+def _differentiate(
+    name: str,
+    whole: Program,
+    arguments: Sequence[Any],
+    inputs: Sequence[Atom],
+    cotangents: Cotangents,
+    names: Mapping[Atom, Name],
+    project: Project,
+    home: Span,
+) -> Graph:
+    program, notes = whole.without_callbacks(), []
+    made = {*program.inputs, *(var for op in program.ops for var in op.outputs)}
+    seeds = [(y, ct) for y, ct in zip(whole.outputs, cotangents) if ct is not None]
+    if len(program.ops) < len(whole.ops):
+        if any(getattr(y, "op", None) and y not in made for y, _ in seeds):
+            raise CannotExamine("its result depends on a callback, which must not run again")
+        notes.append("What depends on a callback is left out.")
+    program.outputs = [y for y, _ in seeds]
+    active: set[Atom] = set()
+    activate(program, inputs, active)
+    outline = Outline(program, names, project, home)
+    sweep = Sweep(active, outline.groups_of_ops())
+    try:
+        sweep.run(program, arguments, [ct for _, ct in seeds])
+    except StepFailed as failure:
+        guard.show_traceback(failure)
+        span = outline.span_of(failure.op.place)
+        cause = f" ({guard.describe_error(failure.__cause__)})" if failure.__cause__ else ""
+        raise CannotExamine(
+            f"`{failure.op.name}` at {span.file}:{span.line} {failure.deed}{cause}"
+        ) from failure
+    return replace(assemble(name, outline, sweep), notes=tuple(notes))
+
+
+def _finished(graph: Graph, project: Project) -> Graph:
+    routes, notes = Routes(graph), list(graph.notes)
+    for group in graph.groups:
+        if group.loop and len(group.loop.shown) < group.loop.length:
+            notes.append(
+                f"Inside the loop at {group.span.file}:{group.span.line}, the numbers cover "
+                f"{len(group.loop.shown):,} of {group.loop.length:,} iterations, and its lines' "
+                "gains are estimated from those. Its plot and the numbers outside it cover all."
+            )
+    places = {(item.span.file, item.span.line) for item in (*graph.nodes, *graph.groups)}
+    texts = {file: project.text(file).split("\n") for file in {f for f, _ in places if f}}
+    return replace(
+        graph,
+        notes=tuple(dict.fromkeys(notes)),
+        amplifiers=routes.amplifiers(),
+        path=routes.main_path(),
+        lines={
+            f"{file}:{line}": texts[file][line - 1].strip()
+            for file, line in sorted(places)
+            if file and line <= len(texts[file])
+        },
+        root=str(project.root),
+    )
+
+
+def _seed(program: Program, cotangent: Any) -> tuple[Cotangents, str | None, bool]:
+    """Each output's cotangent, what to say of them, and whether they are made up."""
+    floats = [i for i, atom in enumerate(program.outputs) if is_inexact(atom.aval)]
+    if not floats:
+        raise CannotExamine("it has no floating-point result to differentiate")
+    given = [1] if cotangent is None else jax.tree.leaves(cotangent)
+    if len(given) not in (1, len(floats)):
+        raise CannotExamine(
+            f"it has {spell_count(len(floats), 'floating-point result')}, "
+            f"and the cotangent has {spell_count(len(given), 'array')}"
+        )
+    cotangents: Cotangents = [None] * len(program.outputs)
+    for position, leaf in zip(floats, given):
+        aval = program.outputs[position].aval
+        leaf = invent([leaf])[0] if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+        if np.ndim(leaf) and np.shape(leaf) != aval.shape:
+            raise CannotExamine(
+                f"its result is {spell_type(aval.dtype.name, aval.shape)}, "
+                f"and the cotangent has the shape {list(np.shape(leaf))}"
+            )
+        cotangents[position] = np.broadcast_to(np.asarray(leaf, aval.dtype), aval.shape)
+    subject = "its first floating-point result" if len(given) < len(floats) else "its result"
+    if cotangent is not None:
+        is_invented = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in given)
+        origin = "invented: random numbers" if is_invented else "as you gave it"
+        return cotangents, f"The cotangent of {subject} is {origin}.", is_invented
+    if program.outputs[floats[0]].aval.shape:
+        return cotangents, f"The cotangent is invented: ones, for the sum of {subject}.", True
+    return cotangents, f"The gradient of {subject}.", False
+
+
+def _notes_on(visit: regions.Visit, count: int) -> Iterator[str]:
+    which = "first with a gradient that is not finite" if visit.is_faulty else "first"
+    if count > 1:
+        yield f"The call takes {count} gradients, and this is the {which}."
+    if visit.iterations:
+        yield f"This is iteration {', '.join(map(str, visit.iterations))} of the loop around it."
+    if regions.is_under_vmap(visit.region):
+        yield "It runs in several lanes or shards. An array that they share has the sum of their gradients."
+
+
+def _names_in(program: Program) -> dict[Atom, Name]:
+    """Each array's first name."""
+    observations = (op for op in program.walk() if op.name == OBSERVATION and op.inputs)
+    pairs = [(op.inputs[0], op.params["tap"]) for op in observations]
+    return {atom: tap for atom, tap in pairs[::-1] if isinstance(tap, Name) and tap.text}
+
+
+def _is_data(leaf: Any, kinds: Any) -> bool:
+    return isinstance(leaf, kinds) and not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU")
+
+
+def _on_one_device(value: Any, var: Atom) -> Any:
+    if jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(
+            np.asarray(jax.random.key_data(value)), impl=jax.random.key_impl(value)
+        )
+    return np.asarray(value, var.aval.dtype)

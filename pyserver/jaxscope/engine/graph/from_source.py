@@ -1,0 +1,168 @@
+"""The graph of a function that need never have run. Its file's top level does not run either."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine.compat import isolation
+from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.graph import invention
+from jaxscope.engine.graph.build import graph_of_jaxpr, tracing
+from jaxscope.engine.graph.marking import Focus
+from jaxscope.engine.project import Project
+from jaxscope.engine.trace import meshes
+from jaxscope.engine.trace.abstract import abstract, is_traced
+from jaxscope.engine.trace.arguments import Candidate, Given, Sources
+from jaxscope.engine.trace.explicit import read_arguments
+from jaxscope.engine.trace.failures import explain, lines_of
+from jaxscope.engine.trace.scopes import Scope
+from jaxscope.engine.trace.staging import Staged
+from jaxscope.engine.trace.targets import Script
+from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.model.graph import Graph, magnitude
+from jaxscope.source.functions import Function, parse
+from jaxscope.source.traces import Failure, Request, spell_origins
+from jaxscope.source.work import is_driver
+
+_MAX_CANDIDATES = 200
+_TAKES_ANYTHING = parse("def cotangent(*values): ...").functions[0]
+
+
+class NoGraph(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def graph_of_source(
+    request: Request, project: Project, focus: Focus, cotangent: str | None
+) -> Graph:
+    workspace = Workspace(request)
+    with workspace.entered():
+        try:
+            with meshes.entered(request.layout), isolation.ours():
+                return _graph(request, workspace, project, focus, cotangent)
+        except (CannotExamine, NoGraph, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            raise NoGraph(explain(error, request.limits)) from error
+
+
+def read_cotangent(text: str, scope: Scope) -> Any:
+    return _with_arrays(read_arguments(text, _TAKES_ANYTHING, scope).get("values", ()))
+
+
+def _graph(
+    request: Request, workspace: Workspace, project: Project, focus: Focus, text: str | None
+) -> Graph:
+    top = workspace.load_script()
+    script = Script(workspace.sources[top.file], top, workspace.vetter)
+    function = script.source.function_at(request.line, request.column)
+    assert function
+    chosen = request.arguments
+    chosen = script.source.chosen_arguments(function) if chosen is None else chosen
+    if chosen is None and not request.recorded and is_driver(function):
+        message = "it looks like the program's entry point or training loop"
+        raise NoGraph(Failure("source", message, "Pick a function that it calls, such as the loss."))
+    seen = request.recorded[0] if request.recorded and chosen is None else {}
+    function = script.with_closure_lifted(function, seen)
+    sources = Sources(script, function, workspace, request)
+    scope = script.scope_around(function)
+    cotangent = None if text is None else read_cotangent(text, scope)
+    failures = []
+    if chosen is None:
+        attempts = ((candidate, {}) for candidate in sources.found(request.recorded))
+    else:
+        attempts = _as_typed(sources, chosen, function, scope)
+    for candidate, typed in itertools.islice(attempts, _MAX_CANDIDATES):
+        target = script.callable_for(function, candidate.as_called)
+        values = {name: given.value for name, given in candidate.given.items()}
+        try:
+            with tracing(project, focus):
+                staged = Staged(target, function, values, grad=False)
+        except Exception as error:
+            failures.append(explain(error, request.limits))
+            if failures[-1].kind != "arguments":
+                raise
+            sources.feedback.progress = [span.line for span in lines_of(error)]
+            sources.feedback.message = str(error).split("\n\n")[0]
+            continue
+        graph = _with_values(staged, typed, project, focus, cotangent)
+        described = candidate.describe(function)
+        signature = f"`{focus.name}({', '.join(argument.spelling for argument in described)})`."
+        origins = spell_origins(described)
+        origins = origins if chosen else origins.replace("Arguments", "Shapes")
+        return replace(graph, notes=(f"{signature} {origins}", *candidate.notes, *graph.notes))
+    raise NoGraph(failures[0] if failures else Failure("arguments", "nothing says what it takes"))
+
+
+def _as_typed(
+    sources: Sources, text: str, function: Function, scope: Scope
+) -> Iterator[tuple[Candidate, dict[str, Any]]]:
+    """A list of numbers is first taken for an array, and then for a list."""
+    candidates = list(sources.chosen(text))
+    typed = read_arguments(text, function, scope)
+    arrays = {
+        name: array
+        for name, value in typed.items()
+        if name not in function.static and (array := _with_arrays(value)) is not value
+    }
+    if arrays:
+        given = {name: Given(abstract(value), "explicit") for name, value in arrays.items()}
+        yield Candidate(candidates[0].given | given), typed | arrays
+    yield from ((candidate, typed) for candidate in candidates)
+
+
+def _with_arrays(value: Any) -> Any:
+    """The same object if it has no list of numbers."""
+
+    def is_numbers(item: Any) -> bool:
+        leaves = jax.tree.leaves(item) if type(item) is list else []
+        try:
+            return bool(leaves) and np.asarray(item).dtype.kind in "biufc"
+        except (ValueError, TypeError):
+            return False
+
+    leaves, structure = jax.tree.flatten(value, is_leaf=is_numbers)
+    if not any(map(is_numbers, leaves)):
+        return value
+    return structure.unflatten([np.asarray(x) if is_numbers(x) else x for x in leaves])
+
+
+def _with_values(
+    staged: Staged, typed: dict[str, Any], project: Project, focus: Focus, cotangent: Any
+) -> Graph:
+    known = {
+        name + jax.tree_util.keystr(path): leaf
+        for name, value in typed.items()
+        for path, leaf in jax.tree_util.tree_flatten_with_path(value)[0]
+        if not is_traced(leaf)
+    }
+    names = staged.input_names
+    missing = tuple(name for name in names if name not in known)
+
+    def attempt(positive: bool) -> Graph:
+        made_up = invention.invent(staged.jaxpr.in_avals, positive)
+        arguments = [known.get(name, value) for name, value in zip(names, made_up)]
+        graph = graph_of_jaxpr(focus.name, staged.jaxpr, arguments, project, focus, cotangent, True)
+        if not missing:
+            return graph
+        variables = dict.fromkeys(name.split("[")[0].split(".")[0] for name in missing)
+        kind = invention.POSITIVE if positive else invention.NORMAL
+        note = f"The values of `{'`, `'.join(variables)}` are invented: {kind}."
+        return replace(graph, invented=(*missing, *graph.invented), notes=(note, *graph.notes))
+
+    graph = attempt(positive=False)
+    if missing and _is_faulty(graph) and not _is_faulty(second := attempt(positive=True)):
+        # The logarithm of a negative number that we made up is no fault of the user's.
+        return second
+    return graph
+
+
+def _is_faulty(graph: Graph) -> bool:
+    ends = (node for node in graph.nodes if node.is_output or node.kind == "input")
+    return any(math.inf in (magnitude(node.value), magnitude(node.grad)) for node in ends)

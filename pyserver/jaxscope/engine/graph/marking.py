@@ -1,0 +1,182 @@
+"""Marking each equation with the call and the statement that made it, and naming its arrays.
+
+A run's taps stop after a hundred passes of a line, and cannot tell where one call of a function
+ends and the next begins. A graph is traced on request, so it can afford to mark everything.
+"""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+
+from jaxscope.engine.compat import marks, pullbacks, tapping
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import Span
+from jaxscope.source.sites import FileSites, FunctionSites, Statement
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+@dataclass(frozen=True)
+class Focus:
+    """The function that the user asked about."""
+
+    name: str
+    file: str
+    line: int
+    """Of its `def`."""
+
+
+class Activation(marks.Mark):
+    """One execution of a function of the user's."""
+
+    name: str
+    span: Span
+    is_focus: bool
+    owner: object
+
+
+class Execution(marks.Mark):
+    """One execution of a statement."""
+
+    binds: str | None
+    span: Span
+    owner: object
+
+
+@dataclass(eq=False)
+class Name:
+    """What an observation says of its array."""
+
+    text: str
+    span: Span
+    is_result: bool = False
+    """Whether the function in focus returns it."""
+    is_essential: bool = False
+
+
+@contextlib.contextmanager
+def marking(project: Project, focus: Focus | None) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(_Marker(project, focus).on_call)
+    try:
+        with pullbacks.past_the_caches():
+            yield
+    finally:
+        sys.settrace(before)
+
+
+class _Marker:
+    def __init__(self, project: Project, focus: Focus | None) -> None:
+        self._project, self.focus = project, focus
+        self._ignored: set[str] = set()
+        self._files: dict[str, FileSites | None] = {}
+        self._named: dict[tuple[int, int], tuple[Any, Any]] = {}
+
+    def on_call(self, frame: FrameType, _: str, __: object) -> Any:
+        code = frame.f_code
+        if code.co_filename in self._ignored:
+            return None
+        if self._project.owner(code.co_filename) != "user":
+            self._ignored.add(code.co_filename)
+            return None
+        if code.co_flags & _SUSPENDS or not tapping.is_tracing():
+            return None
+        file = self._project.display(code.co_filename)
+        function = self._function_of(code, file)
+        return function and _Frame(self, function, file, frame).on_event
+
+    def name(self, value: object, text: str, span: Span, is_result: bool = False) -> None:
+        """An array keeps the first name that it has in each jaxpr."""
+        staging = tapping.current_staging()
+        if not (staging and tapping.keeps_taps(staging)):
+            return
+        if pullbacks.traced_for(staging).startswith("custom_"):
+            return
+        try:
+            leaves = jax.tree_util.tree_flatten_with_path(value)[0]
+        except Exception:
+            # Keys that cannot be sorted, or an object that is only half built.
+            return
+        for path, leaf in leaves:
+            is_array = type(leaf) is tapping.CONCRETE_TYPES[0] or tapping.is_tappable(leaf)
+            if is_array and (is_result or (id(staging), id(leaf)) not in self._named):
+                self._named[id(staging), id(leaf)] = staging, leaf
+                pullbacks.label(leaf, Name(text + jax.tree_util.keystr(path), span, is_result))
+
+    def _function_of(self, code: CodeType, file: str) -> FunctionSites | None:
+        if file not in self._files:
+            try:
+                self._files[file] = FileSites(file, self._project.text(file))
+            except (SyntaxError, ValueError, RecursionError):
+                self._files[file] = None
+        sites = self._files[file]
+        return sites and sites.find(code.co_firstlineno, code.co_name, _parameters(code, sites))
+
+
+def _parameters(code: CodeType, sites: FileSites) -> set[str]:
+    starred = [inspect.CO_VARARGS, inspect.CO_VARKEYWORDS]
+    count = code.co_argcount + sum(bool(code.co_flags & flag) for flag in starred)
+    written = set(code.co_varnames[: count + code.co_kwonlyargcount])
+    if sites.find(code.co_firstlineno, code.co_name, written):
+        return written
+    # What a nested function captures may have been lifted into keyword parameters.
+    return set(code.co_varnames[: code.co_argcount])
+
+
+class _Frame:
+    def __init__(
+        self, marker: _Marker, function: FunctionSites, file: str, frame: FrameType
+    ) -> None:
+        self._marker, self._function, self._file = marker, function, file
+        self._statement: Statement | None = None
+        self._execution: Execution | None = None
+        span, focus = Span(file, function.line), marker.focus
+        is_focus = bool(focus and (focus.file, focus.line) == (file, function.line))
+        is_focus &= bool(focus and function.name.endswith(focus.name))
+        self._activation = Activation(
+            name=function.name, span=span, is_focus=is_focus, owner=object()
+        )
+        marks.swap(None, self._activation)
+        spans = {site.name: site.span for site in function.parameters}
+        for name, value in list(frame.f_locals.items()):
+            marker.name(value, name, spans.get(name, span))
+
+    def on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            statement = self._function.statements.get(frame.f_lineno)
+            if statement is not self._statement:
+                self._end_statement(frame)
+                self._begin_statement(statement, frame)
+        elif event == "return":
+            if self._activation.is_focus:
+                self._marker.name(argument, "return", self._activation.span, is_result=True)
+            self._end_statement(frame)
+            marks.swap(self._activation, None)
+        return self.on_event
+
+    def _begin_statement(self, statement: Statement | None, frame: FrameType) -> None:
+        self._statement = statement
+        if statement is None:
+            return
+        sites = statement.binds or ([statement.returns] if statement.returns else [])
+        span = Span(self._file, sites[0].span.line if sites else frame.f_lineno)
+        binds = ", ".join(dict.fromkeys(site.name for site in sites)) or None
+        self._execution = Execution(binds=binds, span=span, owner=self)
+        marks.swap(None, self._execution)
+        for name in statement.reads.intersection(frame.f_code.co_names):
+            if isinstance(value := frame.f_globals.get(name), jax.Array):
+                self._marker.name(value, name, span)
+
+    def _end_statement(self, frame: FrameType) -> None:
+        if self._statement is None:
+            return
+        values = frame.f_locals if self._statement.binds else {}
+        for site in self._statement.binds:
+            self._marker.name(values.get(site.name), site.name, site.span)
+        marks.swap(self._execution, None)

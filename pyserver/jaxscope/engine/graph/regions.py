@@ -1,0 +1,283 @@
+"""The part of a call that is to be drawn, with its real arguments and cotangent.
+
+Once differentiated, a jaxpr has lost its custom rules and its `stop_gradient`s, and its cotangents
+belong to no primitive. So while the call is traced, each `vjp` leaves a dead copy of its function
+behind, whose results are multiplied by the cotangent. That copy goes through whatever `vmap`,
+`scan` or `shard_map` is around it, and running the call up to it gives its arguments.
+"""
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxscope.engine.compat import marks, pullbacks, tap_removal, tapping
+from jaxscope.engine.examine.interpreter import Cell, Interpreter
+from jaxscope.engine.examine.origins import is_inexact
+from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Op, Program, Var
+from jaxscope.engine.graph.marking import Activation, Name
+from jaxscope.model.findings import Span
+
+
+class Differentiated(marks.Mark):
+    """The copy of a function that the call differentiates."""
+
+
+class Boundary(marks.Mark):
+    """An equation of our own, at the edge of that copy."""
+
+    role: str
+    """`input`, `seed` or `gradient`."""
+
+
+@dataclass(eq=False)
+class Region:
+    program: Program
+    """Its outputs are where the cotangent enters."""
+    active: list[Var]
+    """The inputs that are differentiated."""
+    probe: Op
+    """Stands in the call for it, and is given its arguments."""
+    gradients: list[Atom] = field(default_factory=list)
+    """What the call itself makes of it."""
+    is_nested: bool = False
+
+
+@contextlib.contextmanager
+def leaving_copies() -> Iterator[None]:
+    with pullbacks.intercepted(_Copier().vjp):
+        yield
+
+
+class _Copier:
+    def __init__(self) -> None:
+        self._thread, self._is_busy = threading.get_ident(), False
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """A derivative inside another is part of that one's graph."""
+        before, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = before
+
+    def vjp(self, vjp: pullbacks.Vjp, function: Any, *primals: Any, **options: Any) -> Any:
+        if self._is_busy or threading.get_ident() != self._thread or not tapping.is_tracing():
+            return vjp(function, *primals, **options)
+        with self.busy():
+            jaxpr, rebuild = _trace_once(function, primals)
+            plain = tap_removal.strip(jaxpr)
+            result, pullback, *rest = vjp(
+                lambda *args: rebuild(pullbacks.evaluate(plain, jax.tree.leaves(args))),
+                *primals,
+                **options,
+            )
+
+        def pull_and_copy(cotangent: Any) -> Any:
+            with self.busy():
+                gradients = pullback(cotangent)
+                with marks.marked(Differentiated()):
+                    inputs = [_boundary("input", lax.copy_p.bind, x) for x in _leaves(primals)]
+                    outputs = rebuild(pullbacks.evaluate(jaxpr, inputs))
+                    _seed(outputs[0] if options.get("has_aux") else outputs, cotangent, gradients)
+            return gradients
+
+        return result, jax.tree_util.Partial(pull_and_copy), *rest
+
+
+def _trace_once(function: Any, primals: Any) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
+    """Its jaxpr, and a way to put the jaxpr's results back among those that are not arrays."""
+    seen: list[Any] = []
+
+    def arrays(*args: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*args))
+        is_traced = [isinstance(leaf, tapping.Tracer) for leaf in leaves]
+        seen[:] = structure, [None if flag else x for flag, x in zip(is_traced, leaves)]
+        return list(itertools.compress(leaves, is_traced))
+
+    def rebuild(results: Sequence[Any]) -> Any:
+        remaining = iter(results)
+        return seen[0].unflatten([next(remaining) if x is None else x for x in seen[1]])
+
+    return jax.make_jaxpr(arrays)(*primals), rebuild
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return [jax.numpy.asarray(x) if np.isscalar(x) else x for x in jax.tree.leaves(tree)]
+
+
+def _boundary(role: str, function: Callable[..., Any], *args: Any) -> Any:
+    with marks.marked(Boundary(role=role)):
+        return function(*args)
+
+
+def _seed(outputs: Any, cotangent: Any, gradients: Any) -> None:
+    name = Name("", Span("", 0))
+    for output, given in zip(_leaves(outputs), _leaves(cotangent)):
+        if is_inexact(output):
+            # Under `vmap`, a product lines up the lanes of the two.
+            _boundary("seed", lambda y, ct: pullbacks.label(y * ct, name), output, given)
+    for gradient in filter(is_inexact, _leaves(gradients)):
+        if isinstance(gradient, tapping.Tracer):
+            _boundary("gradient", lambda g: pullbacks.label(lax.copy_p.bind(g), name), gradient)
+
+
+def role_of(op: Op) -> str | None:
+    return next((e.role for e in op.place.full_stack if isinstance(e, Boundary)), None)
+
+
+def cut_copies(program: Program, is_nested: bool = False) -> list[Region]:
+    """Take them out of `program`, in which each leaves its probe."""
+    regions, kept = [], []
+    for mark, run in itertools.groupby(program.ops, lambda op: _mark_of(op, _is_copy)):
+        ops = list(run)
+        if mark is None:
+            kept += ops
+            regions += [r for op in ops for body in op.bodies for r in cut_copies(body, True)]
+            continue
+        roles = {op: role_of(op) for op in ops}
+        copies = [op for op in ops if roles[op] == "input" and op.name == "copy"]
+        own = [op for op in ops if roles[op] in (None, "seed")]
+        seeds = [op.inputs[0] for op in own if roles[op] and op.name == OBSERVATION]
+        region = _region(own, seeds, {op.outputs[0]: op.inputs[0] for op in copies})
+        region.active = [op.outputs[0] for op in copies if is_inexact(op.outputs[0].aval)]
+        region.gradients = [op.inputs[0] for op in ops if (roles[op], op.name) == _GRADIENT]
+        region.is_nested = is_nested
+        regions.append(region)
+        kept.append(region.probe)
+    program.ops = kept
+    return regions
+
+
+_GRADIENT = ("gradient", "copy")
+
+
+def cut_focus(program: Program, is_nested: bool = False) -> Region | None:
+    """The first execution of the function in focus, to be differentiated by itself."""
+    position = 0
+    for mark, run in itertools.groupby(program.ops, lambda op: _mark_of(op, _is_focus)):
+        ops = list(run)
+        if mark is not None:
+            results = [op for op in ops if op.name == OBSERVATION and _is_result(op)]
+            # Those of a recursive call lie deeper.
+            depth = min((len(op.place.full_stack) for op in results), default=0)
+            outputs = [op.inputs[0] for op in results if len(op.place.full_stack) == depth]
+            region = _region(ops, outputs, {})
+            region.is_nested = is_nested
+            program.ops.insert(position, region.probe)
+            return region
+        position += len(ops)
+        for body in (body for op in ops for body in op.bodies):
+            if region := cut_focus(body, True):
+                return region
+    return None
+
+
+def has_focus(region: Region) -> bool:
+    return any(_mark_of(op, _is_focus) for op in region.program.walk())
+
+
+def is_under_vmap(region: Region) -> bool:
+    stack = region.probe.place.full_stack
+    outside = itertools.takewhile(lambda entry: not _is_copy(entry), stack)
+    return any(isinstance(entry, marks.Transform) and entry.name == "vmap" for entry in outside)
+
+
+def _is_copy(entry: Any) -> bool:
+    return isinstance(entry, Differentiated)
+
+
+def _is_focus(entry: Any) -> bool:
+    return isinstance(entry, Activation) and entry.is_focus
+
+
+def _is_result(op: Op) -> bool:
+    return getattr(op.params.get("tap"), "is_result", False)
+
+
+def _mark_of(op: Op, is_wanted: Callable[[Any], bool]) -> tuple[int, int] | None:
+    """A jitted function that is called twice has the same marks both times, under two places."""
+    for place in reversed(list(op.place.outwards())):
+        for entry in filter(is_wanted, place.stack):
+            return id(place.parent), id(entry)
+    return None
+
+
+def _region(ops: list[Op], outputs: list[Atom], copied: dict[Var, Atom]) -> Region:
+    made = {var for op in ops for var in op.outputs}
+    used = (atom for op in ops if op.name != OBSERVATION for atom in op.inputs)
+    free = (atom for atom in (*copied, *used, *outputs) if isinstance(atom, Var))
+    inputs = [var for var in dict.fromkeys(free) if var not in made]
+    params = {"tap": None, "is_gradient": False, "lanes": []}
+    probe = Op(OBSERVATION, None, params, [copied.get(v, v) for v in inputs], [], ops[0].place)
+    return Region(Program(inputs, ops, outputs), [v for v in inputs if is_inexact(v.aval)], probe)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One time that the call came to a region."""
+
+    region: Region
+    arguments: list[Any]
+    iterations: tuple[int, ...]
+    is_faulty: bool
+
+
+def visit(program: Program, arguments: Sequence[Any], regions: list[Region]) -> Visit:
+    """The first with a gradient that is not finite, or else the first region's last."""
+    if len(regions) > 1 or regions[0].is_nested:
+        for region in regions:
+            region.probe.inputs += region.gradients
+    visitor = _Visitor(regions)
+    with contextlib.suppress(_Found):
+        visitor.run(_needed_for(program, regions), [Cell(value) for value in arguments])
+    if visitor.found is None:
+        raise CannotExamine("the call reaches it only by way of a callback, or not at all")
+    return visitor.found
+
+
+class _Found(Exception):
+    pass
+
+
+class _Visitor(Interpreter[None]):
+    def __init__(self, regions: list[Region]) -> None:
+        super().__init__(math.inf)
+        self._regions = {region.probe: region for region in regions}
+        self.found: Visit | None = None
+
+    def track(self, op: Op, inputs: list[Cell[None]], outputs: list[Any]) -> list[Cell[None]]:
+        return [Cell(output) for output in outputs]
+
+    def stack(self, cells: Sequence[Cell[None]]) -> None:
+        return None
+
+    def observation(self, op: Op, inputs: list[Cell[None]]) -> None:
+        if (region := self._regions.get(op)) is None:
+            return
+        values, count = [cell.value for cell in inputs], len(region.program.inputs)
+        is_faulty = not all(np.isfinite(gradient).all() for gradient in values[count:])
+        if is_faulty or self.found is None or self.found.region is region:
+            self.found = Visit(region, values[:count], tuple(self.iterations), is_faulty)
+        if is_faulty:
+            raise _Found
+
+
+def _needed_for(program: Program, regions: list[Region]) -> Program:
+    probes = {region.probe for region in regions}
+    needed: set[Atom] = set()
+    ops = []
+    for op in reversed(program.ops):
+        holds_probe = any(inner in probes for inner in Program([], [op]).walk())
+        if holds_probe or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            ops.append(op)
+    return replace(program, ops=ops[::-1], outputs=[], compiled={})

@@ -1,0 +1,220 @@
+"""The ways that a cotangent takes through a graph, and the lines that multiply it on them."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxscope.model.findings import Span
+from jaxscope.model.graph import Amplifier, Edge, Graph, Node, Path, magnitude
+
+_MAX_AMPLIFIERS = 20
+_LARGEST_EXPONENT = 700.0
+
+_Line = tuple[str, int]
+
+
+class Routes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._uses: list[list[int]] = [[] for _ in graph.nodes]
+        self._operands: list[list[int]] = [[] for _ in graph.nodes]
+        for index, edge in enumerate(graph.edges):
+            self._uses[edge.source].append(index)
+            self._operands[edge.target].append(index)
+        self.onward = [self._largest_use(node) for node in graph.nodes]
+        """For each node, the edge that adds most to its gradient."""
+
+    def from_node(self, node: int) -> list[int]:
+        """To the output, by the largest term of each gradient on the way."""
+        edges, seen = [], set()
+        while node not in seen and (index := self.onward[node]) is not None:
+            seen.add(node)
+            edges.append(index)
+            node = self._graph.edges[index].target
+        return edges
+
+    def main_path(self) -> Path | None:
+        """That of a NaN or an infinity, or else that of the input with the largest gradient."""
+        nodes, edges = self._graph.nodes, self._graph.edges
+        for output in (n for n in nodes if n.is_output and magnitude(n.value) == math.inf):
+            for only_nans in (True, False) if output.value and output.value.nan else (False,):
+                if path := self._to_forward_birth(output, only_nans):
+                    return path
+        inputs = [node for node in nodes if node.kind == "input" and node.grad]
+        if not inputs:
+            return None
+        start = max(inputs, key=lambda node: magnitude(node.grad))
+        if magnitude(start.grad) == math.inf:
+            route = self._search(
+                start.id,
+                lambda node: ((i, edges[i].target) for i in self._uses[node] if _faulty(edges[i])),
+                lambda index, _: edges[index].is_birth,
+            )
+            if route:
+                birth = edges[route[-1]].target
+                return Path("backward", (*route, *self.from_node(birth)), birth)
+        return Path("gradient", tuple(self.from_node(start.id)), start.id)
+
+    def amplifiers(self) -> tuple[Amplifier, ...]:
+        best: dict[_Line, tuple[float, int, int]] = {}
+        for line, log_gain, node, passes in (*self._along_paths(), *self._around_loops()):
+            if line not in best or log_gain > best[line][0]:
+                best[line] = log_gain, node, passes
+        nodes = self._graph.nodes
+        for edge in self._graph.edges:
+            if edge.is_birth and magnitude(nodes[edge.source].grad) == math.inf:
+                best[_line(nodes[edge.target])] = math.inf, edge.target, 1
+        ranked = sorted(best.items(), key=lambda item: -item[1][0])[:_MAX_AMPLIFIERS]
+        return tuple(
+            Amplifier(Span(*line), node, None if log == math.inf else _exp(log), passes)
+            for line, (log, node, passes) in ranked
+        )
+
+    def _largest_use(self, node: Node) -> int | None:
+        edges = self._graph.edges
+        uses = [index for index in self._uses[node.id] if edges[index].grad]
+        return max(
+            uses, key=lambda i: (not edges[i].is_carried, magnitude(edges[i].grad)), default=None
+        )
+
+    def _to_forward_birth(self, output: Node, only_nans: bool) -> Path | None:
+        """A NaN is traced through NaNs if it can be, since an infinity may be a mere mask."""
+        nodes, edges = self._graph.nodes, self._graph.edges
+
+        def is_wanted(node: Node) -> bool:
+            return bool(node.value and (node.value.nan or not only_nans))
+
+        def is_origin(node: Node) -> bool:
+            return node.is_birth or node.kind == "input"
+
+        if is_origin(output):
+            return Path("forward", (), output.id)
+        route = self._search(
+            output.id,
+            lambda node: (
+                (index, edges[index].source)
+                for index in self._operands[node]
+                if edges[index].spreads and is_wanted(nodes[edges[index].source])
+            ),
+            lambda _, node: is_origin(nodes[node]),
+        )
+        return Path("forward", tuple(route[::-1]), edges[route[-1]].source) if route else None
+
+    def _search(
+        self,
+        start: int,
+        steps: Callable[[int], Iterator[tuple[int, int]]],
+        is_goal: Callable[[int, int], bool],
+    ) -> list[int]:
+        """The fewest edges to a goal. `steps` gives a node's edges, each with its other end."""
+        came_by: dict[int, tuple[int, int] | None] = {start: None}
+        pending = deque([start])
+        while pending:
+            node = pending.popleft()
+            for index, other in steps(node):
+                if is_goal(index, other):
+                    route = [index]
+                    while (step := came_by[node]) is not None:
+                        route.append(step[0])
+                        node = step[1]
+                    return route[::-1]
+                if other not in came_by:
+                    came_by[other] = index, node
+                    pending.append(other)
+        return []
+
+    def _log_gain(self, edge: Edge, iteration: int | None = None) -> float | None:
+        """A line that uses an array twice answers for both terms of its gradient."""
+        nodes, edges = self._graph.nodes, self._graph.edges
+        source, target = nodes[edge.source], nodes[edge.target]
+        uses = self._uses[source.id]
+        is_whole = len(uses) <= 8 and len(source.iterations) == len(target.iterations)
+        is_whole = is_whole and all(
+            (_line(nodes[edges[i].target]), nodes[edges[i].target].group)
+            == (_line(target), target.group)
+            or _line(source) == _line(nodes[edges[i].target])
+            for i in uses
+        )
+        ends = (source if is_whole else edge), target
+        if iteration is not None and not all(end.iterations for end in ends):
+            return None
+        leaving, entering = (
+            magnitude(end.grad if iteration is None else end.iterations[iteration].grad)
+            for end in ends
+        )
+        if 0 < leaving < math.inf and 0 < entering < math.inf:
+            return math.log(leaving) - math.log(entering)
+        return None
+
+    def _along_paths(self) -> Iterator[tuple[_Line, float, int, int]]:
+        """What each line has multiplied the cotangent by, on the way from the output to a node."""
+        nodes, edges = self._graph.nodes, self._graph.edges
+        behind: dict[int, list[Edge]] = {}
+        for edge in (edges[index] for index in self.onward if index is not None):
+            behind.setdefault(edge.target, []).append(edge)
+        totals: dict[_Line, tuple[float, int]] = {}
+        pending: list[Edge | tuple[_Line, tuple[float, int]]] = [
+            edge for node in nodes if self.onward[node.id] is None for edge in behind.get(node.id, ())
+        ]
+        while pending:
+            edge = pending.pop()
+            if isinstance(edge, tuple):
+                totals[edge[0]] = edge[1]
+                continue
+            source, target = nodes[edge.source], nodes[edge.target]
+            line = _line(target)
+            total, passes = before = totals.get(line, (0.0, 0))
+            pending.append((line, before))
+            if target.kind == "operation" and (log_gain := self._log_gain(edge)) is not None:
+                is_leaving = _line(source) != line or bool(source.name) or source.kind != "operation"
+                totals[line] = total, passes = total + log_gain, passes + is_leaving
+                if is_leaving:
+                    yield line, total, target.id, passes
+            pending += behind.get(source.id, ())
+
+    def _around_loops(self) -> Iterator[tuple[_Line, float, int, int]]:
+        """What each line has multiplied a carry's cotangent by, over all of a loop."""
+        nodes, edges = self._graph.nodes, self._graph.edges
+        for back in (edge for edge in edges if edge.is_carried and edge.grad):
+            loop = self._graph.groups[nodes[back.target].group].loop
+            cycle = self._cycle(back)
+            if loop is None or not loop.shown:
+                continue
+            logs: Counter[_Line] = Counter()
+            lasts: dict[_Line, int] = {}
+            for edge in (edge for edge in cycle if nodes[edge.target].kind == "operation"):
+                each = [self._log_gain(edge, i) for i in range(len(edge.iterations))]
+                known = [log for log in each if log is not None]
+                line = _line(nodes[edge.target])
+                # An iteration that was not measured is taken to be like those that were.
+                logs[line] += sum(known) * loop.length / len(loop.shown)  # type: ignore
+                lasts[line] = edge.target
+            yield from ((line, logs[line], node, loop.length) for line, node in lasts.items())
+
+    def _cycle(self, back: Edge) -> Sequence[Edge]:
+        """From a carry to what the body makes of it, by the largest terms that lead there."""
+        edges = self._graph.edges
+        leading, pending = {back.source}, [back.source]
+        while pending:
+            for edge in (edges[index] for index in self._operands[pending.pop()]):
+                if edge.source >= back.target and edge.source not in leading and not edge.is_carried:
+                    leading.add(edge.source)
+                    pending.append(edge.source)
+        cycle, node = [], back.target
+        while node in leading and node != back.source:
+            uses = (edges[i] for i in self._uses[node] if not edges[i].is_carried)
+            cycle.append(max((e for e in uses if e.target in leading), key=lambda e: magnitude(e.grad)))
+            node = cycle[-1].target
+        return cycle
+
+
+def _line(node: Node) -> _Line:
+    return node.span.file, node.span.line
+
+
+def _faulty(edge: Edge) -> bool:
+    return magnitude(edge.grad) == math.inf
+
+
+def _exp(log: float) -> float:
+    return math.exp(min(log, _LARGEST_EXPONENT))
