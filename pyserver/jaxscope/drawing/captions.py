@@ -23,7 +23,8 @@ class Scale:
         readings = (r for node in graph.nodes for r in (node, *node.iterations))
         logs = [math.log10(m) for r in readings if 0 < (m := magnitude(r.grad)) < math.inf]
         self.high = math.ceil(max(logs, default=0))
-        low = max(math.floor(min(logs, default=0)), self.high - _MAX_DECADES)
+        # The smallest few are often rounding errors of what should be zero.
+        low = max(math.floor(sorted(logs)[len(logs) // 30] if logs else 0), self.high - _MAX_DECADES)
         self.low = min(low, self.high - _MIN_DECADES)
 
     def tone(self, grad: Summary | None) -> str:
@@ -93,7 +94,8 @@ def in_full(summary: Summary | None) -> str:
 def factor(amplifier: Amplifier) -> str:
     if amplifier.gain is None:
         return "not finite"
-    passes = f" in {amplifier.passes:,} passes" if amplifier.passes > 1 else ""
+    each = spell_number(amplifier.gain ** (1 / amplifier.passes), 3)
+    passes = f" (×{each}, {amplifier.passes:,} times)" if amplifier.passes > 1 else ""
     return f"×{spell_number(amplifier.gain)}{passes}"
 
 

@@ -4,6 +4,7 @@ The package installs without node and its pages work offline, which rules out EL
 group has more than a few dozen children, so a small version of Sugiyama's method does.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -91,10 +92,23 @@ def _arrange(
         for layer in layers if is_down else layers[::-1]:
             wanted = {item: pull(item, first[item] or second[item]) for item in layer}
             if sweep < _SWEEPS:
-                layer.sort(key=lambda item: (round(wanted[item]), -weights[item]))  # noqa: B023
+                layer[:] = _ordered(layer, wanted, weights)
             placed = _apart([(wanted[i], sizes[i], weights[i]) for i in layer])
             for item, centre in zip(layer, placed):
                 x[item] = centre
+
+
+def _ordered(layer: list[int], wanted: dict[int, float], weights: list[float]) -> list[int]:
+    """Of those that want one place, the heaviest gets it, and the rest go to either side."""
+    ordered: list[int] = []
+    by_place = sorted(layer, key=lambda item: round(wanted[item]))
+    for _, run in itertools.groupby(by_place, lambda item: round(wanted[item])):
+        rivals = list(run)
+        if weights[heaviest := max(rivals, key=weights.__getitem__)] > 1:
+            rivals.remove(heaviest)
+            rivals.insert(len(rivals) // 2, heaviest)
+        ordered += rivals
+    return ordered
 
 
 def _apart(items: list[tuple[float, float, float]]) -> list[float]:

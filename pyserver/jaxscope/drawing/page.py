@@ -8,8 +8,7 @@ from html import escape
 from typing import Any
 
 from jaxscope.drawing import captions, theme
-from jaxscope.drawing.scene import Box, Scene
-from jaxscope.drawing.svg import layout_of
+from jaxscope.drawing.scene import Scene
 from jaxscope.model.graph import Graph, magnitude
 from jaxscope.model.graph_routes import Routes
 
@@ -35,8 +34,8 @@ def to_html(graph: Graph) -> str:
 
 def _data(scene: Scene) -> dict[str, Any]:
     graph, path = scene.graph, scene.graph.path
-    onward = Routes(graph).onward
-    followed = {*onward, *(path.edges if path else ())}
+    routes = Routes(graph)
+    followed = {*routes.onward, *(path.edges if path else ())}.union(*routes.detours.values())
     inputs = [node for node in graph.nodes if node.kind == "input" and node.grad]
     inputs.sort(key=lambda node: -magnitude(node.grad))
     return {
@@ -47,14 +46,15 @@ def _data(scene: Scene) -> dict[str, Any]:
         "key": captions.KEY,
         "scale": [scene.scale.low, scene.scale.high, captions.LEVELS],
         "lines": graph.lines,
-        "boxes": [_box(scene, box, followed) for box in scene.boxes],
+        "boxes": [_box(scene, number, followed) for number in range(len(scene.boxes))],
         "focus": graph.focus,
-        "opened": sorted(scene.opened_at_first()),
+        "opened": sorted(scene.opened),
         "onward": {
             scene.box_of(node): [index, scene.box_of(graph.edges[index].target)]
-            for node, index in enumerate(onward)
+            for node, index in enumerate(routes.onward)
             if index is not None
         },
+        "detours": {scene.box_of(node): edges for node, edges in routes.detours.items()},
         "path": {
             "title": captions.path_title(graph),
             "edges": path.edges if path else [],
@@ -69,7 +69,8 @@ def _data(scene: Scene) -> dict[str, Any]:
     }
 
 
-def _box(scene: Scene, box: Box, followed: set[int | None]) -> dict[str, Any]:
+def _box(scene: Scene, number: int, followed: set[int | None]) -> dict[str, Any]:
+    box = scene.boxes[number]
     span = box.span
     data = {
         "kind": box.kind,
@@ -87,10 +88,11 @@ def _box(scene: Scene, box: Box, followed: set[int | None]) -> dict[str, Any]:
         "standsFor": box.stands_for,
     }
     if box.children:
-        layout = layout_of(box, [scene.boxes[child].size[0] for child in box.children])
+        layout = scene.layout_of(number)
         lanes = iter(layout.lanes)
         data["width"] = layout.width
-        data["children"] = list(zip(box.children, layout.rows, layout.centres))
+        widths = map(scene.width_of, box.children)
+        data["children"] = list(zip(box.children, layout.rows, layout.centres, widths))
         data["links"] = [
             {
                 "source": link.source,

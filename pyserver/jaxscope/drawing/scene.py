@@ -8,17 +8,20 @@ import math
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxscope.drawing import captions
+from jaxscope.drawing.layout import Layout, lay_out
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Edge, Graph, Group, Node, Share, gain, magnitude
 from jaxscope.model.values import Summary
 
 CHARACTER = 6.7
 LINE = 15
-PLOT = 62
-_MAX_CHARACTERS = 40
+PLOT = 74
+PADDING = 14
+_WAY_BACK = 24
+_MAX_CHARACTERS = 36
 _MAX_PORTS = 8
 _MAX_PLOTTED = 240
 _BOXES_AT_FIRST = 36
@@ -69,7 +72,7 @@ class Box:
     def size(self) -> tuple[int, int]:
         numbers = max((len(text) for text, _ in self.looks), default=0)
         first = len(self.title) + len(self.type) + bool(self.type) + 3 * bool(self.children)
-        lengths = [first, len(self.code), numbers + len(self.place) + 2, 36 * bool(self.plot)]
+        lengths = [first, len(self.code), numbers + len(self.place) + 1, 36 * bool(self.plot)]
         if self.kind == "port":
             return round(first * CHARACTER) + 18, LINE + 6
         height = LINE * (2 + bool(self.code)) + 8 + PLOT * bool(self.plot)
@@ -100,11 +103,29 @@ class Scene:
         self._connect()
         for group in graph.groups:
             self._describe(group)
+        self.opened = self._opened_at_first()
+        self._layouts: dict[int, Layout] = {}
 
     def box_of(self, node: int) -> int:
         return len(self.graph.groups) + node
 
-    def opened_at_first(self) -> set[int]:
+    def layout_of(self, number: int) -> Layout:
+        """Of a group's children, with room for those that are open at first."""
+        if number not in self._layouts:
+            box = self.boxes[number]
+            position = {child: index for index, child in enumerate(box.children)}
+            forward = (link for link in box.links if not link.is_carried)
+            links = [(position[link.source], position[link.target]) for link in forward]
+            layout = lay_out([self.width_of(child) for child in box.children], links)
+            way_back = _WAY_BACK * any(link.is_carried for link in box.links)
+            self._layouts[number] = replace(layout, width=layout.width + way_back)
+        return self._layouts[number]
+
+    def width_of(self, number: int) -> int:
+        inside = self.layout_of(number).width + 2 * PADDING if number in self.opened else 0
+        return max(self.boxes[number].size[0], inside)
+
+    def _opened_at_first(self) -> set[int]:
         """Down to the user's variables, as far as one screen allows, and down to a NaN's birth."""
         focus, path = self.graph.focus, self.graph.path
         opened, pending = {focus}, [focus]
@@ -141,7 +162,7 @@ class Scene:
         return len(self.boxes) - 1
 
     def _group_box(self, group: Group) -> Box:
-        title = group.name or group.title or group.kind
+        title = group.name or group.title or (group.kind if group.id else self.graph.function)
         if group.name and group.title and group.name == "return":
             title = group.title
         code = self.graph.lines.get(f"{group.span.file}:{group.span.line}", "")
@@ -152,7 +173,7 @@ class Scene:
             code = f"{group.title}, {group.loop.length:,} iterations"
         code = "" if code == title else code
         box = Box(group.kind, group.parent, group.span, _short(title), code=_short(code))
-        box.place, box.plot = _place(group.span), _plot(group)
+        box.place, box.plot = self._place(group.span), _plot(group)
         return box
 
     def _node_box(self, node: Node) -> Box:
@@ -160,11 +181,17 @@ class Scene:
         box = Box(node.kind, node.group, node.span, _tail(name), _short(node.type))
         if node.kind not in ("input", "constant"):
             box.code = _short(node.text) if node.name else ""
-        box.place = _place(node.span)
+        box.place = self._place(node.span)
         box.looks = self._looks([node], len(node.iterations))
         facts = [name] * (name != box.title) + [f"scope: {node.stack}"] * bool(node.stack)
         box.about = "\n".join([*facts, _in_full(node.value, node.grad)])
         return box
+
+    def _place(self, span: Span) -> str:
+        """The function's own file goes without saying."""
+        if span.file == self.graph.groups[0].span.file:
+            return f":{span.line}" * bool(span.file)
+        return f"{captions.shortened(posixpath.basename(span.file), 14)}:{span.line}"
 
     def _describe(self, group: Group) -> None:
         box, results = self.boxes[group.id], list(self._results[group.id].values())
@@ -298,8 +325,4 @@ def _short(text: str) -> str:
 
 def _tail(name: str) -> str:
     """The end of a pytree's path says most."""
-    return captions.shortened(name[::-1], _MAX_CHARACTERS - 10)[::-1]
-
-
-def _place(span: Span) -> str:
-    return f"{captions.shortened(posixpath.basename(span.file), 16)}:{span.line}" * bool(span.file)
+    return captions.shortened(name[::-1], _MAX_CHARACTERS - 8)[::-1]

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from html import escape
 
 from jaxscope.drawing import captions, theme
-from jaxscope.drawing.layout import Layout, lay_out
-from jaxscope.drawing.scene import CHARACTER, LINE, PLOT, Box, Link, Plot, Scene
+from jaxscope.drawing.scene import CHARACTER, LINE, PADDING, PLOT, Link, Plot, Scene
 from jaxscope.model.graph import Graph
 
 _ROW_GAP = 36
-_PADDING = 14
 _MARGIN = 16
 _MIN_WIDTH = 620
 _AMPLIFIERS = 5
@@ -26,7 +24,7 @@ class _Drawn:
 
 def to_svg(graph: Graph) -> str:
     scene = Scene(graph)
-    body = _Painter(scene).contents(graph.focus)
+    body = _Painter(scene).whole(graph.focus)
     width = max(body.width, _MIN_WIDTH)
     header = _header(scene, int(width / CHARACTER))
     top = _MARGIN + header.height
@@ -42,25 +40,22 @@ def to_svg(graph: Graph) -> str:
     )
 
 
-def layout_of(box: Box, widths: list[float]) -> Layout:
-    position = {child: index for index, child in enumerate(box.children)}
-    forward = (link for link in box.links if not link.is_carried)
-    return lay_out(widths, [(position[link.source], position[link.target]) for link in forward])
-
-
 class _Painter:
     def __init__(self, scene: Scene) -> None:
-        self._scene, self._opened = scene, scene.opened_at_first()
+        self._scene, self._opened = scene, scene.opened
         path = scene.graph.path
         self._hot = set(path.edges if path else ())
         self._birth = scene.box_of(path.node) if path and path.reason != "gradient" else None
 
-    def contents(self, number: int) -> _Drawn:
+    def whole(self, number: int) -> _Drawn:
+        return self._box(number, False) if self._scene.boxes[number].plot else self._contents(number)
+
+    def _contents(self, number: int) -> _Drawn:
         box = self._scene.boxes[number]
         hot = [link for link in box.links if not self._hot.isdisjoint(link.edges)]
         lit = {end for link in hot for end in (link.source, link.target)}
         drawn = [self._box(child, child in lit) for child in box.children]
-        layout = layout_of(box, [child.width for child in drawn])
+        layout = self._scene.layout_of(number)
         heights = [0.0] * (max(layout.rows, default=0) + 1)
         for row, child in zip(layout.rows, drawn):
             heights[row] = max(heights[row], child.height)
@@ -70,16 +65,12 @@ class _Painter:
             child: (x, tops[row] + (0 if child in fed else heights[row] - one.height), one, row)
             for child, x, row, one in zip(box.children, layout.centres, layout.rows, drawn)
         }
-        width = layout.width + 24 * any(link.is_carried for link in box.links)
-        wires, labels = [], []
-        routes = []
+        width, wires, labels = layout.width, [], []
         for link, lanes in zip((x for x in box.links if not x.is_carried), layout.lanes):
             x, y, one, row = spots[link.source]
             points = [(x, y + one.height), (x, tops[row] + heights[row])]
             for crossed, lane in enumerate(lanes, row + 1):
                 points += [(lane, tops[crossed]), (lane, tops[crossed] + heights[crossed])]
-            routes.append((link, points))
-        for link, points in routes:
             x, y, one, _ = spots[link.target]
             reach = one.width / 2 - 16
             (x0, y0), x1 = points[-1], min(max(points[-1][0], x - reach), x + reach)
@@ -87,7 +78,8 @@ class _Painter:
             labels.append(_label(link.looks[0][0], (x0 + x1) / 2, (y0 + y) / 2))
         for link in (link for link in box.links if link.is_carried):
             (x0, y0, one, _), (x1, y1, other, _) = spots[link.source], spots[link.target]
-            way = f"M{x0 + one.width / 2} {y0 + 12}H{width - 6}V{y1 + 12}H{x1 + other.width / 2}"
+            start, end = f"{x0 + one.width / 2 - 8} {y0 + one.height}", x1 + other.width / 2 - 8
+            way = f"M{start}v7H{width - 6}V{y1 - 7}H{end}v7"
             wires.append(_wire(link, way, link in hot))
         boxes = [_moved(one.markup, x - one.width / 2, y) for x, y, one, _ in spots.values()]
         return _Drawn(width, tops[-1] - _ROW_GAP, "".join([*wires, *boxes, *labels]))
@@ -98,10 +90,10 @@ class _Painter:
         height, inside = head, ""
         classes = [box.kind, *["hot"] * is_hot, *["birth"] * (number == self._birth)]
         if number in self._opened:
-            contents = self.contents(number)
-            width = round(max(width, contents.width + 2 * _PADDING))
-            height = round(head + contents.height + 2 * _PADDING)
-            inside = _moved(contents.markup, (width - contents.width) / 2, head + _PADDING / 2)
+            contents = self._contents(number)
+            width = self._scene.width_of(number)
+            height = round(head + contents.height + 2 * PADDING)
+            inside = _moved(contents.markup, (width - contents.width) / 2, head + PADDING / 2)
             classes.append("open")
         mark = "" if not box.children else "▾ " if inside else "▸ "
         parts = [

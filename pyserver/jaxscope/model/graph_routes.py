@@ -1,16 +1,19 @@
 """The ways that a cotangent takes through a graph, and the lines that multiply it on them."""
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Amplifier, Edge, Graph, Node, Path, magnitude
 
 _MAX_AMPLIFIERS = 20
 _LARGEST_EXPONENT = 700.0
+_NO_CHANGE = 0.01
 
 _Line = tuple[str, int]
+_Total = tuple[float, float, int]
+"""The logarithm of a gain, the same before the current pass, and the passes that changed it."""
 
 
 class Routes:
@@ -22,7 +25,18 @@ class Routes:
             self._uses[edge.source].append(index)
             self._operands[edge.target].append(index)
         self.onward = [self._largest_use(node) for node in graph.nodes]
-        """For each node, the edge that adds most to its gradient."""
+        """For each node, the edge that adds most to its gradient, but for a loop's way back."""
+        self._cycles = {
+            index: self._cycle(edge)
+            for index, edge in enumerate(graph.edges)
+            if edge.is_carried and edge.grad
+        }
+        self.detours = {
+            back.source: [index, *cycle]
+            for index, cycle in self._cycles.items()
+            if self._is_largest(back := graph.edges[index])
+        }
+        """For a node that has most of its gradient from later iterations, the edges round them."""
 
     def from_node(self, node: int) -> list[int]:
         """To the output, by the largest term of each gradient on the way."""
@@ -31,7 +45,7 @@ class Routes:
             seen.add(node)
             edges.append(index)
             node = self._graph.edges[index].target
-        return edges
+        return list(dict.fromkeys([*edges, *(i for n in seen for i in self.detours.get(n, ()))]))
 
     def main_path(self) -> Path | None:
         """That of a NaN or an infinity, or else that of the input with the largest gradient."""
@@ -57,8 +71,12 @@ class Routes:
 
     def amplifiers(self) -> tuple[Amplifier, ...]:
         best: dict[_Line, tuple[float, int, int]] = {}
-        for line, log_gain, node, passes in (*self._along_paths(), *self._around_loops()):
+        for line, log_gain, node, passes in self._along_paths():
             if line not in best or log_gain > best[line][0]:
+                best[line] = log_gain, node, max(passes, 1)
+        for line, log_gain, node, passes in self._around_loops():
+            # A line that only ever shrinks the gradient is better told by its total.
+            if line not in best or log_gain > best[line][0] or best[line][0] <= 0:
                 best[line] = log_gain, node, passes
         nodes = self._graph.nodes
         for edge in self._graph.edges:
@@ -76,6 +94,10 @@ class Routes:
         return max(
             uses, key=lambda i: (not edges[i].is_carried, magnitude(edges[i].grad)), default=None
         )
+
+    def _is_largest(self, edge: Edge) -> bool:
+        others = (self._graph.edges[index] for index in self._uses[edge.source])
+        return all(magnitude(edge.grad) >= magnitude(other.grad) for other in others)
 
     def _to_forward_birth(self, output: Node, only_nans: bool) -> Path | None:
         """A NaN is traced through NaNs if it can be, since an infinity may be a mere mask."""
@@ -152,8 +174,8 @@ class Routes:
         behind: dict[int, list[Edge]] = {}
         for edge in (edges[index] for index in self.onward if index is not None):
             behind.setdefault(edge.target, []).append(edge)
-        totals: dict[_Line, tuple[float, int]] = {}
-        pending: list[Edge | tuple[_Line, tuple[float, int]]] = [
+        totals: dict[_Line, _Total] = {}
+        pending: list[Edge | tuple[_Line, _Total]] = [
             edge for node in nodes if self.onward[node.id] is None for edge in behind.get(node.id, ())
         ]
         while pending:
@@ -163,35 +185,36 @@ class Routes:
                 continue
             source, target = nodes[edge.source], nodes[edge.target]
             line = _line(target)
-            total, passes = before = totals.get(line, (0.0, 0))
+            total, earlier, passes = before = totals.get(line, (0.0, 0.0, 0))
             pending.append((line, before))
             if target.kind == "operation" and (log_gain := self._log_gain(edge)) is not None:
-                is_leaving = _line(source) != line or bool(source.name) or source.kind != "operation"
-                totals[line] = total, passes = total + log_gain, passes + is_leaving
-                if is_leaving:
+                total += log_gain
+                if _line(source) != line or source.name or source.kind != "operation":
+                    earlier, passes = total, passes + (abs(total - earlier) > _NO_CHANGE)
                     yield line, total, target.id, passes
+                totals[line] = total, earlier, passes
             pending += behind.get(source.id, ())
 
     def _around_loops(self) -> Iterator[tuple[_Line, float, int, int]]:
         """What each line has multiplied a carry's cotangent by, over all of a loop."""
         nodes, edges = self._graph.nodes, self._graph.edges
-        for back in (edge for edge in edges if edge.is_carried and edge.grad):
-            loop = self._graph.groups[nodes[back.target].group].loop
-            cycle = self._cycle(back)
+        for back, indices in self._cycles.items():
+            loop = self._graph.groups[nodes[edges[back].target].group].loop
+            cycle = [edges[index] for index in indices]
             if loop is None or not loop.shown:
                 continue
-            logs: Counter[_Line] = Counter()
+            logs: dict[_Line, float] = {}
             lasts: dict[_Line, int] = {}
             for edge in (edge for edge in cycle if nodes[edge.target].kind == "operation"):
                 each = [self._log_gain(edge, i) for i in range(len(edge.iterations))]
                 known = [log for log in each if log is not None]
                 line = _line(nodes[edge.target])
                 # An iteration that was not measured is taken to be like those that were.
-                logs[line] += sum(known) * loop.length / len(loop.shown)  # type: ignore
+                logs[line] = logs.get(line, 0) + sum(known) * loop.length / len(loop.shown)
                 lasts[line] = edge.target
             yield from ((line, logs[line], node, loop.length) for line, node in lasts.items())
 
-    def _cycle(self, back: Edge) -> Sequence[Edge]:
+    def _cycle(self, back: Edge) -> list[int]:
         """From a carry to what the body makes of it, by the largest terms that lead there."""
         edges = self._graph.edges
         leading, pending = {back.source}, [back.source]
@@ -202,9 +225,10 @@ class Routes:
                     pending.append(edge.source)
         cycle, node = [], back.target
         while node in leading and node != back.source:
-            uses = (edges[i] for i in self._uses[node] if not edges[i].is_carried)
-            cycle.append(max((e for e in uses if e.target in leading), key=lambda e: magnitude(e.grad)))
-            node = cycle[-1].target
+            uses = (i for i in self._uses[node] if edges[i].target in leading)
+            onward = (i for i in uses if not edges[i].is_carried)
+            cycle.append(max(onward, key=lambda i: magnitude(edges[i].grad)))
+            node = edges[cycle[-1]].target
         return cycle
 
 
@@ -217,4 +241,4 @@ def _faulty(edge: Edge) -> bool:
 
 
 def _exp(log: float) -> float:
-    return math.exp(min(log, _LARGEST_EXPONENT))
+    return math.exp(min(max(log, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))

@@ -1,8 +1,8 @@
-// Draws the open groups. Python laid out each group with its children closed; an open child only
-// stretches its row and its column, so that everything else keeps its place.
+// Draws the open groups. Python laid out each group for the first view. A child that opens later
+// only stretches its row and its column, so that everything else keeps its place.
 
 const LINE = 15;
-const PLOT = 62;
+const PLOT = 74;
 const ROW_GAP = 36;
 const PADDING = 14;
 
@@ -137,12 +137,11 @@ export class Drawing {
   }
 
   #contents(id) {
-    const { children = [], links = [], width: closedWidth = 0 } = this.boxes[id];
+    const { children = [], links = [], width: planned = 0 } = this.boxes[id];
     const element = shape(null, "g");
     const [wires, boxes, labels] = [0, 1, 2].map(() => shape(element, "g"));
-    const placed = children.map(([child, row, centre]) => {
-      const [closed] = this.boxes[child].size;
-      const edges = [centre - closed / 2, centre + closed / 2];
+    const placed = children.map(([child, row, centre, room]) => {
+      const edges = [centre - room / 2, centre + room / 2];
       return Object.assign(this.#box(child), { child, row, centre, edges });
     });
     const across = stretched(placed);
@@ -159,12 +158,12 @@ export class Drawing {
       move(spot.element, spot);
       boxes.append(spot.element);
     }
-    const width = across(closedWidth) + (links.some((link) => !link.lanes) ? 24 : 0);
+    const width = across(planned);
     for (const link of links) {
       const [from, to] = [this.spots.get(link.source), this.spots.get(link.target)];
       if (!link.lanes) {
-        const way = `M${from.x + from.width} ${from.y + 12}H${width - 6}V${to.y + 12}H${to.x + to.width}`;
-        this.#wire(wires, link, way);
+        const start = `M${from.x + from.width - 8} ${from.y + from.height}`;
+        this.#wire(wires, link, `${start}v7H${width - 6}V${to.y - 7}H${to.x + to.width - 8}v7`);
         continue;
       }
       const points = [[from.centre, from.y + from.height]];

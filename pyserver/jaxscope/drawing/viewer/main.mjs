@@ -88,9 +88,11 @@ function highlightFrom(id) {
   let start = id;
   while (boxes[start].children) start = boxes[start].children.at(-1)[0];
   state.path = new Set();
-  for (let step = data.onward[start]; step && !state.path.has(step[0]); ) {
-    state.path.add(step[0]);
-    step = data.onward[step[1]];
+  for (const seen = new Set(); data.onward[start] && !seen.has(start); ) {
+    seen.add(start);
+    const [edge, next] = data.onward[start];
+    for (const each of [edge, ...(data.detours[start] ?? [])]) state.path.add(each);
+    start = next;
   }
   byId("inputs").value = id;
   byId("path").textContent = `The path that adds most to the gradient of ${boxes[id].title}`;
@@ -99,9 +101,9 @@ function highlightFrom(id) {
 
 function search() {
   const wanted = byId("search").value.trim().toLowerCase();
-  const isMatch = ({ kind, title, code, place, about }) =>
+  const isMatch = ({ kind, title, code, span, about }) =>
     kind !== "port" &&
-    [title, code, place, about?.slice(0, about.indexOf("value:"))].some((text) =>
+    [title, code, `${span[0]}:${span[1]}`, about?.slice(0, about.indexOf("value:"))].some((text) =>
       text?.toLowerCase().includes(wanted),
     );
   const found = wanted ? [...boxes.keys()].filter((id) => id && isMatch(boxes[id])) : [];

@@ -21,7 +21,8 @@ export function fillSidebar(data, show) {
   byId("key").append(data.key);
   for (const [id, factor] of data.amplifiers) {
     const box = data.boxes[id];
-    const parts = [make("b", factor), make("span", box.place), make("code", lineOf(data, box))];
+    const place = `${box.span[0].split("/").at(-1)}:${box.span[1]}`;
+    const parts = [make("b", factor), make("span", place), make("code", lineOf(data, box))];
     byId("amplifiers").append(
       make(
         "li",

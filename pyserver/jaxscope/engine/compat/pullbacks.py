@@ -51,10 +51,8 @@ def evaluate(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
 
 
 def label(array: Any, name: Any) -> None:
-    """Observe it in the trace that made it, so that no jaxpr gains an operand."""
-    trace = array._trace if isinstance(array, core.Tracer) else core.trace_ctx.trace
-    with core.set_current_trace(trace):
-        tap_primitives.observe_p.bind(array, taps=(name,), transposition=None, lanes=())
+    """Observe it in the current trace, even if it is a constant."""
+    tap_primitives.observe_p.bind(array, taps=(name,), transposition=None, lanes=())
 
 
 def traced_for(staging: Any) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 
 from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.graph.outline import Branch, Outline, Twig, Wire, ancestors
@@ -86,6 +87,9 @@ class _Assembler:
             return None
         twig = wire.target
         record, target = self._record((twig.key, wire.operand)), self._record(twig.key)
+        if self._record(source.key).grad is None:
+            # A loop has a cotangent for its first carry even when nothing asks for it.
+            record = replace(record, grad=None, iterations={})
         is_elementwise = wire.is_identity or (wire.is_elementwise and record.value is not None)
         is_scalar = source.type.endswith("[]") and twig.type.endswith("[]")
 

@@ -148,7 +148,7 @@ def _differentiate(
         span = outline.span_of(failure.op.place)
         cause = f" ({guard.describe_error(failure.__cause__)})" if failure.__cause__ else ""
         raise CannotExamine(
-            f"`{failure.op.name}` at {span.file}:{span.line} {failure.deed}{cause}"
+            f"`{failure.op.name}` at {span.file}:{span.line} {failure}{cause}"
         ) from failure
     return replace(assemble(name, outline, sweep), notes=tuple(notes))
 

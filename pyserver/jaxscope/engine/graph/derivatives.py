@@ -108,7 +108,7 @@ class Pullbacks:
             leaving = _pull(apply, which, inputs, cotangents)
             if not has_partials:
                 return leaving, [None] * len(inputs)
-            result = op.outputs[0].aval
+            result: Any = cotangents[0]
             spread = [jnp.broadcast_to(x, result.shape) for x in inputs]
             if op.name in CUSTOM and any(np.shape(x) != result.shape for x in inputs):
                 # Its jaxpr is for these shapes alone.

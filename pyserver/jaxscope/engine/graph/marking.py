@@ -35,7 +35,7 @@ class Focus:
 class Activation(marks.Mark):
     """One execution of a function of the user's."""
 
-    name: str
+    function: str
     span: Span
     is_focus: bool
     owner: object
@@ -140,7 +140,7 @@ class _Frame:
         is_focus = bool(focus and (focus.file, focus.line) == (file, function.line))
         is_focus &= bool(focus and function.name.endswith(focus.name))
         self._activation = Activation(
-            name=function.name, span=span, is_focus=is_focus, owner=object()
+            function=function.name, span=span, is_focus=is_focus, owner=object()
         )
         marks.swap(None, self._activation)
         spans = {site.name: site.span for site in function.parameters}

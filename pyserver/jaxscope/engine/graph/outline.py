@@ -103,7 +103,7 @@ class Outline:
         self._fill(self.root, program, 0)
         root = _simplified(self.root)
         self.root.children = [root] if isinstance(root, Twig) or root.op else root.children
-        self.root.title = self.root.title or getattr(root, "title", None)
+        self.root.title = root.title if isinstance(root, Branch) and not root.op else None
         _adopt(self.root)
         self._place_inputs(program)
         _adopt(self.root)
@@ -169,8 +169,7 @@ class Outline:
 
     def _open(self, entry: Any, op: Op) -> Branch:
         if isinstance(entry, Activation):
-            title = f"{entry.name.rpartition('.')[2]}()".replace("__call__()", "")
-            title = title or entry.name.split(".")[-2:][0]
+            title = entry.function.removesuffix(".__call__").rpartition(".")[2] + "()"
             return Branch("function", entry.span, title=title, is_focus=entry.is_focus)
         if isinstance(entry, Execution):
             return Branch("statement", entry.span, name=entry.binds, is_statement=True)
@@ -259,7 +258,10 @@ class Outline:
 
 def _simplified(group: Branch) -> Branch | Twig:
     """A group with one child says nothing that the child cannot."""
+    if group.kind == "loop":
+        group.children = [inner for child in group.children for inner in _unwrapped(child, group)]
     group.children = [_simplified(c) if isinstance(c, Branch) else c for c in group.children]
+    group.children = [inner for child in group.children for inner in _around_loop(child)]
     is_lone_focus = group.is_focus and not any(isinstance(c, Branch) for c in group.children)
     if len(group.children) != 1 or group.op or is_lone_focus:
         group.children = _bundled(group.children)
@@ -273,6 +275,27 @@ def _simplified(group: Branch) -> Branch | Twig:
         child.is_statement |= group.is_statement
         child.is_focus |= group.is_focus
     return child
+
+
+def _unwrapped(child: Branch | Twig, loop: Branch) -> list[Branch | Twig]:
+    """The function that is a loop's body needs no box of its own."""
+    others = (other for other in loop.children if other is not child)
+    is_whole = all(isinstance(other, Twig) and other.op is loop.op for other in others)
+    if not (is_whole and isinstance(child, Branch) and child.kind == "function"):
+        return [child]
+    loop.is_focus |= child.is_focus
+    return child.children
+
+
+def _around_loop(child: Branch | Twig) -> list[Branch | Twig]:
+    """Nor does the statement that starts a loop."""
+    if not (isinstance(child, Branch) and child.kind == "statement") or child.is_focus:
+        return [child]
+    last = child.children[-1]
+    if not (isinstance(last, Branch) and last.kind == "loop") or len(child.children) > 4:
+        return [child]
+    last.name = child.name
+    return child.children
 
 
 def _bundled(children: list[Branch | Twig]) -> list[Branch | Twig]:

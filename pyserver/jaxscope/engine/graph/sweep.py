@@ -53,7 +53,8 @@ class LoopRecord:
 
 class StepFailed(Exception):
     def __init__(self, op: Op, deed: str) -> None:
-        self.op, self.deed = op, deed
+        super().__init__(deed)
+        self.op = op
 
 
 @dataclass

@@ -1,7 +1,10 @@
 """Refuses the user's code what could do harm. This stops accidents, and is no sandbox."""
 
+import contextlib
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -24,6 +27,8 @@ _DEED_OF_EVENT = {event: deed for deed, events in _DEEDS.items() for event in ev
 _WITHOUT_A_PATH = ("start a process", "signal a process", "use the network")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 
+_lifted_for: set[int] = set()
+
 
 class Refused(BaseException):
     """Not an `Exception`, so that a handler meant for disk errors does not carry on past it."""
@@ -45,6 +50,16 @@ def install() -> None:
         _posixsubprocess.fork_exec = guarded_fork_exec
 
 
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    """For our own writing, on this thread alone."""
+    _lifted_for.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _lifted_for.discard(threading.get_ident())
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         path, _, flags = args
@@ -52,7 +67,9 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         deed = None if is_harmless else "write"
     else:
         deed = _DEED_OF_EVENT.get(event)
-    if deed is None or _is_importing_a_library(sys._getframe(1)):
+    if deed is None or threading.get_ident() in _lifted_for:
+        return
+    if _is_importing_a_library(sys._getframe(1)):
         return
     if deed not in _WITHOUT_A_PATH and isinstance(args[0], str | bytes | os.PathLike):
         deed += f" `{os.fsdecode(args[0])}`"
