@@ -11,7 +11,14 @@ from pathlib import Path
 from jaxscope.cli.targets import Unusable, fail, find_subject, parse_options, report_failure
 from jaxscope.drawing.page import to_html
 from jaxscope.drawing.svg import to_svg
+from jaxscope.engine.guard import describe_error
+from jaxscope.engine.project import Project
 from jaxscope.engine.trace import guard
+from jaxscope.model.captures import Capture, CaptureError, Shelf
+from jaxscope.model.versions import OLDEST_JAX, is_too_old
+from jaxscope.replay.trials import environment_of
+from jaxscope.source.settings import read_settings
+from jaxscope.source.traces import Request
 from jaxscope.model.codec import encode
 from jaxscope.model.graph import Graph
 from jaxscope.model.spelling import spell_count
@@ -21,6 +28,14 @@ _FORMATS = {
     ".json": lambda graph: json.dumps(encode(graph), allow_nan=False) + "\n",
     ".svg": to_svg,
     ".html": to_html,
+}
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    # Each op runs once or a few times, so compiling it costs more than running it.
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
+    "MPLBACKEND": "agg",
+    "PYTHONBREAKPOINT": "0",
 }
 
 
@@ -68,37 +83,76 @@ def _output(text: str) -> Path:
 
 
 def _draw(subject: Subject, options: argparse.Namespace) -> int:
-    name, folder = subject.function.node.name, Path.cwd()
+    name = subject.function.node.name
     request = subject.request()
     request = request if options.args is None else replace(request, arguments=options.args)
-    os.environ.update(JAX_NUM_CPU_DEVICES=str(request.layout.devices))
-    # A graph must not take the accelerator from a training job, nor fill its cache.
-    os.environ.pop("JAX_PLATFORM_NAME", None)
-    os.environ.pop("JAX_DISABLE_JIT", None)
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false", MPLBACKEND="agg")
-    try:
-        import jax
-    except ImportError as error:
-        return fail(f"JAX does not load in {sys.executable} ({error})", "Install it there.", 1)
+    captures = _captures(subject) if options.args is None else []
+    if problem := _load_jax(request, captures[0][1] if captures else None):
+        return fail(problem, "Run jaxscope with the Python that has your JAX.", code=1)
     from jaxscope.engine.examine.program import CannotExamine
-    from jaxscope.engine.graph.from_source import NoGraph, graph_of_source
-    from jaxscope.engine.graph.marking import Focus
-    from jaxscope.engine.project import Project
-    from jaxscope.source.settings import read_settings
+    from jaxscope.engine.graph.from_source import NoGraph
 
-    jax.devices()
-    project = Project(subject.root, read_settings(subject.root)[0].libraries)
-    focus = Focus(name, project.display(str(subject.path)), subject.function.node.lineno)
     guard.install()
+    folder = Path.cwd()
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            graph = graph_of_source(request, project, focus, options.cotangent)
+            graph = _graph(subject, request, captures, options.cotangent)
     except NoGraph as error:
+        # The place in the message is relative to where the user is.
         os.chdir(folder)
         return report_failure(name, error.failure)
-    except CannotExamine as reason:
-        return fail(f"cannot draw `{name}`: {reason}", None, code=1)
+    except (CannotExamine, CaptureError) as reason:
+        advice = "To do without the recorded call, give arguments as in --args 'f32[8,3], 2.0'."
+        return fail(f"cannot draw `{name}`: {reason}", advice if captures else None, code=1)
     return _write(graph, options.output)
+
+
+def _captures(subject: Subject) -> list[tuple[Path, Capture]]:
+    """Those of the newest run that has any, starting with a fault in the function itself."""
+    file = Project(subject.root).display(str(subject.path))
+    found = Shelf(subject.root).of_function(file, subject.function.qualified_name)
+    node = subject.function.node
+
+    def is_elsewhere(pair: tuple[Path, Capture]) -> bool:
+        spans = (finding.span for finding in pair[1].findings)
+        return not any(s.file == file and node.lineno <= s.line <= (node.end_lineno or 0) for s in spans)
+
+    return sorted((pair for pair in found if pair[1].run == found[0][1].run), key=is_elsewhere)
+
+
+def _load_jax(request: Request, capture: Capture | None) -> str | None:
+    """On the CPU, so as not to take the accelerator from a training job."""
+    for name in ("JAX_PLATFORM_NAME", "JAX_DISABLE_JIT"):
+        os.environ.pop(name, None)
+    os.environ.update(environment_of(capture) if capture else {})
+    os.environ.update(_ENVIRONMENT)
+    if request.layout.devices > 1:
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(request.layout.devices))
+    try:
+        import jax
+
+        jax.devices()
+    except Exception as error:
+        return f"JAX does not load in {sys.executable} ({describe_error(error)})"
+    if is_too_old(jax.__version__):
+        return f"{sys.executable} has JAX {jax.__version__}, and jaxscope needs {OLDEST_JAX}"
+    return None
+
+
+def _graph(
+    subject: Subject, request: Request, captures: list[tuple[Path, Capture]], cotangent: str | None
+) -> Graph:
+    from jaxscope.engine.graph.build import Focus, NotReached
+    from jaxscope.engine.graph.from_source import graph_of_source
+    from jaxscope.engine.graph.recorded import graph_of_capture
+
+    project = Project(subject.root, read_settings(subject.root)[0].libraries)
+    node = subject.function.node
+    focus = Focus(node.name, project.display(str(subject.path)), node.lineno)
+    for path, capture in captures:
+        with contextlib.suppress(NotReached):
+            return graph_of_capture(path, capture, project, focus, cotangent)
+    return graph_of_source(request, project, focus, cotangent)
 
 
 def _write(graph: Graph, path: Path) -> int:

@@ -14,6 +14,7 @@ from jaxscope.model.spelling import spell_bytes, spell_count, spell_flops
 from jaxscope.server import markdown
 from jaxscope.server.documents import Document, Point
 from jaxscope.server.explorer import Explorer
+from jaxscope.server.graphs import SHOW_GRAPH
 from jaxscope.server.subjects import Subject
 from jaxscope.source.definitions import definition_of
 from jaxscope.source.functions import Module
@@ -110,6 +111,7 @@ def _links(explorer: Explorer, subject: Subject) -> str:
     target = {"uri": explorer.view.documents.uri_of(subject.path), "function": subject.key}
     links = [markdown.command(title, f"jaxscope.{name}", target) for title, name in _VIEWS.items()]
     links.append(markdown.command("gradient", "jaxscope.showJaxpr", target | {"grad": True}))
+    links.append(markdown.command("∇ graph", SHOW_GRAPH, target))
     return " · ".join([*links, _arguments_link(explorer, subject)])
 
 

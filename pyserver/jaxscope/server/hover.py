@@ -5,7 +5,7 @@ import re
 
 from lsprotocol import types
 
-from jaxscope.server import findings, functions, lines, markdown, values
+from jaxscope.server import findings, functions, graphs, lines, markdown, values
 from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Document, Point
 from jaxscope.server.explorer import Explorer
@@ -18,7 +18,10 @@ async def hover(
 ) -> types.Hover | None:
     view = explorer.view
     sections: list[str | None] = [
-        findings.explanation(view, marker)
+        markdown.markup(
+            findings.explanation(view, marker),
+            graphs.link_from(marker, document) if explorer.has_views else None,
+        ).value
         for marker in view.markers(document)
         if marker.place.contains(point)
     ]

@@ -1,6 +1,7 @@
 """From a function and its arguments to its graph."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import isolation
+from jaxscope.engine.compat import decisions, isolation
 from jaxscope.engine.examine.flatten import flatten
 from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
 from jaxscope.engine.graph import regions
 from jaxscope.engine.graph.assembly import assemble
-from jaxscope.engine.graph.derivatives import WHOLE, Cotangents, activate
+from jaxscope.engine.graph.derivatives import WHOLE, Cotangents, activate, loop_arity
 from jaxscope.engine.graph.invention import invent
 from jaxscope.engine.graph.marking import Focus, Name, marking
 from jaxscope.engine.graph.outline import Outline
@@ -25,9 +26,9 @@ from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Graph
 from jaxscope.model.graph_routes import Routes
-from jaxscope.model.spelling import spell_count, spell_type
+from jaxscope.model.spelling import spell_bytes, spell_count, spell_type
 
-__all__ = ["Focus", "graph_of_call", "graph_of_jaxpr", "tracing"]
+MAX_BYTES = 8 * 10**9
 
 
 class NotReached(CannotExamine):
@@ -54,14 +55,20 @@ def graph_of_call(
             return [y for y in jax.tree.leaves(function(*given, **named)) if isinstance(y, jax.Array)]
 
         arrays = [leaves[i] for i in positions]
-        with tracing(project, focus):
+        try:
+            with tracing(project, focus):
+                return jax.make_jaxpr(call)(*arrays), arrays
+        except decisions.NEEDS_A_VALUE:
+            # Copies, as the call may donate them.
+            taken = decisions.record(lambda: call(*map(jnp.array, arrays)))
+        with decisions.given(taken), tracing(project, focus):
             return jax.make_jaxpr(call)(*arrays), arrays
 
     with isolation.ours():
         try:
             jaxpr, arrays = trace(jax.Array | np.ndarray | np.floating | float)
         except Exception:
-            # A number or a NumPy array may be a setting that the function branches on.
+            # A number or a NumPy array may be a static argument.
             try:
                 jaxpr, arrays = trace(jax.Array)
             except Exception as error:
@@ -137,9 +144,14 @@ def _differentiate(
             raise CannotExamine("its result depends on a callback, which must not run again")
         notes.append("What depends on a callback is left out.")
     program.outputs = [y for y, _ in seeds]
+    if (size := _bytes_kept(program)) > MAX_BYTES:
+        raise CannotExamine(
+            f"its values come to {spell_bytes(size)}, and a graph holds {spell_bytes(MAX_BYTES)} "
+            "at most. Give smaller arguments"
+        )
     active: set[Atom] = set()
     activate(program, inputs, active)
-    outline = Outline(program, names, project, home)
+    outline = Outline(program, active, names, project, home)
     sweep = Sweep(active, outline.groups_of_ops())
     try:
         sweep.run(program, arguments, [ct for _, ct in seeds])
@@ -151,6 +163,18 @@ def _differentiate(
             f"`{failure.op.name}` at {span.file}:{span.line} {failure}{cause}"
         ) from failure
     return replace(assemble(name, outline, sweep), notes=tuple(notes))
+
+
+def _bytes_kept(program: Program) -> int:
+    """Every value is kept for the backward pass, and so is each of a scan's carries."""
+    total = 0
+    for op in program.ops:
+        carried = loop_arity(op)[2] if op.name == "scan" else 0
+        for position, var in enumerate(op.outputs):
+            copies = op.params["length"] if position < carried else 1
+            total += copies * math.prod(var.aval.shape) * var.aval.dtype.itemsize
+        total += max(map(_bytes_kept, op.bodies), default=0)
+    return total
 
 
 def _finished(graph: Graph, project: Project) -> Graph:

@@ -1,5 +1,6 @@
 """One op's derivative, by JAX's own rule for it or by the user's."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -69,6 +70,33 @@ def activate(program: Program, inputs: Iterable[Atom], active: set[Atom]) -> Non
             for var, result, carry in zip(op.outputs, body.outputs, carries):
                 if result in active or carry in active:
                     active.add(var)
+
+
+def carries_with_cotangents(op: Op, entering: Cotangents, active: set[Atom]) -> list[bool]:
+    """JAX gives these an array as their cotangent, even where it is known to be zero."""
+    body, (_, n_consts, n_carry) = op.bodies[-1], loop_arity(op)
+    carries = body.inputs[n_consts : n_consts + n_carry]
+    needed = {y for y, cotangent in zip(body.outputs, entering) if cotangent is not None}
+    if not needed:
+        return [False] * n_carry
+    needed.update(var for var, cotangent in zip(carries, entering) if cotangent is not None)
+    count = 0
+    while count < (count := len(needed)):
+        needed.update(y for var, y in zip(carries, body.outputs) if var in needed)
+        for inner in reversed(body.ops):
+            if any(var in needed and var in active for var in inner.outputs):
+                needed.update(inner.inputs)
+    return [var in active and (var in needed or not _drops_idle_carries()) for var in carries]
+
+
+@functools.cache
+def _drops_idle_carries() -> bool:
+    """Whether a carry that leads nowhere has no cotangent. That changed between versions."""
+
+    def example(x: Any) -> Any:
+        return jax.lax.scan(lambda c, _: ((c[0] * x, jnp.sqrt(c[0])), None), (x, x), length=2)[0][0]
+
+    return bool(np.isfinite(jax.jit(jax.grad(example))(0.0)))
 
 
 class Pullbacks:

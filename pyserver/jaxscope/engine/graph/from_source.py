@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import isolation
+from jaxscope.engine.compat import decisions, isolation
 from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.graph import invention
-from jaxscope.engine.graph.build import graph_of_jaxpr, tracing
+from jaxscope.engine.graph.build import MAX_BYTES, graph_of_jaxpr, tracing
 from jaxscope.engine.graph.marking import Focus
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace import meshes
@@ -25,6 +26,7 @@ from jaxscope.engine.trace.staging import Staged
 from jaxscope.engine.trace.targets import Script
 from jaxscope.engine.trace.workspace import Workspace
 from jaxscope.model.graph import Graph, magnitude
+from jaxscope.model.spelling import spell_bytes
 from jaxscope.source.functions import Function, parse
 from jaxscope.source.traces import Failure, Request, spell_origins
 from jaxscope.source.work import is_driver
@@ -82,8 +84,7 @@ def _graph(
         target = script.callable_for(function, candidate.as_called)
         values = {name: given.value for name, given in candidate.given.items()}
         try:
-            with tracing(project, focus):
-                staged = Staged(target, function, values, grad=False)
+            staged = _staged(target, function, values, typed, project, focus)
         except Exception as error:
             failures.append(explain(error, request.limits))
             if failures[-1].kind != "arguments":
@@ -98,6 +99,28 @@ def _graph(
         origins = origins if chosen else origins.replace("Arguments", "Shapes")
         return replace(graph, notes=(f"{signature} {origins}", *candidate.notes, *graph.notes))
     raise NoGraph(failures[0] if failures else Failure("arguments", "nothing says what it takes"))
+
+
+def _staged(
+    target: Any,
+    function: Function,
+    values: dict[str, Any],
+    typed: dict[str, Any],
+    project: Project,
+    focus: Focus,
+) -> Staged:
+    try:
+        with tracing(project, focus):
+            return Staged(target, function, values, grad=False)
+    except decisions.NEEDS_A_VALUE:
+        leaves = jax.tree.leaves(typed)
+        if function.is_jitted or not typed or any(map(is_traced, leaves)):
+            raise
+    real = jax.tree.map(lambda kind, x: jnp.asarray(x) if is_traced(kind) else x, values, typed)
+    positional = [real.pop(name) for name in itertools.takewhile(real.__contains__, function.positional)]
+    taken = decisions.record(lambda: target(*positional, **real))
+    with decisions.given(taken), tracing(project, focus):
+        return Staged(target, function, values, grad=False)
 
 
 def _as_typed(
@@ -143,6 +166,8 @@ def _with_values(
         if not is_traced(leaf)
     }
     names = staged.input_names
+    if (size := sum(math.prod(a.shape) * a.dtype.itemsize for a in staged.jaxpr.in_avals)) > MAX_BYTES:
+        raise CannotExamine(f"its arguments come to {spell_bytes(size)}. Give smaller ones")
     missing = tuple(name for name in names if name not in known)
 
     def attempt(positive: bool) -> Graph:

@@ -6,14 +6,13 @@ A group is a run of consecutive ops, so collapsing any of them leaves a graph wi
 import itertools
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs, marks
-from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.places import Place
 from jaxscope.engine.examine.program import OBSERVATION, Atom, Const, Op, Program
 from jaxscope.engine.graph.derivatives import CUSTOM, is_elementwise, loop_arity
@@ -87,7 +86,7 @@ def ancestors(item: Branch | Twig) -> Iterator[Branch]:
 
 class Outline:
     def __init__(
-        self, program: Program, names: Mapping[Atom, Name], project: Project, home: Span
+        self, program: Program, active: set[Atom], names: Mapping[Atom, Name], project: Project, home: Span
     ) -> None:
         """`home` stands for the line of whatever has none."""
         self._names, self._project, self._home = names, project, home
@@ -105,7 +104,7 @@ class Outline:
         self.root.children = [root] if isinstance(root, Twig) or root.op else root.children
         self.root.title = root.title if isinstance(root, Branch) and not root.op else None
         _adopt(self.root)
-        self._place_inputs(program)
+        self._place_inputs([var for var in program.inputs if var in active])
         _adopt(self.root)
         seeds = [atom for op in program.ops if role_of(op) for atom in op.inputs]
         for twig in filter(None, map(self.twig_of, [*program.outputs, *seeds])):
@@ -231,7 +230,7 @@ class Outline:
                 ]
         return group
 
-    def _place_inputs(self, program: Program) -> None:
+    def _place_inputs(self, even_if_unused: Sequence[Atom]) -> None:
         """Each goes beside its uses, or a model's weights would bury its first view."""
         homes: dict[Atom, list[Branch]] = {}
         for wire in self.wires:
@@ -240,9 +239,7 @@ class Outline:
                 around = list(ancestors(wire.target))[::-1]
                 known = homes.get(atom, around)
                 homes[atom] = [mine for mine, theirs in zip(known, around) if mine is theirs]
-        for var in program.inputs:
-            if var not in homes and var in self._names and is_inexact(var.aval):
-                homes[var] = [self.root]
+        homes = {var: homes.get(var, [self.root]) for var in even_if_unused} | homes
         placed: dict[Branch, list[Twig]] = {}
         for atom, around in homes.items():
             outside_loops = itertools.takewhile(lambda group: not group.op, around)

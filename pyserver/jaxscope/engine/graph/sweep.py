@@ -22,7 +22,7 @@ from jaxscope.engine.examine.program import (
     Program,
 )
 from jaxscope.engine.examine.statistics import Tally
-from jaxscope.engine.graph.derivatives import Cotangents, Pullbacks, is_elementwise, loop_arity
+from jaxscope.engine.graph.derivatives import Cotangents, Pullbacks, carries_with_cotangents, is_elementwise, loop_arity
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
@@ -252,14 +252,10 @@ class Sweep:
         outer = self._iteration, self._budget
         self._budget = self._budget // max(len(chosen), 1)
         carry, consts, rows = entering[:n_carry], [None] * n_consts, {}
-        has_failed = False
+        live, has_failed = carries_with_cotangents(op, entering, self._active), False
         for position, step in reversed(list(enumerate(iterations))):
             ys = [None if ct is None else ct[step.index] for ct in entering[n_carry:]]
-            # As in JAX, the carry's cotangent is an array even where it is known to be zero.
-            carry = [
-                _or_zeros(ct, var) if is_reached and var in self._active else None
-                for ct, var in zip(carry, carries)
-            ]
+            carry = [_or_zeros(*pair) if has else None for *pair, has in zip(carry, carries, live)]
             given, leaving = [*step.while_running(carry, True), *ys], None
             if position not in chosen and not is_reached:
                 continue

@@ -1,0 +1,85 @@
+import * as vscode from "vscode";
+import type { Bundle } from "../bundle";
+import type { Interpreters } from "../interpreter/interpreters";
+import { signaturesRequest, type Where } from "../protocol";
+import type { Server } from "../server";
+import { GraphView } from "./view";
+
+const SHOW_GRAPH = "jaxscope.showGraph";
+const CODES = ["nan", "inf", "blowup", "vanish"];
+
+/** The gradient graph: one panel for each function. */
+export function registerGraph(
+  server: Server,
+  bundle: Bundle,
+  interpreters: Interpreters,
+): vscode.Disposable {
+  const views = new Map<string, GraphView>();
+
+  async function show(given?: Where | vscode.Uri): Promise<void> {
+    const where = given && !(given instanceof vscode.Uri) ? given : atTheCursor();
+    if (!where) {
+      void vscode.window.showInformationMessage("jaxscope: put the cursor in a Python function.");
+      return;
+    }
+    const file = vscode.Uri.parse(where.uri);
+    if (file.scheme !== "file") {
+      void vscode.window.showInformationMessage("jaxscope: the graph needs a saved Python file.");
+      return;
+    }
+    const interpreter = await interpreters.forProgram();
+    if (!interpreter) return;
+    const reply = await server.ask(signaturesRequest, where);
+    if (!reply.function) {
+      const problem = "problem" in reply ? reply.problem : "there is no function here.";
+      void vscode.window.showInformationMessage(`jaxscope: ${problem}`);
+      return;
+    }
+    const key = `${where.uri} ${reply.function}`;
+    const view = views.get(key) ?? new GraphView(file, reply.function, () => views.delete(key));
+    views.set(key, view);
+    await view.draw([interpreter.path, ...bundle.args("graph")]);
+  }
+
+  return vscode.Disposable.from(
+    vscode.commands.registerCommand(SHOW_GRAPH, show),
+    vscode.languages.registerCodeActionsProvider(
+      { language: "python", scheme: "file" },
+      { provideCodeActions },
+      { providedCodeActionKinds: [vscode.CodeActionKind.QuickFix] },
+    ),
+    vscode.window.onDidChangeTextEditorSelection(({ textEditor, kind }) => {
+      // A selection that a graph made has no kind, or that of a command.
+      const { Mouse, Keyboard } = vscode.TextEditorSelectionChangeKind;
+      if (kind !== Mouse && kind !== Keyboard) return;
+      for (const view of views.values()) view.follow(textEditor);
+    }),
+    {
+      dispose() {
+        for (const view of views.values()) view.dispose();
+      },
+    },
+  );
+}
+
+function atTheCursor(): Where | undefined {
+  const editor = vscode.window.activeTextEditor;
+  return editor && { uri: editor.document.uri.toString(), line: editor.selection.active.line };
+}
+
+function provideCodeActions(
+  { uri }: vscode.TextDocument,
+  _: vscode.Range,
+  { diagnostics }: vscode.CodeActionContext,
+): vscode.CodeAction[] {
+  const finding = diagnostics.find(({ source, code }) => {
+    const name = typeof code === "object" ? code.value : code;
+    return source === "jaxscope" && CODES.includes(String(name));
+  });
+  if (!finding) return [];
+  const title = "Show the gradient graph";
+  const where: Where = { uri: uri.toString(), line: finding.range.start.line };
+  const action = new vscode.CodeAction(title, vscode.CodeActionKind.QuickFix);
+  action.command = { title, command: SHOW_GRAPH, arguments: [where] };
+  return [action];
+}

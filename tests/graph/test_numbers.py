@@ -1,0 +1,225 @@
+"""Gradients through everything that the chain rule alone would get wrong."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from graph.graphs import assert_summarises, edge, graph_of, node, text_of
+from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.graph import sweep
+
+X = np.array([0.5, -1.0, 2.0], np.float32)
+
+
+@jax.custom_vjp
+def clipped(x, limit):
+    return x
+
+
+clipped.defvjp(lambda x, limit: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1), None))
+
+
+def own_rules(x):
+    # Neither root may meet a zero that JAX knows without computing it.
+    limit = jnp.sqrt(x[0] - 0.5)
+    frozen = lax.stop_gradient(jnp.sqrt(x[0] - 0.5) + x)
+    return jnp.sum(3 * clipped(x, limit) + frozen * x + jnp.floor(limit))
+
+
+def branches(x):
+    y = lax.cond(x[0] > 0, lambda: jnp.sin(x), lambda: jnp.log(-x))
+    low, high = jnp.split(jnp.sort(y), [1])
+    return low.sum() + 2 * high.sum()
+
+
+def loops(x):
+    def outer(carry, scale):
+        h, unused = carry
+        h = lax.fori_loop(0, 2, lambda i, h: jnp.sin(h) * x + i, h)
+        return (h * scale, unused + 1), h[0]
+
+    (h, _), firsts = lax.scan(outer, (jnp.ones(3), 0), x, reverse=True)
+    return h.sum() + jnp.sum(firsts * x)
+
+
+def algebra(x):
+    matrix = jnp.outer(x, x) + jnp.eye(3)
+    noise = jax.random.normal(jax.random.key(0), (3,))
+    solved = jnp.linalg.solve(matrix, noise)
+    return solved.sum() + jnp.linalg.eigh(jnp.eye(2) * x[0])[0].sum() + jnp.abs(jnp.fft.fft(x))[1]
+
+
+def inner_gradient(x):
+    return jnp.sum(jax.grad(lambda y: jnp.sum(jnp.sin(y) * x))(x) ** 2)
+
+
+def unused_carry(x):
+    def step(carry, _):
+        h, distance = carry
+        return (h * x, jnp.linalg.norm(h - h)), None
+
+    return lax.scan(step, (x, 0.0), length=2)[0][0].sum()
+
+
+@pytest.mark.parametrize(
+    "function", [own_rules, branches, loops, algebra, inner_gradient, unused_carry]
+)
+def test_the_gradient_is_the_one_that_jax_computes(function):
+    graph = graph_of(jax.grad(function), X)
+    assert_summarises(node(graph, "x", "input").grad, jax.jit(jax.grad(function))(X))
+    assert not graph.invented
+
+
+def test_a_branch_that_was_not_taken_has_no_numbers():
+    graph = graph_of(branches, X)
+    assert node(graph, "log").value is None
+    assert graph.path.reason == "gradient"
+
+
+def test_a_while_loop_whose_lanes_end_apart():
+    def double(x):
+        return lax.while_loop(lambda y: jnp.abs(y) < 3, lambda y: y * 2, x)
+
+    graph = graph_of(lambda x: jax.vmap(double)(x), X)
+    assert_summarises(node(graph, "x", "input").grad, [8, 4, 2])
+
+
+def test_a_function_inside_a_step_has_the_real_data_and_cotangent():
+    def layer(w, batch):
+        return jnp.tanh(w * batch)
+
+    def loss(w, batch):
+        return 1024 * jnp.sum(layer(w, batch) ** 2), "aux"
+
+    @jax.jit
+    def step(w, raw):
+        gradient, _ = jax.grad(loss, has_aux=True)(w, raw / 4)
+        return w - gradient
+
+    graph = graph_of(step, X, X + 1, focus=layer)
+    hidden = np.tanh(X * (X + 1) / 4)
+    assert_summarises(node(graph, "batch").value, (X + 1) / 4)
+    assert node(graph, "batch").grad is None
+    assert_summarises(node(graph, "tanh").grad, 2048 * hidden)
+    assert graph.focus == node(graph, "tanh").group != 0
+
+
+def test_a_function_that_the_call_does_not_differentiate_has_an_invented_cotangent():
+    def scale(y):
+        return y * y
+
+    graph = graph_of(jax.jit(lambda x: jnp.exp(scale(x + 1))), X, focus=scale)
+    assert_summarises(node(graph, "y").grad, 2 * (X + 1))
+    assert graph.invented == ("cotangent",)
+
+
+def test_gradients_under_vmap_and_in_a_scan_of_steps():
+    def loss(w, x):
+        return jnp.sqrt(w * x)
+
+    graph = graph_of(jax.vmap(jax.grad(loss)), np.float32([1, 4]), np.float32([1, 1]))
+    assert_summarises(node(graph, "w").grad, [0.5, 0.25])
+
+    def train(xs):
+        return lax.scan(lambda w, x: (w + jax.grad(loss)(w, x), None), 1.0, xs)[0]
+
+    graph = graph_of(train, np.float32([4, 0, 1]), focus=loss)
+    assert "This is iteration 1 of the loop around it." in graph.notes
+    assert node(graph, "w").value.mean == 2
+
+
+def test_the_path_of_a_nan_leads_to_its_birth_and_not_to_a_mask():
+    def forward(x):
+        masked = jnp.where(x > 0, jnp.log(x), 0)
+        born = jnp.sqrt(x)
+        return jnp.sum(masked + born)
+
+    graph = graph_of(forward, X)
+    assert (graph.path.reason, graph.path.node) == ("forward", node(graph, "born").id)
+
+    def backward(x):
+        squared = jnp.sum((x - x) ** 2)
+        return jnp.sqrt(squared) + 100 * x.sum()
+
+    graph = graph_of(backward, X)
+    root = node(graph, "sqrt")
+    assert (graph.path.reason, graph.path.node) == ("backward", root.id)
+    assert edge(graph, node(graph, "squared"), root).partial.inf == 1
+    assert (graph.amplifiers[0].node, graph.amplifiers[0].gain) == (root.id, None)
+
+
+def test_the_path_takes_the_largest_term():
+    def function(x):
+        small = jnp.sin(x)
+        large = jnp.exp(x)
+        return small + 10 * large
+
+    graph = graph_of(function, 1.0)
+    targets = [graph.nodes[graph.edges[index].target] for index in graph.path.edges]
+    assert [target.primitive for target in targets] == ["exp", "mul", "add"]
+
+
+@pytest.mark.parametrize("budget", [6000, 16])
+def test_a_loop_that_explodes(budget, monkeypatch):
+    monkeypatch.setattr(sweep, "OPS_PER_LOOP", budget)
+
+    def cell(h, _):
+        grown = h * 3.0
+        return grown / 2, None
+
+    def function(start):
+        return 50 * lax.scan(cell, start, length=40)[0]
+
+    graph = graph_of(function, 1.0)
+    (loop,) = [group.loop for group in graph.groups if group.loop]
+    assert loop.norms == pytest.approx([50 * 1.5 ** (40 - i) for i in range(40)], rel=1e-4)
+    assert len(loop.shown) == (40 if budget > 80 else 8)
+    assert any("8 of 40 iterations" in note for note in graph.notes) == (budget < 80)
+    grown = node(graph, "grown").iterations
+    assert [r.value.mean for r in grown] == pytest.approx([3 * 1.5**i for i in loop.shown], rel=1e-4)
+    top = graph.amplifiers[0]
+    assert (text_of(graph, top), top.passes) == ("grown = h * 3.0", 40)
+    assert math.log(top.gain, 3) == pytest.approx(40, rel=1e-4)
+    assert any(graph.edges[index].is_carried for index in graph.path.edges)
+
+
+def test_a_python_loop_compounds_too():
+    def function(h):
+        for _ in range(50):
+            h = h * 2.0
+            h = h - 1.0
+        return h * 100
+
+    graph = graph_of(function, 1.0)
+    top = graph.amplifiers[0]
+    assert (text_of(graph, top), top.passes) == ("h = h * 2.0", 50)
+    assert top.gain == pytest.approx(2.0**50)
+
+
+def test_effects_do_not_fire(capfd):
+    fired = []
+
+    def function(x):
+        jax.debug.print("x is {}", x)
+        jax.experimental.io_callback(fired.append, None, x)
+        return jnp.sin(x)
+
+    assert node(graph_of(function, 1.0), "x").grad.mean == pytest.approx(math.cos(1))
+    jax.effects_barrier()
+    assert (fired, capfd.readouterr().out) == ([], "")
+    with pytest.raises(CannotExamine, match="depends on a callback"):
+        graph_of(lambda x: x * jax.experimental.io_callback(float, jnp.float32(0), x), 1.0)
+
+
+def test_python_that_branches_on_values():
+    def function(x):
+        while x < 4:
+            x = x * x
+        return jnp.sin(x) if x > 100 else -x
+
+    graph = graph_of(jax.grad(function), 1.5)
+    assert node(graph, "x", "input").grad.mean == -4 * 1.5**3
