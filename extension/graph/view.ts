@@ -106,7 +106,8 @@ export class GraphView {
   private async askForArguments(): Promise<void> {
     const args = await vscode.window.showInputBox({
       title: `Arguments for ${this.name}`,
-      prompt: "Python literals, or shapes for invented values. Leave it empty for the recorded call.",
+      prompt:
+        "Python literals, or shapes for invented values. Leave it empty for the recorded call.",
       placeHolder: "f32[8,3], 2.0",
       value: this.options.args,
     });

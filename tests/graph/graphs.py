@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxscope.engine.graph.build import Focus, graph_of_call
+from jaxscope.engine.graph.build import graph_of_call
+from jaxscope.engine.graph.marking import Focus
 from jaxscope.engine.project import Project
 
 PROJECT = Project(Path(__file__).resolve().parent)
@@ -35,8 +36,14 @@ def text_of(graph, item):
 def assert_summarises(summary, array, rel=1e-4):
     array = np.asarray(array, np.float64)
     finite = array[np.isfinite(array)]
-    assert (summary.nan, summary.inf) == (np.isnan(array).sum(), np.isinf(array).sum()), (summary, array)
+    assert (summary.nan, summary.inf) == (np.isnan(array).sum(), np.isinf(array).sum()), (
+        summary,
+        array,
+    )
     if finite.size:
         expected = finite.min(), finite.max(), finite.mean(), np.linalg.norm(finite)
         found = summary.min, summary.max, summary.mean, summary.norm
-        assert found == pytest.approx(expected, rel=rel, abs=rel * expected[3] + 1e-6), (found, expected)
+        assert found == pytest.approx(expected, rel=rel, abs=rel * expected[3] + 1e-6), (
+            found,
+            expected,
+        )

@@ -5,6 +5,7 @@ import math
 from xml.etree import ElementTree
 
 import pytest
+
 from programs import jaxscope
 
 MODEL = """\
@@ -72,7 +73,9 @@ def named(data, name):
 def test_sin_times_exp(graph):
     data, x = graph("model.py:f", "--args", "1.3", "-o", "g.json"), 1.3
     names = [node["primitive"] or node["name"] for node in data["nodes"]]
-    partials = {(names[e["source"]], names[e["target"]]): e["partial"]["mean"] for e in data["edges"]}
+    partials = {
+        (names[e["source"]], names[e["target"]]): e["partial"]["mean"] for e in data["edges"]
+    }
     assert partials == pytest.approx(
         {
             ("x", "sin"): math.cos(x),

@@ -59,7 +59,7 @@ def inner_gradient(x):
 
 def unused_carry(x):
     def step(carry, _):
-        h, distance = carry
+        h, _ = carry
         return (h * x, jnp.linalg.norm(h - h)), None
 
     return lax.scan(step, (x, 0.0), length=2)[0][0].sum()
@@ -180,7 +180,9 @@ def test_a_loop_that_explodes(budget, monkeypatch):
     assert len(loop.shown) == (40 if budget > 80 else 8)
     assert any("8 of 40 iterations" in note for note in graph.notes) == (budget < 80)
     grown = node(graph, "grown").iterations
-    assert [r.value.mean for r in grown] == pytest.approx([3 * 1.5**i for i in loop.shown], rel=1e-4)
+    assert [r.value.mean for r in grown] == pytest.approx(
+        [3 * 1.5**i for i in loop.shown], rel=1e-4
+    )
     top = graph.amplifiers[0]
     assert (text_of(graph, top), top.passes) == ("grown = h * 3.0", 40)
     assert math.log(top.gain, 3) == pytest.approx(40, rel=1e-4)

@@ -92,7 +92,9 @@ def test_against_the_jacobian(number):
 
     edges = {(edge.target, edge.operand): edge for edge in graph.edges}
     assert len(edges) == sum(len(operands) for _, operands in steps)
-    for target, gradient, (name, operands), blocks in zip(nodes[2:], gradients[2:], steps, jacobians):
+    for target, gradient, (name, operands), blocks in zip(
+        nodes[2:], gradients[2:], steps, jacobians
+    ):
         for position, (operand, block) in enumerate(zip(operands, blocks)):
             edge = edges[target.id, position]
             assert edge.source == nodes[operand].id

@@ -15,14 +15,14 @@ from jaxscope.engine.guard import describe_error
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace import guard
 from jaxscope.model.captures import Capture, CaptureError, Shelf
-from jaxscope.model.versions import OLDEST_JAX, is_too_old
-from jaxscope.replay.trials import environment_of
-from jaxscope.source.settings import read_settings
-from jaxscope.source.traces import Request
 from jaxscope.model.codec import encode
 from jaxscope.model.graph import Graph
 from jaxscope.model.spelling import spell_count
+from jaxscope.model.versions import OLDEST_JAX, is_too_old
+from jaxscope.replay.trials import environment_of
 from jaxscope.server.subjects import Subject
+from jaxscope.source.settings import read_settings
+from jaxscope.source.traces import Request
 
 _FORMATS = {
     ".json": lambda graph: json.dumps(encode(graph), allow_nan=False) + "\n",
@@ -115,7 +115,9 @@ def _captures(subject: Subject) -> list[tuple[Path, Capture]]:
 
     def is_elsewhere(pair: tuple[Path, Capture]) -> bool:
         spans = (finding.span for finding in pair[1].findings)
-        return not any(s.file == file and node.lineno <= s.line <= (node.end_lineno or 0) for s in spans)
+        return not any(
+            s.file == file and node.lineno <= s.line <= (node.end_lineno or 0) for s in spans
+        )
 
     return sorted((pair for pair in found if pair[1].run == found[0][1].run), key=is_elsewhere)
 
@@ -142,8 +144,9 @@ def _load_jax(request: Request, capture: Capture | None) -> str | None:
 def _graph(
     subject: Subject, request: Request, captures: list[tuple[Path, Capture]], cotangent: str | None
 ) -> Graph:
-    from jaxscope.engine.graph.build import Focus, NotReached
+    from jaxscope.engine.graph.build import NotReached
     from jaxscope.engine.graph.from_source import graph_of_source
+    from jaxscope.engine.graph.marking import Focus
     from jaxscope.engine.graph.recorded import graph_of_capture
 
     project = Project(subject.root, read_settings(subject.root)[0].libraries)

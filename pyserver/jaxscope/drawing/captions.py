@@ -24,7 +24,9 @@ class Scale:
         logs = [math.log10(m) for r in readings if 0 < (m := magnitude(r.grad)) < math.inf]
         self.high = math.ceil(max(logs, default=0))
         # The smallest few are often rounding errors of what should be zero.
-        low = max(math.floor(sorted(logs)[len(logs) // 30] if logs else 0), self.high - _MAX_DECADES)
+        low = max(
+            math.floor(sorted(logs)[len(logs) // 30] if logs else 0), self.high - _MAX_DECADES
+        )
         self.low = min(low, self.high - _MIN_DECADES)
 
     def tone(self, grad: Summary | None) -> str:

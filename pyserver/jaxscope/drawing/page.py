@@ -65,7 +65,9 @@ def _data(scene: Scene) -> dict[str, Any]:
             [scene.box_of(n.id), f"{n.name or n.type}  {captions.numbers(None, n.grad, False)}"]
             for n in inputs[:_MAX_LISTED_INPUTS]
         ],
-        "amplifiers": [[scene.box_of(item.node), captions.factor(item)] for item in graph.amplifiers],
+        "amplifiers": [
+            [scene.box_of(item.node), captions.factor(item)] for item in graph.amplifiers
+        ],
     }
 
 

@@ -244,7 +244,9 @@ class Scene:
             else:
                 own = [edge for edge in edges if edge.grad]
                 partials = [e.partial if i < 0 else e.iterations[i].value for e in own]
-                texts = [captions.partial(p, e.kind == "elementwise") for p, e in zip(partials, own)]
+                texts = [
+                    captions.partial(p, e.kind == "elementwise") for p, e in zip(partials, own)
+                ]
                 is_twice = len(by_source) == 1 and len(texts) == 2
                 text = ", ".join(texts) if is_twice or len(texts) == 1 else ""
             looks.append((text, self.scale.tone(leaving)))
@@ -297,7 +299,9 @@ _FIELDS = ("value", "grad")
 def _plot(group: Group) -> Plot | None:
     if (loop := group.loop) is None or not loop.shown:
         return None
-    logs = [None if norm is None else math.log10(norm) if norm else -math.inf for norm in loop.norms]
+    logs = [
+        None if norm is None else math.log10(norm) if norm else -math.inf for norm in loop.norms
+    ]
     finite = [log for log in logs if log is not None and log > -math.inf]
     low, high = min(finite, default=0), max(finite, default=0)
     step = math.ceil(len(logs) / _MAX_PLOTTED) or 1

@@ -48,7 +48,9 @@ class _Painter:
         self._birth = scene.box_of(path.node) if path and path.reason != "gradient" else None
 
     def whole(self, number: int) -> _Drawn:
-        return self._box(number, False) if self._scene.boxes[number].plot else self._contents(number)
+        return (
+            self._box(number, False) if self._scene.boxes[number].plot else self._contents(number)
+        )
 
     def _contents(self, number: int) -> _Drawn:
         box = self._scene.boxes[number]

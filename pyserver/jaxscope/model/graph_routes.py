@@ -176,7 +176,10 @@ class Routes:
             behind.setdefault(edge.target, []).append(edge)
         totals: dict[_Line, _Total] = {}
         pending: list[Edge | tuple[_Line, _Total]] = [
-            edge for node in nodes if self.onward[node.id] is None for edge in behind.get(node.id, ())
+            edge
+            for node in nodes
+            if self.onward[node.id] is None
+            for edge in behind.get(node.id, ())
         ]
         while pending:
             edge = pending.pop()
@@ -220,7 +223,11 @@ class Routes:
         leading, pending = {back.source}, [back.source]
         while pending:
             for edge in (edges[index] for index in self._operands[pending.pop()]):
-                if edge.source >= back.target and edge.source not in leading and not edge.is_carried:
+                if (
+                    edge.source >= back.target
+                    and edge.source not in leading
+                    and not edge.is_carried
+                ):
                     leading.add(edge.source)
                     pending.append(edge.source)
         cycle, node = [], back.target

@@ -132,7 +132,8 @@ function step(by) {
 function follow({ file, line }) {
   const isOnLine = ({ kind, span }) =>
     kind !== "port" && span[1] === line && [span[0], `${data.root}/${span[0]}`].some(isFile);
-  const plain = (path) => path.replaceAll("\\", "/").replace(/^\w:/, (drive) => drive.toLowerCase());
+  const plain = (path) =>
+    path.replaceAll("\\", "/").replace(/^\w:/, (drive) => drive.toLowerCase());
   const isFile = (path) => plain(path) === plain(file);
   if (state.selected !== undefined && isOnLine(boxes[state.selected])) return;
   const found = [...boxes.keys()].filter((id) => id && isOnLine(boxes[id]));
@@ -159,7 +160,8 @@ canvas.onclick = (event) => {
   select(id);
 };
 canvas.ondblclick = (event) => {
-  if (boxAt(event) !== undefined && !event.target.classList.contains("toggle")) toggle(boxAt(event));
+  if (boxAt(event) !== undefined && !event.target.classList.contains("toggle"))
+    toggle(boxAt(event));
 };
 
 const withSelected = (action) => () => state.selected !== undefined && action(state.selected);

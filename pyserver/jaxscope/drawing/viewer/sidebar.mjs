@@ -36,7 +36,8 @@ export function fillSidebar(data, show) {
   const [low, high, levels] = data.scale;
   const scale = byId("scale");
   shape(scale, "text", { class: "end", x: 54, y: 12 }, `∇ 1e${low}`);
-  for (let i = 0; i < levels; i++) shape(scale, "path", { class: `m${i}`, d: `M${60 + 16 * i} 8h16` });
+  for (let i = 0; i < levels; i++)
+    shape(scale, "path", { class: `m${i}`, d: `M${60 + 16 * i} 8h16` });
   shape(scale, "text", { x: 66 + 16 * levels, y: 12 }, `1e${high}`);
 }
 

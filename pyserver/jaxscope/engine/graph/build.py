@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import decisions, isolation
+from jaxscope.engine.compat import decisions, isolation, jaxprs
 from jaxscope.engine.examine.flatten import flatten
 from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
@@ -52,7 +52,9 @@ def graph_of_call(
         def call(*arrays: Any) -> list[Any]:
             traced = dict(zip(positions, arrays))
             given, named = structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
-            return [y for y in jax.tree.leaves(function(*given, **named)) if isinstance(y, jax.Array)]
+            return [
+                y for y in jax.tree.leaves(function(*given, **named)) if isinstance(y, jax.Array)
+            ]
 
         arrays = [leaves[i] for i in positions]
         try:
@@ -117,7 +119,7 @@ def graph_of_jaxpr(
             notes += _notes_on(visit, 1)
         active = [var for var in program.inputs if is_inexact(var.aval)]
         cotangents, note, is_invented = _seed(program, cotangent)
-        notes += [note] * bool(note)
+        notes.append(note)
         invented = ("cotangent",) * is_invented
     if not active:
         raise CannotExamine("it has no floating-point argument to differentiate")
@@ -202,7 +204,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
     )
 
 
-def _seed(program: Program, cotangent: Any) -> tuple[Cotangents, str | None, bool]:
+def _seed(program: Program, cotangent: Any) -> tuple[Cotangents, str, bool]:
     """Each output's cotangent, what to say of them, and whether they are made up."""
     floats = [i for i, atom in enumerate(program.outputs) if is_inexact(atom.aval)]
     if not floats:
@@ -240,7 +242,7 @@ def _notes_on(visit: regions.Visit, count: int) -> Iterator[str]:
     if visit.iterations:
         yield f"This is iteration {', '.join(map(str, visit.iterations))} of the loop around it."
     if regions.is_under_vmap(visit.region):
-        yield "It runs in several lanes or shards. An array that they share has the sum of their gradients."
+        yield "An array that lanes or shards share has the sum of their gradients."
 
 
 def _names_in(program: Program) -> dict[Atom, Name]:
@@ -251,12 +253,12 @@ def _names_in(program: Program) -> dict[Atom, Name]:
 
 
 def _is_data(leaf: Any, kinds: Any) -> bool:
-    return isinstance(leaf, kinds) and not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU")
+    return isinstance(leaf, kinds) and not (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU"
+    )
 
 
 def _on_one_device(value: Any, var: Atom) -> Any:
     if jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(
-            np.asarray(jax.random.key_data(value)), impl=jax.random.key_impl(value)
-        )
+        return jaxprs.as_argument(np.asarray(jaxprs.buffers(value)[0]), var.aval)
     return np.asarray(value, var.aval.dtype)

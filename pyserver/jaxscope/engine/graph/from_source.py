@@ -69,7 +69,9 @@ def _graph(
     chosen = script.source.chosen_arguments(function) if chosen is None else chosen
     if chosen is None and not request.recorded and is_driver(function):
         message = "it looks like the program's entry point or training loop"
-        raise NoGraph(Failure("source", message, "Pick a function that it calls, such as the loss."))
+        raise NoGraph(
+            Failure("source", message, "Pick a function that it calls, such as the loss.")
+        )
     seen = request.recorded[0] if request.recorded and chosen is None else {}
     function = script.with_closure_lifted(function, seen)
     sources = Sources(script, function, workspace, request)
@@ -117,7 +119,9 @@ def _staged(
         if function.is_jitted or not typed or any(map(is_traced, leaves)):
             raise
     real = jax.tree.map(lambda kind, x: jnp.asarray(x) if is_traced(kind) else x, values, typed)
-    positional = [real.pop(name) for name in itertools.takewhile(real.__contains__, function.positional)]
+    positional = [
+        real.pop(name) for name in itertools.takewhile(real.__contains__, function.positional)
+    ]
     taken = decisions.record(lambda: target(*positional, **real))
     with decisions.given(taken), tracing(project, focus):
         return Staged(target, function, values, grad=False)
@@ -166,12 +170,13 @@ def _with_values(
         if not is_traced(leaf)
     }
     names = staged.input_names
-    if (size := sum(math.prod(a.shape) * a.dtype.itemsize for a in staged.jaxpr.in_avals)) > MAX_BYTES:
+    types: Any = staged.jaxpr.in_avals
+    if (size := sum(math.prod(t.shape) * t.dtype.itemsize for t in types)) > MAX_BYTES:
         raise CannotExamine(f"its arguments come to {spell_bytes(size)}. Give smaller ones")
     missing = tuple(name for name in names if name not in known)
 
     def attempt(positive: bool) -> Graph:
-        made_up = invention.invent(staged.jaxpr.in_avals, positive)
+        made_up = invention.invent(types, positive)
         arguments = [known.get(name, value) for name, value in zip(names, made_up)]
         graph = graph_of_jaxpr(focus.name, staged.jaxpr, arguments, project, focus, cotangent, True)
         if not missing:

@@ -86,7 +86,12 @@ def ancestors(item: Branch | Twig) -> Iterator[Branch]:
 
 class Outline:
     def __init__(
-        self, program: Program, active: set[Atom], names: Mapping[Atom, Name], project: Project, home: Span
+        self,
+        program: Program,
+        active: set[Atom],
+        names: Mapping[Atom, Name],
+        project: Project,
+        home: Span,
     ) -> None:
         """`home` stands for the line of whatever has none."""
         self._names, self._project, self._home = names, project, home
@@ -231,7 +236,7 @@ class Outline:
         return group
 
     def _place_inputs(self, even_if_unused: Sequence[Atom]) -> None:
-        """Each goes beside its uses, or a model's weights would bury its first view."""
+        """A pytree's leaves go beside their uses, or a model's weights would bury the view."""
         homes: dict[Atom, list[Branch]] = {}
         for wire in self.wires:
             atom = self._resolve(wire.source)
@@ -240,12 +245,16 @@ class Outline:
                 known = homes.get(atom, around)
                 homes[atom] = [mine for mine, theirs in zip(known, around) if mine is theirs]
         homes = {var: homes.get(var, [self.root]) for var in even_if_unused} | homes
+        names = (self._names[atom].text for atom in homes if atom in self._names)
+        is_roomy = sum(map(str.isidentifier, names)) <= _MAX_INPUTS
         placed: dict[Branch, list[Twig]] = {}
         for atom, around in homes.items():
             outside_loops = itertools.takewhile(lambda group: not group.op, around)
             home = [group for group in outside_loops if group.kind in _HOLDS_INPUTS][-1]
             kind = "constant" if isinstance(atom, Const) else "input"
             name = self._names.get(atom)
+            if kind == "input" and name and name.text.isidentifier() and is_roomy:
+                home = self.root
             span, text = (name.span, name.text) if name else (home.span, None)
             self._twigs[atom] = Twig(atom, kind, span, _type(atom), kind, text)
             placed.setdefault(home, []).append(self._twigs[atom])

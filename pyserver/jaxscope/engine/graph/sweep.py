@@ -22,7 +22,13 @@ from jaxscope.engine.examine.program import (
     Program,
 )
 from jaxscope.engine.examine.statistics import Tally
-from jaxscope.engine.graph.derivatives import Cotangents, Pullbacks, carries_with_cotangents, is_elementwise, loop_arity
+from jaxscope.engine.graph.derivatives import (
+    Cotangents,
+    Pullbacks,
+    carries_with_cotangents,
+    is_elementwise,
+    loop_arity,
+)
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
@@ -255,7 +261,7 @@ class Sweep:
         live, has_failed = carries_with_cotangents(op, entering, self._active), False
         for position, step in reversed(list(enumerate(iterations))):
             ys = [None if ct is None else ct[step.index] for ct in entering[n_carry:]]
-            carry = [_or_zeros(*pair) if has else None for *pair, has in zip(carry, carries, live)]
+            carry = [_or_zeros(ct, v) if has else None for ct, v, has in zip(carry, carries, live)]
             given, leaving = [*step.while_running(carry, True), *ys], None
             if position not in chosen and not is_reached:
                 continue
