@@ -16,6 +16,7 @@ const HOVER_LINKS = [
   "jaxscope.showJaxpr",
   "jaxscope.showStableHlo",
   "jaxscope.showHlo",
+  "jaxscope.showGraph",
   "jaxscope.showTimeline",
   SET_ARGUMENTS,
 ];
