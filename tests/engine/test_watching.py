@@ -329,3 +329,15 @@ def test_a_donated_argument_of_a_call_that_is_slow_to_start(tmp_path):
         print(jax.jit(lambda w: jnp.log(w), donate_argnums=0)(w))  # expect: nan forward "`log`"
         """,
     )
+
+
+def test_a_birth_downstream_of_an_eager_finiteness_test(tmp_path):
+    check(
+        tmp_path,
+        """
+        x = jnp.arange(3.0) - 1
+        kept = jnp.where(jnp.isfinite(x), x, 0) * 2
+        roots = jnp.sqrt(kept + 1)  # expect: nan forward "negative input"
+        print(roots + 1)
+        """,
+    )

@@ -209,6 +209,8 @@ class Ledger:
                     inputs[position] = np.array(argument)
                     new_bytes += argument.nbytes
                 continue
+            elif slot.tested:
+                continue  # The outcome of `isnan` is held as it is: its call is not recorded.
             inputs[position], slot.used = slot, True
             if slot.function is function:
                 slot.is_superseded = True
