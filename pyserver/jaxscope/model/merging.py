@@ -39,6 +39,7 @@ def merge_runs(whole: Run, part: Run) -> Run:
         signatures=(*whole.signatures, *signatures),
         sources={**whole.sources, **part.sources},
         programs=(*whole.programs, *programs),
+        compiled=tuple({c.span: c for c in (*part.compiled, *whole.compiled)}.values()),
     )
 
 
