@@ -15,12 +15,13 @@ export class TextEditor {
     private readonly page: Page,
     file: string,
     isView = false,
+    root?: Locator,
   ) {
     const name = encodeURIComponent(file).replaceAll("'", "%27");
     const uri = isView
       ? `[data-uri^="jaxscope:"][data-uri*="/${name}?"]`
       : `[data-uri$="/${name}"]`;
-    this.root = page.locator(`.editor-instance .monaco-editor${uri}`);
+    this.root = root ?? page.locator(`.editor-instance .monaco-editor${uri}`);
     this.hoverBox = page.locator(".monaco-resizable-hover .monaco-hover:visible");
   }
 

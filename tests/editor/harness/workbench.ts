@@ -117,7 +117,7 @@ export class Workbench {
   }
 
   /** Tries again because a list is made once, perhaps before its file or command exists. */
-  private async search(query: string, label: string): Promise<void> {
+  async search(query: string, label: string): Promise<void> {
     await expect(async () => {
       await this.page.keyboard.press("F1");
       await this.quickInput.fill(query, { timeout: 5000 });
