@@ -4,6 +4,7 @@ import { registerDebugger } from "./debug";
 import { registerDebugCapture } from "./debugCapture";
 import { registerExample } from "./example";
 import { registerExplorer } from "./explorer";
+import { registerGraph } from "./graph";
 import { Interpreters } from "./interpreter/interpreters";
 import { Markers } from "./markers";
 import { runFile } from "./run";
@@ -34,6 +35,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     registerDebugCapture(),
     registerExample(context),
     registerExplorer(server),
+    registerGraph(server, bundle, interpreters),
     registerTimeline(server, context.extensionPath),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),
     command("jaxscope.toggleInlayHints", toggleInlayHints),
