@@ -1,5 +1,6 @@
 """The checks of a running program. A trace's findings wait until its jaxpr is run."""
 
+import itertools
 import sys
 import time
 import weakref
@@ -17,7 +18,7 @@ from jaxscope.engine.compat.traces import FEATURE, Request, Traced
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity import child, wording
 from jaxscope.engine.purity.evidence import Evidence
-from jaxscope.engine.purity.observer import Observer, Trace
+from jaxscope.engine.purity.observer import BRANCHES, Observer, Trace
 from jaxscope.engine.purity.stale import Staleness
 from jaxscope.engine.purity.statements import Statement
 from jaxscope.engine.purity.verdict import Retracer, Verdict, judge_by_sight
@@ -34,6 +35,8 @@ class _Record:
 
     marks: list[Any]
     findings: list[Finding] = field(default_factory=list)
+    needs_reuse: bool = False
+    """An eager `cond` of new lambdas is traced at each call, and then nothing is frozen."""
     staleness: Staleness | None = None
     inner: list["_Record"] = field(default_factory=list)
 
@@ -67,19 +70,23 @@ class Purity:
 
     def on_run_of(self, jaxpr: Any) -> Callable[[], None] | None:
         """What to call whenever the program has run this jaxpr, if anything."""
-        if not self._marked:
-            return None
+        with guard.guarded(FEATURE):
+            if self._marked and (records := self._records_in(jaxpr)):
+                runs = itertools.count()
+                return lambda: self._ran(records, is_reused=next(runs) > 0)
+        return None
+
+    def _records_in(self, jaxpr: Any) -> list[_Record]:
         held = (self._marked.get(id(eqn.source_info.traceback)) for eqn in jaxprs.walk(jaxpr))
         records = [record for record in dict.fromkeys(held) if record]
         covered = {inner for record in records for inner in record.inner}
-        records = [record for record in records if record not in covered]
         self._latest = None
-        return (lambda: self._ran(records)) if records else None
+        return [record for record in records if record not in covered]
 
-    def _ran(self, records: list[_Record]) -> None:
+    def _ran(self, records: list[_Record], is_reused: bool = False) -> None:
         try:
             for record in records:
-                while record.findings:
+                while record.findings and (is_reused or not record.needs_reuse):
                     self._report(record.findings.pop(0))
                 if record.staleness and (finding := record.staleness.check(self._caller)):
                     self._report(finding)
@@ -104,6 +111,7 @@ class Purity:
         if not (observation or trace.prints):
             return
         record = self._latest = self._keep(traced)
+        record.needs_reuse = trace.request.kind in BRANCHES
         if observation and trace.code:
             evidence, repeat = observation.evidence, trace.request.repeater()
             is_new = not self._statements.issuperset(observation.passes)

@@ -7,7 +7,7 @@ from types import CodeType
 from jaxscope.engine.compat import traces
 from jaxscope.engine.compat.traces import Request, Traced
 from jaxscope.engine.purity import wording
-from jaxscope.engine.purity.observer import Observer, Trace
+from jaxscope.engine.purity.observer import BRANCHES, Observer, Trace
 from jaxscope.engine.purity.verdict import Retracer, judge_by_sight
 from jaxscope.engine.taps import frame_events
 from jaxscope.engine.trace import places
@@ -64,7 +64,7 @@ class _Checker:
 
     def _new_trace(self, request: Request) -> Trace | None:
         is_skipped, self._skips_next = self._skips_next, False
-        if is_skipped or self._text_of is None:
+        if is_skipped or self._text_of is None or request.kind in BRANCHES:
             return None
         return Trace(request, lambda code: code not in self._checked)
 

@@ -193,8 +193,22 @@ class Observation:
     def _iterate(self, activation: Activation, iteration: Iteration, names: Names) -> None:
         if sources.is_unordered(iteration.node, names):
             self._suspect_set(activation, iteration)
+        elif sources.may_be_unordered(iteration.node, names):
+            self._suspect_set(activation, replace(iteration, keeps_order=False))
         elif path := path_of(iteration.node):
             self._consume(activation, names.reach(path), names, iteration.node, True)
+            if not path.steps and names.is_global(path.root):
+                self._iterate_global(activation, iteration, path.root, names)
+
+    def _iterate_global(
+        self, activation: Activation, iteration: Iteration, name: str, names: Names
+    ) -> None:
+        """As in `COLUMNS = list(set(...))`, which keeps the set's order."""
+        assert activation.statement
+        definition = activation.statement.file.definition_of(name)
+        for origin in definition.iterations if definition else ():
+            if origin.keeps_order and sources.is_unordered(origin.node, names):
+                self._suspect_set(activation, iteration, origin.node)
 
     def _returned_set(self, caller: Activation, function: str) -> None:
         assert caller.statement
@@ -202,9 +216,11 @@ class Observation:
             if called_name(iteration.node) == function:
                 self._suspect_set(caller, iteration)
 
-    def _suspect_set(self, activation: Activation, iteration: Iteration) -> None:
+    def _suspect_set(
+        self, activation: Activation, iteration: Iteration, origin: ast.expr | None = None
+    ) -> None:
         assert activation.statement
-        suspect = self._suspect(activation, "set", iteration.node, iteration.keeps_order)
+        suspect = self._suspect(activation, "set", origin or iteration.node, iteration.keeps_order)
         suspect.iterated = activation.statement.file, iteration.node, activation.frame.f_globals
 
     def _write(self, activation: Activation, path: Path, names: Names) -> None:

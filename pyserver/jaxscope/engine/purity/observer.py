@@ -19,7 +19,8 @@ from jaxscope.engine.purity.statements import File, Statement
 from jaxscope.model.findings import Span
 
 _LOOPS = ("scan", "fori_loop", "while_body", "while_cond")
-_COMPILERS = ("jit", "pmap")
+BRANCHES = ("cond", "switch")
+_KEPT = ("jit", "pmap", *_LOOPS, *BRANCHES)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SPELLERS = ("__repr__", "__str__", "__format__")
 
@@ -94,7 +95,7 @@ class Observer:
             trace.observation.finish()
 
     def begin(self, request: Request) -> bool:
-        if request.kind not in _COMPILERS and request.kind not in _LOOPS:
+        if request.kind not in _KEPT:
             return False
         trace = self._thread.trace
         if trace is None:

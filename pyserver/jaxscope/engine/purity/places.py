@@ -54,7 +54,7 @@ class Names:
         self._locals, self.globals = frame.f_locals, frame.f_globals
 
     def value(self, name: str) -> Any:
-        if self._is_global(name):
+        if self.is_global(name):
             value = state.read_global(self.globals, name)
             return vars(builtins).get(name, MISSING) if value is MISSING else value
         return self._locals.get(name, MISSING)
@@ -96,14 +96,14 @@ class Names:
             return kind, f"_{type(self.value('self')).__name__.lstrip('_')}{key}"
         return step
 
-    def _is_global(self, name: str) -> bool:
+    def is_global(self, name: str) -> bool:
         code = self._code
         return not any(
             name in own for own in (code.co_varnames, code.co_cellvars, code.co_freevars)
         )
 
     def _variable(self, name: str, value: Any) -> Place | None:
-        if self._is_global(name):
+        if self.is_global(name):
             namespace = self.globals
             self._outsides[0].add(value)
             return Place(lambda: state.read_global(namespace, name), (), (id(namespace), name), 0)

@@ -84,6 +84,15 @@ def is_unordered(node: ast.expr, names: Names) -> bool:
     return has_no_order(_set(node, names))
 
 
+def may_be_unordered(node: ast.expr, names: Names) -> bool:
+    """Whether this is a set whose members are not known until it is made."""
+    sides = (node.left, node.right) if isinstance(node, ast.BinOp) else (node,)
+    is_set = any(
+        isinstance(side, ast.SetComp) or called_name(side) in ("set", "frozenset") for side in sides
+    )
+    return is_set and _set(node, names) is None
+
+
 def has_no_order(value: Any) -> bool:
     return type(value) in (set, frozenset) and len(value) > 1 and any(map(_hash_varies, value))
 
@@ -94,7 +103,9 @@ def _is_among(value: Any, functions: Any) -> bool:
 
 def _hash_varies(value: Any) -> bool:
     if type(value) is tuple:
-        return any(map(_hash_varies, value))
+        return all(state.is_a(v, state.PLAIN) for v in value) and any(map(_hash_varies, value))
+    if value is not None and type(value).__hash__ is object.__hash__:
+        return value is not state.MISSING
     return state.is_a(value, str | bytes) or (
         state.is_a(value, Enum) and not state.is_a(value, int)
     )
@@ -143,4 +154,4 @@ def _members(node: ast.expr, names: Names) -> set[Any] | None:
         return None
     if len(items) > _MAX_MEMBERS:
         return None
-    return {item for item in items if state.is_a(item, state.PLAIN)}
+    return {item for item in items if state.is_a(item, state.PLAIN) or _hash_varies(item)}

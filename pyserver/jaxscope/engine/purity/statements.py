@@ -66,7 +66,9 @@ class File:
         self._lines = text.split("\n")
         self._functions: dict[tuple[int, str], list[_Function]] = {}
         self._bodies: dict[_Function, dict[int, Statement]] = {}
-        for node in ast.walk(ast.parse(text)):
+        tree = ast.parse(text)
+        self._assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
+        for node in ast.walk(tree):
             if isinstance(node, _Function):
                 # The hover's worker may define a function without its decorators.
                 for line in {n.lineno for n in (node, *getattr(node, "decorator_list", ()))}:
@@ -91,6 +93,15 @@ class File:
             for decorator in getattr(node, "decorator_list", ())
             for word in ("cache", "memo")
         )
+
+    def definition_of(self, name: str) -> Statement | None:
+        """The assignment of a global, if there is just one."""
+        found = [node for node in self._assignments if _names_in(node.targets[0]) == {name}]
+        if len(found) != 1 or f"{name}.sort(" in self.text:
+            return None
+        statement = Statement(self, found[0])
+        _Reader(statement, found[0]).visit(found[0].value)
+        return statement
 
     def span(self, node: ast.stmt | ast.expr) -> Span:
         last = node.end_lineno or node.lineno
