@@ -140,6 +140,28 @@ mesh = jax.sharding.Mesh(np.array(jax.devices()), ("i",))
 def sharded(x):
     return lax.psum(x, "i") + x * time.time_ns() ** 0.5  # expect: impure "time_ns"
 
+def reseeded(x):
+    np.random.seed(int(time.time()))  # expect: impure "`time.time()`"
+    return x + np.random.rand()
+state = np.random.get_state()
+twice(reseeded)
+np.random.set_state(state)
+
+COLUMNS = list(set(record))  # expect: impure "the order of the set `set(record)`"
+twice(lambda record: jnp.stack([record[name] for name in COLUMNS]), record)
+
+def branch(x):
+    return x * random.random()  # expect: impure "`random`"
+for _ in range(2):
+    lax.cond(True, branch, jnp.negative, x)
+
+epoch = 0
+@jax.jit
+def scheduled(x):
+    return x * (0.1 if epoch >= 3 else 1.0)  # expect: impure "`epoch` has changed"
+for epoch in range(5):
+    scheduled(x)
+
 rate = 0.2
 @jax.jit
 def step(w):
@@ -234,14 +256,17 @@ def chatty(x):
 jax.effects_barrier()
 
 stack = []
-@twice
 def restores(x):
-    settings["training"] = True
+    global current
+    settings["training"], current = True, x
     stack.append(x)
-    y = stack[-1] * 2
+    y = stack[-1] * current
     stack.pop()
-    settings["training"] = False
+    settings["training"], current = False, None
     return y
+current = None
+with jax.checking_leaks():
+    twice(restores)
 
 def ordered(record):
     names = set(record) - {"label"}
@@ -265,6 +290,7 @@ def eager(x):
 jax.grad(eager)(x), jax.eval_shape(eager, x), jax.make_jaxpr(eager)(x)
 for gain in (1.0, 2.0):
     jax.jit(lambda x: x * gain)(x)
+    lax.cond(True, lambda v: v * np.random.rand(), jnp.negative, x)
     lax.scan(lambda c, v: (c + gain * v, None), 0.0, x)
 
 from jax.experimental import checkify
@@ -309,7 +335,7 @@ def test_the_difference_between_the_jaxprs_is_shown(forked):
         assert first.startswith("as traced:")
         return first, second
 
-    assert all("random_seed" in side for side in sides("seed = int(time.time())"))
+    assert all("random_seed" in side for side in sides("    seed = int(time.time())"))
     assert [side.split()[-1] for side in sides("    calls += 1")] == ["0.01`", "0.1`"]
     assert [side.split()[-2] for side in sides("w - rate * w")] == ["0.2", "0.02"]
     assert sum("rev" in side for side in sides("random.random() < 0.5")) == 1

@@ -3,8 +3,9 @@
 import ast
 import io
 import tokenize
-import warnings
 from pathlib import Path
+
+from jaxscope.source.quiet import ignoring_warnings
 
 
 def read_source(path: Path) -> str | None:
@@ -27,9 +28,8 @@ def decode_source(data: bytes) -> str:
 def syntax_tree(text: str) -> ast.Module:
     """Raises `SyntaxError` for any text that Python cannot parse."""
     try:
-        with warnings.catch_warnings():
-            # It is for Python to warn about a file's escapes, and only once.
-            warnings.simplefilter("ignore")
+        # It is for Python to warn about a file's escapes, and only once.
+        with ignoring_warnings(module="<unknown>"):
             return ast.parse(text)
     except (RecursionError, MemoryError):
         raise SyntaxError("it is nested too deeply for Python to parse") from None

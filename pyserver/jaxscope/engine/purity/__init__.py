@@ -1,1 +1,1 @@
-"""Finding Python state that was frozen into a trace, and effects that happen only while tracing."""
+"""The silent faults at the border between Python and JAX."""

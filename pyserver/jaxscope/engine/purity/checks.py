@@ -16,12 +16,12 @@ from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs, traces
 from jaxscope.engine.compat.traces import FEATURE, Request, Traced
 from jaxscope.engine.project import Project
-from jaxscope.engine.purity import child, wording
-from jaxscope.engine.purity.evidence import Evidence
-from jaxscope.engine.purity.observer import BRANCHES, Observer, Trace
-from jaxscope.engine.purity.stale import Staleness
-from jaxscope.engine.purity.statements import Statement
-from jaxscope.engine.purity.verdict import Retracer, Verdict, judge_by_sight
+from jaxscope.engine.purity.frozen import child, wording
+from jaxscope.engine.purity.frozen.evidence import Evidence
+from jaxscope.engine.purity.frozen.observer import BRANCHES, Observer, Trace
+from jaxscope.engine.purity.frozen.stale import Staleness
+from jaxscope.engine.purity.frozen.statements import Statement
+from jaxscope.engine.purity.frozen.verdict import Retracer, Verdict, judge_by_sight
 from jaxscope.model.findings import Finding, Span
 
 MAX_REPEATS = 8

@@ -6,9 +6,9 @@ from types import CodeType
 
 from jaxscope.engine.compat import traces
 from jaxscope.engine.compat.traces import Request, Traced
-from jaxscope.engine.purity import wording
-from jaxscope.engine.purity.observer import BRANCHES, Observer, Trace
-from jaxscope.engine.purity.verdict import Retracer, judge_by_sight
+from jaxscope.engine.purity.frozen import wording
+from jaxscope.engine.purity.frozen.observer import BRANCHES, Observer, Trace
+from jaxscope.engine.purity.frozen.verdict import Retracer, judge_by_sight
 from jaxscope.engine.taps import frame_events
 from jaxscope.engine.trace import places
 from jaxscope.model.findings import Finding, Span

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any, Literal
 
 from jaxscope.model.findings import Span
-from jaxscope.source.text import character_column
+from jaxscope.source.text import character_column, syntax_tree
 
 Step = tuple[Literal["attribute", "item", "item named"], Any]
 
@@ -66,7 +66,7 @@ class File:
         self._lines = text.split("\n")
         self._functions: dict[tuple[int, str], list[_Function]] = {}
         self._bodies: dict[_Function, dict[int, Statement]] = {}
-        tree = ast.parse(text)
+        tree = syntax_tree(text)
         self._assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
         for node in ast.walk(tree):
             if isinstance(node, _Function):

@@ -15,19 +15,19 @@ import signal
 import stat
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import traces
 from jaxscope.engine.trace import guard as refusals
+from jaxscope.source.quiet import ignoring_warnings
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
-_IDLE_POLLS = 8
-_FORK_WARNINGS = ("ignore", re.compile(r".*\bfork\(\)"), Warning, None, 0)
+_IDLE_POLLS = 4
+_STUCK = "the second trace waited for another thread"
 
 
 class NoAnswer(Exception):
@@ -49,6 +49,16 @@ def obstacle() -> str | None:
 
 def in_child(work: Callable[[], T], seconds: float) -> T:
     """Raises `NoAnswer`."""
+    try:
+        return _fork_and_wait(work, seconds)
+    except NoAnswer as reason:
+        if str(reason) != _STUCK:
+            raise
+    # Another thread may have happened to hold a lock at the moment of the fork.
+    return _fork_and_wait(work, seconds)
+
+
+def _fork_and_wait(work: Callable[[], T], seconds: float) -> T:
     try:
         reading, writing = os.pipe()
     except OSError as error:
@@ -77,14 +87,11 @@ def in_child(work: Callable[[], T], seconds: float) -> T:
 @contextlib.contextmanager
 def _quiet_and_deaf() -> Iterator[None]:
     """Python and JAX warn of forking. The child must never run the program's signal handlers."""
-    # `catch_warnings` would make Python show the program's earlier warnings again.
-    filters: Any = warnings.filters
-    filters.insert(0, _FORK_WARNINGS)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        yield
+        with ignoring_warnings(r".*\bfork\(\)"):
+            yield
     finally:
-        filters.remove(_FORK_WARNINGS)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
@@ -99,9 +106,9 @@ def _receive(child: int, pipe: int, seconds: float) -> tuple[Any, str | None]:
             chunks.append(chunk)
             continue
         before, activity = activity, _activity(child)
-        idle = idle + 1 if activity == before and activity[0] != "R" else 0
+        idle = idle + 1 if activity == before and activity[0] in ("S", "gone") else 0
         if idle >= _IDLE_POLLS:
-            return None, "the second trace waited for another thread"
+            return None, _STUCK
         if time.monotonic() > deadline:
             return None, f"the second trace took more than {seconds:.0f} s"
     try:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jaxscope.engine.purity import state
-from jaxscope.engine.purity.evidence import Read, Suspect
-from jaxscope.engine.purity.places import Place
+from jaxscope.engine.purity.frozen import state
+from jaxscope.engine.purity.frozen.evidence import Read, Suspect
+from jaxscope.engine.purity.frozen.places import Place
 
 
 class Change:
@@ -13,20 +13,18 @@ class Change:
     def __init__(self, suspect: Suspect, place: Place, is_store: bool) -> None:
         """`is_store` if the place is given a new value, and not changed in place."""
         self.suspect, self.place, self.is_store = suspect, place, is_store
-        # Held, so that no tracer's address is used again while it is compared.
-        self._value = place.read()
-        self.is_of_generator = not is_store and state.is_a(self._value, state.GENERATORS)
+        self.is_of_generator = not is_store and state.is_a(place.read(), state.GENERATORS)
         self._before = self._snapshot()
-        self.tracers_before = state.tracers_in(self._value)
+        self.tracers_before = state.tracers_in(place.read())
 
     def has_happened(self) -> bool:
         return self._snapshot() != self._before or bool(self.new_tracers())
 
-    def includes(self, place: Place) -> bool:
-        """Whether a change to that place would show as this one."""
-        return not self.is_store and state.contains(self._value, place.read())
+    def includes(self, changed: list[int]) -> bool:
+        """Whether a change to one of the objects at these addresses would show as this one."""
+        return not self.is_store and state.contains(self.place.read(), changed)
 
-    def new_tracers(self) -> set[int]:
+    def new_tracers(self) -> set[state.Identity]:
         return state.tracers_in(self.place.read()) - self.tracers_before
 
     def _snapshot(self) -> state.Snapshot:
@@ -35,13 +33,14 @@ class Change:
 
 class Changes:
     def __init__(self) -> None:
-        self.log: list[Place] = []
+        self.log: list[int] = []
+        """The address of each object that has changed, in order."""
         self._open: dict[Any, list[Change]] = {}
         self._lasting: list[tuple[Suspect, Any]] = []
 
     def add(self, change: Change) -> Suspect:
         """Returns the suspect that stands for all changes to that place."""
-        self.log.append(change.place)
+        self.log.append(id(change.place.read()))
         changes = self._open.setdefault(change.place.key, [])
         if all(other.suspect.span != change.suspect.span for other in changes):
             changes.append(change)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.compat import traces
-from jaxscope.engine.purity import sources, state
-from jaxscope.engine.purity.evidence import Aspect, Read
-from jaxscope.engine.purity.places import Reached
-from jaxscope.engine.purity.statements import File, Path
+from jaxscope.engine.purity.frozen import sources, state
+from jaxscope.engine.purity.frozen.evidence import Aspect, Read
+from jaxscope.engine.purity.frozen.places import Reached
+from jaxscope.engine.purity.frozen.statements import File, Path
 from jaxscope.model.findings import Span
+from jaxscope.source.text import syntax_tree
 
 _MAX_SPELLING = 40
 _ABOUT_SHAPE = ("shape", "ndim", "dtype", "size", "__len__")
@@ -82,7 +83,7 @@ def rebindings(read: Read) -> list[Span]:
     found = sorted(
         (
             target
-            for target in ast.walk(ast.parse(read.file.text))
+            for target in ast.walk(syntax_tree(read.file.text))
             if isinstance(getattr(target, "ctx", None), ast.Store) and _last_name(target) == name
         ),
         key=lambda target: target.lineno,  # type: ignore

@@ -1,8 +1,8 @@
 """An `impure` finding, in words."""
 
-from jaxscope.engine.purity import reads
-from jaxscope.engine.purity.evidence import Kind, Read, Suspect
-from jaxscope.engine.purity.listing import Difference
+from jaxscope.engine.purity.frozen import reads
+from jaxscope.engine.purity.frozen.evidence import Kind, Read, Suspect
+from jaxscope.engine.purity.frozen.listing import Difference
 from jaxscope.model.findings import Finding, Related, Span
 
 CODE = "impure"

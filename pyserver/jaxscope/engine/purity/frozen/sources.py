@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxscope.engine.purity import clocks, state
-from jaxscope.engine.purity.places import Names, Reached
-from jaxscope.engine.purity.statements import called_name, path_of
+from jaxscope.engine.purity.frozen import clocks, state
+from jaxscope.engine.purity.frozen.places import Names, Reached
+from jaxscope.engine.purity.frozen.statements import called_name, path_of
 
 Source = Literal["clock", "calendar", "entropy", "hash"]
 """A `calendar` is a clock that cannot be shifted for the second trace."""

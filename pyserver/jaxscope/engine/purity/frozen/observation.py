@@ -12,13 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.purity import sources, state
-from jaxscope.engine.purity.changes import Change, Changes
-from jaxscope.engine.purity.evidence import Evidence, Kind, Read, Suspect
-from jaxscope.engine.purity.places import Names, Place, Reached
-from jaxscope.engine.purity.reads import new_read
-from jaxscope.engine.purity.state import Outside
-from jaxscope.engine.purity.statements import Call, Iteration, Path, Statement, called_name, path_of
+from jaxscope.engine.purity.frozen import sources, state
+from jaxscope.engine.purity.frozen.changes import Change, Changes
+from jaxscope.engine.purity.frozen.evidence import Evidence, Kind, Read, Suspect
+from jaxscope.engine.purity.frozen.places import Names, Place, Reached
+from jaxscope.engine.purity.frozen.reads import new_read
+from jaxscope.engine.purity.frozen.state import Outside
+from jaxscope.engine.purity.frozen.statements import (
+    Call,
+    Iteration,
+    Path,
+    Statement,
+    called_name,
+    path_of,
+)
 
 _MAX_PASSES = 64
 """Of one statement in one trace. A long Python loop repeats itself."""
@@ -76,7 +83,7 @@ class Observation:
         self._changes.settle(0)
         changed = self._changes.lasting(self.reads)
         # What the function computes with comes before what it only keeps count of.
-        found = [*changed, *self._suspects.values()]
+        found = dict.fromkeys([*changed, *self._suspects.values()])
         self.evidence.suspects = sorted(found, key=lambda suspect: not suspect.flows)
 
     def enter(self, frame: FrameType, body: dict[int, Statement], is_memo: bool) -> None:
@@ -139,7 +146,7 @@ class Observation:
         by_callees = self._changes.log[activation.changes_before :]
         for change in pending:
             # A function that it called has answered for the change already.
-            is_explained = any(map(change.includes, by_callees))
+            is_explained = change.includes(by_callees)
             # Seeding counts even if it changes nothing: what is drawn next is then no surprise.
             is_seeding = change.suspect.kind == "store" and change.is_of_generator
             if is_seeding or (not is_explained and change.has_happened()):
@@ -267,6 +274,10 @@ class Observation:
             self._outsides[0].exclude(change.place.read())
         if any(outer.consumes_iterator for outer in self.activations[:-1]):
             return
+        if change.is_of_generator and change.suspect.kind == "store":
+            # A generator that is seeded from the clock only passes the clock's value on.
+            seeds = (s for s in activation.taint if isinstance(s, Suspect) and s.kind == "clock")
+            change.suspect = next(seeds, change.suspect)
         suspect = self._changes.add(change)
         activation.taint.add(suspect)
         activation.made.append(suspect)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
-from jaxscope.engine.purity import state
-from jaxscope.engine.purity.state import MISSING, Outside
-from jaxscope.engine.purity.statements import Path, Step
+from jaxscope.engine.purity.frozen import state
+from jaxscope.engine.purity.frozen.state import MISSING, Outside
+from jaxscope.engine.purity.frozen.statements import Path, Step
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs, tap_removal, traces
-from jaxscope.engine.purity import state
+from jaxscope.engine.purity.frozen import state
 from jaxscope.model.spelling import spell_type
 
 _COMMUTATIVE = {"add", "add_any", "mul", "max", "min", "and", "or"}

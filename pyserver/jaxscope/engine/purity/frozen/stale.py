@@ -7,14 +7,14 @@ from time import perf_counter
 
 from jaxscope.engine.compat import traces
 from jaxscope.engine.compat.traces import Traced
-from jaxscope.engine.purity import child, reads, state, wording
-from jaxscope.engine.purity.evidence import Read
-from jaxscope.engine.purity.listing import Difference, Listing, list_jaxpr
+from jaxscope.engine.purity.frozen import child, reads, state, wording
+from jaxscope.engine.purity.frozen.evidence import Read
+from jaxscope.engine.purity.frozen.listing import Difference, Listing, list_jaxpr
 from jaxscope.model.findings import Finding, Span
 
 _FREE_CALLS = 100
 _SHARE_OF_TIME = 0.02
-_FREE_RETRACES = 8
+_FREE_RETRACES = 16
 
 
 class Staleness:
@@ -94,5 +94,5 @@ class Staleness:
 
 def _is_due(changes: int, flows: bool) -> bool:
     """A step number that is only logged changes for ever, so it is tried ever more seldom."""
-    is_power_of_two = changes & (changes - 1) == 0
-    return (changes <= _FREE_RETRACES or is_power_of_two) if flows else changes == 1
+    interval = 1 if changes < _FREE_RETRACES else 2 ** (changes.bit_length() - 3)
+    return changes % interval == 0 if flows else changes == 1

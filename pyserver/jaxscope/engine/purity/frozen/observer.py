@@ -13,9 +13,9 @@ from typing import Protocol
 from jaxscope.engine import guard
 from jaxscope.engine.compat import traces
 from jaxscope.engine.compat.traces import FEATURE, Request, Traced
-from jaxscope.engine.purity.evidence import Evidence, Read, Suspect
-from jaxscope.engine.purity.observation import Observation
-from jaxscope.engine.purity.statements import File, Statement
+from jaxscope.engine.purity.frozen.evidence import Evidence, Read, Suspect
+from jaxscope.engine.purity.frozen.observation import Observation
+from jaxscope.engine.purity.frozen.statements import File, Statement
 from jaxscope.model.findings import Span
 
 _LOOPS = ("scan", "fori_loop", "while_body", "while_cond")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from jaxscope.engine.compat import marks, traces
 from jaxscope.engine.compat.traces import Request, Traced
-from jaxscope.engine.purity import clocks, reordering, wording
-from jaxscope.engine.purity.evidence import Evidence, Suspect
-from jaxscope.engine.purity.listing import Difference, Listing, list_jaxpr
-from jaxscope.engine.purity.observer import Observer
+from jaxscope.engine.purity.frozen import clocks, reordering, wording
+from jaxscope.engine.purity.frozen.evidence import Evidence, Suspect
+from jaxscope.engine.purity.frozen.listing import Difference, Listing, list_jaxpr
+from jaxscope.engine.purity.frozen.observer import Observer
 from jaxscope.model.findings import Finding
 
 _MAX_TRACES = 12

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from jaxscope.engine.purity.sources import has_no_order
-from jaxscope.engine.purity.statements import File
+from jaxscope.engine.purity.frozen.sources import has_no_order
+from jaxscope.engine.purity.frozen.statements import File
 
 _HOOK = "_jaxscope_reversed"
 
@@ -23,7 +23,11 @@ def reversing(file: File, iterated: ast.expr, namespace: dict[str, Any]) -> Iter
 
     def reverse(items: Any) -> list[Any]:
         reached.append(True)
-        return list(items)[::-1] if type(items) not in (set, frozenset) or has_no_order(items) else items
+        return (
+            list(items)[::-1]
+            if type(items) not in (set, frozenset) or has_no_order(items)
+            else items
+        )
 
     tree = ast.fix_missing_locations(_Wrapper(iterated).visit(ast.parse(file.text)))
     functions = [

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jaxscope.engine.purity import state
+from jaxscope.engine.purity.frozen import state
 
 _NAMES = [
     name + suffix

@@ -4,10 +4,10 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from jaxscope.engine.purity.clocks import Binding
-from jaxscope.engine.purity.places import Place
-from jaxscope.engine.purity.state import Snapshot
-from jaxscope.engine.purity.statements import File
+from jaxscope.engine.purity.frozen.clocks import Binding
+from jaxscope.engine.purity.frozen.places import Place
+from jaxscope.engine.purity.frozen.state import Snapshot
+from jaxscope.engine.purity.frozen.statements import File
 from jaxscope.model.findings import Span
 
 Kind = Literal[

@@ -26,7 +26,7 @@ import numpy as np
 import numpy.random
 
 from jaxscope.engine.compat import traces
-from jaxscope.engine.purity.statements import Step
+from jaxscope.engine.purity.frozen.statements import Step
 
 MISSING: Any = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, np.generic, range)
@@ -93,8 +93,8 @@ def snapshot(value: Any, through_objects: bool = True, by_identity: bool = False
     return tuple(_token(item, by_identity) for item in _walk(value, through_objects))
 
 
-def tracers_in(value: Any) -> set[int]:
-    return {id(item) for item in _walk(value, True) if is_a(item, traces.Tracer)}
+def tracers_in(value: Any) -> set["Identity"]:
+    return {Identity(item) for item in _walk(value, True) if is_a(item, traces.Tracer)}
 
 
 def holds_tracer(value: Any) -> bool:
@@ -105,8 +105,9 @@ def numpy_arrays_in(value: Any) -> list[np.ndarray]:
     return [item for item in _walk(value, True) if type(item) is np.ndarray]
 
 
-def contains(container: Any, value: Any) -> bool:
-    return not is_a(value, PLAIN) and any(item is value for item in _walk(container, False))
+def contains(container: Any, addresses: list[int]) -> bool:
+    inside = (id(item) for item in _walk(container, False) if not is_a(item, PLAIN))
+    return bool(addresses) and not set(addresses).isdisjoint(inside)
 
 
 def checksum(array: np.ndarray, limit: int | None = None) -> int:
@@ -121,7 +122,6 @@ class Identity:
     """Equal to another only while both stand for one living object."""
 
     def __init__(self, value: Any) -> None:
-        self.is_array = traces.is_array(value)
         self._id = id(value)
         try:
             self._get: Any = weakref.ref(value)
@@ -132,7 +132,8 @@ class Identity:
         is_same = isinstance(other, Identity) and self._id == other._id
         return is_same and self._get() is other._get() is not None  # type: ignore
 
-    __hash__ = None  # type: ignore
+    def __hash__(self) -> int:
+        return self._id
 
 
 def _token(item: Any, by_identity: bool) -> Any:
@@ -144,7 +145,8 @@ def _token(item: Any, by_identity: bool) -> Any:
     if issubclass(kind, np.ndarray):
         return kind, item.shape, checksum(np.asarray(item), _MAX_CHECKSUMMED)
     if issubclass(kind, traces.Tracer):
-        return kind, id(item)
+        # Held strongly, it would look leaked to `jax.checking_leaks`.
+        return Identity(item)
     if issubclass(kind, CONTAINERS):
         return kind, _base(item).__len__(item)
     if issubclass(kind, GENERATORS):
@@ -223,7 +225,7 @@ class Outside:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._objects: dict[int, Any] = {}
-        self._newer: dict[int, Any] = {}
+        self._newer: set[int] = set()
         self._closures: dict[str, list[FunctionType]] = {}
         self.add(*roots)
 
@@ -232,7 +234,7 @@ class Outside:
 
     def exclude(self, value: Any) -> None:
         """The trace has put this where older objects are found."""
-        self._newer[id(value)] = value
+        self._newer.add(id(value))
 
     def add(self, *roots: Any) -> None:
         pending, room = deque(roots), _MAX_OUTSIDE
