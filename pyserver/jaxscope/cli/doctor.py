@@ -42,6 +42,10 @@ for n in range(4):
 key = jax.random.key(0)
 drawn = jax.jit(jax.random.bits)(key)
 drawn = jax.random.split(key)  # keys
+def frozen(x):
+    return x * rate  # frozen
+for rate in (1.0, 2.0):
+    jax.jit(frozen)(1.0)
 """
 
 Report = dict[str, Any]
@@ -62,6 +66,7 @@ _CHECKS: dict[str, Callable[[Report], bool]] = {
     "values and gradients": lambda r: _at("taps", r["values"])["grad"]["max"] == 12,
     "cache misses": lambda r: "4 times" in _at("entries", r["findings"])["message"],
     "PRNG keys": lambda r: _at("keys", r["findings"])["code"] == "key-reuse",
+    "tracing twice": lambda r: _at("frozen", r["findings"])["code"] == "impure",
 }
 
 
@@ -77,7 +82,7 @@ def main(argv: list[str]) -> int:
         folder = Path(scratch)
         (folder / "pyproject.toml").touch()
         (folder / "probe.py").write_text(_PROGRAM)
-        ran = _jaxscope(folder, "run", "--json", "report.json", "probe.py")
+        ran = _jaxscope(folder, "run", "--trace-twice", "--json", "report.json", "probe.py")
         shown = _jaxscope(folder, "show", "probe.py:healthy", "--args", "1.0")
         path = folder / "report.json"
         report = json.loads(path.read_text()) if path.exists() else {}
