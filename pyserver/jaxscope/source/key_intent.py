@@ -8,6 +8,7 @@ from jaxscope.source.statements import Loop, Statement
 
 _KEY = re.compile(r"(?i).*(key|rng).*|k\d*|k_\w+|seed")
 _HELD_FIXED = re.compile(r"(^|_)(fixed|frozen|const(ant)?|common|shared|same|crn)(_|$)")
+_PLAIN_CONSTANT = re.compile(r"_?(KEY|P?RNG|P?RNG_KEY)")
 _MEASURES = re.compile(r"(^|_)(eval\w*|test|val|valid\w*|bench\w*|plot|viz)(_|$)")
 _COMPARES = re.compile(r"(all|is)close|array_equal|tree_equal|assert.*")
 _CLOCKS = ("block_until_ready", "perf_counter", "timeit")
@@ -29,12 +30,15 @@ def mentions_a_key(statement: Statement) -> bool:
     return bool(key_names(statement)) or any(_KEY.fullmatch(name) for name in keywords)
 
 
-def holds_key_fixed(statement: Statement) -> bool:
-    """Whether it names its key as a constant, or as one for measuring with."""
+def holds_key_fixed(statement: Statement, is_stepping: bool) -> bool:
+    """Whether it names its key as a constant, or as one for measuring with.
+
+    A plain `KEY` says too little to excuse the steps of a loop.
+    """
     names = [name.rpartition(".")[2] for name in key_names(statement)]
-    return any(
-        (name.isupper() and len(name) > 1) or _HELD_FIXED.search(name) or _MEASURES.search(name)
-        for name in names
+    constants = (name for name in names if name.isupper() and len(name) > 1)
+    return any(not (is_stepping and _PLAIN_CONSTANT.fullmatch(name)) for name in constants) or any(
+        _HELD_FIXED.search(name) or _MEASURES.search(name) for name in names
     )
 
 
@@ -67,10 +71,20 @@ def feeds_back(statement: Statement) -> bool:
     return isinstance(node, ast.AugAssign) or bool(_targets(node) & _reads(node))
 
 
-def renews_key(loop: ast.AST, statement: Statement) -> bool:
-    """Whether the loop, or the statement itself, gives a new value to each key that it names."""
-    names = key_names(statement)
-    return bool(names) and set(names) <= _targets(loop)
+def renews_key(loop: Loop, statement: Statement) -> bool:
+    """Whether the loop sets each key that the statement names, or its variable picks the key."""
+    names = set(key_names(statement))
+    counters = _targets(loop.target) if loop.target else set()
+    picks = (node for node in ast.walk(statement.node) if _picks_key(node))
+    return bool(names) and (
+        names <= _targets(loop.node) or any(counters & _reads(n) for n in picks)
+    )
+
+
+def _picks_key(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return bool(_KEY.fullmatch(last_name(node.value)))
+    return isinstance(node, ast.Call) and last_name(node.func) == "fold_in"
 
 
 def is_sweep(loop: Loop, statement: Statement) -> bool:

@@ -13,6 +13,7 @@ from jaxscope.source.functions import last_name, parse
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAPS = ("map", "tree_map", "map_with_path", "tree_map_with_path")
+_TYPES = re.compile(r"type|precision|float|int\d|complex")
 _TEST_FILE = re.compile(r"test_.*|.*_tests?|tests?|conftest")
 
 
@@ -35,8 +36,17 @@ class Loop:
         return generators[-1].iter if generators else getattr(self.node, "iter", None)
 
     @property
-    def is_map(self) -> bool:
-        return isinstance(self.node, ast.Call)
+    def target(self) -> ast.expr | None:
+        generators = getattr(self.node, "generators", None)
+        return getattr(generators[-1] if generators else self.node, "target", None)
+
+    @property
+    def is_over_leaves(self) -> bool:
+        return isinstance(self.node, ast.Call) and ast.unparse(self.node.func) != "map"
+
+    @property
+    def is_over_types(self) -> bool:
+        return any(_TYPES.search(ast.unparse(part)) for part in (self.target, self.over) if part)
 
     @property
     def is_counted(self) -> bool:

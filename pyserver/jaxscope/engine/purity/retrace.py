@@ -40,6 +40,7 @@ class Retraces(entries.Listener):
         self._lock = threading.RLock()
         self._totals: dict[Any, _Totals] = {}
         self._series: dict[Any, Series] = {}
+        self._latest: dict[_Totals, Series] = {}
         self._suspects: dict[Series, tuple[Any, Finding | None]] = {}
         """Each with the counts at which it was last judged, and the verdict."""
         self._thread = threading.local()
@@ -51,6 +52,7 @@ class Retraces(entries.Listener):
     def restart(self) -> None:
         with self._lock:
             self._series.clear()
+            self._latest.clear()
             self._suspects.clear()
 
     def listed(self) -> tuple[Compiled, ...]:
@@ -101,7 +103,9 @@ class Retraces(entries.Listener):
         with self._lock:
             if series := self._series_at(totals, totals.name, totals.calls):
                 series.definition, series.made_at = totals.definition, entry.made_at
+                series.continue_from(self._latest.get(totals, series), key)
                 series.add(key, functions, seconds, results)
+                self._latest[totals] = series
                 self._suspect(series)
 
     def _totals_of(self, call: Written) -> _Totals:

@@ -18,7 +18,7 @@ from jaxscope.source.statements import Loop, Statement, is_test_file
 MIN_VARIANTS = 4
 """A smaller last batch, or a flag for training and testing, makes fewer."""
 ALWAYS_TOO_MANY = 10
-WELL_USED_CALLS = 10
+WELL_USED_CALLS = 50
 """Fewer than `ALWAYS_TOO_MANY` compilations are excused by this many calls for each."""
 _MAX_CAUSES = 64
 _MAX_SHOWN = 4
@@ -45,6 +45,9 @@ class _Cause:
     variants: set[Array | Static]
     texts: list[str]
     is_fed_back: bool
+    """Whether the new argument was a result of the first call."""
+    is_only_type: bool
+    """Whether nothing but types changed with it."""
 
 
 @dataclass(eq=False)
@@ -76,12 +79,28 @@ class Series:
 
     @property
     def is_suspect(self) -> bool:
-        return self.compilations >= MIN_VARIANTS or any(map(_is_flip, self.causes.values()))
+        return self.compilations >= MIN_VARIANTS or any(
+            c.is_only_type for c in self.causes.values()
+        )
 
     def keep_frames_shared_with(self, frames: Sequence[marks.Frame]) -> None:
         pairs = enumerate(zip(self.frames, frames))
         differing = (n for n, (old, new) in pairs if n and _line(old) != _line(new))
         self.frames = self.frames[: next(differing, len(frames))]
+
+    def continue_from(self, other: "Series", key: CacheKey) -> None:
+        """Take over a first call from another line, if this call flips the type of its result."""
+        if self.compilations or other.compilations != 1 or other._key is None:
+            return
+        changes, returned = key.changes_since(other._key), other._returned()
+        if changes and all(
+            c.kind == "type" and key.arrays.get(c.name) in returned for c in changes
+        ):
+            self.compilations, self._calls_before = 1, other._calls_before
+            self._key, self._functions, self._results = other._key, other._functions, other._results
+
+    def _returned(self) -> set[int]:
+        return {id(result()) for result in self._results if result}
 
     def add(self, key: CacheKey, functions: Sequence[Any], seconds: float, results: Any) -> None:
         self.compilations += 1
@@ -94,17 +113,19 @@ class Series:
                 old, new = (Static("function", "", self.compilations - n) for n in (1, 0))
                 changes = [Change(_ITSELF, "function", old, new)]
             self.unexplained += not changes
-            returned = {id(result()) for result in self._results if result}
+            returned = self._returned()
+            is_only_type = all(change.kind in ("type", "sharding") for change in changes)
             for change in changes:
-                self._note(change, key.arrays.get(change.name) in returned)
+                self._note(change, key.arrays.get(change.name) in returned, is_only_type)
         self._key, self._functions = key, [_weakly(function) for function in functions]
         is_first = self.compilations == 1
         self._results = [_weakly(leaf) for leaf in jax.tree.leaves(results)] if is_first else ()
 
-    def _note(self, change: Change, is_fed_back: bool) -> None:
+    def _note(self, change: Change, is_fed_back: bool, is_only_type: bool) -> None:
         before, after = change.texts
         if len(self.causes) < _MAX_CAUSES:
-            cause = _Cause(change, {change.before}, [before], is_fed_back)
+            is_flip = is_only_type and change.kind == "type"
+            cause = _Cause(change, {change.before}, [before], is_fed_back, is_flip)
             self.causes.setdefault((change.name, change.kind), cause)
         cause = self.causes.get((change.name, change.kind))
         if cause and len(cause.variants) < _MAX_CAUSES:
@@ -124,12 +145,10 @@ def _weakly(value: Any) -> Any:
         return None
 
 
-def _is_flip(cause: _Cause) -> bool:
-    """A type that changed with nobody's choosing, where a loop over dtypes would be chosen."""
-    before, after = cause.first.before, cause.first.after
-    if cause.first.kind != "type" or not isinstance(before, Array) or not isinstance(after, Array):
-        return False
-    return before.is_weak or after.is_weak or cause.is_fed_back
+def _is_flip(cause: _Cause, loop: Loop | None) -> bool:
+    """Whether a type changed with nobody's choosing, and that alone made JAX compile again."""
+    is_in_stream = loop is not None and not loop.is_over_types
+    return cause.is_only_type and (cause.is_fed_back or is_in_stream)
 
 
 def _is_bucketed(cause: _Cause) -> bool:
@@ -151,14 +170,14 @@ def explain(series: Series, project: Project) -> Finding | None:
     )
     around = next(loops, None)
     causes = sorted(series.causes.values(), key=lambda cause: _ORDER.index(cause.first.kind))
-    causes = [c for c in causes if _counts(c.first, around, series.is_in_test)]
+    causes = [c for c in causes if _counts(c, around, series.is_in_test)]
     is_wasteful = series.compilations >= ALWAYS_TOO_MANY or (
         series.calls < WELL_USED_CALLS * series.compilations
     )
     many = [c for c in causes if len(c.variants) >= MIN_VARIANTS and not _is_bucketed(c)]
     if many and is_wasteful:
         return _finding(series, spans[0], many, project)
-    if flips := [cause for cause in causes if _is_flip(cause)]:
+    if flips := [cause for cause in causes if _is_flip(cause, around and around[1])]:
         return _finding(series, spans[0], flips, project)
     is_stepping = around and around[1].is_counted and not is_test_file(around[0].file)
     if series.unexplained + 1 >= MIN_VARIANTS and is_wasteful and is_stepping:
@@ -166,12 +185,12 @@ def explain(series: Series, project: Project) -> Finding | None:
     return None
 
 
-def _counts(change: Change, around: tuple[Span, Loop] | None, is_in_test: bool) -> bool:
+def _counts(cause: _Cause, around: tuple[Span, Loop] | None, is_in_test: bool) -> bool:
     """Tests try many cases on purpose, and so does a script that writes each call out."""
     if is_test_file(around[0].file) if around else is_in_test:
-        return change.name == _ITSELF and around is not None and around[1].is_counted
-    if around is None or around[1].is_map:
-        return change.kind in ("function", "object")
+        return cause.first.name == _ITSELF and around is not None and around[1].is_counted
+    if around is None or around[1].is_over_leaves:
+        return cause.first.kind in ("function", "object") or cause.is_fed_back
     return True
 
 

@@ -1,6 +1,5 @@
 """Whose doing it is that a key was consumed twice, and whether it was meant."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType
@@ -11,7 +10,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.purity.key_flow import Clash, Use
 from jaxscope.model.findings import Finding, Related, Span
 from jaxscope.source import key_intent as intent
-from jaxscope.source.statements import Loop, Statement, is_test_file
+from jaxscope.source.statements import Statement, is_test_file
 
 _CORRELATED = "what comes of one key is not independent: the same draw gives the same numbers"
 _IF_MEANT = "If it is meant, pass `jax.random.clone(key)`."
@@ -52,6 +51,7 @@ class _Stack:
             for depth, source in enumerate(use.sources)
             for code, offset in marks.frames(source.traceback)
         ]
+        self._every = every
         self.frames = [f for f in reversed(every) if f.owner in ("user", "library") or _samples(f)]
         self.mine = [frame for frame in self.frames if frame.owner == "user"]
         inside = self.frames[self.frames.index(self.mine[-1]) + 1 :] if self.mine else []
@@ -62,6 +62,14 @@ class _Stack:
             isinstance(entry, marks.Transform) and entry.name == "jvp"
             for source in use.sources
             for entry in source.name_stack.stack
+        )
+
+    def is_called_back(self, frame: _Frame) -> bool:
+        """Whether code that is not the user's, such as `timeit`, stands between it and the top."""
+        outside = self._every[self._every.index(frame) : self._every.index(self.mine[0]) + 1]
+        return any(
+            f.owner == "library" or f.code.co_filename.endswith(("timeit.py", "test_util.py"))
+            for f in outside
         )
 
     def from_(self, frame: _Frame) -> list[_Frame]:
@@ -83,7 +91,7 @@ def explain(clash: Clash, project: Project) -> Finding | None:
     if not first.mine or not second.mine:
         return None
     if clash.loop is not None:
-        return _in_compiled_loop(first, second, clash.loop)
+        return _in_compiled_loop(first, second, clash.second, clash.loop)
     for before, now in zip(first.frames, second.frames):
         if before.place != now.place:
             if before.owner == now.owner == "user" and before.code == now.code:
@@ -94,7 +102,7 @@ def explain(clash: Clash, project: Project) -> Finding | None:
     return _in_python_loop(first, second, clash.second) if is_same else None
 
 
-def _is_meant(stack: _Stack, blamed: _Frame, use: Use | None, is_repeat: bool) -> bool:
+def _is_meant(stack: _Stack, blamed: _Frame, use: Use, is_repeat: bool) -> bool:
     """`is_repeat` if both uses are one line's draw, reached twice."""
     statements = [frame.statement for frame in stack.from_(blamed)]
     in_test = is_test_file(blamed.span.file)
@@ -107,11 +115,11 @@ def _is_meant(stack: _Stack, blamed: _Frame, use: Use | None, is_repeat: bool) -
         return True
     if not is_repeat:
         return False
-    is_constant = use is not None and use.is_captured and not intent.feeds_back(blamed.statement)
+    is_stepping = intent.feeds_back(blamed.statement)
     return (
         in_test
-        or is_constant
-        or any(map(intent.holds_key_fixed, statements))
+        or (use.is_captured and not is_stepping)
+        or any(intent.holds_key_fixed(statement, is_stepping) for statement in statements)
         or intent.is_measurement(blamed.statement)
     )
 
@@ -126,7 +134,7 @@ def _in_two_places(
         or intent.are_compared(before.statement, now.statement, by_difference=is_repeat)
         # A loss beside its gradient, or a warm-up.
         or (is_repeat and first.is_differentiated != second.is_differentiated)
-        or (is_repeat and intent.is_bare_call(before.statement) and len(use.sources) > 2)
+        or (is_repeat and intent.is_bare_call(before.statement))
     ):
         return None
     line = before.span.line
@@ -144,45 +152,36 @@ def _in_two_places(
 def _in_python_loop(first: _Stack, second: _Stack, use: Use) -> Finding | None:
     shared = [now for before, now in zip(first.mine, second.mine) if before.place == now.place]
     loops = [(frame, loop) for frame in reversed(shared) for loop in frame.statement.loops]
-    at_fault = _loop_at_fault(loops)
-    if at_fault is None:
+    keeping = [(f, loop) for f, loop in loops if not intent.renews_key(loop, f.statement)]
+    # A loop may set its key to the same one again, unless it is a library that repeats the loop.
+    if not keeping and (not loops or second.is_called_back(loops[-1][0])):
         return None
-    frame, loop = at_fault
+    frame, loop = keeping[0] if keeping else loops[-1]
     # A whole run that starts from one key for each of some cases is a fair comparison.
-    repeats_a_run = frame is not loops[0][0] and not loop.is_counted
+    repeats_a_run = loop is not loops[0][1] and not loop.is_counted
     is_experiment = repeats_a_run or intent.is_sweep(loop, frame.statement)
     if is_experiment or _is_meant(second, frame, use, is_repeat=True):
         return None
+    is_sure = bool(keeping) or len(loops) == 1
+    which = f"the loop on line {loop.line}" if is_sure else "a loop"
+    unchanged = Related(Span(frame.span.file, loop.line), "the key does not change in this loop")
     return _finding(
         frame,
-        f"{_key(frame)} is consumed again on each pass of the loop on line {loop.line}",
+        f"{_key(frame)} is consumed again on each pass of {which}",
         f"each pass gives {second.consumer} the same key",
-        [
-            Related(Span(frame.span.file, loop.line), "the key does not change in this loop"),
-            *_draws(second, frame),
-        ],
+        [unchanged] * is_sure + _draws(second, frame),
         "Make a new key on each pass: `key, subkey = jax.random.split(key)`.",
     )
 
 
-def _loop_at_fault(loops: Sequence[tuple[_Frame, Loop]]) -> tuple[_Frame, Loop] | None:
-    """The innermost that keeps its key, or else one that makes the same key again."""
-    for frame, loop in loops:
-        if not intent.renews_key(loop.node, frame.statement):
-            return frame, loop
-    if loops and not intent.renews_key(loops[-1][0].statement.node, loops[-1][0].statement):
-        return loops[-1]
-    return None
-
-
-def _in_compiled_loop(first: _Stack, second: _Stack, depth: int) -> Finding | None:
+def _in_compiled_loop(first: _Stack, second: _Stack, use: Use, depth: int) -> Finding | None:
     outside = [frame for frame in second.frames if frame.depth >= depth]
     if not outside or outside[-1].owner != "user":
         return None
     loop = outside[-1]
     frame = next((frame for frame in second.mine if frame.depth < depth), loop)
-    if _is_meant(second, frame, None, is_repeat=False) or any(
-        intent.holds_key_fixed(inner.statement) for inner in second.from_(frame)
+    if _is_meant(second, frame, use, is_repeat=False) or any(
+        intent.holds_key_fixed(inner.statement, True) for inner in second.from_(frame)
     ):
         return None
     related = [Related(loop.span, "the loop"), *_draws(second, frame)]
