@@ -70,7 +70,9 @@ def register(
         document = explorer.view.documents.open.get(params.text_document.uri)
         module = document and explorer.module(document.path)
         own = lenses.lenses(checks, document, module) if document and module else []
-        return [*own, *(other_lenses(document) if document else ())]
+        if document is None:
+            return []
+        return [*lenses.compilations(explorer.view, document), *own, *other_lenses(document)]
 
     # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
     @server.command(lenses.SET_ARGUMENTS)

@@ -1,14 +1,16 @@
-"""A code lens with each traced function's signature, and the command that changes it."""
+"""Code lenses: each traced function's signature, and how often a run compiled each function."""
 
 from dataclasses import replace
 from typing import Any
 
 from lsprotocol import types
 
+from jaxscope.model.spelling import spell_count, spell_number
 from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Document
 from jaxscope.server.signatures import spell_recorded
 from jaxscope.server.subjects import Subject
+from jaxscope.server.view import View
 from jaxscope.source.functions import Module
 from jaxscope.source.traces import Answer, spell_signature
 
@@ -36,6 +38,25 @@ def lenses(checks: Checks, document: Document, module: Module) -> list[types.Cod
                 _title(check.subject, answer), SET_ARGUMENTS, arguments=[document.uri, key]
             )
             found.append(types.CodeLens(types.Range(start, start), command))
+    return found
+
+
+def compilations(view: View, document: Document) -> list[types.CodeLens]:
+    """From the latest run, for the functions whose first line is as it ran."""
+    if (stored := view.runs.current.get(document.path)) is None:
+        return []
+    found = []
+    for function in stored.run.compiled:
+        is_here = stored.paths.get(function.span.file) == document.path
+        place = view.locate(stored, function.span) if is_here else None
+        if place and not place.stale:
+            start = document.position(place.span.line, 0)
+            title = (
+                f"{spell_count(function.calls, 'call')} · "
+                f"{spell_count(function.compilations, 'compilation')} · "
+                f"{spell_number(function.seconds)} s compiling"
+            )
+            found.append(types.CodeLens(types.Range(start, start), types.Command(title, "")))
     return found
 
 
