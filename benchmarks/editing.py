@@ -36,7 +36,7 @@ def helper_{n}(rows, width=3):
     cells = [str(row).ljust(width) for row in rows if row is not None]
     return " ".join(cells[{n}:]) + "!" * len(cells)
 """
-HELPERS = "".join(HELPER.format(n=n) for n in range(200))
+HELPERS = "".join(HELPER.format(n=n) for n in range(60))
 DEFINITION, BODY = 14, 15
 
 

@@ -30,3 +30,18 @@ def test_an_import_that_is_too_large_is_named(trace):
     files = {"data.py": "W = 1\n" + "#" * MAX_CHARACTERS}
     failure = trace("from data import W\ndef f(x):\n    return jnp.sin(x) * W", files=files).failure
     assert "more than 2,000,000" in failure.message and failure.place.file.endswith("data.py")
+
+
+def test_the_worker_lets_go_of_a_file_that_defines_a_pytree(trace):
+    source = """
+        import ast, gc
+        @jax.tree_util.register_static
+        class Kept:
+            def count(self):
+                gc.collect()
+                return sum(type(o) is ast.ClassDef and o.name == "Kept" for o in gc.get_objects())
+        def f():
+            return jnp.zeros(Kept().count() if {0} == 14 else len(Kept.__name__))
+    """
+    answers = [trace(source.format(version)) for version in range(15)]
+    assert answers[-1].result in [f"f32[{count}]" for count in range(1, 10)]

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass
 
-from jaxscope.source.functions import Function, Module, last_name
+from jaxscope.source.functions import LAMBDA, Function, Module, last_name
 from jaxscope.source.memo import while_alive
 
 _KEEP_THE_ARGUMENTS = (
@@ -49,13 +49,14 @@ def _known_calls(module: Module) -> dict[Function, list[Call]]:
 def _find_calls(module: Module, function: Function) -> list[Call]:
     if function.is_method:
         return _calls_on_instances(module, function)
+    mentions, name = _mentions(module), function.node.name
     aliases = {
         last_name(node.targets[0])
-        for node in _nodes(module)
+        for node in mentions.get(name, ())
         if isinstance(node, ast.Assign) and _refers_to(node.value, function, module, set())
     } - {""}
     calls = []
-    for node in _nodes(module):
+    for node in (node for each in sorted({name, *aliases}) for node in mentions.get(each, ())):
         if isinstance(node, ast.Call) and _refers_to(node.func, function, module, aliases):
             caller = module.function_around(node.lineno)
             if caller is not function:
@@ -171,6 +172,17 @@ def _item(sequence: ast.expr, index: int) -> ast.expr:
 @while_alive
 def _nodes(module: Module) -> list[ast.Assign | ast.Call]:
     return [node for node in ast.walk(module.tree) if isinstance(node, ast.Assign | ast.Call)]
+
+
+@while_alive
+def _mentions(module: Module) -> dict[str, list[ast.Assign | ast.Call]]:
+    """By the name that each one assigns from, or calls."""
+    found: dict[str, list[ast.Assign | ast.Call]] = {}
+    for node in _nodes(module):
+        target = unwrapped(node.value if isinstance(node, ast.Assign) else node.func)
+        name = LAMBDA if isinstance(target, ast.Lambda) else last_name(target)
+        found.setdefault(name, []).append(node)
+    return found
 
 
 def _refers_to(node: ast.expr, function: Function, module: Module, aliases: set[str]) -> bool:

@@ -24,6 +24,9 @@ _STRING_ANNOTATIONS = __future__.annotations.compiler_flag
 # `dataclasses` looks for these in a module's own dictionary, to read string annotations.
 _READ_BY_DATACLASSES = ("ClassVar", "InitVar", "KW_ONLY", "dataclasses", "typing")
 
+created: list["Scope"] = []
+"""By the current request."""
+
 
 class Unbound(KeyError):
     """The scope has no such name. A `KeyError`, which Python turns into its own `NameError`."""
@@ -76,6 +79,7 @@ class Scope:
         self._flags = _STRING_ANNOTATIONS if postponed or outer else 0
         namespace["__builtins__"] = _Fallback(self)
         self._own_names = set(namespace)
+        created.append(self)
 
     def lookup(self, name: str) -> Any:
         """The value that `name` has at the statement now running, or else at the scope's end."""
@@ -123,6 +127,12 @@ class Scope:
             with contextlib.suppress(NotRun, Broken):
                 if statement.is_setup and self._is_reached(index):
                     self._run(index, "")
+
+    def retire(self) -> None:
+        """Keep the names that were asked for, and let go of the syntax tree."""
+        self._statements, self._outer = (), None
+        for table in (self._touching, self._results, self._outcomes, self._loops):
+            table.clear()
 
     def _find(self, name: str, before: int) -> Any:
         passed_over: NotRun | None = None

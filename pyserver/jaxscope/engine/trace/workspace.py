@@ -1,6 +1,7 @@
 """The user's files as modules that run nothing when imported, for the length of one request."""
 
 import ast
+import collections
 import contextlib
 import importlib
 import importlib.abc
@@ -16,12 +17,17 @@ from typing import Any
 
 import jax
 
-from jaxscope.engine.trace import places
+from jaxscope.engine.trace import places, scopes
 from jaxscope.engine.trace.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.trace.vetting import Vetter
 from jaxscope.source.functions import Module, read_module, read_text
 from jaxscope.source.reach import import_folders
 from jaxscope.source.traces import Request
+
+_REQUESTS_BEFORE_RETIRING = 8
+"""A library's cache may still call the `__eq__` of an object from an earlier request."""
+
+_finished: collections.deque[tuple["Workspace", list[Scope]]] = collections.deque()
 
 
 class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -61,6 +67,10 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if dict(os.environ) != environment:
                 os.environ.clear()
                 os.environ.update(environment)
+            _finished.append((self, scopes.created[:]))
+            scopes.created.clear()
+            if len(_finished) > _REQUESTS_BEFORE_RETIRING:
+                _retire(*_finished.popleft())
 
     def load_script(self) -> Scope:
         """The file that was asked about, under the name by which its neighbours import it."""
@@ -170,6 +180,13 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return not places.is_library(file) and any(
             path.is_relative_to(folder) for folder in (*self._folders, *added)
         )
+
+
+def _retire(workspace: Workspace, its_scopes: list[Scope]) -> None:
+    """JAX keeps each pytree class for good, and through its methods would keep the whole file."""
+    workspace.sources.clear()
+    for scope in its_scopes:
+        scope.retire()
 
 
 class _LazyModule(ModuleType):
