@@ -87,7 +87,9 @@ async def test_the_timeline_names_the_line_that_grew_first(editor, project, reco
     assert (reply.run, reply.functions) == (run.id, ["step"])
     assert (reply.plot.finding.step, reply.plot.finding.line) == (800, 3)
     growth = reply.plot.growth
-    assert growth.verdict == "Line 2 started to grow first, between steps 520 and 530: `logits`."
+    assert (
+        growth.verdict == "model.py:2 started to grow first, between steps 520 and 530: `logits`."
+    )
     assert [(line.line, line.step) for line in growth.lines] == [(2, 530), (3, 630)]
     assert "need not be the cause" in growth.caveat
     assert [s.samples[9][0] for s in reply.plot.series if s.isGradient and s.isShown] == [1]
@@ -173,6 +175,11 @@ def grown(curves, fault=None, **options):
 def test_lines_that_start_between_the_same_samples_are_tied():
     found = grown({"total": climbing(503), "logits": climbing(502), "∇w": climbing(600)}, 800)
     assert [growth.series.name for growth in tied_for_first(found)] == ["total", "logits"]
+
+
+def test_an_array_with_two_names_is_one_line():
+    found = grown({"total": climbing(500), "∇w": climbing(500)}, 800)
+    assert [growth.series.name for growth in found] == ["w"]
 
 
 def test_healthy_curves_are_not_growth():

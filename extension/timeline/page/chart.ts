@@ -24,6 +24,7 @@ export interface ChartEvents {
 
 const HEIGHT = 150;
 const DRAG_PIXELS = 4;
+const DECADES_ABOVE_USUAL = 6;
 
 /** Lines against the step. Several charts share their cursor and their zoom. */
 export class Chart {
@@ -42,6 +43,7 @@ export class Chart {
     this.keys = lines.map(({ key }) => key);
     // uPlot's own log scale has too few ticks for a range of thirty decades.
     const place = (y: number | null) => (y === null || !isLog ? y : y > 0 ? Math.log10(y) : null);
+    const data = lines.map(({ points }) => points.map(place));
     const grid = { stroke: "#8883", width: 1 };
     const axis = { stroke: themeColour("foreground"), grid, ticks: grid, font: "11px sans-serif" };
     this.plot = new uPlot(
@@ -54,13 +56,17 @@ export class Chart {
           sync: { key: "steps", filters: { pub: (type) => type.startsWith("mouse") } },
           drag: { setScale: false, dist: DRAG_PIXELS },
         },
-        scales: { x: { time: false, range: () => range } },
+        padding: [6, 14, 0, 0],
+        scales: {
+          x: { time: false, range: () => range },
+          ...(isLog && { y: { range: () => decades(steps, data, range) } }),
+        },
         axes: [
           { ...axis, size: 28, incrs: wholeSteps() },
           {
             ...axis,
             size: 56,
-            space: 24,
+            space: 20,
             values: (_, ticks) => ticks.map((y) => spellNumber(isLog ? 10 ** y : y)),
             ...(isLog && { incrs: [0.001, 0.01, 0.1, 0.25, 0.5, ...wholeSteps()] }),
           },
@@ -77,7 +83,7 @@ export class Chart {
           ],
         },
       },
-      [steps, ...lines.map(({ points }) => points.map(place))],
+      [steps, ...data],
       this.root,
     );
     this.listen(this.plot);
@@ -118,6 +124,24 @@ export class Chart {
   private size(): { width: number; height: number } {
     return { width: Math.max(this.root.clientWidth, 200), height: HEIGHT };
   }
+}
+
+/** The last steps before an overflow may climb thirty decades, and would flatten all the rest. */
+function decades(
+  steps: number[],
+  data: (number | null)[][],
+  [from, to]: [number, number],
+): [number, number] {
+  const columns = steps
+    .map((step, i) => (step < from || step > to ? [] : data.flatMap((line) => line[i] ?? [])))
+    .filter((column) => column.length);
+  const highs = columns.map((column) => Math.max(...column)).sort((a, b) => a - b);
+  const [usual, highest] = [highs[Math.floor(0.9 * highs.length)], highs.at(-1)];
+  if (usual === undefined || highest === undefined) return [0, 1];
+  const low = Math.min(...columns.map((column) => Math.min(...column)));
+  const high = Math.min(highest, usual + DECADES_ABOVE_USUAL);
+  const margin = Math.max((high - low) / 20, 0.02);
+  return [low - margin, high + margin];
 }
 
 function wholeSteps(): number[] {

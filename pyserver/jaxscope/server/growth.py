@@ -26,8 +26,10 @@ class Growth:
 
 def find_growth(track: Track, fault: int | None) -> list[Growth]:
     """One for each line, the earliest first. Steps after the `fault` show only its spread."""
-    found = []
-    for series, row in track.rows:
+    found: dict[tuple[tuple[int, float], ...], Growth] = {}
+    # One array may have several names, as when `grads` holds the gradient of `params`.
+    rows = sorted(track.rows, key=lambda row: not (row[0].is_parameter and row[0].is_gradient))
+    for series, row in rows:
         points = [
             (step, summary.norm)
             for step, summary in zip(track.steps, row)
@@ -36,9 +38,9 @@ def find_growth(track: Track, fault: int | None) -> list[Growth]:
         # With no fault to vouch for it, one high sample may be noise.
         climb = _final_climb(points, samples=1 if fault else 3)
         if climb and _FLOATS.match(series.type):
-            found.append(Growth(series, *climb))
+            found.setdefault(tuple(points), Growth(series, *climb))
     by_line: dict[tuple[str, int], Growth] = {}
-    for growth in sorted(found, key=lambda growth: (growth.by, not growth.series.path)):
+    for growth in sorted(found.values(), key=lambda growth: (growth.by, not growth.series.path)):
         by_line.setdefault((growth.series.span.file, growth.series.span.line), growth)
     order = {id(series): position for position, (series, _) in enumerate(track.rows)}
     return sorted(by_line.values(), key=lambda growth: (growth.by, order[id(growth.series)]))

@@ -82,8 +82,11 @@ def _verdict(grown: list[Growth]) -> str:
     first = tied[0]
     when = _spell_steps(min(item.after for item in tied), max(item.by for item in tied))
     if len(tied) > 1:
-        return f"{len(tied)} lines started to grow {when}. The samples do not show which was first."
-    return f"Line {first.series.span.line} started to grow first, {when}: {_spell(first.series)}."
+        names = [_spell_line(item.series.span) for item in tied]
+        who = " and ".join(names) if len(names) == 2 else f"{len(names)} lines"
+        return f"{who} started to grow {when}. The samples do not show which was first."
+    line = _spell_line(first.series.span)
+    return f"{line} started to grow first, {when}: {_spell(first.series)}."
 
 
 def _onset(item: Growth) -> dict[str, Any]:
@@ -95,6 +98,10 @@ def _spell(series: Series) -> str:
     name = f"`{series.name}{series.path}`"
     name = f"the result of `{series.function}`" if series.name == "return" else name
     return f"the gradient of {name}" if series.is_gradient else name
+
+
+def _spell_line(span: Span) -> str:
+    return f"{span.file}:{span.line}"
 
 
 def _spell_steps(after: int, by: int) -> str:
@@ -109,7 +116,7 @@ def _place(view: View, stored: StoredRun, span: Span) -> dict[str, Any]:
     """`line` is where it is now, from 0, and `where` says where it was when it ran."""
     place = view.locate(stored, span)
     return {
-        "where": f"{span.file}:{span.line}",
+        "where": _spell_line(span),
         "uri": place and place.document.uri,
         "line": place and place.span.line - 1,
     }
