@@ -16,6 +16,7 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 failures: dict[str, str] = {}
 """What stopped working in this process, and why."""
+_warned: set[str] = set()
 
 
 def warn(text: str) -> None:
@@ -29,16 +30,18 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
+def warn_once(consequence: str, error: BaseException, advice: str = "") -> None:
+    if consequence not in _warned:
+        _warned.add(consequence)
+        warn(f"warning: {consequence} ({describe_error(error)}). {advice}".rstrip(" "))
+        show_traceback(error)
+
+
 def fail(feature: str, error: BaseException) -> None:
-    """Say, once for each feature, that it failed."""
-    if feature in failures:
-        return
-    failures[feature] = describe_error(error)
-    warn(
-        f"warning: {feature} failed ({failures[feature]}). Your program is not affected. "
-        "Run `jaxscope doctor`, or set JAXSCOPE_DEBUG=1 for a traceback."
-    )
-    show_traceback(error)
+    """Say, once for each feature, that it failed. The run's report says so too."""
+    failures.setdefault(feature, describe_error(error))
+    advice = "Run `jaxscope doctor`, or set JAXSCOPE_DEBUG=1 for a traceback."
+    warn_once(f"{feature} failed", error, f"Your program is not affected. {advice}")
 
 
 def show_traceback(error: BaseException) -> None:
@@ -52,3 +55,12 @@ def guarded(feature: str) -> Iterator[None]:
         yield
     except Exception as error:
         fail(feature, error)
+
+
+@contextlib.contextmanager
+def warning_on_failure(consequence: str) -> Iterator[None]:
+    """For what leaves the run's findings whole, as a skipped breakpoint does."""
+    try:
+        yield
+    except Exception as error:
+        warn_once(consequence, error)
