@@ -5,6 +5,7 @@ that it descends from. Tags are ordered by blame, so when several meet, the smal
 """
 
 import itertools
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -93,19 +94,30 @@ class Origins:
     """All the trails of a run."""
 
     def __init__(self) -> None:
-        self._trails: list[Trail] = []
+        self._trails: dict[int, Trail] = {}
+        self._numbers = itertools.count()
+        self._held: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
     def add(self, trail: Trail) -> int:
         """The trail's tag, for element 0 of its birth."""
-        self._trails.append(trail)
+        self._trails[number := next(self._numbers)] = trail
         blame = 2 * (not trail.nan) + (trail.birth.kind == "given")
-        return ((blame << _TRAIL_BITS) | (len(self._trails) - 1)) << _ELEMENT_BITS
+        return ((blame << _TRAIL_BITS) | number) << _ELEMENT_BITS
 
     def extend(self, trail: Trail, step: Step, nan: bool, pass_: Pass) -> int:
         return self.add(replace(trail, nan=nan, pass_=pass_, steps=(*trail.steps, step)))
 
     def trail(self, tag: int) -> Trail:
-        return self._trails[(int(tag) >> _ELEMENT_BITS) & ((1 << _TRAIL_BITS) - 1)]
+        return self._trails[_number_of(tag)]
+
+    def hold(self, tags: Tags, holder: object) -> None:
+        """Have `prune` keep these tags' trails while `holder` lives."""
+        self._held[holder] = set(map(_number_of, first_of_each_trail(tags)))
+
+    def prune(self) -> set[Birth]:
+        """Call this between examinations. Returns the births that remain."""
+        self._trails = {n: self._trails[n] for held in list(self._held.values()) for n in held}
+        return {trail.birth for trail in self._trails.values()}
 
     def births(self, arrays: Iterable[Tags | None]) -> set[Birth]:
         """The births that these tags lead back to, leaving out given values."""
@@ -122,6 +134,10 @@ class Origins:
             if mask.any():
                 tags[mask] = self.add(Trail(birth, nan, "forward")) + np.flatnonzero(mask)
         return tags
+
+
+def _number_of(tag: int) -> int:
+    return (int(tag) >> _ELEMENT_BITS) & ((1 << _TRAIL_BITS) - 1)
 
 
 def first_of_each_trail(tags: Tags) -> list[int]:

@@ -143,6 +143,7 @@ class History:
             taint.tags = (
                 tags if tags.size <= _MAX_KEPT_TAGS else np.array(first_of_each_trail(tags))
             )
+            self._origins.hold(taint.tags, taint)
         slot.call = None
 
     def _inputs(self, call: Call) -> list[Cell[Tags]]:
