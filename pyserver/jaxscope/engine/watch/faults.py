@@ -38,17 +38,18 @@ class Faults:
         """Told of an examination's first new NaN: its birth, element and finding, and its call."""
         self.on_births: Callable[[History, list[tuple[int, Finding]]], None] = lambda *_: None
         """Told of each examination's new findings, with the serials of their calls."""
-        self.restart(keeps_origins=False)
+        self._origins = Origins()
+        self._reported: dict[Birth, Finding] = {}
+        self.restart()
 
-    def restart(self, keeps_origins: bool) -> None:
-        """Origins are needed for as long as the program holds a non-finite result."""
-        if not keeps_origins:
-            self._origins = Origins()
-            self._reported: dict[Birth, Finding] = {}
+    def restart(self) -> None:
+        """Forget all but the origins of the non-finite results that are still about."""
         self._budget = Budget(allowance=10.0, share=0.02)
         self._precedents: dict[Any, Taint] = {}
         self.presumed_benign = 0
         """Results that were taken for masks because earlier ones from the same place were."""
+        births = self._origins.prune()
+        self._reported = {b: finding for b, finding in self._reported.items() if b in births}
 
     def examine(self, slots: list[Slot], at_exit: bool) -> list[Held]:
         """Returns the calls that gave birth to new faults, with their arguments."""

@@ -173,9 +173,11 @@ class Watcher:
 
     def restart(self) -> None:
         """Take what comes next for a program of its own. Call this once settled."""
+        self._wait_for(self._to_examine, self._restart)
+
+    def _restart(self) -> None:
         self.findings.clear()
-        self.faults.restart(keeps_origins=bool(self.ledger.tainted))
-        for part in (self._tapper, self._numbering, self.eager_values, self.samples):
+        for part in (self.faults, self._tapper, self._numbering, self.eager_values, self.samples):
             part.restart()
         for listener in self.on_restart:
             listener()
