@@ -49,11 +49,14 @@ def main() -> int:
     found = options.folder.rglob("*.py")
     files = sorted(p for p in found if "site-packages" not in p.relative_to(options.folder).parts)
     for path in chance.sample(files, options.sample) if options.sample else files:
+        began = time.process_time()
         try:
             check(path, chance)
         except Exception:
             counts["failures"] += 1
-            print(f"{path}\n{traceback.format_exc(-2)}")
+            print(f"{path}\n{traceback.format_exc(-2)}", flush=True)
+        if (seconds := time.process_time() - began) > 5:
+            print(f"{path} took {seconds:.0f} s", flush=True)
     tally = ", ".join(f"{count:,} {what}" for what, count in counts.items())
     print(f"Python {sys.version.split()[0]}: {tally} in {time.process_time() - start:.0f} s")
     return int(counts["failures"] > 0)

@@ -59,8 +59,9 @@ def test_nonlocal_at_any_depth():
     assert (namespace["f"](), namespace["shared"]) == (2, 6)
 
 
-def test_an_import_that_feeds_itself(tmp_path):
-    (tmp_path / "m.py").write_text("import m.a.b as a\ndef f(x):\n    return a.g(x)\n")
+def test_star_imports_of_modules_that_are_missing(tmp_path):
+    (tmp_path / "__init__.py").write_text("".join(f"from .gone{n} import *\n" for n in range(9)))
+    (tmp_path / "m.py").write_text("from . import a\ndef f(x):\n    return a.g(x)\n")
     module = read_module(tmp_path / "m.py", {})
     assert not reaches_jax(module.functions[0], module, tmp_path / "m.py", tmp_path, {})
 

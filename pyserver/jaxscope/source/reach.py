@@ -38,8 +38,6 @@ _JAX_PACKAGES = frozenset(
     ]
 )
 _MAX_FILES = 50
-_MAX_NAME_PARTS = 12
-"""`import a.b.c as b`, inside `a`, would make a name grow for ever."""
 
 
 def reaches_jax(
@@ -155,7 +153,9 @@ class _Search:
                 for level, target in imported_names(statement.node, name):
                     if level == 0 and _is_jax_package(target[0]):
                         return True
-                    pending += self._in_workspace(level, target, path)
+                    found = self._in_workspace(level, target, path)
+                    # A longer name means a missing module, and could go on growing for ever.
+                    pending += [entry for entry in found if len(entry[0]) <= len(name)]
                 is_new = (path, statement) not in self._read
                 if deep and is_new and statement.runnable and not statement.is_import:
                     self._read.add((path, statement))
@@ -172,7 +172,7 @@ class _Search:
             for folder in folders:
                 for path in _files_of(folder, target[:split]):
                     if module := self._parse(path):
-                        return [(target[split:][:_MAX_NAME_PARTS], module, path)]
+                        return [(target[split:], module, path)]
         return []
 
     def _parse(self, path: Path) -> Module | None:
