@@ -336,8 +336,7 @@ def test_a_birth_downstream_of_an_eager_finiteness_test(tmp_path):
         tmp_path,
         """
         x = jnp.arange(3.0) - 1
-        kept = jnp.where(jnp.isfinite(x), x, 0) * 2
-        roots = jnp.sqrt(kept + 1)  # expect: nan forward "negative input"
-        print(roots + 1)
+        # Nothing keeps the result of `where`, so it must be computed again.
+        print(jnp.sqrt(jnp.where(jnp.isfinite(x), x, 0) * 2))  # expect: nan forward "negative input"
         """,
     )
