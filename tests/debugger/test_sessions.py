@@ -236,6 +236,7 @@ def test_bad_input_gets_one_clear_message(client, write, tmp_path):
     assert f"JAX is missing from {no_jax}. Install" in refusal(program=good, python=str(no_jax))
     assert "has JAX 0.4.30, and jaxscope needs 0.6.2" in refusal(program=good, python=str(old_jax))
     assert "needs a port" in refusal("attach", connect={})
+    assert "Check the arguments" in refusal("setExceptionBreakpoints", filterOptions=7)
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         port = not_listening.getsockname()[1]

@@ -7,6 +7,7 @@ import sys
 
 MARKER = "jaxscope-probe:"
 _OLDEST_PYTHON = (3, 10)
+_NOT_SOURCE = (".pyc", ".pyz", ".pyzw", ".zip")
 
 
 def _problem(kind: str, target: str, oldest_jax: str) -> str:
@@ -48,7 +49,7 @@ def _problem(kind: str, target: str, oldest_jax: str) -> str:
             f"{sys.executable} has no module named {target}. "
             'Install it, or correct "module" or "cwd" in the launch configuration.'
         )
-    if kind == "program" and os.path.isfile(target) and not target.endswith((".pyc", "z", ".zip")):
+    if kind == "program" and os.path.isfile(target) and not target.endswith(_NOT_SOURCE):
         return _syntax_problem(target)
     return ""
 

@@ -7,6 +7,7 @@ from typing import Any
 from jaxscope.debugger.adapter import Adapter, ChildAdapter
 from jaxscope.debugger.debuggee import GRACE_SECONDS, Debuggee
 from jaxscope.debugger.wire import Channel, Message
+from jaxscope.engine import guard
 
 Handler = Callable[["Proxy", Message], None]
 OnResponse = Callable[[Message], None]
@@ -120,6 +121,10 @@ class Proxy:
             self._request_handlers.get(command, Proxy.forward_request)(self, request)
         except Refusal as refusal:
             self.refuse(request, str(refusal))
+        except Exception as error:  # Ending the adapter would kill the program.
+            guard.show_traceback(error)
+            reason = guard.describe_error(error)
+            self.refuse(request, f"jaxscope cannot do this ({reason}). Check the arguments.")
 
     def _relay(
         self,

@@ -157,4 +157,4 @@ def _succeeded(proxy: Proxy, request: Message, answer: Message) -> bool:
 
 
 def last_line(failure: Message) -> str:
-    return (failure.get("message") or "no answer").strip().splitlines()[-1]
+    return ((failure.get("message") or "").strip() or "no answer").splitlines()[-1]

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from jaxscope.debugger.runtime import frames, stepping, stopping
-from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.compat import isolation, marks, stop_primitive
-from jaxscope.engine.compat.debugging import Call
+from jaxscope.engine.compat.callback_origins import Call
 from jaxscope.engine.compat.stop_primitive import Route, Visit
 from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.guard import warning_on_failure
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,17 @@ import jax
 from jaxscope.debugger.runtime import console, frames, stepping, stopping
 from jaxscope.debugger.runtime.arrival import StackOptions
 from jaxscope.debugger.runtime.capture import capture
-from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.points import Point
-from jaxscope.engine.compat import debugging as compat
-from jaxscope.engine.compat import stop_gradients, stop_guards, stop_routing, stop_self_test
+from jaxscope.engine.compat import (
+    callback_origins,
+    stop_gradients,
+    stop_guards,
+    stop_routing,
+    stop_self_test,
+    trace_chain,
+)
 from jaxscope.engine.compat.stop_primitive import Route, Visit
+from jaxscope.engine.guard import warning_on_failure
 
 
 def install() -> None:
@@ -49,7 +55,7 @@ def install() -> None:
         return token
 
     jax.debug.breakpoint = breakpoint
-    compat.rewrites.append(stop_routing.route)
+    callback_origins.rewrites.append(stop_routing.route)
     stopping.on_any_stop(stepping.cancel)
     with warning_on_failure("under `vmap`, breakpoints stop in branches that are not taken"):
         stop_guards.install()
@@ -59,12 +65,12 @@ def install() -> None:
 
 def can_stage() -> bool:
     """The hooks on compiling and running go in with the first stop that is traced."""
-    compat.follow_callbacks_staged_by(_stage_with_token)
+    callback_origins.follow_callbacks_staged_by(_stage_with_token)
     return stop_self_test.can_stage_stops()
 
 
 def _break(top: FrameType, options: StackOptions, ordered: bool, token: Any) -> Any:
-    traces = compat.current_traces()
+    traces = trace_chain.current_traces()
     if traces is not None and not traces.own:
         _stop_in_python(top, options)
         return token
@@ -85,7 +91,7 @@ def _break(top: FrameType, options: StackOptions, ordered: bool, token: Any) -> 
 
 def _stage_with_token(point: Point, tracers: list[Any], token: Any) -> Any:
     def pass_token(token: Any, *arrays: Any) -> Any:
-        origin = compat.origin()
+        origin = callback_origins.origin()
         sites = origin.call_sites if origin and point.running_top is None else ()
         calls = origin.calls if origin else None
         point.reach(Visit(Route(point, (), sites, ()), arrays, (), calls=calls))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxscope.debugger.runtime import frames, snapshot
 from jaxscope.debugger.runtime.frames import RecordedFrame
 from jaxscope.debugger.runtime.snapshot import Snapshot
-from jaxscope.engine.compat import debugging as compat
+from jaxscope.engine.compat import jax_frames, trace_chain
 from jaxscope.model.spelling import spell_type
 
 
@@ -33,9 +33,9 @@ def capture(top: FrameType, filter_frames: bool, num_frames: int | None) -> Capt
     their values would be those of the first.
     """
     stack = list(frames.stack(top))
-    staging = next((n for n, f in enumerate(stack) if compat.is_staging_code(f.f_code)), None)
-    traces = compat.current_traces()
-    if not compat.can_find_staging() or (traces and traces.is_staged and staging is None):
+    staging = next((n for n, f in enumerate(stack) if jax_frames.is_staging_code(f.f_code)), None)
+    traces = trace_chain.current_traces()
+    if not jax_frames.can_find_staging() or (traces and traces.is_staged and staging is None):
         staging = 1
     traced = frames.under_transformations(stack) if staging is None else stack[:staging]
     shown = [top, *(frame for frame in traced[1:] if frames.is_shown(frame.f_code, filter_frames))]
@@ -53,7 +53,9 @@ def capture(top: FrameType, filter_frames: bool, num_frames: int | None) -> Capt
 class _Operands:
     """The tracers that the callback will receive as arrays."""
 
-    def __init__(self, traces: compat.Traces | None, is_staged: bool, may_close_over: bool) -> None:
+    def __init__(
+        self, traces: trace_chain.Traces | None, is_staged: bool, may_close_over: bool
+    ) -> None:
         self.is_staged = is_staged
         self.tracers: list[Any] = []
         self._may_close_over = may_close_over
@@ -78,7 +80,7 @@ class _Operands:
 
     def _pass(self, tracer: Any) -> Snapshot:
         index = len(self.tracers)
-        if compat.is_ref(tracer):
+        if trace_chain.is_ref(tracer):
             if self._traces is None or not self._traces.can_read_ref(tracer):
                 return snapshot.unavailable("a mutable array that may have been frozen")
             tracer = tracer[...]
@@ -101,7 +103,7 @@ def _record(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFram
     code = frame.f_code
     variables: dict[str, Snapshot] = {}
     # JAX's own frames hold tracers of every level, and a module's variables are its globals.
-    if not compat.is_jax_code(code) and frame.f_locals is not frame.f_globals:
+    if not jax_frames.is_jax_code(code) and frame.f_locals is not frame.f_globals:
         for name, value in dict(frame.f_locals).items():
             # An array may also come from a closure further out, as a solver's `args` do.
             in_closure = name in code.co_freevars or (
@@ -119,4 +121,4 @@ def _globals_read(code: CodeType) -> Sequence[str]:
 
 
 def _is_custom_derivative(code: CodeType) -> bool:
-    return compat.is_jax_code(code) and code.co_filename.endswith("custom_derivatives.py")
+    return jax_frames.is_jax_code(code) and code.co_filename.endswith("custom_derivatives.py")

@@ -12,7 +12,6 @@ from typing import Any
 
 from jaxscope.debugger.runtime import breakpoints, editor_breakpoints, gradients, stepping, stopping
 from jaxscope.debugger.runtime.capture import Capture, capture
-from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.options import options
 from jaxscope.debugger.runtime.points import AwaitedPoint, Point
 from jaxscope.debugger.runtime.statements import Lines, Statements
@@ -20,6 +19,7 @@ from jaxscope.debugger.runtime.trail import Trail
 from jaxscope.engine import guard
 from jaxscope.engine.compat import tapping
 from jaxscope.engine.compat.stop_gradients import Note
+from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events
 

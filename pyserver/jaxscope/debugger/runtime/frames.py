@@ -17,7 +17,7 @@ from typing import Any
 from jaxscope import bundle
 from jaxscope.debugger.runtime import snapshot
 from jaxscope.debugger.runtime.snapshot import Snapshot, Unavailable
-from jaxscope.engine.compat import debugging as compat
+from jaxscope.engine.compat import jax_frames
 from jaxscope.model.spelling import spell_type
 
 _OUR_FOLDER = str(bundle.PACKAGE) + os.sep
@@ -108,7 +108,7 @@ def stack(top: FrameType | None) -> Iterator[FrameType]:
 
 def under_transformations(frames: Sequence[FrameType]) -> Sequence[FrameType]:
     """The top of a stack, down to the outermost call into JAX."""
-    ends = (n for n, frame in enumerate(frames, 1) if compat.is_jax_code(frame.f_code))
+    ends = (n for n, frame in enumerate(frames, 1) if jax_frames.is_jax_code(frame.f_code))
     return frames[: max(ends, default=0)]
 
 
@@ -128,7 +128,7 @@ def _is_our_file(filename: str) -> bool:
 
 
 def is_shown(code: CodeType, filter_frames: bool) -> bool:
-    return not is_ours(code) and not (filter_frames and compat.is_hidden_by_jax(code))
+    return not is_ours(code) and not (filter_frames and jax_frames.is_hidden_by_jax(code))
 
 
 def outside(tracer: Any) -> Snapshot:
@@ -148,7 +148,7 @@ def concrete(tracer: Any) -> Snapshot:
 def copy(frame: FrameType) -> Frame:
     """A running frame's stand-in, with values in the place of tracers."""
     variables = dict(frame.f_locals)
-    if frame.f_locals is not frame.f_globals and not compat.is_jax_code(frame.f_code):
+    if frame.f_locals is not frame.f_globals and not jax_frames.is_jax_code(frame.f_code):
         variables = {n: snapshot.take(v, concrete).rebuild(()) for n, v in variables.items()}
     return Frame(frame.f_code, frame.f_lineno, frame.f_globals, variables)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.core
 
-from jaxscope.engine.compat import debugging as compat
+from jaxscope.engine.compat import trace_chain
 
 
 class Gradients(dict[str, Any]):
@@ -55,7 +55,7 @@ def assemble(layouts: Mapping[str, Layout], find: Callable[[Any], Any | None]) -
 def _can_have_gradient(leaf: Any) -> bool:
     return (
         issubclass(type(leaf), jax.core.Tracer)
-        and not compat.is_ref(leaf)
+        and not trace_chain.is_ref(leaf)
         and hasattr(leaf.aval, "dtype")
         and jax.numpy.issubdtype(leaf.aval.dtype, jax.numpy.inexact)
     )

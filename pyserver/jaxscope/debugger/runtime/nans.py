@@ -11,14 +11,20 @@ from typing import Any
 from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
 from jaxscope.debugger.runtime.arrival import leave_traced_code
 from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, view_of
-from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.options import options
 from jaxscope.engine import guard
-from jaxscope.engine.compat import debugging as compat
-from jaxscope.engine.compat import isolation, marks, stop_gradients, tap_primitives, tapping
+from jaxscope.engine.compat import (
+    isolation,
+    jax_frames,
+    marks,
+    stop_gradients,
+    tap_primitives,
+    tapping,
+)
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.examine.origins import Birth, is_inexact
 from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.faults import Held
@@ -140,7 +146,7 @@ class _Alarm:
 
 def _may_wait(top: FrameType) -> bool:
     """In a callback, the watcher would be waiting for the very call that waits for us."""
-    in_callback = any(compat.is_callback_code(frame.f_code) for frame in frames.stack(top))
+    in_callback = any(jax_frames.is_callback_code(frame.f_code) for frame in frames.stack(top))
     return not in_callback and not stopping.is_evaluating(top)
 
 

@@ -20,13 +20,13 @@ from jaxscope.debugger.runtime import (
 from jaxscope.debugger.runtime.arrival import Arrival, StackOptions
 from jaxscope.debugger.runtime.capture import Capture
 from jaxscope.debugger.runtime.editor_breakpoints import Breakpoint
-from jaxscope.debugger.runtime.failures import warning_on_failure
 from jaxscope.debugger.runtime.frames import Frame, RecordedFrame
 from jaxscope.debugger.runtime.gradients import Layout
 from jaxscope.debugger.runtime.lanes import Lane
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.compat import stop_primitive
 from jaxscope.engine.compat.stop_primitive import Lanes, Role, Route, Visit, Wish
+from jaxscope.engine.guard import warning_on_failure
 
 
 @dataclasses.dataclass(eq=False)

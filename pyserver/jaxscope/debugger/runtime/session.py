@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from jaxscope.debugger.runtime.failures import warning_on_failure
+from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.session import Session
 from jaxscope.model.store import find_root
 

@@ -1,8 +1,7 @@
 """Suspends a thread in pydevd, the engine inside debugpy.
 
-`debugpy.breakpoint()` would not do: it
-stops on the next line of a running frame, and compiled code has none. pydevd shows Django and
-Jinja templates through stand-in frames, and we go the same way.
+`debugpy.breakpoint()` would not do: it stops on the next line of a running frame, and compiled code
+has none. pydevd shows Django and Jinja templates through stand-in frames, and we go the same way.
 """
 
 import enum

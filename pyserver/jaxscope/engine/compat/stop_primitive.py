@@ -17,7 +17,7 @@ from jax._src import ad_util, core, debugging, source_info_util
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
-from jaxscope.engine.compat.debugging import Call
+from jaxscope.engine.compat.callback_origins import Call
 
 Lanes = tuple[tuple[int, tuple[int | None, ...]], ...]
 """For each `vmap`, outermost first: its size, and the axis that it maps in each operand."""

@@ -16,7 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import core, sharding_impls, source_info_util
 
-from jaxscope.engine.compat import debugging, jaxprs, stop_lowering, stop_primitive
+from jaxscope.engine.compat import (
+    callback_origins,
+    jax_frames,
+    jaxprs,
+    stop_lowering,
+    stop_primitive,
+)
 from jaxscope.engine.compat.stop_lowering import HostCall, compute_p, host_p, plain_type
 from jaxscope.engine.compat.stop_primitive import Guard, Lanes, Role, Route, Visit, Wish, stop_p
 
@@ -39,7 +45,7 @@ _PER_RESULT = {
 }
 
 
-def route(jaxpr: Any, name: str, calls: Sequence[debugging.Call]) -> Any:
+def route(jaxpr: Any, name: str, calls: Sequence[callback_origins.Call]) -> Any:
     """Returns `jaxpr` itself if it has nowhere to stop."""
     stops = (eqn for eqn in jaxprs.walk(jaxpr) if _is_stop(eqn))
     if all(_wish_when_compiling(eqn) is Wish.NEVER for eqn in stops):
@@ -103,7 +109,7 @@ class _Scope:
     def inside(self, eqn: Any, name: str | None) -> "_Scope":
         """The scope of one of `eqn`'s bodies, with variables of its own."""
         return _Scope(
-            (*debugging.lines_of(eqn), *self.sites),
+            (*jax_frames.lines_of(eqn), *self.sites),
             (*self.names, *eqn.source_info.name_stack.stack, *([_named(name)] if name else [])),
             tuple(_like(v) for v in self.iterations),
             tuple((_like(v), lanes) for v, lanes in self.masks),
@@ -136,7 +142,7 @@ class _Body:
 
 
 class _Router:
-    def __init__(self, size: int, calls: Sequence[debugging.Call]) -> None:
+    def __init__(self, size: int, calls: Sequence[callback_origins.Call]) -> None:
         self.type = plain_type((size,), np.int8)
         self._routes: list[Route] = []
         self._calls = calls

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.compat import debugging, stop_primitive, stop_routing
+from jaxscope.engine.compat import self_tests, stop_primitive, stop_routing
 from jaxscope.engine.compat.stop_primitive import Route, Visit, Wish
 
 
 def can_stage_stops() -> bool:
-    return debugging.holds(_test_stops)
+    return self_tests.holds(_test_stops)
 
 
 class _Point:
@@ -42,5 +42,4 @@ def _test_stops() -> None:
     traced = jax.jit(jax.vmap(jax.grad(looped))).trace(np.ones(3, np.float32))
     stop_routing.route(traced.jaxpr, "test", [])
     traced.lower()
-    if not any(route.lanes == ((3, (0,)),) for route in point.routes):
-        raise RuntimeError("JAX's internals have changed")
+    self_tests.expect(any(route.lanes == ((3, (0,)),) for route in point.routes))
