@@ -73,7 +73,7 @@ async def test_a_hover_has_a_sparkline_that_ends_at_the_fault(editor, project, r
     record(project, SOURCES, values=VALUES, timelines=(DIVERGING,))
     editor.open(model := project / "model.py")
     hover = await editor.hover_on(model, "logits")
-    assert "`▁▁▁▁▁▁▁▁▁▁▁▁▁▁▁▂▃▃▄▅▆▇▇×` norm 1 → NaN, calls 10–800, log scale" in hover
+    assert "`▁▁▁▁▁▁▁▁▁▁▁▁▁▁▁▂▂▃▄▅▆▆▇█×` norm 1 → NaN, calls 10–800, log scale" in hover
     assert "command:" not in hover
     [hint, *_] = await editor.hints(model)
     assert "`▁▁▂▂▂▃▃▃▃▄▄▄▅▅▅▆▆▆▆▇▇▇██` gradient 0.1 → 10, calls 10–1,000" in hint.tooltip.value

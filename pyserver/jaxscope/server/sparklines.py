@@ -32,24 +32,32 @@ def _sparkline(title: str, steps: Sequence[int], row: Row) -> str:
     # A program may go on for long after its fault, with nothing more to show.
     while len(points) > 2 and not any(math.isfinite(norm) for _, norm in points[-2:]):
         points.pop()
-    finite = [norm for _, norm in points if math.isfinite(norm)]
-    least = min((norm for norm in finite if norm > 0), default=0.0)
-    is_log = max(finite, default=0.0) > _LOG_FROM * least > 0
-
-    def scaled(norm: float) -> float:
-        return math.log(max(norm, least)) if is_log else norm
-
-    low, high = (end(map(scaled, finite), default=0.0) for end in (min, max))
-
-    def bar(norms: list[float]) -> str:
-        if not all(map(math.isfinite, norms)):
-            return _BROKEN
-        return _BARS[round((scaled(max(norms)) - low) / (high - low or 1) * (len(_BARS) - 1))]
-
     (first, start), (last, end) = points[0], points[-1]
-    bars = markdown.code("".join(map(bar, _buckets(points))))
+    # The end has a mark of its own, which leaves the last bar to show the climb before it.
+    heights = _highest(points) if math.isfinite(end) else [*_highest(points[:-1]), end]
+    bars, is_log = _bars(heights)
     change = f"{spell_number(start)} → {spell_number(end)}"
-    return f"{bars} {title} {change}, calls {first:,}–{last:,}" + ", log scale" * is_log
+    scale = ", log scale" * is_log
+    return f"{markdown.code(bars)} {title} {change}, calls {first:,}–{last:,}{scale}"
+
+
+def _bars(heights: list[float]) -> tuple[str, bool]:
+    """And whether their scale is logarithmic."""
+    finite = [height for height in heights if math.isfinite(height)] or [0.0]
+    least = min((height for height in finite if height > 0), default=0.0)
+    # The last leap before an overflow would flatten all the rest.
+    top = min(max(finite), _LOG_FROM * max(finite[:-1], default=0.0) or math.inf)
+    is_log = max(finite) > _LOG_FROM * least > 0
+
+    def scaled(height: float) -> float:
+        return math.log(min(max(height, least), top)) if is_log else height
+
+    low, high = scaled(min(finite)), scaled(max(finite))
+    levels = ((scaled(height) - low) / (high - low or 1) * (len(_BARS) - 1) for height in heights)
+    return "".join(
+        _BARS[round(level)] if math.isfinite(height) else _BROKEN
+        for height, level in zip(heights, levels)
+    ), is_log
 
 
 def _norm(summary: Summary, first: Summary) -> float:
@@ -61,13 +69,13 @@ def _norm(summary: Summary, first: Summary) -> float:
     return summary.norm
 
 
-def _buckets(points: list[tuple[int, float]]) -> list[list[float]]:
-    """Equal stretches of steps. One with no sample repeats the sample before it."""
-    steps = [step for step, _ in points]
+def _highest(points: list[tuple[int, float]]) -> list[float]:
+    """In equal stretches of steps. One with no sample repeats the sample before it."""
+    steps, norms = zip(*points)
     span = steps[-1] - steps[0] + 1
     width = min(_WIDTH, span)
     edges = [bisect.bisect_left(steps, steps[0] + span * i / width) for i in range(width + 1)]
     return [
-        [norm for _, norm in points[min(start, end - 1) : end]]
+        max(norms[min(start, end - 1) : end], key=lambda norm: (math.isnan(norm), norm))
         for start, end in itertools.pairwise(edges)
     ]

@@ -7,8 +7,8 @@ from jaxscope.engine.watch.thinning import coarse_to_fine, least_missed
 from jaxscope.engine.watch.timelines import MAX_STEPS
 
 _USUAL_BYTES = 64 * 2**20
-_MAX_BYTES = 2**30
-_FEW_CALLS = 12
+MAX_BYTES = 2**29
+_FEW_CALLS = 8
 """So many are kept of a function even past the usual size."""
 
 
@@ -19,9 +19,6 @@ class Backlog:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def __bool__(self) -> bool:
-        return bool(self._calls)
-
     def add(self, call: Call, size: int) -> None:
         with self._lock:
             calls = self._calls.setdefault(id(call.function.counter), {})
@@ -31,7 +28,7 @@ class Backlog:
             while self._calls:
                 key = max(self._calls, key=lambda key: len(self._calls[key]))
                 count = len(self._calls[key])
-                limit = _USUAL_BYTES if count > _FEW_CALLS else _MAX_BYTES
+                limit = _USUAL_BYTES if count > _FEW_CALLS else MAX_BYTES
                 if count <= MAX_STEPS and self._bytes <= limit:
                     break
                 self._remove(key, least_missed(sorted(self._calls[key])))

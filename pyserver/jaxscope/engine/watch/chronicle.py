@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch.backlog import Backlog
+from jaxscope.engine.watch.backlog import MAX_BYTES, Backlog
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.jumps import Jumps
 from jaxscope.engine.watch.ledger import Ledger
@@ -123,12 +123,12 @@ class Chronicle:
     def _detach_large_calls(self) -> None:
         """What the sampler has no room for is taken from the copy that the ledger holds anyway."""
         for sites, call in list(self._ledger.latest.items()):
-            is_new = self._detached.get(sites) != call.serial
-            if is_new and not self._sampler.can_take(call.function) and self._detaching.allows():
+            size = call.function.total_in_bytes
+            is_ours = size <= MAX_BYTES and not self._sampler.can_take(call.function)
+            if is_ours and self._detached.get(sites) != call.serial and self._detaching.allows():
                 self._detached[sites] = call.serial
                 with contextlib.suppress(CannotExamine), self._detaching.spending():
-                    detached = call.with_inputs(self._arguments(call))
-                    self._backlog.add(detached, call.function.total_in_bytes)
+                    self._backlog.add(call.with_inputs(self._arguments(call)), size)
 
     def _examine_events(self) -> bool:
         """Take every step before a fault, and around a leap. Returns whether there was either."""

@@ -28,7 +28,9 @@ class Jumps:
         for slot in _small_results(window):
             with self._donation_lock:
                 host = to_host(slot.value)
-            if host is not None and math.isfinite(peak := float(np.abs(host).max())):
+            with np.errstate(all="ignore"):
+                peak = math.nan if host is None else float(np.abs(host).max())
+            if math.isfinite(peak):
                 peaks = self._peaks.setdefault(slot.function, {})
                 before = peaks.get(slot.index, 0.0)
                 has_leapt |= peak > _FACTOR * before > 0

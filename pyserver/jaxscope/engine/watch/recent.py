@@ -24,6 +24,7 @@ class Recent:
         """Returns whether it has room. Call this, and `clear`, with the ledger's lock held."""
         size = window.input_bytes + sum(slot.nbytes for slot in window.slots)
         size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
+        size += max((call.function.total_in_bytes for call in window.offered), default=0)
         windows = self._windows
         windows.append(_Closed(window.offered, max(window.calls, 1), size))
         while (
