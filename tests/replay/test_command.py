@@ -4,10 +4,10 @@ import json
 import shutil
 import zipfile
 
-import programs
 import pytest
-from debugger.dap_client import Client
 
+import programs
+from debugger.dap_client import Client
 from jaxscope.model.captures import Capture, Shelf, read_capture
 from jaxscope.model.runs import Run
 from jaxscope.model.store import MAX_RUNS, Store, new_run_id
@@ -121,9 +121,9 @@ def test_capturing_is_not_noticed(tmp_path):
         from jaxscope.engine.session import Session
 
         def attempt():
-            table = jnp.ones(1000)
-            print(jax.jit(lambda x: (x - table).sum())(0.0))
-            print(jax.grad(lambda x: (x * table).sum())(0.0))
+            table = {1.0, 2.0}
+            print(jax.jit(lambda x: x - sum(table))(0.0))
+            print(jax.grad(lambda x: x * sum(table))(0.0))
             return weakref.ref(table)
 
         def eager(x):

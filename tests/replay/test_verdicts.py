@@ -92,6 +92,18 @@ PROGRAM = """
         return x
 
     print(jax.jit(jax.grad(chain))(0.0))
+
+    def make_model(shift):
+        class Model:
+            def apply(self, x):
+                x = x - 5
+                return jnp.arctanh(x + shift)
+
+        return Model()
+
+    shrink = lambda x: x / 2
+    inputs = shrink(jnp.ones(2))
+    print(jax.jit(make_model(0.0).apply)(inputs))
 """
 HELPERS = {
     "helpers.py": "TINY = 0.0\nprint('the script ran')\n\ndef ratio(x):\n    return x / (x + TINY)\n"
@@ -160,6 +172,12 @@ EDITS = {
     "the top level": Edit("arccos", {}, "unknown", "top level"),
     "a field's default": Edit("rsqrt", {"eps: float = 0.0": "eps: float = 1.0"}, "unknown", CANNOT),
     "a result that is masked later": Edit("arcsin", {"x + 2": "x"}, "gone"),
+    "a removed line, in a local class": Edit("arctanh", {"            x = x - 5\n": ""}, "gone"),
+    "an argument of a factory": Edit("arctanh", {"model(0.0)": "model(5.0)"}, "unknown", CANNOT),
+    "a lambda that makes data": Edit("arctanh", {"x / 2": "x * 5"}, "unknown", CANNOT),
+    "a constant that cannot be computed": Edit(
+        ROOT, {"FLOOR = 0.0": "FLOOR = 1 / 0"}, "unknown", "ZeroDivisionError"
+    ),
     "a blow-up": Edit("10.0 * jnp.sin", {}, "remains", "blow-up"),
     "a fix of a blow-up": Edit("10.0 * jnp.sin", {"10.0 * jnp.sin": "1.0 * jnp.sin"}, "gone"),
 }

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from jaxscope.cli import terminal
@@ -13,7 +14,7 @@ from jaxscope.model.replays import Order, Replay
 from jaxscope.model.store import find_root, run_to_json
 from jaxscope.replay import trials
 from jaxscope.replay.export import export
-from jaxscope.replay.replaying import latest_capture, replay
+from jaxscope.replay.replaying import is_from_an_earlier_run, latest_capture, replay
 
 
 def main(argv: list[str]) -> int:
@@ -48,6 +49,8 @@ def main(argv: list[str]) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    if not options.capture and is_from_an_earlier_run(path, root):
+        result = replace(result, notes=(*result.notes, "later runs found no such fault"))
     _print(result, root)
     if options.json and not terminal.write_file(_to_json(result), options.json):
         return 2

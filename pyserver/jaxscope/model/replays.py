@@ -44,6 +44,8 @@ class Trial:
     """The user's classes whose instances came from the capture."""
     doubts: tuple[str, ...] = ()
     """Ways in which the call may differ from the one that the program would now make."""
+    setbacks: tuple[str, ...] = ()
+    """Why names of `kept` could not be computed."""
     nans: int = 0
     """Among its results."""
     infs: int = 0

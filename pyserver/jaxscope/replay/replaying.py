@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf, read_capture
 from jaxscope.model.replays import Order, Replay, Trial
-from jaxscope.model.store import Store
+from jaxscope.model.store import Store, id_of
 from jaxscope.replay import trials
 from jaxscope.replay.verdicts import Judge, cannot_tell
 from jaxscope.source import changes, influence
@@ -34,6 +34,10 @@ def latest_capture(root: Path) -> Path:
         f"there is no captured call in {store.folder}. "
         "`jaxscope run SCRIPT` saves one when it finds a fault."
     )
+
+
+def is_from_an_earlier_run(path: Path, root: Path) -> bool:
+    return any(min(map(id_of, parts)) > path.name for parts in Store(root).groups()[:1])
 
 
 def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:

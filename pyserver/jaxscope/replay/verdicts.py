@@ -46,10 +46,12 @@ class Judge:
         self._fault = capture.findings[0]
         self._ran, self._ran_before = set(trial.ran), set(control.ran if control else ())
         self._entered = {(u.span.file, u.owner) for u in edits.units if u.start in self._ran}
+        self._read = frozenset().union(*(u.reads for u in edits.units if u.kind != "import"))
+        stack = [self._follow(span) for span in capture.stack]
+        self._sources = Sources(edits.units, stack, self._ran, trial.kept)
         self._edits = [change for change in edits.changes if self._matters(change)]
         self._effective = [change for change in self._edits if self._took_effect(change)]
-        self._sources = Sources(edits.units, map(self._follow, capture.stack), self._ran)
-        self._feeding = self._sources.feeding(also=trial.kept)
+        self._idle = [change for change in self._edits if not self._took_effect(change)]
 
     def needs_findings_of_control(self) -> bool:
         """Most often it is enough to count what the old code's results have that is not finite."""
@@ -71,7 +73,7 @@ class Judge:
     def _with_fault(self, faults: list[Finding]) -> Replay:
         first = next((fault for fault in faults if self._is_captured(fault)), faults[0])
         seen = f"with the captured arguments, there is still {_spell(first, 'a')}"
-        if idle := [change for change in self._edits if change not in self._effective]:
+        if idle := self._idle:
             return self._unknown(self._why_idle(idle), idle[0], seen)
         if feeding := [change for change in self._effective if self._feeds(change)]:
             reason = (
@@ -110,7 +112,7 @@ class Judge:
         seen = f"with the captured arguments, there is no {_NOUNS[self._fault.code]}"
         if trial.nans and not self._bystanders():
             return self._unknown("a NaN still comes out of the call, and its origin is unknown")
-        idle = [change for change in self._edits if change not in self._effective]
+        idle = self._idle
         feeding = [change for change in idle if self._feeds(change)]
         if feeding or (idle and not self._effective):
             return self._unknown(self._why_idle(feeding or idle), (feeding or idle)[0], seen)
@@ -129,16 +131,15 @@ class Judge:
         return control.nans + control.infs > trial.nans + trial.infs
 
     def _failure(self) -> Replay:
-        idle = [c for c in self._edits if c not in self._effective and self._feeds(c)]
-        note = f"{_spell_edits(idle)} may change the arguments, which come from the capture"
-        reason = self._trial.failure or ""
-        notes = [note] if idle and self._trial.run.jax else []
-        return cannot_tell(self._capture, reason, self._trial.failed_at, notes, self._now)
+        trial, feeding = self._trial, [change for change in self._edits if self._feeds(change)]
+        note = f"{_spell_edits(feeding)} may change the arguments, which come from the capture"
+        notes = [*[note] * bool(feeding), *trial.setbacks]
+        return cannot_tell(self._capture, trial.failure or "", trial.failed_at, notes, self._now)
 
     def _unknown(self, reason: str, edit: Change | None = None, seen: str | None = None) -> Replay:
         span = edit.unit.span if edit else self._follow(self._fault.span)
         span = self._follow(span) if edit and edit.is_removal else span
-        notes = [seen] if seen else []
+        notes = [*filter(None, [seen]), *self._trial.setbacks]
         place = Span(span.file, span.line)
         return cannot_tell(
             self._capture, f"{reason.rstrip('.')}. {_RUN_AGAIN}", place, notes, self._now
@@ -193,27 +194,19 @@ class Judge:
         return follow(Span(span.file, span.line), then, now).span if then and now else span
 
     def _matters(self, change: Change) -> bool:
-        """Printing, an unused import and an unused helper can neither cause a fault nor cure it."""
+        """Printing is no cause and no cure, and a helper or an import acts where it is used."""
         unit = change.unit
-        if change.is_in_new_helper or (unit.kind == "import" and change.is_removal):
-            return False
-        is_idle = unit.kind == "output" or (unit.kind == "import" and change.is_addition)
-        lines = {
-            _line(span if change.is_removal else self._follow(span)) for span in self._capture.stack
-        }
-        is_call = any(
-            (unit.span.file, n) in lines
-            for n in range(unit.span.line, (unit.span.end_line or 0) + 1)
-        )
-        return is_call or not is_idle or self._took_effect(change)
+        if unit.kind == "import":
+            is_for_use = change.is_addition and not unit.binds.isdisjoint(self._read)
+            return not (change.is_removal or is_for_use)
+        if unit.kind == "output":
+            return self._feeds(change) and not change.is_removal
+        return not change.is_in_new_helper
 
     def _took_effect(self, change: Change) -> bool:
         unit = change.unit
-        if (
-            unit.kind == "field"
-            and not change.is_addition
-            and unit.owner[-1] in self._trial.classes
-        ):
+        is_old_field = unit.kind == "field" and not change.is_addition
+        if is_old_field and unit.owner[-1] in self._trial.classes:
             return False  # The captured instances have the old fields, with the old values.
         if not change.is_removal:
             return unit.start in self._ran
@@ -222,8 +215,11 @@ class Judge:
         return not unit.binds.isdisjoint(self._trial.recomputed)
 
     def _feeds(self, change: Change) -> bool:
+        # The lines of a removed statement now belong to others.
         unit = change.unit
-        return self._sources.makes_the_call(unit) or self._sources.feeds(unit, self._feeding)
+        return self._sources.feeds(
+            replace(unit, span=Span(unit.span.file, 0)) if change.is_removal else unit
+        )
 
 
 def _spell(finding: Finding, article: str = "the") -> str:

@@ -55,6 +55,11 @@ class Unit:
     defines: str | None = None
 
     @property
+    def is_in_lambda(self) -> bool:
+        """It then binds what the statement that holds the lambda does."""
+        return self.owner[-1:] == (LAMBDA,)
+
+    @property
     def start(self) -> Span:
         return Span(self.span.file, self.span.line, self.span.column)
 
@@ -216,20 +221,22 @@ class _Cutter:
         nodes = list(nodes)
         parts = [part for node in nodes for part in ast.walk(node)]
         callees = (n for part in parts if isinstance(part, ast.Call) for n in ast.walk(part.func))
+        has_lambda = any(isinstance(part, ast.Lambda) for part in parts)
+        bare = [_WithoutLambdas().visit(copy.deepcopy(n)) for n in nodes] if has_lambda else nodes
         line: int = getattr(place, "lineno")  # noqa: B009
         ends = (getattr(part, "end_lineno", 0) for part in parts if not isinstance(part, ast.stmt))
         yield Unit(
-            Span(self.file, line, getattr(place, "col_offset", 0), max(line, *ends, line)),
+            Span(self.file, line, getattr(place, "col_offset", 0), max([line, *ends])),
             self.owner,
             kind,
-            path + " ".join(ast.dump(_WithoutLambdas().visit(copy.deepcopy(n))) for n in nodes),
+            path + " ".join(map(ast.dump, bare)),
             frozenset(binds),
             _names(parts),
             _names(callees),
             self.locals,
             defines,
         )
-        for node in walk_scope(nodes):
+        for node in walk_scope(nodes) if has_lambda else ():
             if isinstance(node, ast.Lambda):
                 names = {p.arg for p in ast.walk(node.args) if isinstance(p, ast.arg)}
                 inner = _Cutter(self.file, (*self.owner, LAMBDA), frozenset({*names, LAMBDA}))

@@ -11,84 +11,80 @@ Place = tuple[str, Owner]
 
 
 def stale_names(edits: Changes) -> set[str]:
-    """The variables whose values may differ now. Editing a function's body does not make the
-    function stale, since it is taken from the new source anyway, but it does its results."""
+    """The variables whose values may differ now.
+
+    Editing a function's body makes its results stale. The function itself is not, since it is
+    taken from the new source in any case.
+    """
     stale: dict[Place, set[str]] = {}
     affected: set[str] = set()
-    pending = [change.unit for change in edits.changes]
-    waiting = list(edits.units)
+    pending, waiting = {change.unit for change in edits.changes}, set(edits.units)
     while pending:
         for unit in pending:
-            stale.setdefault(_place(unit), set()).update(unit.binds)
-            affected.update(unit.owner, () if unit.locals else unit.binds)
-        affected.discard(LAMBDA)
-        pending = [unit for unit in waiting if _reads_any(unit, affected, stale)]
-        waiting = [unit for unit in waiting if unit not in pending]
+            stale.setdefault((unit.span.file, unit.owner), set()).update(unit.binds)
+            is_local = unit.locals and not unit.is_in_lambda
+            affected.update(unit.owner, () if is_local else unit.binds)
+        pending = {unit for unit in waiting if _reads_any(unit, affected, stale)}
+        waiting -= pending
     # Only a function that has others inside it has variables that a capture can hold.
-    enclosing = {(unit.span.file, unit.owner[:-1]) for unit in edits.units if unit.owner}
-    kept = (names for place, names in stale.items() if place in enclosing or not place[1])
-    return set().union(*kept)
+    enclosing = {(unit.span.file, unit.owner[:-1]) for unit in edits.units}
+    return set().union(*(names for place, names in stale.items() if place in enclosing))
 
 
 def _reads_any(unit: Unit, affected: set[str], stale: dict[Place, set[str]]) -> bool:
-    file, owner = _place(unit)
-    scopes = (stale.get((file, owner[:depth]), ()) for depth in range(1, len(owner) + 1))
-    return not unit.reads.isdisjoint(affected) or any(not unit.reads.isdisjoint(s) for s in scopes)
-
-
-def _place(unit: Unit) -> Place:
-    return unit.span.file, unit.owner
+    depths = range(1, len(unit.owner) + 1)
+    scopes = (stale.get((unit.span.file, unit.owner[:depth]), ()) for depth in depths)
+    return not all(map(unit.reads.isdisjoint, (affected, *scopes)))
 
 
 class Sources:
     """The code that a call's callable and arguments come from."""
 
-    def __init__(self, units: list[Unit], stack: Iterable[Span], ran: Collection[Span]) -> None:
-        """`stack` has the lines that lead to the call, and `ran` what a replay of it ran."""
-        self._units = units
-        self._call = [unit for span in stack for unit in units if _covers(unit, span)]
-        self._drivers = {_place(unit) for unit in self._call if unit.owner[-1:] != (LAMBDA,)}
-        self._entered = {u.owner[-1] for u in units if u.locals and u.start in ran} - {LAMBDA}
-
-    def makes_the_call(self, unit: Unit) -> bool:
-        return any(u.start == unit.start for u in self._call) and unit.owner[-1:] != (LAMBDA,)
-
-    def feeding(self, also: Iterable[str] = ()) -> set[str]:
-        """The names that the call's statement and the names in `also` are computed from.
-
-        A function that the replay ran is left out unless it is called on the way, as a model is
-        when it is initialised.
-        """
+    def __init__(
+        self, units: list[Unit], stack: Iterable[Span], ran: Collection[Span], kept: Iterable[str]
+    ) -> None:
+        """`stack` has the lines that lead to the call, `ran` what a replay of it ran, and `kept`
+        the stale names that it took from the capture all the same."""
+        self._ran = ran
+        call = {unit for span in stack for unit in units if _covers(unit, span)}
+        self._call = {unit.start for unit in call}
+        self._drivers = {_place(unit) for unit in call}
+        self._entered = {u.owner[-1] for u in units if u.locals and u.start in ran}
+        self._methods = {(*u.owner, u.defines) for u in units if u.defines and not u.locals}
         drivers = {name for _, owner in self._drivers for name in owner}
-        names = {name for unit in self._call for name in unit.reads} - self._entered
-        names = (names - drivers) | set(also)
-        waiting = [unit for unit in self._units if unit not in self._call]
-        while pending := [unit for unit in waiting if self.feeds(unit, names)]:
-            waiting = [unit for unit in waiting if unit not in pending]
+        self._names = {name for unit in call for name in unit.reads} - self._entered - drivers
+        self._names.update(kept)
+        waiting = {unit for unit in units if unit not in call and not unit.is_in_lambda}
+        while pending := set(filter(self.feeds, waiting)):
+            waiting -= pending
             for unit in pending:
-                is_inside = bool(unit.locals) and _place(unit) not in self._drivers
-                reads = unit.reads - unit.locals if is_inside else unit.reads
-                names |= reads - (self._entered - unit.calls) - drivers
-        return names
+                reads = unit.reads if self._is_outside(unit) else unit.reads - unit.locals
+                # A function that the replay ran counts only if it is also called on the way, as
+                # a model is when it is initialised.
+                self._names |= reads - (self._entered - unit.calls) - drivers
 
-    def feeds(self, unit: Unit, names: set[str]) -> bool:
-        if not unit.owner or _place(unit) in self._drivers:
-            return not unit.binds.isdisjoint(names)
-        if unit.owner[-1] == LAMBDA:
-            return False
+    def feeds(self, unit: Unit) -> bool:
+        if unit.start in self._call and not unit.is_in_lambda:
+            return True
+        if self._is_outside(unit):
+            is_the_call = unit.is_in_lambda and unit.start in self._ran
+            return not is_the_call and not unit.binds.isdisjoint(self._names)
+        owner = _place(unit)[1]
         # A method is reached through its class, and a nested function only by its own name.
-        if unit.owner[-1] in self._entered and len(unit.owner) > 1 and not self._is_method(unit):
-            return unit.owner[-1] in names
-        return not names.isdisjoint(unit.owner)
+        if owner[-1] in self._entered and owner not in self._methods:
+            return owner[-1] in self._names
+        return not self._names.isdisjoint(owner)
 
-    def _is_method(self, unit: Unit) -> bool:
-        return any(
-            other.defines == unit.owner[-1] and other.owner == unit.owner[:-1] and not other.locals
-            for other in self._units
-            if other.span.file == unit.span.file
-        )
+    def _is_outside(self, unit: Unit) -> bool:
+        """Whether it is at the top level, or in one of the functions that led to the call."""
+        place = _place(unit)
+        return not place[1] or place in self._drivers
+
+
+def _place(unit: Unit) -> Place:
+    return unit.span.file, tuple(name for name in unit.owner if name != LAMBDA)
 
 
 def _covers(unit: Unit, span: Span) -> bool:
-    lines = range(unit.span.line, (unit.span.end_line or 0) + 1)
-    return unit.span.file == span.file and span.line in lines and not unit.defines
+    is_there = unit.span.file == span.file and unit.span.line <= span.line
+    return is_there and span.line <= (unit.span.end_line or 0) and not unit.defines

@@ -34,18 +34,27 @@ class Role:
     """The line after which a parameter may no longer hold what was passed."""
 
 
+DRIVER = Role(drives=True)
+
+
+def shows_its_variables(code: CodeType) -> bool:
+    """True of a module's or a class's body, and of a function that may call `locals()`."""
+    return not code.co_flags & inspect.CO_OPTIMIZED or not _READS_LOCALS.isdisjoint(code.co_names)
+
+
 def role_of(text: str, code: CodeType) -> Role:
+    if shows_its_variables(code) or code.co_flags & _SUSPENDS:
+        return DRIVER
     try:
         function = function_of(parse(text), code)
     except SyntaxError:
-        function = None
-    if function is None or code.co_flags & _SUSPENDS:
-        is_comprehension = code.co_name.endswith(("comp>", "<genexpr>"))
-        return Role(not is_comprehension, arguments_last_until=0)
+        return DRIVER
+    if function is None:
+        # A comprehension has a frame before Python 3.12, and is a part of the function around it.
+        return Role(False, arguments_last_until=0) if code.co_name.endswith("comp>") else DRIVER
     body = list(walk_scope(function.node.body))
-    returns = any(isinstance(node, ast.Return) and node.value for node in body)
-    if is_driver(function) or not returns or not _READS_LOCALS.isdisjoint(code.co_names):
-        return Role(drives=True)
+    if is_driver(function) or not any(isinstance(n, ast.Return) and n.value for n in body):
+        return DRIVER
     parameters = {p.arg for p in ast.walk(function.node.args) if isinstance(p, ast.arg)}
     rebindings = (
         node.end_lineno or node.lineno if isinstance(node, ast.Assign) else node.lineno
@@ -65,11 +74,11 @@ def function_of(module: Module, code: CodeType) -> Function | None:
         if (function.first_line, function.node.name) == (code.co_firstlineno, code.co_name)
     ]
     if len(found) > 1:
-        found = [function for function in found if _is_compiled_from(code, function, module)]
+        found = [function for function in found if _is_compiled_from(code, function)]
     return found[0] if len({ast.dump(function.node) for function in found}) == 1 else None
 
 
-def _is_compiled_from(code: CodeType, function: Function, module: Module) -> bool:
+def _is_compiled_from(code: CodeType, function: Function) -> bool:
     """Python 3.10 has no columns, so lambdas are told apart by the words and numbers in them."""
     parts = list(ast.walk(function.node.body[0]))
     if hasattr(code, "co_positions"):

@@ -33,8 +33,6 @@ def make_call(order: Order, session: Session) -> Trial:
         trial = _call(session, restorer)
     except CaptureError as error:
         trial = Trial(Run(""), str(error))
-    except refusals.Refused as deed:
-        trial = Trial(Run(""), f"the code tried to {deed}, which a replay does not allow")
     account = restorer.account
     findings = (f for f in trial.run.findings if f.code in (*CAPTURED_CODES, "unchecked"))
     return replace(
@@ -44,6 +42,7 @@ def make_call(order: Order, session: Session) -> Trial:
         recomputed=tuple(sorted(account.recomputed)),
         kept=tuple(sorted(account.kept)),
         classes=tuple(sorted(restorer.classes)),
+        setbacks=tuple(dict.fromkeys(account.setbacks)),
         doubts=tuple(dict.fromkeys(account.doubts)),
     )
 

@@ -35,7 +35,7 @@ from jaxscope.model.captures import CODE, Capture, CaptureError, Shelf
 from jaxscope.model.findings import Finding, Span
 from jaxscope.source.settings import Settings
 
-_MAX_FAULTS, _MAX_SAMPLES, _MAX_UNREPORTED = 16, 64, 16
+_MAX_FAULTS, _MAX_FILES, _MAX_UNREPORTED = 16, 64, 16
 _NO_FUNCTION = (
     "it was born in the program's top level or its main loop, which a replay does not run. "
     "Move that code into a function that returns its result"
@@ -77,6 +77,7 @@ class Captures:
         self.on_fault: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
         """Told of each faulty call: its function, `args` and `kwargs`, as live objects."""
         self._places: set[tuple[str, int]] = set()
+        self._faults = 0
         self._samples: set[int] = set()
         self._unreported: dict[int, _Frozen] = {}
         """By serial, calls whose non-finite results have not come out, and may never."""
@@ -120,6 +121,10 @@ class Captures:
                     self._write_sample(
                         self._freeze(None, info, invocation, list, self._max_bytes // 4)
                     )
+
+    def restart(self) -> None:
+        self._places.clear()
+        self._unreported.clear()
 
     def _is_new(self, finding: Finding) -> bool:
         place = finding.span.file, finding.span.line
@@ -241,13 +246,15 @@ class Captures:
                 yield self._project.span(code, offset)
 
     def _write_fault(self, frozen: _Frozen, serial: int, findings: list[Finding]) -> None:
-        self._write(frozen, replace(frozen.capture, findings=tuple(findings)), serial)
+        self._faults += 1
+        if self._faults <= _MAX_FILES:
+            self._write(frozen, replace(frozen.capture, findings=tuple(findings)), serial)
 
     def _write_sample(self, frozen: _Frozen) -> None:
         """It replaces the one before from the same place."""
         capture = frozen.capture
         number = zlib.crc32(repr((capture.name, capture.site)).encode())
-        if not capture.problem and (number in self._samples or len(self._samples) < _MAX_SAMPLES):
+        if not capture.problem and (number in self._samples or len(self._samples) < _MAX_FILES):
             self._samples.add(number)
             self._write(frozen, capture, number)
 

@@ -78,6 +78,7 @@ class Code:
     """The entries of `sys.path` that are the user's."""
     options: dict[str, Any] = field(default_factory=dict)
     """JAX's own."""
+    argv: list[str] = field(default_factory=lambda: [str(word) for word in sys.argv])
 
 
 class Freezer:

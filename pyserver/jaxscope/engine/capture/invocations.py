@@ -35,6 +35,8 @@ OPTIONS = (
 
 _NOTE = "__jaxscope__"
 """A frame keeps its invocation among its variables, so that the two end together."""
+_OPEN = "a library's, whose variables others can see"
+_NOT_CALLS = (_OPEN, roles.DRIVER)
 _PLAIN = (bool, int, float, complex, str, type(None))
 _CODE = (FunctionType, ModuleType, type)
 _MAX_COPIED_ITEMS, _MAX_COPIED_BYTES, _MAX_CELLS = 2000, 2**20, 100
@@ -75,6 +77,7 @@ class Invocation:
     """Its parameters and free variables."""
     caller: marks.Frame | None
     surroundings: Surroundings
+    is_transformed: bool = False
 
 
 class _Lowered(threading.local):
@@ -87,10 +90,12 @@ class Invocations(entries.Listener):
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._roles: dict[CodeType, roles.Role | str] = {}
+        self._roles: dict[int, roles.Role | str] = {}
+        """By the identity of a code object, as its hash is slow. For a library's, its owner."""
+        self._codes: list[CodeType] = []
         self._shared_names: dict[str, frozenset[str]] = {}
         self._lowered = _Lowered()
-        self.transformed: dict[marks.Frame | None, Invocation] = {}
+        self.transformed: dict[tuple[int, int], Invocation] = {}
         """The latest eager `grad` or the like from each place, until it is saved."""
 
     def after(self, entry: entries.Entry) -> None:
@@ -147,11 +152,10 @@ class Invocations(entries.Listener):
         frames: list[FrameType] = []
         depth, frame, known = None, sys._getframe(2), self._roles
         while frame:
-            role = known.get(frame.f_code) or self._role(frame.f_code)
+            role = known.get(id(frame.f_code)) or self._role(frame.f_code)
             if role == "jax":
                 depth = None  # Whatever is inside a transformation is part of the call.
-            elif type(role) is not str:
-                assert isinstance(role, roles.Role)
+            elif isinstance(role, roles.Role):
                 if role.drives or (role.loops and has_users_code):
                     depth = len(frames) if depth is None else depth
                     if not is_transformed:
@@ -162,30 +166,36 @@ class Invocations(entries.Listener):
         if depth is None:  # A thread, whose target is the call.
             depth = max((n + 1 for n, f in enumerate(frames) if self._is_users(f)), default=0)
         for frame in reversed(frames[:depth]) if has_users_code else ():
+            if known[id(frame.f_code)] in _NOT_CALLS:
+                continue
             variables = frame.f_locals
             if _NOTE not in variables:
-                invocation = variables[_NOTE] = self._read(frame, variables)
-                if invocation and is_transformed:
-                    self.transformed[invocation.caller] = invocation
-            if variables[_NOTE]:
-                return variables[_NOTE]
+                variables[_NOTE] = self._read(frame, variables)
+            if invocation := variables[_NOTE]:
+                if is_transformed and not invocation.is_transformed and invocation.caller:
+                    invocation.is_transformed = True
+                    self.transformed[id(invocation.caller[0]), invocation.caller[1]] = invocation
+                return invocation
         return None
 
     def _is_users(self, frame: FrameType) -> bool:
-        return isinstance(self._roles[frame.f_code], roles.Role)
+        return isinstance(self._roles[id(frame.f_code)], roles.Role)
 
     def _role(self, code: CodeType) -> roles.Role | str:
         role: roles.Role | str = self._project.owner(code.co_filename)
         if role == "user":
             role = roles.role_of(self._text(code), code)
-        self._roles[code] = role
+        elif roles.shows_its_variables(code):
+            role = _OPEN
+        self._codes.append(code)
+        self._roles[id(code)] = role
         return role
 
     def _text(self, code: CodeType) -> str:
         return self._project.text(self._project.display(code.co_filename))
 
     def _read(self, frame: FrameType, variables: Any) -> Invocation | None:
-        code, role, caller = frame.f_code, self._roles[frame.f_code], frame.f_back
+        code, role, caller = frame.f_code, self._roles[id(frame.f_code)], frame.f_back
         if isinstance(role, roles.Role) and frame.f_lineno > role.arguments_last_until:
             return None
         copier = _Copier()

@@ -26,8 +26,9 @@ from jaxscope.engine.capture import freezing, pickles
 from jaxscope.engine.capture.freezing import Code, Definition, Leaf
 from jaxscope.engine.capture.likeness import is_alike
 from jaxscope.engine.capture.marking import Marks, marked
-from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope
+from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope, explain
 from jaxscope.engine.compat import rebuilding
+from jaxscope.engine.trace.guard import Refused
 from jaxscope.engine.trace.scopes import Broken, NotRun, Unbound
 from jaxscope.engine.trace.workspace import Workspace
 from jaxscope.model.captures import CODE, Capture, CaptureError, opened, read_capture
@@ -75,6 +76,7 @@ class Restorer(Workspace):
     def restored(self) -> Iterator[Restored]:
         with self.entered(), contextlib.ExitStack() as stack, _in_words():
             sys.path[:0] = map(self._absolute, self._code.path)
+            sys.argv = self._code.argv
             for name, value in self._code.options.items():
                 jax.config.update(name, value)
             call, (mesh, old_mesh) = self._value(0)
@@ -252,38 +254,31 @@ class Restorer(Workspace):
     def _scope_in(self, definition: Definition, parents: tuple[ast.AST, ...]) -> ReplayScope:
         """The scope of the innermost function among `parents`, with the definition's variables."""
         top = scope = self._scope(definition.file)
-        # What a fix starts to use may have been captured for a neighbour.
-        neighbours: dict[str, set[int]] = {}
-        for other in self._code.definitions:
-            if (other.file, other.key.split(".")[0]) == (
-                definition.file,
-                definition.key.split(".")[0],
-            ):
-                for name, position in other.cells.items():
-                    neighbours.setdefault(name, set()).add(position)
-        shared = {name: min(found) for name, found in neighbours.items() if len(found) == 1}
-        cells = self._lazily(shared | definition.cells)
+        cells = self._lazily(self._neighbours_cells(definition) | definition.cells)
         functions = [node for node in parents if isinstance(node, FunctionNode)]
-        # A lambda's parameters belong to no `def`.
-        for node in functions or [None] * bool(definition.cells):
-            is_last = node is None or node is functions[-1]
-            outside = (
-                set().union(*map(local_names, functions[:-1])) - local_names(node)
-                if node
-                else set()
-            )
-            mine = {
-                name: value
-                for name, value in cells.items()
-                if (node and name in local_names(node)) or (is_last and name not in outside)
-            }
-            namespace = {key: top.namespace[key] for key in ("__name__", "__package__", "__file__")}
-            outer = partial(_outside, node, scope)
-            owner = node or ast.Module([], [])
+        # A lambda's parameters belong to no `def`, and get a scope with no statements.
+        owners = [(node, local_names(node)) for node in functions]
+        strays = definition.cells.keys() - {name for _, names in owners for name in names}
+        for node, names in [*owners, *[(None, strays)] * bool(strays)]:
             scope = ReplayScope(
-                owner, (top.file, definition.file), namespace, mine, self.account, outer
+                node or ast.Module([], []),
+                (top.file, definition.file),
+                {key: top.namespace[key] for key in ("__name__", "__package__", "__file__")},
+                {name: value for name, value in cells.items() if name in names},
+                self.account,
+                partial(_outside, node, scope),
             )
         return scope
+
+    def _neighbours_cells(self, definition: Definition) -> dict[str, int]:
+        """What a fix starts to use may have been captured for a neighbouring function."""
+        home = definition.file, definition.key.split(".")[0]
+        found: dict[str, set[int]] = {}
+        for other in self._code.definitions:
+            for name, position in other.cells.items():
+                if (other.file, other.key.split(".")[0]) == home:
+                    found.setdefault(name, set()).add(position)
+        return {name: min(positions) for name, positions in found.items() if len(positions) == 1}
 
 
 def _outside(function: FunctionNode | None, scope: ReplayScope, name: str) -> Any:
@@ -326,20 +321,10 @@ def _in_words() -> Iterator[None]:
     try:
         yield
     except NotRun as error:
-        raise CaptureError(
-            f"the call now needs `{error.name}`, which was not captured and {error.reason}"
-            if error.place is None
-            else f"the call now needs `{error.name}`, which was not captured, and line "
-            f"{error.place.line}, which sets it, {error.reason}"
-        ) from None
-    except Broken as error:
-        cause = error.__cause__ or error
-        if isinstance(cause, CaptureError):
-            raise cause from None
-        raise CaptureError(
-            f"line {error.place.line} of {Path(error.place.file).name} raised "
-            f"{guard.describe_error(cause)}"
-        ) from None
+        raise CaptureError(f"the call needs what was not captured: {explain(error)}") from None
+    except (Broken, Refused) as error:
+        is_ours = isinstance(error.__cause__, CaptureError)
+        raise CaptureError(str(error.__cause__) if is_ours else explain(error)) from None
     except SyntaxError as error:
         raise CaptureError(changes.describe_syntax_error(error)) from None
     except FileNotFoundError as error:

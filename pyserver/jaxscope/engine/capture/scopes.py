@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxscope.engine import guard
 from jaxscope.engine.capture.marking import Marks
+from jaxscope.engine.trace.guard import Refused
 from jaxscope.engine.trace.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.trace.vetting import Vetter
 from jaxscope.model.captures import CaptureError
@@ -34,6 +37,7 @@ class Account:
     recomputed: set[str] = field(default_factory=set)
     kept: set[str] = field(default_factory=set)
     doubts: list[str] = field(default_factory=list)
+    setbacks: list[str] = field(default_factory=list)
     depth: int = 0
     has_drawn: bool = False
 
@@ -84,8 +88,11 @@ class ReplayScope(Scope):
         try:
             with self._nested():
                 value = super().lookup(name)
-        except (NotRun, Unbound):
+        except (NotRun, Broken, Refused, Unbound) as error:
+            if self._is_defined(name):
+                raise
             account.kept.add(name)
+            account.setbacks.append(f"`{name}` has its captured value: {explain(error)}")
             return self._captured[name]()
         if account.is_alike and not self._is_defined(name):
             with contextlib.suppress(Missing):
@@ -111,7 +118,7 @@ class ReplayScope(Scope):
     def _in_place_of_missing(self, name: str, reason: Missing) -> Any:
         try:
             return self._compute(name)
-        except (NotRun, Broken, Unbound):
+        except (NotRun, Broken, Refused, Unbound):
             raise CaptureError(
                 f"the call reads `{name}`, which was not captured, as {reason}"
             ) from None
@@ -145,6 +152,19 @@ class ReplayScope(Scope):
     def _execute(self, node: ast.stmt) -> None:
         super()._execute(node)
         self._account.marks.note(self._shown, node)
+
+
+def explain(error: BaseException) -> str:
+    """Why a statement did not give its value."""
+    if isinstance(error, NotRun):
+        subject = f"line {error.place.line}, which sets `{error.name}`," if error.place else None
+        return f"{subject or f'`{error.name}`'} {error.reason}"
+    if isinstance(error, Broken):
+        place = f"line {error.place.line} of {os.path.basename(error.place.file)}"
+        return f"{place} raised {guard.describe_error(error.__cause__ or error)}"
+    if isinstance(error, Refused):
+        return f"the code tried to {error}, which a replay does not allow"
+    return "nothing sets it"
 
 
 def _global_state() -> object:
