@@ -177,12 +177,8 @@ class Watcher:
 
     def _restart(self) -> None:
         self.findings.clear()
-<<<<<<< Updated upstream
-        for part in (self.faults, self._tapper, self._numbering, self.eager_values, self.samples):
-=======
-        self.faults.restart(keeps_origins=bool(self.ledger.tainted))
-        for part in (self._tapper, self._numbering, self.eager_values, self.samples, self.captures):
->>>>>>> Stashed changes
+        parts = self.faults, self._tapper, self._numbering, self.eager_values, self.samples
+        for part in (*parts, self.captures):
             part.restart()
         for listener in self.on_restart:
             listener()
