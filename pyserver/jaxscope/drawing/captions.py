@@ -14,19 +14,20 @@ KEY = (
 LEVELS = 8
 _MIN_DECADES = 2
 _MAX_DECADES = 60
+_FEW_VARIABLES = 8
 
 
 class Scale:
     """From the graph's smallest gradient to its largest, in equal ratios."""
 
     def __init__(self, graph: Graph) -> None:
-        readings = (r for node in graph.nodes for r in (node, *node.iterations))
+        # Between two variables there is often the rounding error of what should be zero.
+        named = [node for node in graph.nodes if node.name and node.grad]
+        nodes = named if len(named) > _FEW_VARIABLES else graph.nodes
+        readings = (r for node in nodes for r in (node, *node.iterations))
         logs = [math.log10(m) for r in readings if 0 < (m := magnitude(r.grad)) < math.inf]
         self.high = math.ceil(max(logs, default=0))
-        # The smallest few are often rounding errors of what should be zero.
-        low = max(
-            math.floor(sorted(logs)[len(logs) // 30] if logs else 0), self.high - _MAX_DECADES
-        )
+        low = max(math.floor(min(logs, default=0)), self.high - _MAX_DECADES)
         self.low = min(low, self.high - _MIN_DECADES)
 
     def tone(self, grad: Summary | None) -> str:

@@ -205,6 +205,13 @@ class Scene:
             box.looks = [("unused", "none")]
         for link in box.links:
             link.looks = self._link_looks(link)
+        repeats: dict[tuple[Span, str], list[Box]] = {}
+        for child in (self.boxes[number] for number in box.children):
+            if child.code and child.kind not in ("bundle", "carry", "slice", "result"):
+                repeats.setdefault((child.span, child.title + child.code), []).append(child)
+        for passes in (passes for passes in repeats.values() if len(passes) > 1):
+            for number, child in enumerate(passes):
+                child.place = f"#{number} {child.place}"
 
     def _measured(self, loop: int | None, items: Sequence[Node | Edge | Share]) -> int:
         """How many iterations of `loop` all of them have numbers for."""

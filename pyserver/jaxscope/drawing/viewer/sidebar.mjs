@@ -47,7 +47,7 @@ export function showDetails(data, id) {
   const links = data.boxes[box.parent]?.links.filter((link) => link.target === id) ?? [];
   const partials = links
     .filter((link) => link.looks[0][0])
-    .map((link) => `to ${data.boxes[link.source].title}: ${link.looks[0][0]}`);
+    .map((link) => `${link.looks[0][0]} to ${data.boxes[link.source].title}`);
   byId("details").replaceChildren(
     make("h2", "Selected"),
     make("p", make("b", box.title), ` ${box.type ?? ""} at ${box.span[0]}:${box.span[1]}`),

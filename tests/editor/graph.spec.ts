@@ -1,0 +1,78 @@
+import type { Page } from "@playwright/test";
+import { expect, test } from "./harness";
+
+const EMBEDDINGS = "train_embeddings.py";
+const RNN = `import jax
+import jax.numpy as jnp
+
+
+# jaxscope: args 1.5, f32[30]
+def unroll(weight, inputs):
+    def cell(state, x):
+        grown = weight * state
+        state = grown + x
+        return state, None
+
+    with jax.named_scope("<img src=x>"):
+        last, _ = jax.lax.scan(cell, 0.0, inputs)
+    return jnp.abs(last) / 2
+`;
+
+function graphIn(page: Page) {
+  const frame = page.frameLocator("iframe.webview.ready").frameLocator("#active-frame");
+  const box = (title: string) =>
+    frame.locator("[data-box]:not(.port) > .title").filter({ hasText: title });
+  return { frame, box, selected: frame.locator(".selected > .title") };
+}
+
+test("a finding opens its call's graph, linked to the source", async ({ workbench, workspace }) => {
+  await workspace.runOutside(EMBEDDINGS);
+  const editor = await workbench.open(EMBEDDINGS);
+  await editor.goTo(workspace.lineOf(EMBEDDINGS, "jnp.sqrt"));
+  const hover = await editor.hover("return jnp.sqrt", "sqrt", "Show the gradient graph");
+  await hover.getByText("Show the gradient graph").click();
+
+  const { frame, box, selected } = graphIn(workbench.page);
+  await expect(frame.locator("#notes")).toContainText("The real data of call", { timeout: 90_000 });
+  await expect(frame.locator(".birth")).toContainText("sqrt");
+  await expect(frame.locator(".label").filter({ hasText: "∂ inf" })).toBeVisible();
+  await expect(frame.locator("#amplifiers li").first()).toContainText("return jnp.sqrt(squared)");
+
+  await box("squared").first().click();
+  const line = workspace.lineOf(EMBEDDINGS, "squared = ");
+  await expect(editor.root.locator(".active-line-number")).toHaveText(String(line));
+  await editor.line("pull = ").click({ position: { x: 45, y: 5 } });
+  await expect(selected).toContainText("pull");
+  await editor.line("return jnp.sqrt").click({ position: { x: 45, y: 5 } });
+  await expect(frame.locator("#details")).toContainText("∂ inf");
+  await workbench.screenshot("graph", [workbench.editorArea]);
+});
+
+test("a lens opens a function that never ran", async ({ workbench, workspace }) => {
+  workspace.write("rnn.py", RNN);
+  const editor = await workbench.open("rnn.py");
+  await editor.lens("∇ graph").click();
+
+  const { frame, box, selected } = graphIn(workbench.page);
+  await expect(frame.locator("#notes")).toContainText("Invented values", { timeout: 90_000 });
+  await expect(frame.locator("#amplifiers li").first()).toContainText("(×1.5, 30 times)");
+  await frame.locator(".slider").fill("29");
+  await expect(frame.locator(".caption")).toHaveText("iteration 28: ∇ 1.1");
+  await expect(box("grown").locator("..").locator(".numbers")).toContainText(/∇ -?0\.75$/);
+  await workbench.screenshot("graph-loop", [workbench.editorArea]);
+
+  await frame.locator("#search").fill("<img");
+  await expect(frame.locator(".found").first()).toBeVisible();
+  await expect(frame.locator("img")).toHaveCount(0);
+  await frame.locator("#search").fill("abs");
+  await frame.locator("#search").press("Enter");
+  await expect(selected).toContainText("abs");
+  await frame.locator("#search").press("Escape");
+  await workbench.page.keyboard.press("ArrowLeft");
+  await workbench.page.keyboard.press("ArrowLeft");
+  await expect(selected).toContainText("▸ return");
+  await expect(box("abs")).toHaveCount(0);
+  const before = await frame.locator("#world").getAttribute("transform");
+  await workbench.page.keyboard.press("+");
+  await expect(frame.locator("#world")).not.toHaveAttribute("transform", before ?? "");
+});
