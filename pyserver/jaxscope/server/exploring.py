@@ -10,7 +10,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
-from jaxscope.server import lenses, views
+from jaxscope.server import graphs, lenses, views
 from jaxscope.server.checks import Checks
 from jaxscope.server.choices import write_choice
 from jaxscope.server.documents import Document, path_of
@@ -72,6 +72,8 @@ def register(
         own = lenses.lenses(checks, document, module) if document and module else []
         if document is None:
             return []
+        if module and explorer.has_views:
+            own += graphs.lenses(checks, document, module)
         return [*lenses.compilations(explorer.view, document), *own, *other_lenses(document)]
 
     # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
