@@ -14,7 +14,7 @@ from jaxscope.model.spelling import spell_bytes, spell_count, spell_flops
 from jaxscope.server import markdown
 from jaxscope.server.documents import Document, Point
 from jaxscope.server.explorer import Explorer
-from jaxscope.server.graphs import SHOW_GRAPH
+from jaxscope.server.graphs import SHOW_GRAPH, can_draw
 from jaxscope.server.subjects import Subject
 from jaxscope.source.definitions import definition_of
 from jaxscope.source.functions import Module
@@ -111,7 +111,7 @@ def _links(explorer: Explorer, subject: Subject) -> str:
     target = {"uri": explorer.view.documents.uri_of(subject.path), "function": subject.key}
     links = [markdown.command(title, f"jaxscope.{name}", target) for title, name in _VIEWS.items()]
     links.append(markdown.command("gradient", "jaxscope.showJaxpr", target | {"grad": True}))
-    links.append(markdown.command("∇ graph", SHOW_GRAPH, target))
+    links += [markdown.command("∇ graph", SHOW_GRAPH, target)] * can_draw(subject.path)
     return " · ".join([*links, _arguments_link(explorer, subject)])
 
 
@@ -122,7 +122,9 @@ def _arguments_link(explorer: Explorer, subject: Subject) -> str:
     return markdown.command(title, "jaxscope.setArguments", uri, subject.key)
 
 
-def _how_to_see_all(subject: Subject) -> str:
+def _how_to_see_all(subject: Subject) -> str | None:
+    if subject.path.suffix == ".ipynb":
+        return None
     target = shlex.quote(f"{os.path.relpath(subject.path, subject.root)}:{subject.key}")
     return f"In full: {markdown.code(f'jaxscope show {target}')}"
 
