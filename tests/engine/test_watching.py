@@ -335,8 +335,8 @@ def test_a_birth_downstream_of_an_eager_finiteness_test(tmp_path):
     check(
         tmp_path,
         """
-        x = jnp.arange(3.0) - 1
-        # Nothing keeps the result of `where`, so it must be computed again.
-        print(jnp.sqrt(jnp.where(jnp.isfinite(x), x, 0) * 2))  # expect: nan forward "negative input"
+        for shift in (0, 0, 0, 1):
+            x = jnp.arange(3.0) - shift
+            print(jnp.sqrt(jnp.where(jnp.isfinite(x), x, 0) * 2))  # expect: nan forward "negative input"
         """,
     )
