@@ -1,9 +1,11 @@
 """Hearing of the work on PRNG keys that leaves no primitive in a compiled call."""
 
+import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from jax.extend.core import primitives
+from jax import lax
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs, tapping
@@ -28,10 +30,12 @@ def install(listener: Listener) -> None:
     def folded(operands: Sequence[Any], result: Any) -> None:
         listener.folded(*jaxprs.buffers((*operands, result)))
 
+    # Not from `jax.extend`, whose import makes JAX trace every function again.
+    primitives = sys.modules.get("jax._src.random.prng") or importlib.import_module("jax._src.prng")
     _after_eager(primitives.random_bits_p, consumed)
     _after_eager(primitives.random_split_p, consumed)
     _after_eager(primitives.random_fold_in_p, folded)
-    bind = primitives.scan_p.bind
+    bind = lax.scan_p.bind
 
     def bind_scan(*operands: Any, **params: Any) -> Any:
         if _is_heard() and tapping.is_differentiating():
@@ -39,7 +43,7 @@ def install(listener: Listener) -> None:
                 listener.differentiating_scan(params)
         return bind(*operands, **params)
 
-    primitives.scan_p.bind = bind_scan  # type: ignore
+    lax.scan_p.bind = bind_scan  # type: ignore
 
 
 def _is_heard() -> bool:
