@@ -111,11 +111,12 @@ def constant(value: Any) -> Name | None:
 
 def is_replay(source: Any) -> bool:
     """Whether it belongs to a derivative, which must draw what the forward pass drew."""
-    return any(
+    stack = source.name_stack.stack
+    return bool(stack) and any(
         (isinstance(entry, marks.CustomRule) and entry.rule in ("jvp", "bwd"))
         or (isinstance(entry, marks.Transform) and entry.name == "transpose")
         or entry.name == "rematted_computation"
-        for entry in source.name_stack.stack
+        for entry in stack
     )
 
 

@@ -79,10 +79,11 @@ class KeyReuse:
             calls += 1
             if (calls > FREE_CALLS and not self._is_thorough()) or len(arguments) != arity:
                 return
-            with guard.guarded(keys.FEATURE):
-                self._follow(
-                    uses, flow.clashes if calls == 1 else (), passed_on, arguments, results
-                )
+            clashes = flow.clashes if calls == 1 else ()
+            try:
+                self._follow(uses, clashes, passed_on, arguments, results)
+            except Exception as error:
+                guard.fail(keys.FEATURE, error)
 
         return follow if uses or passed_on or flow.clashes else None
 
@@ -95,6 +96,8 @@ class KeyReuse:
         results: Sequence[Any],
     ) -> None:
         def resolve(name: Name) -> Name:
+            if type(name.root) is int and not name.steps:
+                return self._name(arguments[name.root])
             return key_flow.substitute(name, lambda position: self._name(arguments[position]), {})
 
         if (uses or clashes) and not key_flow.is_replay(source := marks.current_source()):
@@ -102,7 +105,7 @@ class KeyReuse:
                 self._note(Clash(first.within(source), second.within(source), loop))
             self._consume([(resolve(name), use.within(source)) for name, use in uses])
         for index, name in passed_on:
-            self._give_name(results[index], resolve(name))
+            self._give_name(jaxprs.buffers(results[index])[0], resolve(name))
 
     def consumed(self, key: Any) -> None:
         if self._follows_eager_call() and not key_flow.is_replay(source := marks.current_source()):
@@ -126,7 +129,7 @@ class KeyReuse:
     def _consume(self, uses: list[tuple[Name, Use]]) -> None:
         uses = [(name, use) for name, use in uses if type(name.root) is Root]
         for name, use in uses:
-            earlier = key_flow.earlier_use(name.root.uses, name.steps)
+            earlier = name.root.uses and key_flow.earlier_use(name.root.uses, name.steps)
             if earlier and earlier[1] == self._stretch:
                 self._note(Clash(earlier[0], use))
         for name, use in uses:
@@ -150,7 +153,6 @@ class KeyReuse:
         return name
 
     def _give_name(self, array: Any, name: Name) -> None:
-        (array,) = jaxprs.buffers(array)
         if type(name.root) is Root:
             name.root.is_concrete = True
         key, forget = id(array), self._names.pop
