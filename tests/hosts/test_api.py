@@ -7,7 +7,7 @@ import pytest
 from programs import jaxscope, python
 
 PROGRAM = """\
-import json, sys
+import json, random, sys
 import jaxscope
 was_light = not {"jax", "numpy", "jaxscope.engine", "jaxscope.hosts"} & set(sys.modules)
 import jax, jax.numpy as jnp
@@ -85,6 +85,15 @@ with jaxscope.watch() as run:
     steep(0.3)
 note("steep", run.findings)
 
+def noisy(x):
+    return x + random.random()  # noisy
+
+for twice in (True, False):
+    with jaxscope.watch(trace_twice=twice) as run:
+        f = jax.jit(lambda x: noisy(x))
+        f(ones), f(ones)
+    note(f"twice {twice}", run.findings)
+
 for misuse in (run.__enter__, lambda: jaxscope.watch().findings):
     try:
         misuse()
@@ -159,6 +168,11 @@ def test_an_error_passes_through_and_state_from_outside_can_be_donated(seen):
 
 def test_the_size_of_gradients_is_checked(seen):
     assert [finding[:2] for finding in seen["steep"]] == [["blowup", line("steep")]]
+
+
+def test_one_block_can_be_traced_twice(seen):
+    assert [finding[:2] for finding in seen["twice True"]] == [["impure", line("noisy")]]
+    assert seen["twice False"] == []
 
 
 def test_misuse_names_the_next_step(seen):

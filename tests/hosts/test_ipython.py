@@ -1,6 +1,9 @@
 """`%load_ext jaxscope`, in a real ipykernel. The tests share it, and each has its own names."""
 
+import html
 import json
+import os
+import time
 
 import pytest
 
@@ -95,6 +98,27 @@ def test_a_module_that_is_edited_and_reloaded_is_read_again(kernel, folder):
     assert [f["line"] for f in stored(folder)["findings"] if f["file"] == "helper.py"] == [4]
 
 
+def test_autoreload_gives_the_right_line_or_says_that_it_cannot(kernel, folder):
+    def edit(lines):
+        path = folder / "edited.py"
+        path.write_text(
+            "import jax.numpy as jnp\ndef f(x):\n"
+            + "    x = x\n" * lines
+            + "    return jnp.log(x)\n"
+        )
+        os.utime(path, (time.time() + 10 * lines,) * 2)
+        return kernel.run("import edited\nprint(edited.f(-1.0))").text
+
+    kernel.run("%load_ext autoreload\n%autoreload 2")
+    *_, text = map(edit, range(3))
+    assert "edited.py:5" in text or "%autoreload 2 --full" in text
+    kernel.run("%autoreload 2 --full" * ("--full" in text))
+    text = edit(3)
+    assert "6 |     return jnp.log(x)" in text
+    assert "--full" not in text
+    kernel.run("%autoreload off")
+
+
 def test_the_api_works_in_a_cell(kernel):
     code = "import jaxscope\nwith jaxscope.watch() as run:\n    jnp.log10(-1.0)\nprint(run.findings[0].line)"
     output = kernel.run(code)
@@ -103,7 +127,46 @@ def test_the_api_works_in_a_cell(kernel):
 
 
 def test_a_bad_magic_gives_the_usage(kernel):
-    assert "%jaxscope graph" in kernel.run("%jaxscope draw").stdout
+    assert "%jaxscope trace-twice" in kernel.run("%jaxscope draw").stdout
+    assert "is not a call" in kernel.run("%jaxscope graph 1 +").stdout
+    assert "left no faulty call" in kernel.run("%jaxscope graph").stdout
+
+
+def test_a_nans_graph_is_drawn_under_its_cell_each_time_and_prints_nothing(kernel):
+    defining = kernel.run(
+        "def norm(w):\n    print('traced')\n    power = w * w\n    return jnp.sqrt(power.sum())"
+    )
+    kernel.run("step = jax.jit(jax.grad(norm))")
+    for call, prints in (("step", 1), ("step", 0), ("jax.grad(norm)", 1)):
+        output = kernel.run(f"g = {call}(jnp.zeros(2))")
+        _, graph = output.displays
+        assert "power" in graph["image/svg+xml"]
+        assert f"Cell In[{defining.number}]" in html.unescape(graph["text/html"])
+        assert output.stdout.count("traced") == prints
+    kernel.run("%jaxscope graph off")
+    assert len(kernel.run("g = step(jnp.zeros(2))").displays) == 1
+    kernel.run("%jaxscope graph on")
+
+
+def test_other_calls_are_drawn_only_on_request(kernel):
+    kernel.run(
+        "runs = []\ndef evaluate(x):\n    runs.append(1)\n    shifted = x - 2\n    return jnp.log(shifted)"
+    )
+    assert "%jaxscope graph" in kernel.run("print(evaluate(jnp.ones(())))\nassert runs == [1]").text
+    assert "shifted" in kernel.run("%jaxscope graph").displays[0]["image/svg+xml"]
+    assert kernel.run("print(len(runs))").stdout == "2\n"
+    (graph,) = kernel.run("%jaxscope graph evaluate(x=jnp.ones(()) + 5)").displays
+    assert "0.25" in graph["image/svg+xml"]
+
+
+def test_tracing_twice(kernel):
+    kernel.run("import random\n%jaxscope trace-twice on")
+    output = kernel.run(
+        "@jax.jit\ndef noisy(x):\n    return x + random.random()\nnoisy(1.0), noisy(1.0)"
+    )
+    kernel.run("%jaxscope trace-twice off")
+    assert "[impure]" in output.text
+    assert f"Cell In[{output.number}]:3" in output.text
 
 
 def test_it_can_be_unloaded_and_loaded_again(kernel):

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from programs import python
+from programs import jaxscope, python
 
+QUIET = ("-p", "no:hypothesispytest", "-p", "no:asyncio", "-p", "no:pytest-lsp")
 MODEL = """\
 import jax, jax.numpy as jnp
 
@@ -27,7 +28,7 @@ import jax.numpy as jnp, model
 model.entropy(jnp.ones(2))
 """
 TESTS = """\
-import sys, unittest
+import random, sys, unittest
 import jax, jax.numpy as jnp, pytest
 import model
 
@@ -70,6 +71,13 @@ def test_known():
 def test_teardown(bad_teardown):
     pass
 
+@pytest.mark.parametrize("n", range(12))
+def test_each_test_may_compile_and_use_the_same_key(n):
+    assert jax.jit(lambda key: jax.random.uniform(key))(jax.random.key(0)) < 1
+
+def test_frozen():
+    assert jax.jit(lambda x: x + random.random())(1.0) > 0
+
 def test_engine_is_loaded_only_on_request(request):
     wanted = any("--jaxscope" in word for word in request.config.invocation_params.args)
     assert ("jaxscope.engine" in sys.modules) == wanted
@@ -87,8 +95,7 @@ class Suite:
         for name, text in files.items():
             (folder / name).write_text(text)
         common = ("-q", "--strict-markers", "-W", "error", "--junitxml=junit.xml")
-        only_ours = ("-p", "no:hypothesispytest", "-p", "no:asyncio", "-p", "no:pytest-lsp")
-        self.process = python(folder, "-m", "pytest", *common, *only_ours, *options)
+        self.process = python(folder, "-m", "pytest", *common, *QUIET, *options)
         self.output = self.process.stdout
         assert "jaxscope: warning" not in self.output + self.process.stderr, self.output
         self.tally = re.sub(r" in [\d.]+s.*", "", self.output.strip().split("\n")[-1])
@@ -104,17 +111,23 @@ class Suite:
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    return Suite(tmp_path_factory.mktemp("watched"), "--jaxscope")
+    return Suite(tmp_path_factory.mktemp("watched"), "--jaxscope", "--jaxscope-trace-twice")
 
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
-    return Suite(tmp_path_factory.mktemp("strict"), "--jaxscope-fail-on=error", "-n", "2")
+    return Suite(
+        tmp_path_factory.mktemp("strict"),
+        "--jaxscope-fail-on=error",
+        "--jaxscope-trace-twice",
+        "-n",
+        "2",
+    )
 
 
 def test_without_the_flag_nothing_happens_and_with_it_the_tally_is_the_same(tmp_path, watched):
     plain = Suite(tmp_path)
-    assert plain.tally == watched.tally == "2 failed, 7 passed, 1 xfailed"
+    assert plain.tally == watched.tally == "2 failed, 20 passed, 1 xfailed"
     assert "jaxscope" not in plain.output
     assert not (tmp_path / ".jaxscope").exists()
 
@@ -128,8 +141,20 @@ def test_each_finding_goes_to_the_tests_that_caused_it(suite, request):
         "test_known": ["model.py:5"],
         "test_shape": ["model.py:9"],
         "test_close": ["test_it.py:31"],
+        "test_frozen": ["test_it.py:49"],
         "test_teardown": ["test_it.py:12"],
     }
+
+
+def test_under_jaxscope_run_there_is_one_run_and_no_warning(tmp_path):
+    (tmp_path / "test_one.py").write_text(
+        "import jax.numpy as jnp\ndef test(): print(jnp.log(-1.0))\n"
+    )
+    process = jaxscope(tmp_path, "run", "-m", "pytest", "--jaxscope", *QUIET, "-W", "error")
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "test_one.py:2" in process.stdout
+    assert "test_one.py:2" in process.stderr
+    assert len(list(tmp_path.glob(".jaxscope/runs/*"))) == 1
 
 
 def test_a_failure_shows_its_finding(watched):
@@ -148,7 +173,7 @@ def test_the_summary_has_each_mistake_once_with_its_tests(watched):
 
 
 def test_a_finding_can_fail_its_test(strict):
-    assert strict.tally == "4 failed, 5 passed, 1 xfailed, 1 error"
+    assert strict.tally == "4 failed, 18 passed, 1 xfailed, 1 error"
     assert "--> model.py:9" in strict.section("Gradients.test_shape")
     assert strict.process.returncode == 1
 
@@ -162,6 +187,7 @@ def test_the_editor_gets_one_run_however_many_workers(suite, request):
         ("model.py", 9): 1,
         ("test_it.py", 12): 1,
         ("test_it.py", 31): 1,
+        ("test_it.py", 49): 1,
     }
     assert run["sources"]["model.py"] == MODEL
     assert run["status"] == "finished"

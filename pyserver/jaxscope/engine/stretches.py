@@ -4,7 +4,7 @@ import atexit
 import sys
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -86,6 +86,7 @@ class Stretches:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._hosted = session if isinstance(session, _HostedSession) else None
+        self.is_within_a_run = self._hosted is None
         self._open: list[Stretch] = []
         self._always_twice = False
         self._jax: str | None = None
@@ -100,6 +101,15 @@ class Stretches:
         self._jax = jax.__version__
         self._always_twice = bool((watcher := self.session.watcher) and watcher.trace_twice)
         self._configure()
+
+    def when_watching(self, action: Callable[["Watcher"], None]) -> None:
+        """At once, or else when the program imports JAX."""
+
+        def act(_: ModuleType) -> None:
+            if watcher := self.session.watcher:
+                action(watcher)
+
+        when_imported("jax", act)
 
     def begin(self, trace_twice: bool = False, after_unwatched_calls: bool = False) -> Stretch:
         with self._lock:

@@ -1,10 +1,13 @@
 """`%load_ext jaxscope`: each cell is watched, and its findings are shown under it."""
 
+import ast
 import html
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
 
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
@@ -12,8 +15,20 @@ from jaxscope.engine.stretches import Stretch, Stretches
 from jaxscope.hosts import timed_cells
 from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Run
+from jaxscope.source.text import read_source
 
-_USAGE = "usage: %jaxscope graph FUNCTION(ARGUMENTS)\n       %jaxscope trace-twice (on | off)"
+if TYPE_CHECKING:
+    from jaxscope.engine.watch.watcher import Watcher
+
+_USAGE = """\
+%jaxscope graph FUNCTION(ARGUMENTS)   draw the gradient graph of that call
+%jaxscope graph                       draw the call that went wrong in the cell just run
+%jaxscope graph on|off                whether a NaN's graph is drawn unasked
+%jaxscope trace-twice on|off          whether later cells are searched for frozen side effects"""
+_PATCHED = (
+    "jaxscope: the lines above may be wrong, as `%autoreload` loses an edited function's line "
+    "numbers. Run `%autoreload 2 --full`, and save the file again."
+)
 _COLOURS = {"error": "#e5484d", "warning": "#d9930d", "info": "#3b8eea"}
 
 _kernels: dict[Any, "_Kernel"] = {}
@@ -34,10 +49,12 @@ class _Kernel:
         self._shell = shell
         self._stretches = Stretches.of_process(Path.cwd(), [_notebook_name(shell)])
         self._project = self._stretches.session.project
-        self._trace_twice = False
+        self._switches = {"graph": True, "trace-twice": False}
+        self._faulty_call: tuple[Any, ...] | None = None
         self._cell: Any = None
         """IPython's account of the cell under way. None for the one that loaded us."""
         self._stretch: Stretch | None = self._stretches.begin(after_unwatched_calls=True)
+        self._stretches.when_watching(self._attach)
         self._restore_timing = timed_cells.install(shell, self._raw_text)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -45,58 +62,121 @@ class _Kernel:
 
     def stop(self) -> None:
         self._after_cell(None)
+        self._faulty_call = None
         self._restore_timing()
         self._shell.events.unregister("pre_run_cell", self._before_cell)
         self._shell.events.unregister("post_run_cell", self._after_cell)
         del self._shell.magics_manager.magics["line"]["jaxscope"]
+
+    def _attach(self, watcher: "Watcher") -> None:
+        watcher.captures.saves_samples = False
+        watcher.captures.on_fault.append(self._keep_call)
+
+    def _keep_call(self, *call: Any) -> None:
+        if self._stretch:
+            self._faulty_call = self._faulty_call or call
 
     def _raw_text(self) -> str:
         return self._cell.raw_cell if self._cell else ""
 
     def _before_cell(self, cell: Any) -> None:
         # `%%capture` and `%run` run cells within a cell.
-        if self._stretch is None:
-            with guard.guarded("watching a cell"):
-                self._cell, self._stretch = cell, self._stretches.begin(self._trace_twice)
+        if self._stretch:
+            return
+        # It holds arrays, which the next step may need room for.
+        if not cell.raw_cell.lstrip().startswith("%jaxscope"):
+            self._faulty_call = None
+        with guard.guarded("watching a cell"):
+            self._cell = cell
+            self._stretch = self._stretches.begin(self._switches["trace-twice"])
 
     def _after_cell(self, result: Any) -> None:
         is_inner = result is not None and self._cell is not None and result.info is not self._cell
         if self._stretch is None or is_inner:
             return
-        stretch, self._stretch = self._stretch, None
         key = getattr(self._cell, "cell_id", None) or self._raw_text()
-        with guard.guarded("showing a cell's findings"):
-            run = self._stretches.end(stretch, result and result.error_in_exec, key)
-            if run.findings:
-                self._show_findings(run)
+        try:
+            with guard.guarded("showing a cell's findings"):
+                self._show(self._stretches.end(self._stretch, result and result.error_in_exec, key))
+        except KeyboardInterrupt:
+            self._say("jaxscope was interrupted, so some of this cell may be unchecked.")
+        finally:
+            self._stretch = None
 
-    def _show_findings(self, run: Run) -> None:
-        texts = [self._spell(finding, run) for finding in run.findings]
+    def _show(self, run: Run) -> None:
+        if not run.findings:
+            return
+        texts = [self._name_cells(finding_text(f, run, self._project.root)) for f in run.findings]
         blocks = [_as_html(finding, text) for finding, text in zip(run.findings, texts)]
-        self._shell.display_pub.publish(
-            {"text/plain": "\n\n".join(texts), "text/html": "".join(blocks)}
+        self._publish({"text/plain": "\n\n".join(texts), "text/html": "".join(blocks)})
+        if self._may_have_wrong_lines(run):
+            self._say(_PATCHED)
+        # A terminal cannot show a graph.
+        if self._faulty_call and self._switches["graph"] and hasattr(self._shell, "kernel"):
+            from jaxscope.hosts.cell_graphs import Call, may_draw_unasked
+
+            is_error = run.findings[0].severity == "error"
+            if is_error and may_draw_unasked(Call(*self._faulty_call), self._project):
+                self._draw(self._faulty_call)
+            else:
+                self._say("To draw this call's gradient graph, run `%jaxscope graph` next.")
+
+    def _may_have_wrong_lines(self, run: Run) -> bool:
+        """IPython 9 patches an edited function with code whose lines count from its `def`."""
+        magics = self._shell.magics_manager.registry.get("AutoreloadMagics")
+        patcher = getattr(getattr(magics, "_reloader", None), "deduper_reloader", None)
+        return getattr(patcher, "enabled", False) and any(
+            read_source(self._project.root / file) not in (None, text)
+            for file, text in run.sources.items()
         )
 
-    def _spell(self, finding: Finding, run: Run) -> str:
-        """With cells named as IPython's tracebacks name them."""
-        text = finding_text(finding, run, self._project.root)
+    def _magic(self, line: str) -> None:
+        command, rest = (*line.split(maxsplit=1), "", "")[:2]
+        if command in self._switches and rest.strip() in ("on", "off"):
+            self._switches[command] = rest.strip() == "on"
+        elif command != "graph":
+            raise UsageError(f"choose from:\n{_USAGE}")
+        elif call := self._evaluate(rest) if rest else self._faulty_call:
+            self._draw(call)
+        else:
+            raise UsageError(
+                "the cell just run left no faulty call. Name one, as in `%jaxscope graph loss(x)`."
+            )
+
+    _magic.__doc__ = _USAGE
+
+    def _evaluate(self, text: str) -> tuple[Any, ...]:
+        """A call's function and arguments, without making it."""
+        try:
+            node = ast.parse(text, mode="eval").body
+        except SyntaxError:
+            node = None
+        if not isinstance(node, ast.Call):
+            raise UsageError(f"`{text}` is not a call. Write one, as in `%jaxscope graph loss(x)`.")
+        function, node.func = node.func, ast.parse("lambda *a, **k: (a, k)", mode="eval").body
+        return self._shell.ev(ast.unparse(function)), *self._shell.ev(ast.unparse(node))
+
+    def _draw(self, call: tuple[Any, ...]) -> None:
+        from jaxscope.engine.examine.program import CannotExamine
+        from jaxscope.hosts.cell_graphs import Call, draw
+
+        try:
+            self._publish(draw(Call(*call), self._project, self._name_cells))
+        except CannotExamine as reason:
+            self._say(f"jaxscope cannot draw this call's graph: {reason}")
+
+    def _name_cells(self, text: str) -> str:
+        """As IPython's tracebacks name them."""
         for filename, name in self._project.cells().items():
             if name in text:
                 text = text.replace(name, " ".join(self._shell.compile.format_code_name(filename)))
         return text
 
-    def _magic(self, line: str) -> None:
-        """`%jaxscope graph f(x)` draws the gradient graph of a call.
+    def _say(self, text: str) -> None:
+        self._publish({"text/plain": text})
 
-        `%jaxscope trace-twice on` looks for frozen side effects in the cells that follow.
-        """
-        from IPython.core.error import UsageError
-
-        command, _, rest = line.strip().partition(" ")
-        if command == "trace-twice" and rest.strip() in ("on", "off"):
-            self._trace_twice = rest.strip() == "on"
-        else:
-            raise UsageError(_USAGE)
+    def _publish(self, by_mime_type: dict[str, str]) -> None:
+        self._shell.display_pub.publish(by_mime_type)
 
 
 def _notebook_name(shell: Any) -> str:

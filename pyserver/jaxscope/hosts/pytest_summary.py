@@ -29,6 +29,8 @@ class Summary:
         self._tests: dict[object, dict[str, None]] = defaultdict(dict)
         """The tests that caused each mistake, in order."""
         self._fails_outside_tests = False
+        self.is_within_a_run = False
+        """`jaxscope run` or the debugger then stores all that this process sees."""
 
     def fails(self, run: Run) -> bool:
         return any(finding.severity in self._failing for finding in run.findings)
@@ -85,6 +87,8 @@ class Summary:
         return hasattr(self._config, "workerinput")
 
     def _save(self) -> None:
+        if self.is_within_a_run and not self._config.pluginmanager.has_plugin("dsession"):
+            return
         try:
             if self._store:
                 self._store.write(self._run)

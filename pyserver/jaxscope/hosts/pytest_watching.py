@@ -23,6 +23,8 @@ class Watching:
     def __init__(self, config: pytest.Config, summary: Summary, trace_twice: bool) -> None:
         self._config, self._summary, self._trace_twice = config, summary, trace_twice
         self._stretches = Stretches.of_process(summary.root, summary.command, stored=False)
+        summary.is_within_a_run = self._stretches.is_within_a_run
+        self._stretches.when_watching(lambda w: setattr(w.captures, "saves_samples", False))
         self._stretch: Stretch | None = self._stretches.begin(trace_twice)
         self._is_phase_over = False
         self._outside_tests: list[Run] = []

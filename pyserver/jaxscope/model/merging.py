@@ -20,7 +20,9 @@ def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     merged: dict[object, Finding] = {}
     for finding in sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)):
         first = merged.get(key := mistake_of(finding))
-        merged[key] = replace(first, count=first.count + finding.count) if first else finding
+        # One without a place is about the process, and not about calls.
+        repeats = finding.count if finding.span.file else 0
+        merged[key] = replace(first, count=first.count + repeats) if first else finding
     return tuple(merged.values())
 
 

@@ -2,8 +2,9 @@
 
 import ast
 import re
-import warnings
 from functools import lru_cache
+
+from jaxscope.source.quiet import ignoring_warnings
 
 _MAGIC = re.compile(r"\s*(?:[%!?]|[\w.,()\s]+=\s*[%!]|[\w.*]+\?\??\s*$)")
 _RUNS_ITS_BODY = re.compile(r"%%(?:time|timeit|capture|prun)\b")
@@ -42,8 +43,7 @@ def _replace_magic(lines: list[str], start: int) -> None:
 
 def _line_of_error(text: str) -> int | None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with ignoring_warnings(module="<unknown>"):
             ast.parse(text)
     except SyntaxError as error:
         return error.lineno or 1

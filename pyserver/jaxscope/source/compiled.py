@@ -1,9 +1,10 @@
 """Which text of a file a code object was compiled from."""
 
-import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
+
+from jaxscope.source.quiet import ignoring_warnings
 
 
 def is_compiled_from(code: CodeType, text: str) -> bool:
@@ -13,11 +14,11 @@ def is_compiled_from(code: CodeType, text: str) -> bool:
 @lru_cache(maxsize=8)
 def _likenesses(text: str) -> set[object]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return set(map(_likeness, _walk(compile(text, "", "exec", dont_inherit=True))))
+        with ignoring_warnings(module="<unknown>"):
+            module = compile(text, "<unknown>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
         return set()
+    return set(map(_likeness, _walk(module)))
 
 
 def _walk(code: CodeType) -> Iterator[CodeType]:
