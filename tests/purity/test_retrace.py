@@ -76,15 +76,23 @@ def test_what_changed_is_named(tmp_path):
             first(np.ones(n, "f"), True)
         for n in (6, 7, 9, 10) * 60:
             first(np.ones(n, "f"), True)
+        def train(n):
+            for _ in range(2):
+                first(np.ones(n, "f"), True)
+        train(21)
+        train(22)
+        train(23)
+        train(24)
         for dtype in ("f2", "i4"):
             first(np.ones(2, dtype), True)
         jax.tree.map(lambda x: first(x, True), [np.ones(n, "f") for n in range(11, 15)])
         """,
         devices=2,
     )
-    (note, sizes) = outcome.finding('total({"x"')["notes"]
-    assert note.endswith("s went on compiling it again; it had 4 calls")
-    assert float(note.split()[0]) > 0
+    finding = outcome.finding('total({"x"')
+    calls, sizes = finding["notes"]
+    assert calls == "it had 4 calls"
+    assert float(finding["label"].removesuffix(" s lost")) > 0
     assert sizes == "`batch['x']` was `f32[32,17]`, `f32[32,18]`, `f32[32,19]`, `f32[32,20]`"
     (stored,) = (tmp_path / ".jaxscope/runs").glob("*.json")
     compiled = {c["function"]: c for c in json.loads(stored.read_text())["compiled"]}

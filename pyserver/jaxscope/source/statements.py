@@ -18,7 +18,10 @@ _TEST_FILE = re.compile(r"test_.*|.*_tests?|tests?|conftest")
 
 
 def is_test_file(file: str) -> bool:
-    return bool(_TEST_FILE.fullmatch(os.path.splitext(os.path.basename(file))[0]))
+    """`file` is as a `Span` has it. The folders above a project say nothing."""
+    *folders, name = file.split("/")
+    is_among_tests = not os.path.isabs(file) and bool({"test", "tests"} & set(folders))
+    return is_among_tests or bool(_TEST_FILE.fullmatch(name.removesuffix(".py")))
 
 
 @dataclass(frozen=True)

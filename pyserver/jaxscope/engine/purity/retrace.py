@@ -138,7 +138,7 @@ class Retraces(entries.Listener):
         if key not in self._series:
             if len(self._series) >= _MAX_SERIES:
                 del self._series[next(iter(self._series))]
-            is_in_test = any(is_test_file(code.co_filename) for code, _ in mine)
+            is_in_test = any(is_test_file(self._project.display(c.co_filename)) for c, _ in mine)
             self._series[key] = Series(name, mine, calls, is_in_test)
         self._series[key].keep_frames_shared_with(mine)
         return self._series[key]

@@ -33,6 +33,7 @@ _ADVICE: dict[Kind, str] = {
     "type": "Give it the same type in every call, as with `jnp.asarray(x, jnp.float32)`.",
     "sharding": "Put it on the same devices before each call, with `jax.device_put`.",
 }
+_REMADE = ("function", "object")
 _ITSELF = ""
 """The name of the change that the jitted function is itself a new one."""
 
@@ -69,6 +70,9 @@ class Series:
     unexplained: int = 0
     causes: dict[tuple[str, Kind], _Cause] = field(default_factory=dict)
     _key: CacheKey | None = None
+    _latest_lines: Sequence[Any] = ()
+    _has_moved: bool = False
+    """Whether the latest call came by other lines than the one before."""
     _calls_before: int = 0
     _functions: Sequence[Any] = ()
     _results: Sequence[Any] = ()
@@ -84,8 +88,10 @@ class Series:
         )
 
     def keep_frames_shared_with(self, frames: Sequence[marks.Frame]) -> None:
-        pairs = enumerate(zip(self.frames, frames))
-        differing = (n for n, (old, new) in pairs if n and _line(old) != _line(new))
+        lines = list(map(_line, frames))
+        self._has_moved, self._latest_lines = lines != self._latest_lines, lines
+        pairs = enumerate(zip(self.frames, lines))
+        differing = (n for n, (old, new) in pairs if _line(old) != new)
         self.frames = self.frames[: next(differing, len(frames))]
 
     def continue_from(self, other: "Series", key: CacheKey) -> None:
@@ -116,7 +122,10 @@ class Series:
             returned = self._returned()
             is_only_type = all(change.kind in ("type", "sharding") for change in changes)
             for change in changes:
-                self._note(change, key.arrays.get(change.name) in returned, is_only_type)
+                is_fed_back = key.arrays.get(change.name) in returned
+                # `train(small)` and then `train(large)` is no fault of the loop inside.
+                if is_fed_back or change.kind in _REMADE or not self._has_moved:
+                    self._note(change, is_fed_back, is_only_type)
         self._key, self._functions = key, [_weakly(function) for function in functions]
         is_first = self.compilations == 1
         self._results = [_weakly(leaf) for leaf in jax.tree.leaves(results)] if is_first else ()
@@ -190,17 +199,14 @@ def _counts(cause: _Cause, around: tuple[Span, Loop] | None, is_in_test: bool) -
     if is_test_file(around[0].file) if around else is_in_test:
         return cause.first.name == _ITSELF and around is not None and around[1].is_counted
     if around is None or around[1].is_over_leaves:
-        return cause.first.kind in ("function", "object") or cause.is_fed_back
+        return cause.first.kind in _REMADE or cause.is_fed_back
     return True
 
 
 def _finding(series: Series, site: Span, causes: list[_Cause], project: Project) -> Finding:
     subject = "this lambda" if series.name == "<lambda>" else f"`{series.name}`"
     times = "twice" if series.compilations == 2 else f"{series.compilations:,} times"
-    lost = f"{spell_number(series.seconds)} s"
-    notes = [f"{lost} went on compiling it again"]
-    if series.counter:
-        notes[0] += f"; it had {spell_count(series.calls, 'call')}"
+    notes = [f"it had {spell_count(series.calls, 'call')}"] if series.counter else []
     reason, advice = _reason(series, causes[0] if causes else None)
     if causes and len(causes[0].texts) > 2 and len(set(causes[0].texts)) > 1:
         texts = causes[0].texts
@@ -218,7 +224,7 @@ def _finding(series: Series, site: Span, causes: list[_Cause], project: Project)
         "warning",
         site,
         f"{subject} is compiled {times}: {reason}",
-        label=f"{lost} lost",
+        label=f"{spell_number(series.seconds)} s lost",
         notes=tuple(notes),
         help=advice,
         related=tuple(
@@ -241,7 +247,7 @@ def _reason(series: Series, cause: _Cause | None) -> tuple[str, str]:
     if name == _ITSELF:
         advice = "Apply `jit` or `pmap` once, outside the loop, and pass what varies as arguments."
         return "it is a new function on each call, and JAX caches by identity", advice
-    if kind in ("function", "object"):
+    if kind in _REMADE:
         return f"`{name}` is a new {kind} on each call", _ADVICE[kind]
     what = {"value": "static value"}.get(kind, kind)
     if before == after:
