@@ -117,6 +117,25 @@ def test_a_function_that_the_call_does_not_differentiate_has_an_invented_cotange
     assert graph.invented == ("cotangent",)
 
 
+def test_of_several_executions_the_first_that_fails_is_drawn():
+    def cell(total, x):
+        return total + jnp.log(x), None
+
+    graph = graph_of(lambda xs: lax.scan(cell, 0.0, xs)[0], X, focus=cell)
+    assert (node(graph, "x").value.mean, graph.path.node) == (-1, node(graph, "log").id)
+
+
+def test_a_rule_is_shown_by_the_graph_around_it():
+    def backward(x, g):
+        return (g / x,)
+
+    spike = jax.custom_vjp(lambda x: jnp.sign(x))
+    spike.defvjp(lambda x: (spike(x), x), backward)
+    graph = graph_of(jax.grad(lambda x: 2 * spike(x)), 0.0, focus=backward)
+    assert graph.path.reason == "backward"
+    assert graph.nodes[graph.path.node].text.endswith("(own rule)")
+
+
 def test_gradients_under_vmap_and_in_a_scan_of_steps():
     def loss(w, x):
         return jnp.sqrt(w * x)

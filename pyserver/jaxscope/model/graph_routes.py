@@ -80,8 +80,11 @@ class Routes:
                 best[line] = log_gain, node, passes
         nodes = self._graph.nodes
         for edge in self._graph.edges:
-            if edge.is_birth and magnitude(nodes[edge.source].grad) == math.inf:
-                best[_line(nodes[edge.target])] = math.inf, edge.target, 1
+            target = nodes[edge.target]
+            # Downstream of a NaN in the forward pass, any partial may be one too.
+            is_cause = target.is_birth or magnitude(target.value) < math.inf
+            if edge.is_birth and is_cause:
+                best[_line(target)] = math.inf, edge.target, 1
         ranked = sorted(best.items(), key=lambda item: -item[1][0])[:_MAX_AMPLIFIERS]
         return tuple(
             Amplifier(Span(*line), node, None if log == math.inf else _exp(log), passes)

@@ -1,6 +1,6 @@
 """From a jaxpr to a `Program`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -39,24 +39,26 @@ _PRIMITIVE_LIBRARIES = ("equinox.", "lineax.")
 _CHECKS = {"check", "inspect_sharding"}
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 
+_Test = Callable[[Any], bool]
+
 
 def flatten(
-    jaxpr: Any, copies: Mapping[int, Any] | None = None, whole: frozenset[str] = frozenset()
+    jaxpr: Any, copies: Mapping[int, Any] | None = None, is_whole: _Test = lambda eqn: False
 ) -> Program:
     """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids.
 
-    The primitives named in `whole` stay as they are, one op each.
+    An equation that `is_whole` stays as it is, as one op.
     """
     names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
-    program = _Flattener(copies or {}, whole).program(jaxprs.without_refs(jaxpr), None)
+    program = _Flattener(copies or {}, is_whole).program(jaxprs.without_refs(jaxpr), None)
     for var, name in zip(program.inputs, names):
         var.name = name
     return program
 
 
 class _Flattener:
-    def __init__(self, copies: Mapping[int, Any], whole: frozenset[str]) -> None:
-        self._copies, self._whole, self._count = copies, whole, 0
+    def __init__(self, copies: Mapping[int, Any], is_whole: _Test) -> None:
+        self._copies, self._is_whole, self._count = copies, is_whole, 0
 
     def program(self, jaxpr: Any, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
         program = Program([Var(v.aval) for v in jaxprs.opened(jaxpr)[0].invars])
@@ -107,7 +109,7 @@ class _Flattener:
 
     def _add(self, program: Program, eqn: Any, operands: list[Atom], place: Place) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
-        if name in self._whole:
+        if self._is_whole(eqn):
             op = Op(name, eqn.primitive, params, operands, [], place, context=eqn.ctx)
             op.outputs = [Var(v.aval, op) for v in eqn.outvars]
             program.ops.append(op)

@@ -97,35 +97,53 @@ def graph_of_jaxpr(
     is_focus_itself: bool = False,
 ) -> Graph:
     """Call this inside `isolation.ours()`."""
-    program = flatten(jaxpr, whole=WHOLE)
-    names = _names_in(program)
-    copies = [c for c in regions.cut_copies(program) if not focus or regions.has_focus(c)]
+    program = flatten(jaxpr, is_whole=lambda eqn: eqn.primitive.name in WHOLE)
     arguments = [_on_one_device(x, var) for x, var in zip(arguments, program.inputs)]
-    returns_one_array = sum(is_inexact(atom.aval) for atom in program.outputs) == 1
-    notes: list[str] = []
-    invented: tuple[str, ...] = ()
-    if copies and cotangent is None and not (is_focus_itself and returns_one_array):
-        visit = regions.visit(program, arguments, copies)
+    names = _names_in(program)
+    every_copy = regions.cut_copies(program)
+    copies = [copy for copy in every_copy if not focus or regions.has_focus(copy)]
+    if is_focus_itself and sum(is_inexact(atom.aval) for atom in program.outputs) == 1:
+        # A loss that takes a gradient inside, as against a training step.
+        copies = []
+    is_real = bool(copies) and cotangent is None
+    found, notes = copies if is_real else [], []
+    if focus and not (is_real or is_focus_itself):
+        found = regions.cut_focus(program)
+        if every_copy and cotangent is None and regions.is_only_in_rules(program):
+            found, is_real = every_copy, True
+            notes.append(f"`{focus.name}` is inside one node, so this is the graph around it.")
+        elif not found:
+            program, found = _inside_a_rule(jaxpr, focus)
+            names = _names_in(program)
+    active = [var for var in program.inputs if is_inexact(var.aval)]
+    if found:
+        visit = regions.visit(program, arguments, found)
         program, arguments, active = visit.region.program, visit.arguments, visit.region.active
         names |= _names_in(program)
-        cotangents: Cotangents = [np.ones(y.aval.shape, y.aval.dtype) for y in program.outputs]
-        notes += _notes_on(visit, len(copies))
-    else:
-        if focus and not is_focus_itself:
-            if (region := regions.cut_focus(program)) is None:
-                raise NotReached(f"the call does not run `{focus.name}`")
-            visit = regions.visit(program, arguments, [region])
-            program, arguments = region.program, visit.arguments
-            notes += _notes_on(visit, 1)
-        active = [var for var in program.inputs if is_inexact(var.aval)]
-        cotangents, note, is_invented = _seed(program, cotangent)
-        notes.append(note)
-        invented = ("cotangent",) * is_invented
+        notes += _notes_on(visit, len(found))
     if not active:
-        raise CannotExamine("it has no floating-point argument to differentiate")
+        raise CannotExamine("it has no floating-point argument to differentiate, such as 2.0")
+    cotangents: Cotangents = [
+        np.ones(y.aval.shape, y.aval.dtype) for y in program.outputs if is_real
+    ]
+    invented: tuple[str, ...] = ()
+    if not is_real:
+        cotangents, note, is_invented = _seed(program, cotangent)
+        notes, invented = [*notes, note], ("cotangent",) * is_invented
     home = Span(focus.file, focus.line) if focus else Span("", 1)
     graph = _differentiate(name, program, arguments, active, cotangents, names, project, home)
     return _finished(replace(graph, notes=(*notes, *graph.notes), invented=invented), project)
+
+
+def _inside_a_rule(jaxpr: Any, focus: Focus) -> tuple[Program, list[regions.Region]]:
+    """A solver with a derivative of its own calls the user's function inside that one op."""
+    program = flatten(
+        jaxpr, is_whole=lambda eqn: eqn.primitive.name in WHOLE and not regions.holds_focus(eqn)
+    )
+    regions.cut_copies(program)
+    if found := regions.cut_focus(program):
+        return program, found
+    raise NotReached(f"the call does not run `{focus.name}`")
 
 
 def _differentiate(
@@ -236,9 +254,9 @@ def _seed(program: Program, cotangent: Any) -> tuple[Cotangents, str, bool]:
 
 
 def _notes_on(visit: regions.Visit, count: int) -> Iterator[str]:
-    which = "first with a gradient that is not finite" if visit.is_faulty else "first"
     if count > 1:
-        yield f"The call takes {count} gradients, and this is the {which}."
+        which = "first that gave a NaN or an infinity" if visit.is_faulty else "first"
+        yield f"The call comes to it in {count} places, and this is the {which}."
     if visit.iterations:
         yield f"This is iteration {', '.join(map(str, visit.iterations))} of the loop around it."
     if regions.is_under_vmap(visit.region):

@@ -32,7 +32,6 @@ def graph_of_capture(
         except NotReached:
             if cotangent or not capture.findings:
                 raise
-            # A rule for a derivative is one node of the graph around it.
             found = replace(graph(None, None), function=capture.name)
             notes.append(f"`{focus.name}` has no part of its own in it, so this is the whole call.")
         except BadArguments as error:

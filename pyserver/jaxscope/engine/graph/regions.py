@@ -18,9 +18,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.compat import marks, pullbacks, tap_removal, tapping
+from jaxscope.engine.compat import jaxprs, marks, pullbacks, tap_removal, tapping
 from jaxscope.engine.examine.interpreter import Cell, Interpreter
 from jaxscope.engine.examine.origins import is_inexact
+from jaxscope.engine.examine.places import Place, phase_of
 from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Op, Program, Var
 from jaxscope.engine.graph.marking import Activation, Name
 from jaxscope.model.findings import Span
@@ -45,8 +46,8 @@ class Region:
     """The inputs that are differentiated."""
     probe: Op
     """Stands in the call for it, and is given its arguments."""
-    gradients: list[Atom] = field(default_factory=list)
-    """What the call itself makes of it."""
+    results: list[Atom] = field(default_factory=list)
+    """What the call itself makes of it: its gradients, or else what it returns."""
     is_nested: bool = False
 
 
@@ -126,8 +127,7 @@ def _seed(outputs: Any, cotangent: Any, gradients: Any) -> None:
             # Under `vmap`, a product lines up the lanes of the two.
             _boundary("seed", lambda y, ct: pullbacks.label(y * ct, name), output, given)
     for gradient in filter(is_inexact, _leaves(gradients)):
-        if isinstance(gradient, tapping.Tracer):
-            _boundary("gradient", lambda g: pullbacks.label(lax.copy_p.bind(g), name), gradient)
+        _boundary("gradient", pullbacks.label, gradient, name)
 
 
 def role_of(op: Op) -> str | None:
@@ -149,7 +149,7 @@ def cut_copies(program: Program, is_nested: bool = False) -> list[Region]:
         seeds = [op.inputs[0] for op in own if roles[op] and op.name == OBSERVATION]
         region = _region(own, seeds, {op.outputs[0]: op.inputs[0] for op in copies})
         region.active = [op.outputs[0] for op in copies if is_inexact(op.outputs[0].aval)]
-        region.gradients = [op.inputs[0] for op in ops if (roles[op], op.name) == _GRADIENT]
+        region.results = [op.inputs[0] for op in ops if roles[op] == "gradient" and not op.outputs]
         region.is_nested = is_nested
         regions.append(region)
         kept.append(region.probe)
@@ -157,28 +157,36 @@ def cut_copies(program: Program, is_nested: bool = False) -> list[Region]:
     return regions
 
 
-_GRADIENT = ("gradient", "copy")
-
-
-def cut_focus(program: Program, is_nested: bool = False) -> Region | None:
-    """The first execution of the function in focus, to be differentiated by itself."""
-    position = 0
+def cut_focus(program: Program, is_nested: bool = False) -> list[Region]:
+    """Each execution of the function in focus, to be differentiated by itself."""
+    regions, kept = [], []
     for mark, run in itertools.groupby(program.ops, lambda op: _mark_of(op, _is_focus)):
-        ops = list(run)
-        if mark is not None:
-            results = [op for op in ops if op.name == OBSERVATION and _is_result(op)]
+        kept += (ops := list(run))
+        if mark is None:
+            regions += [r for op in ops for body in op.bodies for r in cut_focus(body, True)]
+        elif returns := [op for op in ops if op.name == OBSERVATION and _is_result(op)]:
             # Those of a recursive call lie deeper.
-            depth = min((len(op.place.full_stack) for op in results), default=0)
-            outputs = [op.inputs[0] for op in results if len(op.place.full_stack) == depth]
-            region = _region(ops, outputs, {})
+            depth = min(len(op.place.full_stack) for op in returns)
+            outputs = [op.inputs[0] for op in returns if len(op.place.full_stack) == depth]
+            regions.append(region := _region(ops, outputs, {}))
+            region.results = [atom for atom in outputs if is_inexact(atom.aval)]
             region.is_nested = is_nested
-            program.ops.insert(position, region.probe)
-            return region
-        position += len(ops)
-        for body in (body for op in ops for body in op.bodies):
-            if region := cut_focus(body, True):
-                return region
-    return None
+            kept.append(region.probe)
+    program.ops = kept
+    return regions
+
+
+def holds_focus(eqn: Any) -> bool:
+    nested = (jaxpr for jaxpr in eqn.params.values() if jaxprs.is_jaxpr(jaxpr))
+    inside = (inner for jaxpr in nested for inner in jaxprs.walk(jaxpr))
+    return any(_is_focus(entry) for inner in inside for entry in Place.of(inner.source_info).stack)
+
+
+def is_only_in_rules(program: Program) -> bool:
+    """Whether the function in focus runs, and only as part of a derivative."""
+    stacks = (op.place.full_stack for op in program.walk() if _mark_of(op, _is_focus))
+    phases = {phase_of(stack, "") for stack in stacks}
+    return bool(phases) and all(p.differentiated or p.pass_ == "backward" for p in phases)
 
 
 def has_focus(region: Region) -> bool:
@@ -232,10 +240,10 @@ class Visit:
 
 
 def visit(program: Program, arguments: Sequence[Any], regions: list[Region]) -> Visit:
-    """The first with a gradient that is not finite, or else the first region's last."""
+    """The first with a result that is not finite, or else the first region's last."""
     if len(regions) > 1 or regions[0].is_nested:
         for region in regions:
-            region.probe.inputs += region.gradients
+            region.probe.inputs += region.results
     visitor = _Visitor(regions)
     with contextlib.suppress(_Found):
         visitor.run(_needed_for(program, regions), [Cell(value) for value in arguments])
@@ -264,7 +272,7 @@ class _Visitor(Interpreter[None]):
         if (region := self._regions.get(op)) is None:
             return
         values, count = [cell.value for cell in inputs], len(region.program.inputs)
-        is_faulty = not all(np.isfinite(gradient).all() for gradient in values[count:])
+        is_faulty = not all(np.isfinite(result).all() for result in values[count:])
         if is_faulty or self.found is None or self.found.region is region:
             self.found = Visit(region, values[:count], tuple(self.iterations), is_faulty)
         if is_faulty:
