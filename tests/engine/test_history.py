@@ -27,10 +27,9 @@ HEALTHY = """
         return train(params, batch, key)
     for step, count in ((keeping, 5000), (donating, 300)):
         params, batch = {"w": jnp.ones(4), "b": jnp.ones(())}, np.empty(4, np.float32)
-        key = jax.random.key(0)
         for t in range(1, count + 1):
             batch[:] = t % 3 + 1
-            params = jax.block_until_ready(step(params, batch, key))
+            params = jax.block_until_ready(step(params, batch, jax.random.key(t)))
         print(params)
 
     def eager(w):
@@ -153,6 +152,23 @@ def test_a_state_too_large_to_set_aside_is_sampled_from_the_ledgers_copy(tmp_pat
         settings="hold-megabytes = 1",
     )
     assert_follows(norms(tracks_of(tmp_path)["step"], "step", "w"), lambda t: 512 * t, 4)
+
+
+def test_costly_samples_are_spread_over_a_short_run(tmp_path):
+    check(
+        tmp_path,
+        """
+        @jax.jit
+        def step(t, table):
+            return t + 1 + table[0]
+        t, table = jnp.ones(()), jnp.zeros(2**21)
+        for _ in range(300):
+            t = step(t, table).block_until_ready()
+        """,
+    )
+    found = norms(tracks_of(tmp_path)["step"], "step", "t")
+    assert_follows(found, lambda t: t, 5)
+    assert any(50 < t < 300 for t in found)
 
 
 def test_thinning_covers_the_whole_run_and_favours_its_end():

@@ -76,7 +76,7 @@ async def test_a_hover_has_a_sparkline_that_ends_at_the_fault(editor, project, r
     assert "`▁▁▁▁▁▁▁▁▁▁▁▁▁▁▁▂▂▃▄▅▆▆▇█×` norm 1 → NaN, calls 10–800, log scale" in hover
     assert "command:" not in hover
     [hint, *_] = await editor.hints(model)
-    assert "`▁▁▂▂▂▃▃▃▃▄▄▄▅▅▅▆▆▆▆▇▇▇██` gradient 0.1 → 10, calls 10–1,000" in hint.tooltip.value
+    assert "`▁▁▂▂▂▂▃▃▃▄▄▄▅▅▅▆▆▆▆▇▇▇██` gradient 0.1 → 10, calls 10–1,000" in hint.tooltip.value
 
 
 @in_one_loop

@@ -20,7 +20,7 @@ from jaxscope.engine.watch.timelines import LEAD_UP_STEPS, Timelines
 
 _IDLE_SECONDS = 1.0
 _STRETCH_SECONDS = 2.0
-_FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 5.0
+_FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 3.0
 _SHARE_OF_CAP = 8
 """Samples on their way to the host may take this fraction of the cap, and recent calls another."""
 

@@ -12,6 +12,7 @@ class _Closed(NamedTuple):
     calls: list[Call]
     """Those that have variables. Through their inputs, they hold the others."""
     length: int
+    """Their number, or more if there are many others."""
     size: int
 
 
@@ -26,7 +27,9 @@ class Recent:
         size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
         size += max((call.function.total_in_bytes for call in window.offered), default=0)
         windows = self._windows
-        windows.append(_Closed(window.offered, max(window.calls, 1), size))
+        windows.append(
+            _Closed(window.offered, max(len(window.offered), window.calls // 4, 1), size)
+        )
         while (
             sum(closed.length for closed in windows) > _MAX_CALLS
             or sum(closed.size for closed in windows) > self._max_bytes

@@ -4,6 +4,7 @@ It holds none of the program's results: the ledger checks whichever are alive wh
 so that would change what is reported.
 """
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,8 +23,11 @@ from jaxscope.engine.watch.resources import Budget
 
 FEATURE = "recording history"
 
+_ALLOWANCE_SECONDS, _SHARE = 0.1, 0.005
 _STEPS_PER_STRIDE = 32
 """Every call is sampled at first. The stride then grows by one with each so many calls."""
+_STEPS_ON_ALLOWANCE = 400
+"""Costly samples are taken further apart, so that the allowance lasts for about this many steps."""
 _MAX_STRIDE_SECONDS = 1.0
 # A sample's cost is reckoned and not timed, since most of it falls on other threads.
 _SECONDS_PER_SAMPLE, _SECONDS_PER_ARRAY, _SECONDS_PER_BYTE = 1e-4, 1.5e-5, 5e-10
@@ -51,7 +55,7 @@ class Sampler:
         """`max_bytes` is the device memory that samples may hold on their way to the host."""
         self._ledger, self._backlog = ledger, backlog
         self._max_bytes, self._on_checker = max_bytes, on_checker
-        self._budget = Budget(allowance=0.05, share=0.005)
+        self._budget = Budget(_ALLOWANCE_SECONDS, _SHARE)
         self._progress: weakref.WeakKeyDictionary[Function, _Progress] = weakref.WeakKeyDictionary()
         self._bytes_sent = self._bytes_arrived = 0
 
@@ -68,7 +72,7 @@ class Sampler:
         with guard.guarded(FEATURE):
             progress = self._progress.setdefault(function, _Progress())
             if function.calls_until_sample <= 0:
-                function.calls_until_sample = _stride(progress, call.number)
+                function.calls_until_sample = _stride(progress, call.number, _cost(function))
                 if progress.ahead or self._can_afford(function):
                     self._take(call, arguments, progress)
                 progress.ahead = {}
@@ -112,11 +116,8 @@ class Sampler:
                 return
             for position, copy in zip(fleeting, copies):
                 held[position] = copy
-        size = call.function.total_in_bytes
-        self._budget.spend(
-            _SECONDS_PER_SAMPLE + _SECONDS_PER_ARRAY * len(held) + _SECONDS_PER_BYTE * size
-        )
-        self._bytes_sent += size
+        self._budget.spend(_cost(call.function))
+        self._bytes_sent += call.function.total_in_bytes
         detached = call.with_inputs(held)
         self._on_checker(lambda: self._move_to_host(detached, progress))
 
@@ -154,8 +155,15 @@ class Sampler:
             self._bytes_arrived += call.function.total_in_bytes
 
 
-def _stride(progress: _Progress, step: int) -> int:
+def _cost(function: Function) -> float:
+    arrays, size = len(function.in_avals), function.total_in_bytes
+    return _SECONDS_PER_SAMPLE + _SECONDS_PER_ARRAY * arrays + _SECONDS_PER_BYTE * size
+
+
+def _stride(progress: _Progress, step: int, cost: float) -> int:
+    affordable = _ALLOWANCE_SECONDS / cost / math.log(_STEPS_ON_ALLOWANCE)
+    steps_per_stride = min(max(affordable, 1), _STEPS_PER_STRIDE)
     now = time.monotonic()
     calls_per_second = abs(step - progress.step) / max(now - progress.when, 1e-9)
     progress.step, progress.when = step, now
-    return max(1, int(min(step / _STEPS_PER_STRIDE, calls_per_second * _MAX_STRIDE_SECONDS)))
+    return max(1, int(min(step / steps_per_stride, calls_per_second * _MAX_STRIDE_SECONDS)))
