@@ -3,12 +3,12 @@
 import math
 
 import pytest
-from programs import check, check_unchanged
 
 from jaxscope.engine.watch.thinning import coarse_to_fine, least_missed
 from jaxscope.engine.watch.timelines import LEAD_UP_STEPS, MAX_STEPS
 from jaxscope.model.store import Store
 from jaxscope.server.timelines import Track
+from programs import check, check_unchanged
 
 HEALTHY = """
     import functools
@@ -158,12 +158,14 @@ def test_costly_samples_are_spread_over_a_short_run(tmp_path):
     check(
         tmp_path,
         """
+        import time
         @jax.jit
-        def step(t, table):
-            return t + 1 + table[0]
-        t, table = jnp.ones(()), jnp.zeros(2**21)
+        def step(t, large, data):
+            return t + 1, large + data[0]
+        t, large, data = jnp.ones(()), jnp.zeros(2**20), jnp.zeros(2**20)
         for _ in range(300):
-            t = step(t, table).block_until_ready()
+            t, large = step(t, large, data)
+            time.sleep(0.003)
         """,
     )
     found = norms(tracks_of(tmp_path)["step"], "step", "t")

@@ -1,7 +1,7 @@
 """The timeline's request, and the command that picks a run and a step."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from lsprotocol import types
@@ -55,7 +55,8 @@ def register(
     @server.command(SHOW_RUN)
     async def show_run(*arguments) -> None:  # noqa: ANN002
         await catch_up()
-        key, step, track = (*(arguments or [await _ask(server, view)]), None, None)[:3]
+        given: Sequence[Any] = arguments or [await _ask(server, view)]
+        key, step, track = (*given, None, None)[:3]
         track = 0 if track is None else track
         if type(step) not in (int, type(None)) or type(track) is not int or track < 0:
             raise JsonRpcInvalidParams(

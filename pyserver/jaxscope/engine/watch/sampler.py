@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from jaxscope.engine import guard
@@ -35,6 +36,8 @@ _SECONDS_PER_SAMPLE, _SECONDS_PER_ARRAY, _SECONDS_PER_BYTE = 1e-4, 1.5e-5, 5e-10
 
 @dataclass
 class _Progress:
+    size: int
+    """The bytes that the last sample had to copy."""
     step: int = 0
     when: float = 0.0
     """Of the call that was last due."""
@@ -70,13 +73,15 @@ class Sampler:
             function.calls_until_sample = 2**62
             return
         with guard.guarded(FEATURE):
-            progress = self._progress.setdefault(function, _Progress())
+            progress = self._progress.setdefault(function, _Progress(function.total_in_bytes))
             if function.calls_until_sample <= 0:
-                function.calls_until_sample = _stride(progress, call.number, _cost(function))
-                if progress.ahead or self._can_afford(function):
+                function.calls_until_sample = _stride(
+                    progress, call.number, _cost(function, progress)
+                )
+                if progress.ahead or self._can_afford(progress):
                     self._take(call, arguments, progress)
                 progress.ahead = {}
-            if function.calls_until_sample == 1 and function.donated and self._can_afford(function):
+            if function.calls_until_sample == 1 and function.donated and self._can_afford(progress):
                 self._copy_ahead(function, results, progress)
 
     def release(self) -> None:
@@ -85,9 +90,9 @@ class Sampler:
             for progress in list(self._progress.values()):
                 progress.ahead, progress.steady = {}, {}
 
-    def _can_afford(self, function: Function) -> bool:
+    def _can_afford(self, progress: _Progress) -> bool:
         on_the_way = self._bytes_sent - self._bytes_arrived
-        return on_the_way + function.total_in_bytes <= self._max_bytes and self._budget.allows()
+        return on_the_way + progress.size <= self._max_bytes and self._budget.allows()
 
     def _copy_ahead(self, function: Function, results: Sequence[Any], progress: _Progress) -> None:
         """A donated argument is gone by the time that its call is seen."""
@@ -96,9 +101,12 @@ class Sampler:
             progress.ahead = {id(x): (weakref.ref(x), copy) for x, copy in zip(state, copies)}
 
     def _take(self, call: Call, arguments: list[Any], progress: _Progress) -> None:
-        held, fleeting = list(call.inputs), []
+        held, fleeting, size = list(call.inputs), [], call.function.total_in_bytes
         for position, (source, argument) in enumerate(zip(call.inputs, arguments)):
             if type(source) is not Slot:
+                original, host = progress.steady.get(position, (None, None))
+                if original and original() is argument:
+                    held[position], size = host, size - host.nbytes
                 continue
             original, copy = progress.ahead.get(id(argument), (None, None))
             if original and original() is argument:
@@ -116,10 +124,10 @@ class Sampler:
                 return
             for position, copy in zip(fleeting, copies):
                 held[position] = copy
-        self._budget.spend(_cost(call.function))
-        self._bytes_sent += call.function.total_in_bytes
-        detached = call.with_inputs(held)
-        self._on_checker(lambda: self._move_to_host(detached, progress))
+        progress.size = size
+        self._budget.spend(_cost(call.function, progress))
+        self._bytes_sent += size
+        self._on_checker(partial(self._move_to_host, call.with_inputs(held), size, progress))
 
     def _copy(self, arrays: list[Any]) -> list[Any] | None:
         try:
@@ -128,36 +136,27 @@ class Sampler:
         except (RuntimeError, ValueError):
             return None  # The device is full, or another thread has donated them.
 
-    def _move_to_host(self, call: Call, progress: _Progress) -> None:
-        size = 0
+    def _move_to_host(self, call: Call, size: int, progress: _Progress) -> None:
         try:
             for position, value in enumerate(call.inputs):
-                original, host = progress.steady.get(position, (None, None))
-                if type(value) is not ArrayImpl:
-                    host = value
-                elif original and original() is value:
-                    call.inputs[position] = host
-                    continue
-                else:
+                if type(value) is ArrayImpl:
                     # The wait is outside the lock, which the program's thread may want.
                     value.block_until_ready()
                     with self._ledger.donation_lock:
-                        host = to_host(value)
+                        host = call.inputs[position] = to_host(value)
+                    if host is None:
+                        return
                     progress.steady[position] = weakref.ref(value), host
-                if host is None:
-                    return
-                call.inputs[position] = host
-                size += getattr(host, "nbytes", 0)
             self._backlog.add(call, size)
         except (RuntimeError, ValueError):
             pass  # The program has deleted it, or the call that made it failed.
         finally:
-            self._bytes_arrived += call.function.total_in_bytes
+            self._bytes_arrived += size
 
 
-def _cost(function: Function) -> float:
-    arrays, size = len(function.in_avals), function.total_in_bytes
-    return _SECONDS_PER_SAMPLE + _SECONDS_PER_ARRAY * arrays + _SECONDS_PER_BYTE * size
+def _cost(function: Function, progress: _Progress) -> float:
+    arrays = len(function.in_avals)
+    return _SECONDS_PER_SAMPLE + _SECONDS_PER_ARRAY * arrays + _SECONDS_PER_BYTE * progress.size
 
 
 def _stride(progress: _Progress, step: int, cost: float) -> int:
