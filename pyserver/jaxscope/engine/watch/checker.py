@@ -93,7 +93,7 @@ class Checker:
         # Where NumPy's reads go unseen, a step's loss has most likely been read.
         slot.read |= not SEES_NUMPY_READS and bool(state) and slot.nbytes <= 8 and not slot.used
         slot.taint = Taint(
-            nans, infs, _without_inputs(call), slot.index in state, bool(state), self._checks
+            nans, infs, call.with_inputs([]), slot.index in state, bool(state), self._checks
         )
         return True
 
@@ -159,12 +159,6 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
         or (taint.is_state and bool(taint.nans))
         or (not slot.used and (dropped or at_exit))
     )
-
-
-def _without_inputs(call: Call) -> Call:
-    bare = Call(call.executable, [], call.source, call.serial)
-    bare.name, bare.number, bare.touched = call.name, call.number, call.touched
-    return bare
 
 
 def _is_state(slot: Slot) -> bool:
