@@ -95,6 +95,9 @@ PROGRAM = """
 
     def make_model(shift):
         class Model:
+            def __init__(self):
+                self.batches = (n for n in range(3))
+
             def apply(self, x):
                 x = x - 5
                 return jnp.arctanh(x + shift)
@@ -173,6 +176,9 @@ EDITS = {
     "a field's default": Edit("rsqrt", {"eps: float = 0.0": "eps: float = 1.0"}, "unknown", CANNOT),
     "a result that is masked later": Edit("arcsin", {"x + 2": "x"}, "gone"),
     "a removed line, in a local class": Edit("arctanh", {"            x = x - 5\n": ""}, "gone"),
+    "an attribute that cannot be pickled": Edit(
+        "arctanh", {"x - 5": "x - sum(self.batches)"}, "unknown", "`Model.batches`"
+    ),
     "an argument of a factory": Edit("arctanh", {"model(0.0)": "model(5.0)"}, "unknown", CANNOT),
     "a lambda that makes data": Edit("arctanh", {"x / 2": "x * 5"}, "unknown", CANNOT),
     "a constant that cannot be computed": Edit(

@@ -220,6 +220,9 @@ class Captures:
         is_users = self._project.owner(invocation.code.co_filename) == "user"
         first = next(iter(freezer.functions.values()))[0].rpartition(".")[2]
         name = invocation.code.co_name if is_users else info.function or first
+        if is_users and not invocation.code.co_argcount:  # A decorator's `wrapper(*args)`.
+            wrapped = (v.__name__ for v in invocation.values.values() if type(v) is FunctionType)
+            name = next(wrapped, name)
         return replace(capture, name=name, number=info.number if name == info.function else None)
 
     def _too_large(self, function: Function | None, invocation: Any) -> str:

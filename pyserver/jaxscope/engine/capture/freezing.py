@@ -15,9 +15,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxscope.bundle import PACKAGE
 from jaxscope.engine import guard
 from jaxscope.engine.capture import pickles
 from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents, sharding_of
@@ -31,6 +33,7 @@ from jaxscope.source.roles import function_of
 from jaxscope.source.slicing import slice_body
 
 _MAX_OBJECTS = 500_000
+_OUR_FOLDER = str(PACKAGE.parent)
 
 
 class TooLarge(CaptureError):
@@ -97,6 +100,8 @@ class Freezer:
         """An identity means something only while its object lives."""
         self._pending: list[tuple[int, str, Any]] = []
         self._visited: set[int] = set()
+        self._opened: set[int] = set()
+        """The objects whose attributes are being tried one by one."""
         self._modules: dict[str, Module] = {}
         self._definitions = dict(self._top_level_definitions())
 
@@ -113,19 +118,26 @@ class Freezer:
                 self.code.values[position] = self._pickle(value, name)
             except CaptureError as error:
                 self.code.values[position] = str(error)
-        folders = (entry for entry in sys.path if os.path.isdir(entry or "."))
-        self.code.path = [
-            self._project.display(f) for f in folders if not is_library(f + os.sep + "x")
-        ]
+        folders = (os.path.realpath(entry) for entry in sys.path if os.path.isdir(entry or "."))
+        theirs = (f for f in folders if not is_library(f + os.sep + "_") and f != _OUR_FOLDER)
+        self.code.path = [self._project.display(folder) for folder in theirs]
 
     def _pickle(self, value: Any, label: str) -> bytes:
+        try:
+            return self._dump(value, label, is_lenient=False)
+        except CaptureError:
+            return self._dump(value, label, is_lenient=True)
+
+    def _dump(self, value: Any, label: str, is_lenient: bool) -> bytes:
         freezer, stream = self, io.BytesIO()
 
         class Pickler(pickles.cloudpickle().Pickler):
             def persistent_id(self, obj: Any) -> Any:
-                return freezer._reference(obj)
+                return id(obj) if id(obj) in freezer._opened else freezer._reference(obj)
 
             def reducer_override(self, obj: Any) -> Any:
+                if is_lenient and (reduced := freezer._with_gaps(obj, label)):
+                    return reduced
                 return pickles.reduce(obj, freezer._is_library) or super().reducer_override(obj)
 
         self._label, self._objects, first_array, size = label, 0, len(self.arrays), self.bytes
@@ -144,6 +156,24 @@ class Freezer:
             if isinstance(error, CaptureError):
                 raise
             raise CaptureError(f"it cannot be pickled ({guard.describe_error(error)})") from error
+
+    def _with_gaps(self, obj: Any, label: str) -> Any:
+        """A trainer's log file or data loader is no reason to lose the trainer."""
+        kind = type(obj)
+        if isinstance(obj, type) or not self._file_of(sys.modules.get(kind.__module__)):
+            return None
+        reduced = obj.__reduce_ex__(4)
+        if len(reduced) < 3 or type(reduced[2]) is not dict:
+            return None
+        state = dict(reduced[2])
+        self._opened.add(id(obj))
+        for name, value in state.items():
+            try:
+                self._dump(value, label, is_lenient=True)
+            except CaptureError as reason:
+                state[name] = pickles.Gap(f"`{kind.__name__}.{name}` was not captured, as {reason}")
+        self._opened.discard(id(obj))
+        return (*reduced[:2], state, *reduced[3:])
 
     def _count(self, size: int) -> None:
         self.bytes += size

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxscope.engine.capture import pickles
+from jaxscope.engine.capture.invocations import contents
 from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.trace import places
 
@@ -25,8 +26,12 @@ def _fingerprint(value: Any) -> bytes:
             if isinstance(obj, jax.Array | np.ndarray) and obj.dtype != object:
                 host = np.asarray(jaxprs.buffers(obj)[0])
                 return str(obj.dtype), host.shape, host.tobytes()
-            if isinstance(obj, FunctionType) and obj.__code__.co_filename in places.sliced_files:
-                return obj.__code__.co_filename, obj.__code__.co_firstlineno
+            if isinstance(obj, FunctionType):
+                code, cells = obj.__code__, map(contents, obj.__closure__ or ())
+                # The user's own have their variables in scopes, and not in cells.
+                is_users = code.co_filename in places.sliced_files
+                held = () if is_users else [content for content in cells if content is not obj]
+                return code.co_filename, code.co_firstlineno, held
             if isinstance(obj, type | ModuleType):
                 return getattr(obj, "__module__", ""), obj.__name__
             return None

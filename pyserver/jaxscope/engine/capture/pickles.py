@@ -1,8 +1,12 @@
-"""Pickling the objects of libraries: their closures, their decorated functions, and JAX's own."""
+"""Pickling the objects of libraries: their closures, their decorated functions, and JAX's own.
+
+Stored captures call this module's functions by name, so those names and signatures must stay.
+"""
 
 import copy
 import importlib
 import importlib.util
+import marshal
 import os
 import sys
 from collections.abc import Callable
@@ -36,6 +40,24 @@ def cloudpickle() -> Any:
             spec.loader.exec_module(module)
             return module
     raise CaptureError(f"cloudpickle is missing from {sys.executable}. Install it there.")
+
+
+class Gap:
+    """Stands in for an attribute that could not be captured, and says so if it is used."""
+
+    class Used(CaptureError, AttributeError):
+        pass
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __reduce__(self) -> Any:
+        return Gap, (self._reason,)
+
+    def __getattr__(self, *_: Any, **__: Any) -> Any:
+        raise Gap.Used(self._reason)
+
+    __call__ = __getitem__ = __iter__ = __len__ = __enter__ = __exit__ = __getattr__
 
 
 @dataclass
@@ -88,6 +110,9 @@ def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
     kind = type(value)
     if kind is rebuilding.Device:
         return _device, (value.platform, value.id)
+    if kind is CodeType:
+        # cloudpickle drops its file's name, and a fault inside it could not be placed.
+        return marshal.loads, (marshal.dumps(value),)
     if value is _member or isinstance(value, type):
         return None
     if not callable(value):

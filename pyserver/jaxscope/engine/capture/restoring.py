@@ -18,6 +18,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 

@@ -6,7 +6,7 @@ import jax
 from jax._src import mesh
 from jax._src.lax import lax
 
-_JITTED = type(jax.jit(abs))
+_JITTED: Any = type(jax.jit(abs))
 Device: Any = jax.Device
 
 
