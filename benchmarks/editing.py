@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hover import Editor, cold_server, project
+from hover import Editor, cold_server, project, seconds_to_run
 from lsprotocol import types
 
 MODEL = """import equinox as eqx
@@ -29,6 +29,13 @@ class Layer(eqx.Module):
 def loss(layer, x):
     hidden = jax.vmap(layer)(x) * {edit}
     return -jnp.mean(jax.nn.log_softmax(hidden))
+
+
+def norm(x):
+    return jnp.sqrt(jnp.sum(x * x))
+
+
+print(jax.jit(loss)(Layer(jnp.eye(8)), jnp.ones((4, 8))), jax.jit(jax.grad(norm))(jnp.zeros(3)))
 """
 HELPER = """
 
@@ -44,6 +51,8 @@ async def main(minutes: int) -> None:
     with project() as root:
         path = root / "model.py"
         path.write_text(MODEL.format(edit=0) + HELPERS)
+        # So that there are a marker and hints to follow the edits.
+        seconds_to_run(sys.executable, "-m", "jaxscope", "run", path, cwd=root)
         async with cold_server(root, seconds=120) as editor:
             editor.open(path)
             samples, workers = [], set()
@@ -68,8 +77,11 @@ async def edit_for_a_minute(editor: Editor, path: Path, first_edit: int) -> None
             assert f"{edit}.0" in (hover := await editor.hover(path, DEFINITION)), hover
         elif edit % 24 == 0:
             assert "Forward" in (hover := await editor.hover(path, BODY)), hover
-            # The answer waits for the checks that follow a pause.
             document = types.TextDocumentIdentifier(path.as_uri())
+            everything = types.Range(types.Position(0, 0), types.Position(100, 0))
+            hints = types.InlayHintParams(document, everything)
+            assert await editor.client.text_document_inlay_hint_async(hints)
+            # The answer waits for the checks that follow a pause.
             assert await editor.client.text_document_code_lens_async(types.CodeLensParams(document))
 
 

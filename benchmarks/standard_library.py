@@ -20,8 +20,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 
+from jaxscope.engine.purity.frozen.reordering import _Wrapper
+from jaxscope.engine.purity.frozen.statements import File
 from jaxscope.model.findings import Span
-from jaxscope.source import calls, fixes, reach, work
+from jaxscope.source import calls, changes, fixes, reach, roles, stores, work
 from jaxscope.source.definitions import definition_of
 from jaxscope.source.functions import Function, Module, read_module
 from jaxscope.source.sites import FileSites
@@ -75,6 +77,8 @@ def check(path: Path, chance: random.Random) -> None:
     check_sites(module, whole)
     check_slices(module, whole)
     check_fixes(module)
+    check_reversal(module, whole, chance)
+    check_readers(module, whole, chance)
     if chance.random() > SHARE_WITH_IMPORTS:
         path = path.parent / "nowhere" / path.name
     for function in chance.sample(module.functions, min(len(module.functions), FOLLOWED_PER_FILE)):
@@ -85,9 +89,7 @@ def check_sites(module: Module, whole: CodeType) -> None:
     """Each variable's span holds its name."""
     sites = FileSites("file", module.text)
     for code in codes_in(whole):
-        starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-        if function := sites.find(code.co_firstlineno, code.co_name, set(names)):
+        if function := sites.of(code):
             bound = {site for statement in function.statements.values() for site in statement.binds}
             for site in (*function.parameters, *bound):
                 text = module.lines[site.span.line - 1][site.span.column :]
@@ -129,6 +131,29 @@ def check_fixes(module: Module) -> None:
             compile("\n".join(fixed), "file", "exec", dont_inherit=True)
             assert first < last or "\n" not in edit.text, edit
             counts["fixes"] += 1
+
+
+def check_reversal(module: Module, whole: CodeType, chance: random.Random) -> None:
+    """The one rewriter, which turns a loop over a set around, moves no line."""
+    loops = [n.iter for n in ast.walk(module.tree) if isinstance(n, ast.For | ast.comprehension)]
+    if loops:
+        tree = _Wrapper(chance.choice(loops)).visit(ast.parse(module.text))
+        changed = compile(ast.fix_missing_locations(tree), "file", "exec", dont_inherit=True)
+        for before, after in zip(codes_in(whole), codes_in(changed), strict=True):
+            # A constant that is looped over may have been folded, and lost its lines.
+            assert before.co_firstlineno == after.co_firstlineno, before
+            assert lines_of(before) <= lines_of(after), before
+        counts["reversed loops"] += 1
+
+
+def check_readers(module: Module, whole: CodeType, chance: random.Random) -> None:
+    """A replay sees no change in a comment, and the checks for side effects do not raise."""
+    assert not changes.compare({"file": module.text}, {"file": module.text + "\n#"}).changes
+    list(stores.lasting_stores(module.text))
+    file, codes = File("file", module.text), list(codes_in(whole))
+    for code in chance.sample(codes, min(len(codes), FOLLOWED_PER_FILE)):
+        file.body_of(code)
+        roles.role_of(module.text, code)
 
 
 def follow(function: Function, module: Module, path: Path) -> None:

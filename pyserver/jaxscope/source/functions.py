@@ -2,11 +2,12 @@
 
 import ast
 import re
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from jaxscope.source.edits import split_lines
@@ -16,6 +17,8 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 MAX_CHARACTERS = 2_000_000
 """A file is parsed again after each edit, and one of this size takes a second or two."""
+_KEPT_FILES = 128
+_KEPT_CHARACTERS = 2 * MAX_CHARACTERS
 
 _ARGUMENTS_COMMENT = re.compile(r"#\s*jaxscope:\s*args\b\s*(.*)")
 LAMBDA = "<lambda>"
@@ -179,27 +182,41 @@ class Module:
         return None
 
 
-_in_use: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+class _Parsed:
+    """The files that were parsed lately, by their text."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._recent: dict[str, Module] = {}
+        self._in_use = weakref.WeakValueDictionary[str, Module]()
+        self._versions = weakref.WeakValueDictionary[Path, Module]()
+
+    def get(self, text: str, path: Path | None) -> Module:
+        module = self._in_use.get(text) or Module(text)
+        with self._lock:
+            module = self._in_use.setdefault(text, module)
+            if path is not None:
+                # Or else there would be a tree for each keystroke.
+                self._recent.pop(self._versions.get(path, module).text, None)
+                self._versions[path] = module
+            self._recent.pop(text, None)
+            self._recent[text] = module
+            while len(self._recent) > _KEPT_FILES or sum(map(len, self._recent)) > _KEPT_CHARACTERS:
+                del self._recent[next(iter(self._recent))]
+        return module
 
 
-@lru_cache(maxsize=4)
+_parsed = _Parsed()
+
+
 def parse(text: str) -> Module:
     """Raises `SyntaxError` for any text that Python cannot parse, or that is `TooLarge`."""
-    module = _in_use[text] = _in_use.get(text) or Module(text)
-    return module
+    return _parsed.get(text, None)
 
 
 def read_module(path: Path, unsaved: Mapping[str, str]) -> Module:
     """A file as the user sees it, parsed. Raises `OSError` or `SyntaxError`."""
-    module = parse(read_text(path, unsaved))
-    _kept_for(path)[:] = [module]
-    return module
-
-
-@lru_cache(maxsize=128)
-def _kept_for(path: Path) -> list[Module]:
-    """Keeps one version of each file in use. A cache by text would keep one per keystroke."""
-    return []
+    return _parsed.get(read_text(path, unsaved), path)
 
 
 def read_text(path: Path, unsaved: Mapping[str, str]) -> str:

@@ -1,8 +1,10 @@
 """Where a file's functions bind their variables and return their results."""
 
 import ast
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from types import CodeType
 
 from jaxscope.model.findings import Span
 from jaxscope.model.values import Role
@@ -50,6 +52,11 @@ class FileSites:
         self._lines = text.split("\n")
         self._functions: dict[tuple[int, str], list[FunctionSites]] = {}
         self._collect(syntax_tree(text), "")
+
+    def of(self, code: CodeType) -> FunctionSites | None:
+        starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        return self.find(code.co_firstlineno, code.co_name, set(parameters))
 
     def find(self, first_line: int, name: str, parameters: set[str]) -> FunctionSites | None:
         """The function of a code object, unless two on its line cannot be told apart."""

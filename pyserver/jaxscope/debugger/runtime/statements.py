@@ -28,9 +28,7 @@ class Statements:
         if code.co_flags & _SUSPENDS:
             return None
         sites = self._sites_in(code.co_filename)
-        starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-        function = sites and sites.find(code.co_firstlineno, code.co_name, set(parameters))
+        function = sites and sites.of(code)
         if not function:
             return None
         groups: dict[int, list[int]] = {}
@@ -45,6 +43,6 @@ class Statements:
             file = self._project.display(filename)
             try:
                 self._files[filename] = FileSites(file, self._project.text(file))
-            except (SyntaxError, ValueError, RecursionError):
+            except SyntaxError:
                 self._files[filename] = None
         return self._files[filename]

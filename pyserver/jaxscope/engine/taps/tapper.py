@@ -154,14 +154,10 @@ class Tapper:
             file = self._project.display(code.co_filename)
             try:
                 self._files[code.co_filename] = FileSites(file, self._project.text(file))
-            except (SyntaxError, ValueError, RecursionError):
+            except SyntaxError:
                 self._files[code.co_filename] = None
         sites = self._files[code.co_filename]
-        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
-            code.co_flags & inspect.CO_VARKEYWORDS
-        )
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-        return sites and sites.find(code.co_firstlineno, code.co_name, set(parameters))
+        return sites and sites.of(code)
 
     def _budget_for(self, function: FunctionSites) -> _TraceBudget:
         trace = tapping.outermost_trace()
