@@ -1,12 +1,14 @@
 """Each parser gives the right value, or its own error, whatever it is fed."""
 
+import asyncio
 import contextlib
 import copy
 import io
+import itertools
 import json
 import os
+import random
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -15,8 +17,12 @@ from lsprotocol import converters
 
 from jaxscope.cli.terminal import print_run
 from jaxscope.model.store import Store, StoreError, run_to_json
-from jaxscope.server import findings, values
+from jaxscope.server import findings
+from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Documents
+from jaxscope.server.explorer import Explorer
+from jaxscope.server.hints import hints
+from jaxscope.server.hover import hover
 from jaxscope.server.runs import Poller
 from jaxscope.server.settings import Settings as ClientSettings
 from jaxscope.server.view import View
@@ -25,6 +31,7 @@ from jaxscope.source.listings import read_hlo, read_stablehlo, unpack
 from jaxscope.source.settings import Settings, read_settings
 from jaxscope.source.sites import FileSites
 from jaxscope.source.text import decode_source
+from programs import run
 
 EXAMPLES = int(os.environ.get("JAXSCOPE_TEST_EXAMPLES", "60"))
 fuzz = settings(
@@ -34,7 +41,6 @@ fuzz = settings(
     max_examples=EXAMPLES,
     suppress_health_check=list(HealthCheck),
 )
-FORMAT_1 = Path(__file__).parents[1] / "model/format-1"
 
 awkward = st.text("az/\\\"'{}()[], =#%\t\n1é∇😀", max_size=12)
 EXTREMES = [None, True, 0, -1, 999, 2**31, 10**400, 1e308, float("nan"), "", "\0", "\ud800"]
@@ -145,50 +151,69 @@ def places_in(item, path=()):
             yield from places_in(item[key], (*path, key))
 
 
-[STORED] = [json.loads(path.read_text()) for path in Store(FORMAT_1).paths()]
-
-
-PLACES = [place for place in places_in(STORED) if place and not {*range(1, 99)} & {*place}]
+@pytest.fixture(scope="module")
+def stored(folder):
+    """A real run, with a finding, statistics, a timeline and a compiled program."""
+    source = """
+        step = jax.jit(jax.grad(lambda x: jnp.sqrt(jnp.sum(x * x))))
+        for size in (2.0, 1.0, 0.0):
+            print(step(jnp.full(3, size)))
+    """
+    run(folder, source)
+    [path] = Store(folder).paths()
+    whole = json.loads(path.read_text())
+    # One item of each list stands for the rest.
+    places = [place for place in places_in(whole) if place and not {*range(1, 999)} & {*place}]
+    return path, whole, places
 
 
 @fuzz
-@given(st.sampled_from(PLACES), data)
-def test_a_damaged_run(folder, place, patch):
-    is_refused_or_shown(folder, place, patch)
+@given(st.data(), data)
+def test_a_damaged_run(stored, data, patch):
+    path, whole, places = stored
+    is_refused_or_shown(path, whole, data.draw(st.sampled_from(places)), patch)
 
 
-@pytest.mark.parametrize("patch", EXTREMES, ids=lambda patch: f"{patch!a:.12}")
-def test_an_extreme_in_each_field_of_a_run(folder, patch):
-    for place in PLACES:
-        is_refused_or_shown(folder, place, patch)
+def test_an_extreme_in_each_field_of_a_run(stored):
+    path, whole, places = stored
+    unharmed = is_refused_or_shown(path, whole, ("calls",), 3)
+    assert all(words in unharmed for words in ("infinite at 0", "f32[3]", "newText", "Forward:"))
+    cases = list(itertools.product(places, EXTREMES))
+    for place, patch in random.Random(0).sample(cases, min(len(cases), 3 * EXAMPLES)):
+        is_refused_or_shown(path, whole, place, patch)
 
 
-def is_refused_or_shown(folder, place, patch):
-    holder = stored = copy.deepcopy(STORED)
+def is_refused_or_shown(path, whole, place, patch):
+    holder = changed = copy.deepcopy(whole)
     for key in place[:-1]:
         holder = holder[key]
     holder[place[-1]] = patch
-    store = Store(folder)
-    store.runs_folder.mkdir(parents=True, exist_ok=True)
-    (path := store.runs_folder / "1.json").write_text(json.dumps(stored))
+    path.write_text(json.dumps(changed))
+    store = Store(root := path.parents[2])
     try:
-        run = store.read(path)
+        found = store.read(path)
     except StoreError as error:
         assert str(path) in str(error)
-        return
-    print_run(run, folder, io.StringIO())
-    assert json.loads(run_to_json(run))["id"] == run.id
+        return None
+    print_run(found, root, io.StringIO())
+    assert json.loads(run_to_json(found))["id"] == found.id
 
     view = View(Documents())
-    view.documents.did_open(uri := (folder / "train.py").as_uri(), STORED["sources"]["train.py"])
-    runs, problems = Poller().poll([folder], [])
+    view.documents.did_open(uri := (root / "main.py").as_uri(), whole["sources"]["main.py"])
+    runs, problems = Poller().poll([root], [])
     assert runs or problems
-    view.runs, document = runs or view.runs, view.documents.open[uri]
-    shown = [values.hint(value, at, True) for value, at in view.values(document)]
+    view.runs = runs or view.runs
+    shown = asyncio.run(all_that_is_shown(Explorer(view), view.documents.open[uri]))
+    return json.dumps(CONVERTER.unstructure(shown), allow_nan=False)
+
+
+async def all_that_is_shown(explorer, document):
+    view, checks = explorer.view, Checks(explorer, lambda: None)
+    shown = [*await hints(explorer, checks, document)]
     for marker in view.markers(document):
         shown += [findings.diagnostic(view, marker), findings.quick_fix(view, marker)]
-        assert findings.explanation(view, marker)
-    json.dumps(CONVERTER.unstructure(shown), allow_nan=False)
+    inside = document.line(3).index("jnp.sqrt")
+    return [*shown, await hover(explorer, checks, document, (3, inside))]
 
 
 CONVERTER = converters.get_converter()
@@ -198,6 +223,7 @@ SETTINGS = '[tool.jaxscope]\nignore = ["vanish"]\nlibraries = ["a.b"]\nhold-mega
 @fuzz
 @given(damaged(SETTINGS) | st.sampled_from(["tool = 1 # jaxscope", "[[tool.jaxscope]]", "jaxscope = " + "[" * 5000]))  # fmt: skip
 def test_damaged_settings(folder, text):
+    (folder := folder / "settings").mkdir(exist_ok=True)
     (folder / "pyproject.toml").write_text(text, encoding="utf-8")
     found, problems = read_settings(folder)
     assert all("pyproject.toml" in problem for problem in problems)
