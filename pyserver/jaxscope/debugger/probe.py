@@ -43,6 +43,8 @@ def _problem(kind: str, target: str, oldest_jax: str) -> str:
             f"{sys.executable} has JAX {jax_version}, and jaxscope needs {oldest_jax} or newer. "
             "Upgrade it (pip install -U jax), or select another interpreter."
         )
+    if (kind, target) == ("module", "jaxscope"):
+        return ""  # The debugger brings its own copy, which is how a capture is debugged.
     # Looking for a submodule would run its package's code.
     if kind == "module" and not importlib.util.find_spec(target.lstrip(".").split(".")[0] or "?"):
         return (

@@ -24,7 +24,7 @@ _READS_LOCALS = {"locals", "vars", "exec", "eval"}
 _CONVERSIONS = ("asarray", "array", "astype", "device_put", "float32", "float64", "atleast_1d")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Role:
     drives: bool
     """It is the program itself, or gives nothing back, so it is never called again."""

@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import entries, jaxprs, marks, rebuilding
+from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.project import Project
 from jaxscope.source import roles
 from jaxscope.source.functions import parse
@@ -137,7 +138,7 @@ class Invocations(entries.Listener):
         while frame and self._project.owner(frame.f_code.co_filename) != "user":
             frame = frame.f_back
         # A template lives as long as the compiled code, and so must hold no arrays.
-        around = self._surroundings([entry.function], frame)
+        around = self._surroundings([entry.function], frame, _Copier())
         for values in (around.variables, around.cells):
             for key in [key for key, value in values.items() if type(value) not in _PLAIN]:
                 del values[key]  # type: ignore
@@ -202,11 +203,13 @@ class Invocations(entries.Listener):
         names = (*parameters_of(code), *code.co_freevars)
         values = {name: copier.copy(variables[name]) for name in names if name in variables}
         place = caller and (caller.f_code, caller.f_lasti)
-        around = self._surroundings(values.values(), caller)
+        around = self._surroundings(values.values(), caller, copier)
         return Invocation(code, frame.f_globals, values, place, around)
 
-    def _surroundings(self, values: Iterable[Any], caller: FrameType | None) -> Surroundings:
-        copier, cells = _Copier(), {}
+    def _surroundings(
+        self, values: Iterable[Any], caller: FrameType | None, copier: "_Copier"
+    ) -> Surroundings:
+        cells = {}
         pending = [x for v in values for x in (v if type(v) is tuple else (v,))]
         while pending and len(cells) < _MAX_CELLS:
             value = pending.pop()
@@ -253,7 +256,7 @@ class _Copier:
         if kind is np.ndarray and value.nbytes <= self._bytes:
             self._bytes -= value.nbytes
             return value.copy()
-        nnx = sys.modules.get("flax.nnx")
+        nnx = None if kind is ArrayImpl else sys.modules.get("flax.nnx")
         return nnx.clone(value) if nnx and issubclass(kind, getattr(nnx, "Module", ())) else value
 
 
@@ -268,7 +271,8 @@ def contents(cell: CellType) -> Any:
 
 
 def parameters_of(code: CodeType) -> tuple[str, ...]:
-    starred = sum(bool(code.co_flags & f) for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+    flags = code.co_flags
+    starred = bool(flags & inspect.CO_VARARGS) + bool(flags & inspect.CO_VARKEYWORDS)
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 

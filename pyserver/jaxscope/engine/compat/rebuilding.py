@@ -24,9 +24,8 @@ def weakly_typed(array: Any) -> Any:
 
 def current_meshes() -> tuple[Any, Any]:
     """That of `jax.set_mesh`, and that of `with mesh:`. Either may be None."""
-    meshes = mesh.get_concrete_mesh(), mesh.thread_resources.env.physical_mesh
-    first, second = (None if found is None or found.empty else found for found in meshes)
-    return first, second
+    new, old = mesh.get_concrete_mesh(), mesh.thread_resources.env.physical_mesh
+    return None if new is None or new.empty else new, None if old.empty else old
 
 
 def using_mesh(chosen: Any) -> Any:
