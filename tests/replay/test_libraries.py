@@ -30,6 +30,9 @@ PROGRAM = """
 
     main()
 
+    tuned = optax.adam(0.1, eps=0.0)
+    print(jax.jit(lambda x, state: tuned.update(x, state)[0])(x, tuned.init(x)))
+
     class Equinox(eqx.Module):
         weight: jax.Array
         name: str = eqx.field(static=True)
@@ -78,6 +81,10 @@ EDITS = {
     "a linen initialiser": Edit(
         "sqrt", {"Dense(2)": "Dense(2, bias_init=nn.initializers.ones)"}, "unknown", "initial state"
     ),
+    "another optimiser": Edit(
+        "sqrt", {"adam(0.1)": "sgd(0.1)"}, "unknown", "may also change"
+    ),
+    "an option of the optimiser": Edit("tuned.update", {"eps=0.0": "eps=1e-8"}, "gone"),
     "Equinox": Edit("x + self.weight", {"x + self.weight": "x - self.weight"}, "gone"),
     "an Equinox initialiser": Edit(
         "x + self.weight", {"-jnp.ones(2)": "jnp.ones(2)"}, "unknown", "initial state"
