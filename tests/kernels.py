@@ -30,9 +30,12 @@ class Kernel:
         content = {"code": code, "silent": False, "stop_on_error": False}
         request = self._client.session.msg("execute_request", content, metadata={"cellId": cell})
         self._client.shell_channel.send(request)
+        # Before 7.4, ipykernel may overlook a request that comes while it sends a reply.
+        while self._client.get_shell_msg(timeout=300)["msg_type"] != "execute_reply":
+            pass
         output = Output()
         while True:
-            message = self._client.get_iopub_msg(timeout=600)
+            message = self._client.get_iopub_msg(timeout=300)
             if message["parent_header"].get("msg_id") != request["header"]["msg_id"]:
                 continue
             match message["msg_type"], message["content"]:
