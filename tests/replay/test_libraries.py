@@ -81,9 +81,7 @@ EDITS = {
     "a linen initialiser": Edit(
         "sqrt", {"Dense(2)": "Dense(2, bias_init=nn.initializers.ones)"}, "unknown", "initial state"
     ),
-    "another optimiser": Edit(
-        "sqrt", {"adam(0.1)": "sgd(0.1)"}, "unknown", "may also change"
-    ),
+    "another optimiser": Edit("sqrt", {"adam(0.1)": "sgd(0.1)"}, "unknown", "may also change"),
     "an option of the optimiser": Edit("tuned.update", {"eps=0.0": "eps=1e-8"}, "gone"),
     "Equinox": Edit("x + self.weight", {"x + self.weight": "x - self.weight"}, "gone"),
     "an Equinox initialiser": Edit(

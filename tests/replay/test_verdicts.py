@@ -184,6 +184,9 @@ EDITS = {
     "a constant that cannot be computed": Edit(
         ROOT, {"FLOOR = 0.0": "FLOOR = 1 / 0"}, "unknown", "ZeroDivisionError"
     ),
+    "a large call": Edit(
+        "arctanh", {"x = x - 5": "x = sum(x * 0 for _ in range(300))"}, "gone", "is large"
+    ),
     "a blow-up": Edit("10.0 * jnp.sin", {}, "remains", "blow-up"),
     "a fix of a blow-up": Edit("10.0 * jnp.sin", {"10.0 * jnp.sin": "1.0 * jnp.sin"}, "gone"),
 }

@@ -49,6 +49,7 @@ class Trial:
     nans: int = 0
     """Among its results."""
     infs: int = 0
+    has_statistics: bool = True
 
 
 @dataclass(frozen=True)

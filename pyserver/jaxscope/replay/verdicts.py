@@ -121,6 +121,8 @@ class Judge:
         notes = [f"{_spell_edits(idle)} did not run"] if idle else []
         if any(map(self._feeds, self._effective)) or (self._capture.number or 1) > 1:
             notes.append("the old code made the arguments, and a new run may reach others")
+        if not trial.has_statistics:
+            notes.append("the call is large, so the sizes of its gradients were not looked at")
         message = f"{_spell(self._fault)} is gone from {self._capture.title}"
         return Replay("gone", message, self._report(), tuple(notes))
 

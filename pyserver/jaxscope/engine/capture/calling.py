@@ -10,15 +10,18 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.restoring import Restorer
-from jaxscope.engine.compat import isolation
+from jaxscope.engine.compat import isolation, jaxprs
 from jaxscope.engine.session import Session
 from jaxscope.engine.trace import guard as refusals
 from jaxscope.engine.trace import places
 from jaxscope.engine.watch.arrays import to_host
+from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.captures import CAPTURED_CODES, CaptureError
 from jaxscope.model.findings import Span
 from jaxscope.model.replays import Order, Trial
 from jaxscope.model.runs import Run
+
+_MANY_EQUATIONS = 500
 
 
 def make_call(order: Order, session: Session) -> Trial:
@@ -66,7 +69,17 @@ def _call(session: Session, restorer: Restorer) -> Trial:
         with isolation.ours():
             hosts = [to_host(array) for array in numbers]
         nans, infs = (sum(int(test(x).sum()) for x in hosts) for test in (np.isnan, np.isinf))
+        is_about_gradients = restorer.capture.findings[0].severity != "error"
+        if watcher and not (nans or infs or is_about_gradients) and _is_large(watcher):
+            # Its statistics would take half as long again as all the rest.
+            watcher.catch_up()
+            return Trial(replace(session.snapshot(), status="finished"), has_statistics=False)
         return Trial(session.finish(), nans=nans, infs=infs)
+
+
+def _is_large(watcher: Watcher) -> bool:
+    calls = list(watcher.ledger.latest.values())
+    return sum(1 for call in calls for _ in jaxprs.walk(call.function.jaxpr)) > _MANY_EQUATIONS
 
 
 def _is_float(leaf: Any) -> bool:
