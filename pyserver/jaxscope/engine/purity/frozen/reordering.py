@@ -12,6 +12,8 @@ from typing import Any
 
 from jaxscope.engine.purity.frozen.sources import has_no_order
 from jaxscope.engine.purity.frozen.statements import File
+from jaxscope.source.quiet import ignoring_warnings
+from jaxscope.source.text import syntax_tree
 
 _HOOK = "_jaxscope_reversed"
 
@@ -29,7 +31,7 @@ def reversing(file: File, iterated: ast.expr, namespace: dict[str, Any]) -> Iter
             else items
         )
 
-    tree = ast.fix_missing_locations(_Wrapper(iterated).visit(ast.parse(file.text)))
+    tree = ast.fix_missing_locations(_Wrapper(iterated).visit(syntax_tree(file.text)))
     functions = [
         (function, function.__code__)
         for function in gc.get_objects()
@@ -37,7 +39,8 @@ def reversing(file: File, iterated: ast.expr, namespace: dict[str, Any]) -> Iter
     ]
     filename = next((code.co_filename for _, code in functions), file.name)
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    module = compile(tree, filename, "exec", flags, dont_inherit=True)
+    with ignoring_warnings():
+        module = compile(tree, filename, "exec", flags, dont_inherit=True)
     changed = {_key(code): code for code in _nested(module) if _uses_hook(code)}
     namespace[_HOOK] = reverse
     try:
