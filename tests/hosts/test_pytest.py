@@ -192,3 +192,11 @@ def test_the_editor_gets_one_run_however_many_workers(suite, request):
     assert run["sources"]["model.py"] == MODEL
     assert run["status"] == "finished"
     assert any(v["function"] == "distance" and v["grad"] for v in run["values"])
+
+
+def test_a_finding_at_import_fails_the_run_and_no_test(tmp_path):
+    source = "import jax.numpy as jnp\nprint(jnp.log(-1.0))\ndef test(): pass\n"
+    (tmp_path / "test_one.py").write_text(source)
+    process = python(tmp_path, "-m", "pytest", "--jaxscope-fail-on", "error", *QUIET)
+    assert process.returncode == 1
+    assert re.search(r"test_one.py:2.*test: none.* 1 passed in", process.stdout, re.S)
