@@ -50,6 +50,12 @@ class _Protocol(CellProtocol):
         # pygls takes a form feed for the end of a line, and then misplaces edits.
         yield self.fm.features[types.TEXT_DOCUMENT_DID_CHANGE], (params,), None
 
+    def handle_message(self, message: Any) -> None:
+        super().handle_message(message)
+        # pygls would keep a future for every notification, and so for every keystroke.
+        for key in [key for key, future in self._request_futures.items() if future.done()]:
+            del self._request_futures[key]
+
 
 class Server(LanguageServer):
     def __init__(self) -> None:
