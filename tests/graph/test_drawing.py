@@ -88,7 +88,7 @@ def test_links_go_down_and_boxes_do_not_overlap(seed):
     generator = np.random.default_rng(seed)
     widths = generator.integers(40, 250, 25).tolist()
     links = [pair for pair in itertools.combinations(range(25), 2) if generator.random() < 0.12]
-    layout = lay_out(widths, links)
+    layout = lay_out(tuple(widths), tuple(links))
     for (source, target), lanes in zip(links, layout.lanes):
         assert layout.rows[target] == layout.rows[source] + len(lanes) + 1
     for a, b in itertools.combinations(range(25), 2):

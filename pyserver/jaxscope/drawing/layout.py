@@ -4,6 +4,7 @@ The package installs without node and its pages work offline, which rules out EL
 group has more than a few dozen children, so a small version of Sugiyama's method does.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,10 +24,11 @@ class Layout:
     """For each link, where it crosses each row between its ends."""
 
 
-def lay_out(widths: Sequence[float], links: Sequence[tuple[int, int]]) -> Layout:
+@functools.lru_cache(maxsize=4096)
+def lay_out(widths: tuple[int, ...], links: tuple[tuple[int, int], ...]) -> Layout:
     """Each link goes from an earlier item to a later one."""
     count = len(widths)
-    rows, sizes = _rows(count, links), list(widths)
+    rows, sizes = _rows(count, links), list(map(float, widths))
     crossings: dict[tuple[int, int], int] = {}
     pairs: set[tuple[int, int]] = set()
     chains = []

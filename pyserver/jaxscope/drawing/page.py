@@ -1,6 +1,7 @@
 """A graph as one HTML file, which works offline and is also the editor's view."""
 
 import base64
+import gzip
 import hashlib
 import json
 import re
@@ -14,6 +15,7 @@ from jaxscope.model.graph_routes import Routes
 
 _MODULES = ("draw", "camera", "sidebar", "main")
 _MAX_LISTED_INPUTS = 300
+_MAX_PLAIN_CHARACTERS = 1_000_000
 
 
 def to_html(graph: Graph) -> str:
@@ -22,6 +24,8 @@ def to_html(graph: Graph) -> str:
     # One inline script, in which the modules share a scope.
     script = re.sub(r"^import .*;\n|^export ", "", modules, flags=re.MULTILINE)
     data = json.dumps(_data(Scene(graph)), separators=(",", ":"), allow_nan=False)
+    if len(data) > _MAX_PLAIN_CHARACTERS:
+        data = base64.b64encode(gzip.compress(data.encode(), 3, mtime=0)).decode()
     fields = {
         "policy": f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
         "title": escape(captions.shortened(graph.function, 200)),

@@ -76,7 +76,8 @@ class Box:
         if self.kind == "port":
             return round(first * CHARACTER) + 18, LINE + 6
         height = LINE * (2 + bool(self.code)) + 8 + PLOT * bool(self.plot)
-        return round(max(lengths) * CHARACTER) + 22, height
+        # In steps, so that a loop's passes look alike, and share one layout.
+        return 20 * math.ceil(max(lengths) * CHARACTER / 20 + 1), height
 
 
 class Scene:
@@ -115,8 +116,8 @@ class Scene:
             box = self.boxes[number]
             position = {child: index for index, child in enumerate(box.children)}
             forward = (link for link in box.links if not link.is_carried)
-            links = [(position[link.source], position[link.target]) for link in forward]
-            layout = lay_out([self.width_of(child) for child in box.children], links)
+            links = tuple((position[link.source], position[link.target]) for link in forward)
+            layout = lay_out(tuple(map(self.width_of, box.children)), links)
             way_back = _WAY_BACK * any(link.is_carried for link in box.links)
             self._layouts[number] = replace(layout, width=layout.width + way_back)
         return self._layouts[number]

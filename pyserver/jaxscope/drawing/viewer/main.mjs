@@ -4,7 +4,7 @@ import { Camera } from "./camera.mjs";
 import { Drawing } from "./draw.mjs";
 import { button, byId, fillSidebar, showDetails } from "./sidebar.mjs";
 
-const data = JSON.parse(byId("data").textContent);
+const data = await readData(byId("data").textContent);
 const { boxes } = data;
 const editor = globalThis.acquireVsCodeApi?.();
 const canvas = byId("canvas");
@@ -19,6 +19,16 @@ const state = {
   match: -1,
 };
 let drawing;
+
+/** A large graph is packed, to a tenth of its size. */
+function readData(text) {
+  if (text.startsWith("{")) return JSON.parse(text);
+  const packed = atob(text);
+  const bytes = new Uint8Array(packed.length).map((_, i) => packed.charCodeAt(i));
+  return new Response(
+    new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")),
+  ).json();
+}
 
 /** Outermost first. */
 function groupsAround(id) {
@@ -218,5 +228,4 @@ new ResizeObserver((_, observer) => {
   camera.fit(drawing, true);
   const birth = data.path.isFault ? visible(data.path.box) : undefined;
   if (birth !== undefined) camera.reveal(drawing.boundsOf(birth));
-  editor?.postMessage({ isReady: true });
 }).observe(canvas.parentElement);

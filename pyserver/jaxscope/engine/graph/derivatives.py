@@ -148,8 +148,9 @@ class Pullbacks:
             return _without_constant_zeros(derivative)
         key = op.primitive, which, given, tuple(op.params.items())
         try:
-            return self._compiled.setdefault(key, jax.jit(derivative))
+            return self._compiled.get(key) or self._compiled.setdefault(key, jax.jit(derivative))
         except TypeError:
+            # Old JAX allows parameters that cannot be hashed.
             return jax.jit(derivative)
 
 
