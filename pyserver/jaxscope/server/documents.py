@@ -10,6 +10,7 @@ from lsprotocol import types
 from pygls import uris
 
 from jaxscope.model.findings import Span
+from jaxscope.server.stamps import stamp_of
 from jaxscope.source.edits import split_lines
 from jaxscope.source.text import read_source
 
@@ -135,12 +136,3 @@ def _text_on_disk(path: Path, stamp: object) -> str | None:
 def path_of(uri: str) -> Path | None:
     path = uris.to_fs_path(uri) if uri.startswith("file:") else None
     return Path(path) if path and "\0" not in path else None
-
-
-def stamp_of(path: Path) -> tuple[int, int, int] | None:
-    """Differs whenever the file's content does. None if it is missing."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size, status.st_ino

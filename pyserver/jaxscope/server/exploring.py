@@ -73,7 +73,8 @@ def register(
         if document is None:
             return []
         if module and explorer.has_views:
-            own += graphs.lenses(checks, document, module)
+            # First, as a signature may fill the line.
+            own = [*graphs.lenses(checks, document, module), *own]
         return [*lenses.compilations(explorer.view, document), *own, *other_lenses(document)]
 
     # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.

@@ -1,0 +1,12 @@
+"""Whether a file has changed. `jaxscope graph` needs this where there is no lsprotocol."""
+
+from pathlib import Path
+
+
+def stamp_of(path: Path) -> tuple[int, int, int] | None:
+    """Differs whenever the file's content does. None if it is missing."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
