@@ -5,9 +5,13 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 from lsprotocol import types
+
+from jaxscope.server import tracer
+from jaxscope.source.traces import Limits, Request
 
 SCRIPT = """import os, time, jax, jax.numpy as jnp
 def pid(x):
@@ -81,3 +85,25 @@ async def test_a_worker_that_has_grown_is_replaced_after_it_answers(editor, scri
     first = pid_in(await editor.hover(script, 1, 4))
     assert pid_in(await editor.hover(script, 7, 4)) == first
     assert first not in workers_of(editor)
+
+
+async def test_a_spare_worker_is_dismissed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracer, "_SPARE_SECONDS", 1)
+    (path := tmp_path / "m.py").write_text(SCRIPT)
+    workers = tracer.Tracer(sys.executable, lambda state, message: None)
+
+    def trace(line):
+        request = Request(str(path), line, str(tmp_path), limits=Limits(seconds=600))
+        return asyncio.create_task(workers.trace(request, "f"))
+
+    slow, quick = trace(4), trace(2)
+    try:
+        spare = pid_in((await quick).result)
+        with pytest.raises(ProcessLookupError):
+            for _ in range(900):
+                os.kill(spare, 0)
+                await asyncio.sleep(0.1)
+        (tmp_path / "go").touch()
+        assert pid_in((await slow).result) != spare
+    finally:
+        await workers.close()

@@ -21,6 +21,8 @@ _MAX_REMEMBERED = 200
 _MAX_WORKERS = 3
 _PATIENCE_SECONDS = 0.5
 """How long a trace waits for a busy worker before another is started."""
+_SPARE_SECONDS = 60
+"""How long that other worker is kept."""
 _ABANDONED_SECONDS = 3
 """How long a trace runs on when nobody waits for it. Stopping one costs a warm worker."""
 
@@ -121,12 +123,20 @@ class Tracer:
                     return worker
                 is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
                 if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
-                    self._start_in_background(self._add_worker(), devices, interpreter)
+                    self._start_in_background(spare := self._add_worker(), devices, interpreter)
+                    self._keep(self._dismiss_later(spare))
                 self._freed.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._freed.wait(), _PATIENCE_SECONDS / 2)
         finally:
             self._waiting -= bool(name)
+
+    async def _dismiss_later(self, spare: Worker) -> None:
+        await asyncio.sleep(_SPARE_SECONDS)
+        while spare in self._busy or spare in self._starting:
+            await asyncio.sleep(_SPARE_SECONDS)
+        self._workers.remove(spare)
+        await spare.stop()
 
     def _idle_worker(self, devices: int, interpreter: str) -> Worker | None:
         idle = [w for w in self._workers if w not in self._busy and w not in self._starting]
