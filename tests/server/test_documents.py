@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from lsprotocol import types
 
 from jaxscope.server.documents import Documents
+from jaxscope.server.main import Server
 
 UNITS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
 lines = st.lists(st.text("ab \t\f\x1c\u2028\x85é∇😀", max_size=5), min_size=1, max_size=4)
@@ -47,3 +48,12 @@ def test_a_file_opened_through_a_link_keeps_the_clients_spelling(tmp_path):
         documents.did_open(uri, "")
     assert documents.uri_of(real.resolve()) == link.as_uri()
     assert documents.uri_of(Path("/b #1%.py")) == "file:///b%20%231%25.py"
+
+
+async def test_the_server_keeps_nothing_for_a_keystroke():
+    protocol = Server().protocol
+    for version in range(10):
+        document = types.VersionedTextDocumentIdentifier(version, "file:///a.py")
+        params = types.DidChangeTextDocumentParams(document, [])
+        protocol.handle_message(types.DidChangeTextDocumentNotification(params))
+    assert protocol._request_futures == {}
