@@ -42,6 +42,8 @@ class _Track:
     """One for each column."""
     parameters: set[Variable] = field(default_factory=set)
     points: dict[int, _Point] = field(default_factory=dict)
+    peak: tuple[float, int] = 0.0, 0
+    """The largest gradient of a parameter, and its step. A spike must outlast the thinning."""
     packed: Timeline | None = None
     is_over: bool = False
 
@@ -60,7 +62,9 @@ class Timelines:
         with self._lock:
             track = self._track(key)
             track.packed = None
-            track.parameters |= {tap.binding.variable for tap, _ in parameters_of(observations)}
+            for tap, tally in parameters_of(observations):
+                track.parameters.add(tap.binding.variable)
+                track.peak = max(track.peak, (tally.norm, step), key=lambda peak: peak[0])
             entries = track.points.setdefault(step, _Point(serial)).entries
             for column, (tap, tally) in _pool(observations, track.parameters).items():
                 is_leaf = bool(column[1])
@@ -130,7 +134,10 @@ class Timelines:
             pools = [(before[:-LEAD_UP_STEPS], limit), (after, limit // 3)]
         for pool, size in pools:
             while len(pool) > size:
-                pool.remove(step := least_missed(pool))
+                step = least_missed(pool)
+                if step == track.peak[1]:
+                    step = least_missed([other for other in pool if other != step])
+                pool.remove(step)
                 del track.points[step]
 
 
