@@ -12,7 +12,7 @@ from pathlib import Path
 from jaxscope.model.jobs import merge_parts
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError
-from jaxscope.server.documents import stamp_of
+from jaxscope.server.stamps import stamp_of
 from jaxscope.server.timelines import Track
 
 _SEARCH_EVERY_SECONDS = 5
