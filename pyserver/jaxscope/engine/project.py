@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Literal
 
+from jaxscope.bundle import LIBS, PACKAGE, is_bundled
 from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name, is_cell
 from jaxscope.model.findings import Span
@@ -20,7 +21,7 @@ from jaxscope.source.text import character_column, read_source
 
 Owner = Literal["user", "library", "jax", "other"]
 
-_OURS = str(Path(__file__).resolve().parent.parent) + os.sep
+_OURS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, *[LIBS] * is_bundled()))
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
