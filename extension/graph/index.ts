@@ -27,6 +27,8 @@ export function registerGraph(
       void vscode.window.showInformationMessage("jaxscope: the graph needs a saved Python file.");
       return;
     }
+    // A hover whose link was clicked would stay on top of the graph. Old editors lack the command.
+    await vscode.commands.executeCommand("editor.action.hideHover").then(undefined, () => {});
     const interpreter = await interpreters.forProgram();
     if (!interpreter) return;
     const reply = await server.ask(signaturesRequest, where);

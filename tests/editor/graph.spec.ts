@@ -38,6 +38,7 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   await expect(frame.locator(".label").filter({ hasText: "∂ inf" })).toBeVisible();
   await expect(frame.locator("#amplifiers li").first()).toContainText("return jnp.sqrt(squared)");
 
+  await expect(hover).toBeHidden();
   await box("squared").first().click();
   const line = workspace.lineOf(EMBEDDINGS, "squared = ");
   await expect(editor.root.locator(".active-line-number")).toHaveText(String(line));

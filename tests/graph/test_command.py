@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from programs import jaxscope
+from programs import jaxscope, python
 
 MODEL = """\
 import jax
@@ -125,3 +125,9 @@ def test_what_cannot_be_drawn_says_why(graph, tmp_path):
     assert "its result is f32[2], and the cotangent has the shape [3]" in said
     assert "write `checkpoint`" in graph("model.py:tidy", "--args", "1.0", "-o", "g.json", status=1)
     assert not {"checkpoint", "g.json"} & {path.name for path in tmp_path.iterdir()}
+
+
+def test_it_needs_none_of_the_libraries_that_the_extension_bundles(tmp_path):
+    script = "import sys, jaxscope.cli.graph; print(*{'lsprotocol', 'pygls'} & set(sys.modules))"
+    process = python(tmp_path, "-c", script)
+    assert (process.returncode, process.stdout.strip()) == (0, "")
