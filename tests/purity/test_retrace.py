@@ -83,6 +83,9 @@ def test_what_changed_is_named(tmp_path):
         train(22)
         train(23)
         train(24)
+        for is_double in (True, False):
+            jax.config.update("jax_enable_x64", is_double)
+            first([1.0], True)
         for dtype in ("f2", "i4"):
             first(np.ones(2, dtype), True)
         jax.tree.map(lambda x: first(x, True), [np.ones(n, "f") for n in range(11, 15)])

@@ -68,6 +68,8 @@ class CacheKey:
     structures: dict[str, Any]
     arrays: dict[str, int] = dataclasses.field(default_factory=dict)
     """The identity of each array, which is good only while the call lasts."""
+    default_float: Any = dataclasses.field(default_factory=lambda: jax.dtypes.result_type(float))
+    """A program that switches `jax_enable_x64` changes types on purpose."""
 
     @classmethod
     def of(

@@ -121,6 +121,7 @@ class Series:
             self.unexplained += not changes
             returned = self._returned()
             is_only_type = all(change.kind in ("type", "sharding") for change in changes)
+            is_only_type &= key.default_float == self._key.default_float
             for change in changes:
                 is_fed_back = key.arrays.get(change.name) in returned
                 # `train(small)` and then `train(large)` is no fault of the loop inside.
