@@ -66,7 +66,8 @@ PROGRAM = """
 
     print(sample(jax.random.key(0), jnp.ones(2, jnp.bfloat16)))
     print(jax.jit(lambda x: x + 1)(1.0), jax.jit(lambda x: jnp.log1p(x - 3))(1.0))
-    print(jax.jit(helpers.ratio)(jnp.zeros(2)))
+    from jax.numpy import zeros
+    print(jax.jit(helpers.ratio)(zeros(2)))
     print(jnp.arccos(jnp.float32(2)))
 
     @dataclasses.dataclass(frozen=True)
@@ -145,6 +146,18 @@ EDITS = {
     ),
     "the structure": Edit(
         ROOT, {"    count: int\n": "    count: int\n    m: float\n"}, "unknown", "do not fit"
+    ),
+    "64 bits, which the captured arrays lack": Edit(
+        ROOT,
+        {"FLOOR = 0.0": "jax.config.update('jax_enable_x64', True)\nFLOOR = 0.0"},
+        "unknown",
+        "data or initial state",
+    ),
+    "a function in place of an import": Edit(
+        "x + TINY",
+        {"from jax.numpy import zeros": "def zeros(n):\n    return jnp.ones(n)"},
+        "unknown",
+        CANNOT,
     ),
     "a branch that is not taken": Edit(ROOT, {"jnp.abs(data)": "data"}, "unknown", "did not run"),
     "another function": Edit(ROOT, {"return x + 1": "return x + 2"}, "unknown", "did not run"),

@@ -217,8 +217,10 @@ class Judge:
         return not unit.binds.isdisjoint(self._trial.recomputed)
 
     def _feeds(self, change: Change) -> bool:
-        # The lines of a removed statement now belong to others.
         unit = change.unit
+        if "enable_x64" in unit.text:
+            return True  # It runs, but the captured arrays keep their widths.
+        # The lines of a removed statement now belong to others.
         return self._sources.feeds(
             replace(unit, span=Span(unit.span.file, 0)) if change.is_removal else unit
         )

@@ -144,8 +144,8 @@ def _grouped(units: Iterable[Unit]) -> dict[object, list[Unit]]:
 
 
 def _plain_functions(units: tuple[Unit, ...], others: tuple[Unit, ...]) -> set[Owner]:
-    """Those that `others` lacks. A method or a rule for derivatives acts without being named."""
-    known = {(unit.owner, unit.defines) for unit in others}
+    """Those with a name that `others` lacks. A method or a derivative's rule acts unnamed."""
+    known = {(unit.owner, name) for unit in others for name in unit.binds}
     hooks = {(unit.owner, unit.defines) for unit in units if len(unit.binds) > 1}
     return {
         (*unit.owner, unit.defines)
