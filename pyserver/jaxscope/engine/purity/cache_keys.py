@@ -125,8 +125,9 @@ def _array(leaf: Any) -> Array:
     if isinstance(sharding, jax.sharding.NamedSharding):
         where = f"{sharding.spec} on {dict(sharding.mesh.shape)}"
     else:
-        is_placed = sharding is not None and getattr(leaf, "committed", False)
-        where = ", ".join(sorted(map(str, leaf.devices()))) if is_placed else "any device"
+        # The sharding is asked, since an array that was donated no longer answers.
+        devices = sharding.device_set if sharding and getattr(leaf, "committed", False) else ()
+        where = ", ".join(sorted(map(str, devices))) or "any device"
     dtype, shape = getattr(aval, "dtype", "?"), getattr(aval, "shape", ())
     return Array(str(dtype), shape, getattr(aval, "weak_type", False), where[:_MAX_TEXT])
 
