@@ -64,6 +64,15 @@ def waits(x):
 for function in (maps, spawns, computes, waits):
     jax.jit(function)(x)
 
+sizes = {"wide": 2}
+def outgrown(x):
+    assert len(sizes) == 1
+    return x * len(sizes)
+outgrown = jax.jit(outgrown)
+outgrown(x)
+sizes["deep"] = 3
+outgrown(x)
+
 sink.close()
 try:
     os.waitpid(-1, os.WNOHANG)
@@ -118,6 +127,11 @@ def test_a_second_trace_that_cannot_be_made_is_owned_up_to(outcome, function, re
     notice = outcome.of("unchecked")[outcome.line(f"def {function}(")]
     assert notice["severity"] == "info"
     assert f"`{function}` was not traced twice" in notice["message"] and reason in notice["message"]
+
+
+def test_a_change_that_cannot_be_put_to_the_test_is_owned_up_to(outcome):
+    notice = outcome.of("unchecked")[outcome.line("assert len(sizes)")]
+    assert "`sizes` has changed" in notice["message"] and "AssertionError" in notice["message"]
 
 
 def test_without_the_flag_only_what_is_free_is_checked(run_program):

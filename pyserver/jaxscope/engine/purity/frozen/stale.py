@@ -65,9 +65,12 @@ class Staleness:
             # A number is a likelier cause than the object that holds it.
             culprits = sorted(changed, key=lambda r: (not r.flows, r not in plain, len(r.seen)))
             culprits = [r for r in culprits if r.flows or r is culprits[0]] if difference else []
-        except child.NoAnswer:
+        except child.NoAnswer as reason:
             self._baseline, difference = None, None
             culprits = sorted(plain, key=lambda read: len(read.seen))
+            # With no reason, no trace was tried, which was explained when it was first traced.
+            if not culprits and str(reason):
+                return wording.unconfirmed(next(iter(changed)), self._function, str(reason))
         if not culprits:
             return None
         # From now on every trace would differ, and could not say which change is to blame.

@@ -147,6 +147,16 @@ def not_traced_twice(function: str | None, span: Span, reason: str) -> Finding:
     )
 
 
+def unconfirmed(read: Read, function: str, reason: str) -> Finding:
+    return Finding(
+        "unchecked",
+        "info",
+        read.span,
+        f"`{_code(read.subject)}` has changed since {_named(function)} was traced, "
+        f"and whether that matters is unchecked: {reason}",
+    )
+
+
 def _sides(difference: Difference | None, second: str) -> list[str]:
     if difference is None:
         return []
