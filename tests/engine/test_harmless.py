@@ -158,3 +158,40 @@ def test_examining_ends_before_python_runs_its_finalisers(tmp_path):
         print(jax.jit(jnp.sin)(1.0))
         """,
     )
+
+
+def test_objects_die_on_time_and_their_pickling_hooks_never_run(tmp_path):
+    check_unchanged(
+        tmp_path,
+        """
+        import sys, weakref
+        def frees(x):
+            activations = np.ones(3)
+            alive = weakref.ref(activations)
+            y = jnp.sin(x)
+            del activations
+            print(alive() is None)
+            # Python writes a frame's variables back after it has called such a function.
+            sys.setprofile(lambda *_: None)
+            z = jnp.cos(y)
+            sys.setprofile(None)
+            return x + y + z
+        print(frees(jnp.ones(3)))
+
+        class Log:
+            scale = 2.0
+            def __getstate__(self):
+                print("closing the file")
+                return {}
+        class Options(dict):
+            def __reduce__(self):
+                print("reducing")
+                return dict, ()
+        log, options = Log(), Options(shift=1.0)
+        def step(x):
+            y = x * log.scale + options["shift"]
+            return y
+        placed = jax.device_put(jnp.ones(3), jax.devices()[0])
+        print(jax.jit(step, donate_argnums=0)(placed))
+        """,
+    )

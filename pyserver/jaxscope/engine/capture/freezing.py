@@ -33,6 +33,7 @@ from jaxscope.source.roles import function_of
 from jaxscope.source.slicing import slice_body
 
 _MAX_OBJECTS = 500_000
+_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _OUR_FOLDER = str(PACKAGE.parent)
 
 
@@ -138,6 +139,8 @@ class Freezer:
             def reducer_override(self, obj: Any) -> Any:
                 if is_lenient and (reduced := freezer._with_gaps(obj, label)):
                     return reduced
+                if reduced := freezer._past_its_hooks(obj):
+                    return reduced
                 return pickles.reduce(obj, freezer._is_library) or super().reducer_override(obj)
 
         self._label, self._objects, first_array, size = label, 0, len(self.arrays), self.bytes
@@ -162,7 +165,7 @@ class Freezer:
         kind = type(obj)
         if isinstance(obj, type) or not self._file_of(sys.modules.get(kind.__module__)):
             return None
-        reduced = obj.__reduce_ex__(4)
+        reduced = self._past_its_hooks(obj) or obj.__reduce_ex__(4)
         if len(reduced) < 3 or type(reduced[2]) is not dict:
             return None
         state = dict(reduced[2])
@@ -174,6 +177,20 @@ class Freezer:
                 state[name] = pickles.Gap(f"`{kind.__name__}.{name}` was not captured, as {reason}")
         self._opened.discard(id(obj))
         return (*reduced[:2], state, *reduced[3:])
+
+    def _past_its_hooks(self, obj: Any) -> Any:
+        """The user's `__getstate__` may print, or close a file, so it is never run."""
+        kind = type(obj)
+        hooks = (getattr(kind, name, None) for name in _HOOKS)
+        written = (hook for hook in hooks if type(hook) is FunctionType)
+        hook = next((h for h in written if self._is_users(h.__code__.co_filename)), None)
+        if hook is None or isinstance(obj, type):
+            return None
+        if kind.__new__ is not object.__new__ or any(
+            vars(base).get("__slots__") for base in kind.__mro__
+        ):
+            raise CaptureError(f"saving it would run `{hook.__qualname__}` in your program")
+        return pickles.by_attributes(obj)
 
     def _count(self, size: int) -> None:
         self.bytes += size

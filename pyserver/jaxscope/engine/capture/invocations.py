@@ -5,11 +5,12 @@ function, so the outermost call that is not the program's own loop is read off t
 """
 
 import ast
+import contextlib
 import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -138,7 +139,7 @@ class Invocations(entries.Listener):
         while frame and self._project.owner(frame.f_code.co_filename) != "user":
             frame = frame.f_back
         # A template lives as long as the compiled code, and so must hold no arrays.
-        around = self._surroundings([entry.function], frame, _Copier())
+        around = self._surroundings([entry.function], frame, lambda value: value)
         for values in (around.variables, around.cells):
             for key in [key for key, value in values.items() if type(value) not in _PLAIN]:
                 del values[key]  # type: ignore
@@ -169,15 +170,25 @@ class Invocations(entries.Listener):
         for frame in reversed(frames[:depth]) if has_users_code else ():
             if known[id(frame.f_code)] in _NOT_CALLS:
                 continue
-            variables = frame.f_locals
-            if _NOTE not in variables:
-                variables[_NOTE] = self._read(frame, variables)
-            if invocation := variables[_NOTE]:
+            if invocation := self._noted_in(frame):
                 if is_transformed and not invocation.is_transformed and invocation.caller:
                     invocation.is_transformed = True
                     self.transformed[id(invocation.caller[0]), invocation.caller[1]] = invocation
                 return invocation
         return None
+
+    def _noted_in(self, frame: FrameType) -> Invocation | None:
+        variables = frame.f_locals
+        if _NOTE not in variables:
+            variables[_NOTE] = self._read(frame, variables)
+        invocation = variables[_NOTE]
+        # Before Python 3.13 this is a copy, which would keep alive what the function deletes.
+        # It stays if another holds it, or if a trace function may write it back into the frame.
+        is_only_ours = sys.version_info < (3, 13) and sys.getrefcount(variables) <= 3
+        if is_only_ours and not (frame.f_trace or sys.gettrace() or sys.getprofile()):
+            variables.clear()
+            variables[_NOTE] = invocation
+        return invocation
 
     def _is_users(self, frame: FrameType) -> bool:
         return isinstance(self._roles[id(frame.f_code)], roles.Role)
@@ -199,15 +210,15 @@ class Invocations(entries.Listener):
         code, role, caller = frame.f_code, self._roles[id(frame.f_code)], frame.f_back
         if isinstance(role, roles.Role) and frame.f_lineno > role.arguments_last_until:
             return None
-        copier = _Copier()
+        copy = _Copier().copy
         names = (*parameters_of(code), *code.co_freevars)
-        values = {name: copier.copy(variables[name]) for name in names if name in variables}
+        values = {name: copy(variables[name]) for name in names if name in variables}
         place = caller and (caller.f_code, caller.f_lasti)
-        around = self._surroundings(values.values(), caller, copier)
+        around = self._surroundings(values.values(), caller, copy)
         return Invocation(code, frame.f_globals, values, place, around)
 
     def _surroundings(
-        self, values: Iterable[Any], caller: FrameType | None, copier: "_Copier"
+        self, values: Iterable[Any], caller: FrameType | None, copy: Callable[[Any], Any]
     ) -> Surroundings:
         cells = {}
         pending = [x for v in values for x in (v if type(v) is tuple else (v,))]
@@ -215,11 +226,11 @@ class Invocations(entries.Listener):
             value = pending.pop()
             for cell in value.__closure__ or () if type(value) is FunctionType else ():
                 if id(cell) not in cells and (content := contents(cell)) is not EMPTY:
-                    cells[id(cell)] = copier.copy(content)
+                    cells[id(cell)] = copy(content)
                     pending.append(content)
         namespace = caller.f_globals if caller else {}
         variables = {
-            name: copier.copy(namespace[name])
+            name: copy(namespace[name])
             for name in (self._names_shared_in(caller.f_code) if caller else ())
             if name in namespace and not issubclass(type(namespace[name]), _CODE)
         }
@@ -251,13 +262,17 @@ class _Copier:
             if self._items < 0:
                 return value
             if kind is dict:
-                return {key: self.copy(item) for key, item in value.items()}
+                return {key: self.copy(item) for key, item in value.copy().items()}
             return kind([self.copy(item) for item in value])
         if kind is np.ndarray and value.nbytes <= self._bytes:
             self._bytes -= value.nbytes
             return value.copy()
         nnx = None if kind is ArrayImpl else sys.modules.get("flax.nnx")
-        return nnx.clone(value) if nnx and issubclass(kind, getattr(nnx, "Module", ())) else value
+        if nnx and issubclass(kind, getattr(nnx, "Module", ())) and not hasattr(kind, "__del__"):
+            # A module that only ever runs eagerly need not be one that NNX can take apart.
+            with contextlib.suppress(Exception):
+                return nnx.clone(value)
+        return value
 
 
 EMPTY = object()

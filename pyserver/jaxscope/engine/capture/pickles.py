@@ -131,6 +131,19 @@ def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
     return None
 
 
+def by_attributes(value: Any) -> Any:
+    """As `reduce`, for a plain object whose class has no say in how it is saved and restored."""
+    return _blank, (type(value),), dict(vars(value)), None, None, _set_attributes
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
 def _address(value: Any, is_library: Callable[[ModuleType], bool]) -> tuple[str, str, int] | None:
     """Its module, its name there, and how many decorators lie between that name and it."""
     try:
