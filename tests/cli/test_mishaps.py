@@ -85,7 +85,9 @@ def save(number, frame):
     if callable(previous):
         previous(number, frame)
     raise SystemExit(-child.exitcode)
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 previous = signal.signal(signal.SIGTERM, save)
+assert previous is signal.SIG_DFL
 print("ready")
 time.sleep(600)
 """
