@@ -42,7 +42,7 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   await box("squared").first().click();
   const line = workspace.lineOf(EMBEDDINGS, "squared = ");
   await expect(editor.root.locator(".active-line-number")).toHaveText(String(line));
-  await editor.line("pull = ").click({ position: { x: 45, y: 5 } });
+  await editor.line("similar * gap").click({ position: { x: 45, y: 5 } });
   await expect(selected).toContainText("pull");
   await editor.line("return jnp.sqrt").click({ position: { x: 45, y: 5 } });
   await expect(frame.locator("#details")).toContainText("∂ inf");
