@@ -29,7 +29,7 @@ export function registerGraph(
     }
     // A hover whose link was clicked would stay on top of the graph. Old editors lack the command.
     await vscode.commands.executeCommand("editor.action.hideHover").then(undefined, () => {});
-    const interpreter = await interpreters.forProgram();
+    const interpreter = await interpreters.forProgram(vscode.workspace.getWorkspaceFolder(file));
     if (!interpreter) return;
     const reply = await server.ask(signaturesRequest, where);
     if (!reply.function) {
