@@ -159,6 +159,12 @@ EDITS = {
         "unknown",
         CANNOT,
     ),
+    "a second import of a name": Edit(
+        "x + TINY",
+        {"import zeros": "import zeros\nfrom jax.numpy import ones as zeros"},
+        "unknown",
+        CANNOT,
+    ),
     "a branch that is not taken": Edit(ROOT, {"jnp.abs(data)": "data"}, "unknown", "did not run"),
     "another function": Edit(ROOT, {"return x + 1": "return x + 2"}, "unknown", "did not run"),
     "another function, beside a fix": Edit(

@@ -130,7 +130,13 @@ def _differences(old: tuple[Unit, ...], new: tuple[Unit, ...]) -> Iterator[Chang
             for unit in units or was[i1:i2]:
                 path = (*unit.owner, unit.defines)
                 is_helper = any(path[: len(helper)] == helper for helper in helpers)
-                yield Change(unit, tag == "delete", tag == "insert", is_helper)
+                is_addition = tag == "insert" and not (was and _is_import_by_name(unit))
+                yield Change(unit, tag == "delete", is_addition, is_helper)
+
+
+def _is_import_by_name(unit: Unit) -> bool:
+    """A second one of a name replaces the first, where `import jax.scipy` only adds to `jax`."""
+    return unit.kind == "import" and not any("." in name for name in unit.reads)
 
 
 def _grouped(units: Iterable[Unit]) -> dict[object, list[Unit]]:
