@@ -26,7 +26,7 @@ _JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom, ast.Awa
 _AMENDING_METHOD = re.compile(
     r"def(jvps?|vjp|_\w+)|append|extend|insert|update|add|add_\w+|set_?defaults?|register\w*"
 )
-_OPTIONS_THAT_SHAPE_A_TRACE = (
+OPTIONS_THAT_SHAPE_A_TRACE = (
     "jax_default_matmul_precision",
     "jax_default_prng_impl",
     "jax_enable_x64",
@@ -63,7 +63,7 @@ class Statement:
             return False
         call = self.node.value
         if last_name(call.func) == "update" and call.args:
-            return getattr(call.args[0], "value", None) in _OPTIONS_THAT_SHAPE_A_TRACE
+            return getattr(call.args[0], "value", None) in OPTIONS_THAT_SHAPE_A_TRACE
         match call.func:
             case ast.Attribute(ast.Attribute(ast.Name("sys"), "path"), method):
                 return method in ("insert", "append", "extend")

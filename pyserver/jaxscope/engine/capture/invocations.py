@@ -24,16 +24,9 @@ from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.project import Project
 from jaxscope.source import roles
 from jaxscope.source.functions import parse
+from jaxscope.source.slicing import OPTIONS_THAT_SHAPE_A_TRACE
 
 FEATURE = "capturing calls"
-OPTIONS = (
-    "jax_default_matmul_precision",
-    "jax_default_prng_impl",
-    "jax_enable_x64",
-    "jax_numpy_dtype_promotion",
-    "jax_numpy_rank_promotion",
-    "jax_threefry_partitionable",
-)
 
 _NOTE = "__jaxscope__"
 """A frame keeps its invocation among its variables, so that the two end together."""
@@ -234,7 +227,7 @@ class Invocations(entries.Listener):
             for name in (self._names_shared_in(caller.f_code) if caller else ())
             if name in namespace and not issubclass(type(namespace[name]), _CODE)
         }
-        options = {name: getattr(jax.config, name) for name in OPTIONS}
+        options = {name: getattr(jax.config, name) for name in OPTIONS_THAT_SHAPE_A_TRACE}
         return Surroundings(id(namespace), variables, cells, options, rebuilding.current_meshes())
 
     def _names_shared_in(self, code: CodeType) -> frozenset[str]:
