@@ -123,6 +123,9 @@ def test_what_cannot_be_drawn_says_why(graph, tmp_path):
     wrong = ("--args", "[1.0, 2.0]", "--cotangent", "[1.0, 2.0, 3.0]")
     said = graph("model.py:f", *wrong, "-o", "g.json", status=1)
     assert "its result is f32[2], and the cotangent has the shape [3]" in said
+    for text in ("[1,", "'a'"):
+        said = graph("model.py:f", "--args", "1.0", "--cotangent", text, "-o", "g.json", status=1)
+        assert "as in --cotangent" in said and "--args" not in said
     assert "write `checkpoint`" in graph("model.py:tidy", "--args", "1.0", "-o", "g.json", status=1)
     assert not {"checkpoint", "g.json"} & {path.name for path in tmp_path.iterdir()}
 

@@ -19,7 +19,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.trace import meshes
 from jaxscope.engine.trace.abstract import abstract, is_traced
 from jaxscope.engine.trace.arguments import Candidate, Given, Sources
-from jaxscope.engine.trace.explicit import read_arguments
+from jaxscope.engine.trace.explicit import BadArguments, read_arguments
 from jaxscope.engine.trace.failures import explain, lines_of
 from jaxscope.engine.trace.scopes import Scope
 from jaxscope.engine.trace.staging import Staged
@@ -55,7 +55,14 @@ def graph_of_source(
 
 
 def read_cotangent(text: str, scope: Scope) -> Any:
-    return _with_arrays(read_arguments(text, _TAKES_ANYTHING, scope).get("values", ()))
+    advice = "Write it as in --cotangent '[1.0, 0.0]'"
+    try:
+        values = read_arguments(text, _TAKES_ANYTHING, scope).get("values", ())
+    except BadArguments as error:
+        raise CannotExamine(f"the cotangent cannot be read: {error}. {advice}") from None
+    if any(isinstance(leaf, str | bytes) for leaf in jax.tree.leaves(values)):
+        raise CannotExamine(f"the cotangent has text in place of a number. {advice}")
+    return _with_arrays(values)
 
 
 def _graph(

@@ -10,7 +10,6 @@ from jaxscope.engine.graph.build import NotReached, graph_of_call
 from jaxscope.engine.graph.from_source import read_cotangent
 from jaxscope.engine.graph.marking import Focus
 from jaxscope.engine.project import Project
-from jaxscope.engine.trace.explicit import BadArguments
 from jaxscope.engine.trace.guard import Refused
 from jaxscope.model.captures import Capture
 from jaxscope.model.graph import Graph
@@ -34,8 +33,6 @@ def graph_of_capture(
                 raise
             found = replace(graph(None, None), function=capture.name)
             notes.append(f"`{focus.name}` has no part of its own in it, so this is the whole call.")
-        except BadArguments as error:
-            raise CannotExamine(str(error)) from None
         except Refused as error:
             raise CannotExamine(f"it tries to {error}, which drawing it must not do") from None
     if any(project.text(file) != text for file, text in capture.sources.items()):
