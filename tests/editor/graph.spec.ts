@@ -39,6 +39,7 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   await expect(frame.locator("#amplifiers li").first()).toContainText("return jnp.sqrt(squared)");
 
   await expect(hover).toBeHidden();
+  await workbench.screenshot("graph", [workbench.editorArea]);
   await box("squared").first().click();
   const line = workspace.lineOf(EMBEDDINGS, "squared = ");
   await expect(editor.root.locator(".active-line-number")).toHaveText(String(line));
@@ -46,7 +47,6 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   await expect(selected).toContainText("pull");
   await editor.line("return jnp.sqrt").click({ position: { x: 45, y: 5 } });
   await expect(frame.locator("#details")).toContainText("∂ inf");
-  await workbench.screenshot("graph", [workbench.editorArea]);
 });
 
 test("a lens opens a function that never ran", async ({ workbench, workspace }) => {

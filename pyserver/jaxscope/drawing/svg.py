@@ -74,7 +74,7 @@ class _Painter:
             for crossed, lane in enumerate(lanes, row + 1):
                 points += [(lane, tops[crossed]), (lane, tops[crossed] + heights[crossed])]
             x, y, one, _ = spots[link.target]
-            reach = one.width / 2 - 16
+            reach = max(one.width / 2 - 64, 0)
             (x0, y0), x1 = points[-1], min(max(points[-1][0], x - reach), x + reach)
             wires.append(_wire(link, _curve([*points, (x1, y)]), link in hot))
             labels.append(_label(link.looks[0][0], (x0 + x1) / 2, (y0 + y) / 2))

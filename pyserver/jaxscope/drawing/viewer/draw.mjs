@@ -172,7 +172,9 @@ export class Drawing {
         points.push([x, tops[from.row + passed + 1] - ROW_GAP]);
       });
       const [x, y] = points.at(-1);
-      const arrival = Math.min(Math.max(x, to.x + 16), to.x + to.width - 16);
+      // Clear of the corners, or the labels of two links from one box would overlap.
+      const reach = Math.max(to.width / 2 - 64, 0);
+      const arrival = Math.min(Math.max(x, to.centre - reach), to.centre + reach);
       this.#wire(wires, link, curve([...points, [arrival, to.y]]));
       this.#label(labels, link, { x: (x + arrival) / 2, y: (y + to.y) / 2 });
     }
