@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -142,8 +143,10 @@ def test_a_store_that_cannot_be_written(project, limit, cause):
     for folder in folders:
         folder.chmod(0o755)
     assert (done.returncode, done.stdout) == (0, "nan\n")
-    assert done.stderr.count("jaxscope: warning") == 1, done.stderr
-    assert "cannot save this run" in done.stderr and cause in done.stderr
+    warnings = [line for line in done.stderr.splitlines() if "jaxscope: warning" in line]
+    lost = [re.search("cannot save (.*?) in ", warning)[1] for warning in warnings]
+    assert sorted(lost) == ["a capture"] * (limit is no_room) + ["this run"]
+    assert all(cause in warning for warning in warnings)
     assert "error[nan]" in done.stderr
     assert os.listdir(project / ".jaxscope/runs") == ["0.json"]
 

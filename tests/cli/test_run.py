@@ -84,7 +84,8 @@ def test_a_programs_own_end_keeps_its_traceback_and_status(project, source):
     (project / "main.py").write_text(source)
     plain, watched = python(project, "main.py"), jaxscope(project, "run", "main.py")
     assert watched.returncode == plain.returncode != 0
-    assert re.sub(r"jaxscope: no findings.*\n", "", watched.stderr) == plain.stderr
+    report = r"(\nerror\[trace-error\]: incompatible shapes.*|jaxscope: no findings[^\n]*\n)\Z"
+    assert re.sub(report, "", watched.stderr, flags=re.DOTALL) == plain.stderr
 
 
 @pytest.mark.parametrize(
@@ -152,4 +153,4 @@ def test_doctor(project):
     done = jaxscope(project, "doctor")
     assert done.returncode == 0, done.stdout
     assert sys.executable in done.stdout
-    assert done.stdout.count("\nok ") == 11
+    assert done.stdout.count("\nok ") == 14

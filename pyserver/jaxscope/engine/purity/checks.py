@@ -22,6 +22,7 @@ from jaxscope.engine.purity.frozen.observer import BRANCHES, Observer, Trace
 from jaxscope.engine.purity.frozen.stale import Staleness
 from jaxscope.engine.purity.frozen.statements import Statement
 from jaxscope.engine.purity.frozen.verdict import Retracer, Verdict, judge_by_sight
+from jaxscope.engine.watch.records import Function
 from jaxscope.model.findings import Finding, Span
 
 MAX_REPEATS = 8
@@ -68,13 +69,12 @@ class Purity:
         self._repeats.clear()
         self._said.clear()
 
-    def on_run_of(self, jaxpr: Any) -> Callable[[], None] | None:
-        """What to call whenever the program has run this jaxpr, if anything."""
+    def adopt(self, function: Function) -> None:
+        """Hear of its calls, if a checked trace went into it."""
         with guard.guarded(FEATURE):
-            if self._marked and (records := self._records_in(jaxpr)):
+            if self._marked and (records := self._records_in(function.jaxpr)):
                 runs = itertools.count()
-                return lambda: self._ran(records, is_reused=next(runs) > 0)
-        return None
+                function.on_run = lambda: self._ran(records, is_reused=next(runs) > 0)
 
     def _records_in(self, jaxpr: Any) -> list[_Record]:
         held = (self._marked.get(id(eqn.source_info.traceback)) for eqn in jaxprs.walk(jaxpr))

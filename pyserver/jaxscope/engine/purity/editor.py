@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from types import CodeType
 
+from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.compat import traces
 from jaxscope.engine.compat.traces import Request, Traced
 from jaxscope.engine.purity.frozen import wording
@@ -58,9 +59,8 @@ class _Checker:
         return filename, self._text_of(filename) if self._text_of and is_loaded else ""
 
     def locate(self, code: CodeType, offset: int) -> Span | None:
-        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-        line = next(lines, None) if code.co_filename in places.sliced_files else None
-        return Span(code.co_filename, line) if line else None
+        is_users = code.co_filename in places.sliced_files
+        return Span(code.co_filename, line_at(code, offset)) if is_users else None
 
     def _new_trace(self, request: Request) -> Trace | None:
         is_skipped, self._skips_next = self._skips_next, False

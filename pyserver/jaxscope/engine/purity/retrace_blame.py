@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.compat import marks
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.cache_keys import Array, CacheKey, Change, Kind, Static
@@ -143,9 +144,9 @@ class Series:
             cause.texts.append(after)
 
 
-def _line(frame: marks.Frame) -> tuple[Any, int | None]:
+def _line(frame: marks.Frame) -> tuple[Any, int]:
     code, offset = frame
-    return code, next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return code, line_at(code, offset)
 
 
 def _weakly(value: Any) -> Any:

@@ -20,6 +20,8 @@ from jaxscope.engine.watch.timelines import LEAD_UP_STEPS, Timelines
 
 _IDLE_SECONDS = 1.0
 _STRETCH_SECONDS = 2.0
+_SECONDS_PER_LOOK = 7e-4
+"""What looking for a leap costs. For a very small step, every window would be too often."""
 _FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 3.0
 _SHARE_OF_CAP = 8
 """Samples on their way to the host may take this fraction of the cap, and recent calls another."""
@@ -46,6 +48,7 @@ class Chronicle:
         self._detaching = Budget(allowance=1.0, share=0.005)
         self._detached: dict[Any, int] = {}
         self._jumps = Jumps(ledger.donation_lock)
+        self._looking = Budget(allowance=0.1, share=0.005)
         self._leaping = Budget(allowance=1.0, share=0.005)
         self._leap: list[Call] = []
         self._lead_up: list[Call] = []
@@ -97,7 +100,9 @@ class Chronicle:
         self._started = time.monotonic()
 
     def _note_window(self, window: Window) -> None:
-        if self._recent.add(window) and any(call.function.has_gradients for call in window.offered):
+        is_kept = self._recent.add(window) and self._looking.allows()
+        if is_kept and any(call.function.has_gradients for call in window.offered):
+            self._looking.spend(_SECONDS_PER_LOOK)
             self._on_checker(partial(self._look_for_leap, window))
 
     def _look_for_leap(self, window: Window) -> None:

@@ -67,8 +67,6 @@ class Ledger:
         """Told of every call, with the lock free, so that it may wait for the checker."""
         self.on_due: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
         """Told of a call when its function's `calls_until_sample` is 1 or less."""
-        self.on_run_of: Callable[[Any], Callable[[], None] | None] = lambda _: None
-        """Takes a jaxpr to what is to be called whenever it has run, if anything."""
         self.on_close: Callable[[Window], None] = lambda _: None
         self.on_function: list[Callable[[Function], None]] = []
 
@@ -78,7 +76,6 @@ class Ledger:
         function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
         function.template = self.invocations.template_of(jaxpr)
         self._numbering.adopt(function)
-        function.on_run = self.on_run_of(jaxpr)
         for listener in self.on_function:
             listener(function)
         return function

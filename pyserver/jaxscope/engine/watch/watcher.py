@@ -111,7 +111,7 @@ class Watcher:
             tapping.install(frame_events.follow(followers))
         with guard.guarded(traces.FEATURE):
             self._purity.observer.install()
-            self.ledger.on_run_of = self._purity.on_run_of
+            self.ledger.on_function.append(self._purity.adopt)
         for name, loop in (("checker", self._check_forever), ("examiner", self._examine_forever)):
             self._threads.append(
                 threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
