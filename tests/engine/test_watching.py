@@ -340,3 +340,20 @@ def test_a_birth_downstream_of_an_eager_finiteness_test(tmp_path):
             print(jnp.sqrt(jnp.where(jnp.isfinite(x), x, 0) * 2))  # expect: nan forward "negative input"
         """,
     )
+
+
+def test_a_call_that_compiles_leaves_none_of_the_programs_frames_in_a_cycle(tmp_path):
+    outcome = run(
+        tmp_path,
+        """
+        import gc, weakref
+        class Local: pass
+        def train():
+            local = Local()
+            jax.jit(lambda x: x * 2)(jnp.ones(3))
+            return weakref.ref(local)
+        gc.disable()
+        print(train()())
+        """,
+    )
+    assert outcome.process.stdout == "None\n"

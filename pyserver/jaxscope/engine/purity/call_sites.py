@@ -34,8 +34,9 @@ class Written:
 
 
 def live_frames() -> Iterator[types.FrameType]:
-    """Innermost first."""
-    frame: types.FrameType | None = sys._getframe(1)
+    """Innermost first, but for the caller's own: a frame that held itself would keep the program's
+    arrays alive until the next garbage collection."""
+    frame: types.FrameType | None = sys._getframe(2)
     while frame:
         yield frame
         frame = frame.f_back
