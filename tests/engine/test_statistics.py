@@ -168,3 +168,23 @@ def test_the_faulty_call_is_the_one_shown(tmp_path):
     assert outcome.value("step", "return")["value"] == dict.fromkeys(
         ("min", "max", "mean", "norm")
     ) | {"nan": 1, "inf": 0}
+
+
+def test_in_a_loop_an_array_is_measured_once_up_to_a_limit(tmp_path):
+    outcome = run(
+        tmp_path,
+        """
+        from jaxscope.engine.examine import statistics
+        statistics.MAX_INNER_ARRAYS = 2
+        def same(handed):
+            return handed
+        def body(carry, x):
+            first = same(carry)
+            late = first * x
+            return late, None
+        print(jax.jit(lambda xs: lax.scan(body, 1.0, xs)[0])(jnp.full(3, 2.0)))
+        """,
+    )
+    means = {v["name"]: v["value"]["mean"] for v in outcome.report["values"] if v["value"]}
+    assert means["carry"] == means["handed"] == means["first"] == pytest.approx(7 / 3)
+    assert means["x"] == 2 and "late" not in means

@@ -15,6 +15,9 @@ from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Op, Program
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.values import Summary
 
+MAX_INNER_ARRAYS = 500
+"""In loops and branches, gradients first. Compiling their reductions takes longer than linearly."""
+
 # Small arrays go to the host whole, since each reduction on the device adds to compile time.
 _WHOLE_ARRAY_ELEMENTS = 2**17
 _WHOLE_ARRAYS_BYTES = 64 * 2**20
@@ -105,16 +108,27 @@ def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
 
 class _StatisticsMeter:
     def __init__(self, program: Program) -> None:
-        measured = (op for op in program.walk() if op.name in (OBSERVATION, CALLBACK))
-        self.key = {op: key for key, op in enumerate(measured)}
+        alike: dict[object, list[Op]] = {}
+        for op in program.walk():
+            if op.name in (OBSERVATION, CALLBACK):
+                # An array that is handed from function to function has a tap in each.
+                is_shared = op.name == OBSERVATION and len(op.inputs) == 1
+                alike.setdefault(op.inputs[0] if is_shared else op, []).append(op)
+        top = set(program.ops)
+        inner = [ops for ops in alike.values() if ops[0] not in top and ops[0].name == OBSERVATION]
+        inner.sort(key=lambda ops: not any(op.params["is_gradient"] for op in ops))
+        left_out = {ops[0] for ops in inner[MAX_INNER_ARRAYS:]}
+        groups = [ops for ops in alike.values() if ops[0] not in left_out]
+        self.key = {op: key for key, ops in enumerate(groups) for op in ops}
+        self._measured = {ops[0] for ops in groups}
         self._dtype = jax.dtypes.canonicalize_dtype(np.float64)
         self._whole_bytes = 0
 
     def keys(self, program: Program) -> list[int]:
-        return [self.key[op] for op in program.walk() if op in self.key]
+        return [self.key[op] for op in program.walk() if op in self._measured]
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> stage.Readings:
-        if op not in self.key:
+        if op not in self._measured:
             return {}
         x = jnp.asarray(stage.total(op, inputs) if op.name == OBSERVATION else 0.0)
         if (
