@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxscope.model.store import Store
-from programs import check
+from programs import check, run
 
 # Each variable is written `name = value + eps.get("name", 0)`. The oracle differentiates with
 # respect to those perturbations; the run under test has none.
