@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxscope import __version__, bundle
-from jaxscope.engine.session import OLDEST_JAX
+from jaxscope.model.versions import OLDEST_JAX
 
 # Each line that ends in a name is one of the things that jaxscope assumes of JAX's internals.
 _PROGRAM = """\
@@ -100,10 +100,7 @@ def main(argv: list[str]) -> int:
         return 0
     problems = [line for line in ran.stderr.splitlines() if line.startswith("jaxscope: warning")]
     print("", *problems, *(ran.stderr.splitlines()[-3:] if ran.returncode else ()), sep="\n")
-    print(
-        f"jaxscope needs JAX {'.'.join(map(str, OLDEST_JAX))} or later. "
-        "If yours is very new, upgrade jaxscope."
-    )
+    print(f"jaxscope needs JAX {OLDEST_JAX} or later. If yours is very new, upgrade jaxscope.")
     return 1
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from jaxscope.server.documents import stamp_of
+from jaxscope.server.stamps import stamp_of
 from jaxscope.server.worker import Worker
 from jaxscope.source.traces import Answer, Failure, Request
 
