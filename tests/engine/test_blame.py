@@ -209,6 +209,22 @@ def test_infinity_born_steps_before_the_nan(tmp_path):
     assert outcome.findings[0]["moment"]["call"] == 4
 
 
+def test_precision_may_be_switched_while_a_call_is_examined(tmp_path):
+    check(
+        tmp_path,
+        """
+        import sys, time
+        def decay(x):
+            return lax.scan(lambda x, _: (jnp.log(x), None), x, length=3)[0]  # expect: nan forward
+        print(jax.jit(decay)(2.0))
+        sys.setswitchinterval(1e-5)
+        end = time.monotonic() + 2.5
+        while time.monotonic() < end:
+            jax.config.update("jax_enable_x64", not jax.config.jax_enable_x64)
+        """,
+    )
+
+
 def test_half_precision_and_complex_numbers(tmp_path):
     outcome = check(
         tmp_path,

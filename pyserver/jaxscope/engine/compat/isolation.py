@@ -45,6 +45,11 @@ def double_precision(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     return config.enable_x64(enabled)
 
 
+def steady_precision() -> contextlib.AbstractContextManager[Any]:
+    """The program's thread may switch `jax_enable_x64` in the middle of one of our traces."""
+    return config.enable_x64(config.enable_x64.value)
+
+
 def install() -> None:
     """Our compilations are not written to the persistent cache, nor announced to listeners."""
     _mute(compilation_cache, "is_cache_used")

@@ -273,18 +273,20 @@ class Watcher:
                     self._examine_next()
 
     def _examine_next(self) -> None:
-        try:
+        job = self._use_idle_time
+        with contextlib.suppress(queue.Empty):
             job = self._to_examine.get(timeout=_TICK_SECONDS)
-        except queue.Empty:
-            self.captures.tend()
-            has_news, self._has_news = self._has_news, False
-            if self.programs.digest() | self.border.digest() or has_news:
-                self._on_change()
-            if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
-                self._eager_gains.digest()
-                self._on_change()
-        else:
+        with isolation.steady_precision():
             job()
+
+    def _use_idle_time(self) -> None:
+        self.captures.tend()
+        has_news, self._has_news = self._has_news, False
+        if self.programs.digest() | self.border.digest() or has_news:
+            self._on_change()
+        if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
+            self._eager_gains.digest()
+            self._on_change()
 
 
 def _uncounted(findings: tuple[Finding, ...]) -> list[Finding]:
