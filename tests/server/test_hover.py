@@ -3,8 +3,6 @@
 import asyncio
 import os
 import re
-import subprocess
-import sys
 import venv
 
 import pytest
@@ -120,15 +118,10 @@ async def test_a_real_run_gives_markers_hints_and_arguments(editor, project):
         "print(jax.jit(jax.grad(norm))(jnp.zeros(5)))\n"
     )
     editor.open(path)
-    command = [sys.executable, "-m", "jaxscope", "run", "train.py"]
-    await asyncio.to_thread(subprocess.run, command, cwd=project, check=True)
+    await editor.run(path)
     [diagnostic] = await editor.diagnostics(path)
     assert (diagnostic.range.start.line, diagnostic.data["pass"]) == (3, "backward")
-    for _ in range(600):
-        if labels := [hint.label for hint in await editor.hints(path)]:
-            break
-        await asyncio.sleep(0.1)
-    assert "f32[] ∇ ⚠ inf" in labels
+    assert "f32[] ∇ ⚠ inf" in [hint.label for hint in await editor.hints(path)]
     hover = await editor.hover(path, 1, 5)
     assert "x: f32[5]" in hover and "recorded run" in hover
 
