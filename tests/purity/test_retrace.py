@@ -161,6 +161,15 @@ def test_large_constants_are_named(tmp_path):
             return sum(jnp.take(w, n) for w in weights)  # expect: large-constant "`weights` (5 arrays, 5 MB)"
         jax.jit(functools.partial(apply, [np.ones(250_000, "f") for _ in range(5)]))(0)
 
+        class Model:
+            def apply(self, params, n):
+                return jnp.take(params["w"], n)  # expect: large-constant "`params['w']` (f32[1000,1100]"
+        jax.jit(functools.partial(Model().apply, {"w": table + 1}))(0)
+
+        def unnamed(*args):
+            return jnp.take(args[0]["w"], args[1])  # expect: large-constant "an array (f32[1000,1100]"
+        jax.jit(functools.partial(unnamed, {"w": table + 2}))(0)
+
         def per_device(n):
             return jnp.take(table, n)  # expect: large-constant "`table`"
         jax.pmap(per_device)(np.arange(2))

@@ -24,10 +24,7 @@ class Written:
     """Whether the user's line called it, as against a library's code."""
 
     def arguments(self) -> Iterator[tuple[str, Any]]:
-        function, skipped, bound = unwrap(self.function)
-        code = function and function.__code__
-        parameters = code.co_varnames[skipped : code.co_argcount] if code else ()
-        names = [name for name in parameters if name not in bound]
+        names = positional_names(self.function)
         for position, value in enumerate(self.args):
             yield names[position] if position < len(names) else f"args[{position}]", value
         yield from self.kwargs.items()
@@ -59,6 +56,13 @@ def as_written(entry: Entry, project: Project) -> Written:
             function = variables.get("self", variables.get("jit_wrapper", entry.function))
             return Written(function, args, kwargs, is_direct)
     return Written(entry.function, entry.args, entry.kwargs, is_direct)
+
+
+def positional_names(function: Any) -> list[str]:
+    """Of the parameters that are left for its caller to fill."""
+    inner, skipped, bound = unwrap(function)
+    parameters = inner.__code__.co_varnames[skipped : inner.__code__.co_argcount] if inner else ()
+    return [name for name in parameters if name not in bound]
 
 
 def unwrap(function: Any) -> tuple[types.FunctionType | None, int, set[str]]:

@@ -47,22 +47,19 @@ class LargeConstants(entries.Listener):
         call = as_written(entry, self._project)
         roots = [("", call.function), *call.arguments()]
         arrays = list(reach(roots, _is_candidate, self._project))
-        by_variable: dict[Any, list[tuple[str, _Constant]]] = {}
+        groups: dict[str | int, list[tuple[str, _Constant]]] = {}
         for constant in constants.values():
             path = _path_of(constant.array, arrays)
-            variable = re.match(r"(self\.)?\w*", path)
-            key = (variable and variable[0]) or id(constant)
-            by_variable.setdefault(key, []).append((path, constant))
+            groups.setdefault(_variable(path) or id(constant), []).append((path, constant))
         function = unwrap(call.function)[0]
-        for variable, held in by_variable.items():
+        for held in groups.values():
             is_large = sum(constant.size for _, constant in held) >= LARGE_BYTES
-            if is_large and (finding := self._explain(variable, held, function)):
+            if is_large and (finding := self._explain(held, function)):
                 self._report(finding)
 
-    def _explain(
-        self, variable: Any, held: list[tuple[str, _Constant]], function: Any
-    ) -> Finding | None:
+    def _explain(self, held: list[tuple[str, _Constant]], function: Any) -> Finding | None:
         path, largest = max(held, key=lambda item: item[1].size)
+        variable = _variable(path)
         location = locate(largest.used_at, None, self._project)
         if location.span is None or (location.library and not path):
             return None
@@ -94,6 +91,11 @@ class LargeConstants(entries.Listener):
             if bound
             else (),
         )
+
+
+def _variable(path: str) -> str:
+    found = re.match(r"(self\.)?\w+", path)
+    return found[0] if found else ""
 
 
 def _size(array: Any) -> int:

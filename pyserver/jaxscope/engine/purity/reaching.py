@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxscope.engine.project import Project
+from jaxscope.engine.purity.call_sites import positional_names
 
 _MAX_VALUES = 50_000
 _MAX_ITEMS = 1000
@@ -44,11 +45,12 @@ def _parts(path: str, value: Any, project: Project) -> Iterator[tuple[str, Any]]
         yield from _bound(value)
     elif issubclass(kind, dict):
         items = (item for item in list(dict.items(value)) if type(item[0]) in _PLAIN)
-        yield from ((f"{path}[{key!r}]", item) for key, item in items)
+        yield from ((path and f"{path}[{key!r}]", item) for key, item in items)
     elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        yield from ((f"{path}.{name}", item) for name, item in zip(kind._fields, value))  # type: ignore
+        fields = zip(kind._fields, value)  # type: ignore
+        yield from ((path and f"{path}.{name}", item) for name, item in fields)
     elif base := next((b for b in (list, tuple, collections.deque) if issubclass(kind, b)), None):
-        yield from ((f"{path}[{n}]", item) for n, item in enumerate(base.__iter__(value)))
+        yield from ((path and f"{path}[{n}]", item) for n, item in enumerate(base.__iter__(value)))
     elif kind is not types.ModuleType or project.owner(vars(value).get("__file__") or "") == "user":
         yield from _attributes(path or "self", value)
 
@@ -97,8 +99,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _bound(partial: Any) -> Iterator[tuple[str, Any]]:
-    code = getattr(partial.func, "__code__", None)
-    names = code.co_varnames[: code.co_argcount] if isinstance(code, types.CodeType) else ()
+    names = positional_names(partial.func)
     yield from zip(itertools.chain(names, itertools.repeat("")), partial.args)
     yield from partial.keywords.items()
     yield "", partial.func

@@ -136,16 +136,16 @@ class Retraces(entries.Listener):
             return None
         key = subject, self._project.span(*mine[0]), os.environ.get("PYTEST_CURRENT_TEST")
         if key not in self._series:
-            if len(self._series) >= _MAX_SERIES:
-                del self._series[next(iter(self._series))]
+            _make_room(self._series)
             is_in_test = any(is_test_file(self._project.display(c.co_filename)) for c, _ in mine)
             self._series[key] = Series(name, mine, calls, is_in_test)
         self._series[key].keep_frames_shared_with(mine)
         return self._series[key]
 
     def _suspect(self, series: Series) -> None:
-        if series.is_suspect:
-            self._suspects.setdefault(series, (None, None))
+        if series.is_suspect and series not in self._suspects:
+            _make_room(self._suspects)
+            self._suspects[series] = None, None
 
     def _compiled(self, seconds: float, is_compilation: bool, entry: entries.Entry | None) -> None:
         """Outside `jit`, a loop or a `shard_map` is compiled too, and cached by its body."""
@@ -185,3 +185,8 @@ class Retraces(entries.Listener):
             if code.co_name in _CONTROL_FLOW and "control_flow" in code.co_filename:
                 called = frame
         return None
+
+
+def _make_room(table: dict[Any, Any]) -> None:
+    if len(table) >= _MAX_SERIES:
+        del table[next(iter(table))]
