@@ -147,7 +147,8 @@ def test_functions_that_were_compiled_before_are_watched_and_not_traced_again(se
 
 
 def test_it_prints_nothing_and_gives_the_report_as_text(seen):
-    assert seen["stderr"] == ""
+    # An examination that takes long, as on a busy machine, says how far it has come.
+    assert [line for line in seen["stderr"].splitlines() if not line.endswith(" s so far)")] == []
     assert seen["file"] == "main.py"
     assert f"--> main.py:{line('early')}" in seen["text"]
 
@@ -187,6 +188,19 @@ def test_the_store_has_every_block_and_nothing_from_between(seen):
     assert {line("steep"), line("donating")} <= stored.keys()
     assert line("unwatched") not in stored
     assert seen["stored"]["status"] == "finished"
+
+
+def test_a_feature_that_failed_leaves_every_later_block_with_calls_unchecked(tmp_path):
+    program = """
+import jax.numpy as jnp, jaxscope
+from jaxscope.engine import guard
+for work in (lambda: guard.fail("counting", KeyError()), lambda: jnp.sin(1.0), lambda: None):
+    with jaxscope.watch() as run:
+        work()
+    print([finding.message for finding in run.findings])
+"""
+    failed = "['counting failed (KeyError)']"
+    assert python(tmp_path, "-c", program).stdout.splitlines() == [failed, failed, "[]"]
 
 
 def test_inside_jaxscope_run_both_get_their_findings(tmp_path, seen):

@@ -170,7 +170,13 @@ class Stretches:
 
     def _account(self, stretch: Stretch) -> Run:
         session, watcher = self.session, self.session.watcher
-        gaps = [gap for gap in session.unchecked() if gap not in stretch.known_gaps]
+        calls = watcher.ledger.serial - stretch.since if watcher else 0
+        # A feature that failed earlier may be off for these calls too.
+        gaps = [
+            gap
+            for gap in session.unchecked()
+            if gap not in stretch.known_gaps or (calls and gap.severity == "warning")
+        ]
         if watcher is None and not gaps and "jax" in sys.modules:
             why = "is exiting" if session.is_own_process() else "was forked from a watched one"
             message = f"nothing was watched: this process {why}"
@@ -181,7 +187,7 @@ class Stretches:
             "",
             status="finished",
             jax=self._jax,
-            calls=watcher.ledger.serial - stretch.since if watcher else 0,
+            calls=calls,
             findings=findings,
             sources={file: session.project.text(file) for file in files},
         )
