@@ -51,12 +51,13 @@ sys.exit(check(Path(__file__).with_name("capture.npz"), Path(sys.argv[1])))
 
 def export(path: Path, root: Path, test: Path) -> tuple[Path, Path]:
     """Returns the test and its archive. Raises `CaptureError`."""
-    capture, data = read_capture(path), test.with_suffix(".zip")
+    capture = read_capture(path)
     if capture.problem or not capture.findings:
         reason = capture.problem or "it is a healthy sample"
         raise CaptureError(f"there is no failing call to export, as {reason}.")
     if test.suffix != ".py":
         raise CaptureError(f"{test} is no Python file. Name one such as {test_name(capture)}.py.")
+    data = test.with_suffix(".zip")
     try:
         is_ours = test.exists() and _MARK.encode() in test.read_bytes()
         if taken := [file for file in (test, data) if file.exists() and not is_ours]:

@@ -53,6 +53,8 @@ class Unit:
     locals: frozenset[str] = frozenset()
     """The local names of the function that it is in."""
     defines: str | None = None
+    variables: frozenset[str] = frozenset()
+    """Those of `reads` that are not attributes."""
 
     @property
     def is_in_lambda(self) -> bool:
@@ -130,7 +132,8 @@ def _differences(old: tuple[Unit, ...], new: tuple[Unit, ...]) -> Iterator[Chang
             for unit in units or was[i1:i2]:
                 path = (*unit.owner, unit.defines)
                 is_helper = any(path[: len(helper)] == helper for helper in helpers)
-                is_addition = tag == "insert" and not (was and _is_import_by_name(unit))
+                replaces = _is_import_by_name(unit) and (was or _shadows(unit, old))
+                is_addition = tag == "insert" and not replaces
                 yield Change(unit, tag == "delete", is_addition, is_helper)
 
 
@@ -157,8 +160,14 @@ def _plain_functions(units: tuple[Unit, ...], others: tuple[Unit, ...]) -> set[O
         (*unit.owner, unit.defines)
         for unit in units
         if unit.defines and (unit.owner, unit.defines) not in known | hooks
-        if unit.locals or not unit.owner
+        if (unit.locals or not unit.owner) and not _shadows(unit, others)
     }
+
+
+def _shadows(unit: Unit, others: tuple[Unit, ...]) -> bool:
+    """Whether `others` use its name where it is in scope, and so got that from further out."""
+    inside = (other for other in others if other.owner[: len(unit.owner)] == unit.owner)
+    return any(not unit.binds.isdisjoint(other.variables - other.locals) for other in inside)
 
 
 @lru_cache(maxsize=128)
@@ -241,6 +250,7 @@ class _Cutter:
             _names(callees),
             self.locals,
             defines,
+            _names(part for part in parts if isinstance(part, ast.Name)),
         )
         for node in walk_scope(nodes) if has_lambda else ():
             if isinstance(node, ast.Lambda):
