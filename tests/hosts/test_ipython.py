@@ -82,6 +82,8 @@ def test_timed_and_captured_cells(kernel):
     output = kernel.run("%%time\nx = -jnp.ones(2)\nprint(root(x))")
     assert f"--> Cell In[{timed.number}]:4" in output.text
     assert "Wall time" in output.stdout
+    warmed = kernel.run("x = 1.0; print(jnp.log(x))\nx = -x\n%time print(jnp.log(x))")
+    assert f"--> Cell In[{warmed.number}]:3" in warmed.text
     assert "log1p" in kernel.run("%%capture\nprint(jnp.log1p(-2.0))").text
 
 
@@ -167,6 +169,23 @@ def test_tracing_twice(kernel):
     kernel.run("%jaxscope trace-twice off")
     assert "[impure]" in output.text
     assert f"Cell In[{output.number}]:3" in output.text
+
+
+def test_tracing_twice_reads_a_reloaded_module_again(kernel, folder):
+    kernel.run("%jaxscope trace-twice on")
+    for padding in (0, 2):
+        body = "    x = x\n" * padding + "    return x + random.random()\n"
+        (folder / "drawn.py").write_text(f"import random\ndef f(x):\n{body}")
+        output = kernel.run("import drawn, importlib\njax.jit(importlib.reload(drawn).f)(1.0)")
+        assert f"drawn.py:{3 + padding}" in output.text
+        assert "`random` is drawn from only while tracing" in output.text
+    kernel.run("%jaxscope trace-twice off")
+
+
+def test_a_graph_is_drawn_with_the_settings_of_its_call(kernel):
+    kernel.run("def narrow(x):\n    gap = 1 - x\n    return jnp.log(gap)")
+    output = kernel.run("with jax.enable_x64(True):\n    print(jax.jit(narrow)(1 + 2e-10))")
+    assert "2e-10" in output.displays[1]["image/svg+xml"]
 
 
 def test_it_can_be_unloaded_and_loaded_again(kernel):

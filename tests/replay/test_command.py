@@ -4,6 +4,7 @@ import json
 import shutil
 import zipfile
 
+import numpy
 import pytest
 
 import programs
@@ -143,6 +144,28 @@ def test_capturing_is_not_noticed(tmp_path):
     )
     assert outcome.process.stdout.split()[-3:] == ["True", "True", "mine"]
     assert not read_capture(capture_in(tmp_path)).problem
+
+
+def test_a_large_argument_that_is_deleted_leaves_the_device_and_is_still_captured(tmp_path):
+    outcome = programs.check(
+        tmp_path,
+        """
+        import threading, weakref
+
+        def score(x, batch):
+            y, gone = x + 1, threading.Event()
+            reference = weakref.ref(batch[0], lambda _: gone.set())
+            del batch[0]
+            print(gone.wait(300), reference())
+            return jnp.log(y)  # expect: nan
+
+        print(score(jnp.full(2, -2.0), [jax.device_put(np.full(2**18, 3, "f"))]))
+        """,
+    )
+    assert outcome.process.stdout.startswith("True None")
+    with numpy.load(capture_in(tmp_path)) as archive:
+        names = [array.name for array in read_capture(capture_in(tmp_path)).arrays]
+        assert set(archive[str(names.index("batch[0]"))]) == {3}
 
 
 def test_an_exported_test_stands_alone(project):

@@ -5,11 +5,15 @@ import pytest
 from replay.scenarios import Edit, check, replay_all
 
 PROGRAM = """
-    import dataclasses, threading
+    import dataclasses, functools, threading
     from functools import partial
     from typing import NamedTuple
     import helpers
     print("the script ran")
+
+    jax.config.update("jax_enable_x64", True)
+    print(jax.jit(lambda x: jnp.power(1 - x, 0.5))(jnp.asarray(1 + 1e-10)))
+    jax.config.update("jax_enable_x64", False)
 
     FLOOR = 0.0
     rng = np.random.default_rng(0)
@@ -94,10 +98,16 @@ PROGRAM = """
 
     print(jax.jit(jax.grad(chain))(0.0))
 
+    class Link:
+        def __init__(self, before, number):
+            self.before, self.number, self.lock = before, number, threading.Lock()
+
     def make_model(shift):
         class Model:
             def __init__(self):
                 self.batches = (n for n in range(3))
+                self.source = open(__file__)
+                self.chain = functools.reduce(Link, range(30))
 
             def apply(self, x):
                 x = x - 5
@@ -108,6 +118,16 @@ PROGRAM = """
     shrink = lambda x: x / 2
     inputs = shrink(jnp.ones(2))
     print(jax.jit(make_model(0.0).apply)(inputs))
+
+    from jax.numpy import arccosh
+
+    def inner():
+        def bend(x):
+            return arccosh(x).sum()
+
+        print(jax.jit(bend)(jnp.zeros(2)))
+
+    inner()
 """
 HELPERS = {
     "helpers.py": "TINY = 0.0\nprint('the script ran')\n\ndef ratio(x):\n    return x / (x + TINY)\n"
@@ -118,7 +138,7 @@ FIX = {ROOT: "jnp.sqrt(jnp.abs(state.w) + offset + FLOOR + 0 * noise)"}
 CANNOT = "cannot take effect"
 
 EDITS = {
-    "only layout": Edit(ROOT, {"FLOOR = 0.0": "# Why.\n\nFLOOR = (0.0)"}, "remains", "main.py:36"),
+    "only layout": Edit(ROOT, {"FLOOR = 0.0": "# Why.\n\nFLOOR = (0.0)"}, "remains", "main.py:40"),
     "a fix in a closure": Edit(ROOT, FIX, "gone", "call 4 of `step`"),
     "a fix with an import, a constant and two helpers": Edit(
         ROOT,
@@ -191,13 +211,31 @@ EDITS = {
     "a constant of another module": Edit(
         "x + TINY", {"TINY = 0.0": "TINY = 1e-6"}, "gone", "helpers.py:5"
     ),
-    "the top level": Edit("arccos", {}, "unknown", "top level"),
+    "the top level": Edit("arccos(", {}, "unknown", "top level"),
     "a field's default": Edit("rsqrt", {"eps: float = 0.0": "eps: float = 1.0"}, "unknown", CANNOT),
     "a result that is masked later": Edit("arcsin", {"x + 2": "x"}, "gone"),
     "a removed line, in a local class": Edit("arctanh", {"            x = x - 5\n": ""}, "gone"),
     "an attribute that cannot be pickled": Edit(
         "arctanh", {"x - 5": "x - sum(self.batches)"}, "unknown", "`Model.batches`"
     ),
+    "an open file, which is not read behind the program's back": Edit(
+        "arctanh", {"x - 5": "x * len(self.source.read(0))"}, "unknown", "it is an open file"
+    ),
+    "a long chain of objects with gaps": Edit(
+        "arctanh", {"x - 5": "x * (self.chain.before.number - 28)"}, "gone"
+    ),
+    "a nested function that shadows an import": Edit(
+        "arccosh(x)",
+        {"def inner():\n": "def inner():\n    def arccosh(x):\n        return x\n"},
+        "gone",
+    ),
+    "a nested import that shadows another": Edit(
+        "arccosh(x)",
+        {"def inner():\n": "def inner():\n    from jax.numpy import arcsinh as arccosh\n"},
+        "gone",
+    ),
+    "a setting that changed after the call": Edit("jnp.power", {}, "remains", "the NaN"),
+    "a fix under that setting": Edit("jnp.power", {"1 - x,": "1 - x + 1e-9,"}, "gone"),
     "an argument of a factory": Edit("arctanh", {"model(0.0)": "model(5.0)"}, "unknown", CANNOT),
     "a lambda that makes data": Edit("arctanh", {"x / 2": "x * 5"}, "unknown", CANNOT),
     "a constant that cannot be computed": Edit(

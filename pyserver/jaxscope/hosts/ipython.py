@@ -18,6 +18,7 @@ from jaxscope.model.runs import Run
 from jaxscope.source.text import read_source
 
 if TYPE_CHECKING:
+    from jaxscope.engine.capture.capturing import LiveCall
     from jaxscope.engine.watch.watcher import Watcher
 
 _USAGE = """\
@@ -50,7 +51,7 @@ class _Kernel:
         self._stretches = Stretches.of_process(Path.cwd(), [_notebook_name(shell)])
         self._project = self._stretches.session.project
         self._switches = {"graph": True, "trace-twice": False}
-        self._faulty_call: tuple[Any, ...] | None = None
+        self._faulty_call: LiveCall | None = None
         self._cell: Any = None
         """IPython's account of the cell under way. None for the one that loaded us."""
         self._stretch: Stretch | None = self._stretches.begin(after_unwatched_calls=True)
@@ -72,7 +73,7 @@ class _Kernel:
         watcher.captures.saves_samples = False
         watcher.captures.on_fault.append(self._keep_call)
 
-    def _keep_call(self, *call: Any) -> None:
+    def _keep_call(self, call: "LiveCall") -> None:
         if self._stretch:
             self._faulty_call = self._faulty_call or call
 
@@ -116,8 +117,8 @@ class _Kernel:
             from jaxscope.hosts.cell_graphs import Call, may_draw_unasked
 
             is_error = run.findings[0].severity == "error"
-            if is_error and may_draw_unasked(Call(*self._faulty_call), self._project):
-                self._draw(self._faulty_call)
+            if is_error and may_draw_unasked(Call(*self._faulty_call[:3]), self._project):
+                self._draw(*self._faulty_call)
             else:
                 self._say("To draw this call's gradient graph, run `%jaxscope graph` next.")
 
@@ -137,7 +138,7 @@ class _Kernel:
         elif command != "graph":
             raise UsageError(f"choose from:\n{_USAGE}")
         elif call := self._evaluate(rest) if rest else self._faulty_call:
-            self._draw(call)
+            self._draw(*call)
         else:
             raise UsageError(
                 "the cell just run left no faulty call. Name one, as in `%jaxscope graph loss(x)`."
@@ -156,12 +157,14 @@ class _Kernel:
         function, node.func = node.func, ast.parse("lambda *a, **k: (a, k)", mode="eval").body
         return self._shell.ev(ast.unparse(function)), *self._shell.ev(ast.unparse(node))
 
-    def _draw(self, call: tuple[Any, ...]) -> None:
+    def _draw(self, function: Any, args: Any, kwargs: Any, options: Any = None) -> None:
+        from jaxscope.engine.compat.rebuilding import using_options
         from jaxscope.engine.examine.program import CannotExamine
         from jaxscope.hosts.cell_graphs import Call, draw
 
         try:
-            self._publish(draw(Call(*call), self._project, self._name_cells))
+            with using_options(options or {}):
+                self._publish(draw(Call(function, args, kwargs), self._project, self._name_cells))
         except CannotExamine as reason:
             self._say(f"jaxscope cannot draw this call's graph: {reason}")
 

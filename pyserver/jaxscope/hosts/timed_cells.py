@@ -33,4 +33,7 @@ def install(shell: Any, current_cell: Callable[[], str]) -> Callable[[], None]:
 
 def _lines_above(code: str, cell: str) -> int:
     first = code.strip().partition("\n")[0]
-    return next((n for n, line in enumerate(cell.split("\n")) if line.rstrip().endswith(first)), 0)
+    lines = cell.split("\n")
+    found = [n for n, line in enumerate(lines) if line.rstrip().endswith(first)]
+    # A warm-up above `%time f(x)` ends in the same words.
+    return min(found, key=lambda n: "%time" not in lines[n], default=0)

@@ -8,22 +8,24 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture import freezing, pickles
-from jaxscope.engine.capture.freezing import Freezer, Leaf, TooLarge
+from jaxscope.engine.capture.freezing import Freezer, TooLarge
+from jaxscope.engine.capture.holding import Leaf, Releaser
 from jaxscope.engine.capture.invocations import (
     FEATURE,
     Invocation,
     Invocations,
+    Surroundings,
     Template,
     parameters_of,
 )
-from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.compat import jaxprs, rebuilding
 from jaxscope.engine.examine.origins import CallInfo
 from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.project import Project
@@ -40,6 +42,14 @@ _NO_FUNCTION = (
     "it was born in the program's top level or its main loop, which a replay does not run. "
     "Move that code into a function that returns its result"
 )
+
+
+class LiveCall(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+    """JAX's own, as they were at the call."""
 
 
 @dataclass
@@ -71,16 +81,17 @@ class Captures:
         self._max_bytes = int(settings.capture_megabytes * 2**20)
         self._budget = Budget(allowance=1.0, share=0.002)
         self._invocations = invocations
+        invocations.holder.max_bytes = self._max_bytes
         self.run: str | None = None
         """The run's id. Without one, nothing is saved."""
         self.saves_samples = True
-        self.on_fault: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
-        """Told of each faulty call: its function, `args` and `kwargs`, as live objects."""
+        self.on_fault: list[Callable[[LiveCall], None]] = []
         self._places: set[tuple[str, int]] = set()
         self._faults = 0
         self._samples: set[int] = set()
         self._unreported: dict[int, _Frozen] = {}
         """By serial, calls whose non-finite results have not come out, and may never."""
+        self._unreported_places: dict[int, tuple[str, Span | None]] = {}
         self._has_failed_to_write = False
 
     def note_births(self, history: History, findings: Iterable[tuple[int, Finding]]) -> None:
@@ -94,9 +105,10 @@ class Captures:
         with guard.guarded(FEATURE):
             for serial, found in by_call.items():
                 earlier = self._unreported.pop(serial, None)
+                self._unreported_places.pop(serial, None)
                 frozen = earlier or self._freeze_birth(history, serial, None)
                 self._write_fault(frozen, serial, found)
-            for serial in list(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
+            for serial in sorted(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
                 self._keep_unreported(history, serial)
 
     def note_gradient(self, sample: Sample, finding: Finding) -> None:
@@ -112,6 +124,8 @@ class Captures:
 
     def tend(self, is_last: bool = False) -> None:
         """Save the latest eager derivatives if there is time, and let go of them in any case."""
+        with guard.guarded(FEATURE):
+            self._invocations.holder.spill()
         waiting = self._invocations.transformed
         for place in list(waiting):
             invocation = waiting.pop(place)
@@ -125,6 +139,7 @@ class Captures:
     def restart(self) -> None:
         self._places.clear()
         self._unreported.clear()
+        self._unreported_places.clear()
 
     def _is_new(self, finding: Finding) -> bool:
         place = finding.span.file, finding.span.line
@@ -135,13 +150,15 @@ class Captures:
 
     def _keep_unreported(self, history: History, serial: int) -> None:
         """The first of each function is kept, since a finding tells of its first birth."""
-        if len(self._unreported) >= _MAX_UNREPORTED or not self._budget.allows():
+        call, tried = history.mothers[serial], self._unreported_places
+        info = call.info()
+        place = info.function or call.function.name, next(self._stack(info, call.invocation), None)
+        if len(tried) >= _MAX_UNREPORTED or place in tried.values():
             return
+        tried[serial] = place
         room = self._max_bytes // 4 - sum(frozen.size for frozen in self._unreported.values())
-        with self._budget.spending():
-            frozen = self._freeze_birth(history, serial, room)
-        known = {(f.capture.name, f.capture.site) for f in self._unreported.values()}
-        if not frozen.capture.problem and (frozen.capture.name, frozen.capture.site) not in known:
+        frozen = self._freeze_birth(history, serial, room)
+        if not frozen.capture.problem:
             self._unreported[serial] = frozen
 
     def _freeze_birth(self, history: History, serial: int, room: int | None) -> _Frozen:
@@ -186,8 +203,7 @@ class Captures:
             else:
                 raise CaptureError(_NO_FUNCTION)
             for listener in self.on_fault if room is None else ():
-                is_eager = isinstance(call, tuple)
-                listener(*(call if is_eager else call.live([x.on_device() for x in call.leaves])))
+                listener(_live(call, invocation, around))
             freezer = Freezer(self._project, around, max_bytes)
             freezer.freeze((call, around.meshes), named)
             if not freezer.functions:
@@ -289,6 +305,17 @@ def _compiled_call(function: Function, callee: Any, values: list[Any]) -> _Call:
     names = jaxprs.opened(function.jaxpr)[0].debug_info.arg_names or ()
     call = pickles.CompiledCall(callee, template.is_pmap, template.tree, leaves, template.static)
     return call, dict(zip(names, leaves))
+
+
+def _live(call: Any, invocation: Any, around: Surroundings) -> LiveCall:
+    with rebuilding.using_options(around.options):
+        if isinstance(invocation, Invocation):
+            release = Releaser().copy
+            values = {name: release(value) for name, value in invocation.values.items()}
+            function, args, kwargs = _eager_call(replace(invocation, values=values))[0]
+        else:
+            function, args, kwargs = call.live([leaf.on_device() for leaf in call.leaves])
+    return LiveCall(function, args, kwargs, around.options)
 
 
 def _eager_call(invocation: Invocation) -> _Call:

@@ -6,6 +6,7 @@ variable is pickled alone, so that one which cannot be spoils nothing else.
 
 import ast
 import io
+import itertools
 import os
 import pickle
 import sys
@@ -22,8 +23,8 @@ import numpy as np
 from jaxscope.bundle import PACKAGE
 from jaxscope.engine import guard
 from jaxscope.engine.capture import pickles
-from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents, sharding_of
-from jaxscope.engine.compat import rebuilding
+from jaxscope.engine.capture.holding import Held, Leaf, sharding_of
+from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace.places import is_library
 from jaxscope.engine.watch.arrays import to_host
@@ -39,20 +40,6 @@ _OUR_FOLDER = str(PACKAGE.parent)
 
 class TooLarge(CaptureError):
     pass
-
-
-@dataclass
-class Leaf:
-    """An argument of a compiled call, on the host."""
-
-    value: Any
-    is_weak: bool
-    sharding: Any
-
-    def on_device(self) -> Any:
-        array = jax.device_put(self.value)
-        array = rebuilding.weakly_typed(array) if self.is_weak else array
-        return array if self.sharding is None else jax.device_put(array, self.sharding)
 
 
 @dataclass
@@ -92,7 +79,6 @@ class Freezer:
         self.arrays: list[tuple[StoredArray, np.ndarray]] = []
         self.functions: dict[str, list[str]] = {}
         self.bytes = 0
-        self._objects = 0
         self._label = ""
         self._names: dict[int, str] = {}
         self._positions: dict[int, int] = {}
@@ -103,6 +89,8 @@ class Freezer:
         self._visited: set[int] = set()
         self._opened: set[int] = set()
         """The objects whose attributes are being tried one by one."""
+        self._gaps: dict[int, dict[str, pickles.Gap]] = {}
+        """Of those that have been tried. Trying anew would double the work at each level."""
         self._modules: dict[str, Module] = {}
         self._definitions = dict(self._top_level_definitions())
 
@@ -130,10 +118,12 @@ class Freezer:
             return self._dump(value, label, is_lenient=True)
 
     def _dump(self, value: Any, label: str, is_lenient: bool) -> bytes:
-        freezer, stream = self, io.BytesIO()
+        freezer, stream, objects = self, io.BytesIO(), itertools.count()
 
         class Pickler(pickles.cloudpickle().Pickler):
             def persistent_id(self, obj: Any) -> Any:
+                if next(objects) > _MAX_OBJECTS:
+                    raise CaptureError(f"it has more than {_MAX_OBJECTS:,} Python objects")
                 return id(obj) if id(obj) in freezer._opened else freezer._reference(obj)
 
             def reducer_override(self, obj: Any) -> Any:
@@ -143,7 +133,7 @@ class Freezer:
                     return reduced
                 return pickles.reduce(obj, freezer._is_library) or super().reducer_override(obj)
 
-        self._label, self._objects, first_array, size = label, 0, len(self.arrays), self.bytes
+        self._label, first_array, size = label, len(self.arrays), self.bytes
         try:
             Pickler(stream, protocol=4).dump(value)
             self._count(stream.tell())
@@ -169,14 +159,25 @@ class Freezer:
         if len(reduced) < 3 or type(reduced[2]) is not dict:
             return None
         state = dict(reduced[2])
+        if id(obj) not in self._gaps:
+            self._alive.append(obj)
+            self._gaps[id(obj)] = self._gaps_in(obj, state, label)
+        return (*reduced[:2], state | self._gaps[id(obj)], *reduced[3:])
+
+    def _gaps_in(self, obj: Any, state: dict[str, Any], label: str) -> dict[str, pickles.Gap]:
+        gaps = {}
         self._opened.add(id(obj))
-        for name, value in state.items():
-            try:
-                self._dump(value, label, is_lenient=True)
-            except CaptureError as reason:
-                state[name] = pickles.Gap(f"`{kind.__name__}.{name}` was not captured, as {reason}")
-        self._opened.discard(id(obj))
-        return (*reduced[:2], state, *reduced[3:])
+        try:
+            for name, value in state.items():
+                try:
+                    if type(value) not in (int, float, bool, type(None)):
+                        self._dump(value, label, is_lenient=True)
+                except CaptureError as reason:
+                    why = f"`{type(obj).__name__}.{name}` was not captured, as {reason}"
+                    gaps[name] = pickles.Gap(why)
+        finally:
+            self._opened.discard(id(obj))
+        return gaps
 
     def _past_its_hooks(self, obj: Any) -> Any:
         """The user's `__getstate__` may print, or close a file, so it is never run."""
@@ -198,9 +199,6 @@ class Freezer:
             raise TooLarge("it is too large")
 
     def _reference(self, obj: Any) -> Any:
-        self._objects += 1
-        if self._objects > _MAX_OBJECTS:
-            raise CaptureError(f"it has more than {_MAX_OBJECTS:,} Python objects")
         kind = type(obj)
         if kind in (str, bytes) and len(obj) > self._max_bytes:
             self._count(len(obj))
@@ -214,8 +212,15 @@ class Freezer:
         return self._references[id(obj)]
 
     def _new_reference(self, obj: Any, kind: type) -> Any:
+        if kind is Held:
+            content = obj.content()
+            self._name_arrays(self._names.get(id(obj), self._label), content)
+            return self._reference(content)
         if kind is Leaf:
             return self._array(obj, obj.value, "jax", obj.is_weak, obj.sharding)
+        if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
+            # cloudpickle would rewind it and read it all, while the program reads on.
+            raise CaptureError("it is an open file")
         if issubclass(kind, jax.core.Tracer):
             raise CaptureError("it holds a tracer")
         if issubclass(kind, np.ndarray):

@@ -5,7 +5,6 @@ function, so the outermost call that is not the program's own loop is read off t
 """
 
 import ast
-import contextlib
 import inspect
 import sys
 import threading
@@ -16,11 +15,10 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxscope.engine import guard
+from jaxscope.engine.capture.holding import Copier, Holder, sharding_of
 from jaxscope.engine.compat import entries, jaxprs, marks, rebuilding
-from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.project import Project
 from jaxscope.source import roles
 from jaxscope.source.functions import parse
@@ -34,7 +32,7 @@ _OPEN = "a library's, whose variables others can see"
 _NOT_CALLS = (_OPEN, roles.DRIVER)
 _PLAIN = (bool, int, float, complex, str, type(None))
 _CODE = (FunctionType, ModuleType, type)
-_MAX_COPIED_ITEMS, _MAX_COPIED_BYTES, _MAX_CELLS = 2000, 2**20, 100
+_MAX_CELLS = 100
 
 
 @dataclass(eq=False, slots=True)
@@ -87,7 +85,8 @@ class Invocations(entries.Listener):
         self._project = project
         self._roles: dict[int, roles.Role | str] = {}
         """By the identity of a code object, as its hash is slow. For a library's, its owner."""
-        self._codes: list[CodeType] = []
+        self._codes: dict[int, weakref.ref[CodeType]] = {}
+        self.holder = Holder()
         self._shared_names: dict[str, frozenset[str]] = {}
         self._lowered = _Lowered()
         self.transformed: dict[tuple[int, int], Invocation] = {}
@@ -192,9 +191,15 @@ class Invocations(entries.Listener):
             role = roles.role_of(self._text(code), code)
         elif roles.shows_its_variables(code):
             role = _OPEN
-        self._codes.append(code)
-        self._roles[id(code)] = role
+        key = id(code)
+        self._codes[key] = weakref.ref(code, lambda _: self._forget(key))
+        self._roles[key] = role
         return role
+
+    def _forget(self, key: int) -> None:
+        """Libraries make code as they run, and its address is used again."""
+        self._roles.pop(key, None)
+        self._codes.pop(key, None)
 
     def _text(self, code: CodeType) -> str:
         return self._project.text(self._project.display(code.co_filename))
@@ -203,7 +208,7 @@ class Invocations(entries.Listener):
         code, role, caller = frame.f_code, self._roles[id(frame.f_code)], frame.f_back
         if isinstance(role, roles.Role) and frame.f_lineno > role.arguments_last_until:
             return None
-        copy = _Copier().copy
+        copy = Copier(self.holder).copy
         names = (*parameters_of(code), *code.co_freevars)
         values = {name: copy(variables[name]) for name in names if name in variables}
         place = caller and (caller.f_code, caller.f_lasti)
@@ -241,33 +246,6 @@ class Invocations(entries.Listener):
         return self._shared_names[file]
 
 
-class _Copier:
-    """Copies what a training loop changes in place, as far as that is cheap."""
-
-    def __init__(self) -> None:
-        self._items, self._bytes = _MAX_COPIED_ITEMS, _MAX_COPIED_BYTES
-
-    def copy(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is dict or kind is list or kind is tuple:
-            # Counting the container generously also ends a cycle before the stack does.
-            self._items -= len(value) + 10
-            if self._items < 0:
-                return value
-            if kind is dict:
-                return {key: self.copy(item) for key, item in value.copy().items()}
-            return kind([self.copy(item) for item in value])
-        if kind is np.ndarray and value.nbytes <= self._bytes:
-            self._bytes -= value.nbytes
-            return value.copy()
-        nnx = None if kind is ArrayImpl else sys.modules.get("flax.nnx")
-        if nnx and issubclass(kind, getattr(nnx, "Module", ())) and not hasattr(kind, "__del__"):
-            # A module that only ever runs eagerly need not be one that NNX can take apart.
-            with contextlib.suppress(Exception):
-                return nnx.clone(value)
-        return value
-
-
 EMPTY = object()
 
 
@@ -282,13 +260,6 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
     flags = code.co_flags
     starred = bool(flags & inspect.CO_VARARGS) + bool(flags & inspect.CO_VARKEYWORDS)
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-
-
-def sharding_of(leaf: Any) -> Any:
-    """None for an array on one device."""
-    sharding = getattr(leaf, "sharding", None)
-    is_spread = isinstance(sharding, jax.sharding.NamedSharding)
-    return sharding if is_spread and isinstance(sharding.mesh, jax.sharding.Mesh) else None
 
 
 def _identity(jaxpr: Any) -> int:

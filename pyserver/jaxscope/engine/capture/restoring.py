@@ -24,7 +24,8 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture import freezing, pickles
-from jaxscope.engine.capture.freezing import Code, Definition, Leaf
+from jaxscope.engine.capture.freezing import Code, Definition
+from jaxscope.engine.capture.holding import Leaf
 from jaxscope.engine.capture.likeness import is_alike
 from jaxscope.engine.capture.marking import Marks, marked
 from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope, explain
@@ -72,18 +73,22 @@ class Restorer(Workspace):
         self._scopes: dict[str, ReplayScope] = {}
         self._modules: dict[str, ModuleType] = {}
         self._made: dict[Any, Any] = {}
+        self._has_edited_settings = False
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[Restored]:
         with self.entered(), contextlib.ExitStack() as stack, _in_words():
             sys.path[:0] = map(self._absolute, self._code.path)
             sys.argv = self._code.argv
-            for name, value in self._code.options.items():
-                jax.config.update(name, value)
+            self._apply_options()
             call, (mesh, old_mesh) = self._value(0)
             stack.enter_context(rebuilding.using_mesh(mesh) if mesh else contextlib.nullcontext())
             stack.enter_context(old_mesh or contextlib.nullcontext())
             yield Restored(*call, workspace=self)
+
+    def _apply_options(self) -> None:
+        for name, value in self._code.options.items():
+            jax.config.update(name, value)
 
     def _stale_names(self) -> set[str]:
         now = changes.current_texts(self.capture.sources, self._root, self._order.texts)
@@ -112,6 +117,10 @@ class Restorer(Workspace):
         if file not in self._scopes:
             self._scopes[file], self._modules[file] = scope, module
         scope.set_up()
+        self._has_edited_settings |= scope.has_stale_setup()
+        if not self._has_edited_settings:
+            # The source may switch a setting after the call, or around it.
+            self._apply_options()
 
     def _parse(self, file: str) -> Module:
         if file not in self.sources:

@@ -74,6 +74,11 @@ class ReplayScope(Scope):
         self._account.has_drawn |= isinstance(value, _GENERATORS)
         return value
 
+    def has_stale_setup(self) -> bool:
+        """Whether an edit may have changed what `set_up` does."""
+        parts = (part for s in self._statements if s.is_setup for part in ast.walk(s.node))
+        return any(isinstance(p, ast.Name) and p.id in self._account.stale for p in parts)
+
     def from_source(self, name: str) -> Any:
         with self._at(len(self._statements)):
             return super().lookup(name)

@@ -1,9 +1,11 @@
 """Taking apart, and putting together again, what pickle cannot handle as it is."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from jax._src import mesh
+from jax._src import config, mesh
 from jax._src.lax import lax
 
 _JITTED: Any = type(jax.jit(abs))
@@ -30,3 +32,12 @@ def current_meshes() -> tuple[Any, Any]:
 
 def using_mesh(chosen: Any) -> Any:
     return (getattr(jax.sharding, "use_mesh", None) or jax.sharding.set_mesh)(chosen)
+
+
+@contextlib.contextmanager
+def using_options(options: Mapping[str, Any]) -> Iterator[None]:
+    """On this thread only. They are named as for `jax.config.update`."""
+    with contextlib.ExitStack() as stack:
+        for name, value in options.items():
+            stack.enter_context(getattr(config, name.removeprefix("jax_"))(value))
+        yield

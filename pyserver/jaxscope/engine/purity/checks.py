@@ -49,6 +49,7 @@ class Purity:
         """`is_thorough` says whether to trace twice. Without it, only what is free is checked."""
         self._project, self._report, self._is_thorough = project, report, is_thorough
         self.observer = Observer(self, self._new_trace, self._check)
+        project.on_reload.append(lambda _: self.observer.forget_files())
         self._kept: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._marked: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
         self._latest: _Record | None = None

@@ -1,0 +1,137 @@
+"""Keeping an eager call's values as they were, without keeping the program's device full."""
+
+import contextlib
+import sys
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscope.engine.compat import rebuilding
+from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.watch.arrays import to_host
+from jaxscope.model.captures import CaptureError
+
+_LARGE_BYTES = 2**20
+_MAX_COPIED_ITEMS, _MAX_COPIED_BYTES = 2000, 2**20
+# A healthy call is let go sooner than this, and then nothing need be moved.
+_SECONDS_ON_DEVICE = 0.5
+
+
+@dataclass
+class Leaf:
+    """A JAX array, on the host."""
+
+    value: Any
+    is_weak: bool
+    sharding: Any
+
+    def on_device(self) -> Any:
+        array = jax.device_put(self.value)
+        array = rebuilding.weakly_typed(array) if self.is_weak else array
+        return array if self.sharding is None else jax.device_put(array, self.sharding)
+
+
+class Held:
+    """Stands for a large array among a call's values."""
+
+    def __init__(self, array: Any) -> None:
+        self.reference, self.since = weakref.ref(array), time.monotonic()
+        self.kept: Any = None
+        """The array, or later its `Leaf`. None for one that no capture has room for."""
+
+    def content(self) -> Any:
+        """An array or a `Leaf`. Raises `CaptureError`."""
+        content = self.reference() if self.kept is None else self.kept
+        if content is None:
+            raise CaptureError("the program had deleted or donated a large array of it")
+        return content
+
+
+class Holder:
+    def __init__(self) -> None:
+        self.max_bytes = 0
+        """Of the large arrays that one call may keep after the program has dropped them."""
+        self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+
+    def hold(self, array: Any) -> Held:
+        held = self._held.get(id(array))
+        if held is None or held.reference() is not array:
+            held = self._held[id(array)] = Held(array)
+        return held
+
+    def spill(self) -> None:
+        """Move to the host what nothing else holds. Call this on the examiner's thread."""
+        due = time.monotonic() - _SECONDS_ON_DEVICE
+        for reference in self._held.valuerefs():
+            held = reference()
+            is_on_device = held is not None and type(held.kept) is ArrayImpl
+            # `getrefcount` counts the attribute and its own argument.
+            if held and is_on_device and held.since < due and sys.getrefcount(held.kept) <= 2:
+                held.kept = _on_host(held.kept)
+
+
+class Copier:
+    """For one call. Copies what a training loop changes in place, as far as that is cheap."""
+
+    def __init__(self, holder: Holder) -> None:
+        self._holder, self._room = holder, holder.max_bytes
+        self._items, self._bytes = _MAX_COPIED_ITEMS, _MAX_COPIED_BYTES
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is ArrayImpl:
+            return value if value.nbytes < _LARGE_BYTES else self._hold(value)
+        if kind is dict or kind is list or kind is tuple:
+            # Counting the container generously also ends a cycle before the stack does.
+            self._items -= len(value) + 10
+            if self._items < 0:
+                return value
+            if kind is dict:
+                return {key: self.copy(item) for key, item in value.copy().items()}
+            return kind([self.copy(item) for item in value])
+        if kind is np.ndarray and value.nbytes <= self._bytes:
+            self._bytes -= value.nbytes
+            return value.copy()
+        nnx = sys.modules.get("flax.nnx")
+        if nnx and issubclass(kind, getattr(nnx, "Module", ())) and not hasattr(kind, "__del__"):
+            # A module that only ever runs eagerly need not be one that NNX can take apart.
+            with contextlib.suppress(Exception):
+                return nnx.clone(value)
+        return value
+
+    def _hold(self, array: Any) -> Held:
+        held = self._holder.hold(array)
+        if array.nbytes <= self._room:
+            self._room -= array.nbytes
+            held.kept = array
+        return held
+
+
+class Releaser(Copier):
+    """Undoes a `Copier`, for values that are passed to the program's code again."""
+
+    def __init__(self) -> None:
+        super().__init__(Holder())
+
+    def copy(self, value: Any) -> Any:
+        """Raises `CaptureError`."""
+        if type(value) is Held:
+            content = value.content()
+            return content.on_device() if type(content) is Leaf else content
+        return super().copy(value) if type(value) in (dict, list, tuple) else value
+
+
+def sharding_of(leaf: Any) -> Any:
+    """None for an array on one device."""
+    sharding = getattr(leaf, "sharding", None)
+    is_spread = isinstance(sharding, jax.sharding.NamedSharding)
+    return sharding if is_spread and isinstance(sharding.mesh, jax.sharding.Mesh) else None
+
+
+def _on_host(array: Any) -> Leaf | None:
+    host = to_host(array)
+    return None if host is None else Leaf(host, array.weak_type, sharding_of(array))
