@@ -34,7 +34,6 @@ from jaxscope.source.roles import function_of
 from jaxscope.source.slicing import slice_body
 
 _MAX_OBJECTS = 500_000
-_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _OUR_FOLDER = str(PACKAGE.parent)
 
 
@@ -155,7 +154,7 @@ class Freezer:
         kind = type(obj)
         if isinstance(obj, type) or not self._file_of(sys.modules.get(kind.__module__)):
             return None
-        reduced = self._past_its_hooks(obj) or obj.__reduce_ex__(4)
+        reduced = self._past_its_hooks(obj) or pickles.past_getattr(obj) or obj.__reduce_ex__(4)
         if len(reduced) < 3 or type(reduced[2]) is not dict:
             return None
         state = dict(reduced[2])
@@ -182,14 +181,12 @@ class Freezer:
     def _past_its_hooks(self, obj: Any) -> Any:
         """The user's `__getstate__` may print, or close a file, so it is never run."""
         kind = type(obj)
-        hooks = (getattr(kind, name, None) for name in _HOOKS)
+        hooks = (getattr(kind, name, None) for name in pickles.HOOKS)
         written = (hook for hook in hooks if type(hook) is FunctionType)
         hook = next((h for h in written if self._is_users(h.__code__.co_filename)), None)
         if hook is None or isinstance(obj, type):
             return None
-        if kind.__new__ is not object.__new__ or any(
-            vars(base).get("__slots__") for base in kind.__mro__
-        ):
+        if not pickles.is_only_attributes(kind):
             raise CaptureError(f"saving it would run `{hook.__qualname__}` in your program")
         return pickles.by_attributes(obj)
 
@@ -221,6 +218,9 @@ class Freezer:
         if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             # cloudpickle would rewind it and read it all, while the program reads on.
             raise CaptureError("it is an open file")
+        if kind.__module__ == "itertools":
+            # Pickling it warns from Python 3.12, among the program's own warnings.
+            raise CaptureError("it is an iterator")
         if issubclass(kind, jax.core.Tracer):
             raise CaptureError("it holds a tracer")
         if issubclass(kind, np.ndarray):
@@ -308,8 +308,9 @@ class Freezer:
             return [member for cls in mine for member in list(vars(cls).values())]
         if type(obj) is FunctionType:
             return [*map(contents, obj.__closure__ or ()), *vars(obj).values()]
-        found = [getattr(obj, name, None) for name in ("__wrapped__", "__func__", "fget", "func")]
-        return [*found, *getattr(obj, "__dict__", {}).values()]
+        names = "__wrapped__", "__func__", "fget", "func"
+        attributes = pickles.own_attribute(obj, "__dict__") or {}
+        return [*(pickles.own_attribute(obj, name) for name in names), *attributes.values()]
 
     def _note_reads(self, function: FunctionType, definition: Definition | None) -> None:
         code, namespace = function.__code__, function.__globals__

@@ -26,6 +26,7 @@ _CLOUDPICKLE = "jaxscope._cloudpickle"
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
 _MAX_DECORATORS = 8
 _NNX_TAG = "jaxscope"
+HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 @cache
@@ -116,7 +117,7 @@ def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
     if value is _member or isinstance(value, type):
         return None
     if not callable(value):
-        return _singleton(value, is_library)
+        return _singleton(value, is_library) or past_getattr(value)
     if address := _address(value, is_library):
         return _member, address
     if parts := rebuilding.parts_of_jit(value):
@@ -128,12 +129,38 @@ def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
             attributes = {name: getattr(value, name) for name in _ATTRIBUTES} | vars(value)
             state = {n: content for n, content in cells if content is not EMPTY}, attributes
             return _function, (value.__code__, module.__name__), state, None, None, _fill
-    return None
+    return past_getattr(value)
 
 
 def by_attributes(value: Any) -> Any:
     """As `reduce`, for a plain object whose class has no say in how it is saved and restored."""
     return _blank, (type(value),), dict(vars(value)), None, None, _set_attributes
+
+
+def past_getattr(value: Any) -> Any:
+    """As `reduce`, for a wrapper that passes attributes on to what it holds.
+
+    Pickle would ask it for `__setstate__` while it is still empty, which recurses without end.
+    """
+    kind = type(value)
+    if not (hasattr(kind, "__getattr__") and is_only_attributes(kind)):
+        return None
+    names = (*HOOKS, "__setstate__")
+    has_hooks = any(getattr(kind, n, None) is not getattr(object, n, None) for n in names)
+    return None if has_hooks else by_attributes(value)
+
+
+def is_only_attributes(kind: type) -> bool:
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not has_slots
+
+
+def own_attribute(value: Any, name: str) -> Any:
+    """None if only `__getattr__` could give it, which may do anything."""
+    try:
+        return object.__getattribute__(value, name)
+    except AttributeError:
+        return None
 
 
 def _blank(kind: type) -> Any:
@@ -147,9 +174,9 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
 def _address(value: Any, is_library: Callable[[ModuleType], bool]) -> tuple[str, str, int] | None:
     """Its module, its name there, and how many decorators lie between that name and it."""
     try:
-        module, name = value.__module__, getattr(value, "__qualname__", None) or value.__name__
-        if not is_library(sys.modules[module]):
+        if not is_library(sys.modules[module := value.__module__]):
             return None
+        name = getattr(value, "__qualname__", None) or value.__name__
         found = _member(module, name, 0)
         for depth in range(_MAX_DECORATORS):
             if found is value:
@@ -163,7 +190,7 @@ def _address(value: Any, is_library: Callable[[ModuleType], bool]) -> tuple[str,
 def _singleton(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
     """A sentinel, which its library knows by identity."""
     kind = type(value)
-    if kind is not object and (kind.__module__ == "builtins" or getattr(value, "__dict__", None)):
+    if kind is not object and (kind.__module__ == "builtins" or own_attribute(value, "__dict__")):
         return None
     homes = list(sys.modules.values()) if kind is object else [sys.modules.get(kind.__module__)]
     for module in homes:
