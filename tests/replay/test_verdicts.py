@@ -235,7 +235,16 @@ EDITS = {
         "gone",
     ),
     "a setting that changed after the call": Edit("jnp.power", {}, "remains", "the NaN"),
-    "a fix under that setting": Edit("jnp.power", {"1 - x,": "1 - x + 1e-9,"}, "gone"),
+    "a new setting": Edit(
+        "log1p",
+        {
+            "FLOOR = 0.0": "jax.config.update('jax_numpy_dtype_promotion', 'strict')\nFLOOR = 0.0",
+            "x - 3": "x - jnp.int32(3)",
+        },
+        "unknown",
+        "TypePromotionError",
+    ),
+    "a fix under a setting that changed": Edit("jnp.power", {"1 - x,": "1 - x + 1e-9,"}, "gone"),
     "an argument of a factory": Edit("arctanh", {"model(0.0)": "model(5.0)"}, "unknown", CANNOT),
     "a lambda that makes data": Edit("arctanh", {"x / 2": "x * 5"}, "unknown", CANNOT),
     "a constant that cannot be computed": Edit(

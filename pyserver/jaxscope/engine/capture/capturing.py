@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.capture import freezing, pickles
+from jaxscope.engine.capture import pickles, stored
 from jaxscope.engine.capture.freezing import Freezer, TooLarge
 from jaxscope.engine.capture.holding import Leaf, Releaser
 from jaxscope.engine.capture.invocations import (
@@ -75,6 +75,12 @@ class _Frozen:
             archive.writestr(CODE, self.code, zipfile.ZIP_DEFLATED)
 
 
+class _Unreported(NamedTuple):
+    place: tuple[str, Span | None]
+    """The function, and the line that called it."""
+    frozen: _Frozen
+
+
 class Captures:
     def __init__(self, project: Project, invocations: Invocations, settings: Settings) -> None:
         self._project, self._shelf = project, Shelf(project.root)
@@ -89,9 +95,8 @@ class Captures:
         self._places: set[tuple[str, int]] = set()
         self._faults = 0
         self._samples: set[int] = set()
-        self._unreported: dict[int, _Frozen] = {}
+        self._unreported: dict[int, _Unreported] = {}
         """By serial, calls whose non-finite results have not come out, and may never."""
-        self._unreported_places: dict[int, tuple[str, Span | None]] = {}
         self._has_failed_to_write = False
 
     def note_births(self, history: History, findings: Iterable[tuple[int, Finding]]) -> None:
@@ -105,8 +110,9 @@ class Captures:
         with guard.guarded(FEATURE):
             for serial, found in by_call.items():
                 earlier = self._unreported.pop(serial, None)
-                self._unreported_places.pop(serial, None)
-                frozen = earlier or self._freeze_birth(history, serial, None)
+                frozen = earlier and earlier.frozen
+                if frozen is None or frozen.capture.problem:
+                    frozen = self._freeze_birth(history, serial, None)
                 self._write_fault(frozen, serial, found)
             for serial in sorted(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
                 self._keep_unreported(history, serial)
@@ -139,7 +145,6 @@ class Captures:
     def restart(self) -> None:
         self._places.clear()
         self._unreported.clear()
-        self._unreported_places.clear()
 
     def _is_new(self, finding: Finding) -> bool:
         place = finding.span.file, finding.span.line
@@ -150,16 +155,12 @@ class Captures:
 
     def _keep_unreported(self, history: History, serial: int) -> None:
         """The first of each function is kept, since a finding tells of its first birth."""
-        call, tried = history.mothers[serial], self._unreported_places
+        call, kept = history.mothers[serial], self._unreported.values()
         info = call.info()
         place = info.function or call.function.name, next(self._stack(info, call.invocation), None)
-        if len(tried) >= _MAX_UNREPORTED or place in tried.values():
-            return
-        tried[serial] = place
-        room = self._max_bytes // 4 - sum(frozen.size for frozen in self._unreported.values())
-        frozen = self._freeze_birth(history, serial, room)
-        if not frozen.capture.problem:
-            self._unreported[serial] = frozen
+        if len(kept) < _MAX_UNREPORTED and all(other.place != place for other in kept):
+            room = self._max_bytes // 4 - sum(other.frozen.size for other in kept)
+            self._unreported[serial] = _Unreported(place, self._freeze_birth(history, serial, room))
 
     def _freeze_birth(self, history: History, serial: int, room: int | None) -> _Frozen:
         call = history.mothers.get(serial)
@@ -220,14 +221,14 @@ class Captures:
             functions={
                 file: tuple(dict.fromkeys(names)) for file, names in freezer.functions.items()
             },
-            arrays=tuple(stored for stored, _ in freezer.arrays),
+            arrays=tuple(about for about, _ in freezer.arrays),
             sources={file: self._project.text(file) for file in sorted(files)},
             python=platform.python_version(),
             jax=jax.__version__,
             environment=_environment(),
         )
         arrays = tuple(array for _, array in freezer.arrays)
-        return _Frozen(capture, freezing.dumps(freezer.code), arrays)
+        return _Frozen(capture, stored.dumps(freezer.code), arrays)
 
     def _as_eager(
         self, capture: Capture, invocation: Invocation, info: CallInfo, freezer: Freezer

@@ -8,11 +8,9 @@ import ast
 import io
 import itertools
 import os
-import pickle
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -25,6 +23,8 @@ from jaxscope.engine import guard
 from jaxscope.engine.capture import pickles
 from jaxscope.engine.capture.holding import Held, Leaf, sharding_of
 from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents
+from jaxscope.engine.capture.stored import Code, Definition
+from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace.places import is_library
 from jaxscope.engine.watch.arrays import to_host
@@ -41,40 +41,11 @@ class TooLarge(CaptureError):
     pass
 
 
-@dataclass
-class Definition:
-    """A function or a class of the user's. Values are positions in `Code.values`."""
-
-    file: str
-    key: str
-    """A function's as in `Module.by_key`, or a class's qualified name."""
-    is_class: bool = False
-    cells: dict[str, int] = field(default_factory=dict)
-    defaults: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass
-class Code:
-    """All of a capture that may need the same Python and JAX."""
-
-    values: list[bytes | str] = field(default_factory=list)
-    """Each a pickle, or the reason why there is none. The first is the call."""
-    definitions: list[Definition] = field(default_factory=list)
-    variables: dict[str, dict[str, int]] = field(default_factory=dict)
-    """By file and name."""
-    modules: dict[str, str] = field(default_factory=dict)
-    """The name of each file's module."""
-    path: list[str] = field(default_factory=list)
-    """The entries of `sys.path` that are the user's."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """JAX's own."""
-    argv: list[str] = field(default_factory=lambda: [str(word) for word in sys.argv])
-
-
 class Freezer:
     def __init__(self, project: Project, surroundings: Surroundings, max_bytes: int) -> None:
         self._project, self._around, self._max_bytes = project, surroundings, max_bytes
-        self.code = Code(options={k: _plain(v) for k, v in surroundings.options.items()})
+        options = surroundings.options.items()
+        self.code = Code(options={k: getattr(v, "value", v) for k, v in options})
         self.arrays: list[tuple[StoredArray, np.ndarray]] = []
         self.functions: dict[str, list[str]] = {}
         self.bytes = 0
@@ -316,7 +287,7 @@ class Freezer:
         code, namespace = function.__code__, function.__globals__
         file = self._note_module(namespace)
         module = self._parsed(file)
-        codes = list(_with_inner(code))
+        codes = list(with_inner(code))
         found = filter(None, (function_of(module, inner) for inner in codes))
         self.functions.setdefault(file, []).extend(f.qualified_name for f in found)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()) if definition else ():
@@ -389,25 +360,3 @@ class Freezer:
 
     def _is_library(self, module: ModuleType) -> bool:
         return module.__name__ != "__main__" and not self._file_of(module)
-
-
-def dumps(code: Code) -> bytes:
-    """With nothing but built-in types, so that it outlasts these classes."""
-    plain = {**vars(code), "definitions": [vars(definition) for definition in code.definitions]}
-    return pickle.dumps(plain, protocol=4)
-
-
-def loads(data: bytes) -> Code:
-    plain = pickle.loads(data)
-    return Code(**{**plain, "definitions": [Definition(**d) for d in plain["definitions"]]})
-
-
-def _plain(option: Any) -> Any:
-    return getattr(option, "value", option)
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)

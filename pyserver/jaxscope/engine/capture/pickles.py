@@ -4,6 +4,7 @@ Stored captures call this module's functions by name, so those names and signatu
 """
 
 import copy
+import copyreg
 import importlib
 import importlib.util
 import marshal
@@ -147,7 +148,7 @@ def past_getattr(value: Any) -> Any:
         return None
     names = (*HOOKS, "__setstate__")
     has_hooks = any(getattr(kind, n, None) is not getattr(object, n, None) for n in names)
-    return None if has_hooks else by_attributes(value)
+    return None if has_hooks or kind in copyreg.dispatch_table else by_attributes(value)
 
 
 def is_only_attributes(kind: type) -> bool:

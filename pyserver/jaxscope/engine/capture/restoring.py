@@ -23,12 +23,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.capture import freezing, pickles
-from jaxscope.engine.capture.freezing import Code, Definition
+from jaxscope.engine.capture import pickles, stored
 from jaxscope.engine.capture.holding import Leaf
 from jaxscope.engine.capture.likeness import is_alike
 from jaxscope.engine.capture.marking import Marks, marked
 from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope, explain
+from jaxscope.engine.capture.stored import Code, Definition
 from jaxscope.engine.compat import rebuilding
 from jaxscope.engine.trace.guard import Refused
 from jaxscope.engine.trace.scopes import Broken, NotRun, Unbound
@@ -319,7 +319,7 @@ def _read_code(path: Path, capture: Capture, any_version: bool) -> Code:
         )
     pickles.cloudpickle()
     with opened(path) as archive:
-        return freezing.loads(archive.read(CODE))
+        return stored.loads(archive.read(CODE))
 
 
 def _gone(name: str, file: str) -> CaptureError:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.call_sites import positional_names
 
@@ -88,14 +89,8 @@ def _captured(function: Any, project: Project) -> Iterator[tuple[str, Any]]:
         yield from zip(names, reversed(function.__defaults__ or ()))
         yield from (function.__kwdefaults__ or {}).items()
         known = function.__globals__
-        yield from ((name, known[name]) for name in _global_names(code) if name in known)
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _global_names(inner)
+        read = (name for inner in with_inner(code) for name in inner.co_names)
+        yield from ((name, known[name]) for name in read if name in known)
 
 
 def _bound(partial: Any) -> Iterator[tuple[str, Any]]:

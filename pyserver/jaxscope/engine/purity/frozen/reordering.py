@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.purity.frozen.sources import has_no_order
 from jaxscope.engine.purity.frozen.statements import File
 from jaxscope.source.quiet import ignoring_warnings
@@ -41,7 +42,7 @@ def reversing(file: File, iterated: ast.expr, namespace: dict[str, Any]) -> Iter
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     with ignoring_warnings():
         module = compile(tree, filename, "exec", flags, dont_inherit=True)
-    changed = {_key(code): code for code in _nested(module) if _uses_hook(code)}
+    changed = {_key(code): code for code in with_inner(module) if _uses_hook(code)}
     namespace[_HOOK] = reverse
     try:
         for function, code in functions:
@@ -75,12 +76,5 @@ def _key(code: CodeType) -> tuple[Any, ...]:
     return code.co_name, last_line, code.co_freevars, code.co_varnames
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def _uses_hook(code: CodeType) -> bool:
-    return any(_HOOK in inner.co_names for inner in _nested(code))
+    return any(_HOOK in inner.co_names for inner in with_inner(code))

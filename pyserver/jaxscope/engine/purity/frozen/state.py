@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 import numpy.random
 
+from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.compat import traces
 from jaxscope.engine.purity.frozen.statements import Step
 
@@ -258,7 +259,8 @@ class Outside:
     def closure_with(self, name: str, code: CodeType, value: Any) -> FunctionType | None:
         """A function whose cell is the variable `name`, as a frame that runs `code` sees it."""
         for function in self._closures.get(name, ()):
-            if read_cell(function, name) is value and encloses(function.__code__, code):
+            encloses = any(inner is code for inner in with_inner(function.__code__))
+            if encloses and read_cell(function, name) is value:
                 return function
         return None
 
@@ -269,8 +271,3 @@ def read_cell(function: FunctionType, name: str) -> Any:
         return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
     except ValueError:
         return MISSING
-
-
-def encloses(outer: CodeType, inner: CodeType) -> bool:
-    nested = (constant for constant in outer.co_consts if isinstance(constant, CodeType))
-    return outer is inner or any(encloses(code, inner) for code in nested)
