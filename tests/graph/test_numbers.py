@@ -136,6 +136,59 @@ def test_a_rule_is_shown_by_the_graph_around_it():
     assert graph.nodes[graph.path.node].text.endswith("(own rule)")
 
 
+def shifted_root(x):
+    shifted = x + 1
+    return jax.nn.relu(jnp.sqrt(shifted))
+
+
+root = jax.custom_vjp(shifted_root)
+root.defvjp(lambda x: (root(x), None), lambda _, g: (7 * g,))
+
+
+@pytest.mark.parametrize("focus", [None, shifted_root])
+@pytest.mark.parametrize("transform", [jax.grad, jax.jit])
+def test_inside_a_rule_are_values_and_across_it_is_its_gradient(transform, focus):
+    # The chain rule would give an infinity, as one element's root is taken at 0.
+    graph = graph_of(transform(lambda x: jnp.sum(root(x))), X, focus=focus)
+    x, rule = node(graph, "x", "input"), node(graph, "shifted_root (own rule)")
+    assert_summarises(x.grad, [7, 7, 7])
+    assert_summarises(edge(graph, x, rule).partial, 7)
+    assert graph.groups[rule.group].kind == "rule"
+    inner = graph.nodes[x.id + 1 : rule.id]
+    assert [n.primitive for n in inner] == ["add", "sqrt", "max", "custom_jvp_call"]
+    for found, value in zip(inner, [X + 1, *[np.sqrt(X + 1)] * 3]):
+        assert_summarises(found.value, value)
+        assert found.grad is None
+        touching = [e for e in graph.edges if found.id in (e.source, e.target)]
+        assert {(e.partial, e.grad) for e in touching} == {(None, None)}
+    assert (inner[0].name, text_of(graph, inner[0])) == ("shifted", "shifted = x + 1")
+
+
+def test_a_nan_is_traced_to_the_primitive_inside_a_rule():
+    graph = graph_of(lambda x: jnp.sum(root(x)), X - 1)
+    assert (graph.path.reason, graph.path.node) == ("forward", node(graph, "sqrt").id)
+    assert [n.primitive for n in graph.nodes if n.is_birth] == ["sqrt"]
+
+
+def test_a_loop_inside_a_rule_and_a_rule_inside_a_loop():
+    @jax.custom_jvp
+    def halved(x):
+        return lax.while_loop(lambda y: y > 1, lambda y: y / 2, x)
+
+    halved.defjvp(lambda primals, tangents: (halved(*primals), 3 * tangents[0]))
+
+    def function(x):
+        return lax.scan(lambda y, _: (jax.nn.softplus(y), None), halved(x), length=2)[0]
+
+    graph = graph_of(jax.grad(function), 6.0)
+    assert_summarises(node(graph, "x", "input").grad, jax.grad(function)(6.0))
+    assert [(r.value.mean, r.grad) for r in node(graph, "div(·, 2)").iterations] == [
+        (half, None) for half in (3, 1.5, 0.75)
+    ]
+    found = [r.value.mean for r in node(graph, "log1p").iterations]
+    assert found == pytest.approx(np.log1p(np.exp([-0.75, -np.logaddexp(0.75, 0)])), rel=1e-5)
+
+
 def test_gradients_under_vmap_and_in_a_scan_of_steps():
     def loss(w, x):
         return jnp.sqrt(w * x)

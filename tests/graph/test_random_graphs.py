@@ -84,14 +84,16 @@ def test_against_the_jacobian(number):
 
     by_label = {n.stack.split("/")[0] or n.name: n for n in graph.nodes}
     nodes = [by_label[label] for label in ("a", "b", *(f"step{i + 2}" for i in range(STEPS)))]
-    assert len(graph.nodes) == len(nodes), steps
+    # Inside `relu` is its `max`, which has an edge in and an edge out.
+    inner = sum(name == "relu" for name, _ in steps)
+    assert len(graph.nodes) == len(nodes) + inner, steps
     for node, value, gradient in zip(nodes, values, gradients):
         assert_summarises(node.value, value)
         if node.grad or gradient.any():
             assert_summarises(node.grad, gradient)
 
     edges = {(edge.target, edge.operand): edge for edge in graph.edges}
-    assert len(edges) == sum(len(operands) for _, operands in steps)
+    assert len(edges) == sum(len(operands) for _, operands in steps) + 2 * inner
     for target, gradient, (name, operands), blocks in zip(
         nodes[2:], gradients[2:], steps, jacobians
     ):

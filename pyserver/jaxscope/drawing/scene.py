@@ -185,8 +185,14 @@ class Scene:
         box.place = self._place(node.span)
         box.looks = self._looks([node], len(node.iterations))
         facts = [name] * (name != box.title) + [f"scope: {node.stack}"] * bool(node.stack)
-        box.about = "\n".join([*facts, _in_full(node.value, node.grad)])
+        box.about = "\n".join([*facts, self._in_full(box, node.value, node.grad)])
         return box
+
+    def _in_full(self, box: Box, value: Summary | None, grad: Summary | None) -> str:
+        around = () if box.parent is None else self._chains[box.parent]
+        is_bypassed = grad is None and any(self.boxes[group].kind == "rule" for group in around)
+        gradient = "none here, as the function has its own rule" if is_bypassed else None
+        return f"value: {captions.in_full(value)}\ngradient: {gradient or captions.in_full(grad)}"
 
     def _place(self, span: Span) -> str:
         """The function's own file goes without saying."""
@@ -201,7 +207,7 @@ class Scene:
             box.type = _short(reached[0].type) if len(reached) == 1 else ""
             box.looks = self._looks(reached, self._measured(box.loop, reached))
             value, grad = (captions.pooled(getattr(n, k) for n in reached) for k in _FIELDS)
-            box.about = _in_full(value, grad)
+            box.about = self._in_full(box, value, grad)
         else:
             box.looks = [("unused", "none")]
         for link in box.links:
@@ -246,7 +252,8 @@ class Scene:
         for i in range(-1, self._measured(target.loop, [*terms, *results]) if terms else 0):
             readings = [term if i < 0 else term.iterations[i] for term in terms]
             leaving = captions.pooled(reading.grad for reading in readings)
-            if target.children:
+            # A rule's partials are known, as one node takes its whole gradient.
+            if target.children and target.kind != "rule":
                 entering = (node.grad if i < 0 else node.iterations[i].grad for node in results)
                 text = captions.partial(gain(leaving, captions.pooled(entering), is_signed), False)
             else:
@@ -325,10 +332,6 @@ def _plot(group: Group) -> Plot | None:
     last = loop.length - 1
     stops = [(round(i / max(last, 1), 4), f"iteration {i:,}: ∇ {norm(i)}") for i in loop.shown]
     return Plot(heights, f"∇ {norm(0)} at 0, {norm(last)} at {last:,}", stops)
-
-
-def _in_full(value: Summary | None, grad: Summary | None) -> str:
-    return f"value: {captions.in_full(value)}\ngradient: {captions.in_full(grad)}"
 
 
 def _short(text: str) -> str:

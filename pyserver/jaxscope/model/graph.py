@@ -8,7 +8,9 @@ from jaxscope.model.findings import Span
 from jaxscope.model.values import Summary
 
 NodeKind = Literal["input", "constant", "operation", "result", "carry", "slice"]
-GroupKind = Literal["function", "statement", "scope", "call", "loop", "branch", "bundle"]
+GroupKind = Literal["function", "statement", "scope", "call", "rule", "loop", "branch", "bundle"]
+"""A `rule` is a function with a derivative of its own. The gradient passes through its last
+operation alone, and the primitives before that have only values."""
 
 
 @dataclass(frozen=True)

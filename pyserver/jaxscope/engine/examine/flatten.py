@@ -43,14 +43,17 @@ _Test = Callable[[Any], bool]
 
 
 def flatten(
-    jaxpr: Any, copies: Mapping[int, Any] | None = None, is_whole: _Test = lambda eqn: False
+    jaxpr: Any,
+    copies: Mapping[int, Any] | None = None,
+    is_whole: _Test = lambda eqn: False,
+    place: Place | None = None,
 ) -> Program:
     """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids.
 
-    An equation that `is_whole` stays as it is, as one op.
+    An equation that `is_whole` stays as it is, as one op. `place` is that of the jaxpr's caller.
     """
     names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
-    program = _Flattener(copies or {}, is_whole).program(jaxprs.without_refs(jaxpr), None)
+    program = _Flattener(copies or {}, is_whole).program(jaxprs.without_refs(jaxpr), place)
     for var, name in zip(program.inputs, names):
         var.name = name
     return program

@@ -17,10 +17,11 @@ from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
 from jaxscope.engine.graph import regions
 from jaxscope.engine.graph.assembly import assemble
-from jaxscope.engine.graph.derivatives import WHOLE, Cotangents, activate, loop_arity
+from jaxscope.engine.graph.derivatives import Cotangents, activate, is_whole, loop_arity
 from jaxscope.engine.graph.invention import invent
 from jaxscope.engine.graph.marking import Focus, Name, marking
 from jaxscope.engine.graph.outline import Outline
+from jaxscope.engine.graph.rules import insides_of
 from jaxscope.engine.graph.sweep import StepFailed, Sweep
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
@@ -97,7 +98,7 @@ def graph_of_jaxpr(
     is_focus_itself: bool = False,
 ) -> Graph:
     """Call this inside `isolation.ours()`."""
-    program = flatten(jaxpr, is_whole=lambda eqn: eqn.primitive.name in WHOLE)
+    program = flatten(jaxpr, is_whole=is_whole)
     arguments = [_on_one_device(x, var) for x, var in zip(arguments, program.inputs)]
     names = _names_in(program)
     every_copy = regions.cut_copies(program)
@@ -115,6 +116,10 @@ def graph_of_jaxpr(
         elif not found:
             program, found = _inside_a_rule(jaxpr, focus)
             names = _names_in(program)
+            notes.append(
+                f"`{focus.name}` runs inside a function that has its own rule. It is "
+                "differentiated alone here, and the rule may treat it otherwise."
+            )
     active = [var for var in program.inputs if is_inexact(var.aval)]
     if found:
         visit = regions.visit(program, arguments, found)
@@ -138,7 +143,7 @@ def graph_of_jaxpr(
 def _inside_a_rule(jaxpr: Any, focus: Focus) -> tuple[Program, list[regions.Region]]:
     """A solver with a derivative of its own calls the user's function inside that one op."""
     program = flatten(
-        jaxpr, is_whole=lambda eqn: eqn.primitive.name in WHOLE and not regions.holds_focus(eqn)
+        jaxpr, is_whole=lambda eqn: is_whole(eqn) and not regions.focus_inside(eqn.params)
     )
     regions.cut_copies(program)
     if found := regions.cut_focus(program):
@@ -171,8 +176,9 @@ def _differentiate(
         )
     active: set[Atom] = set()
     activate(program, inputs, active)
-    outline = Outline(program, active, names, project, home)
-    sweep = Sweep(active, outline.groups_of_ops())
+    insides = insides_of(program, is_whole)
+    outline = Outline(program, insides, active, names, project, home)
+    sweep = Sweep(active, insides, outline.groups_of_ops())
     try:
         sweep.run(program, arguments, [ct for _, ct in seeds])
     except StepFailed as failure:

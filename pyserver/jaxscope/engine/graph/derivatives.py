@@ -12,15 +12,10 @@ from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.examine import flow, stage
 from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.program import OBSERVATION, Atom, Op, Program, Var
+from jaxscope.engine.graph.rules import CUSTOM
 
-CUSTOM = frozenset(
-    {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_linear_solve"}
-    | {"linear_call"}
-)
-"""Their derivatives are not those of the equations inside them."""
 _CONSTANT = frozenset({"stop_gradient", "nondifferentiable", "floor", "ceil", "round", "sign"})
-WHOLE = CUSTOM | _CONSTANT | {"copy", "pure_callback"}
-"""What flattening must leave as it is."""
+_WHOLE = CUSTOM | _CONSTANT | {"copy", "pure_callback"}
 
 _ELEMENTWISE = flow.ELEMENTWISE | {"select_n", "copy", "stop_gradient"}
 _ELEMENTWISE_IN_A_CALL = _ELEMENTWISE | {
@@ -30,6 +25,11 @@ _ELEMENTWISE_IN_A_CALL = _ELEMENTWISE | {
 
 Cotangents = list[Any | None]
 """None is a zero that is known without computing it, and that therefore meets no infinity."""
+
+
+def is_whole(eqn: Any) -> bool:
+    """Whether flattening must leave it as it is, or else lose its derivative."""
+    return eqn.primitive.name in _WHOLE
 
 
 def is_elementwise(op: Op) -> bool:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.compat import jaxprs, marks
+from jaxscope.engine.compat import marks
 from jaxscope.engine.examine.places import Place
 from jaxscope.engine.examine.program import OBSERVATION, Atom, Const, Op, Program
-from jaxscope.engine.graph.derivatives import CUSTOM, is_elementwise, loop_arity
+from jaxscope.engine.graph.derivatives import is_elementwise, loop_arity
 from jaxscope.engine.graph.marking import Activation, Execution, Name
 from jaxscope.engine.graph.regions import Differentiated, role_of
+from jaxscope.engine.graph.rules import Inside, function_name
 from jaxscope.engine.graph.sweep import CARRIED, INITIAL, node_key
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
@@ -88,26 +89,31 @@ class Outline:
     def __init__(
         self,
         program: Program,
+        insides: Mapping[Op, Inside],
         active: set[Atom],
         names: Mapping[Atom, Name],
         project: Project,
         home: Span,
     ) -> None:
         """`home` stands for the line of whatever has none."""
-        self._names, self._project, self._home = names, project, home
+        self._insides, self._names, self._project, self._home = insides, names, project, home
         self._paths: dict[Place, list[tuple[Hashable, Any]]] = {}
         self._spans: dict[marks.Frame, Span] = {}
         self._aliases: dict[Atom, Atom] = {}
         self._twigs: dict[Hashable, Twig] = {}
-        self._used = set(program.outputs)
-        for op in program.walk():
-            self._used.update(op.inputs, *(body.outputs for body in op.bodies))
+        self._used: set[Atom] = set()
+        for each in (program, *(inside.program for inside in insides.values())):
+            self._used.update(each.outputs)
+            for op in each.walk():
+                self._used.update(op.inputs, *(body.outputs for body in op.bodies))
         self.wires: list[Wire] = []
         self.root = Branch("function", home)
         self._fill(self.root, program, 0)
-        root = _simplified(self.root)
-        self.root.children = [root] if isinstance(root, Twig) or root.op else root.children
-        self.root.title = root.title if isinstance(root, Branch) and not root.op else None
+        top = _simplified(self.root)
+        if isinstance(top, Twig) or top.op or top.kind == "rule":
+            self.root.children = [top]
+        else:
+            self.root.children, self.root.title = top.children, top.title
         _adopt(self.root)
         self._place_inputs([var for var in program.inputs if var in active])
         _adopt(self.root)
@@ -169,7 +175,10 @@ class Outline:
                 (opened[-1][1] if opened else group).children.append(branch)
                 opened.append((key, branch))
             inner = opened[-1][1] if opened else group
-            inner.children += [self._control_flow(op)] if op.bodies else self._operation(op)
+            if op in self._insides:
+                inner.children.append(self._rule(op, self._insides[op]))
+            else:
+                inner.children += [self._control_flow(op)] if op.bodies else self._operation(op)
 
     def _open(self, entry: Any, op: Op) -> Branch:
         if isinstance(entry, Activation):
@@ -206,6 +215,19 @@ class Outline:
                 twigs.append(self._twig(var, "result", op, f"{_title(op)}[{position}]"))
                 self.wires.append(Wire(node_key(op), twigs[-1], 0, is_identity=True))  # type: ignore
         return twigs
+
+    def _rule(self, op: Op, inside: Inside) -> Branch:
+        """Its primitives, and then the node through which the whole gradient passes."""
+        group = Branch("rule", self.span_of(op.place), title=f"{function_name(op)}()".lstrip("_"))
+        self._aliases.update(zip(inside.program.inputs, inside.operands))
+        self._fill(group, inside.program, len(self._path(op.place)))
+        if len(group.children) == 1 and isinstance(function := group.children[0], Branch):
+            group.children = function.children if function.kind == "function" else [function]
+            group.is_focus = function.is_focus
+        group.children += (twigs := self._operation(op))
+        results = enumerate(inside.program.outputs, len(op.inputs))
+        self.wires += [Wire(atom, twigs[0], operand) for operand, atom in results]
+        return group
 
     def _control_flow(self, op: Op) -> Branch:
         is_cond = op.name == "cond"
@@ -373,6 +395,5 @@ def _literal(atom: Atom) -> str:
 
 
 def _title(op: Op) -> str:
-    inner = op.params.get("call_jaxpr") or op.params.get("fun_jaxpr") if op.name in CUSTOM else None
-    name = inner and getattr(jaxprs.opened(inner)[0].debug_info, "func_name", None)
-    return f"{name} (own rule)" if name else op.name
+    name = function_name(op)
+    return f"{name.lstrip('_')} (own rule)" if name else op.name

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.places import Place, phase_of
 from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Op, Program, Var
 from jaxscope.engine.graph.marking import Activation, Name
+from jaxscope.engine.graph.rules import function_name
 from jaxscope.model.findings import Span
 
 
@@ -160,14 +161,11 @@ def cut_copies(program: Program, is_nested: bool = False) -> list[Region]:
 def cut_focus(program: Program, is_nested: bool = False) -> list[Region]:
     """Each execution of the function in focus, to be differentiated by itself."""
     regions, kept = [], []
-    for mark, run in itertools.groupby(program.ops, lambda op: _mark_of(op, _is_focus)):
+    for mark, run in itertools.groupby(program.ops, _execution_of_focus):
         kept += (ops := list(run))
         if mark is None:
             regions += [r for op in ops for body in op.bodies for r in cut_focus(body, True)]
-        elif returns := [op for op in ops if op.name == OBSERVATION and _is_result(op)]:
-            # Those of a recursive call lie deeper.
-            depth = min(len(op.place.full_stack) for op in returns)
-            outputs = [op.inputs[0] for op in returns if len(op.place.full_stack) == depth]
+        elif outputs := _returned(ops):
             regions.append(region := _region(ops, outputs, {}))
             region.results = [atom for atom in outputs if is_inexact(atom.aval)]
             region.is_nested = is_nested
@@ -176,10 +174,21 @@ def cut_focus(program: Program, is_nested: bool = False) -> list[Region]:
     return regions
 
 
-def holds_focus(eqn: Any) -> bool:
-    nested = (jaxpr for jaxpr in eqn.params.values() if jaxprs.is_jaxpr(jaxpr))
+def _returned(ops: list[Op]) -> list[Atom]:
+    if _is_rule_of_focus(ops[0]):
+        return list(ops[0].outputs)
+    returns = [op for op in ops if op.name == OBSERVATION and _is_result(op)]
+    # Those of a recursive call lie deeper.
+    depth = min((len(op.place.full_stack) for op in returns), default=0)
+    return [op.inputs[0] for op in returns if len(op.place.full_stack) == depth]
+
+
+def focus_inside(params: Mapping[str, Any]) -> Activation | None:
+    """An execution of the function in focus, in the jaxprs among an equation's parameters."""
+    nested = (jaxpr for jaxpr in params.values() if jaxprs.is_jaxpr(jaxpr))
     inside = (inner for jaxpr in nested for inner in jaxprs.walk(jaxpr))
-    return any(_is_focus(entry) for inner in inside for entry in Place.of(inner.source_info).stack)
+    entries = (entry for inner in inside for entry in Place.of(inner.source_info).stack)
+    return next(filter(_is_focus, entries), None)
 
 
 def is_only_in_rules(program: Program) -> bool:
@@ -190,7 +199,7 @@ def is_only_in_rules(program: Program) -> bool:
 
 
 def has_focus(region: Region) -> bool:
-    return any(_mark_of(op, _is_focus) for op in region.program.walk())
+    return any(map(_execution_of_focus, region.program.walk()))
 
 
 def is_under_vmap(region: Region) -> bool:
@@ -205,6 +214,17 @@ def _is_copy(entry: Any) -> bool:
 
 def _is_focus(entry: Any) -> bool:
     return isinstance(entry, Activation) and entry.is_focus
+
+
+def _execution_of_focus(op: Op) -> Hashable | None:
+    return _mark_of(op, _is_focus) or (op if _is_rule_of_focus(op) else None)
+
+
+def _is_rule_of_focus(op: Op) -> bool:
+    """Whether it is a call of the function in focus, which has a derivative of its own."""
+    name = function_name(op)
+    focus = focus_inside(op.params) if name else None
+    return focus is not None and focus.function.rpartition(".")[2] == name
 
 
 def _is_result(op: Op) -> bool:

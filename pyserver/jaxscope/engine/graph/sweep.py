@@ -29,6 +29,7 @@ from jaxscope.engine.graph.derivatives import (
     is_elementwise,
     loop_arity,
 )
+from jaxscope.engine.graph.rules import Inside
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
@@ -78,8 +79,13 @@ class Sweep:
     """A node's record is under its atom, or its op if that has several results. An edge's is
     under its target and operand, and a share's under its atom and group."""
 
-    def __init__(self, active: set[Atom], groups: Mapping[Op, Sequence[Hashable]]) -> None:
-        self._active, self._groups = active, groups
+    def __init__(
+        self,
+        active: set[Atom],
+        insides: Mapping[Op, Inside],
+        groups: Mapping[Op, Sequence[Hashable]],
+    ) -> None:
+        self._active, self._insides, self._groups = active, insides, groups
         self._pullbacks = Pullbacks(active)
         self._iteration: int | None = None
         self._budget = OPS_PER_LOOP
@@ -119,7 +125,10 @@ class Sweep:
                 raise StepFailed(op, "is a callback, which must not run again")
             inputs = [tape.read(atom) for atom in op.inputs]
             before = [self._measure(tape, atom) for atom in op.inputs]
-            if op.name == "cond":
+            inner = self._enter_rule(op, tape) if op in self._insides else None
+            if inner is not None:
+                outputs = inner
+            elif op.name == "cond":
                 outputs = self._enter_branch(op, inputs, tape)
             elif op.bodies:
                 tape.inner[op], outputs = _run_loop(op, inputs)
@@ -132,7 +141,7 @@ class Sweep:
             after = sum((self._measure(tape, var) for var in op.outputs), Tally())
             if len(outputs) > 1 and not op.bodies:
                 self._record(op, after, None)
-            if _is_faulty(after) and not op.bodies:
+            if _is_faulty(after) and not op.bodies and inner is None:
                 self._note_fault(op, inputs, before, outputs)
         return tape
 
@@ -152,6 +161,20 @@ class Sweep:
         self._record(node_key(op), None, None).is_birth |= is_birth
         for operand in itertools.compress(itertools.count(), spreads):
             self._record((node_key(op), operand), None, None).spreads = True
+
+    def _enter_rule(self, op: Op, tape: _Tape) -> list[Any] | None:
+        """None if its primitives cannot run one by one, though it may yet run as a whole."""
+        program, operands = self._insides[op].program, self._insides[op].operands
+        try:
+            inner = self._forward(program, [tape.read(atom) for atom in operands])
+            # No cotangent enters, but a loop's body is measured only on the way back.
+            self._backward(program, inner, [None] * len(program.outputs))
+        except (StepFailed, CannotExamine):
+            return None
+        for operand, atom in enumerate(program.outputs, len(op.inputs)):
+            if _is_faulty(inner.tallies[atom]):
+                self._record((node_key(op), operand), None, None).spreads = True
+        return [inner.read(atom) for atom in program.outputs]
 
     def _enter_branch(self, op: Op, inputs: list[Any], tape: _Tape) -> list[Any]:
         if op.params.get("branches_platforms"):

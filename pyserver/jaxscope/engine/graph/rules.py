@@ -1,0 +1,54 @@
+"""Functions with a derivative of their own.
+
+Each stays one op, so that the gradient crosses it by its rule. The primitives inside it are a
+program apart, which is run for its values and never differentiated.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.examine.flatten import flatten
+from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Atom, Op, Program
+
+CUSTOM = frozenset(
+    {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_linear_solve"}
+    | {"linear_call"}
+)
+_FUNCTION_PARAMETERS = ("call_jaxpr", "fun_jaxpr", "callee")
+
+
+@dataclass(frozen=True)
+class Inside:
+    program: Program
+    operands: list[Atom]
+    """Those of the op's that the program is given."""
+
+
+def insides_of(program: Program, is_whole: Callable[[Any], bool]) -> dict[Op, Inside]:
+    """At any depth. One that has no primitives, or that has a callback with effects, has none."""
+    insides = {}
+    for op in (op for op in program.walk() if op.name in CUSTOM):
+        jaxpr, operands = _function_of(op)
+        inner = flatten(jaxpr, is_whole=is_whole, place=op.place)
+        names = {each.name for each in inner.walk()} - {OBSERVATION}
+        if names and CALLBACK not in names:
+            insides[op] = Inside(inner, operands)
+            insides |= insides_of(inner, is_whole)
+    return insides
+
+
+def function_name(op: Op) -> str | None:
+    """None for an op that has no rule of its own."""
+    if op.name not in CUSTOM:
+        return None
+    if op.name == "custom_linear_solve":
+        return "linear_solve"
+    return getattr(jaxprs.opened(_function_of(op)[0])[0].debug_info, "func_name", None) or op.name
+
+
+def _function_of(op: Op) -> tuple[Any, list[Atom]]:
+    if op.name == "custom_linear_solve":
+        return jaxprs.solve_of(op.params, op.inputs)
+    return next(op.params[key] for key in _FUNCTION_PARAMETERS if key in op.params), op.inputs
