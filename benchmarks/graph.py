@@ -1,12 +1,15 @@
 """How long a gradient graph takes to make and to open. See `docs/gradients.md`.
 
-python benchmarks/graph.py [--layers 12] [--equations 50000]
+python benchmarks/graph.py [--only click|sizes] [--layers 12] [--equations 50000]
 
-Opening is timed in Chromium, by `graph_page.mjs`, which needs the project's node modules.
+`click` is what the editor does for a transformer: it asks a process that stands by, and opens the
+page. `sizes` is the whole command, for three graphs. Opening is timed in Chromium, by
+`graph_page.mjs`, which needs the project's node modules.
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,39 +60,78 @@ def unrolled(x, equations):
         x = jax.lax.tanh(force) * force + x
     return x.sum()
 """
+COMMAND = [sys.executable, "-m", "jaxscope", "graph"]
+CLICKS = 5
+SECONDS_BEFORE_CLICK = 5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("click", "sizes"))
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--equations", type=int, default=50_000)
     options = parser.parse_args()
-    subjects = [
-        ("transformer", f"parameters({options.layers}), i32[65]"),
-        ("unrolled", f"f32[16], {options.equations // 10}"),
-        ("unrolled", f"f32[16], {options.equations}"),
-    ]
-    print(f"{'':36}{'command':>9}{'page':>9}{'opening':>9}{'slowest action':>16}{'boxes':>7}")
-    seconds = []
+    transformer = "transformer", f"parameters({options.layers}), i32[65]"
+    unrolled = [("unrolled", f"f32[16], {options.equations // n}") for n in (10, 1)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "subject.py").write_text(SUBJECT)
-        page = Path(folder, "graph.html")
-        for function, arguments in subjects:
-            command = ["-m", "jaxscope", "graph", f"subject.py:{function}", "--args", arguments]
-            start = time.perf_counter()
-            said = run(sys.executable, *command, "-o", str(page), folder=folder).stderr
-            seconds.append(time.perf_counter() - start)
-            timer = Path(__file__).resolve().with_name("graph_page.mjs")
-            shown = json.loads(run("node", str(timer), str(page), folder=folder).stdout)
-            title = f"{function}, {said.splitlines()[-1].split()[1]} nodes"
-            print(
-                f"{title:36}{seconds[-1]:7.1f} s{page.stat().st_size / 1e6:6.1f} MB"
-                f"{shown['opening']:7.2f} s{shown['slowestAction']:14.2f} s{shown['boxes']:7}"
-            )
+        if options.only != "sizes":
+            time_clicks(*transformer, Path(folder, "graph.html"))
+        if options.only != "click":
+            time_sizes([transformer, *unrolled], Path(folder, "graph.html"))
+
+
+def time_clicks(function: str, arguments: str, page: Path) -> None:
+    making, opening = [], []
+    for _ in range(CLICKS):
+        process = subprocess.Popen(
+            [*COMMAND, "--stand-by"],
+            cwd=page.parent,
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+        )
+        time.sleep(SECONDS_BEFORE_CLICK)
+        start = time.perf_counter()
+        _, said = process.communicate(json.dumps(order(function, arguments, page)))
+        making.append(time.perf_counter() - start)
+        if process.returncode:
+            sys.exit(said)
+        opening.append(time_page(page)["opening"])
+    totals = sorted(map(sum, zip(making, opening)))
+    print(
+        f"From a click to the {function}'s graph: {statistics.median(totals):.2f} s, the median of "
+        f"{CLICKS} from {totals[0]:.2f} to {totals[-1]:.2f} s. Making it takes "
+        f"{statistics.median(making):.2f} s, and opening it {statistics.median(opening):.2f} s."
+    )
+
+
+def time_sizes(subjects: list[tuple[str, str]], page: Path) -> None:
+    print(f"{'':36}{'command':>9}{'page':>9}{'opening':>9}{'slowest action':>16}{'boxes':>7}")
+    seconds = []
+    for function, arguments in subjects:
+        start = time.perf_counter()
+        said = run(*COMMAND, *order(function, arguments, page), folder=page.parent).stderr
+        seconds.append(time.perf_counter() - start)
+        shown = time_page(page)
+        title = f"{function}, {said.splitlines()[-1].split()[1]} nodes"
+        print(
+            f"{title:36}{seconds[-1]:7.1f} s{page.stat().st_size / 1e6:6.1f} MB"
+            f"{shown['opening']:7.2f} s{shown['slowestAction']:14.2f} s{shown['boxes']:7}"
+        )
     print(f"Ten times the equations take {seconds[2] / seconds[1]:.1f} times as long.")
 
 
-def run(*command: str, folder: str) -> subprocess.CompletedProcess[str]:
+def order(function: str, arguments: str, page: Path) -> list[str]:
+    return [f"subject.py:{function}", "--args", arguments, "-o", str(page)]
+
+
+def time_page(page: Path) -> dict[str, float]:
+    timer = Path(__file__).resolve().with_name("graph_page.mjs")
+    return json.loads(run("node", str(timer), str(page), folder=page.parent).stdout)
+
+
+def run(*command: str, folder: Path) -> subprocess.CompletedProcess[str]:
     process = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
     if process.returncode:
         sys.exit(process.stderr)

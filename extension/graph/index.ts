@@ -3,6 +3,7 @@ import type { Bundle } from "../bundle";
 import type { Interpreters } from "../interpreter/interpreters";
 import { signaturesRequest, type Where } from "../protocol";
 import type { Server } from "../server";
+import { GraphCommand } from "./command";
 import { GraphView } from "./view";
 
 const SHOW_GRAPH = "jaxscope.showGraph";
@@ -15,6 +16,7 @@ export function registerGraph(
   interpreters: Interpreters,
 ): vscode.Disposable {
   const views = new Map<string, GraphView>();
+  const command = new GraphCommand(bundle, interpreters);
 
   async function show(given?: Where | vscode.Uri): Promise<void> {
     const where = given && !(given instanceof vscode.Uri) ? given : atTheCursor();
@@ -38,12 +40,13 @@ export function registerGraph(
       return;
     }
     const key = `${where.uri} ${reply.function}`;
-    const view = views.get(key) ?? new GraphView(file, reply.function, () => views.delete(key));
+    const view = views.get(key) ?? new GraphView(file, reply.function, command, () => views.delete(key));
     views.set(key, view);
-    await view.draw([interpreter.path, ...bundle.args("graph")]);
+    await view.draw(interpreter.path);
   }
 
   return vscode.Disposable.from(
+    command,
     vscode.commands.registerCommand(SHOW_GRAPH, show),
     vscode.languages.registerCodeActionsProvider(
       { language: "python", scheme: "file" },

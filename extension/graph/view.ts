@@ -1,12 +1,10 @@
-import { execFile } from "node:child_process";
 import * as fs from "node:fs/promises";
 import * as os from "node:os";
 import * as path from "node:path";
-import { promisify } from "node:util";
 import * as vscode from "vscode";
 import { escapeHtml } from "../arrays/picture";
-import { workingDirectory } from "../run";
 import { pageHtml, WEBVIEW_OPTIONS } from "../webview";
+import type { GraphCommand } from "./command";
 
 /** Lines count from 1. */
 type Span = [
@@ -27,13 +25,14 @@ interface Message {
 /** Shows the page that `jaxscope graph` writes, and links it to the source. */
 export class GraphView {
   private readonly panel: vscode.WebviewPanel;
-  private command: string[] = [];
+  private python = "";
   private options = { args: "", cotangent: "" };
   private drawing?: AbortController;
 
   constructor(
     private readonly file: vscode.Uri,
     private readonly name: string,
+    private readonly command: GraphCommand,
     onClose: () => void,
   ) {
     this.panel = vscode.window.createWebviewPanel(
@@ -57,15 +56,15 @@ export class GraphView {
     this.panel.dispose();
   }
 
-  async draw(command = this.command): Promise<void> {
-    this.command = command;
+  async draw(python = this.python): Promise<void> {
+    this.python = python;
     this.drawing?.abort();
     this.drawing = new AbortController();
     const { signal } = this.drawing;
     this.panel.reveal();
     this.panel.webview.html = notice(`Drawing the graph of ${this.name}…`);
     const html = await this.page(signal).catch((error) => {
-      const said = String(error.stderr ?? "").trim() || String(error.message);
+      const said = String(error.message);
       return notice(said.slice(Math.max(said.lastIndexOf("\nerror: "), 0)), true);
     });
     if (!signal.aborted) this.panel.webview.html = html;
@@ -88,15 +87,12 @@ export class GraphView {
     }
     const folder = await fs.mkdtemp(path.join(os.tmpdir(), "jaxscope-graph-"));
     const output = path.join(folder, "graph.html");
-    const [python = "", ...args] = this.command;
-    args.push(`${this.file.fsPath}:${this.name}`, "-o", output);
+    const args = [`${this.file.fsPath}:${this.name}`, "-o", output];
     for (const [name, text] of Object.entries(this.options)) {
       if (text) args.push(`--${name}=${text}`);
     }
     try {
-      const env = { ...process.env, PYTHONIOENCODING: "utf-8" };
-      const cwd = workingDirectory(this.file);
-      await promisify(execFile)(python, args, { cwd, env, signal, maxBuffer: 2 ** 28 });
+      await this.command.run(this.python, this.file, args, signal);
       return await fs.readFile(output, "utf8");
     } finally {
       await fs.rm(folder, { recursive: true, force: true });

@@ -23,6 +23,12 @@ def tidy(x):
     open("checkpoint", "w")
     return jnp.sin(x)
 
+@jax.custom_vjp
+def rounded(x):
+    return jnp.floor(x)
+
+rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (3 * g,))
+
 1 / 0
 """
 TRAINING = """\
@@ -109,6 +115,25 @@ def test_the_recorded_call_is_the_default(graph, tmp_path):
     assert (named(data, "w")["value"]["mean"], named(data, "w")["grad"]["nan"]) == (3, 2)
     assert named(data, "sqrt")["grad"]["mean"] == 8
     assert data["path"]["node"] == named(data, "sqrt")["id"]
+
+
+def test_a_function_with_its_own_rule_is_differentiated_by_it(graph):
+    data = graph("model.py:rounded", "--args", "1.3", "-o", "g.json")
+    assert named(data, "x")["grad"]["mean"] == 3
+    assert (named(data, "floor")["value"]["mean"], named(data, "floor")["grad"]) == (1, None)
+
+
+def test_a_process_that_stands_by_draws_with_the_devices_of_its_call(tmp_path):
+    (tmp_path / "devices.py").write_text(
+        "import jax\njax.config.update('jax_num_cpu_devices', 3)\n"
+        "def f(x):\n    return x * jax.device_count()\n"
+    )
+    order = json.dumps(["devices.py:f", "--args", "1.0", "-o", "g.json"])
+    process = jaxscope(tmp_path, "graph", "--stand-by", input=order)
+    assert process.returncode == 0, process.stderr
+    assert named(json.loads((tmp_path / "g.json").read_text()), "x")["grad"]["mean"] == 3
+    dismissed = jaxscope(tmp_path, "graph", "--stand-by", input="")
+    assert (dismissed.returncode, dismissed.stderr) == (0, "")
 
 
 def test_an_svg_says_that_its_cotangent_is_invented(graph, tmp_path):

@@ -2,11 +2,14 @@
 
 import argparse
 import contextlib
+import gc
+import importlib
 import json
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from jaxscope.cli.targets import Unusable, fail, find_subject, parse_options, report_failure
 from jaxscope.drawing.page import to_html
@@ -34,12 +37,17 @@ _ENVIRONMENT = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     # Each op runs once or a few times, so compiling it costs more than running it.
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
+    # NumPy gets only small matrices, on which its threads would spin for longer than they work.
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
     "MPLBACKEND": "agg",
     "PYTHONBREAKPOINT": "0",
 }
 
 
 def main(argv: list[str]) -> int:
+    if argv == ["--stand-by"]:
+        _stand_by()
     options = _parse_options(argv)
     try:
         subject = find_subject(options.target)
@@ -48,6 +56,22 @@ def main(argv: list[str]) -> int:
         return error.report()
     except KeyboardInterrupt:
         return 130
+
+
+def _stand_by() -> NoReturn:
+    """For the editor: load JAX ahead of the click, and then read the arguments, as a JSON list.
+
+    It still draws one graph only, so nothing that the user's code leaves behind reaches another.
+    """
+    # A failure comes again when there is somebody to tell.
+    with contextlib.suppress(Exception):
+        _import_jax()
+        importlib.import_module("jaxscope.engine.graph.recorded")
+    line = sys.stdin.readline()
+    status = main(json.loads(line)) if line else 0
+    sys.stderr.flush()
+    # The editor waits for the end, and taking JAX apart is a tenth of the time.
+    os._exit(status)
 
 
 def _parse_options(argv: list[str]) -> argparse.Namespace:
@@ -87,7 +111,7 @@ def _draw(subject: Subject, options: argparse.Namespace) -> int:
     request = subject.request()
     request = request if options.args is None else replace(request, arguments=options.args)
     captures = _captures(subject) if options.args is None else []
-    if problem := _load_jax(request, captures[0][1] if captures else None):
+    if problem := _start_jax(request, captures[0][1] if captures else None):
         return fail(problem, "Run jaxscope with the Python that has your JAX.", code=1)
     from jaxscope.engine.examine.program import CannotExamine
     from jaxscope.engine.graph.from_source import NoGraph
@@ -122,17 +146,27 @@ def _captures(subject: Subject) -> list[tuple[Path, Capture]]:
     return sorted((pair for pair in found if pair[1].run == found[0][1].run), key=is_elsewhere)
 
 
-def _load_jax(request: Request, capture: Capture | None) -> str | None:
-    """On the CPU, so as not to take the accelerator from a training job."""
+def _import_jax() -> None:
+    """For the CPU, so as not to take the accelerator from a training job."""
     for name in ("JAX_PLATFORM_NAME", "JAX_DISABLE_JIT"):
         os.environ.pop(name, None)
-    os.environ.update(environment_of(capture) if capture else {})
     os.environ.update(_ENVIRONMENT)
-    if request.layout.devices > 1:
-        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(request.layout.devices))
+    importlib.import_module("jax")
+    # Or each full collection would walk through all of JAX.
+    gc.freeze()
+
+
+def _start_jax(request: Request, capture: Capture | None) -> str | None:
+    """With the devices and the flags that the call had. Gives the problem, if there is one."""
+    os.environ.update(environment_of(capture) if capture else {})
     try:
+        _import_jax()
         import jax
 
+        # It may have been imported before the variable was set.
+        count = int(os.environ.get("JAX_NUM_CPU_DEVICES") or request.layout.devices)
+        if count > 1:
+            jax.config.update("jax_num_cpu_devices", count)
         jax.devices()
     except Exception as error:
         return f"JAX does not load in {sys.executable} ({describe_error(error)})"

@@ -13,11 +13,10 @@ def spell_number(number: float, digits: int = 2) -> str:
         return "NaN"
     if 10**digits <= abs(number) < 10_000:
         return f"{number:.0f}"
-    if 0 < abs(number) < 0.01:
-        text = re.sub(r"\.?0*e", "e", f"{number:#.{digits - 1}e}")
-    else:
-        text = f"{number:.{digits}g}"
-    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", text)
+    is_small = 0 < abs(number) < 0.01
+    text = f"{number:#.{digits - 1}e}" if is_small else f"{number:.{digits}g}"
+    mantissa, _, exponent = text.partition("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}" if exponent else text
 
 
 def spell_type(dtype: str, shape: Iterable[object]) -> str:

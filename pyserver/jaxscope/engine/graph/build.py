@@ -17,7 +17,7 @@ from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
 from jaxscope.engine.graph import regions
 from jaxscope.engine.graph.assembly import assemble
-from jaxscope.engine.graph.derivatives import Cotangents, activate, is_whole, loop_arity
+from jaxscope.engine.graph.activity import Cotangents, activate, is_whole, loop_arity
 from jaxscope.engine.graph.invention import invent
 from jaxscope.engine.graph.marking import Focus, Name, marking
 from jaxscope.engine.graph.outline import Outline

@@ -6,7 +6,7 @@ ends and the next begins. A graph is traced on request, so it can afford to mark
 
 import contextlib
 import inspect
-import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -16,6 +16,7 @@ import jax
 
 from jaxscope.engine.compat import marks, pullbacks, tapping
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps import frame_events
 from jaxscope.model.findings import Span
 from jaxscope.source.sites import FileSites, FunctionSites, Statement
 
@@ -62,34 +63,38 @@ class Name:
 
 @contextlib.contextmanager
 def marking(project: Project, focus: Focus | None) -> Iterator[None]:
-    before = sys.gettrace()
-    sys.settrace(_Marker(project, focus).on_call)
-    try:
-        with pullbacks.past_the_caches():
-            yield
-    finally:
-        sys.settrace(before)
+    with frame_events.following(_Marker(project, focus)), pullbacks.past_the_caches():
+        yield
 
 
 class _Marker:
+    """A `frame_events.Follower`."""
+
     def __init__(self, project: Project, focus: Focus | None) -> None:
         self._project, self.focus = project, focus
-        self._ignored: set[str] = set()
+        self._thread = threading.get_ident()
+        self._frames: dict[FrameType, _Frame] = {}
         self._files: dict[str, FileSites | None] = {}
         self._named: dict[tuple[int, int], tuple[Any, Any]] = {}
 
-    def on_call(self, frame: FrameType, _: str, __: object) -> Any:
+    def wants(self, filename: str) -> bool:
+        return self._project.owner(filename) == "user"
+
+    def enter(self, frame: FrameType) -> bool:
         code = frame.f_code
-        if code.co_filename in self._ignored:
-            return None
-        if self._project.owner(code.co_filename) != "user":
-            self._ignored.add(code.co_filename)
-            return None
-        if code.co_flags & _SUSPENDS or not tapping.is_tracing():
-            return None
+        is_ours = threading.get_ident() == self._thread and tapping.is_tracing()
+        if code.co_flags & _SUSPENDS or not is_ours:
+            return False
         file = self._project.display(code.co_filename)
-        function = self._function_of(code, file)
-        return function and _Frame(self, function, file, frame).on_event
+        if function := self._function_of(code, file):
+            self._frames[frame] = _Frame(self, function, file, frame)
+        return function is not None
+
+    def line(self, frame: FrameType, line: int) -> None:
+        self._frames[frame].come_to(frame, line)
+
+    def leave(self, frame: FrameType, returned: bool, result: object) -> None:
+        self._frames.pop(frame).leave(frame, result)
 
     def name(self, value: object, text: str, span: Span, is_result: bool = False) -> None:
         """An array keeps the first name that it has in each jaxpr."""
@@ -147,18 +152,17 @@ class _Frame:
         for name, value in list(frame.f_locals.items()):
             marker.name(value, name, spans.get(name, span))
 
-    def on_event(self, frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line":
-            statement = self._function.statements.get(frame.f_lineno)
-            if statement is not self._statement:
-                self._end_statement(frame)
-                self._begin_statement(statement, frame)
-        elif event == "return":
-            if self._activation.is_focus:
-                self._marker.name(argument, "return", self._activation.span, is_result=True)
+    def come_to(self, frame: FrameType, line: int) -> None:
+        statement = self._function.statements.get(line)
+        if statement is not self._statement:
             self._end_statement(frame)
-            marks.swap(self._activation, None)
-        return self.on_event
+            self._begin_statement(statement, frame)
+
+    def leave(self, frame: FrameType, result: object) -> None:
+        if self._activation.is_focus:
+            self._marker.name(result, "return", self._activation.span, is_result=True)
+        self._end_statement(frame)
+        marks.swap(self._activation, None)
 
     def _begin_statement(self, statement: Statement | None, frame: FrameType) -> None:
         self._statement = statement

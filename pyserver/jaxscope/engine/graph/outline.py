@@ -15,7 +15,7 @@ import numpy as np
 from jaxscope.engine.compat import marks
 from jaxscope.engine.examine.places import Place
 from jaxscope.engine.examine.program import OBSERVATION, Atom, Const, Op, Program
-from jaxscope.engine.graph.derivatives import is_elementwise, loop_arity
+from jaxscope.engine.graph.activity import is_elementwise, loop_arity
 from jaxscope.engine.graph.marking import Activation, Execution, Name
 from jaxscope.engine.graph.regions import Differentiated, role_of
 from jaxscope.engine.graph.rules import Inside, function_name

@@ -22,14 +22,15 @@ from jaxscope.engine.examine.program import (
     Program,
 )
 from jaxscope.engine.examine.statistics import Tally
-from jaxscope.engine.graph.derivatives import (
+from jaxscope.engine.graph.activity import (
     Cotangents,
-    Pullbacks,
     carries_with_cotangents,
     is_elementwise,
     loop_arity,
 )
+from jaxscope.engine.graph.derivatives import Pullbacks
 from jaxscope.engine.graph.rules import Inside
+from jaxscope.engine.graph.running import run_op
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
@@ -134,7 +135,7 @@ class Sweep:
                 tape.inner[op], outputs = _run_loop(op, inputs)
             else:
                 try:
-                    outputs = stage.apply(op, inputs)
+                    outputs = run_op(op, inputs)
                 except Exception as error:
                     raise StepFailed(op, "failed") from error
             tape.values.update(zip(op.outputs, outputs))

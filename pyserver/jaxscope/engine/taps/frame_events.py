@@ -5,15 +5,18 @@ saw. Python 3.12 has `sys.monitoring`, which costs library code nothing. Before 
 `sys.settrace`, which is on only while a trace lasts.
 """
 
+import contextlib
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
 # A function that plain Python calls this often is a hot loop, and is left alone from then on.
 _UNTRACED_CALLS = 10_000
+# 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimisers.
+_TOOLS = (4, 3)
 
 
 class Follower(Protocol):
@@ -96,11 +99,24 @@ def follow(follower: Follower) -> Callable[[], None] | None:
     return _Tracer(follower).start
 
 
-def _monitor(follower: Follower) -> None:
+@contextlib.contextmanager
+def following(follower: Follower) -> Iterator[None]:
+    """For a while, and beside whoever called `follow`."""
+    with contextlib.ExitStack() as stack:
+        if sys.version_info >= (3, 12) and None in map(sys.monitoring.get_tool, _TOOLS):
+            tool = _monitor(follower)
+            stack.callback(sys.monitoring.free_tool_id, tool)
+            stack.callback(sys.monitoring.set_events, tool, 0)
+        else:
+            stack.callback(sys.settrace, sys.gettrace())
+            sys.settrace(_Tracer(follower).on_call)
+        yield
+
+
+def _monitor(follower: Follower) -> int:
     monitoring: Any = getattr(sys, "monitoring")  # noqa: B009
     events = monitoring.events
-    # 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimisers.
-    tool = next(tool for tool in (4, 3) if monitoring.get_tool(tool) is None)
+    tool = next(tool for tool in _TOOLS if monitoring.get_tool(tool) is None)
     monitoring.use_tool_id(tool, "jaxscope")
     followed: dict[FrameType, CodeType] = {}
     depths: Counter[CodeType] = Counter()
@@ -147,6 +163,7 @@ def _monitor(follower: Follower) -> None:
     )
     monitoring.register_callback(tool, events.PY_UNWIND, unwind)
     monitoring.set_events(tool, events.PY_START | events.PY_UNWIND)
+    return tool
 
 
 class _Tracer:
@@ -164,7 +181,7 @@ class _Tracer:
                 return None
             return on_event if enter(frame) else None
 
-        self._on_call = on_call
+        self.on_call = on_call
 
     def start(self) -> None:
         # A debugger or a coverage tool may own the hook, and comes first.
@@ -174,10 +191,10 @@ class _Tracer:
         while anchor.f_code.co_name == "__init__":
             anchor = anchor.f_back
         anchor.f_trace, anchor.f_trace_lines = self._stop_on_return, False
-        sys.settrace(self._on_call)
+        sys.settrace(self.on_call)
 
     def _stop_on_return(self, _: FrameType, event: str, __: object) -> Any:
-        if event == "return" and sys.gettrace() is self._on_call:
+        if event == "return" and sys.gettrace() is self.on_call:
             sys.settrace(None)
         return self._stop_on_return
 
