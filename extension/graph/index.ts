@@ -40,7 +40,8 @@ export function registerGraph(
       return;
     }
     const key = `${where.uri} ${reply.function}`;
-    const view = views.get(key) ?? new GraphView(file, reply.function, command, () => views.delete(key));
+    const view =
+      views.get(key) ?? new GraphView(file, reply.function, command, () => views.delete(key));
     views.set(key, view);
     await view.draw(interpreter.path);
   }

@@ -189,6 +189,15 @@ def test_a_loop_inside_a_rule_and_a_rule_inside_a_loop():
     assert found == pytest.approx(np.log1p(np.exp([-0.75, -np.logaddexp(0.75, 0)])), rel=1e-5)
 
 
+def test_a_library_primitive_is_differentiated_by_its_rule():
+    lineax = pytest.importorskip("lineax")
+
+    def function(x):
+        return lineax.linear_solve(lineax.MatrixLinearOperator(jnp.diag(x)), X * X).value.sum()
+
+    assert_summarises(node(graph_of(function, X), "x", "input").grad, [-1, -1, -1])
+
+
 def test_gradients_under_vmap_and_in_a_scan_of_steps():
     def loss(w, x):
         return jnp.sqrt(w * x)

@@ -9,6 +9,7 @@ from jax import lax
 from jaxscope.engine.compat import isolation
 from jaxscope.engine.examine import stage
 from jaxscope.engine.examine.flatten import flatten
+from jaxscope.engine.examine.program import Const
 from jaxscope.engine.graph import running
 
 ORDINARY = np.random.default_rng(0).uniform(0.5, 2, (2, 2, 3, 4)).astype(np.float32)
@@ -52,7 +53,7 @@ def test_each_op_gives_what_xla_does(function, arguments):
         program = flatten(jaxpr, is_whole=lambda eqn: eqn.primitive.name == "stop_gradient")
         values = dict(zip(program.inputs, arguments))
         for op in program.ops:
-            inputs = [values[atom] if atom in values else atom.value for atom in op.inputs]
+            inputs = [atom.value if isinstance(atom, Const) else values[atom] for atom in op.inputs]
             found, expected = running.run_op(op, inputs), stage.apply(op, inputs)
             for mine, theirs in zip(found, expected, strict=True):
                 assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), op.name

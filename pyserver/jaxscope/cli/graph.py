@@ -178,9 +178,9 @@ def _start_jax(request: Request, capture: Capture | None) -> str | None:
 def _graph(
     subject: Subject, request: Request, captures: list[tuple[Path, Capture]], cotangent: str | None
 ) -> Graph:
-    from jaxscope.engine.graph.build import NotReached
     from jaxscope.engine.graph.from_source import graph_of_source
     from jaxscope.engine.graph.marking import Focus
+    from jaxscope.engine.graph.parts import NotReached
     from jaxscope.engine.graph.recorded import graph_of_capture
 
     project = Project(subject.root, read_settings(subject.root)[0].libraries)

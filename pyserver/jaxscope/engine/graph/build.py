@@ -11,29 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import decisions, isolation, jaxprs
-from jaxscope.engine.examine.flatten import flatten
-from jaxscope.engine.examine.origins import is_inexact
-from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
+from jaxscope.engine.compat import decisions, isolation
+from jaxscope.engine.examine.program import Atom, CannotExamine, Program
 from jaxscope.engine.graph import regions
-from jaxscope.engine.graph.assembly import assemble
 from jaxscope.engine.graph.activity import Cotangents, activate, is_whole, loop_arity
-from jaxscope.engine.graph.invention import invent
-from jaxscope.engine.graph.marking import Focus, Name, marking
+from jaxscope.engine.graph.assembly import assemble
+from jaxscope.engine.graph.marking import Focus, marking
 from jaxscope.engine.graph.outline import Outline
+from jaxscope.engine.graph.parts import Part, choose_part
 from jaxscope.engine.graph.rules import insides_of
+from jaxscope.engine.graph.seeds import seed
 from jaxscope.engine.graph.sweep import StepFailed, Sweep
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Graph
 from jaxscope.model.graph_routes import Routes
-from jaxscope.model.spelling import spell_bytes, spell_count, spell_type
+from jaxscope.model.spelling import spell_bytes
 
 MAX_BYTES = 8 * 10**9
-
-
-class NotReached(CannotExamine):
-    """The call never runs the function in focus."""
 
 
 def graph_of_call(
@@ -95,72 +90,27 @@ def graph_of_jaxpr(
     project: Project,
     focus: Focus | None,
     cotangent: Any = None,
-    is_focus_itself: bool = False,
+    parameters: Sequence[str] | None = None,
 ) -> Graph:
-    """Call this inside `isolation.ours()`."""
-    program = flatten(jaxpr, is_whole=is_whole)
-    arguments = [_on_one_device(x, var) for x, var in zip(arguments, program.inputs)]
-    names = _names_in(program)
-    every_copy = regions.cut_copies(program)
-    copies = [copy for copy in every_copy if not focus or regions.has_focus(copy)]
-    if is_focus_itself and sum(is_inexact(atom.aval) for atom in program.outputs) == 1:
-        # A loss that takes a gradient inside, as against a training step.
-        copies = []
-    is_real = bool(copies) and cotangent is None
-    found, notes = copies if is_real else [], []
-    if focus and not (is_real or is_focus_itself):
-        found = regions.cut_focus(program)
-        if every_copy and cotangent is None and regions.is_only_in_rules(program):
-            found, is_real = every_copy, True
-            notes.append(f"`{focus.name}` is inside one node, so this is the graph around it.")
-        elif not found:
-            program, found = _inside_a_rule(jaxpr, focus)
-            names = _names_in(program)
-            notes.append(
-                f"`{focus.name}` runs inside a function that has its own rule. It is "
-                "differentiated alone here, and the rule may treat it otherwise."
-            )
-    active = [var for var in program.inputs if is_inexact(var.aval)]
-    if found:
-        visit = regions.visit(program, arguments, found)
-        program, arguments, active = visit.region.program, visit.arguments, visit.region.active
-        names |= _names_in(program)
-        notes += _notes_on(visit, len(found))
-    if not active:
+    """Call this inside `isolation.ours()`. `parameters` is as for `choose_part`."""
+    part = choose_part(jaxpr, arguments, focus, cotangent is not None, parameters)
+    if not part.inputs:
         raise CannotExamine("it has no floating-point argument to differentiate, such as 2.0")
-    cotangents: Cotangents = [
-        np.ones(y.aval.shape, y.aval.dtype) for y in program.outputs if is_real
-    ]
-    invented: tuple[str, ...] = ()
-    if not is_real:
-        cotangents, note, is_invented = _seed(program, cotangent)
+    notes, invented = list(part.notes), ()
+    if part.is_seeded:
+        cotangents: Cotangents = [np.ones(y.aval.shape, y.aval.dtype) for y in part.program.outputs]
+    else:
+        cotangents, note, is_invented = seed(part.program, cotangent)
         notes, invented = [*notes, note], ("cotangent",) * is_invented
     home = Span(focus.file, focus.line) if focus else Span("", 1)
-    graph = _differentiate(name, program, arguments, active, cotangents, names, project, home)
+    graph = _differentiate(name, part, cotangents, project, home)
     return _finished(replace(graph, notes=(*notes, *graph.notes), invented=invented), project)
 
 
-def _inside_a_rule(jaxpr: Any, focus: Focus) -> tuple[Program, list[regions.Region]]:
-    """A solver with a derivative of its own calls the user's function inside that one op."""
-    program = flatten(
-        jaxpr, is_whole=lambda eqn: is_whole(eqn) and not regions.focus_inside(eqn.params)
-    )
-    regions.cut_copies(program)
-    if found := regions.cut_focus(program):
-        return program, found
-    raise NotReached(f"the call does not run `{focus.name}`")
-
-
 def _differentiate(
-    name: str,
-    whole: Program,
-    arguments: Sequence[Any],
-    inputs: Sequence[Atom],
-    cotangents: Cotangents,
-    names: Mapping[Atom, Name],
-    project: Project,
-    home: Span,
+    name: str, part: Part, cotangents: Cotangents, project: Project, home: Span
 ) -> Graph:
+    whole = part.program
     program, notes = whole.without_callbacks(), []
     made = {*program.inputs, *(var for op in program.ops for var in op.outputs)}
     seeds = [(y, ct) for y, ct in zip(whole.outputs, cotangents) if ct is not None]
@@ -175,12 +125,12 @@ def _differentiate(
             "at most. Give smaller arguments"
         )
     active: set[Atom] = set()
-    activate(program, inputs, active)
+    activate(program, part.inputs, active)
     insides = insides_of(program, is_whole)
-    outline = Outline(program, insides, active, names, project, home)
+    outline = Outline(program, insides, active, part.names, project, home)
     sweep = Sweep(active, insides, outline.groups_of_ops())
     try:
-        sweep.run(program, arguments, [ct for _, ct in seeds])
+        sweep.run(program, part.arguments, [ct for _, ct in seeds])
     except StepFailed as failure:
         guard.show_traceback(failure)
         span = outline.span_of(failure.op.place)
@@ -228,61 +178,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
     )
 
 
-def _seed(program: Program, cotangent: Any) -> tuple[Cotangents, str, bool]:
-    """Each output's cotangent, what to say of them, and whether they are made up."""
-    floats = [i for i, atom in enumerate(program.outputs) if is_inexact(atom.aval)]
-    if not floats:
-        raise CannotExamine("it has no floating-point result to differentiate")
-    given = [1] if cotangent is None else jax.tree.leaves(cotangent)
-    if len(given) not in (1, len(floats)):
-        raise CannotExamine(
-            f"it has {spell_count(len(floats), 'floating-point result')}, "
-            f"and the cotangent has {spell_count(len(given), 'array')}"
-        )
-    cotangents: Cotangents = [None] * len(program.outputs)
-    for position, leaf in zip(floats, given):
-        aval = program.outputs[position].aval
-        leaf = invent([leaf])[0] if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-        if np.ndim(leaf) and np.shape(leaf) != aval.shape:
-            raise CannotExamine(
-                f"its result is {spell_type(aval.dtype.name, aval.shape)}, "
-                f"and the cotangent has the shape {list(np.shape(leaf))}"
-            )
-        cotangents[position] = np.broadcast_to(np.asarray(leaf, aval.dtype), aval.shape)
-    subject = "its first floating-point result" if len(given) < len(floats) else "its result"
-    if cotangent is not None:
-        is_invented = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in given)
-        origin = "invented: random numbers" if is_invented else "as you gave it"
-        return cotangents, f"The cotangent of {subject} is {origin}.", is_invented
-    if program.outputs[floats[0]].aval.shape:
-        return cotangents, f"The cotangent is invented: ones, for the sum of {subject}.", True
-    return cotangents, f"The gradient of {subject}.", False
-
-
-def _notes_on(visit: regions.Visit, count: int) -> Iterator[str]:
-    if count > 1:
-        which = "first that gave a NaN or an infinity" if visit.is_faulty else "first"
-        yield f"The call comes to it in {count} places, and this is the {which}."
-    if visit.iterations:
-        yield f"This is iteration {', '.join(map(str, visit.iterations))} of the loop around it."
-    if regions.is_under_vmap(visit.region):
-        yield "An array that lanes or shards share has the sum of their gradients."
-
-
-def _names_in(program: Program) -> dict[Atom, Name]:
-    """Each array's first name."""
-    observations = (op for op in program.walk() if op.name == OBSERVATION and op.inputs)
-    pairs = [(op.inputs[0], op.params["tap"]) for op in observations]
-    return {atom: tap for atom, tap in pairs[::-1] if isinstance(tap, Name) and tap.text}
-
-
 def _is_data(leaf: Any, kinds: Any) -> bool:
     return isinstance(leaf, kinds) and not (
         isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU"
     )
-
-
-def _on_one_device(value: Any, var: Atom) -> Any:
-    if jnp.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
-        return jaxprs.as_argument(np.asarray(jaxprs.buffers(value)[0]), var.aval)
-    return np.asarray(value, var.aval.dtype)

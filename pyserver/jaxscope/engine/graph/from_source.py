@@ -185,7 +185,9 @@ def _with_values(
     def attempt(positive: bool) -> Graph:
         made_up = invention.invent(types, positive)
         arguments = [known.get(name, value) for name, value in zip(names, made_up)]
-        graph = graph_of_jaxpr(focus.name, staged.jaxpr, arguments, project, focus, cotangent, True)
+        graph = graph_of_jaxpr(
+            focus.name, staged.jaxpr, arguments, project, focus, cotangent, names
+        )
         if not missing:
             return graph
         variables = dict.fromkeys(name.split("[")[0].split(".")[0] for name in missing)

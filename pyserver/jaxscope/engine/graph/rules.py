@@ -8,13 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.examine.flatten import flatten
 from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Atom, Op, Program
 
+_LINEAX = "linear_solve"
 CUSTOM = frozenset(
     {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_linear_solve"}
-    | {"linear_call"}
+    | {"linear_call", _LINEAX}
 )
 _FUNCTION_PARAMETERS = ("call_jaxpr", "fun_jaxpr", "callee")
 
@@ -43,7 +46,7 @@ def function_name(op: Op) -> str | None:
     """None for an op that has no rule of its own."""
     if op.name not in CUSTOM:
         return None
-    if op.name == "custom_linear_solve":
+    if op.name in ("custom_linear_solve", _LINEAX):
         return "linear_solve"
     return getattr(jaxprs.opened(_function_of(op)[0])[0].debug_info, "func_name", None) or op.name
 
@@ -51,4 +54,7 @@ def function_name(op: Op) -> str | None:
 def _function_of(op: Op) -> tuple[Any, list[Atom]]:
     if op.name == "custom_linear_solve":
         return jaxprs.solve_of(op.params, op.inputs)
+    if op.name == _LINEAX:
+        shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in op.inputs]
+        return jax.make_jaxpr(lambda *xs: op.primitive.impl(*xs, **op.params))(*shapes), op.inputs
     return next(op.params[key] for key in _FUNCTION_PARAMETERS if key in op.params), op.inputs

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.origins import is_inexact
 from jaxscope.engine.examine.program import (
     CALLBACK,
     OBSERVATION,
@@ -29,34 +28,13 @@ from jaxscope.engine.graph.activity import (
     loop_arity,
 )
 from jaxscope.engine.graph.derivatives import Pullbacks
+from jaxscope.engine.graph.loops import Iteration, are_finite, choose_iterations, run_loop
+from jaxscope.engine.graph.records import CARRIED, INITIAL, LoopRecord, Record, is_faulty, node_key
 from jaxscope.engine.graph.rules import Inside
 from jaxscope.engine.graph.running import run_op
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
-_MIN_ITERATIONS = 8
-
-INITIAL, CARRIED = 0, 1
-"""The two operands of a carry."""
-
-
-@dataclass(slots=True)
-class Record:
-    """What was measured at a node, on an edge, or of a group's share. On an edge, `value` is the
-    elementwise partial."""
-
-    value: Tally | None = None
-    grad: Tally | None = None
-    is_birth: bool = False
-    spreads: bool = False
-    iterations: dict[int, "Record"] = field(default_factory=dict)
-
-
-@dataclass
-class LoopRecord:
-    norms: dict[int, float] = field(default_factory=dict)
-    shown: set[int] = field(default_factory=set)
-    length: int = 0
 
 
 class StepFailed(Exception):
@@ -99,11 +77,9 @@ class Sweep:
 
     def _record(self, key: Hashable, value: Tally | None, grad: Tally | None) -> Record:
         record = self.records.get(key) or self.records.setdefault(key, Record())
-        pooled = [record]
+        record.add(value, grad)
         if self._iteration is not None:
-            pooled.append(record.iterations.setdefault(self._iteration, Record()))
-        for each in pooled:
-            each.value, each.grad = _pool(each.value, value), _pool(each.grad, grad)
+            record.iterations.setdefault(self._iteration, Record()).add(value, grad)
         return record
 
     def _measure(self, tape: _Tape, atom: Atom) -> Tally:
@@ -127,29 +103,30 @@ class Sweep:
             inputs = [tape.read(atom) for atom in op.inputs]
             before = [self._measure(tape, atom) for atom in op.inputs]
             inner = self._enter_rule(op, tape) if op in self._insides else None
-            if inner is not None:
-                outputs = inner
-            elif op.name == "cond":
-                outputs = self._enter_branch(op, inputs, tape)
-            elif op.bodies:
-                tape.inner[op], outputs = _run_loop(op, inputs)
-            else:
-                try:
-                    outputs = run_op(op, inputs)
-                except Exception as error:
-                    raise StepFailed(op, "failed") from error
+            outputs = self._run(op, inputs, tape) if inner is None else inner
             tape.values.update(zip(op.outputs, outputs))
             after = sum((self._measure(tape, var) for var in op.outputs), Tally())
             if len(outputs) > 1 and not op.bodies:
                 self._record(op, after, None)
-            if _is_faulty(after) and not op.bodies and inner is None:
+            if is_faulty(after) and not op.bodies and inner is None:
                 self._note_fault(op, inputs, before, outputs)
         return tape
+
+    def _run(self, op: Op, inputs: list[Any], tape: _Tape) -> list[Any]:
+        if op.name == "cond":
+            return self._enter_branch(op, inputs, tape)
+        if op.bodies:
+            tape.inner[op], outputs = run_loop(op, inputs)
+            return outputs
+        try:
+            return run_op(op, inputs)
+        except Exception as error:
+            raise StepFailed(op, "failed") from error
 
     def _note_fault(
         self, op: Op, inputs: list[Any], before: list[Tally], outputs: list[Any]
     ) -> None:
-        spreads = [_is_faulty(tally) for tally in before]
+        spreads = [is_faulty(tally) for tally in before]
         is_birth = not any(spreads)
         if is_elementwise(op):
             faulty = ~np.isfinite(outputs[0])
@@ -166,14 +143,16 @@ class Sweep:
     def _enter_rule(self, op: Op, tape: _Tape) -> list[Any] | None:
         """None if its primitives cannot run one by one, though it may yet run as a whole."""
         program, operands = self._insides[op].program, self._insides[op].operands
+        outer = self._iteration, self._budget
         try:
             inner = self._forward(program, [tape.read(atom) for atom in operands])
             # No cotangent enters, but a loop's body is measured only on the way back.
             self._backward(program, inner, [None] * len(program.outputs))
         except (StepFailed, CannotExamine):
+            self._iteration, self._budget = outer
             return None
         for operand, atom in enumerate(program.outputs, len(op.inputs)):
-            if _is_faulty(inner.tallies[atom]):
+            if is_faulty(inner.tallies[atom]):
                 self._record((node_key(op), operand), None, None).spreads = True
         return [inner.read(atom) for atom in program.outputs]
 
@@ -229,7 +208,7 @@ class Sweep:
             if tally is not None:
                 value = None if partial is None else Tally.of(partial)
                 record = self._record((node_key(op), operand), value, tally)
-                record.is_birth |= _is_faulty(tally) and not _is_faulty(total)
+                record.is_birth |= is_faulty(tally) and not is_faulty(total)
 
     def _total(
         self, atom: Atom, terms: list[tuple[Op | None, Any, Tally]]
@@ -271,14 +250,14 @@ class Sweep:
 
     def _unwind_loop(self, op: Op, tape: _Tape, entering: Cotangents) -> Cotangents:
         body, (skipped, n_consts, n_carry) = op.bodies[-1], loop_arity(op)
-        iterations: list[_Iteration] = tape.inner[op]
+        iterations: list[Iteration] = tape.inner[op]
         carries = body.inputs[n_consts : n_consts + n_carry]
         is_reached = any(cotangent is not None for cotangent in entering)
         loop = self.loops.setdefault(op, LoopRecord())
         loop.length = max(loop.length, len(iterations))
         for var, cotangent in zip(op.outputs, entering):
             self._pass_on(var, 0, cotangent)
-        chosen = self._choose(body, iterations)
+        chosen = choose_iterations(body, iterations, self._budget)
         outer = self._iteration, self._budget
         self._budget = self._budget // max(len(chosen), 1)
         carry, consts, rows = entering[:n_carry], [None] * n_consts, {}
@@ -291,13 +270,13 @@ class Sweep:
                 continue
             if position not in chosen:
                 leaving = self._pullbacks.of_body(body, step.arguments, given)
-            if leaving is None or not (has_failed or _are_finite(leaving)):
+            if leaving is None or not (has_failed or are_finite(leaving)):
                 self._iteration = step.index
                 loop.shown.add(step.index)
                 leaving = self._backward(body, self._forward(body, step.arguments), given)
                 for var, cotangent in zip(carries, leaving[n_consts:]) if position else ():
                     self._pass_on(var, CARRIED, cotangent)
-                has_failed |= not _are_finite(leaving)
+                has_failed |= not are_finite(leaving)
             consts = list(map(_add, consts, leaving[:n_consts]))
             finished = step.while_running(carry, False)
             carry = list(map(_add, leaving[n_consts : n_consts + n_carry], finished))
@@ -312,91 +291,10 @@ class Sweep:
             self._pass_on(var, INITIAL, cotangent)
         return [*[None] * skipped, *consts, *carry, *xs]
 
-    def _choose(self, body: Program, iterations: list["_Iteration"]) -> set[int]:
-        """Evenly spread, with the first that gives a value that is not finite."""
-        ops = [op.name for op in body.walk() if op.name != OBSERVATION]
-        count = max(self._budget // max(len(ops), 1), _MIN_ITERATIONS)
-        if count >= len(iterations) or "while" in ops:
-            return set(range(len(iterations)))
-        faulty = (position for position, step in enumerate(iterations) if not step.is_finite)
-        spread = np.linspace(0, len(iterations) - 1, count).round().astype(int).tolist()
-        return {*spread, *itertools.islice(faulty, 1)}
-
-
-@dataclass(frozen=True, slots=True)
-class _Iteration:
-    index: int
-    arguments: list[Any]
-    is_finite: bool
-    running: Any | None = None
-    """Under `vmap`, the lanes whose `while` has not ended."""
-
-    def while_running(self, cotangents: Cotangents, wanted: bool) -> Cotangents:
-        if self.running is None:
-            return cotangents if wanted else [None] * len(cotangents)
-        lanes = self.running == wanted
-        return [
-            None if ct is None else np.asarray(stage.keep_finished(lanes, np.zeros_like(ct), ct))
-            for ct in cotangents
-        ]
-
-
-def _run_loop(op: Op, inputs: list[Any]) -> tuple[list[_Iteration], list[Any]]:
-    skipped, n_consts, n_carry = loop_arity(op)
-    consts, carry = inputs[skipped:][:n_consts], inputs[skipped + n_consts :][:n_carry]
-    xs = [np.asarray(x) if is_inexact(x) else x for x in inputs[skipped + n_consts + n_carry :]]
-    order: Any = itertools.count()
-    if op.name == "scan":
-        order = range(op.params["length"])[:: -1 if op.params["reverse"] else 1]
-    iterations, ys = [], {}
-    for index in order:
-        running = np.True_
-        if op.name == "while":
-            running = np.asarray(_run_compiled(op, op.bodies[0], [*inputs[:skipped], *carry])[0])
-            if not running.any():
-                break
-        arguments = [*consts, *carry, *(x[index] for x in xs)]
-        outputs = list(_run_compiled(op, op.bodies[-1], arguments))
-        lanes = None if running.all() else running
-        if lanes is not None:
-            outputs = [stage.keep_finished(lanes, *pair) for pair in zip(carry, outputs)]
-        iterations.append(_Iteration(index, arguments, _are_finite(outputs), lanes))
-        carry, ys[index] = outputs[:n_carry], outputs[n_carry:]
-    columns = [[ys[i][k] for i in sorted(ys)] for k in range(len(op.outputs) - n_carry)]
-    stacked = [
-        (np if is_inexact(var.aval) else jnp).stack(column)
-        if column
-        else jnp.zeros(var.aval.shape, var.aval.dtype)
-        for column, var in zip(columns, op.outputs[n_carry:])
-    ]
-    return iterations, [*carry, *stacked]
-
-
-def _run_compiled(op: Op, body: Program, arguments: list[Any]) -> list[Any]:
-    if (outputs := stage.run_compiled(body, arguments)) is None:
-        raise CannotExamine(f"its `{op.name}` has a callback, which must not run again")
-    return outputs
-
-
-def node_key(op: Op) -> Hashable:
-    return op.outputs[0] if len(op.outputs) == 1 else op
-
-
-def _pool(first: Tally | None, second: Tally | None) -> Tally | None:
-    return second if first is None else first if second is None else first + second
-
-
-def _is_faulty(tally: Tally) -> bool:
-    return bool(tally.nan or tally.inf)
-
-
-def _are_finite(arrays: Cotangents) -> bool:
-    return all(x is None or not is_inexact(x) or np.isfinite(np.asarray(x)).all() for x in arrays)
-
 
 def _norm(arrays: Cotangents) -> float:
     total = sum((Tally.of(array) for array in arrays if array is not None), Tally())
-    return math.inf if _is_faulty(total) else total.norm
+    return math.inf if is_faulty(total) else total.norm
 
 
 def _add(first: Any | None, second: Any | None) -> Any | None:
