@@ -73,14 +73,12 @@ function atTheCursor(): Where | undefined {
   return editor && { uri: editor.document.uri.toString(), line: editor.selection.active.line };
 }
 
-function provideCodeActions(
-  { uri }: vscode.TextDocument,
-  _: vscode.Range,
-  { diagnostics }: vscode.CodeActionContext,
-): vscode.CodeAction[] {
-  const finding = diagnostics.find(({ source, code }) => {
+/** Anywhere on a finding's line, as its other quick fixes are. */
+function provideCodeActions({ uri }: vscode.TextDocument, at: vscode.Range): vscode.CodeAction[] {
+  const finding = vscode.languages.getDiagnostics(uri).find(({ source, code, range }) => {
     const name = typeof code === "object" ? code.value : code;
-    return source === "jaxscope" && CODES.includes(String(name));
+    const isHere = range.start.line <= at.end.line && at.start.line <= range.end.line;
+    return isHere && source === "jaxscope" && CODES.includes(String(name));
   });
   if (!finding) return [];
   const title = "Show the gradient graph";

@@ -47,6 +47,13 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   await expect(selected).toContainText("pull");
   await editor.line("return jnp.sqrt").click({ position: { x: 45, y: 5 } });
   await expect(frame.locator("#details")).toContainText("∂ inf");
+
+  await test.step("so does its quick fix", async () => {
+    await workbench.command("View: Close Editors in Other Groups");
+    await expect(workbench.page.locator("iframe.webview")).toHaveCount(0);
+    await editor.quickFix(workspace.lineOf(EMBEDDINGS, "jnp.sqrt"), "Show the gradient graph");
+    await expect(frame.locator(".birth")).toContainText("sqrt");
+  });
 });
 
 test("a lens opens a function that never ran", async ({ workbench, workspace }) => {
@@ -76,4 +83,21 @@ test("a lens opens a function that never ran", async ({ workbench, workspace }) 
   const before = await frame.locator("#world").getAttribute("transform");
   await workbench.page.keyboard.press("+");
   await expect(frame.locator("#world")).not.toHaveAttribute("transform", before ?? "");
+
+  await test.step("Arguments… draws it again, and so it does after a mistake", async () => {
+    const redraw = async (args: string, cotangent: string) => {
+      const title = workbench.page.locator(".quick-input-title");
+      await frame.getByRole("button", { name: "Arguments…" }).click();
+      await expect(title).toHaveText("Arguments for unroll");
+      await workbench.answer(args);
+      await expect(title).toHaveText("Cotangent for the result of unroll");
+      await workbench.answer(cotangent);
+    };
+    await redraw("2.0, [1.0, 1.0, 1.0]", "[1.0, 2.0]");
+    await expect(frame.getByRole("status")).toContainText("the cotangent has the shape [2]");
+    await redraw("2.0, [1.0, 1.0, 1.0]", "4");
+    await expect(frame.locator("#notes")).toContainText("its result is as you gave it");
+    // The result is (w² + w + 1) / 2.
+    await expect(box("weight").locator("..").locator(".numbers")).toHaveText(/^= 2\s+∇ 10$/);
+  });
 });

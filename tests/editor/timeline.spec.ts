@@ -1,6 +1,14 @@
 import { expect, test } from "./harness";
 
 const FILE = "slow_divergence.py";
+const LIVE = `import jax
+import slow_divergence
+
+jax.jit(lambda x: x + 1)(1.0)
+input()
+slow_divergence.main()
+input()
+`;
 
 test("the timeline shows a divergence, and its steps and runs reach the hints", async ({
   workbench,
@@ -68,5 +76,21 @@ test("the timeline shows a divergence, and its steps and runs reach the hints", 
     await workbench.pick("The latest");
     await expect(prediction).toContainText("⚠");
     await expect(story).toContainText("started to grow");
+  });
+
+  await test.step("a run that is under way", async () => {
+    const shownRun = timeline.getByLabel("Run", { exact: true }).locator("option:checked");
+    workspace.write("live.py", LIVE);
+    // It goes on only when it is given a line, so each state lasts until it has been seen.
+    const run = workspace.runOutside("live.py");
+    await expect(shownRun).toHaveText(/live\.py · no findings, unfinished$/);
+    await expect(timeline.getByText("has no timeline")).toBeVisible();
+    run.child.stdin?.write("\n");
+    await expect(shownRun).toHaveText(/live\.py · 1 error.*, unfinished$/);
+    await expect(story).toBeVisible();
+    await expect(story).toContainText(/Step \d+ slow_divergence.py:1\d/);
+    run.child.stdin?.end("\n");
+    await run;
+    await expect(shownRun).toHaveText(/live\.py · 1 error(?!.*unfinished)/);
   });
 });

@@ -9,7 +9,9 @@ import { STATISTICS, Variables } from "./variables";
 
 declare function acquireVsCodeApi(): { postMessage(message: FromPage): void };
 
-const NO_PLOT = "This run has no timeline. One needs a function that JAX ran more than once.";
+const NO_PLOT =
+  "This run has no timeline. One needs a function that JAX ran more than once. A run that is " +
+  "under way gets one at its first fault, or else after about a minute.";
 const STEPS_AROUND_FINDING = 50;
 
 const vscode = acquireVsCodeApi();

@@ -1,4 +1,4 @@
-import { execFile } from "node:child_process";
+import { execFile, type PromiseWithChild } from "node:child_process";
 import * as fs from "node:fs";
 import * as path from "node:path";
 import { promisify } from "node:util";
@@ -43,9 +43,9 @@ export class Workspace {
   }
 
   /** Runs a file as from a terminal that the editor knows nothing about. */
-  async runOutside(file: string): Promise<void> {
+  runOutside(file: string): PromiseWithChild<unknown> {
     const args = [path.join(ROOT, "bundled/jaxscope"), "run", file];
-    await promisify(execFile)(pythonOf(ENVIRONMENTS.jaxOnly), args, { cwd: this.root });
+    return promisify(execFile)(pythonOf(ENVIRONMENTS.jaxOnly), args, { cwd: this.root });
   }
 
   reset(): void {
