@@ -70,7 +70,12 @@ def _data(scene: Scene) -> dict[str, Any]:
             for n in inputs[:_MAX_LISTED_INPUTS]
         ],
         "amplifiers": [
-            [scene.box_of(item.node), captions.factor(item)] for item in graph.amplifiers
+            [
+                scene.box_of(item.node),
+                captions.factor(item),
+                item.gain is not None and item.gain <= 1,
+            ]
+            for item in graph.amplifiers
         ],
     }
 

@@ -1,6 +1,7 @@
 """A graph's first view as an SVG file. The page's `draw.mjs` draws the same shapes."""
 
 import itertools
+import math
 import textwrap
 from dataclasses import dataclass
 from html import escape
@@ -74,8 +75,8 @@ class _Painter:
             for crossed, lane in enumerate(lanes, row + 1):
                 points += [(lane, tops[crossed]), (lane, tops[crossed] + heights[crossed])]
             x, y, one, _ = spots[link.target]
-            reach = max(one.width / 2 - 64, 0)
-            (x0, y0), x1 = points[-1], min(max(points[-1][0], x - reach), x + reach)
+            x0, y0 = points[-1]
+            x1 = _arrival(x0, x, one.width)
             wires.append(_wire(link, _curve([*points, (x1, y)]), link in hot))
             labels.append(_label(link.looks[0][0], (x0 + x1) / 2, (y0 + y) / 2))
         for link in (link for link in box.links if link.is_carried):
@@ -146,6 +147,13 @@ def _header(scene: Scene, columns: int) -> _Drawn:
     parts += [f'<path class="m{i}" d="M{60 + 16 * i} {y - 4}h16"/>' for i in range(captions.LEVELS)]
     parts.append(_text(f"1e{scene.scale.high}", 66 + 16 * captions.LEVELS, y))
     return _Drawn(0, y + LINE * 1.5, "".join(parts))
+
+
+def _arrival(start: float, centre: float, width: float) -> float:
+    """Only a link from far away lands near a corner, so that neither links nor labels meet."""
+    reach = max(width / 2 - 64, 0)
+    nearest = min(max(start, centre - reach), centre + reach)
+    return nearest + 48 * math.tanh((start - nearest) / 300)
 
 
 def _curve(points: list[tuple[float, float]]) -> str:

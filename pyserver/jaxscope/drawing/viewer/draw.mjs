@@ -172,9 +172,7 @@ export class Drawing {
         points.push([x, tops[from.row + passed + 1] - ROW_GAP]);
       });
       const [x, y] = points.at(-1);
-      // Clear of the corners, or the labels of two links from one box would overlap.
-      const reach = Math.max(to.width / 2 - 64, 0);
-      const arrival = Math.min(Math.max(x, to.centre - reach), to.centre + reach);
+      const arrival = arrivalAt(to, x);
       this.#wire(wires, link, curve([...points, [arrival, to.y]]));
       this.#label(labels, link, { x: (x + arrival) / 2, y: (y + to.y) / 2 });
     }
@@ -217,6 +215,13 @@ function stretched(spots) {
     if (lack > 0) stretches.push([...edges, lack]);
   }
   return across;
+}
+
+/** Only a link from far away lands near a corner, so that neither links nor labels meet. */
+function arrivalAt({ centre, width }, start) {
+  const reach = Math.max(width / 2 - 64, 0);
+  const nearest = Math.min(Math.max(start, centre - reach), centre + reach);
+  return nearest + 48 * Math.tanh((start - nearest) / 300);
 }
 
 function curve([first, ...rest]) {

@@ -4,7 +4,7 @@ import { shape } from "./draw.mjs";
 
 export const byId = (id) => document.getElementById(id);
 
-export function make(tag, ...children) {
+function make(tag, ...children) {
   const element = document.createElement(tag);
   element.append(...children);
   return element;
@@ -19,16 +19,13 @@ export function fillSidebar(data, show) {
   if (data.isInvented) byId("notes").append(make("strong", "Invented values. "));
   byId("notes").append(...data.notes.flatMap((note) => [...withCode(note), " "]));
   byId("key").append(data.key);
-  for (const [id, factor] of data.amplifiers) {
+  for (const [id, factor, shrinks] of data.amplifiers) {
     const box = data.boxes[id];
     const place = `${box.span[0].split("/").at(-1)}:${box.span[1]}`;
     const parts = [make("b", factor), make("span", place), make("code", lineOf(data, box))];
-    byId("amplifiers").append(
-      make(
-        "li",
-        button(() => show(id), ...parts),
-      ),
-    );
+    const item = byId("amplifiers").appendChild(make("li"));
+    item.append(button(() => show(id), ...parts));
+    item.classList.toggle("shrinks", shrinks);
   }
   if (data.path.isFault) byId("inputs").append(new Option("The NaN or infinity", ""));
   for (const [id, text] of data.inputs) byId("inputs").append(new Option(text, id));
@@ -56,6 +53,6 @@ export function showDetails(data, id) {
   );
 }
 
-export function lineOf(data, { span }) {
+function lineOf(data, { span }) {
   return data.lines[`${span[0]}:${span[1]}`] ?? "";
 }

@@ -105,7 +105,8 @@ def _graph(
         described = candidate.describe(function)
         signature = f"`{focus.name}({', '.join(argument.spelling for argument in described)})`."
         origins = spell_origins(described)
-        origins = origins if chosen else origins.replace("Arguments", "Shapes")
+        if not chosen or set(graph.invented) - {"cotangent"}:
+            origins = origins.replace("Arguments", "Shapes")
         return replace(graph, notes=(f"{signature} {origins}", *candidate.notes, *graph.notes))
     raise NoGraph(failures[0] if failures else Failure("arguments", "nothing says what it takes"))
 

@@ -145,7 +145,11 @@ class Outline:
         operands = [_literal(self._resolve(atom)) for atom in op.inputs[:5]]
         operands += [str(op.params["y"])] if op.name == "integer_pow" else []
         is_plain = set(operands) <= {"·"} or len(op.inputs) > 5
-        text = _title(op) + ("" if is_plain else f"({', '.join(operands)})")
+        # As `jnp.zeros` gives.
+        is_full = op.name == "broadcast_in_dim" and not is_plain
+        text = ("full" if is_full else _title(op)) + (
+            "" if is_plain else f"({', '.join(operands)})"
+        )
         nodes = [self._node(node_key(op), "operation", op, text)]
         has_partials = is_elementwise(op)
         self.edges += [

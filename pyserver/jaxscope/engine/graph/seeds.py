@@ -40,4 +40,4 @@ def seed(program: Program, cotangent: Any) -> tuple[Cotangents, str, bool]:
         return cotangents, f"The cotangent of {subject} is {origin}.", is_invented
     if program.outputs[floats[0]].aval.shape:
         return cotangents, f"The cotangent is invented: ones, for the sum of {subject}.", True
-    return cotangents, f"The gradient of {subject}.", False
+    return cotangents, f"The gradients are those of {subject}.", False
