@@ -27,6 +27,7 @@ export class Workbench {
     this.quickInput = page.locator(".quick-input-box input");
   }
 
+  /** The settings leave history out of this search, or it could find a namesake from elsewhere. */
   async open(file: string): Promise<TextEditor> {
     await this.search(file, file);
     const editor = new TextEditor(this.page, file);
