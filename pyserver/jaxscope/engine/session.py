@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jaxscope.engine import guard
+from jaxscope.engine import guard, snapshots
 from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Span
-from jaxscope.model.jobs import has_unknown_origin, merge_parts
+from jaxscope.model.jobs import awaits_origin
 from jaxscope.model.runs import Part, Run
 from jaxscope.model.store import Store, StoreError, group_of, new_run_id
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
@@ -123,12 +123,14 @@ class Session:
 
     def finish(self) -> Run:
         self._finish_watching()
-        return self._with_other_parts(self._save_finished(), _WAIT_FOR_PARTS_SECONDS)
+        run, deadline = self._save_finished(), time.monotonic() + _WAIT_FOR_PARTS_SECONDS
+        while awaits_origin(whole := self._store.whole(run)) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return whole
 
     def can_finish_now(self) -> bool:
         """False in a signal handler that has interrupted the recording of a call."""
-        lock: Any = self._watcher and self._watcher.ledger.lock
-        return not (lock and lock._is_owned())
+        return not (self._watcher and self._watcher.ledger.is_locked_by_this_thread())
 
     def finish_within(self, seconds: float) -> Run:
         """For a signal handler, whose thread may hold locks that examining needs."""
@@ -139,7 +141,7 @@ class Session:
             finishing.join(seconds)
         if was_finishing or finishing.is_alive():
             self._gaps.append("the program was told to stop, so its last calls may be unchecked")
-        return self._with_other_parts(self._save_finished(), 0)
+        return self._store.whole(self._save_finished())
 
     def is_overtaken(self) -> bool:
         """Whether the store has a run that started after this one."""
@@ -149,22 +151,6 @@ class Session:
     def _save_finished(self) -> Run:
         self._run = replace(self._run, status="finished")
         return self._save()
-
-    def _with_other_parts(self, run: Run, seconds: float) -> Run:
-        """Waits only while another process may yet say where this one's NaN came from."""
-        mine, deadline = self._store.path_of(run), time.monotonic() + seconds
-        while run.part:
-            others = []
-            for path in self._store.paths():
-                if path != mine and group_of(path) == group_of(mine):
-                    with contextlib.suppress(StoreError):
-                        others.append(self._store.read(path))
-            merged = merge_parts([run, *others])
-            may_learn = merged.status == "running" and any(map(has_unknown_origin, merged.findings))
-            if not may_learn or time.monotonic() >= deadline:
-                return merged
-            time.sleep(0.5)
-        return run
 
     def _save(self) -> Run:
         with self._saving:
@@ -182,59 +168,18 @@ class Session:
     def snapshot(self) -> Run:
         run, watcher = self._run, self._watcher
         if watcher:
-            run = replace(
-                run,
-                calls=watcher.ledger.serial,
-                findings=self._findings(watcher),
-                values=tuple(watcher.board.values()),
-                signatures=watcher.signatures(),
-                programs=watcher.programs.listed(),
-                compiled=watcher.border.retraces.listed(),
-                timelines=watcher.samples.chronicle.timelines.listed(),
-            )
-        if run.part:
-            from jaxscope.engine.watch import stand_ins
-
-            run = stand_ins.labelled(run)
+            run = snapshots.with_results(run, watcher, self._findings(watcher))
         run = replace(run, findings=(*run.findings, *self.unchecked()))
-        spans = [item.span for f in run.findings for item in (f, *f.related)] + [
-            v.span for v in run.values
-        ]
-        files = {span.file for span in spans} | {s.file for s in run.signatures} | {self._script}
-        files |= {function.span.file for function in run.compiled}
-        files |= {work.file for program in run.programs for work in program.profile.work}
-        # A file with nothing to show is listed too, since that clears its earlier markers.
-        files |= self.project.loaded_files()
-        mine = (f for f in files if f and self.project.owner(str(self.project.root / f)) == "user")
-        return replace(run, sources={file: self.project.text(file) for file in sorted(mine)})
+        return snapshots.with_sources(run, self.project, self._script)
 
     def _findings(self, watcher: "Watcher") -> tuple[Finding, ...]:
         return watcher.findings.listed()
 
     def unchecked(self) -> list[Finding]:
         """What a reader would otherwise take for clean."""
-        warnings = [
-            *self._gaps,
-            *(f"{what} failed ({why})" for what, why in guard.failures.items()),
-        ]
-        notices = []
-        if self._watcher:
-            notices = [
-                f"`{name}` has no statistics: {why}"
-                for name, why in self._watcher.samples.failures.items()
-            ]
-            if count := self._watcher.faults.presumed_benign:
-                notices.append(
-                    f"{count} non-finite results were taken for masks, "
-                    "as earlier ones from the same places were"
-                )
-        span = Span(self._script or "", 1)
         if "unchecked" in self._settings.ignore:
             return []
-        return [
-            *(Finding("unchecked", "warning", span, text) for text in warnings),
-            *(Finding("unchecked", "info", span, text) for text in notices),
-        ]
+        return snapshots.unchecked(Span(self._script or "", 1), self._gaps, self._watcher)
 
 
 def _leave_child_alone() -> None:

@@ -25,13 +25,18 @@ def merge_parts(runs: Sequence[Run]) -> Run:
     )
 
 
-def has_unknown_origin(finding: Finding) -> bool:
+def awaits_origin(run: Run) -> bool:
+    """Whether a process that is still running may yet say where another's NaN came from."""
+    return run.status == "running" and any(map(_has_unknown_origin, run.findings))
+
+
+def _has_unknown_origin(finding: Finding) -> bool:
     return finding.code == "nan" and finding.operation is None
 
 
 def _in_order(parts: list[tuple[Part, Run]]) -> list[_Told]:
     ranked = [
-        ((SEVERITIES.index(finding.severity), has_unknown_origin(finding), rank), part, finding)
+        ((SEVERITIES.index(finding.severity), _has_unknown_origin(finding), rank), part, finding)
         for part, run in parts
         for rank, finding in enumerate(run.findings)
     ]
@@ -67,7 +72,7 @@ def _merge_findings(told: list[_Told]) -> list[Finding]:
 
 def _origin_of(process: int, finding: Finding, origins: list[_Told]) -> Finding | None:
     """A collective hands one process's NaN to the others, which cannot see where it came from."""
-    if not finding.moment or not (has_unknown_origin(finding) or finding.code == "unchecked"):
+    if not finding.moment or not (_has_unknown_origin(finding) or finding.code == "unchecked"):
         return None
     elsewhere = [origin for source, origin in origins if source != process]
     in_function = [

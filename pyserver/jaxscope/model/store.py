@@ -82,15 +82,21 @@ class Store:
                 f"cannot read {path}: {error}. Run the program again to record a new run."
             ) from None
 
-    def read_group(self, parts: list[Path]) -> tuple[Run | None, list[str]]:
+    def read_group(self, parts: list[Path], *known: Run) -> tuple[Run | None, list[str]]:
         """The run, and why any of its files cannot be read."""
-        runs, problems = [], []
+        runs, problems = list(known), []
         for path in parts:
             try:
                 runs.append(self.read(path))
             except StoreError as error:
                 problems.append(str(error))
         return merge_parts(runs) if runs else None, problems
+
+    def whole(self, run: Run) -> Run:
+        """With what the other processes of its job have stored so far."""
+        mine = self.path_of(run)
+        others = [p for p in self.paths() if p != mine and group_of(p) == group_of(mine)]
+        return self.read_group(others, run)[0] or run
 
     def path_of(self, run: Run) -> Path:
         job = f"{run.part.job}{_PART_OF}" if run.part else ""

@@ -18,6 +18,10 @@ class Settings:
     examine_seconds: float = 120
     capture_megabytes: float = 256
 
+    @property
+    def hold_bytes(self) -> int:
+        return int(self.hold_megabytes * 2**20)
+
 
 def read_settings(root: Path) -> tuple[Settings, list[str]]:
     """The settings, and what was wrong with them. A bad value gives way to its default."""

@@ -78,7 +78,7 @@ def _call(session: Session, restorer: Restorer) -> Trial:
 
 
 def _is_large(watcher: Watcher) -> bool:
-    calls = list(watcher.ledger.latest.values())
+    calls = watcher.ledger.candidates.latest()
     return sum(1 for call in calls for _ in jaxprs.walk(call.function.jaxpr)) > _MANY_EQUATIONS
 
 

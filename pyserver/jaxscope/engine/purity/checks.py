@@ -75,7 +75,7 @@ class Purity:
         with guard.guarded(FEATURE):
             if self._marked and (records := self._records_in(function.jaxpr)):
                 runs = itertools.count()
-                function.on_run = lambda: self._ran(records, is_reused=next(runs) > 0)
+                function.on_call += (lambda *_: self._ran(records, is_reused=next(runs) > 0),)
 
     def _records_in(self, jaxpr: Any) -> list[_Record]:
         held = (self._marked.get(id(eqn.source_info.traceback)) for eqn in jaxprs.walk(jaxpr))

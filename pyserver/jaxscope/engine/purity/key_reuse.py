@@ -49,13 +49,13 @@ class KeyReuse:
 
     def adopt(self, function: Function) -> None:
         def first_call(arguments: list[Any], results: Sequence[Any]) -> None:
-            function.on_call = None
+            function.on_call = tuple(f for f in function.on_call if f is not first_call)
             with guard.guarded(keys.FEATURE):
-                function.on_call = self._follower(function)
-            if function.on_call:
-                function.on_call(arguments, results)
+                if follow := self._follower(function):
+                    function.on_call += (follow,)
+                    follow(arguments, results)
 
-        function.on_call = first_call
+        function.on_call += (first_call,)
 
     def _follower(self, function: Function) -> Callable[[list[Any], Sequence[Any]], None] | None:
         """None for a function that has nothing to do with keys, which then costs nothing."""

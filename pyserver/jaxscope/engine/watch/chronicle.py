@@ -127,8 +127,8 @@ class Chronicle:
 
     def _detach_large_calls(self) -> None:
         """What the sampler has no room for is taken from the copy that the ledger holds anyway."""
-        for sites, call in list(self._ledger.latest.items()):
-            size = call.function.total_in_bytes
+        for call in self._ledger.candidates.ready():
+            sites, size = call.function.sites, call.function.total_in_bytes
             is_ours = size <= MAX_BYTES and not self._sampler.can_take(call.function)
             if is_ours and self._detached.get(sites) != call.serial and self._detaching.allows():
                 self._detached[sites] = call.serial

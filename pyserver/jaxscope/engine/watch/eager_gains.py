@@ -29,6 +29,7 @@ from jaxscope.engine.watch.records import Call
 from jaxscope.engine.watch.resources import attempt
 from jaxscope.engine.watch.samples import Sample
 from jaxscope.model.findings import Finding
+from jaxscope.source.settings import Settings
 
 _MAX_WAITING_PASSES = 4
 
@@ -44,11 +45,16 @@ class _BackwardPass:
 
 class EagerGains:
     def __init__(
-        self, project: Project, board: Board, findings: Findings, max_bytes: int, seconds: float
+        self,
+        project: Project,
+        board: Board,
+        findings: Findings,
+        settings: Settings,
+        on_finding: Callable[[Sample, Finding], None],
     ) -> None:
         self._project, self._board, self._findings = project, board, findings
-        self._max_bytes, self._seconds = max_bytes // _MAX_WAITING_PASSES, seconds
-        self.on_finding: Callable[[Sample, Finding], None] = lambda *_: None
+        self._max_bytes = settings.hold_bytes // _MAX_WAITING_PASSES
+        self._seconds, self._on_finding = settings.examine_seconds, on_finding
         self.recording: _BackwardPass | None = None
         self._recorded: deque[_BackwardPass] = deque()
 
@@ -97,7 +103,7 @@ class EagerGains:
             path = self._path(backward, suspect.tap)
             finding = gradients.explain(suspect, path, info, self._project)
             if finding and self._findings.add(finding, (info.serial, 0), follows="its function"):
-                self.on_finding(Sample(last.function, info, [], last.invocation), finding)
+                self._on_finding(Sample(last.function, info, [], last.invocation), finding)
 
     def _path(self, backward: _BackwardPass, tap: Tap) -> gains.Path | None:
         deadline = time.monotonic() + self._seconds / 4

@@ -32,12 +32,18 @@ Held = tuple[Call, list[Any]]
 
 
 class Faults:
-    def __init__(self, project: Project, findings: Findings, seconds: float) -> None:
+    def __init__(
+        self,
+        project: Project,
+        findings: Findings,
+        seconds: float,
+        on_births: Callable[[History, list[tuple[int, Finding]]], None],
+    ) -> None:
+        """`on_births` is told of each examination's new findings, with their calls' serials."""
         self._project, self._findings, self._seconds = project, findings, seconds
         self.on_new_nan: Callable[[Birth, int, Finding, list[Held]], None] | None = None
         """Told of an examination's first new NaN: its birth, element and finding, and its call."""
-        self.on_births: Callable[[History, list[tuple[int, Finding]]], None] = lambda *_: None
-        """Told of each examination's new findings, with the serials of their calls."""
+        self._on_births = on_births
         self._origins = Origins()
         self._reported: dict[Birth, Finding] = {}
         self.restart()
@@ -93,7 +99,7 @@ class Faults:
 
     def _tell_births(self, history: History, known: set[Birth]) -> None:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
-        self.on_births(history, new)
+        self._on_births(history, new)
 
     def _explain(self, history: History, slots: list[Slot]) -> None:
         try:

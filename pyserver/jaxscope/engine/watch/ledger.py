@@ -15,19 +15,15 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.capture.invocations import Invocations
-from jaxscope.engine.compat import isolation, marks
+from jaxscope.engine.compat import marks
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch.arrays import copy_on_device
+from jaxscope.engine.watch import donations
+from jaxscope.engine.watch.candidates import Candidates
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
 WINDOW_CALLS = 32
-
-
-def _copy_one(array: Any) -> Any:
-    with isolation.ours():
-        return copy_on_device([array])[0]
 
 
 class Ledger:
@@ -53,15 +49,14 @@ class Ledger:
         self.window = Window(time.monotonic())
         self.close_soon = self.is_stopped = False
         self.unsettled = 0
+        """How many closed windows the checker has yet to finish."""
         self.serial = 0
-        self.latest: dict[Any, Call] = {}
-        """The latest call that observes each set of variables."""
-        self.first: dict[Any, Call | None] = {}
+        self.candidates = Candidates(self.lock, lambda: not self.unsettled)
         self.failed_call: Call | None = None
         self.compared: list[Any] = []
         """The small arrays of the latest comparison, until something else is computed."""
         self.donated_types: set[Any] = set()
-        self.on_call: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
+        self.on_record: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
         """Told of each recorded call, with the lock held."""
         self.on_return: Callable[[Function, list[Any], Sequence[Any]], None] | None = None
         """Told of every call, with the lock free, so that it may wait for the checker."""
@@ -69,6 +64,14 @@ class Ledger:
         """Told of a call when its function's `calls_until_sample` is 1 or less."""
         self.on_close: Callable[[Window], None] = lambda _: None
         self.on_function: list[Callable[[Function], None]] = []
+
+    def is_locked_by_this_thread(self) -> bool:
+        try:
+            # The one public way to ask: a condition refuses a thread that lacks its lock.
+            threading.Condition(self.lock).notify()
+        except RuntimeError:
+            return False
+        return True
 
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
@@ -91,15 +94,11 @@ class Ledger:
                     continue
                 slot = self.find(argument)
                 if slot is None:
-                    copies[position] = Slot.of_copy(function, _copy_one(argument))
-                elif slot.value is argument and not self._is_safe_to_donate(slot):
-                    slot.ref, slot.value = slot.ref or weakref.ref(argument), _copy_one(argument)
+                    copies[position] = Slot.of_copy(function, donations.copy_one(argument))
+                elif slot.value is argument and not donations.will_be_copied(slot, self.window):
+                    slot.ref = slot.ref or weakref.ref(argument)
+                    slot.value = donations.copy_one(argument)
             return copies
-
-    def _is_safe_to_donate(self, slot: Slot) -> bool:
-        """A window may close while the call compiles. It copies only known donations."""
-        is_open = slot.window is self.window and not slot.pinned
-        return is_open and slot.index in slot.function.donated_outputs
 
     def after_call(
         self,
@@ -112,11 +111,9 @@ class Ledger:
         function: Function = executable.function
         if self.is_stopped:
             return
-        if function.on_run:
-            function.on_run()
         function.calls[0] += 1
-        if function.on_call:
-            function.on_call(arguments, results)
+        for listener in function.on_call:
+            listener(arguments, results)
         if not function.is_recorded:
             self.invocations.of(function)  # Before `key, _ = split(key)` rebinds an argument.
             with self.lock:
@@ -135,13 +132,14 @@ class Ledger:
                 result = results[index]
                 table[id(result)] = slot = Slot(call, function, index, result, window)
                 add_slot(slot)
-            if self.on_call:
-                self.on_call(call, arguments, results)
+            if self.on_record:
+                self.on_record(call, arguments, results)
             # With part of the data in other processes, rolling forward gives only a likeness.
             if not function.is_replayable or (executable.spans_processes and function.is_light):
                 self._pin(window.slots[first_slot:])
+            # A heavy function offers only a window's first call, which needs no rolling forward.
             if function.sites and (function.is_light or function.sampled_window != window.number):
-                self._offer_sample(call)
+                self.candidates.offer(call, window)
                 function.calls_until_sample -= 1
                 if function.calls_until_sample <= 1:
                     self.on_due(call, arguments, results)
@@ -155,16 +153,6 @@ class Ledger:
                 self._close_if_due(window)
         if self.on_return:
             self.on_return(function, arguments, results)
-
-    def _offer_sample(self, call: Call) -> None:
-        """A heavy function offers only a window's first call, which needs no rolling forward."""
-        function = call.function
-        function.sampled_window = self.window.number
-        self.latest[function.sites] = call
-        if function.is_light:
-            self.window.offered.append(call)
-        if function.sites not in self.first:
-            self.first[function.sites] = call if function.is_light else None
 
     def _close_if_due(self, window: Window) -> None:
         is_due = window.calls >= WINDOW_CALLS or self.close_soon
@@ -217,7 +205,11 @@ class Ledger:
             window.input_bytes += new_bytes
             window.bytes_added += new_bytes
         if function.donated:
-            self._note_donations(function, inputs, saved)
+            donations.learn(function, inputs)
+        if saved:
+            for position, copy in saved.items():
+                inputs[position] = copy
+                window.copies.append(copy)
         if not function.is_light and function.is_named and not function.counter[0]:
             self._spill_initial_state(function, inputs)
         call = Call(executable, inputs, self._source(function, caller), self.serial)
@@ -248,15 +240,6 @@ class Ledger:
             if self._project.owner(caller.f_code.co_filename) == "user":
                 function.last_source = caller.f_code, caller.f_lasti, source
         return source
-
-    def _note_donations(self, function: Function, inputs: list[Any], saved: Any) -> None:
-        for position in function.donated if len(inputs) == len(function.in_avals) else ():
-            slot = inputs[position]
-            if type(slot) is Slot:
-                slot.function.donated_outputs.add(slot.index)
-        for position, copy in (saved or {}).items():
-            inputs[position] = copy
-            self.window.copies.append(copy)
 
     def _note_predicate(
         self, executable: Executable, arguments: list[Any], results: Sequence[Any]
@@ -325,7 +308,7 @@ class Ledger:
         """Hold results that cannot be computed again."""
         for slot in slots:
             slot.pinned, slot.ref = True, weakref.ref(slot.value)
-        self._copy_donated(slots)
+        donations.copy_those_at_risk(slots)
 
     def close(self) -> None:
         with self.lock:
@@ -347,28 +330,10 @@ class Ledger:
             self._slots = {
                 key: s for key, s in self._slots.items() if s.ref and s.ref() is not None
             }
-            self._copy_donated(alive)
+            donations.copy_those_at_risk(alive)
             self.unsettled += 1
             self.hand_over(window)
             self.on_close(window)
-
-    def _copy_donated(self, slots: list[Slot]) -> None:
-        by_call: dict[Call | None, list[Slot]] = {}
-        for slot in slots:
-            if slot.index in slot.function.donated_outputs and slot.value is slot.ref():
-                if slot.value.is_deleted():
-                    slot.value = None
-                else:
-                    by_call.setdefault(slot.call, []).append(slot)
-        for group in by_call.values():
-            try:
-                with isolation.ours():
-                    copies = copy_on_device([slot.value for slot in group])
-            except (RuntimeError, ValueError):
-                # The program has just donated them, or the device is full. Their calls remain.
-                copies = [None] * len(group)
-            for slot, copy in zip(group, copies):
-                slot.value = copy
 
     def settle(self, slot: Slot) -> None:
         """The slot has been checked. Call this with the lock held."""

@@ -71,11 +71,10 @@ class Function:
             for constant in jaxprs.constants(jaxpr)
             if isinstance(constant, np.ndarray) and constant.nbytes <= _MAX_CONSTANT_BYTES
         }
-        self.on_run: Callable[[], None] | None = None
         self.calls = [0]
         """Of every signature of its Python function, in the whole run."""
-        self.on_call: Callable[[list[Any], Sequence[Any]], None] | None = None
-        """Takes each call's arguments and results. Most functions have none."""
+        self.on_call: tuple[Callable[[list[Any], Sequence[Any]], None], ...] = ()
+        """Each takes every call's arguments and results. Most functions have none."""
         self.counter = [0]
         self.counters: dict[int, list[int]] = {}
         self.last_source: tuple[Any, int, Any] = None, 0, None

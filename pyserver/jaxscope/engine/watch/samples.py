@@ -49,8 +49,11 @@ class Samples:
         findings: Findings,
         settings: Settings,
         on_checker: Callable[[Callable[[], None]], None],
+        on_sample: Callable[[Sample], None],
+        on_finding: Callable[[Sample, Finding], None],
     ) -> None:
-        self._project, self._ledger, self._board = project, ledger, board
+        """`on_sample` is told of each healthy call that is examined for the hints."""
+        self._project, self._candidates, self._board = project, ledger.candidates, board
         self._findings, self._seconds = findings, settings.examine_seconds
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
@@ -60,11 +63,10 @@ class Samples:
         self._examined: set[Any] = set()
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
-        self.on_sample: list[Callable[[Sample], None]] = []
-        """Told of each healthy call that is examined for the hints."""
-        self.on_finding: Callable[[Sample, Finding], None] = lambda *_: None
-        max_bytes = int(settings.hold_megabytes * 2**20)
-        self.chronicle = Chronicle(project, ledger, max_bytes, on_checker, self._examine_in_passing)
+        self._on_sample, self._on_finding = on_sample, on_finding
+        self.chronicle = Chronicle(
+            project, ledger, settings.hold_bytes, on_checker, self._examine_in_passing
+        )
         board.on_eager = self.chronicle.timelines.note_eager
         self._explained: dict[tuple[Any, str], float] = {}
         """By a function's variables and a code, the size of the last suspect followed up."""
@@ -75,7 +77,8 @@ class Samples:
         has_news = self.chronicle.tend()
         now = time.monotonic()
         self._detach_first_calls()
-        for sites, call in list(self._ledger.latest.items()):
+        for call in self._candidates.ready():
+            sites = call.function.sites
             serial, since = self._last_seen.get(sites, (None, now))
             self._last_seen[sites] = call.serial, since if serial == call.serial else now
             is_idle = serial == call.serial and now - since >= _IDLE_SECONDS
@@ -86,9 +89,7 @@ class Samples:
             elif is_idle and (self._detaching.allows() or sites not in self._examined):
                 self._detach(call, first=False)
             if is_due or is_idle:
-                with self._ledger.lock:
-                    if self._ledger.latest.get(sites) is call:
-                        del self._ledger.latest[sites]
+                self._candidates.withdraw(call)
         for key in sorted(self._waiting, key=lambda key: key[1]):
             too_much = (
                 sum(x.nbytes for s in self._waiting.values() for x in s.arguments) > _MAX_HOST_BYTES
@@ -102,29 +103,26 @@ class Samples:
 
     def finish(self, is_thrifty: bool = False) -> None:
         """Examine all that waits. Thrift limits the time for calls that can give no finding."""
-        latest = list(self._ledger.latest)
-        first = [sites for sites, call in list(self._ledger.first.items()) if call]
-        pending = (*latest, *first, *(sites for sites, _ in self._waiting))
-        if not is_thrifty or any(is_gradient for sites in pending for _, is_gradient in sites):
+        calls = (*self._candidates.latest(), *self._candidates.first(), *self._waiting.values())
+        if not is_thrifty or any(call.function.has_gradients for call in calls):
             self._examine_all()
         elif self._settling.allows():
             with self._settling.spending():
                 self._examine_all()
         self._waiting.clear()
         self.chronicle.let_go()
-        with self._ledger.lock:
-            self._ledger.latest.clear()
-            self._ledger.first = dict.fromkeys(self._ledger.first)
+        self._candidates.clear()
 
     def restart(self) -> None:
-        self.failures, self._last_seen, self._ledger.first = {}, {}, {}
+        self._candidates.restart()
+        self.failures, self._last_seen = {}, {}
         self._explained, self._blamed = {}, set()
         self.chronicle.timelines.restart()
 
     def _examine_all(self) -> None:
         deadline = time.monotonic() + self._seconds
         self._detach_first_calls()
-        for call in list(self._ledger.latest.values()):
+        for call in self._candidates.latest():
             self._detach(call, first=False)
         # In the order of the calls, so that a backward call finds its forward call's values.
         for sample in sorted(
@@ -144,10 +142,8 @@ class Samples:
         return _MIN_COST_SECONDS if sites in self._examined else _FIRST_COST_SECONDS
 
     def _detach_first_calls(self) -> None:
-        for sites, call in list(self._ledger.first.items()):
-            if call is not None:
-                self._ledger.first[sites] = None
-                self._detach(call, first=True)
+        for call in self._candidates.take_first():
+            self._detach(call, first=True)
 
     def _detach(self, call: Call, first: bool) -> None:
         history = History(self._project, time.monotonic() + self._seconds)
@@ -159,8 +155,8 @@ class Samples:
 
     def _examine(self, sample: Sample, faulty: bool = False) -> None:
         function, info = sample.function, sample.info
-        for listener in () if faulty else self.on_sample:
-            listener(sample)
+        if not faulty:
+            self._on_sample(sample)
         try:
             with precision_of(function):
                 observations = self._observe(sample)
@@ -211,7 +207,7 @@ class Samples:
         if finding := gradients.explain(suspect, path, info, self._project):
             self._blamed.add(key)
             if self._findings.add(finding, (info.serial, 0), follows="its function"):
-                self.on_finding(sample, finding)
+                self._on_finding(sample, finding)
 
 
 def _is_differentiated(sample: Sample) -> bool:

@@ -70,7 +70,7 @@ class Watcher:
         self._to_examine: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._stopped = self._at_exit = self._has_died = self._has_news = False
         self._threads: list[threading.Thread] = []
-        max_bytes = int(settings.hold_megabytes * 2**20)
+        max_bytes = settings.hold_bytes
         self._tapper = Tapper(project)
         self._numbering = numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
@@ -80,22 +80,23 @@ class Watcher:
         self.eager_values = EagerValues(self.board)
         self.findings = Findings(project, settings)
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
+        self.captures = captures = Captures(project, self.ledger.invocations, settings)
         self._eager_gains = EagerGains(
-            project, self.board, self.findings, max_bytes, settings.examine_seconds
+            project, self.board, self.findings, settings, captures.note_gradient
         )
-        self.faults = Faults(project, self.findings, settings.examine_seconds)
+        self.faults = Faults(project, self.findings, settings.examine_seconds, captures.note_births)
         self.samples = Samples(
-            project, self.ledger, self.board, self.findings, settings, self._to_check.put
+            project,
+            self.ledger,
+            self.board,
+            self.findings,
+            settings,
+            on_checker=self._to_check.put,
+            on_sample=captures.note_sample,
+            on_finding=captures.note_gradient,
         )
-        self.captures = Captures(project, self.ledger.invocations, settings)
-        self.faults.on_births = self.captures.note_births
-        self.samples.on_sample.append(self.captures.note_sample)
-        self.samples.on_finding = self._eager_gains.on_finding = self.captures.note_gradient
         self.border = Border(project, self.ledger, self.findings, lambda: self.trace_twice)
-        self.on_restart: list[Callable[[], None]] = [self.border.restart]
-        """Called between two tests, cells or `watch()` blocks, to forget the one before."""
         self._purity = Purity(project, self.report, lambda: self.trace_twice)
-        self.on_restart.append(self._purity.forget)
 
     def start(self) -> None:
         marks.hide_our_frames()
@@ -178,10 +179,9 @@ class Watcher:
     def _restart(self) -> None:
         self.findings.clear()
         parts = self.faults, self._tapper, self._numbering, self.eager_values, self.samples
-        for part in (*parts, self.captures):
+        for part in (*parts, self.captures, self.border):
             part.restart()
-        for listener in self.on_restart:
-            listener()
+        self._purity.forget()
 
     def _hold(self, array: Any, **params: Any) -> None:
         if not guard.thread.ours and not self.ledger.is_stopped:
@@ -189,7 +189,7 @@ class Watcher:
                 self.eager_values.hold(array, self.ledger.serial, **params)
                 if params["transposition"]:
                     self._eager_gains.note_term(array, params["taps"], params["lanes"])
-                    self.ledger.on_call = self._eager_gains.note_call
+                    self.ledger.on_record = self._eager_gains.note_call
                 else:
                     self._eager_gains.end_recording()
 

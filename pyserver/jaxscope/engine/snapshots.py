@@ -1,0 +1,60 @@
+"""Filling in a `Run` from what has been seen so far."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from jaxscope.engine import guard
+from jaxscope.engine.project import Project
+from jaxscope.model.findings import Finding, Span
+from jaxscope.model.runs import Run
+
+if TYPE_CHECKING:
+    from jaxscope.engine.watch.watcher import Watcher
+
+
+def with_results(run: Run, watcher: "Watcher", findings: tuple[Finding, ...]) -> Run:
+    from jaxscope.engine.watch import stand_ins
+
+    run = replace(
+        run,
+        calls=watcher.ledger.serial,
+        findings=findings,
+        values=tuple(watcher.board.values()),
+        signatures=watcher.signatures(),
+        programs=watcher.programs.listed(),
+        compiled=watcher.border.retraces.listed(),
+        timelines=watcher.samples.chronicle.timelines.listed(),
+    )
+    return stand_ins.labelled(run) if run.part else run
+
+
+def with_sources(run: Run, project: Project, script: str | None) -> Run:
+    spans = [item.span for finding in run.findings for item in (finding, *finding.related)]
+    spans += [item.span for item in (*run.values, *run.compiled)]
+    files = {item.file for item in (*spans, *run.signatures)} | {script}
+    files |= {work.file for program in run.programs for work in program.profile.work}
+    # A file with nothing to show is listed too, since that clears its earlier markers.
+    files |= project.loaded_files()
+    mine = (file for file in files if file and project.owner(str(project.root / file)) == "user")
+    return replace(run, sources={file: project.text(file) for file in sorted(mine)})
+
+
+def unchecked(span: Span, gaps: list[str], watcher: "Watcher | None") -> list[Finding]:
+    failures = [f"{what} failed ({why})" for what, why in guard.failures.items()]
+    return [
+        *(Finding("unchecked", "warning", span, text) for text in (*gaps, *failures)),
+        *(Finding("unchecked", "info", span, text) for text in _notices(watcher)),
+    ]
+
+
+def _notices(watcher: "Watcher | None") -> list[str]:
+    if watcher is None:
+        return []
+    failures = watcher.samples.failures
+    notices = [f"`{name}` has no statistics: {why}" for name, why in failures.items()]
+    if count := watcher.faults.presumed_benign:
+        notices.append(
+            f"{count} non-finite results were taken for masks, "
+            "as earlier ones from the same places were"
+        )
+    return notices

@@ -1,0 +1,59 @@
+"""The calls from which statistics may be taken: the first and the latest of each function."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jaxscope.engine.watch.records import Call, Window
+
+
+class Candidates:
+    """Functions that observe the same variables, as a function's signatures do, count as one."""
+
+    def __init__(self, lock: threading.RLock, is_settled: Callable[[], bool]) -> None:
+        self._lock, self._is_settled = lock, is_settled
+        self._latest: dict[Any, Call] = {}
+        self._first: dict[Any, Call | None] = {}
+
+    def offer(self, call: Call, window: Window) -> None:
+        """Call this with the lock held."""
+        function = call.function
+        function.sampled_window = window.number
+        self._latest[function.sites] = call
+        if function.is_light:
+            window.offered.append(call)
+        if function.sites not in self._first:
+            self._first[function.sites] = call if function.is_light else None
+
+    def latest(self) -> list[Call]:
+        return list(self._latest.values())
+
+    def ready(self) -> list[Call]:
+        """The latest, but for those whose large arguments have yet to leave the device.
+
+        Reading such a copy would keep it there while the ledger takes the next.
+        """
+        calls = self.latest()
+        return calls if self._is_settled() else [c for c in calls if c.function.is_light]
+
+    def first(self) -> list[Call]:
+        return [call for call in list(self._first.values()) if call]
+
+    def take_first(self) -> list[Call]:
+        calls = self.first()
+        self._first.update((call.function.sites, None) for call in calls)
+        return calls
+
+    def withdraw(self, call: Call) -> None:
+        with self._lock:
+            if self._latest.get(call.function.sites) is call:
+                del self._latest[call.function.sites]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._latest.clear()
+            self.take_first()
+
+    def restart(self) -> None:
+        """Each function's next call is a first one again."""
+        self._first = {}
