@@ -93,7 +93,7 @@ def test_every_step_before_a_fault_is_kept_however_long_the_run_goes_on(tmp_path
     check(
         tmp_path,
         """
-        import functools, time
+        import functools
         @functools.partial(jax.jit, donate_argnums=0)
         def step(w):
             room = 1999.5 - w
@@ -101,8 +101,6 @@ def test_every_step_before_a_fault_is_kept_however_long_the_run_goes_on(tmp_path
         w = jnp.ones(())
         for t in range(1, 10_000):
             w = step(w)
-            if 1800 < t < 2100:
-                time.sleep(0.005)  # Windows grow when their checks fall behind.
         print(w)
         """,
     )
@@ -118,22 +116,19 @@ def test_a_spike_between_samples_is_found_by_the_mark_that_it_leaves(tmp_path):
     outcome = check(
         tmp_path,
         """
-        import time
         def loss(w, x):
             offset = w - lax.stop_gradient(w) + x * jnp.array([1.0, 0, 0])
             unit = offset * lax.rsqrt(jnp.sum(offset**2))  # expect: blowup
             return unit.sum()
         step = jax.jit(lambda w, x: w - 1e-3 * jax.grad(loss)(w, x))
         w = jnp.ones(3)
-        for t in range(1, 1100):
-            w = step(w, np.float32(1e-12 if t == 1010 else 1))
-            if t > 900:
-                time.sleep(0.005)  # Windows grow when their checks fall behind.
+        for t in range(1, 1400):
+            w = step(w, np.float32(1e-12 if t == 1170 else 1))
         """,
     )
-    assert outcome.findings[0]["moment"]["call"] == 1010
+    assert outcome.findings[0]["moment"]["call"] == 1170
     gradient = norms(tracks_of(tmp_path)["<lambda>"], "loss", "w", is_gradient=True)
-    assert max(gradient, key=gradient.get) == 1010
+    assert max(gradient, key=gradient.get) == 1170
 
 
 def test_a_state_too_large_to_set_aside_is_sampled_from_the_ledgers_copy(tmp_path):

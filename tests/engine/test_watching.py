@@ -1,5 +1,7 @@
 """Finding the right call in a long run, and what counts as reaching the user."""
 
+import pytest
+
 from programs import check, run
 
 TRAINING = """
@@ -53,6 +55,64 @@ def test_state_past_the_cap_waits_on_the_host(tmp_path):
     assert outcome.findings[0]["moment"]["call"] == 140 + 152
     # The state, one copy of it, and a result or two of rolling forward in the background.
     assert all(int(most) <= 4 for most in outcome.process.stdout.split()[:2])
+
+
+def test_a_state_of_several_arrays_is_followed_whatever_else_touches_it(tmp_path):
+    source = """
+        def advance(state, value):
+            return {"t": state["t"] + 1, "last": value, "w": state["w"] / 2 + 1}, state["t"]
+        def fresh():
+            return {"t": jnp.ones(()), "last": jnp.zeros(()), "w": jnp.zeros(3)}
+
+        def donated(state):
+            return advance(state, state["last"] + jnp.log(1299.5 - state["t"]))  # expect: nan
+        step, state = jax.jit(donated, donate_argnums=0), fresh()
+        for _ in range(1310):
+            state, t = step(state)
+            float(t)
+        print(state["last"])
+
+        def kept(state):
+            return advance(state, jnp.sqrt(abs(state["t"] - 200) - 0.5))  # expect: nan
+        step, state, states = jax.jit(kept), fresh(), []
+        for _ in range(400):
+            state, _ = step(state)
+            states.append(state)
+        print(states[199]["last"])
+
+        def read(state):
+            return advance(state, jnp.log1p(abs(state["t"] - 300) - 1.5))  # expect: nan
+        step, state = jax.jit(read), fresh()
+        for t in range(1, 400):
+            state, _ = step(state)
+            if t == 300:
+                print(state["last"])
+
+        step, state = jax.jit(lambda state: advance(state, state["w"].sum())), fresh()
+        for t in range(1, 400):
+            state, _ = step(state)
+            if t == 300:
+                state["w"] = jnp.arccos(state["w"])  # expect: nan
+        print(state["last"])
+    """
+    outcome = check(tmp_path, source)
+    assert [finding["moment"]["call"] for finding in outcome.findings[:3]] == [1300, 200, 300]
+
+
+@pytest.mark.parametrize("fails_at", [None, 150, 2500])
+def test_a_placeholder_in_the_state_is_no_fault_and_hides_none(tmp_path, fails_at):
+    source = f"""
+        @jax.jit
+        def step(t, w, best):
+            w = w + jnp.log({fails_at or 1e6} - 0.5 - t)  {"# expect: nan" * bool(fails_at)}
+            return t + 1, w, jnp.where(t > 5000, t, best)
+        state = jnp.ones(()), jnp.ones(3), jnp.full(20_000, jnp.nan, jnp.float32)
+        for _ in range(3000):
+            state = step(*state)
+        print(state[1])
+    """
+    findings = check(tmp_path, source).findings
+    assert [finding["moment"]["call"] for finding in findings] == [fails_at] * bool(fails_at)
 
 
 def test_what_is_held_is_soon_freed(tmp_path):

@@ -1,12 +1,13 @@
 """Checking closed windows, and deciding which non-finite results have reached the user."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
 from jaxscope.engine.watch import arrays, stand_ins
 from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.lineage import Lineage
 from jaxscope.engine.watch.records import Call, Slot, Taint, Window, fed_back
 
 MAX_AGE = 2
@@ -21,14 +22,17 @@ class Checker:
     ) -> None:
         self._ledger, self._max_bytes, self._examine = ledger, max_bytes, examine
         self._checks = 0
+        self._lineage = Lineage()
 
     def check(self, window: Window) -> None:
         self._checks += 1
         try:
             calls = [slot.call for slot in window.slots]
             tainted = [slot for slot in self._suspects(window.slots) if self._check(slot)]
+            self._lineage.trace(tainted)
             for slot in tainted:
-                self._inherit(slot)
+                # A copy on the host lets the program's array die, and be donated.
+                slot.value = arrays.to_host(slot.value) if _may_be_needed(slot) else None
             self._keep_siblings(tainted, window.slots, calls)
             self._spill([*window.slots, *window.copies])
             with self._ledger.lock:
@@ -37,16 +41,20 @@ class Checker:
         finally:
             with self._ledger.lock:
                 self._ledger.unsettled -= 1
-        if any(
-            has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in tainted
-        ):
-            self._examine(tainted)
+        # A repeat's copy would wait in the queue, and tell no more than the one before it.
+        news = [slot for slot in tainted if slot.call or slot.read or slot.failed_test]
+        if any(has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in news):
+            self._queue(news)
 
     def reconsider(self, slots: list[Slot], at_exit: bool = False) -> None:
         """The program has read or dropped these checked results, or has ended with them alive."""
         due = [slot for slot in slots if has_come_out(slot, at_exit)]
         if due:
-            self._examine(due)
+            self._queue(due)
+
+    def _queue(self, slots: list[Slot]) -> None:
+        self._examine(slots)
+        self._lineage.note_queued(slots)
 
     def _suspects(self, slots: list[Slot]) -> list[Slot]:
         """Clear the healthy results quickly, and return the others."""
@@ -92,30 +100,9 @@ class Checker:
         state = fed_back(call)
         # Where NumPy's reads go unseen, a step's loss has most likely been read.
         slot.read |= not SEES_NUMPY_READS and bool(state) and slot.nbytes <= 8 and not slot.used
-        slot.taint = Taint(
-            nans, infs, call.with_inputs([]), slot.index in state, bool(state), self._checks
-        )
+        bare, index = call.with_inputs([]), slot.index
+        slot.taint = Taint(nans, infs, bare, index, index in state, bool(state), self._checks)
         return True
-
-    def _inherit(self, slot: Slot) -> None:
-        """What descends from a fault that is already known is not examined again."""
-        taint = slot.taint
-        assert taint
-        for earlier in _tainted_ancestors(slot):
-            known = earlier.ancestor or earlier
-            accounts_for_it = earlier.nans or not taint.nans
-            if accounts_for_it and (known.is_reported or (known.is_queued and known.nans)):
-                taint.ancestor, slot.call = known, None
-                break
-            if (
-                known.tags is None
-                and known.failure is None
-                and earlier.call.serial < taint.call.serial
-            ):
-                taint.age = max(taint.age, earlier.age + (earlier.check != taint.check))
-        # A copy on the host lets the program's array die, and be donated.
-        needed = slot.call is not None or not taint.nans or slot.value.nbytes <= _SMALL_BYTES
-        slot.value = arrays.to_host(slot.value) if needed else None
 
     def _keep_siblings(
         self, tainted: list[Slot], slots: list[Slot], calls: list[Call | None]
@@ -150,7 +137,7 @@ class Checker:
 
 def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     taint = slot.taint
-    if taint is None or (taint.ancestor or taint).is_reported:
+    if taint is None or taint.root.is_reported:
         return False
     dropped = slot.ref is None or slot.ref() is None
     return (
@@ -161,20 +148,11 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     )
 
 
+def _may_be_needed(slot: Slot) -> bool:
+    """Rolling forward from a large NaN that has been reported would find nothing new."""
+    is_spent = slot.taint and slot.taint.nans and slot.taint.root.is_reported
+    return not is_spent or slot.nbytes <= _SMALL_BYTES
+
+
 def _is_state(slot: Slot) -> bool:
     return slot.function.is_named and slot.function.counter[0] > 1
-
-
-def _tainted_ancestors(slot: Slot) -> Iterator[Taint]:
-    """The nearest ones, looking through results that were never checked."""
-    pending, seen = [slot.call], {slot.call}
-    while pending:
-        call = pending.pop()
-        for source in call.inputs if call else ():
-            if type(source) is not Slot:
-                continue
-            if source.taint:
-                yield source.taint
-            elif source.call not in seen:
-                seen.add(source.call)
-                pending.append(source.call)

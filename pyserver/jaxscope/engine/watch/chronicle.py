@@ -55,7 +55,14 @@ class Chronicle:
         self._fault: Call | None = None
         self._started = time.monotonic()
         self._last_seen = 0, self._started
-        ledger.on_due, ledger.on_close = self._sampler.offer, self._note_window
+        ledger.on_due = self._sampler.offer
+
+    def note_window(self, window: Window) -> None:
+        """On the checker's thread, before the window's check."""
+        is_kept = self._recent.add(window) and self._looking.allows()
+        if is_kept and any(call.function.has_gradients for call in window.offered):
+            self._looking.spend(_SECONDS_PER_LOOK)
+            self._on_checker(partial(self._look_for_leap, window))
 
     def hold_lead_up(self) -> None:
         """A non-finite result has turned up. The program runs on while it is examined."""
@@ -99,12 +106,6 @@ class Chronicle:
         self._release()
         self._started = time.monotonic()
 
-    def _note_window(self, window: Window) -> None:
-        is_kept = self._recent.add(window) and self._looking.allows()
-        if is_kept and any(call.function.has_gradients for call in window.offered):
-            self._looking.spend(_SECONDS_PER_LOOK)
-            self._on_checker(partial(self._look_for_leap, window))
-
     def _look_for_leap(self, window: Window) -> None:
         is_wanted = self.timelines.fault is None and not self._leap and self._leaping.allows()
         if is_wanted and self._jumps.has_leapt(window):
@@ -116,8 +117,7 @@ class Chronicle:
 
     def _release(self) -> None:
         self._sampler.release()
-        with self._ledger.lock:
-            self._recent.clear()
+        self._on_checker(self._recent.clear)
 
     def _history(self) -> History:
         return History(self._project, time.monotonic() + _MAX_FINISHING_SECONDS)
@@ -141,42 +141,40 @@ class Chronicle:
         leap, self._leap = self._leap, []
         if fault:
             ends = [call for call in earlier if call.serial < fault.serial]
-            self._examine_stretch([fault, *ends], {fault.serial})
+            self._examine_stretch([fault, *ends], LEAD_UP_STEPS, {fault.serial})
         if leap:
             with self._leaping.spending():
-                self._examine_stretch(leap, set())
+                self._examine_stretch(leap, len(leap), set())
         return bool(fault or leap)
 
-    def _examine_stretch(self, ends: list[Call], seen: set[int]) -> None:
-        """These calls and those that led to them, but for the `seen` serials. Later ones first."""
+    def _examine_stretch(self, ends: list[Call], steps: int, seen: set[int]) -> None:
+        """These calls and those that led to them, so many steps back, but for `seen` serials."""
         deadline = time.monotonic() + _STRETCH_SECONDS
-        ends = sorted(ends, key=lambda call: -call.serial)
-        for end in ends:
-            is_new = end is ends[0] or end.serial not in seen
-            if is_new and _is_near(end, ends[0]) and time.monotonic() < deadline:
-                with contextlib.suppress(CannotExamine):
-                    attempt(partial(self._examine_up_to, end, ends[0], seen, deadline))
+        last, *earlier = sorted(ends, key=lambda call: -call.serial)
 
-    def _examine_up_to(self, end: Call, last: Call, seen: set[int], deadline: float) -> None:
-        cost = 0.0
-        for call, arguments in self._history().calls_up_to(end):
-            if (start := time.monotonic()) > deadline:
-                return
-            # When there is no time for all, the later steps matter more.
-            has_time = start + cost * _steps_between(call, end) < deadline
-            is_wanted = call.function.sites and call.serial not in seen and _is_near(call, last)
-            if is_wanted and has_time:
-                seen.add(call.serial)
-                self._observe(call, [cell.value for cell in arguments()])
-                spent = time.monotonic() - start
-                cost = min(cost or spent, spent)
+        def is_wanted(call: Call) -> bool:
+            return call.serial not in seen and _steps_between(call, last) <= steps
+
+        def examine_up_to(end: Call) -> None:
+            cost = 0.0
+            for call, arguments in self._history().calls_up_to(end):
+                if (start := time.monotonic()) > deadline:
+                    return
+                # When there is no time for all, the later steps matter more.
+                has_time = start + cost * _steps_between(call, end) < deadline
+                if call.function.sites and is_wanted(call) and has_time:
+                    seen.add(call.serial)
+                    self._observe(call, [cell.value for cell in arguments()])
+                    spent = time.monotonic() - start
+                    cost = min(cost or spent, spent)
+
+        for end in (last, *earlier):
+            if (end is last or is_wanted(end)) and time.monotonic() < deadline:
+                with contextlib.suppress(CannotExamine):
+                    attempt(partial(examine_up_to, end))
 
 
 def _steps_between(call: Call, later: Call) -> int:
     """0 for calls of different functions, whose numbers cannot be compared."""
     is_same = call.function.counter is later.function.counter
     return (later.number or 0) - (call.number or 0) if is_same else 0
-
-
-def _is_near(call: Call, last: Call) -> bool:
-    return _steps_between(call, last) <= LEAD_UP_STEPS

@@ -18,6 +18,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.watch.checker import has_come_out
 from jaxscope.engine.watch.findings import Findings, Follows
 from jaxscope.engine.watch.history import History
+from jaxscope.engine.watch.lineage import follow_reported
 from jaxscope.engine.watch.records import Call, Slot, Taint
 from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.model.findings import Finding, Moment, Span
@@ -59,6 +60,7 @@ class Faults:
 
     def examine(self, slots: list[Slot], at_exit: bool) -> list[Held]:
         """Returns the calls that gave birth to new faults, with their arguments."""
+        follow_reported(slots)
         unexplained = [slot for slot in slots if slot.call is not None]
         history = History(self._project, time.monotonic() + self._seconds, self._origins)
         known = set(self._reported)
@@ -85,9 +87,8 @@ class Faults:
                     new_nans.append((trail.birth, tag & ELEMENT_MASK))
         for slot in slots:
             assert slot.taint
-            tags = slot.taint.tags
-            births = self._origins.births([tags])
-            slot.taint.is_reported |= bool(births) and births <= self._reported.keys()
+            births = self._origins.births([slot.taint.root.tags])
+            slot.taint.root.is_reported |= bool(births) and births <= self._reported.keys()
             slot.taint.is_queued = False
         self._tell_births(history, known)
         if new_nans and self.on_new_nan:
@@ -144,13 +145,11 @@ class Faults:
         assert taint
         if taint.is_presumed:
             return
-        if taint.ancestor is not None and taint.ancestor.failure is None:
-            taint.failure = "it came while an earlier non-finite result was being examined"
-        if taint.tags is None:
+        if (tags := taint.root.tags) is None:
             if taint.failure and (slot.read or slot.failed_test or taint.nans):
                 self._report_unchecked(taint)
             return
-        for tag in first_of_each_trail(taint.tags)[:_MAX_TRAILS_PER_RESULT]:
+        for tag in first_of_each_trail(tags)[:_MAX_TRAILS_PER_RESULT]:
             trail = self._origins.trail(tag)
             if trail.birth.kind != "given" and (
                 slot.read or slot.failed_test or self._matters_unread(slot, tag, at_exit)

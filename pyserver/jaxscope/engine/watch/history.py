@@ -312,7 +312,7 @@ def _rerun(call: Call, values: list[Any]) -> list[Any] | None:
 
 def _kept_tags(slot: Slot, value: Any) -> Tags | None:
     assert slot.taint
-    known = slot.taint.ancestor or slot.taint
+    known = slot.taint.root
     if known.tags is None:
         raise CannotExamine(known.failure or "an earlier call's non-finite result was not examined")
     if known is slot.taint and known.tags.shape == value.shape:

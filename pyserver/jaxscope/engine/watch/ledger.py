@@ -19,11 +19,13 @@ from jaxscope.engine.compat import marks
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import donations
+from jaxscope.engine.watch.bundles import Bundle, Feed
 from jaxscope.engine.watch.candidates import Candidates
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
-WINDOW_CALLS = 32
+_SHORT_WINDOW_CALLS, _LONG_WINDOW_CALLS, _CALLS_IN_SHORT_WINDOWS = 32, 128, 1024
+"""A check costs as much as several quick steps, so a run that has lasted is checked less often."""
 
 
 class Ledger:
@@ -44,16 +46,17 @@ class Ledger:
         self.lock = threading.RLock()
         self.donation_lock = threading.Lock()
         """Held while the checker has a NumPy view of an array, which would block its donation."""
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, Slot | Bundle] = {}
         self.tainted: dict[int, Slot] = {}
         self.window = Window(time.monotonic())
+        self._window_calls = _SHORT_WINDOW_CALLS
         self.close_soon = self.is_stopped = False
         self.unsettled = 0
         """How many closed windows the checker has yet to finish."""
         self.serial = 0
         self.candidates = Candidates(self.lock, lambda: not self.unsettled)
         self.failed_call: Call | None = None
-        self.compared: list[Any] = []
+        self.compared: Sequence[Any] = ()
         """The small arrays of the latest comparison, until something else is computed."""
         self.donated_types: set[Any] = set()
         self.on_record: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
@@ -62,7 +65,6 @@ class Ledger:
         """Told of every call, with the lock free, so that it may wait for the checker."""
         self.on_due: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
         """Told of a call when its function's `calls_until_sample` is 1 or less."""
-        self.on_close: Callable[[Window], None] = lambda _: None
         self.on_function: list[Callable[[Function], None]] = []
 
     def is_locked_by_this_thread(self) -> bool:
@@ -125,13 +127,10 @@ class Ledger:
         with self.lock:
             self.serial += 1
             call = self._new_call(executable, arguments, saved, caller)
-            self.compared = []
-            window, table = self.window, self._slots
-            add_slot, first_slot = window.slots.append, len(window.slots)
-            for index in function.array_outputs:
-                result = results[index]
-                table[id(result)] = slot = Slot(call, function, index, result, window)
-                add_slot(slot)
+            self.compared = ()
+            window = self.window
+            first_slot = len(window.slots)
+            self._note_results(call, results)
             if self.on_record:
                 self.on_record(call, arguments, results)
             # With part of the data in other processes, rolling forward gives only a likeness.
@@ -145,26 +144,32 @@ class Ledger:
                     self.on_due(call, arguments, results)
             window.calls += 1
             window.bytes_added += function.total_out_bytes
-            if (
-                window.calls >= WINDOW_CALLS
-                or self.close_soon
-                or window.bytes_added > self.max_window_bytes
-            ):
-                self._close_if_due(window)
+            is_due = window.calls >= self._window_calls or self.close_soon
+            if is_due and not self.unsettled:
+                self.close()
+            elif is_due or window.bytes_added > self.max_window_bytes:
+                self._close_as_memory_allows(window, is_due)
         if self.on_return:
             self.on_return(function, arguments, results)
 
-    def _close_if_due(self, window: Window) -> None:
-        is_due = window.calls >= WINDOW_CALLS or self.close_soon
-        if is_due and not self.unsettled:
-            self.close()
-            return
+    def _note_results(self, call: Call, results: Sequence[Any]) -> None:
+        function, window, table = call.function, self.window, self._slots
+        if feed := function.feed:
+            window.bundles.append(bundle := Bundle(call, feed, results))
+            table.update(dict.fromkeys(map(id, bundle.values), bundle))
+        for index in feed.other_outputs if feed else function.array_outputs:
+            result = results[index]
+            table[id(result)] = slot = Slot(call, function, index, result, window)
+            window.slots.append(slot)
+
+    def _close_as_memory_allows(self, window: Window, is_due: bool) -> None:
+        self._unpack_all()
         # `getrefcount` counts the slot's reference and its own.
         held = [s for s in window.slots if s.value is not None]
         ours = sum(s.nbytes for s in held if sys.getrefcount(s.value) <= 2)
         state = sum(s.nbytes for s in held) - ours
         # One copy of a large state must leave the device before the next is taken.
-        must_wait = state > self.max_window_bytes and window.calls < 4 * WINDOW_CALLS
+        must_wait = state > self.max_window_bytes and window.calls < 4 * self._window_calls
         if (is_due and not must_wait) or ours + window.input_bytes > self.max_window_bytes:
             self.close()
         else:
@@ -174,12 +179,14 @@ class Ledger:
         self, executable: Executable, arguments: list[Any], saved: Any, caller: Any
     ) -> Call:
         function: Function = executable.function
-        window, find, last = self.window, self._slots.get, function.last_inputs
-        inputs, new_bytes = list(arguments), 0
-        for position, argument in enumerate(arguments):
-            slot = find(id(argument))
-            if slot is not None and slot.value is argument and slot.window is window:
-                # By far the commonest: the state, straight from the call before.
+        window, last, new_bytes = self.window, function.last_inputs, 0
+        inputs: list[Any] = [None] * len(arguments)
+        bundle = self._take_bundle(function.feed, arguments) if function.feed else None
+        for position in bundle.feed.other_positions if bundle else range(len(arguments)):
+            inputs[position] = argument = arguments[position]
+            slot = self._slots.get(id(argument))
+            if type(slot) is Slot and slot.value is argument and slot.window is window:
+                # The commonest: a result, straight from a call before.
                 if not slot.pinned:
                     slot.ref, slot.value = weakref.ref(argument), None
             elif (slot is None and not self.tainted) or (slot := self.find(argument)) is None:
@@ -213,9 +220,27 @@ class Ledger:
         if not function.is_light and function.is_named and not function.counter[0]:
             self._spill_initial_state(function, inputs)
         call = Call(executable, inputs, self._source(function, caller), self.serial)
-        call.invocation = self.invocations.of(function)
+        call.fed_by, call.invocation = bundle, self.invocations.of(function)
         self._numbering.number(call)
         return call
+
+    def _take_bundle(self, feed: Feed, arguments: list[Any]) -> Bundle | None:
+        found = len(arguments) == feed.arity and self._slots.get(id(arguments[feed.positions[0]]))
+        is_whole = type(found) is Bundle and found.feed is feed and found.let_go_if_among(arguments)
+        return found if is_whole else None  # type: ignore
+
+    def _unpack(self, bundle: Bundle) -> None:
+        for slot in bundle.unpack():
+            slot.window = self.window
+            self.window.slots.append(slot)
+            key = id(slot.ref() if slot.value is None else slot.value)
+            if self._slots.get(key) is bundle:
+                self._slots[key] = slot
+
+    def _unpack_all(self) -> None:
+        bundles, self.window.bundles = self.window.bundles, []
+        for bundle in filter(Bundle.is_alive, bundles):
+            self._unpack(bundle)
 
     def _spill_initial_state(self, function: Function, inputs: list[Any]) -> None:
         """It is needed until the first check, by when the next copy has been taken."""
@@ -287,7 +312,16 @@ class Ledger:
             self.window.bytes_added += host.nbytes
 
     def find(self, array: Any) -> Slot | None:
-        slot = self._slots.get(id(array)) or self.tainted.get(id(array))
+        slot = self._slots.get(id(array))
+        if type(slot) is Bundle:
+            with self.lock:
+                if slot.has(array):
+                    # Where something else takes the state at every step, bundles are only a cost.
+                    slot.call.function.feed = None
+                    self._unpack(slot)
+                slot = self._slots.get(id(array))
+        if type(slot) is not Slot:
+            slot = self.tainted.get(id(array))
         if slot is not None and (slot.value is array or (slot.ref and slot.ref() is array)):
             return slot
         return None
@@ -312,8 +346,11 @@ class Ledger:
 
     def close(self) -> None:
         with self.lock:
+            self._unpack_all()
             window, self.window = self.window, Window(time.monotonic(), self.window.number + 1)
             self.close_soon = False
+            if self.serial >= _CALLS_IN_SHORT_WINDOWS:
+                self._window_calls = _LONG_WINDOW_CALLS
             alive = []
             for slot in window.slots:
                 if slot.value is not None and slot.is_by_product():
@@ -326,14 +363,17 @@ class Ledger:
                 else:
                     slot.ref = slot.ref or weakref.ref(slot.value)
                     alive.append(slot)
-            window.slots = alive
+            window.slots = sorted(alive, key=lambda slot: slot.call.serial if slot.call else 0)
+            for function, call in {slot.function: slot.call for slot in window.slots}.items():
+                function.feed = function.feed or (call and Feed.of(call))
             self._slots = {
-                key: s for key, s in self._slots.items() if s.ref and s.ref() is not None
+                key: slot
+                for key, slot in self._slots.items()
+                if type(slot) is Slot and slot.ref and slot.ref() is not None
             }
             donations.copy_those_at_risk(alive)
             self.unsettled += 1
             self.hand_over(window)
-            self.on_close(window)
 
     def settle(self, slot: Slot) -> None:
         """The slot has been checked. Call this with the lock held."""

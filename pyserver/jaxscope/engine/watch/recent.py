@@ -4,8 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from jaxscope.engine.watch.records import Call, Window
-
-_MAX_CALLS = 100
+from jaxscope.engine.watch.timelines import LEAD_UP_STEPS
 
 
 class _Closed(NamedTuple):
@@ -17,28 +16,29 @@ class _Closed(NamedTuple):
 
 
 class Recent:
+    """Only the checker's thread may change it."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._windows: deque[_Closed] = deque()
 
     def add(self, window: Window) -> bool:
-        """Returns whether it has room. Call this, and `clear`, with the ledger's lock held."""
+        """Returns whether it has room."""
         size = window.input_bytes + sum(slot.nbytes for slot in window.slots)
         size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
         size += max((call.function.total_in_bytes for call in window.offered), default=0)
         windows = self._windows
-        windows.append(
-            _Closed(window.offered, max(len(window.offered), window.calls // 4, 1), size)
-        )
-        while (
-            sum(closed.length for closed in windows) > _MAX_CALLS
-            or sum(closed.size for closed in windows) > self._max_bytes
-        ):
+        # Enough for a fault in this window's first call.
+        while sum(closed.length for closed in list(windows)[1:]) >= LEAD_UP_STEPS:
+            windows.popleft()
+        length = max(len(window.offered), window.calls // 4, 1)
+        windows.append(_Closed(window.offered, length, size))
+        while sum(closed.size for closed in windows) > self._max_bytes:
             windows.popleft()
         return bool(windows)
 
     def calls(self) -> list[Call]:
-        return [call for closed in self._windows.copy() for call in closed.calls]
+        return [call for closed in self._windows for call in closed.calls]
 
     def clear(self) -> None:
         self._windows.clear()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -19,6 +19,9 @@ from jaxscope.engine.examine.origins import CallInfo, is_inexact
 from jaxscope.engine.examine.places import Place
 from jaxscope.engine.examine.program import Program
 from jaxscope.engine.project import Project
+
+if TYPE_CHECKING:
+    from jaxscope.engine.watch.bundles import Bundle, Feed
 
 _MAX_CONSTANT_BYTES = 2**24
 _FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
@@ -35,6 +38,8 @@ class Function:
         self.out_bytes = [_bytes(aval) for aval in self.out_avals]
         self.array_outputs = [i for i, aval in enumerate(self.out_avals) if _is_array(aval)]
         self.is_fed_back = False
+        self.feed: Feed | None = None
+        """While it has one, that part of its results is recorded in bundles."""
         self.is_light = True
         """Whether a few more copies of its results are within the cap."""
         self.sampled_window = -1
@@ -106,9 +111,10 @@ class Function:
 
 class Call:
     __slots__ = (
+        "_inputs",
         "executable",
+        "fed_by",
         "function",
-        "inputs",
         "invocation",
         "name",
         "number",
@@ -120,14 +126,24 @@ class Call:
     def __init__(self, executable: Executable, inputs: list[Any], source: Any, serial: int) -> None:
         self.executable, self.source, self.serial = executable, source, serial
         self.function: Function = executable.function
-        self.inputs = inputs
-        """Arrays, or the `Slot`s of earlier calls."""
+        self._inputs = inputs
+        self.fed_by: Bundle | None = None
+        """What fills the gaps in its inputs."""
         self.invocation: Any = None
         """What a capture needs besides the inputs."""
         self.name: str | None = None
         self.number: int | None = None
         self.touched = False
         """Whether the program read or used any of its results."""
+
+    @property
+    def inputs(self) -> list[Any]:
+        """Arrays, or the `Slot`s of earlier calls."""
+        if bundle := self.fed_by:
+            for position, slot in zip(bundle.feed.positions, bundle.slots()):
+                self._inputs[position] = slot
+            self.fed_by = None
+        return self._inputs
 
     def with_inputs(self, inputs: list[Any]) -> "Call":
         twin = Call(self.executable, inputs, self.source, self.serial)
@@ -142,14 +158,21 @@ class Call:
 class Slot:
     """One result of a call. There is one for every result, so making one must be quick."""
 
-    ref: Any = None
-    """A weak reference to the program's array, whenever `value` may not be that array."""
-    used = read = failed_test = pinned = False
-    is_superseded = False
-    """Whether its own function has been fed it."""
-    tested: "tuple[Slot, ...]" = ()
-    """For the outcome of `isnan` and the like, the results that were tested."""
-    taint: "Taint | None" = None
+    __slots__ = (
+        "call",
+        "failed_test",
+        "function",
+        "index",
+        "is_superseded",
+        "pinned",
+        "read",
+        "ref",
+        "taint",
+        "tested",
+        "used",
+        "value",
+        "window",
+    )
 
     def __init__(
         self, call: Call, function: Function, index: int, value: Any, window: "Window | None"
@@ -162,6 +185,14 @@ class Slot:
         """None when it can be computed again from `call`."""
         self.window = window
         """None once it has been checked."""
+        self.ref: Any = None
+        """A weak reference to the program's array, whenever `value` may not be that array."""
+        self.used = self.read = self.failed_test = self.pinned = False
+        self.is_superseded = False
+        """Whether its own function has been fed it."""
+        self.tested: tuple[Slot, ...] = ()
+        """For the outcome of `isnan` and the like, the results that were tested."""
+        self.taint: Taint | None = None
 
     @property
     def nbytes(self) -> int:
@@ -192,6 +223,7 @@ class Taint:
     infs: int
     call: Call
     """Its call, without the inputs."""
+    index: int
     is_state: bool
     """It is a result of the kind that its function is fed back."""
     is_beside_state: bool
@@ -210,6 +242,15 @@ class Taint:
     siblings: list[Slot] = field(default_factory=list)
 
     @property
+    def root(self) -> "Taint":
+        """The one whose examination speaks for it."""
+        return self.ancestor.root if self.ancestor else self
+
+    @property
+    def is_examined(self) -> bool:
+        return self.tags is not None or self.failure is not None
+
+    @property
     def is_call_heeded(self) -> bool:
         """Whether the program has read or used any result of the call."""
         return self.call.touched or any(slot.used or slot.read for slot in self.siblings)
@@ -222,6 +263,7 @@ class Window:
     opened: float
     number: int = 0
     slots: list[Slot] = field(default_factory=list)
+    bundles: "list[Bundle]" = field(default_factory=list)
     copies: list[Slot] = field(default_factory=list)
     offered: list[Call] = field(default_factory=list)
     """The calls of light functions that have variables."""

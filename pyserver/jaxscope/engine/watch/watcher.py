@@ -35,6 +35,7 @@ from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.trace.programs import Programs
+from jaxscope.engine.watch import sampler
 from jaxscope.engine.watch.checker import Checker, has_come_out
 from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.faults import Faults
@@ -209,6 +210,8 @@ class Watcher:
         with contextlib.suppress(queue.Empty):
             item = self._to_check.get(timeout=_TICK_SECONDS)
             if isinstance(item, Window):
+                with guard.guarded(sampler.FEATURE):
+                    self.samples.chronicle.note_window(item)
                 self._checker.check(item)
             elif isinstance(item, Slot):
                 self._checker.reconsider([item])
