@@ -80,8 +80,10 @@ def test_a_programs_own_sigterm_handler_and_children_are_left_alone(project):
     (project / "main.py").write_text(
         """\
 import multiprocessing, signal, time
-child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
-child.start(); time.sleep(0.2); child.terminate(); child.join()
+fork = multiprocessing.get_context("fork")
+running = fork.Event()
+child = fork.Process(target=lambda: (running.set(), time.sleep(600)))
+child.start(); running.wait(); child.terminate(); child.join()
 def save(number, frame):
     if callable(previous):
         previous(number, frame)

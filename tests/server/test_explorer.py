@@ -158,7 +158,8 @@ async def test_errors_as_you_type(editor, write):
         "branch(jnp.ones(2)), carry(jnp.ones((5, 3))), eager(jnp.ones(2))\n"
     )
     assert "Cannot trace" in await editor.hover_on(path, "never_called")
-    found = {d.range.start.line + 1: d for d in await editor.diagnostics(path)}
+    errors = await editor.diagnostics(path, lambda found: len(found) >= 3)
+    found = {d.range.start.line + 1: d for d in errors}
     assert set(found) == {3, 6, 10} and {d.code for d in found.values()} == {"trace-error"}
     assert "the inner sizes are 3 and 4" in found[3].message
     assert "Python branches on a traced value" in found[6].message

@@ -64,8 +64,7 @@ def lines(diagnostics):
 async def test_warnings_come_and_go_as_the_user_types(editor, project):
     path = project / "model.py"
     editor.open(path, SOURCE)
-    found = await editor.diagnostics(path)
-    assert lines(found) == WARNED
+    found = await editor.diagnostics(path, lambda found: lines(found) == WARNED)
     assert {(d.code, d.severity) for d in found} == {("impure", 2)}
     (clock,) = [d for d in found if d.range.start.line == 8]
     assert (clock.range.start.character, clock.range.end.character) == (15, 21)
