@@ -123,7 +123,8 @@ def _freeze_operands(trace: Any) -> None:
     """An equation reads its tracers only when tracing ends: give it ones that will not change."""
     eqns = trace.frame.tracing_eqns
     for index in range(_frozen_counts.get(trace, 0), len(eqns)):
-        eqn: Any = eqns[index]() if isinstance(eqns[index], weakref.ref) else eqns[index]
+        # It may be behind a weak reference, or until JAX 0.10 behind a closure.
+        eqn: Any = eqns[index]() if callable(eqns[index]) else eqns[index]
         if hasattr(eqn, "in_tracers"):
             eqn.in_tracers = [_Operand(tracer) for tracer in eqn.in_tracers]
     _frozen_counts[trace] = len(eqns)
