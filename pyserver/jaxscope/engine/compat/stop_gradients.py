@@ -18,6 +18,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.compat import tapping
 from jaxscope.engine.compat.stop_primitive import Role, stop_p
 from jaxscope.engine.compat.tap_primitives import use_p
+from jaxscope.engine.compat.tap_transposition import wrap_backward_passes
 
 
 class Note:
@@ -57,9 +58,20 @@ on_pass_end: list[Callable[[], None]] = []
 
 
 def install() -> None:
-    name = "backward_pass3" if hasattr(ad, "backward_pass3") else "backward_pass"
-    backward_pass, transpose_use = getattr(ad, name), ad.primitive_transposes[use_p]
+    transpose_use = ad.primitive_transposes[use_p]
 
+    def collect(cotangent: Any, operand: Any, *, taps: tuple[Any, ...], **params: Any) -> Any:
+        for note in taps if _running.stack else ():
+            if isinstance(note, Note):
+                _running.stack[-1].terms.setdefault(note, []).append(cotangent)
+        others = tuple(tap for tap in taps if not isinstance(tap, Note))
+        return transpose_use(cotangent, operand, taps=others, **params)
+
+    wrap_backward_passes(_stopping_afterwards)
+    ad.primitive_transposes[use_p] = collect
+
+
+def _stopping_afterwards(backward_pass: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward_pass)
     def transpose_and_stop(*args: Any, **kwargs: Any) -> Any:
         found = _Transposition()
@@ -76,15 +88,7 @@ def install() -> None:
             listener()
         return result
 
-    def collect(cotangent: Any, operand: Any, *, taps: tuple[Any, ...], **params: Any) -> Any:
-        for note in taps if _running.stack else ():
-            if isinstance(note, Note):
-                _running.stack[-1].terms.setdefault(note, []).append(cotangent)
-        others = tuple(tap for tap in taps if not isinstance(tap, Note))
-        return transpose_use(cotangent, operand, taps=others, **params)
-
-    setattr(ad, name, transpose_and_stop)
-    ad.primitive_transposes[use_p] = collect
+    return transpose_and_stop
 
 
 def _total(terms: list[Any]) -> Any:

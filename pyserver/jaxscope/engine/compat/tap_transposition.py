@@ -7,6 +7,8 @@ A variable's gradient is then the sum of the uses that were observed for it.
 """
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from jax._src import core
@@ -18,9 +20,18 @@ from jaxscope.engine.compat.tap_primitives import probe_p, use_p
 
 
 def install() -> None:
-    name = "backward_pass3" if hasattr(ad, "backward_pass3") else "backward_pass"
-    backward_pass = getattr(ad, name)
+    wrap_backward_passes(_probing_each_use)
 
+
+def wrap_backward_passes(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """JAX 0.7 has two. Before, it has only the first, which later just calls the second."""
+    for name in ("backward_pass", "backward_pass3"):
+        function = getattr(ad, name, None)
+        if function and "backward_pass3" not in inspect.unwrap(function).__code__.co_names:
+            setattr(ad, name, wrap(function))
+
+
+def _probing_each_use(backward_pass: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward_pass)
     def transpose(
         jaxpr: Any, transform_stack: Any, consts: Any, primals: Any, cotangents: Any
@@ -33,7 +44,7 @@ def install() -> None:
                 jaxpr = _probe_each_use(jaxpr, unobserved)
         return backward_pass(jaxpr, transform_stack, consts, primals, cotangents)
 
-    setattr(ad, name, transpose)
+    return transpose
 
 
 def _probe_each_use(jaxpr: Any, unobserved: set[Any]) -> Any:
