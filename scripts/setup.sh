@@ -3,6 +3,8 @@
 UV_VERSION=0.13.15
 CODE_SERVER_VERSION=4.114
 NEOVIM_VERSION=0.12
+# Of JAX: each series between the oldest and the newest, which locks/dev.txt gives.
+BETWEEN_VERSIONS="0.7.2 0.8.3 0.9.2 0.10.2 0.11.2"
 
 TOOLS="$PWD/.tools"
 UV="$TOOLS/uv/bin/uv"
@@ -78,6 +80,15 @@ need_environment() {
 need_newest() { need_environment "$NEWEST" "$NEWEST_PYTHONS" -r locks/dev.txt -e .; }
 need_oldest() { need_environment "$OLDEST" "$OLDEST_PYTHONS" -r locks/dev.txt -e .; }
 need_jax_only() { need_environment "$JAX_ONLY" "$ALL_PYTHONS" -c locks/dev.txt jax; }
+
+# Each is JAX alone, to be put on the path ahead of the newest.
+need_between() {
+  local version
+  for version in $BETWEEN_VERSIONS; do
+    "$UV" pip install --quiet --python "$NEWEST/bin/python" --target "$TOOLS/jax-$version" \
+      --no-deps "jax==$version" "jaxlib==$version"
+  done
+}
 
 # need_from_conda FOLDER PACKAGE VERSION
 need_from_conda() {

@@ -203,6 +203,23 @@ for work in (lambda: guard.fail("counting", KeyError()), lambda: jnp.sin(1.0), l
     assert python(tmp_path, "-c", program).stdout.splitlines() == [failed, failed, "[]"]
 
 
+def test_a_jax_that_taps_would_break_is_watched_without_them(tmp_path):
+    (tmp_path / "main.py").write_text("""
+import jax, jaxscope
+from jax._src.interpreters.partial_eval import JaxprStackFrame as Frame
+add = Frame.add_eqn
+Frame.add_eqn = lambda self, eqn: "jaxscope" in eqn.primitive.name or add(self, eqn)
+def length(x):
+    return jax.numpy.sqrt(x * x)
+with jaxscope.watch() as run:
+    print(jax.jit(jax.grad(length))(0.0))
+print([(finding.code, finding.line) for finding in run.findings])
+""")
+    done = python(tmp_path, "main.py")
+    assert done.stdout.splitlines() == ["nan", "[('nan', 7), ('unchecked', 1)]"]
+    assert done.stderr.count("jaxscope: warning: recording variables failed") == 1
+
+
 def test_inside_jaxscope_run_both_get_their_findings(tmp_path, seen):
     nested = launch(tmp_path, jaxscope, "run")
     for block in ("first", "clean", "inner", "outer", "raised", "steep"):

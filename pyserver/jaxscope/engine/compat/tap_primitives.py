@@ -18,6 +18,7 @@ from jax._src import ad_util, core, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 
+FEATURE = "recording variables"
 OBSERVE, PROBE = "jaxscope_observe", "jaxscope_probe"
 
 _DIFFERENTIATING = (ad.JVPTrace, ad.LinearizeTrace)

@@ -10,7 +10,7 @@ from jax._src.interpreters import partial_eval as pe
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.compat.tap_primitives import is_essential, observe_p, probe_p
+from jaxscope.engine.compat.tap_primitives import FEATURE, is_essential, observe_p, probe_p
 
 # What a function may be traced for and keep its taps. A Pallas kernel, the body of `lax.reduce`
 # or a function under `sparsify` goes to an interpreter with its own table of rules.
@@ -24,7 +24,6 @@ KEEPS_TAPS = frozenset(
 )
 
 _GO_BETWEENS = ("jax.", "equinox._make_jaxpr", "equinox._module", __name__)
-_REMOVING = "recording variables"
 _stripped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -88,12 +87,12 @@ def install() -> None:
     def finish_tracing(frame: Any, *args: Any, **kwargs: Any) -> Any:
         jaxpr, *rest = to_jaxpr(frame, *args, **kwargs)
         keeps_taps = getattr(frame.debug_info, "traced_for", None) in KEEPS_TAPS
-        with guard.guarded(_REMOVING):
+        with guard.guarded(FEATURE):
             jaxpr = _restore_forwarding(jaxpr) if keeps_taps else strip(jaxpr)
         return (jaxpr, *rest)
 
     def lower(args: Any, jaxpr: Any, *rest: Any, **params: Any) -> Any:
-        with guard.guarded(_REMOVING):
+        with guard.guarded(FEATURE):
             jaxpr = strip(jaxpr)
         return resolve_and_lower(args, jaxpr, *rest, **params)
 

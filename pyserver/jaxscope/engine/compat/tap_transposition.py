@@ -16,7 +16,7 @@ from jax._src.interpreters import ad
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.compat.tap_primitives import probe_p, use_p
+from jaxscope.engine.compat.tap_primitives import FEATURE, probe_p, use_p
 
 
 def install() -> None:
@@ -40,7 +40,7 @@ def _probing_each_use(backward_pass: Callable[..., Any]) -> Callable[..., Any]:
             # JAX updates these in place, in ways that an ordinary cotangent would replace.
             in_place = getattr(ad, "RefAccum", ())
             unobserved = {v for v, x in zip(jaxpr.invars, primals) if isinstance(x, in_place)}
-            with guard.guarded("recording variables"):
+            with guard.guarded(FEATURE):
                 jaxpr = _probe_each_use(jaxpr, unobserved)
         return backward_pass(jaxpr, transform_stack, consts, primals, cotangents)
 

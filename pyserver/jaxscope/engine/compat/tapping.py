@@ -16,6 +16,7 @@ from jax._src import array, core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
+from jaxscope.engine import guard
 from jaxscope.engine.compat import tap_primitives
 from jaxscope.engine.compat.tap_removal import KEEPS_TAPS
 
@@ -66,6 +67,7 @@ def keeps_taps(staging: Any) -> bool:
 def is_tappable(x: Any) -> bool:
     return (
         type(x) in _FIELDS
+        and tap_primitives.FEATURE not in guard.failures
         and x._trace.is_valid()
         and isinstance(x.aval, core.ShapedArray)
         and not jnp.issubdtype(x.aval.dtype, jax.dtypes.extended)

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import tapping
+from jaxscope.engine.compat.tap_primitives import FEATURE
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.tap import Binding, Tap, Variable
 from jaxscope.engine.trace.recorded import describe
@@ -31,7 +32,6 @@ MAX_TAPS_PER_TRACE = 3000
 """Past this, a site is tapped only the first time that the trace passes it."""
 MAX_SIGNATURES = 4
 
-_TAPPING = "recording variables"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # Before Python 3.13, reading a frame's variables refills the dict that these hand out.
 _READS_LOCALS = set() if sys.version_info >= (3, 13) else {"locals", "vars", "exec", "eval"}
@@ -107,9 +107,9 @@ class Tapper:
         return self._project.owner(filename) == "user"
 
     def enter(self, frame: FrameType) -> bool:
-        if not tapping.is_tracing() or guard.thread.ours or _TAPPING in guard.failures:
+        if not tapping.is_tracing() or guard.thread.ours or FEATURE in guard.failures:
             return False
-        with guard.guarded(_TAPPING):
+        with guard.guarded(FEATURE):
             function = self._function_of(frame.f_code)
             staging = tapping.current_staging()
             if function is None or (staging and not tapping.keeps_taps(staging)):
@@ -128,7 +128,7 @@ class Tapper:
         return False
 
     def line(self, frame: FrameType, line: int) -> None:
-        with guard.guarded(_TAPPING):
+        with guard.guarded(FEATURE):
             activation = self._stack.activations[-1]
             statement = activation.function.statements.get(line)
             if statement is not activation.statement:
@@ -136,7 +136,7 @@ class Tapper:
                 self._begin_statement(activation, statement)
 
     def leave(self, frame: FrameType, returned: bool, result: object) -> None:
-        with guard.guarded(_TAPPING):
+        with guard.guarded(FEATURE):
             activation = self._stack.activations[-1]
             try:
                 if returned:
@@ -294,7 +294,7 @@ class Tapper:
 
 
 def _begin_borrowing(activation: _Activation, tap: Tap, tracer: Any) -> None:
-    with guard.guarded(_TAPPING):
+    with guard.guarded(FEATURE):
         tapping.probe(tracer, tap, 1)
         activation.borrowed.append((tracer, tap))
 

@@ -22,6 +22,7 @@ from jaxscope.engine.compat import (
     marks,
     tap_primitives,
     tap_removal,
+    tap_self_test,
     tap_transposition,
     tapping,
     traces,
@@ -105,12 +106,13 @@ class Watcher:
         self.programs.start()
         with guard.guarded("telling passes and lanes apart"):
             marks.install()
-        with guard.guarded("recording variables"):
+        with guard.guarded(tap_primitives.FEATURE):
             tap_removal.install()
             tap_transposition.install()
             tap_primitives.on_concrete.append(self._hold)
             followers = frame_events.Both(self._tapper, self._purity.observer)
             tapping.install(frame_events.follow(followers))
+            tap_self_test.run()
         with guard.guarded(traces.FEATURE):
             self._purity.observer.install()
             self.ledger.on_function.append(self._purity.adopt)
@@ -186,7 +188,7 @@ class Watcher:
 
     def _hold(self, array: Any, **params: Any) -> None:
         if not guard.thread.ours and not self.ledger.is_stopped:
-            with guard.guarded("recording variables"):
+            with guard.guarded(tap_primitives.FEATURE):
                 self.eager_values.hold(array, self.ledger.serial, **params)
                 if params["transposition"]:
                     self._eager_gains.note_term(array, params["taps"], params["lanes"])
