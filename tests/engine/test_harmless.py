@@ -1,6 +1,17 @@
 """A watched program prints what it would have printed."""
 
-from programs import check_unchanged
+from programs import check_unchanged, run
+
+
+def test_debug_nans_can_be_switched_on_in_the_middle_of_a_run(tmp_path):
+    source = """
+        step, w = jax.jit(lambda w: jnp.log(w), donate_argnums=0), jnp.full(2, 1e9)
+        w = step(w)
+        jax.config.update("jax_debug_nans", True)
+        for _ in range(9):
+            w = step(w)
+    """
+    assert "FloatingPointError" in run(tmp_path, source, status=1).process.stderr
 
 
 def test_same_bits_and_same_compiled_code(tmp_path):

@@ -203,6 +203,19 @@ for work in (lambda: guard.fail("counting", KeyError()), lambda: jnp.sin(1.0), l
     assert python(tmp_path, "-c", program).stdout.splitlines() == [failed, failed, "[]"]
 
 
+def test_cached_calls_are_seen_after_jax_has_used_debug_nans_itself(tmp_path):
+    program = """
+import jax, jax.numpy as jnp, jaxscope
+jnp.var(jnp.ones(2))
+with jaxscope.watch() as run:
+    log = jax.jit(lambda x: jnp.log(x))
+    [float(log(x)) for x in (2.0, 1.0, -1.0)]
+print([finding.moment.call for finding in run.findings])
+"""
+    (tmp_path / "main.py").write_text(program)
+    assert python(tmp_path, "main.py").stdout == "[3]\n"
+
+
 def test_a_jax_that_taps_would_break_is_watched_without_them(tmp_path):
     (tmp_path / "main.py").write_text("""
 import jax, jaxscope

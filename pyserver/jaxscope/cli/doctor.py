@@ -18,8 +18,12 @@ from jaxscope.model.versions import OLDEST_JAX
 _PROGRAM = """\
 import jax, jax.numpy as jnp
 @jax.jit
+def plain(x):
+    return jnp.log1p(x)  # fast path
+[float(plain(x)) for x in (0.0, 0.0, -9.0)]
+@jax.jit
 def fast(x):
-    return jnp.log(jnp.var(x) - x[0])  # fast path
+    return jnp.log(jnp.var(x) - x[0])  # replaced hook
 for first in (0.0, 0.0, 9.0):
     float(fast(jnp.array([first, 8.0])))
 float(jnp.sqrt(jnp.array(-1.0)))  # eager
@@ -57,7 +61,9 @@ def _at(name: str, items: list[Report]) -> Report:
 
 
 _CHECKS: dict[str, Callable[[Report], bool]] = {
-    "compiled calls": lambda r: _at("fast path", r["findings"])["moment"]["call"] == 3,
+    "compiled calls": lambda r: all(
+        _at(name, r["findings"])["moment"]["call"] == 3 for name in ("fast path", "replaced hook")
+    ),
     "eager operations": lambda r: _at("eager", r["findings"])["operation"] == "sqrt",
     "ahead-of-time executables": lambda r: _at("ahead of time", r["findings"])["code"] == "nan",
     "the backward pass": lambda r: _at("backward", r["findings"])["pass"] == "backward",

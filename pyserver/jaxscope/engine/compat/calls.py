@@ -239,6 +239,9 @@ def _keep_post_hook(hook: Callable[..., None]) -> None:
 
     config.debug_nans._add_hooks(update_global, update_local)
     config.debug_infs._add_hooks(update_global, update_local)
+    # It may have been set before watching began.
+    if state and state.get_local() is not config.config_ext.unset:
+        update_local(None)
 
 
 def _hook_ahead_of_time(listener: Listener) -> None:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src import compilation_cache, config, core, dispatch, monitoring, source_info_util
+from jax._src import api, compilation_cache, config, core, dispatch, monitoring, source_info_util
 
 from jaxscope.engine import guard
 
@@ -31,6 +31,9 @@ def ours() -> Iterator[None]:
     before, guard.thread.ours = guard.thread.ours, True
     try:
         with contextlib.ExitStack() as stack:
+            # Leaving `debug_nans` sets this thread's hook, which then hides the global one.
+            if hook := getattr(api, "_post_hook_state", None):
+                stack.callback(hook.set_local, hook.get_local())
             for name, value in _PLAIN_SETTINGS.items():
                 stack.enter_context(getattr(config, name)(value))
             stack.enter_context(config.transfer_guard("allow"))
