@@ -309,8 +309,8 @@ def test_several_devices_and_ahead_of_time(tmp_path):
     )
     moment = outcome.finding("jnp.log(x)")["moment"]
     assert (moment["shard"], moment["index"]) == (2, [1])
-    assert outcome.finding("lax.sqrt")["moment"]["call"] == 3
-    assert outcome.finding("lax.sqrt")["moment"]["shard"] == 2
+    moment = outcome.finding("lax.sqrt")["moment"]
+    assert (moment["function"], moment["call"], moment["shard"]) == ("replica", 3, 2)
     assert outcome.finding("log2")["moment"]["call"] == 3
 
 

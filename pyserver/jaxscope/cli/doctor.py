@@ -30,6 +30,14 @@ float(jnp.sqrt(jnp.array(-1.0)))  # eager
 def backward(x):
     return jnp.sqrt(x).sum()  # backward
 str(jax.jit(jax.grad(backward))(jnp.zeros(2)))
+def unjitted(x):
+    ratio = x / 0.0  # eager backward
+    return jnp.where(True, 1.0, ratio / 2.0)
+str(jax.grad(unjitted)(1.0))
+def replica(x):
+    return jnp.arctanh(x)  # pmap
+mapped = jax.pmap(replica)
+[str(mapped(jnp.full(1, x))) for x in (0.0, 0.0, 2.0)]
 def step(carry, x):
     return carry, jnp.log(x)  # loop
 str(jax.vmap(lambda xs: jax.lax.scan(step, 0.0, xs))(jnp.array([[1.0, 1.0], [1.0, -1.0]])))
@@ -67,6 +75,8 @@ _CHECKS: dict[str, Callable[[Report], bool]] = {
     "eager operations": lambda r: _at("eager", r["findings"])["operation"] == "sqrt",
     "ahead-of-time executables": lambda r: _at("ahead of time", r["findings"])["code"] == "nan",
     "the backward pass": lambda r: _at("backward", r["findings"])["pass"] == "backward",
+    "eager gradients": lambda r: _at("eager backward", r["findings"])["pass"] == "backward",
+    "pmap": lambda r: _at("pmap", r["findings"])["moment"]["call"] == 3,
     "loop iterations": lambda r: _at("loop", r["findings"])["moment"]["iterations"] == [1],
     "vmap lanes": lambda r: _at("loop", r["findings"])["moment"]["lanes"] == [1],
     "values and gradients": lambda r: _at("taps", r["values"])["grad"]["max"] == 12,

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, array, config, core, pjit, stages, tree_util
+from jax._src import api, array, config, core, pjit, source_info_util, stages, tree_util
 from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.code_lines import defined_at
+from jaxscope.engine.compat import jaxprs, pmaps
 
 ArrayImpl: Any = array.ArrayImpl
 _flatten = tree_util.dispatch_registry.flatten
@@ -101,8 +102,21 @@ def install(listener: Listener) -> None:
 def _function_of(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any:
     variants = _functions.setdefault(jaxpr, {})
     if donated not in variants:
-        variants[donated] = listener.new_function(jaxprs.twin(jaxpr), name, donated)
+        twin = _without_borrowed_source(jaxprs.twin(jaxpr), name)
+        variants[donated] = listener.new_function(twin, name, donated)
     return variants[donated]
+
+
+def _without_borrowed_source(jaxpr: Any, name: str) -> Any:
+    """On JAX 0.7 to 0.11, an eager operation that a backward pass compiled keeps that first line."""
+    body, _ = jaxprs.opened(jaxpr)
+    if [eqn.primitive.name for eqn in body.eqns] != [name]:
+        return jaxpr
+    if not defined_at(body.debug_info)[0].endswith("dispatch.py"):
+        return jaxpr
+    (eqn,) = body.eqns
+    bare = source_info_util.SourceInfo(None, eqn.source_info.name_stack)
+    return jaxprs.with_body(jaxpr, [eqn.replace(source_info=bare)], body.outvars)
 
 
 def _watch(
@@ -293,19 +307,24 @@ def _hook_old_pmap(listener: Listener) -> None:
 
     def watched_callable(fun: Any, *args: Any, **params: Any) -> Any:
         traced.jaxpr = None
-        call = get_callable(fun, *args, **params)
-        if traced.jaxpr is not None:
-            with guard.guarded(_WATCHING):
+        found = get_callable(fun, *args, **params)
+        call, constants = pmaps.old_parts(found)
+        executable = None
+        with guard.guarded(_WATCHING):
+            if traced.jaxpr is not None:
                 jaxpr = _as_one_equation(traced.jaxpr, args, params)
                 function = listener.new_function(jaxpr, params["name"], params["donated_invars"])
                 executables[call] = Executable(function)
-        executable = executables.get(call)
+            executable = executables.get(call)
         if executable is None:
-            return call
+            return found
+
         # JAX does not cache a plain function, so every call comes this way.
-        return lambda *a: _watch(
-            listener, executable.function, a, lambda: call(*a), lambda r: (executable, r)
-        )
+        def call_and_watch(*given: Any) -> Any:
+            own, run = given[constants:], functools.partial(call, *given)
+            return _watch(listener, executable.function, own, run, lambda r: (executable, r))
+
+        return pmaps.old_with_call(found, call_and_watch)
 
     old.get_pmap_jaxpr, old.xla_pmap_impl_lazy = remember_jaxpr, watched_callable
 

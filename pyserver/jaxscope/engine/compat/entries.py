@@ -20,7 +20,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.interpreters import pxla
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import tapping
+from jaxscope.engine.compat import pmaps, tapping
 
 FEATURE = "following calls into JAX"
 _PMAP = "jax._src.pmap"
@@ -198,7 +198,7 @@ def _jit_entry(fun: Any, info: Any, args: Any, kwargs: Any) -> Entry | None:
     if id(info) in _made:
         with guard.guarded(FEATURE):
             return _entry("jit", info, fun, args, kwargs, info.static_argnums, info.static_argnames)
-    elif getattr(fun, "__module__", None) == _PMAP:
+    elif getattr(fun, "__module__", None) in (_PMAP, "jax._src.linear_util"):
         with guard.guarded(FEATURE):
             return _new_pmap_entry()
     return None
@@ -362,7 +362,7 @@ def _new_pmap_entry() -> Entry | None:
         return None
     call = frame.f_locals
     made = _captured(call["infer_params"])
-    function = made["fun"] if "fun" in made else made["wrapped_fun"].f
+    function = made["wrapped_fun"].f if "wrapped_fun" in made else made.get("fun", made.get("f"))
     static = made["static_broadcasted_tuple"]
     return _entry("pmap", call["infer_params"], function, call["args"], call["kwargs"], static)
 
@@ -398,7 +398,8 @@ def _hook_old_pmap() -> None:
         if entry is None:
             return get_callable(*args, **params)
         _tell("before", entry)
-        call = _stage(entry, lambda: get_callable(*args, **params), is_trace=True)
+        found = _stage(entry, lambda: get_callable(*args, **params), is_trace=True)
+        call, _ = pmaps.old_parts(found)
         _tell("before_run", entry)
 
         def run(*flat: Any) -> Any:
@@ -406,4 +407,4 @@ def _hook_old_pmap() -> None:
             _tell("after", entry)
             return entry.result
 
-        return run
+        return pmaps.old_with_call(found, run)

@@ -169,6 +169,8 @@ def _mark_custom_rules() -> None:
         finally:
             _state.context = before
 
+    # JAX 0.8 names a `pmap`'s computation after it.
+    @functools.wraps(call_wrapped)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         purpose = getattr(self.debug_info, "traced_for", "")
         if purpose.startswith(("custom_jvp ", "custom_vjp ")):

@@ -54,13 +54,13 @@ def _strip(jaxpr: Any) -> Any:
     if not changed:
         return jaxpr
     outvars = [aliases.get(id(v), v) for v in body.outvars]
-    if jax.__version_info__ < (0, 7):
+    if jax.__version_info__ < (0, 10):
         eqns = _drop_unused_results(eqns, outvars)
     return jaxprs.with_body(jaxpr, eqns, outvars)
 
 
 def _drop_unused_results(eqns: list[Any], outvars: list[Any]) -> list[Any]:
-    """Old JAX prints a result that nothing uses as `_`, and a tap was a use."""
+    """JAX before 0.10 prints a result that nothing uses as `_`, and a tap was a use."""
     used = {id(v) for v in outvars} | {id(v) for eqn in eqns for v in eqn.invars}
     return [
         eqn.replace(outvars=[v if id(v) in used else core.DropVar(v.aval) for v in eqn.outvars])

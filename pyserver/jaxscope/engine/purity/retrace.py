@@ -85,7 +85,8 @@ class Retraces(entries.Listener):
         entry = entries.current()
         if entry is None or entry.jaxpr is None or guard.thread.ours:
             return
-        if function.definition == (jaxprs.opened(entry.jaxpr)[0].debug_info.func_src_info or ""):
+        mine, entered = (jaxprs.opened(x.jaxpr)[0].debug_info for x in (function, entry))
+        if mine.func_src_info == entered.func_src_info:
             function.calls = self._totals_of(as_written(entry, self._project)).calls
 
     def after(self, entry: entries.Entry) -> None:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxscope.engine.code_lines import defined_at
-from jaxscope.engine.compat import jaxprs, tap_primitives
+from jaxscope.engine.compat import entries, jaxprs, pmaps, tap_primitives
 from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
 from jaxscope.engine.examine.flatten import flatten
@@ -54,8 +54,10 @@ class Function:
         self.donated_outputs = {i for i, aval in enumerate(self.out_avals) if _type(aval) in gone}
         """The results that a later call is likely to donate."""
         self.definition = body.debug_info.func_src_info or ""
-        path, _ = defined_at(body.debug_info)
-        self.is_named = project.owner(path) in ("user", "library") or path.endswith("pmap.py")
+        path, is_pmap = defined_at(body.debug_info)[0], pmaps.is_wrapper(body.debug_info)
+        if is_pmap and (entry := entries.current()) and entry.kind == "pmap":
+            self.name, self.definition = pmaps.name_and_definition(entry.function)
+        self.is_named = project.owner(path) in ("user", "library") or is_pmap
         """Whether it is a function that someone jitted, and not one of JAX's own."""
         self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
         self.has_refs = any(hasattr(v.aval, "inner_aval") for v in (*body.constvars, *body.invars))
