@@ -73,6 +73,12 @@ def constants(jaxpr: Any) -> Iterator[Any]:
                     yield from opened(nested)[1]
 
 
+def unwrapped(constant: Any) -> Any:
+    """Some versions of JAX wrap a NumPy array that they have given a type."""
+    is_wrapped = type(constant).__name__ in ("TypedNdArray", "LiteralArray")
+    return constant.val if is_wrapped else constant
+
+
 def bind(primitive: Any, arguments: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
     prepared = primitive.get_bind_params(params)
     functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)

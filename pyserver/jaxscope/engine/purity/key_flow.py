@@ -103,6 +103,7 @@ def consumes_keys(jaxpr: Any) -> bool:
 
 
 def constant(value: Any) -> Name | None:
+    value = jaxprs.unwrapped(value)
     is_whole = isinstance(value, int) or (
         isinstance(value, np.ndarray | np.generic) and not value.ndim and value.dtype.kind in "iu"
     )

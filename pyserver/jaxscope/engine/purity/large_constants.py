@@ -109,8 +109,7 @@ def _size(array: Any) -> int:
 
 
 def _on_host(array: Any) -> np.ndarray | None:
-    """Some versions of JAX wrap a NumPy array that they have given a type."""
-    inner = array.val if type(array).__name__ in ("TypedNdArray", "LiteralArray") else array
+    inner = jaxprs.unwrapped(array)
     return inner if issubclass(type(inner), np.ndarray) else None
 
 

@@ -74,9 +74,10 @@ class Function:
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
         # XLA has its own copy of a NumPy array that was closed over, which may change later.
         self._constants = {
-            id(constant): np.array(constant)
+            id(constant): np.array(host)
             for constant in jaxprs.constants(jaxpr)
-            if isinstance(constant, np.ndarray) and constant.nbytes <= _MAX_CONSTANT_BYTES
+            if isinstance(host := jaxprs.unwrapped(constant), np.ndarray)
+            and host.nbytes <= _MAX_CONSTANT_BYTES
         }
         self.calls = [0]
         """Of every signature of its Python function, in the whole run."""
