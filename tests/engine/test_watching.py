@@ -115,6 +115,50 @@ def test_a_placeholder_in_the_state_is_no_fault_and_hides_none(tmp_path, fails_a
     assert [finding["moment"]["call"] for finding in findings] == [fails_at] * bool(fails_at)
 
 
+def test_a_nan_that_is_written_over_a_placeholder_is_found(tmp_path):
+    source = """
+        @jax.jit
+        def step(t, losses):
+            loss = jnp.log(abs(t - 1499) - 0.5)
+            return t + 1, losses.at[t].set(loss)
+        t, losses = jnp.int32(0), jnp.full(2000, jnp.nan, jnp.float32)
+        for _ in range(2000):
+            t, losses = step(t, losses)
+        print(losses.mean())
+    """
+    outcome = run(tmp_path, source)
+    # A slow machine may add an `info`, for the results that it had no time to examine.
+    (error,) = [finding for finding in outcome.findings if finding["severity"] != "info"]
+    assert (error["line"], error["moment"]["call"]) == (outcome.line("jnp.log"), 1500)
+
+
+def test_a_nan_in_one_part_of_the_state_hides_none_in_another(tmp_path):
+    source = """
+        import time
+        @jax.jit
+        def step(t, metric, w):
+            metric = metric + jnp.sqrt(abs(t - 100) - 0.5)  # expect: nan
+            return t + 1, metric, w + jnp.log(abs(t - 700) - 0.5)  # expect: nan
+        state = jnp.ones(()), jnp.zeros(()), jnp.zeros(3)
+        for _ in range(1000):
+            state = step(*state)
+        print(state)
+
+        # This one spreads late, when the large array that it comes from is no longer held.
+        @jax.jit
+        def spread(t, online, target):
+            online = online + jnp.log1p(abs(t - 100) - 1.5)  # expect: nan
+            return t + 1, online, jnp.where(t == 900, online, target)
+        state = jnp.ones(()), jnp.zeros(20_000), jnp.zeros(20_000)
+        for t in range(1000):
+            state = spread(*state)
+            time.sleep(2 * (t == 500))
+        print(state[2][0])
+    """
+    findings = check(tmp_path, source).findings
+    assert [(f["moment"]["call"], f["count"]) for f in findings] == [(100, 1), (700, 1), (100, 1)]
+
+
 def test_what_is_held_is_soon_freed(tmp_path):
     check(
         tmp_path,

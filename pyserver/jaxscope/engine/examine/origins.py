@@ -67,6 +67,8 @@ class Birth:
     """Otherwise, each operand's type, minimum and maximum."""
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By function and parameter, each small argument with the axes of its `vmap` lanes."""
+    skips_calls: bool = False
+    """It is taken to have come through calls that were not examined."""
     serial: int = field(default_factory=itertools.count().__next__)
 
 

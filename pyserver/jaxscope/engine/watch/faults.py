@@ -27,6 +27,10 @@ _MAX_TRAILS_PER_RESULT = 64
 _TRACED_EARLY = (
     "it was traced before watching began, so this may be an operation of the line's derivative"
 )
+_NOT_EVERY_CALL = (
+    "some of the calls that passed this array on were not examined, "
+    "so one of them may have computed a NaN in place of the one that was written"
+)
 
 Held = tuple[Call, list[Any]]
 """A call, with its arguments."""
@@ -110,6 +114,8 @@ class Faults:
                 if slot.taint and slot.call is not None:
                     slot.taint.failure, slot.call = str(reason), None
         for slot in slots:
+            if slot.taint and slot.taint.failure and slot.taint.likely_ancestor:
+                slot.taint.ancestor = slot.taint.likely_ancestor
             if slot.taint and slot.taint.ancestor is None:
                 self._precedents[self._likeness(slot)] = slot.taint
 
@@ -117,7 +123,8 @@ class Faults:
         """Save time by taking each result to be like the last from its place, if all have one."""
         slots = [slot for slot in slots if slot.call is not None]
         precedents = [self._precedents.get(self._likeness(slot)) for slot in slots]
-        if not precedents or not all(precedents):
+        is_unlike = any(slot.taint and slot.taint.breaks_pace for slot in slots)
+        if is_unlike or not precedents or not all(precedents):
             return False
         repeated = set()
         for slot, precedent in zip(slots, precedents):
@@ -181,6 +188,8 @@ class Faults:
         finding, birth = explanation.finding, trail.birth
         finding = replace(finding, notes=(*finding.notes, note)) if note else finding
         finding = replace(finding, pass_=None) if note is _TRACED_EARLY else finding
+        if birth.kind == "data" and birth.parent and birth.parent.skips_calls:
+            finding = replace(finding, notes=(*finding.notes, _NOT_EVERY_CALL))
         # One mask may turn into NaN on several lines, forward and backward.
         shares_mask = birth.parent and any(
             other.parent is birth.parent and other.serial < birth.serial for other in self._reported

@@ -44,6 +44,8 @@ class History:
         self._results: dict[Call, list[Cell[Tags]] | CannotExamine] = {}
         self._passings_on: Counter[Function] = Counter()
         self._templates: dict[Function, list[Cell[Tags]]] = {}
+        self._own_nans: dict[Function, int] = {}
+        """How many NaNs each template's call made without those that it was given."""
         self._shards: dict[Call, int] = {}
         self.mothers: dict[int, Call] = {}
         """By serial, every call that gave birth to something."""
@@ -186,7 +188,7 @@ class History:
             if result and result[source.index].value is not None:
                 value, tags = result[source.index].value, result[source.index].extra
             elif source.taint and self._origins and value is not None:
-                tags = _kept_tags(source, value)
+                tags = _kept_tags(source, value, self._origins)
         value = to_host(jaxprs.buffers(value)[0]) if value is not None else None
         if value is None:
             raise CannotExamine("an argument was donated or let go before it could be copied")
@@ -219,7 +221,10 @@ class History:
                 raise CannotExamine("it depends on a callback, which is not run a second time")
             template = self._templates.get(call.function)
             inherited = self._births(inputs)
+            # A NaN that is born where a placeholder was would pass for that placeholder.
+            own_nans = 0 if inherited or not outputs else _count_own_nans(call, values, outputs)
             is_like_template = outputs and template and self._births(template) == inherited
+            is_like_template = is_like_template and own_nans <= self._own_nans[call.function]
             if is_like_template and (alike := tags_alike(template or [], outputs or [], hosts)):
                 return alike
             cells = Blamer(self._origins, self._info(call), self._project, self._deadline).run(
@@ -233,7 +238,7 @@ class History:
                 self._passings_on[call.function] >= _CALLS_BEFORE_SHORTCUT
                 and call.function.is_named
             ):
-                self._templates[call.function] = cells
+                self._templates[call.function], self._own_nans[call.function] = cells, own_nans
             return cells
         self.mothers[call.serial] = call
         if call.function.sites and len(self.birth_calls) < 4:
@@ -310,11 +315,29 @@ def _rerun(call: Call, values: list[Any]) -> list[Any] | None:
     return list(rerun(*(x.copy() if i in donated else x for i, x in enumerate(values))))
 
 
-def _kept_tags(slot: Slot, value: Any) -> Tags | None:
+def _count_own_nans(call: Call, values: list[Any], outputs: list[Any]) -> int:
+    """The NaNs in a call's results when there are none in its arguments."""
+    function = call.function
+    # With other arguments, a `while` loop may never end.
+    if function.is_named and not function.has_while and any(map(_count_nans, values)):
+        cleaned = [
+            _typed(np.where(np.isnan(value), 1, value), aval) if _count_nans(value) else value
+            for value, aval in zip(values, function.in_avals)
+        ]
+        outputs = _rerun(call, cleaned) or outputs
+    return sum(map(_count_nans, outputs))
+
+
+def _count_nans(value: Any) -> int:
+    return 0 if (host := non_finite(value)) is None else int(np.isnan(host).sum())
+
+
+def _kept_tags(slot: Slot, value: Any, origins: Origins) -> Tags | None:
     assert slot.taint
     known = slot.taint.root
     if known.tags is None:
         raise CannotExamine(known.failure or "an earlier call's non-finite result was not examined")
     if known is slot.taint and known.tags.shape == value.shape:
         return known.tags
+    origins.trail(known.tags.min()).birth.skips_calls |= known is not slot.taint
     return np.where(np.isfinite(value), NO_TAG, known.tags.min())

@@ -1,9 +1,10 @@
 """Sparing the examiner the non-finite results that an earlier one will explain."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from jaxscope.engine.watch.records import Call, Slot, Taint
+from jaxscope.engine.watch.records import Call, Function, Slot, Taint
 
 _MAX_QUEUED_PER_PLACE = 4
 
@@ -13,6 +14,8 @@ class Lineage:
 
     def __init__(self) -> None:
         self._queued: list[Taint] = []
+        self._spoilt: weakref.WeakKeyDictionary[Function, set[int]] = weakref.WeakKeyDictionary()
+        """The parts of each function's state that have had a NaN."""
 
     def note_queued(self, slots: list[Slot]) -> None:
         self._queued += [slot.taint for slot in slots if slot.taint]
@@ -24,12 +27,17 @@ class Lineage:
         for taint in self._queued:
             queued_at.setdefault(_place(taint), []).append(taint)
         for slot, taint, ancestors in _with_ancestors(slots):
+            if taint.is_state and taint.nans:
+                spoilt = self._spoilt.setdefault(slot.function, set())
+                taint.is_first_in_state = taint.index not in spoilt
+                spoilt.add(taint.index)
             if _follow_reported(slot, taint, ancestors):
                 continue
+            _measure_pace(taint, ancestors)
             # What is queued may turn out to be a placeholder, so it stands only for its like.
             alike = queued_at.get(_place(taint))
             is_awaited = alike and any(a.root.is_queued and a.nans for a in ancestors)
-            if alike and is_awaited and _is_repeat(taint, alike):
+            if alike and is_awaited and not taint.breaks_pace and _is_repeat(taint, alike):
                 taint.ancestor, slot.call = alike[-1], None
                 continue
             for earlier in ancestors:
@@ -45,10 +53,29 @@ def follow_reported(slots: list[Slot]) -> None:
 
 def _follow_reported(slot: Slot, taint: Taint, ancestors: Iterable[Taint]) -> bool:
     for earlier in ancestors:
+        if not earlier.root.is_examined:
+            taint.likely_ancestor = taint.likely_ancestor or earlier.root.likely_ancestor
         if earlier.root.is_reported and (earlier.nans or not taint.nans):
+            # A NaN in a part of the state that had none may be a second fault.
+            if taint.is_first_in_state:
+                taint.likely_ancestor = earlier.root
+                return False
             taint.ancestor, slot.call = earlier.root, None
             return True
     return False
+
+
+def _measure_pace(taint: Taint, ancestors: Iterable[Taint]) -> None:
+    """A buffer of placeholders fills at a steady pace, which a NaN that is written to it breaks."""
+    place = _place(taint)
+    before = [a for a in ancestors if a.index == taint.index and _place(a) == place]
+    last = max(before, key=lambda earlier: earlier.call.serial, default=None)
+    if last and (calls := (taint.call.number or 0) - (last.call.number or 0)) > 0:
+        pace, slowest = (last.nans - taint.nans) / calls, last.pace
+        # Only a new low counts, so that a buffer that fills unevenly costs few examinations.
+        taint.pace = pace if pace >= 0 and (slowest is None or pace < slowest) else slowest
+        is_slower = slowest is not None and taint.pace != slowest
+        taint.breaks_pace = is_slower or (last.check == taint.check and last.breaks_pace)
 
 
 def _is_repeat(taint: Taint, alike: list[Taint]) -> bool:

@@ -94,6 +94,11 @@ class Function:
     def program(self) -> Program:
         return flatten(self.jaxpr, self._constants)
 
+    @cached_property
+    def has_while(self) -> bool:
+        body, _ = jaxprs.opened(self.jaxpr)
+        return any(eqn.primitive.name == "while" for eqn in jaxprs.walk(body))
+
     def output_path(self, index: int) -> str | None:
         paths = getattr(jaxprs.opened(self.jaxpr)[0].debug_info, "result_paths", None)
         return paths[index] or None if isinstance(paths, tuple) and index < len(paths) else None
@@ -235,11 +240,18 @@ class Taint:
     """Which check found it."""
     age: int = 0
     """How many checks ago its unexplained ancestors go back."""
+    pace: float | None = None
+    """The fewest NaNs that its place has lost for each call, between two checks."""
+    breaks_pace: bool = False
+    is_first_in_state: bool = False
+    """No earlier check found a NaN in this part of its function's state."""
     is_queued: bool = False
     is_reported: bool = False
     is_presumed: bool = False
     ancestor: "Taint | None" = None
     """An examined or queued result that is taken to explain this one."""
+    likely_ancestor: "Taint | None" = None
+    """A reported result that is taken to explain this one if it cannot be examined."""
     tags: Any = None
     failure: str | None = None
     siblings: list[Slot] = field(default_factory=list)
