@@ -108,7 +108,7 @@ def _function_of(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bo
 
 
 def _without_borrowed_source(jaxpr: Any, name: str) -> Any:
-    """On JAX 0.7 to 0.11, an eager operation that a backward pass compiled keeps that first line."""
+    """On JAX 0.7 to 0.11, an operation that an eager backward pass compiled keeps that line."""
     body, _ = jaxprs.opened(jaxpr)
     if [eqn.primitive.name for eqn in body.eqns] != [name]:
         return jaxpr
