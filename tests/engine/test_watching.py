@@ -57,6 +57,19 @@ def test_state_past_the_cap_waits_on_the_host(tmp_path):
     assert all(int(most) <= 4 for most in outcome.process.stdout.split()[:2])
 
 
+def test_a_large_state_is_not_held_again_while_its_check_lags(tmp_path):
+    source = """
+        from jaxscope.engine.session import Session
+        step, w, most = jax.jit(lambda w: w + 1), jnp.zeros((512, 512)), 0
+        with Session.current.watcher.ledger.donation_lock:  # The checker needs it.
+            for _ in range(900):
+                w = step(w).block_until_ready()
+                most = max(most, sum(a.shape == w.shape for a in jax.live_arrays()))
+        print(most)
+    """
+    assert int(check(tmp_path, source, settings="hold-megabytes = 1").process.stdout) <= 3
+
+
 def test_a_state_of_several_arrays_is_followed_whatever_else_touches_it(tmp_path):
     source = """
         def advance(state, value):

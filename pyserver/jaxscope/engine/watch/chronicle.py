@@ -13,7 +13,7 @@ from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.jumps import Jumps
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.recent import Recent
-from jaxscope.engine.watch.records import Call, Window
+from jaxscope.engine.watch.records import Call, Slot, Window
 from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.engine.watch.sampler import Sampler
 from jaxscope.engine.watch.timelines import LEAD_UP_STEPS, Timelines
@@ -130,6 +130,8 @@ class Chronicle:
         for call in self._ledger.candidates.ready():
             sites, size = call.function.sites, call.function.total_in_bytes
             is_ours = size <= MAX_BYTES and not self._sampler.can_take(call.function)
+            # Rolling forward would put one more state on the device.
+            is_ours &= all(type(x) is not Slot or x.value is not None for x in call.inputs)
             if is_ours and self._detached.get(sites) != call.serial and self._detaching.allows():
                 self._detached[sites] = call.serial
                 with contextlib.suppress(CannotExamine), self._detaching.spending():

@@ -26,6 +26,7 @@ from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
 _SHORT_WINDOW_CALLS, _LONG_WINDOW_CALLS, _CALLS_IN_SHORT_WINDOWS = 32, 128, 1024
 """A check costs as much as several quick steps, so a run that has lasted is checked less often."""
+_MAX_WINDOW_CALLS = 2048
 
 
 class Ledger:
@@ -164,13 +165,14 @@ class Ledger:
 
     def _close_as_memory_allows(self, window: Window, is_due: bool) -> None:
         self._unpack_all()
+        window.forget_dead_slots()
         # `getrefcount` counts the slot's reference and its own.
         held = [s for s in window.slots if s.value is not None]
         ours = sum(s.nbytes for s in held if sys.getrefcount(s.value) <= 2)
-        state = sum(s.nbytes for s in held) - ours
+        is_large = sum(s.nbytes for s in held) - ours > self.max_window_bytes
         # One copy of a large state must leave the device before the next is taken.
-        must_wait = state > self.max_window_bytes and window.calls < 4 * self._window_calls
-        if (is_due and not must_wait) or ours + window.input_bytes > self.max_window_bytes:
+        must_wait = is_large and self.unsettled and window.calls < _MAX_WINDOW_CALLS
+        if not must_wait and (is_due or ours + window.input_bytes > self.max_window_bytes):
             self.close()
         else:
             window.bytes_added = ours + window.input_bytes
@@ -351,7 +353,6 @@ class Ledger:
             self.close_soon = False
             if self.serial >= _CALLS_IN_SHORT_WINDOWS:
                 self._window_calls = _LONG_WINDOW_CALLS
-            alive = []
             for slot in window.slots:
                 if slot.value is not None and slot.is_by_product():
                     slot.ref, slot.value = weakref.ref(slot.value), None
@@ -362,7 +363,7 @@ class Ledger:
                     slot.window = None
                 else:
                     slot.ref = slot.ref or weakref.ref(slot.value)
-                    alive.append(slot)
+            alive = [slot for slot in window.slots if slot.window]
             window.slots = sorted(alive, key=lambda slot: slot.call.serial if slot.call else 0)
             for function, call in {slot.function: slot.call for slot in window.slots}.items():
                 function.feed = function.feed or (call and Feed.of(call))

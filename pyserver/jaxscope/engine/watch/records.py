@@ -288,6 +288,12 @@ class Window:
     bytes_added: int = 0
     """A quick bound on what only this window holds."""
 
+    def forget_dead_slots(self) -> None:
+        for slot in self.slots:
+            if slot.value is None and slot.ref() is None:
+                slot.window = None
+        self.slots = [slot for slot in self.slots if slot.window]
+
 
 def fed_back(call: Call) -> set[int]:
     """Which results of an earlier call of the same function this call was given."""
