@@ -2,6 +2,7 @@
 
 VSIX="$PWD/dist/jaxscope.vsix"
 
+# build_vsix [ARGUMENTS-OF-VSCE-PACKAGE...]
 build_vsix() {
   need_uv
   need_node
@@ -12,7 +13,7 @@ build_vsix() {
   find bundled -name __pycache__ -prune -exec rm -rf {} +
   node scripts/build-client.mjs
   vsce package --no-dependencies --allow-missing-repository --readme-path extension/README.md \
-    --out "$VSIX" | tail -n 1
+    --out "$VSIX" "$@" | tail -n 1
 }
 
 # Pure Python wheels only, so that one package serves every platform and every Python.

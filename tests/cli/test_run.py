@@ -153,4 +153,4 @@ def test_doctor(project):
     done = jaxscope(project, "doctor")
     assert done.returncode == 0, done.stdout
     assert sys.executable in done.stdout
-    assert done.stdout.count("\nok ") == 14
+    assert done.stdout.count("\nok ") == 16
