@@ -110,6 +110,8 @@ test("a line's hover, the tree, the lens and an error", async ({ workbench }) =>
   });
 
   await test.step("typed arguments that do not fit", async () => {
+    // VS Code drops a pending refresh of lenses when an editor loses the focus, until it is back.
+    await source.goTo(5);
     await source.lens("xs: f32[100,64]").click();
     await workbench.answer("f32[8,8], f32[5,3]");
     await expect(source.lens("does not trace")).toBeVisible();

@@ -45,13 +45,17 @@ export class TextEditor {
     await this.page.keyboard.insertText(text);
   }
 
+  /** Tries again because VS Code may cancel its request, and then says that there are none. */
   async quickFix(line: number, title: string): Promise<void> {
-    await this.goTo(line);
-    await this.page.keyboard.press("Control+.");
     const row = this.page.locator(".action-widget .monaco-list-row").filter({ hasText: title });
-    // The list ignores the mouse until it has moved.
-    await row.hover({ force: true });
-    await row.click();
+    await expect(async () => {
+      await this.page.keyboard.press("Escape");
+      await this.goTo(line);
+      await this.page.keyboard.press("Control+.");
+      // The list ignores the mouse until it has moved.
+      await row.hover({ force: true, timeout: 5000 });
+      await row.click({ timeout: 5000 });
+    }).toPass({ timeout: 60_000 });
   }
 
   /** Points at `word` on the line that has `context` until the hover says `expected`. */
