@@ -2,7 +2,6 @@
 
 VSIX="$PWD/dist/jaxscope.vsix"
 
-# build_vsix [ARGUMENTS-OF-VSCE-PACKAGE...]
 build_vsix() {
   need_uv
   need_node
@@ -12,8 +11,13 @@ build_vsix() {
   cp -R pyserver/jaxscope bundled/jaxscope
   find bundled -name __pycache__ -prune -exec rm -rf {} +
   node scripts/build-client.mjs
-  vsce package --no-dependencies --allow-missing-repository --readme-path extension/README.md \
-    --out "$VSIX" "$@" | tail -n 1
+  # vsce lists every file below it before it ignores any, which for the environments takes a minute.
+  local stage=$TOOLS/vsix
+  rm -rf "$stage" "$VSIX"
+  mkdir -p "$stage"
+  cp -R .vscodeignore LICENSE package.json bundled dist docs examples extension syntaxes "$stage"
+  (cd "$stage" && vsce package --no-dependencies --allow-missing-repository \
+    --readme-path extension/README.md --out "$VSIX") | tail -n 1
 }
 
 # Pure Python wheels only, so that one package serves every platform and every Python.
