@@ -106,6 +106,8 @@ export class GraphView {
         "Python literals, or shapes for invented values. Leave it empty for the recorded call.",
       placeHolder: "f32[8,3], 2.0",
       value: this.options.args,
+      // The panel takes the focus back a moment late, which would close the question.
+      ignoreFocusOut: true,
     });
     if (args === undefined) return;
     const cotangent = await vscode.window.showInputBox({
@@ -113,6 +115,7 @@ export class GraphView {
       prompt: "Leave it empty for the recorded one, or for ones.",
       placeHolder: "[1.0, 0.0, 0.0]",
       value: this.options.cotangent,
+      ignoreFocusOut: true,
     });
     if (cotangent === undefined) return;
     this.options = { args: args.trim(), cotangent: cotangent.trim() };
