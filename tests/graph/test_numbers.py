@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 from graph.graphs import assert_summarises, edge, graph_of, node, text_of
-from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.graph import sweep
+from jaxscope.engine.ir.program import CannotExamine
 
 X = np.array([0.5, -1.0, 2.0], np.float32)
 

@@ -7,10 +7,10 @@ import pytest
 from jax import lax
 
 from jaxscope.engine.compat import isolation
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.flatten import flatten
-from jaxscope.engine.examine.program import Const
 from jaxscope.engine.graph import running
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.program import Const
 
 ORDINARY = np.random.default_rng(0).uniform(0.5, 2, (2, 2, 3, 4)).astype(np.float32)
 EXTREME = np.resize(
@@ -54,7 +54,7 @@ def test_each_op_gives_what_xla_does(function, arguments):
         values = dict(zip(program.inputs, arguments))
         for op in program.ops:
             inputs = [atom.value if isinstance(atom, Const) else values[atom] for atom in op.inputs]
-            found, expected = running.run_op(op, inputs), stage.apply(op, inputs)
+            found, expected = running.run_op(op, inputs), rewrite.apply(op, inputs)
             for mine, theirs in zip(found, expected, strict=True):
                 assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), op.name
                 np.testing.assert_allclose(mine, theirs, rtol=1e-5, err_msg=op.name)

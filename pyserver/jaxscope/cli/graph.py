@@ -113,8 +113,8 @@ def _draw(subject: Subject, options: argparse.Namespace) -> int:
     captures = _captures(subject) if options.args is None else []
     if problem := _start_jax(request, captures[0][1] if captures else None):
         return fail(problem, "Run jaxscope with the Python that has your JAX.", code=1)
-    from jaxscope.engine.examine.program import CannotExamine
     from jaxscope.engine.graph.from_source import NoGraph
+    from jaxscope.engine.ir.program import CannotExamine
 
     guard.install()
     folder = Path.cwd()

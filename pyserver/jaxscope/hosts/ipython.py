@@ -159,7 +159,7 @@ class _Kernel:
 
     def _draw(self, function: Any, args: Any, kwargs: Any, options: Any = None) -> None:
         from jaxscope.engine.compat.rebuilding import using_options
-        from jaxscope.engine.examine.program import CannotExamine
+        from jaxscope.engine.ir.program import CannotExamine
         from jaxscope.hosts.cell_graphs import Call, draw
 
         try:

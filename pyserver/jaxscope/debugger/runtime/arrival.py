@@ -13,8 +13,8 @@ from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.compat import isolation, marks, stop_primitive
 from jaxscope.engine.compat.callback_origins import Call
 from jaxscope.engine.compat.stop_primitive import Route, Visit
-from jaxscope.engine.examine.places import phase_of
 from jaxscope.engine.guard import warning_on_failure
+from jaxscope.engine.ir.places import phase_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,10 +18,10 @@ from jaxscope.debugger.runtime.trail import Statement
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine import guard
 from jaxscope.engine.compat import marks
-from jaxscope.engine.examine import stage
 from jaxscope.engine.examine.interpreter import Body, Cell, Interpreter
-from jaxscope.engine.examine.origins import Birth
-from jaxscope.engine.examine.program import CannotExamine, Op, Program
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import CannotExamine, Op, Program
+from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.watch.history import History, precision_of
@@ -160,7 +160,7 @@ class _ChosenIteration(Body[None]):
 
     def run(self, inputs: list[Cell[None]]) -> list[Cell[None]]:
         if not self._collector.is_on_the_way():
-            outputs = stage.run_compiled(self.program, [cell.value for cell in inputs])
+            outputs = rewrite.run_compiled(self.program, [cell.value for cell in inputs])
             if outputs is not None:
                 return [Cell(output) for output in outputs]
         return super().run(inputs)
@@ -188,7 +188,7 @@ class _Values:
         return sum(arrays[1:], arrays[0])
 
     def _in_lane(self, array: Any, axes: Sequence[int | None]) -> Any:
-        array = stage.lanes_first(jnp.asarray(array), axes, jnp)
+        array = rewrite.lanes_first(jnp.asarray(array), axes, jnp)
         if len(axes) != len(self._lane):
             return array
         return array[tuple(i if size > 1 else 0 for i, size in zip(self._lane, array.shape))]

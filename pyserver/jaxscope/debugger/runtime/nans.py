@@ -22,9 +22,9 @@ from jaxscope.engine.compat import (
     tapping,
 )
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.examine.origins import Birth, is_inexact
-from jaxscope.engine.examine.places import phase_of
 from jaxscope.engine.guard import warning_on_failure
+from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.nans.origins import Birth, is_inexact
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.faults import Held

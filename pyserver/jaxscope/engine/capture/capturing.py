@@ -26,8 +26,8 @@ from jaxscope.engine.capture.invocations import (
     parameters_of,
 )
 from jaxscope.engine.compat import jaxprs, rebuilding
-from jaxscope.engine.examine.origins import CallInfo
-from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Function

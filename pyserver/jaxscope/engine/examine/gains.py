@@ -13,10 +13,10 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxscope.engine.examine.interpreter import Cell, Interpreter
-from jaxscope.engine.examine.origins import CallInfo, is_inexact
-from jaxscope.engine.examine.places import Place, phase_of
-from jaxscope.engine.examine.program import Atom, Const, Op, Program
 from jaxscope.engine.examine.statistics import Observation, Tally
+from jaxscope.engine.ir.places import Place, phase_of
+from jaxscope.engine.ir.program import Atom, Const, Op, Program
+from jaxscope.engine.nans.origins import CallInfo, is_inexact
 from jaxscope.engine.taps.tap import Tap
 
 BLOWUP = 1e6

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.program import (
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import (
     CALLBACK,
     OBSERVATION,
     Atom,
@@ -88,11 +88,11 @@ class Interpreter(Generic[Extra]):
             return []
         if op.bodies:
             return getattr(self, f"_{op.name}")(op, inputs)
-        return self.track(op, inputs, stage.apply(op, [cell.value for cell in inputs]))
+        return self.track(op, inputs, rewrite.apply(op, [cell.value for cell in inputs]))
 
     def _cond(self, op: Op, inputs: list[Cell[Extra]]) -> list[Cell[Extra]]:
         if op.params.get("branches_platforms"):
-            return self.run(stage.platform_branch(op), inputs[1:])
+            return self.run(rewrite.platform_branch(op), inputs[1:])
         index = min(max(int(inputs[0].value), 0), len(op.bodies) - 1)
         return self.run(op.bodies[index], inputs[1:])
 
@@ -119,11 +119,11 @@ class Interpreter(Generic[Extra]):
         return [*carry, *(Cell(_stack([c.value for c in ys]), self.stack(ys)) for ys in columns)]
 
     def _while(self, op: Op, inputs: list[Cell[Extra]]) -> list[Cell[Extra]]:
-        test_consts, body_consts, carry = stage.split_while(op, inputs)
+        test_consts, body_consts, carry = rewrite.split_while(op, inputs)
         body = self.loop_body(op.bodies[1])
         index = 0
         while True:
-            verdict = stage.run_compiled(op.bodies[0], [c.value for c in (*test_consts, *carry)])
+            verdict = rewrite.run_compiled(op.bodies[0], [c.value for c in (*test_consts, *carry)])
             if verdict is None:
                 raise NeedsCallback
             running = np.asarray(verdict[0])

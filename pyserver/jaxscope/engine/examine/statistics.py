@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Op, Program
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.values import Summary
 
@@ -89,7 +89,7 @@ def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
     if "statistics" not in program.compiled:
         runnable = program.without_callbacks()
         meter = _StatisticsMeter(runnable)
-        run = jax.jit(lambda *args: stage.measure(runnable, args, meter)[1])
+        run = jax.jit(lambda *args: rewrite.measure(runnable, args, meter)[1])
         program.compiled["statistics"] = meter, run
     meter, run = program.compiled["statistics"]
     readings = jax.device_get(run(*arguments))
@@ -127,10 +127,10 @@ class _StatisticsMeter:
     def keys(self, program: Program) -> list[int]:
         return [self.key[op] for op in program.walk() if op in self._measured]
 
-    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> stage.Readings:
+    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         if op not in self._measured:
             return {}
-        x = jnp.asarray(stage.total(op, inputs) if op.name == OBSERVATION else 0.0)
+        x = jnp.asarray(rewrite.total(op, inputs) if op.name == OBSERVATION else 0.0)
         if (
             not nested
             and x.size <= _WHOLE_ARRAY_ELEMENTS

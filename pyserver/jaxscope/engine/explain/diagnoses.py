@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine.places import Location, Phase
+from jaxscope.engine.ir.places import Location, Phase
 from jaxscope.model.spelling import spell_number
 
 

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from jaxscope.engine.examine.gains import BLOWUP, VANISH, Path, Suspect
-from jaxscope.engine.examine.origins import CallInfo
-from jaxscope.engine.examine.places import Place, locate
-from jaxscope.engine.examine.program import Op
 from jaxscope.engine.explain.moments import spell_moment
+from jaxscope.engine.ir.places import Place, locate
+from jaxscope.engine.ir.program import Op
+from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Moment, Related, Span
 from jaxscope.model.spelling import spell_number

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.compat import marks
-from jaxscope.engine.examine.origins import Birth
-from jaxscope.engine.examine.shards import Shards
+from jaxscope.engine.ir.shards import Shards
+from jaxscope.engine.nans.origins import Birth
 from jaxscope.model.findings import Moment
 
 

@@ -7,11 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.examine import flow
-from jaxscope.engine.examine.origins import Birth, CallInfo, Step, Trail, is_inexact
-from jaxscope.engine.examine.places import Location, Phase, locate, phase_of
-from jaxscope.engine.examine.program import Atom, Op, Var
-from jaxscope.engine.examine.stage import lanes_first
 from jaxscope.engine.explain.diagnoses import (
     Diagnosis,
     Facts,
@@ -21,6 +16,11 @@ from jaxscope.engine.explain.diagnoses import (
     spell_operation,
 )
 from jaxscope.engine.explain.moments import moment_of, spell_moment
+from jaxscope.engine.ir.places import Location, Phase, locate, phase_of
+from jaxscope.engine.ir.program import Atom, Op, Var
+from jaxscope.engine.ir.rewrite import lanes_first
+from jaxscope.engine.nans import flow
+from jaxscope.engine.nans.origins import Birth, CallInfo, Step, Trail, is_inexact
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Pass, Related, Span
 from jaxscope.source import fixes

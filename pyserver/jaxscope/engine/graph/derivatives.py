@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.flatten import flatten
-from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Atom, Op, Program
 from jaxscope.engine.graph.activity import Cotangents, is_elementwise
 from jaxscope.engine.graph.rules import CUSTOM
 from jaxscope.engine.graph.running import run_ops, suits_numpy
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program
 
 _Derivative = Callable[[list[Any], Cotangents], tuple[Cotangents, Cotangents]]
 """From an op's operands and its results' cotangents, to the operands' cotangents and partials."""
@@ -41,7 +41,7 @@ class Pullbacks:
         if body not in self._of_bodies:
             which = self._which(body.inputs)
             self._of_bodies[body] = jax.jit(
-                lambda xs, cts: _pull(lambda args: stage.evaluate(body, args), which, xs, cts)
+                lambda xs, cts: _pull(lambda args: rewrite.evaluate(body, args), which, xs, cts)
             )
         return _on_host(self._of_bodies[body](inputs, cotangents))
 
@@ -65,7 +65,7 @@ def _derivative(op: Op, which: tuple[int, ...]) -> _Derivative:
     has_partials = is_elementwise(op) and not (op.name in CUSTOM and len(shapes) > 1)
 
     def apply(inputs: list[Any]) -> list[Any]:
-        return stage.apply(op, inputs)
+        return rewrite.apply(op, inputs)
 
     def derivative(inputs: list[Any], cotangents: Cotangents) -> tuple[Cotangents, Cotangents]:
         leaving = _pull(apply, which, inputs, cotangents)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from jaxscope.engine.examine.program import Op
+from jaxscope.engine.ir.program import Op
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import GroupKind, NodeKind
 

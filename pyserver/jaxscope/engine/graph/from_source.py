@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import decisions, isolation
-from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.graph import invention
 from jaxscope.engine.graph.build import MAX_BYTES, graph_of_jaxpr, tracing
 from jaxscope.engine.graph.marking import Focus
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace import meshes
 from jaxscope.engine.trace.abstract import abstract, is_traced

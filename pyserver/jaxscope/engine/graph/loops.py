@@ -7,18 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.origins import is_inexact
-from jaxscope.engine.examine.program import (
+from jaxscope.engine.graph.activity import (
+    Cotangents,
+    loop_arity,
+)
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import (
     OBSERVATION,
     CannotExamine,
     Op,
     Program,
 )
-from jaxscope.engine.graph.activity import (
-    Cotangents,
-    loop_arity,
-)
+from jaxscope.engine.nans.origins import is_inexact
 
 _MIN_ITERATIONS = 8
 
@@ -36,7 +36,7 @@ class Iteration:
             return cotangents if wanted else [None] * len(cotangents)
         lanes = self.running == wanted
         return [
-            None if ct is None else np.asarray(stage.keep_finished(lanes, np.zeros_like(ct), ct))
+            None if ct is None else np.asarray(rewrite.keep_finished(lanes, np.zeros_like(ct), ct))
             for ct in cotangents
         ]
 
@@ -59,7 +59,7 @@ def run_loop(op: Op, inputs: list[Any]) -> tuple[list[Iteration], list[Any]]:
         outputs = list(_run_compiled(op, op.bodies[-1], arguments))
         lanes = None if running.all() else running
         if lanes is not None:
-            outputs = [stage.keep_finished(lanes, *pair) for pair in zip(carry, outputs)]
+            outputs = [rewrite.keep_finished(lanes, *pair) for pair in zip(carry, outputs)]
         iterations.append(Iteration(index, arguments, are_finite(outputs), lanes))
         carry, ys[index] = outputs[:n_carry], outputs[n_carry:]
     columns = [[ys[i][k] for i in sorted(ys)] for k in range(len(op.outputs) - n_carry)]
@@ -73,7 +73,7 @@ def run_loop(op: Op, inputs: list[Any]) -> tuple[list[Iteration], list[Any]]:
 
 
 def _run_compiled(op: Op, body: Program, arguments: list[Any]) -> list[Any]:
-    if (outputs := stage.run_compiled(body, arguments)) is None:
+    if (outputs := rewrite.run_compiled(body, arguments)) is None:
         raise CannotExamine(f"its `{op.name}` has a callback, which must not run again")
     return outputs
 

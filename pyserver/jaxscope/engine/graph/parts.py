@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.examine.flatten import flatten
-from jaxscope.engine.examine.origins import is_inexact
-from jaxscope.engine.examine.program import OBSERVATION, Atom, CannotExamine, Program
 from jaxscope.engine.graph import regions
 from jaxscope.engine.graph.activity import is_whole
 from jaxscope.engine.graph.marking import Focus, Name
 from jaxscope.engine.graph.visits import Visit, visit
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program
+from jaxscope.engine.nans.origins import is_inexact
 from jaxscope.model.findings import Span
 
 

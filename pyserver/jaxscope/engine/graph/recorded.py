@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxscope.engine.capture.restoring import restored
-from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.graph.build import graph_of_call
 from jaxscope.engine.graph.from_source import read_cotangent
 from jaxscope.engine.graph.marking import Focus
 from jaxscope.engine.graph.parts import NotReached
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace.guard import Refused
 from jaxscope.model.captures import Capture

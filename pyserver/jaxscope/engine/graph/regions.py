@@ -18,11 +18,11 @@ import numpy as np
 from jax import lax
 
 from jaxscope.engine.compat import jaxprs, marks, pullbacks, tap_removal, tapping
-from jaxscope.engine.examine.origins import is_inexact
-from jaxscope.engine.examine.places import Place, phase_of
-from jaxscope.engine.examine.program import OBSERVATION, Atom, Op, Program, Var
 from jaxscope.engine.graph.marking import Activation, Name
 from jaxscope.engine.graph.rules import function_name
+from jaxscope.engine.ir.places import Place, phase_of
+from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var
+from jaxscope.engine.nans.origins import is_inexact
 from jaxscope.model.findings import Span
 
 

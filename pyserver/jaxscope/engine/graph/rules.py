@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.examine.flatten import flatten
-from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Atom, Op, Program
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program
 
 _LINEAX = "linear_solve"
 CUSTOM = frozenset(

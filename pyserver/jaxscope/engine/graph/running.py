@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.program import Atom, Const, Op, Program
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import Atom, Const, Op, Program
 
 _MAX_ELEMENTS = 2**20
 _DTYPES = frozenset(map(np.dtype, ("bool", "int32", "int64", "float32", "float64")))
@@ -32,7 +32,7 @@ def run_op(op: Op, inputs: Sequence[Any]) -> list[Any]:
             outputs = result if isinstance(result, list) else [result]
             if result is not None and outputs[0].dtype == op.outputs[0].aval.dtype:
                 return list(map(np.asarray, outputs))
-    return stage.apply(op, inputs)
+    return rewrite.apply(op, inputs)
 
 
 def run_ops(program: Program, arguments: Sequence[Any]) -> list[Any]:

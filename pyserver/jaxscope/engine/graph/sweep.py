@@ -10,16 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine import stage
-from jaxscope.engine.examine.program import (
-    CALLBACK,
-    OBSERVATION,
-    Atom,
-    CannotExamine,
-    Const,
-    Op,
-    Program,
-)
 from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.graph.activity import (
     Cotangents,
@@ -32,6 +22,16 @@ from jaxscope.engine.graph.loops import Iteration, are_finite, choose_iterations
 from jaxscope.engine.graph.records import CARRIED, INITIAL, LoopRecord, Record, is_faulty, node_key
 from jaxscope.engine.graph.rules import Inside
 from jaxscope.engine.graph.running import run_op
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import (
+    CALLBACK,
+    OBSERVATION,
+    Atom,
+    CannotExamine,
+    Const,
+    Op,
+    Program,
+)
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
@@ -158,7 +158,7 @@ class Sweep:
 
     def _enter_branch(self, op: Op, inputs: list[Any], tape: _Tape) -> list[Any]:
         if op.params.get("branches_platforms"):
-            index = op.bodies.index(stage.platform_branch(op))
+            index = op.bodies.index(rewrite.platform_branch(op))
         else:
             index = min(max(int(inputs[0]), 0), len(op.bodies) - 1)
         inner = self._forward(op.bodies[index], inputs[1:])

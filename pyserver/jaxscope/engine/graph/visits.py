@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.examine.interpreter import Cell, Interpreter
-from jaxscope.engine.examine.program import Atom, CannotExamine, Op, Program
 from jaxscope.engine.graph.regions import Region
+from jaxscope.engine.ir.program import Atom, CannotExamine, Op, Program
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxscope.engine.compat import entries, jaxprs, tap_removal
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.examine.places import Place, locate
+from jaxscope.engine.ir.places import Place, locate
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.call_sites import as_written, unwrap
 from jaxscope.engine.purity.reaching import reach

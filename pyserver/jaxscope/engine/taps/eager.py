@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxscope.engine.examine.stage import lanes_first
 from jaxscope.engine.examine.statistics import Tally
+from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.tap import Tap
 

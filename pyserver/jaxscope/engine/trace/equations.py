@@ -7,7 +7,7 @@ from typing import Any
 from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.compat import jaxprs, name_stacks
 from jaxscope.engine.compat.name_stacks import Stack
-from jaxscope.engine.examine.places import Place
+from jaxscope.engine.ir.places import Place
 
 MAX_EQUATIONS = 300_000
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.backlog import MAX_BYTES, Backlog
 from jaxscope.engine.watch.history import History

@@ -13,12 +13,12 @@ import numpy as np
 from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.examine import gains
 from jaxscope.engine.examine.interpreter import Cell
-from jaxscope.engine.examine.origins import CallInfo
-from jaxscope.engine.examine.places import phase_of
-from jaxscope.engine.examine.program import CannotExamine
-from jaxscope.engine.examine.stage import lanes_first
 from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.explain import gradients
+from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.rewrite import lanes_first
+from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.tap import Tap

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.compat import early_work
-from jaxscope.engine.examine.origins import ELEMENT_MASK, Birth, Origins, Trail, first_of_each_trail
-from jaxscope.engine.examine.places import Place, locate, phase_of
-from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.explain import non_finite
 from jaxscope.engine.explain.non_finite import Arrival
+from jaxscope.engine.ir.places import Place, locate, phase_of
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Trail, first_of_each_trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.checker import has_come_out
 from jaxscope.engine.watch.findings import Findings, Follows

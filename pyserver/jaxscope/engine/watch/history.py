@@ -12,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import isolation, jaxprs
-from jaxscope.engine.examine import fusion, stage
-from jaxscope.engine.examine.blame import Blamer, tags_alike
 from jaxscope.engine.examine.interpreter import Cell
-from jaxscope.engine.examine.origins import (
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.ir.program import CannotExamine, Var
+from jaxscope.engine.nans import fusion
+from jaxscope.engine.nans.blame import Blamer, tags_alike
+from jaxscope.engine.nans.origins import (
     NO_TAG,
     Birth,
     CallInfo,
@@ -25,8 +28,6 @@ from jaxscope.engine.examine.origins import (
     first_of_each_trail,
     non_finite,
 )
-from jaxscope.engine.examine.places import phase_of
-from jaxscope.engine.examine.program import CannotExamine, Var
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import stand_ins
 from jaxscope.engine.watch.arrays import to_host
@@ -165,7 +166,7 @@ class History:
 
         def gives(test: Callable[[Any], Any], values: list[Any]) -> bool:
             typed = [_typed(value, var.aval) for value, var in zip(values, program.inputs)]
-            hosts = map(non_finite, stage.run_compiled(program, typed) or ())
+            hosts = map(non_finite, rewrite.run_compiled(program, typed) or ())
             return any(host is not None and test(host).any() for host in hosts)
 
         for test in (np.isnan, np.isinf):
@@ -309,7 +310,7 @@ def _typed(value: Any, aval: Any) -> Any:
 def _rerun(call: Call, values: list[Any]) -> list[Any] | None:
     rerun: Callable[..., Any] | None = call.executable.rerun
     if rerun is None or jax.config.jax_default_device is not None:
-        return stage.run_compiled(call.function.program, values)
+        return rewrite.run_compiled(call.function.program, values)
     # On the CPU, a donated NumPy array could be overwritten in place.
     donated = set(call.function.donated)
     return list(rerun(*(x.copy() if i in donated else x for i, x in enumerate(values))))

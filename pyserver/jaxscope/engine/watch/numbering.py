@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxscope.engine.compat import marks
-from jaxscope.engine.examine.places import phase_of
+from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Call, Function
 

@@ -14,10 +14,10 @@ from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.compat import entries, jaxprs, pmaps, tap_primitives
 from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
-from jaxscope.engine.examine.flatten import flatten
-from jaxscope.engine.examine.origins import CallInfo, is_inexact
-from jaxscope.engine.examine.places import Place
-from jaxscope.engine.examine.program import Program
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.program import Program
+from jaxscope.engine.nans.origins import CallInfo, is_inexact
 from jaxscope.engine.project import Project
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import jax
 
 from jaxscope.engine import guard
-from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxscope.engine.examine import gains, statistics
-from jaxscope.engine.examine.origins import CallInfo
-from jaxscope.engine.examine.places import phase_of
-from jaxscope.engine.examine.program import CannotExamine
 from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.explain import gradients
+from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.watch.chronicle import Chronicle

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.model.runs import Run
 
 _NOTE = "each process examined its own shards, with copies of them standing in for the others'"

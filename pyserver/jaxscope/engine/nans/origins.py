@@ -13,8 +13,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine.places import Place
-from jaxscope.engine.examine.program import Op
+from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.program import Op
 from jaxscope.model.findings import Pass
 
 NO_TAG = np.iinfo(np.int64).max

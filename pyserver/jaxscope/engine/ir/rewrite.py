@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxscope.engine.compat import jaxprs, marks, tap_primitives
-from jaxscope.engine.examine.places import Copied
-from jaxscope.engine.examine.program import CALLBACK, OBSERVATION, Atom, Const, Op, Program
+from jaxscope.engine.ir.places import Copied
+from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Const, Op, Program
 
 Readings = dict[int, Any]
 """What a meter measured, by keys of its own choosing."""

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.examine import flow, stage
 from jaxscope.engine.examine.interpreter import Body, Cell, Interpreter
-from jaxscope.engine.examine.origins import (
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.places import Phase, locate, phase_of
+from jaxscope.engine.ir.program import Const, Op, Program
+from jaxscope.engine.nans import flow
+from jaxscope.engine.nans.origins import (
     ELEMENT_MASK,
     NO_TAG,
     Birth,
@@ -22,8 +25,6 @@ from jaxscope.engine.examine.origins import (
     non_finite,
     same_trail,
 )
-from jaxscope.engine.examine.places import Phase, locate, phase_of
-from jaxscope.engine.examine.program import Const, Op, Program
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Pass
 from jaxscope.model.spelling import spell_type
@@ -221,7 +222,7 @@ class _SkippingBody(Body[Tags]):
         self._template: list[Cell[Tags]] | None = None
 
     def run(self, inputs: list[Cell[Tags]]) -> list[Cell[Tags]]:
-        outputs = stage.run_compiled(self.program, [cell.value for cell in inputs])
+        outputs = rewrite.run_compiled(self.program, [cell.value for cell in inputs])
         if outputs is not None:
             hosts = [non_finite(output) for output in outputs]
             if all(host is None for host in hosts):

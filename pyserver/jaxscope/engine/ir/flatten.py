@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs, tap_primitives
-from jaxscope.engine.examine import shards
-from jaxscope.engine.examine.places import Place
-from jaxscope.engine.examine.program import (
+from jaxscope.engine.ir import shards
+from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.program import (
     CALLBACK,
     OBSERVATION,
     Atom,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from jaxscope.engine.examine.places import Place
+from jaxscope.engine.ir.places import Place
 
 OBSERVATION = "observation"
 """An op whose inputs add up to the value of its `tap`, or to the gradient if `is_gradient`."""

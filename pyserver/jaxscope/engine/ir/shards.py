@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.compat import jaxprs, marks
-from jaxscope.engine.examine.program import CannotExamine, Program
-from jaxscope.engine.examine.stage import retrace
+from jaxscope.engine.ir.program import CannotExamine, Program
+from jaxscope.engine.ir.rewrite import retrace
 
 MAPS = ("shard_map", "xla_pmap")
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.examine import stage
 from jaxscope.engine.examine.interpreter import Cell
-from jaxscope.engine.examine.origins import NO_TAG, Tags, first_of_each_trail, same_trail
-from jaxscope.engine.examine.program import Op
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import Op
+from jaxscope.engine.nans.origins import NO_TAG, Tags, first_of_each_trail, same_trail
 
 Inputs = Sequence[Cell[Tags]]
 Rule = Callable[[Op, Inputs, int, np.ndarray], Tags]
@@ -83,7 +83,7 @@ def _moving(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
             start += tags.size
     if op.name == "gather":
         op = replace(op, params={**op.params, "fill_value": 0})
-    return np.concatenate(table)[np.asarray(stage.apply(op, operands)[position])]
+    return np.concatenate(table)[np.asarray(rewrite.apply(op, operands)[position])]
 
 
 def _reducing(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
@@ -130,7 +130,7 @@ def _by_rerunning(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> 
             if suspect is not None:
                 kept |= cell.extra == suspect if by_element else same_trail(cell.extra, suspect)
             operands.append(np.where(kept, cell.value, np.ones((), cell.value.dtype)))
-        return ~np.isfinite(np.asarray(stage.apply(op, operands)[position]))
+        return ~np.isfinite(np.asarray(rewrite.apply(op, operands)[position]))
 
     tags = np.full(output.shape, NO_TAG)
     for suspect in reversed(suspects[:_MAX_RERUNS]):

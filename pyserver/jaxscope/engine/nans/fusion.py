@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxscope.engine.examine import flow, stage
-from jaxscope.engine.examine.origins import is_inexact
-from jaxscope.engine.examine.program import Op, Program
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import Op, Program
+from jaxscope.engine.nans import flow
+from jaxscope.engine.nans.origins import is_inexact
 
 
 def ops_that_fail_compiled(program: Program, arguments: Sequence[Any]) -> list[Op]:
     """The ops that make a non-finite element out of finite ones, in the program's order."""
     meter = _BirthMeter(program)
-    flags = jax.jit(lambda *args: stage.measure(program, args, meter))(*arguments)[1]
+    flags = jax.jit(lambda *args: rewrite.measure(program, args, meter))(*arguments)[1]
     return [op for op, key in meter.key.items() if flags.get(key, False)]
 
 
@@ -35,7 +36,7 @@ class _BirthMeter:
     def keys(self, program: Program) -> list[int]:
         return [self.key[op] for op in program.walk() if op in self.key]
 
-    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> stage.Readings:
+    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         if op not in self.key:
             return {}
         born = ~jnp.isfinite(outputs[0])
