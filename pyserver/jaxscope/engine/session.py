@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +23,7 @@ from jaxscope.model.versions import OLDEST_JAX, is_too_old
 from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
+    from jaxscope.engine.compat.distributed import Peers
     from jaxscope.engine.watch.watcher import Watcher
 
 _WAIT_FOR_PARTS_SECONDS = 30
@@ -54,6 +55,8 @@ class Session:
         self._uses_store = True
         self._gaps: list[str] = []
         self._is_finished = False
+        self.on_findings: Callable[[Run], None] = lambda _: None
+        """Given the run so far, if at its end the statistics keep it waiting."""
 
     def start(self) -> None:
         Session.current = self
@@ -105,18 +108,17 @@ class Session:
             weakref.finalize(self, int)
             atexit.register(self._finish_watching)
 
-    def _join(self, part: Part) -> None:
+    def _join(self, part: Part, peers: "Peers") -> None:
         self._run = replace(self._run, part=part)
+        if self._watcher:
+            self._watcher.join(peers)
         self._save()
 
     def _finish_watching(self) -> None:
         if self._watcher and self.is_own_process() and not self._is_finished:
             self._is_finished = True
-            try:
-                with guard.guarded("examining the last calls"):
-                    self._watcher.finish()
-            except KeyboardInterrupt:
-                self._gaps.append("examining was interrupted, so the last calls are unchecked")
+            with guard.guarded("examining the last calls"):
+                self._watcher.finish(lambda: self.on_findings(self._save()))
             if self._run.part:
                 # JAX's own exit handler waits for the other processes, which then find this.
                 self._save_finished()

@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 
 def with_results(run: Run, watcher: "Watcher", findings: tuple[Finding, ...]) -> Run:
-    from jaxscope.engine.watch import stand_ins
-
-    run = replace(
+    return replace(
         run,
         calls=watcher.ledger.serial,
         findings=findings,
@@ -25,7 +23,6 @@ def with_results(run: Run, watcher: "Watcher", findings: tuple[Finding, ...]) ->
         compiled=watcher.border.retraces.listed(),
         timelines=watcher.samples.chronicle.timelines.listed(),
     )
-    return stand_ins.labelled(run) if run.part else run
 
 
 def with_sources(run: Run, project: Project, script: str | None) -> Run:
@@ -42,7 +39,10 @@ def with_sources(run: Run, project: Project, script: str | None) -> Run:
 def unchecked(span: Span, gaps: list[str], watcher: "Watcher | None") -> list[Finding]:
     failures = [f"{what} failed ({why})" for what, why in guard.failures.items()]
     return [
-        *(Finding("unchecked", "warning", span, text) for text in (*gaps, *failures)),
+        *(
+            Finding("unchecked", "warning", span, text)
+            for text in (*gaps, *(watcher.gaps if watcher else ()), *failures)
+        ),
         *(Finding("unchecked", "info", span, text) for text in _notices(watcher)),
     ]
 
@@ -52,6 +52,10 @@ def _notices(watcher: "Watcher | None") -> list[str]:
         return []
     failures = watcher.samples.failures
     notices = [f"`{name}` has no statistics: {why}" for name, why in failures.items()]
+    if reason := watcher.samples.skipped:
+        notices.append(
+            f"the last calls have no statistics, and their gradients' sizes are unchecked: {reason}"
+        )
     if count := watcher.faults.presumed_benign:
         notices.append(
             f"{count} non-finite results were taken for masks, "

@@ -15,7 +15,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     hold_megabytes: float = 256
-    examine_seconds: float = 120
+    examine_seconds: float | None = None
     capture_megabytes: float = 256
 
     @property

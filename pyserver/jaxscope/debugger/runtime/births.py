@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import time
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,12 +20,15 @@ from jaxscope.engine.compat import marks
 from jaxscope.engine.examine.interpreter import Body, Cell, Interpreter
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CannotExamine, Op, Program
+from jaxscope.engine.ir.running import Deadline
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.tap import Tap
-from jaxscope.engine.watch.history import History, precision_of
+from jaxscope.engine.watch import reruns
+from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Call
-from jaxscope.engine.watch.resources import attempt
+from jaxscope.engine.watch.reruns import precision_of
+from jaxscope.engine.watch.resources import Terms, attempt
 from jaxscope.model.findings import Finding
 
 Key = tuple[Tap, bool]
@@ -87,13 +89,14 @@ class Replays:
 
     def values(self, fault: Fault, relatives: Iterable[Call]) -> dict[Key, Any]:
         """What the taps in the birth's frames held. One that is in doubt is left out."""
-        deadline = time.monotonic() + self._seconds
-        collector = _Collector(fault, deadline)
+        terms = Terms(Deadline(self._seconds))
+        collector = _Collector(fault, terms.deadline)
         held = list(fault.held)
         for call in relatives:
             with contextlib.suppress(CannotExamine):
-                cells = attempt(lambda call=call: History(self._project, deadline).arguments(call))
-                held.append((call, [cell.value for cell in cells]))
+                held.append(
+                    (call, attempt(lambda call=call: History(self._project, terms).arguments(call)))
+                )
         try:
             for call, arguments in sorted(held, key=lambda pair: pair[0].serial):
                 with precision_of(call.function):
@@ -115,8 +118,8 @@ def _choose(sightings: list[_Sighting], is_forward: bool) -> list[Term] | None:
 
 
 class _Collector(Interpreter[None]):
-    def __init__(self, fault: Fault, deadline: float) -> None:
-        super().__init__(deadline)
+    def __init__(self, fault: Fault, deadline: Deadline) -> None:
+        super().__init__(deadline.check)
         self._fault, self._statements = fault, _statements(fault.name_stack)
         self._wanted = {tap for s in self._statements for tap in s.before.taps | s.after.taps}
         self._outer: tuple[Any, ...] = ()
@@ -125,7 +128,9 @@ class _Collector(Interpreter[None]):
 
     def collect(self, call: Call, arguments: list[Any]) -> None:
         self._outer = call.source.name_stack.stack
-        self.run(call.function.program, [Cell(value) for value in arguments])
+        self.run(
+            call.function.program, [Cell(value) for value in reruns.off_devices(call, arguments)]
+        )
 
     def is_on_the_way(self) -> bool:
         return tuple(self.iterations) == self._fault.birth.iterations[: len(self.iterations)]

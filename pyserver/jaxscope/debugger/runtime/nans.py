@@ -24,9 +24,11 @@ from jaxscope.engine.compat import (
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
-from jaxscope.engine.nans.origins import Birth, is_inexact
+from jaxscope.engine.ir.program import is_inexact
+from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.arrays import count_non_finite
+from jaxscope.engine.watch.examiner import USUAL_SECONDS
 from jaxscope.engine.watch.faults import Held
 from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.watcher import Watcher
@@ -37,7 +39,7 @@ _BREAKING = "cannot break on NaN"
 
 
 def install(watcher: Watcher, project: Project, settings: Settings) -> None:
-    _Alarm(watcher, project, settings.examine_seconds).install()
+    _Alarm(watcher, project, settings.examine_seconds or USUAL_SECONDS).install()
     tapping.on_observe.append(trail.note_tap)
     tap_primitives.on_concrete.append(note_eager_value)
 

@@ -169,15 +169,16 @@ class Captures:
             return _Frozen(Capture(self.run or "", "", problem=reason))
 
         def arguments() -> list[Any]:
+            if call.executable.spans_processes:
+                raise CaptureError("its arguments lie partly in other processes of the job")
             if serial in history.birth_calls:
                 return history.birth_calls[serial][1]
-            again = History(self._project, float("inf"))
-            return [cell.value for cell in attempt(lambda: again.arguments(call))]
+            return attempt(lambda: History(self._project, history.terms).arguments(call))
 
         return self._freeze(call.function, call.info(), call.invocation, arguments, room)
 
     def _freeze_sample(self, sample: Sample, room: int | None) -> _Frozen:
-        held = sample.function, sample.info, sample.invocation
+        held = sample.function, sample.info, sample.call.invocation
         return self._freeze(*held, lambda: sample.arguments, room)
 
     def _freeze(

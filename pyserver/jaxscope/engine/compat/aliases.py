@@ -10,3 +10,18 @@ _ArrayImpl: Any = array.ArrayImpl
 def alias(x: Any) -> Any:
     """A second array on the same buffers. It is quick, and weak references to `x` still die."""
     return _ArrayImpl(x.aval, x.sharding, x._arrays, x._committed, True)
+
+
+def local_shards(x: Any) -> dict[tuple[tuple[int, int], ...], Any]:
+    """An alias of each distinct shard in this process, by its bounds. What is read of an alias is
+    not cached with `x`, as it would be for as long as `x` lives."""
+    if len(x.sharding.device_set) == 1:
+        return {tuple((0, length) for length in x.shape): alias(x)}
+    indices = x.sharding.addressable_devices_indices_map(x.shape)
+    return {bounds(indices[shard.device], x.shape): alias(shard) for shard in x._arrays}
+
+
+def bounds(index: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    """A `pmap` of old drops the mapped axis from its shards, so an index may be a number."""
+    parts = (part if isinstance(part, slice) else slice(part, part + 1) for part in index)
+    return tuple(part.indices(length)[:2] for part, length in zip(parts, shape))

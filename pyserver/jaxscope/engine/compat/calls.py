@@ -8,6 +8,7 @@ jaxpr afterwards could trace the user's function a second time.
 import functools
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import jax
 from jax._src import api, array, config, core, pjit, source_info_util, stages, tree_util
 from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxscope.engine import guard
 from jaxscope.engine.code_lines import defined_at
@@ -33,10 +35,50 @@ class Executable:
     function: Any
     """What `Listener.new_function` made of its jaxpr."""
     rerun: Callable[..., Sequence[Any]] | None = None
-    """Runs it again, to the same bits. None if that would fire a callback or a collective."""
+    """Runs it again, to the same bits. None if that would fire a callback."""
     is_on_host: bool = False
     """Whether each of its results lies whole in the CPU's memory."""
+    compiled: Any = None
+    shardings: Sequence[Any] = ()
+    """Of its arguments, where they are known."""
+    all_shardings: Sequence[Any] = ()
+    """With those of its results."""
+    is_spread: bool = False
+    """Whether it runs on several devices."""
     spans_processes: bool = False
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        return scratch_bytes(self.compiled)
+
+    def note_shardings(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        known = dict(enumerate(self.shardings))
+        self.shardings = [_wider(_sharding_of(x), known.get(i)) for i, x in enumerate(arguments)]
+        found = (*self.shardings, *map(_sharding_of, results))
+        self.all_shardings = list({sharding: None for sharding in found if sharding is not None})
+        self.is_spread = any(len(sharding.device_set) > 1 for sharding in self.all_shardings)
+        self.spans_processes = not all(s.is_fully_addressable for s in self.all_shardings)
+
+
+def scratch_bytes(compiled: Any) -> int:
+    """What it needs on each device beside its arguments."""
+    if (sizes := compiled and compiled.memory_analysis()) is None:
+        return 0
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
+def _sharding_of(array: Any) -> Any:
+    sharding = array.sharding if type(array) is ArrayImpl else None
+    if type(sharding).__name__ != "PmapSharding":
+        return sharding
+    devices = sharding.devices.ravel()  # type: ignore
+    spec = PartitionSpec(*["devices"] * (array.shape[:1] == devices.shape))
+    return NamedSharding(Mesh(devices, ("devices",)), spec)
+
+
+def _wider(own: Any, declared: Any) -> Any:
+    """An argument from the host, or from one device, is sharded as `jit` was told to."""
+    return own if own is not None and (declared is None or len(own.device_set) > 1) else declared
 
 
 class Listener(Protocol):
@@ -44,6 +86,9 @@ class Listener(Protocol):
 
     def before_call(self, function: Any, arguments: list[Any]) -> Any:
         """Called only on the slow path, where donated arguments still exist."""
+
+    def first_call(self, function: Any, seconds: float) -> None:
+        """It took so long to compile and dispatch an executable, which may be an old one."""
 
     def after_call(
         self,
@@ -129,12 +174,15 @@ def _watch(
     """Make a call from Python. `describe` takes its result to its executable and its outputs."""
     if guard.thread.ours:
         result = call()
-        describe(result)
+        # The program may call what we have compiled, by the fast path.
+        executable, outputs = describe(result)
+        executable.note_shardings(_flatten(args)[0], _flatten(outputs)[0])
         return result
     arguments, saved = [], None
     with guard.guarded(_WATCHING):
         arguments = _flatten(args)[0]
         saved = listener.before_call(function, arguments)
+    start = time.monotonic()
     try:
         result = call()
     except Exception as error:
@@ -143,18 +191,26 @@ def _watch(
         raise
     with guard.guarded(_WATCHING):
         executable, outputs = describe(result)
-        listener.after_call(executable, arguments, _flatten(outputs)[0], saved, None)
+        results = _flatten(outputs)[0]
+        if not executable.all_shardings:
+            executable.note_shardings(arguments, results)
+            listener.first_call(function, time.monotonic() - start)
+        listener.after_call(executable, arguments, results, saved, None)
     return result
 
 
 def _executable_of(function: Any, compiled: Any, constants: Sequence[Any] | None) -> Executable:
     call, devices = compiled.unsafe_call, compiled.xla_executable.local_devices()
-    spans_processes = not all(s.is_fully_addressable for s in compiled._out_shardings)
-    is_alone = len(devices) == 1 and not spans_processes
+    is_alone = len(devices) == 1 and all(s.is_fully_addressable for s in compiled._out_shardings)
     effects = call.ordered_effects or call.has_unordered_effects or call.has_host_callbacks
-    can_rerun = is_alone and not effects and not call.mut and constants is not None
+    can_rerun = not effects and not call.mut and constants is not None
     rerun = functools.partial(call, *constants or ()) if can_rerun else None
-    return Executable(function, rerun, is_alone and devices[0].platform == "cpu", spans_processes)
+    declared = dict(zip(sorted(call.kept_var_idx), compiled._in_shardings))
+    positions = range(len(constants or ()), max(declared, default=-1) + 1)
+    shardings = [declared.get(position) for position in positions] if can_rerun else []
+    return Executable(
+        function, rerun, is_alone and devices[0].platform == "cpu", compiled, shardings
+    )
 
 
 def _hook_slow_path(listener: Listener) -> None:
@@ -264,6 +320,8 @@ def _hook_ahead_of_time(listener: Listener) -> None:
     @functools.wraps(lower)
     def lower_and_remember(traced: Any, *args: Any, **kwargs: Any) -> Any:
         lowered: Any = lower(traced, *args, **kwargs)
+        if guard.thread.ours:
+            return lowered
         with guard.guarded(_WATCHING):
             donated = tuple(leaf.donated for leaf in jax.tree.leaves(lowered.args_info))
             lowered._jaxscope = _function_of(listener, traced.jaxpr, traced.fun_name, donated)
@@ -271,9 +329,11 @@ def _hook_ahead_of_time(listener: Listener) -> None:
 
     @functools.wraps(compile_)
     def compile_and_remember(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+        start = time.monotonic()
         compiled: Any = compile_(lowered, *args, **kwargs)
         if hasattr(lowered, "_jaxscope"):
             with guard.guarded(_WATCHING):
+                listener.first_call(lowered._jaxscope, time.monotonic() - start)
                 constants = getattr(compiled._params, "const_args", ())
                 # Its constants are not yet on the device, as running it again would need.
                 known = None if constants else ()

@@ -20,6 +20,10 @@ def is_jaxpr(value: object) -> bool:
     return isinstance(value, Jaxpr | _ClosedJaxpr)
 
 
+def holds_jaxpr(eqn: Any) -> bool:
+    return any(True for _ in core.jaxprs_in_params(eqn.params))
+
+
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """The jaxpr proper, and the values of its `constvars`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())

@@ -10,13 +10,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.examine.interpreter import Cell, Interpreter
 from jaxscope.engine.examine.statistics import Observation, Tally
 from jaxscope.engine.ir.places import Place, phase_of
-from jaxscope.engine.ir.program import Atom, Const, Op, Program
-from jaxscope.engine.nans.origins import CallInfo, is_inexact
+from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_inexact, is_small
+from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.taps.tap import Tap
 
 BLOWUP = 1e6
@@ -96,17 +99,17 @@ def parameters_of(observations: Sequence[Observation]) -> list[tuple[Tap, Tally]
 
 
 def path_to(
-    tap: Tap, program: Program, arguments: Sequence[Any], call: CallInfo, deadline: float
+    tap: Tap, program: Program, arguments: Sequence[Any], call: CallInfo, runner: Runner
 ) -> Path | None:
     """The path by which the cotangent came to `tap`."""
-    tracker = GainTracker(tap, call, deadline)
+    tracker = GainTracker(tap, call, runner)
     tracker.run(program, [Cell(value) for value in arguments])
     return tracker.found
 
 
 class GainTracker(Interpreter[Path]):
-    def __init__(self, tap: Tap, call: CallInfo, deadline: float) -> None:
-        super().__init__(deadline)
+    def __init__(self, tap: Tap, call: CallInfo, runner: Runner) -> None:
+        super().__init__(runner.permit)
         self._tap, self._caller = tap, call.caller
         self._outer = call.stack
         self._is_backward: dict[Op, bool] = {}
@@ -141,7 +144,7 @@ class GainTracker(Interpreter[Path]):
         ]
 
     def _extend(self, source: Path | None, op: Op, output: Any) -> Path:
-        size = float(np.abs(np.asarray(output)).max())
+        size = largest(output)
         if source is None:
             return Path(size)
         gain = (
@@ -150,6 +153,15 @@ class GainTracker(Interpreter[Path]):
             else 0.0
         )
         return Path(size, source.hops + 1, op, gain, tuple(self.iterations), source, self._caller)
+
+
+def largest(array: Any) -> float:
+    if is_small(array) and getattr(array, "is_fully_addressable", True):
+        return float(np.abs(np.asarray(array)).max(initial=0))
+    return float(_largest_on_device(array))
+
+
+_largest_on_device = jax.jit(lambda x: jnp.abs(x).max())
 
 
 def _is_seed(atom: Atom) -> bool:

@@ -1,7 +1,6 @@
 """Running a `Program` one op at a time. A subclass says what to keep track of beside the values."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,10 +14,11 @@ from jaxscope.engine.ir.program import (
     CALLBACK,
     OBSERVATION,
     Atom,
-    CannotExamine,
     Const,
     Op,
     Program,
+    is_key,
+    is_small,
 )
 
 Extra = TypeVar("Extra")
@@ -36,8 +36,9 @@ class NeedsCallback(Exception):
 
 
 class Interpreter(Generic[Extra]):
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
+    def __init__(self, permit: Callable[[], None] = lambda: None) -> None:
+        """`permit` is asked before each op, and raises `CannotExamine` to stop."""
+        self._permit = permit
         self.iterations: list[int] = []
 
     def constant(self, constant: Const, op: Op | None) -> Cell[Extra]:
@@ -66,7 +67,7 @@ class Interpreter(Generic[Extra]):
             return self.constant(atom, op) if isinstance(atom, Const) else cells[atom]
 
         for op in program.ops:
-            self.check_time()
+            self._permit()
             try:
                 outputs = self._step(op, [read(atom, op) for atom in op.inputs])
             except NeedsCallback:
@@ -75,10 +76,6 @@ class Interpreter(Generic[Extra]):
             for var in program.last_uses.get(op, ()):
                 del cells[var]
         return [read(atom, None) for atom in program.outputs]
-
-    def check_time(self) -> None:
-        if time.monotonic() > self.deadline:
-            raise CannotExamine("it took too long; raise `examine-seconds` in [tool.jaxscope]")
 
     def _step(self, op: Op, inputs: list[Cell[Extra]]) -> list[Cell[Extra]]:
         if op.name == CALLBACK or any(cell.value is None for cell in inputs):
@@ -136,7 +133,7 @@ class Interpreter(Generic[Extra]):
     def _iterate(
         self, body: "Body[Extra]", index: int, inputs: list[Cell[Extra]]
     ) -> list[Cell[Extra]]:
-        self.check_time()
+        self._permit()
         self.iterations.append(index)
         try:
             outputs = body.run(inputs)
@@ -170,13 +167,18 @@ class Body(Generic[Extra]):
         return self.interpreter.run(self.program, inputs)
 
 
-def _is_key(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jax.dtypes.extended)
+def _is_at_hand(value: Any) -> bool:
+    """Whether the host may have it, where indexing and stacking need no compiling."""
+    return is_small(value) and not is_key(value) and getattr(value, "is_fully_addressable", True)
 
 
 def _on_host(value: Any) -> Any:
-    return value if _is_key(value) else np.asarray(value)
+    return np.asarray(value) if _is_at_hand(value) else value
 
 
 def _stack(values: list[Any]) -> Any:
-    return jnp.stack(values) if _is_key(values[0]) else np.stack([np.asarray(v) for v in values])
+    return (
+        np.stack(list(map(np.asarray, values)))
+        if all(map(_is_at_hand, values))
+        else jnp.stack(values)
+    )

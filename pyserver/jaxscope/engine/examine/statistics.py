@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program
+from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program, is_small
+from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.values import Summary
 
@@ -19,8 +20,7 @@ MAX_INNER_ARRAYS = 500
 """In loops and branches, gradients first. Compiling their reductions takes longer than linearly."""
 
 # Small arrays go to the host whole, since each reduction on the device adds to compile time.
-_WHOLE_ARRAY_ELEMENTS = 2**17
-_WHOLE_ARRAYS_BYTES = 64 * 2**20
+_WHOLE_ARRAYS_BYTES = 32 * 2**20
 # Squares are summed at three scales, so that 1e30 and 1e-30 both have a norm in float32.
 _SCALE = 2.0**70
 
@@ -85,14 +85,13 @@ Observation = tuple[Tap, bool, Tally]
 """A tap, whether this is its gradient, and the numbers."""
 
 
-def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
-    if "statistics" not in program.compiled:
-        runnable = program.without_callbacks()
+def observe(program: Program, arguments: Sequence[Any], runner: Runner) -> list[Observation]:
+    def measuring(*values: Any) -> Any:
+        runnable = replace(program.without_callbacks(), outputs=[])
         meter = _StatisticsMeter(runnable)
-        run = jax.jit(lambda *args: rewrite.measure(runnable, args, meter)[1])
-        program.compiled["statistics"] = meter, run
-    meter, run = program.compiled["statistics"]
-    readings = jax.device_get(run(*arguments))
+        return (), rewrite.rewrite(runnable, values, meter, runner.mesh)[1], meter
+
+    _, readings, meter = runner.launch(program.compiled, "statistics", measuring, *arguments)
     observations = []
     for top in program.ops:
         inside = [top, *(op for body in top.bodies for op in body.walk())]
@@ -106,7 +105,7 @@ def observe(program: Program, arguments: Sequence[Any]) -> list[Observation]:
     return observations
 
 
-class _StatisticsMeter:
+class _StatisticsMeter(rewrite.Rule):
     def __init__(self, program: Program) -> None:
         alike: dict[object, list[Op]] = {}
         for op in program.walk():
@@ -127,15 +126,16 @@ class _StatisticsMeter:
     def keys(self, program: Program) -> list[int]:
         return [self.key[op] for op in program.walk() if op in self._measured]
 
+    def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
+        # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
+        is_read = op.name == OBSERVATION and op in self._measured
+        return lax.optimization_barrier(inputs) if is_read else inputs
+
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         if op not in self._measured:
             return {}
         x = jnp.asarray(rewrite.total(op, inputs) if op.name == OBSERVATION else 0.0)
-        if (
-            not nested
-            and x.size <= _WHOLE_ARRAY_ELEMENTS
-            and self._whole_bytes < _WHOLE_ARRAYS_BYTES
-        ):
+        if not nested and is_small(x) and self._whole_bytes < _WHOLE_ARRAYS_BYTES:
             self._whole_bytes += x.nbytes
             return {self.key[op]: {"whole": x}}
         x = jnp.abs(x) if jnp.iscomplexobj(x) else x

@@ -1,49 +1,41 @@
 """When a birth happened, and in which part of the data."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.compat import marks
-from jaxscope.engine.ir.shards import Shards
+from jaxscope.engine.ir.places import split_lanes
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.model.findings import Moment
 
 
 def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
     assert birth.op
-    index = [int(i) for i in np.unravel_index(element, birth.shape)] if birth.shape else []
-    stack = birth.call.stack + birth.op.place.full_stack
-    lanes, shard = _split_lanes(stack, index, list(birth.shape))
+    index = birth.index or tuple(int(i) for i in np.unravel_index(element, birth.shape))
     call = birth.call
-    if not shard and call.shard is not None:
-        shard = call.shard
-    return Moment(
-        call.function, call.number, birth.iterations, lanes, shard, tuple(index) or None, output
+    lanes, shard, inner = split_lanes(call.stack + birth.op.place.full_stack, index, birth.shape)
+    process = None
+    if birth.sharding is not None and not birth.sharding.is_fully_replicated:
+        owner, process, within = _owner(birth.sharding, birth.shape, index)
+        if shard is None:
+            shard, inner = owner, within if not lanes else inner
+    moment = Moment(
+        call.function, call.number, birth.iterations, lanes, shard, inner or None, output
     )
+    return replace(moment, process=process)
 
 
-def _split_lanes(
-    stack: Sequence[Any], index: list[int], shape: list[int]
-) -> tuple[tuple[int, ...], int | None]:
-    """Take `vmap`'s axes out of `index`, leaving the index that the user's code saw."""
-    mesh = next((entry.sizes for entry in stack if isinstance(entry, Shards)), {})
-    lanes, position = [], {}
-    for entry in reversed(stack):
-        # A mark with another shape belongs to a step on the way, or to a rule's other result.
-        if isinstance(entry, marks.Lanes) and entry.axis is not None and list(entry.shape) == shape:
-            del shape[entry.axis]
-            lane = index.pop(entry.axis)
-            if entry.axis_name in mesh:
-                position[entry.axis_name] = lane
-            else:
-                lanes.append(lane)
-    if not position:
-        return tuple(lanes), None
-    return tuple(lanes), int(
-        np.ravel_multi_index([position.get(a, 0) for a in mesh], list(mesh.values()))
-    )
+def _owner(
+    sharding: Any, shape: tuple[int, ...], index: tuple[int, ...]
+) -> tuple[int, int, tuple[int, ...]]:
+    """The shard that has this element, its process, and the element's index in it."""
+    size = sharding.shard_shape(shape)
+    mine = tuple(i - i % n for i, n in zip(index, size))
+    processes: dict[tuple[int, ...], int] = {}
+    for device, slices in sharding.devices_indices_map(shape).items():
+        processes.setdefault(tuple(part.start or 0 for part in slices), device.process_index)
+    return sorted(processes).index(mine), processes[mine], tuple(i % n for i, n in zip(index, size))
 
 
 def spell_moment(moment: Moment) -> str | None:

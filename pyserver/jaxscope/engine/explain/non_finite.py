@@ -17,16 +17,17 @@ from jaxscope.engine.explain.diagnoses import (
 )
 from jaxscope.engine.explain.moments import moment_of, spell_moment
 from jaxscope.engine.ir.places import Location, Phase, locate, phase_of
-from jaxscope.engine.ir.program import Atom, Op, Var
+from jaxscope.engine.ir.program import CONSTRAINT, Atom, Op, Var, is_inexact
 from jaxscope.engine.ir.rewrite import lanes_first
+from jaxscope.engine.ir.structure import Kernel, Opaque
 from jaxscope.engine.nans import flow
-from jaxscope.engine.nans.origins import Birth, CallInfo, Step, Trail, is_inexact
+from jaxscope.engine.nans.origins import Birth, CallInfo, Step, Trail
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Pass, Related, Span
 from jaxscope.source import fixes
 
 _SEARCHED_OPS = 60
-_RESHAPES = {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
+_RESHAPES = {"reshape", "transpose", "squeeze", "broadcast_in_dim", CONSTRAINT}
 _MAX_SPELT_ARGUMENTS = 6
 
 
@@ -120,8 +121,6 @@ def _phase(op: Op, call: CallInfo) -> Phase:
 def _facts(birth: Birth, element: int, location: Location) -> Facts:
     assert birth.op
     phase = _phase(birth.op, birth.call)
-    if birth.elements is None:
-        return Facts(birth.op.name, (), True, birth.dtype, birth.op.params, phase, location)
     # Only so many elements are kept, and the last of them stands for any that come later.
     at = min(int(np.searchsorted(birth.elements, element)), len(birth.elements) - 1)
     operands = tuple(values[at] for values in birth.operands)
@@ -144,6 +143,12 @@ def _diagnose(birth: Birth, facts: Facts) -> Diagnosis:
             f"`{name}` produced a non-finite value, but only when compiled",
             "XLA fused the operations before it, which rounds differently: clamp its input",
         )
+    if birth.op and isinstance(birth.op.structure, Kernel | Opaque):
+        return Diagnosis(
+            f"{'a NaN' if facts.nan else 'an infinity'} came out of `{name}`, "
+            "and jaxscope did not look inside",
+            "run the code that it was made from in its place, to get the line",
+        )
     return diagnose(facts)
 
 
@@ -157,13 +162,13 @@ def _pass_of(trail: Trail, phase: Phase) -> Pass:
         return "tangent"
     if trail.pass_ == "backward" and phase.pass_of_birth == "forward" and not phase.custom_rule:
         # `grad` throws the function's result away. It was spoilt too, unless this was masked.
-        entry = next(s for s in trail.steps if _phase(s.op, s.call).pass_ == "backward")
-        return "backward" if entry.meets_only_zeros else "forward"
+        entries = (s for s in trail.steps if _phase(s.op, s.call).pass_ == "backward")
+        return "backward" if next((s.meets_only_zeros for s in entries), False) else "forward"
     return trail.pass_
 
 
 def _label(birth: Birth, diagnosis: Diagnosis, facts: Facts) -> str | None:
-    if not birth.count or birth.call.shard is not None:
+    if not birth.count:
         return None
     size = int(np.prod(birth.shape))
     if diagnosis.inputs_are and facts.operands:

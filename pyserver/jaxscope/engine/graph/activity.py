@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.graph.rules import CUSTOM
-from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program
+from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, is_inexact
 from jaxscope.engine.nans import flow
-from jaxscope.engine.nans.origins import is_inexact
 
 _CONSTANT = frozenset({"stop_gradient", "nondifferentiable", "floor", "ceil", "round", "sign"})
 _WHOLE = CUSTOM | _CONSTANT | {"copy", "pure_callback"}

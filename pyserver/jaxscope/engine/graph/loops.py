@@ -17,8 +17,8 @@ from jaxscope.engine.ir.program import (
     CannotExamine,
     Op,
     Program,
+    is_inexact,
 )
-from jaxscope.engine.nans.origins import is_inexact
 
 _MIN_ITERATIONS = 8
 

@@ -14,8 +14,7 @@ from jaxscope.engine.graph.activity import is_whole
 from jaxscope.engine.graph.marking import Focus, Name
 from jaxscope.engine.graph.visits import Visit, visit
 from jaxscope.engine.ir.flatten import flatten
-from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program
-from jaxscope.engine.nans.origins import is_inexact
+from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program, is_inexact
 from jaxscope.model.findings import Span
 
 

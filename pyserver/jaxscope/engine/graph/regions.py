@@ -21,8 +21,7 @@ from jaxscope.engine.compat import jaxprs, marks, pullbacks, tap_removal, tappin
 from jaxscope.engine.graph.marking import Activation, Name
 from jaxscope.engine.graph.rules import function_name
 from jaxscope.engine.ir.places import Place, phase_of
-from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var
-from jaxscope.engine.nans.origins import is_inexact
+from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var, is_inexact
 from jaxscope.model.findings import Span
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxscope.engine.graph.activity import Cotangents
 from jaxscope.engine.graph.invention import invent
-from jaxscope.engine.ir.program import CannotExamine, Program
-from jaxscope.engine.nans.origins import is_inexact
+from jaxscope.engine.ir.program import CannotExamine, Program, is_inexact
 from jaxscope.model.spelling import spell_count, spell_type
 
 

@@ -1,7 +1,6 @@
 """Running a call as far as a region, to learn that region's real arguments."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,7 +41,7 @@ class _Found(Exception):
 
 class _Visitor(Interpreter[None]):
     def __init__(self, regions: list[Region]) -> None:
-        super().__init__(math.inf)
+        super().__init__()
         self._regions = {region.probe: region for region in regions}
         self.found: Visit | None = None
 

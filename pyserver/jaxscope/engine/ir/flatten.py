@@ -12,6 +12,7 @@ from jaxscope.engine.ir import shards
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.ir.program import (
     CALLBACK,
+    CONSTRAINT,
     OBSERVATION,
     Atom,
     CannotExamine,
@@ -19,15 +20,12 @@ from jaxscope.engine.ir.program import (
     Op,
     Program,
     Var,
+    is_small,
 )
+from jaxscope.engine.ir.structure import Branch, Call, Kernel, Loop, Map, structure
 
 MAX_OPS = 500_000
 
-_CALLS = {
-    *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "remat_opt"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call"),
-    *("linear_call", "composite", "custom_partitioning", "compute_on", "xla_metadata_call"),
-}
 _IDENTITIES = {
     *(tap_primitives.PROBE, "name", "copy", "stop_gradient", "optimization_barrier", "stage"),
     *("sharding_constraint", "layout_constraint", "reshard", "relayout", "mesh_cast", "device_put"),
@@ -35,9 +33,8 @@ _IDENTITIES = {
     *("nondifferentiable", "nondifferentiable_backward", "nontraceable", "nonbatchable"),
 }
 _CALLBACKS = {"pure_callback", "io_callback", "buffer_callback", "debug_callback", "debug_print"}
-_PRIMITIVE_LIBRARIES = ("equinox.", "lineax.")
 _CHECKS = {"check", "inspect_sharding"}
-_BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
+_CONSTRAINTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
 
 _Test = Callable[[Any], bool]
 
@@ -47,21 +44,24 @@ def flatten(
     copies: Mapping[int, Any] | None = None,
     is_whole: _Test = lambda eqn: False,
     place: Place | None = None,
+    keeps_shardings: bool = False,
 ) -> Program:
     """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids.
 
     An equation that `is_whole` stays as it is, as one op. `place` is that of the jaxpr's caller.
     """
     names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
-    program = _Flattener(copies or {}, is_whole).program(jaxprs.without_refs(jaxpr), place)
+    flattener = _Flattener(copies or {}, is_whole, keeps_shardings)
+    program = flattener.program(jaxprs.without_refs(jaxpr), place)
     for var, name in zip(program.inputs, names):
         var.name = name
     return program
 
 
 class _Flattener:
-    def __init__(self, copies: Mapping[int, Any], is_whole: _Test) -> None:
+    def __init__(self, copies: Mapping[int, Any], is_whole: _Test, keeps_shardings: bool) -> None:
         self._copies, self._is_whole, self._count = copies, is_whole, 0
+        self._keeps_shardings, self._is_in_map = keeps_shardings, False
 
     def program(self, jaxpr: Any, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
         program = Program([Var(v.aval) for v in jaxprs.opened(jaxpr)[0].invars])
@@ -76,7 +76,7 @@ class _Flattener:
         body, consts = jaxprs.opened(jaxpr)
         atoms: dict[Any, Atom] = dict(zip(body.invars, inputs))
         atoms.update(
-            (v, Const(v.aval, _on_one_device(self._copies.get(id(c), c))))
+            (v, Const(v.aval, _small_on_host(self._copies.get(id(c), c))))
             for v, c in zip(body.constvars, consts)
         )
 
@@ -112,73 +112,69 @@ class _Flattener:
 
     def _add(self, program: Program, eqn: Any, operands: list[Atom], place: Place) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
+        op = Op(name, eqn.primitive, params, operands, [], place, context=eqn.ctx)
         if self._is_whole(eqn):
-            op = Op(name, eqn.primitive, params, operands, [], place, context=eqn.ctx)
-            op.outputs = [Var(v.aval, op) for v in eqn.outvars]
-            program.ops.append(op)
-            return list(op.outputs)
+            return _append(program, op, eqn)
+        if name in _CONSTRAINTS:
+            return [self._constrain(program, operands[0], params[_CONSTRAINTS[name]], place)]
         if name in _IDENTITIES and len(operands) == len(eqn.outvars):
             return operands
-        if name in _CALLS and (callee := _callee(eqn)):
-            return self._inline(program, callee, operands, place)
-        if name == "custom_linear_solve":
-            return self._inline(program, *jaxprs.solve_of(params, operands), place)
-        if name in shards.MAPS:
-            body = self.program(params.get("jaxpr") or params["call_jaxpr"], place)
-            emulation = shards.emulate(name, params, body, [atom.aval for atom in operands])
-            return self._inline(program, emulation, operands, place)
-        if expansion := _expansion(eqn):
-            return self._inline(program, expansion, operands, place)
-        if not eqn.outvars or name in _CHECKS:
-            return []
-        op = Op(name, eqn.primitive, _unsharded(params), operands, [], place, context=eqn.ctx)
-        op.outputs = [Var(v.aval, op) for v in eqn.outvars]
-        if name == "cond":
-            op.bodies = tuple(self.program(b, place, operands[1:]) for b in params["branches"])
-        elif name in _BODIES:
-            given = {"jaxpr": operands, "body_jaxpr": operands[params.get("cond_nconsts", 0) :]}
-            op.bodies = tuple(
-                self.program(params[key], place, given.get(key, ())) for key in _BODIES[name]
-            )
-            _link_carry(op)
-        elif _reaches_host(eqn):
-            op.name = CALLBACK
+        op.params, op.structure = _unsharded(params), structure(eqn)
+        match op.structure:
+            case Call(jaxpr, positions):
+                return self._inline(program, jaxpr, [operands[i] for i in positions], place)
+            case Map(jaxpr):
+                return self._map(program, op, jaxpr)
+            case Kernel(interpreted) if self._is_in_map:
+                # XLA cannot split a kernel over devices, as it can the equations that stand for it.
+                return self._inline(program, interpreted(), operands, place)
+            case _ if not eqn.outvars or name in _CHECKS:
+                return []
+            case Branch(branches):
+                op.bodies = tuple(self.program(body, place, operands[1:]) for body in branches)
+            case Loop() as loop:
+                self._add_bodies(op, loop)
+            case _ if _reaches_host(eqn):
+                op.name = CALLBACK
+        results = _append(program, op, eqn)
+        if op.params is params:
+            return results
+        return [self._constrain(program, var, var.aval.sharding, place) for var in results]
+
+    def _add_bodies(self, op: Op, loop: Loop) -> None:
+        body = self.program(loop.body, op.place, op.inputs[loop.test_consts :])
+        op.bodies = (self.program(loop.test, op.place), body) if loop.test else (body,)
+        first = op.params["length"] - 1 if op.params.get("reverse") else 0
+        for var, result in zip(body.inputs[loop.consts :][: loop.carry], body.outputs):
+            var.carried = result, first
+
+    def _map(self, program: Program, op: Op, jaxpr: Any) -> list[Atom]:
+        def constrained(atoms: list[Atom], specs: str) -> list[Atom]:
+            pairs = zip(atoms, shards.shardings(op.params, specs) or [None] * len(atoms))
+            return [self._constrain(program, *pair, op.place) for pair in pairs]
+
+        operands = constrained(op.inputs, "in_specs")
+        was_in_map, self._is_in_map = self._is_in_map, True
+        body = self.program(jaxpr, op.place)
+        emulation = shards.emulate(op.name, op.params, body, [atom.aval for atom in operands])
+        results = self._inline(program, emulation, operands, op.place)
+        self._is_in_map = was_in_map
+        return constrained(results, "out_specs")
+
+    def _constrain(self, program: Program, atom: Atom, sharding: Any, place: Place) -> Atom:
+        is_named = isinstance(sharding, jax.sharding.NamedSharding)
+        if not (self._keeps_shardings and is_named and atom.aval.shape) or self._is_in_map:
+            return atom
+        op = Op(CONSTRAINT, None, {"sharding": sharding}, [atom], [], place)
+        op.outputs = [Var(atom.aval, op)]
         program.ops.append(op)
-        return list(op.outputs)
+        return op.outputs[0]
 
 
-def _link_carry(loop: Op) -> None:
-    body, first = loop.bodies[-1], 0
-    if loop.name == "scan":
-        start, count = jaxprs.scan_arity(loop.params)
-        first = loop.params["length"] - 1 if loop.params["reverse"] else 0
-    else:
-        start, count = loop.params["body_nconsts"], len(loop.outputs)
-    for var, result in zip(body.inputs[start : start + count], body.outputs):
-        var.carried = result, first
-
-
-def _callee(eqn: Any) -> Any | None:
-    for value in eqn.params.values():
-        if jaxprs.is_jaxpr(value):
-            body, _ = jaxprs.opened(value)
-            if (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars)):
-                return value
-    return None
-
-
-def _expansion(eqn: Any) -> Any | None:
-    """A library's own primitive, such as Equinox's or Lineax's, in terms of JAX's."""
-    primitive = eqn.primitive
-    if not getattr(primitive.impl, "__module__", "").startswith(_PRIMITIVE_LIBRARIES):
-        return None
-    shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
-    try:
-        jaxpr = jax.make_jaxpr(lambda *args: primitive.impl(*args, **eqn.params))(*shapes)
-    except Exception:
-        return None
-    is_circular = any(inner.primitive is primitive for inner in jaxprs.walk(jaxpr))
-    return None if is_circular or len(jaxpr.out_avals) != len(eqn.outvars) else jaxpr
+def _append(program: Program, op: Op, eqn: Any) -> list[Atom]:
+    op.outputs = [Var(v.aval, op) for v in eqn.outvars]
+    program.ops.append(op)
+    return list(op.outputs)
 
 
 def _reaches_host(eqn: Any) -> bool:
@@ -197,8 +193,9 @@ def _typed(literal: Any) -> Any:
     return np.asarray(literal.val, literal.aval.dtype)
 
 
-def _on_one_device(constant: Any) -> Any:
-    if not isinstance(constant, jax.Array):
+def _small_on_host(constant: Any) -> Any:
+    """On the host, it goes with arguments on any device."""
+    if not isinstance(constant, jax.Array) or not is_small(constant):
         return constant
     if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
         return jaxprs.as_argument(np.asarray(jaxprs.buffers(constant)[0]), constant)

@@ -1,9 +1,9 @@
 """Where an equation came from: its source line, its pass, and its `vmap` lanes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxscope.engine.compat import marks
 from jaxscope.engine.project import Project
@@ -55,6 +55,38 @@ class Copied(marks.Mark):
     """An equation that we traced again from the one at `place`."""
 
     place: Place
+
+
+class Shards(marks.Mark):
+    """The `vmap`s over these axes stand for devices."""
+
+    sizes: dict[Any, int]
+
+
+class Element(NamedTuple):
+    lanes: tuple[int, ...]
+    shard: int | None
+    within: tuple[int, ...]
+    """The index that the user's code saw."""
+
+
+def split_lanes(stack: Sequence[Any], index: Sequence[int], shape: Sequence[int]) -> Element:
+    """Take the axes of `vmap` and of devices out of an index into an equation's result."""
+    mesh = next((entry.sizes for entry in stack if isinstance(entry, Shards)), {})
+    index, shape, lanes, position = list(index), list(shape), [], {}
+    for entry in reversed(stack):
+        # A mark with another shape belongs to a step on the way, or to a rule's other result.
+        if isinstance(entry, marks.Lanes) and entry.axis is not None and list(entry.shape) == shape:
+            del shape[entry.axis]
+            lane = index.pop(entry.axis)
+            if entry.axis_name in mesh:
+                position[entry.axis_name] = lane
+            else:
+                lanes.append(lane)
+    shard = 0
+    for axis, size in mesh.items():
+        shard = shard * size + position.get(axis, 0)
+    return Element(tuple(lanes), shard if position else None, tuple(index))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,57 @@
-"""A jaxpr in the form that examination needs: flat, pure, and for a single device.
+"""A jaxpr in the form that examination needs: flat and pure.
 
 Calls are inlined. Only `scan`, `while` and `cond` keep bodies. Printing is gone, a callback's
-result is unknown, shardings are dropped, and `shard_map` and `pmap` have become `vmap`.
+result is unknown, and `shard_map` and `pmap` have become a `vmap` whose axis is sharded.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.structure import Leaf, Structure
 
 OBSERVATION = "observation"
 """An op whose inputs add up to the value of its `tap`, or to the gradient if `is_gradient`."""
 CALLBACK = "callback"
 """An op that cannot be run again."""
+EMPTY = ("empty", "empty2")
+"""Ops that allocate memory and leave it as it was."""
+CONSTRAINT = "sharding_constraint"
+"""An identity, whose result has the `sharding` when the program runs on several devices."""
+
+
+SMALL_ELEMENTS = 2**16
+"""An array up to this size may be brought to the host whole."""
+
+
+def is_small(typed: Any) -> bool:
+    return math.prod(typed.shape) <= SMALL_ELEMENTS
+
+
+def is_inexact(typed: Any) -> bool:
+    dtype = typed.dtype
+    if dtype not in _inexact:
+        _inexact[dtype] = jnp.issubdtype(dtype, np.inexact)
+    return _inexact[dtype]
+
+
+_inexact: dict[Any, bool] = {}
+
+
+def is_key(typed: Any) -> bool:
+    return jnp.issubdtype(typed.dtype, jax.dtypes.prng_key)
+
+
+def on_host(value: Any) -> Any:
+    """NumPy has no type for a random key."""
+    return value if is_key(value) else np.asarray(value)
 
 
 class CannotExamine(Exception):
@@ -51,6 +88,9 @@ class Op:
     place: Place
     bodies: tuple["Program", ...] = ()
     context: Any = None
+    structure: Structure = field(default_factory=Leaf)
+    compiled: dict[Any, Any] = field(default_factory=dict, init=False)
+    """What has been made of it, if it is run on its own."""
 
     @property
     def always_calls_back(self) -> bool:
@@ -63,8 +103,8 @@ class Program:
     inputs: list[Var]
     ops: list[Op] = field(default_factory=list)
     outputs: list[Atom] = field(default_factory=list)
-    compiled: dict[str, Any] = field(default_factory=dict)
-    """Jitted forms of it, by purpose."""
+    compiled: dict[Any, Any] = field(default_factory=dict)
+    """What has been made of it, by purpose."""
 
     def walk(self) -> Iterator[Op]:
         for op in self.ops:
@@ -76,6 +116,10 @@ class Program:
     def always_calls_back(self) -> bool:
         return any(op.always_calls_back for op in self.ops)
 
+    @cached_property
+    def has_while(self) -> bool:
+        return any(op.name == "while" for op in self.walk())
+
     def without_callbacks(self) -> "Program":
         """The ops that can run with no callback. A loop fed with made-up values may never end."""
         unknown: set[Atom] = set()
@@ -85,7 +129,7 @@ class Program:
                 unknown.update(op.outputs)
             else:
                 ops.append(op)
-        return Program(self.inputs, ops)
+        return Program(self.inputs, ops, [atom for atom in self.outputs if atom not in unknown])
 
     @cached_property
     def last_uses(self) -> dict[Op, list[Var]]:

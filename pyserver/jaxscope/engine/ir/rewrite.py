@@ -1,52 +1,127 @@
-"""Tracing a `Program` back into JAX, in order to compile it, with or without measurements."""
+"""Tracing a `Program` back into JAX, with a rule that acts at each of its ops."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 
 from jaxscope.engine.compat import jaxprs, marks, tap_primitives
 from jaxscope.engine.ir.places import Copied
-from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Const, Op, Program
+from jaxscope.engine.ir.program import (
+    CALLBACK,
+    CONSTRAINT,
+    OBSERVATION,
+    Atom,
+    Const,
+    Op,
+    Program,
+)
+from jaxscope.engine.ir.structure import Branch, Loop
 
 Readings = dict[int, Any]
-"""What a meter measured, by keys of its own choosing."""
+"""What a rule measured, by keys of its own choosing."""
 
-# These exist only under `shard_map`. Their plain forms work under `vmap`.
-_COLLECTIVES: dict[str, Callable[..., Any]] = {
+
+class Rule:
+    """This one only runs each op. A callback gives zeros.
+
+    A rule that measures inside loops and branches also says how their readings add up.
+    """
+
+    def around(self, op: Op) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
+        """What this op and the later ones are given in place of `inputs`."""
+        return inputs
+
+    def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        return outputs
+
+    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings:
+        return {}
+
+    def keys(self, program: Program) -> list[int]:
+        """The keys that running `program` may give."""
+        return []
+
+    def blank(self) -> Any:
+        raise NotImplementedError
+
+    def merge(self, first: Any, second: Any) -> Any:
+        raise NotImplementedError
+
+
+def rewrite(
+    program: Program, arguments: Sequence[Any], rule: Rule, mesh: Any = None
+) -> tuple[list[Any], Readings]:
+    """Call this while JAX traces. With a `mesh`, the program's sharding constraints hold on it."""
+    return _Rewriter(rule, mesh).run(program, arguments, False)
+
+
+def evaluate(program: Program, arguments: Sequence[Any], mesh: Any = None) -> list[Any]:
+    return rewrite(program, arguments, Rule(), mesh)[0]
+
+
+def retrace(program: Program, arguments: Sequence[Any]) -> list[Any]:
+    """Trace it so that flattening the result gives the same places and observations."""
+    return rewrite(program, arguments, _Copying())[0]
+
+
+def evaluate_checked(
+    program: Program, arguments: Sequence[Any], mesh: Any = None
+) -> tuple[list[Any], Any]:
+    """Its results, and whether it reached a callback, which makes them unreliable."""
+    outputs, reached = rewrite(program, arguments, _NotingCallbacks(), mesh)
+    return outputs, reached.get(0, np.False_)
+
+
+def run_compiled(program: Program, arguments: Sequence[Any]) -> list[Any] | None:
+    """The program's results, or None if they needed a callback."""
+    if program.always_calls_back:
+        return None
+    if "plain" not in program.compiled:
+        program.compiled["plain"] = jax.jit(lambda *args: evaluate_checked(program, args))
+    outputs, has_called_back = program.compiled["plain"](*arguments)
+    return None if has_called_back else outputs
+
+
+def apply(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """Run, or trace, an op that has no bodies."""
+    if op.name in _STAND_INS:
+        return list(_STAND_INS[op.name](inputs, op.params))
+    if op.name.startswith("random_"):
+        with jaxprs.random_stream(op.context):
+            return jaxprs.bind(op.primitive, inputs, op.params)
+    return jaxprs.bind(op.primitive, inputs, op.params)
+
+
+def _permute(inputs: Sequence[Any], params: Any) -> list[Any]:
+    """`vmap` has a rule only for a `ppermute` that leaves no device out."""
+    axis = params["axis_name"]
+    sources = np.full(lax.axis_size(axis), -1, np.int32)
+    for source, target in params["perm"]:
+        sources[target] = source
+    mine = jnp.asarray(sources)[lax.axis_index(axis)]
+    received = (lax.all_gather(x, axis)[mine] for x in inputs)
+    return [lax.select(mine < 0, jnp.zeros_like(x), x) for x in received]
+
+
+# These collectives exist only under `shard_map`. Their plain forms work under `vmap`.
+_STAND_INS: dict[str, Callable[..., Any]] = {
     "psum_invariant": lambda args, p: lax.psum(tuple(args), p["axes"]),
     "unreduced_psum": lambda args, p: lax.psum(tuple(args), p["axes"]),
     "all_gather_invariant": lambda args, p: [
         lax.all_gather(args[0], p["axis_name"], axis=p["all_gather_dimension"], tiled=p["tiled"])
     ],
+    "ppermute": _permute,
+    CONSTRAINT: lambda args, p: args,
 }
-
-
-class Meter(Protocol):
-    """Measures some ops. Readings from loop iterations are merged as the loop runs."""
-
-    def keys(self, program: Program) -> list[int]:
-        """The keys that running `program` may give."""
-        ...
-
-    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings: ...
-
-    def blank(self) -> Any: ...
-
-    def merge(self, first: Any, second: Any) -> Any: ...
-
-
-def apply(op: Op, inputs: Sequence[Any]) -> list[Any]:
-    """Run, or trace, an op that has no bodies."""
-    if op.name in _COLLECTIVES:
-        return list(_COLLECTIVES[op.name](inputs, op.params))
-    if op.name.startswith("random_"):
-        with jaxprs.random_stream(op.context):
-            return jaxprs.bind(op.primitive, inputs, op.params)
-    return jaxprs.bind(op.primitive, inputs, op.params)
 
 
 def total(op: Op, inputs: Sequence[Any]) -> Any:
@@ -67,36 +142,29 @@ def lanes_first(x: Any, lanes: Sequence[int | None], xp: Any) -> Any:
     return x
 
 
-def retrace(program: Program, arguments: Sequence[Any]) -> list[Any]:
-    """Trace it so that flattening the result gives the same places and observations."""
-    return _Stager(None, faithful=True).run(program, arguments, False)[0]
+class _Copying(Rule):
+    def around(self, op: Op) -> contextlib.AbstractContextManager[Any]:
+        return marks.marked(Copied(place=op.place))
+
+    def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        if op.name == OBSERVATION:
+            transposition = object() if op.params["is_gradient"] else None
+            tap_primitives.observe(
+                jnp.asarray(total(op, inputs)), (op.params["tap"],), transposition
+            )
+        if op.name != CALLBACK:
+            return outputs
+        # It is never run: flattening turns it into a callback op again.
+        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in op.outputs]
+        return jax.pure_callback(print, shapes, *inputs, vmap_method="broadcast_all")
 
 
-def evaluate(program: Program, arguments: Sequence[Any]) -> list[Any]:
-    """Trace it plainly. A callback gives zeros."""
-    return _Stager(None, faithful=False).run(program, arguments, False)[0]
-
-
-def measure(program: Program, arguments: Sequence[Any], meter: Meter) -> tuple[list[Any], Readings]:
-    return _Stager(meter, faithful=False).run(program, arguments, False)
-
-
-def run_compiled(program: Program, arguments: Sequence[Any]) -> list[Any] | None:
-    """The program's results, or None if they needed a callback."""
-    if program.always_calls_back:
-        return None
-    if "plain" not in program.compiled:
-        program.compiled["plain"] = jax.jit(lambda *args: measure(program, args, _CallbackMeter()))
-    outputs, callbacks = program.compiled["plain"](*arguments)
-    return None if any(callbacks.values()) else outputs
-
-
-class _CallbackMeter:
+class _NotingCallbacks(Rule):
     def keys(self, program: Program) -> list[int]:
-        return [id(op) for op in program.walk() if op.name == CALLBACK]
+        return [0] if any(op.name == CALLBACK for op in program.walk()) else []
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings:
-        return {id(op): jnp.array(True)} if op.name == CALLBACK else {}
+        return {0: jnp.array(True)} if op.name == CALLBACK else {}
 
     def blank(self) -> Any:
         return jnp.array(False)
@@ -105,91 +173,80 @@ class _CallbackMeter:
         return first | second
 
 
-class _Stager:
-    def __init__(self, meter: Meter | None, faithful: bool) -> None:
-        self._meter, self._faithful = meter, faithful
+class _Rewriter:
+    def __init__(self, rule: Rule, mesh: Any) -> None:
+        self._rule, self._mesh = rule, mesh
 
     def run(
         self, program: Program, arguments: Sequence[Any], nested: bool
     ) -> tuple[list[Any], Readings]:
         values: dict[Atom, Any] = dict(zip(program.inputs, arguments))
-        readings: Readings = {}
+        rule, readings = self._rule, {}
 
         def read(atom: Atom) -> Any:
-            return atom.value if isinstance(atom, Const) else values[atom]
+            return values[atom] if atom in values or not isinstance(atom, Const) else atom.value
 
         for op in program.ops:
-            inputs = [read(atom) for atom in op.inputs]
-            if op.name == OBSERVATION and self._meter and self._meter.keys(Program([], [op])):
-                # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
-                inputs = lax.optimization_barrier(inputs)
-                values.update(zip(op.inputs, inputs))
-            mark = (
-                marks.marked(Copied(place=op.place)) if self._faithful else contextlib.nullcontext()
+            inputs = rule.operands(op, [read(atom) for atom in op.inputs])
+            values.update(zip(op.inputs, inputs))
+            with rule.around(op):
+                match op.structure:
+                    case Branch():
+                        outputs, new = self._cond(op, inputs)
+                    case Loop(test=None) as loop:
+                        outputs, new = self._scan(op, loop, inputs)
+                    case Loop():
+                        outputs, new = self._while(op, inputs)
+                    case _:
+                        outputs = rule.results(op, inputs, self._apply(op, inputs))
+                        new = rule.read(op, inputs, outputs, nested)
+            readings.update(
+                {k: rule.merge(readings[k], v) if k in readings else v for k, v in new.items()}
             )
-            with mark:
-                if op.bodies:
-                    outputs, inner = getattr(self, f"_{op.name}")(op, inputs)
-                    readings.update(inner)
-                else:
-                    outputs = self._simple(op, inputs)
-                    if self._meter:
-                        readings.update(self._meter.read(op, inputs, outputs, nested))
             values.update(zip(op.outputs, outputs))
         return [read(atom) for atom in program.outputs], readings
 
-    def _simple(self, op: Op, inputs: list[Any]) -> list[Any]:
-        if op.name == OBSERVATION:
-            if self._faithful:
-                transposition = object() if op.params["is_gradient"] else None
-                tap_primitives.observe(
-                    jnp.asarray(total(op, inputs)), (op.params["tap"],), transposition
-                )
-            return []
-        if op.name != CALLBACK:
-            return apply(op, inputs)
-        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in op.outputs]
-        if self._faithful:
-            # It is never run: flattening turns it into a callback op again.
-            return jax.pure_callback(print, shapes, *inputs, vmap_method="broadcast_all")
-        return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+    def _apply(self, op: Op, inputs: list[Any]) -> list[Any]:
+        if op.name in (OBSERVATION, CALLBACK):
+            return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in op.outputs]
+        if op.name == CONSTRAINT and self._mesh is not None:
+            wanted = op.params["sharding"]
+            if tuple(wanted.mesh.shape.items()) == tuple(self._mesh.shape.items()):
+                spec = jax.sharding.PartitionSpec(*getattr(wanted.spec, "partitions", wanted.spec))
+                return [lax.with_sharding_constraint(inputs[0], NamedSharding(self._mesh, spec))]
+        return apply(op, inputs)
 
     def _blank(self, *programs: Program) -> Readings:
-        meter = self._meter
-        return {key: meter.blank() for p in programs for key in meter.keys(p)} if meter else {}
+        return {key: self._rule.blank() for p in programs for key in self._rule.keys(p)}
 
     def _merge(self, before: Readings, new: Readings) -> Readings:
-        meter = self._meter
-        return {k: meter.merge(v, new[k]) if meter and k in new else v for k, v in before.items()}
+        return {k: self._rule.merge(v, new[k]) if k in new else v for k, v in before.items()}
 
-    def _scan(self, op: Op, inputs: list[Any]) -> tuple[list[Any], Readings]:
-        n_consts, n_carry = jaxprs.scan_arity(op.params)
-        consts, rest = inputs[:n_consts], inputs[n_consts:]
+    def _scan(self, op: Op, loop: Loop, inputs: list[Any]) -> tuple[list[Any], Readings]:
+        consts, rest = inputs[: loop.consts], inputs[loop.consts :]
 
         def step(state: Any, xs: Any) -> Any:
             outputs, new = self.run(op.bodies[0], [*consts, *state[0], *xs], True)
-            return (outputs[:n_carry], self._merge(state[1], new)), outputs[n_carry:]
+            return (outputs[: loop.carry], self._merge(state[1], new)), outputs[loop.carry :]
 
-        start = rest[:n_carry], self._blank(*op.bodies)
+        start, xs = (rest[: loop.carry], self._blank(*op.bodies)), rest[loop.carry :]
         (carry, readings), ys = lax.scan(
-            step, start, rest[n_carry:], length=op.params["length"], reverse=op.params["reverse"]
+            step, start, xs, length=op.params["length"], reverse=op.params["reverse"]
         )
         return [*carry, *ys], readings
 
     def _while(self, op: Op, inputs: list[Any]) -> tuple[list[Any], Readings]:
         test, body = op.bodies
         test_consts, body_consts, carry = split_while(op, inputs)
-        silent = _Stager(None, self._faithful)
 
         def predicate(carry: list[Any]) -> Any:
-            return silent.run(test, [*test_consts, *carry], True)[0][0]
+            return self.run(test, [*test_consts, *carry], True)[0][0]
 
         def step(state: Any) -> Any:
             outputs, new = self.run(body, [*body_consts, *state[0]], True)
             if test.outputs[0].aval.shape:
-                outputs = [
-                    keep_finished(predicate(state[0]), *pair) for pair in zip(state[0], outputs)
-                ]
+                running = predicate(state[0])
+                outputs = [keep_finished(running, *pair) for pair in zip(state[0], outputs)]
             return outputs, self._merge(state[1], new)
 
         return lax.while_loop(lambda s: jnp.any(predicate(s[0])), step, (carry, self._blank(body)))

@@ -1,4 +1,7 @@
-"""`shard_map` and `pmap` as `vmap`, so that examining them needs one device and no collective."""
+"""`shard_map` and `pmap` as a `vmap` over the shards, which XLA splits over the devices again.
+
+A rule then needs to know no collective, and a loop or a branch means the same on every device.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,18 +9,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxscope.engine.compat import jaxprs, marks
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.ir.places import Shards
 from jaxscope.engine.ir.program import CannotExamine, Program
 from jaxscope.engine.ir.rewrite import retrace
 
-MAPS = ("shard_map", "xla_pmap")
 
-
-class Shards(marks.Mark):
-    """The `vmap`s over these axes stand for devices."""
-
-    sizes: dict[Any, int]
+def shardings(params: Mapping[str, Any], specs: str) -> list[Any] | None:
+    """Of a `shard_map`'s operands or results, unless it leaves some mesh axes to XLA."""
+    if "mesh" not in params or len(jaxprs.manual_axes(params)) < len(params["mesh"].shape):
+        return None
+    entries = (getattr(spec, "partitions", spec) for spec in params[specs])
+    return [NamedSharding(params["mesh"], PartitionSpec(*entry)) for entry in entries]
 
 
 def emulate(name: str, params: Mapping[str, Any], body: Program, avals: Sequence[Any]) -> Any:
@@ -35,7 +40,7 @@ def emulate(name: str, params: Mapping[str, Any], body: Program, avals: Sequence
     try:
         return jax.make_jaxpr(function)(*arguments)
     except Exception as error:
-        raise CannotExamine(f"its `{name}` cannot be run on one device ({error})") from error
+        raise CannotExamine(f"its `{name}` cannot be entered ({error})") from error
 
 
 def _pmap(params: Mapping[str, Any], body: Program) -> Any:

@@ -1,40 +1,35 @@
-"""Following non-finite elements through one call, from where they are born to its results."""
+"""Following non-finite elements through one call, from where they are born to its results.
+
+The call is cut into straight pieces, each of which is one compiled program. A loop runs compiled,
+and only an iteration that has something to tell is entered. So is a kernel.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine.interpreter import Body, Cell, Interpreter
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.places import Phase, locate, phase_of
-from jaxscope.engine.ir.program import Const, Op, Program
-from jaxscope.engine.nans import flow
-from jaxscope.engine.nans.origins import (
-    ELEMENT_MASK,
-    NO_TAG,
-    Birth,
-    CallInfo,
-    Origins,
-    Step,
-    Tags,
-    Trail,
-    first_of_each_trail,
-    is_inexact,
-    non_finite,
-    same_trail,
-)
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.places import locate, phase_of
+from jaxscope.engine.ir.program import CALLBACK, EMPTY, Atom, Const, Op, Program
+from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.structure import Branch, Kernel, Loop
+from jaxscope.engine.nans import loops, pieces
+from jaxscope.engine.nans.births import PASSES, Circumstances, Numbering
+from jaxscope.engine.nans.cause import Role, Site
+from jaxscope.engine.nans.following import Following
+from jaxscope.engine.nans.origins import Birth, CallInfo, Origins, Tagged
+from jaxscope.engine.nans.pieces import Piece
 from jaxscope.engine.project import Project
-from jaxscope.model.findings import Pass
-from jaxscope.model.spelling import spell_type
 
-_KEPT_ELEMENTS = 4096
-_KEPT_ARGUMENT_ELEMENTS = 4096
-_ITERATIONS_BEFORE_SHORTCUT = 24
-_PASSES: tuple[Pass, ...] = ("forward", "tangent", "backward")
 # With these the user places a value. They do not compute it.
 _PLACING = {None, "where", "select", "select_n", "nan_to_num", "piecewise", "full", "full_like"}
+_MAX_LOCATED_BIRTHS = 4
 
 
 @dataclass
@@ -45,248 +40,222 @@ class _Arguments:
     """The function was called once in this iteration, so its backward pass has these too."""
 
 
-class Blamer(Interpreter[Tags]):
+class Blamer:
     def __init__(
         self,
         origins: Origins,
         call: CallInfo,
         project: Project,
-        deadline: float,
+        runner: Runner,
         on_birth: Callable[[int], None] | None = None,
     ) -> None:
         """With `on_birth`, no iteration is skipped, and it is given a tag from each birth."""
-        super().__init__(deadline)
-        self.origins, self.call, self.on_birth = origins, call, on_birth
-        self._project = project
-        self._constants: dict[Const, Cell[Tags]] = {}
+        self.origins, self.runner, self.on_birth = origins, runner, on_birth
+        self.call, self._project = call, project
+        self.iterations: list[int] = []
+        self.lead: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+        """The iterations and the lanes in which a NaN was first seen, should time run out."""
+        self._constants: dict[Const, Tagged] = {}
         self._arguments: dict[str, _Arguments] = {}
+        self._roles: dict[Op, Role] = {}
+        self._located = 0
+        self._suspicion: str | None = None
+        """Why something did not come out again. It was `garbage` in memory that was never written,
+        or XLA's `fusion` of `a * a - b * b` into a multiply-add rounded differently."""
 
-    def constant(self, constant: Const, op: Op | None) -> Cell[Tags]:
+    def explain(
+        self, program: Program, inputs: Sequence[Tagged], counts: Sequence[tuple[int, int]] | None
+    ) -> list[Tagged]:
+        """Tags for its outputs. It was seen to give `counts` of NaNs and infinities, if known.
+
+        An output that it did not give again has no tags. The values of large ones are left out.
+        """
+        found = self.run(program, inputs, wants_values=False)
+        if counts is None:
+            return found
+        found = [self._reconciled(*pair) for pair in zip(found, counts)]
+        is_unfilled = any(op.name in EMPTY for op in program.walk())
+        for suspicion in ("garbage", "fusion")[not is_unfilled :] if not self._suspicion else ():
+            missing = [any(n) and f.value is not None and not f.tags for f, n in zip(found, counts)]
+            if any(missing):
+                self._suspicion = suspicion
+                try:
+                    again = self.explain(program, inputs, counts)
+                finally:
+                    self._suspicion = None
+                found = [pair[is_missing] for *pair, is_missing in zip(found, again, missing)]
+        return found
+
+    def _reconciled(self, found: Tagged, counts: tuple[int, int]) -> Tagged:
+        """Rounding may have made a NaN of what was an infinity, or the other way round."""
+        tags = found.tags
+        may_differ = self._suspicion == "garbage" or self.origins.births([tags])
+        is_fit = tags and (may_differ or tags.explains(*counts))
+        return Tagged(
+            found.value, self.origins.explaining(tags, *counts) if tags and is_fit else None
+        )
+
+    def run(self, program: Program, inputs: Sequence[Tagged], wants_values: bool) -> list[Tagged]:
+        known: dict[Atom, Tagged] = dict(zip(program.inputs, inputs))
+
+        def read(atom: Atom, op: Op | None) -> Tagged:
+            return self._constant(atom, op) if isinstance(atom, Const) else known[atom]
+
+        for part in pieces.split(program):
+            if isinstance(part, Piece):
+                users = {x: op for op in reversed(part.program.ops) for x in op.inputs}
+                taken = {x: read(x, users[x]) for x in part.program.inputs}
+                known.update(self._piece(part, taken, wants_values))
+            else:
+                known.update(
+                    zip(part.outputs, self._enter(part, [read(x, part) for x in part.inputs]))
+                )
+            for op in part.program.ops if isinstance(part, Piece) else [part]:
+                for var in program.last_uses.get(op, ()):
+                    known.pop(var, None)
+        return [read(atom, None) for atom in program.outputs]
+
+    def _constant(self, constant: Const, op: Op | None) -> Tagged:
         if constant not in self._constants:
             name = "an array that the function closes over" if np.size(constant.value) > 1 else None
-            tags = self.origins.given(constant.value, Birth("given", op, self.call, name))
-            self._constants[constant] = Cell(constant.value, tags)
+            (counts,) = self.runner.count([constant.value])
+            tags = self.origins.given(*counts, Birth("given", op, self.call, name))
+            self._constants[constant] = Tagged(constant.value, tags)
         return self._constants[constant]
 
-    def take(self, extra: Tags, index: int) -> Tags | None:
-        tags = extra[index, ...]
-        return tags if (tags != NO_TAG).any() else None
+    def _enter(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        unknown = [Tagged(None) for _ in op.outputs]
+        if op.name == CALLBACK or any(each.value is None for each in inputs):
+            return unknown
+        match op.structure:
+            case Branch() if op.params.get("branches_platforms"):
+                return self.run(rewrite.platform_branch(op), inputs[1:], wants_values=True)
+            case Branch():
+                index = min(max(int(self.runner.fetch(inputs[0].value)), 0), len(op.bodies) - 1)
+                return self.run(op.bodies[index], inputs[1:], wants_values=True)
+            case Loop() as loop:
+                return loops.follow(self, op, loop, inputs) or unknown
+            case Kernel():
+                return self._kernel(op, inputs)
+            case _:
+                return [self._empty(op)]
 
-    def stack(self, cells: Sequence[Cell[Tags]]) -> Tags | None:
-        if all(cell.extra is None for cell in cells):
-            return None
-        clean = np.full(np.shape(cells[0].value), NO_TAG)
-        return np.stack([clean if cell.extra is None else cell.extra for cell in cells])
+    def _empty(self, op: Op) -> Tagged:
+        aval = op.outputs[0].aval
+        is_garbage = self._suspicion == "garbage"
+        filling = lambda: (jnp.full(aval.shape, np.nan if is_garbage else 0, aval.dtype), (), None)  # noqa: E731
+        value = self.runner.launch(op.compiled, is_garbage, filling, is_brief=True)[0]
+        birth = Birth("given", op, self.call, "memory that `empty` left as it was")
+        return Tagged(value, self.origins.given(is_garbage, 0, birth))
 
-    def loop_body(self, body: Program) -> Body[Tags]:
-        return Body(self, body) if self.on_birth else _SkippingBody(self, body)
+    def _kernel(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        values, _, _ = self.runner.launch(
+            op.compiled,
+            "plain",
+            lambda *arguments: (rewrite.apply(op, arguments), (), None),
+            *(each.value for each in inputs),
+        )
+        counts = self.runner.count(values)
+        if not any(map(any, counts)):
+            return [Tagged(value) for value in values]
+        if inside := _inside(op):
+            found = self.explain(inside, inputs, counts)
+            if all(each.tags or not any(n) for each, n in zip(found, counts)):
+                return [Tagged(value, each.tags) for value, each in zip(values, found)]
+        piece = pieces.piece_of([op], set(op.outputs), set())
+        taken = {x: each for x, each in zip(op.inputs, inputs) if x in piece.program.inputs}
+        return list(self._piece(piece, taken, wants_values=True).values())
 
-    def observation(self, op: Op, inputs: list[Cell[Tags]]) -> None:
+    def _piece(
+        self, piece: Piece, inputs: dict[Atom, Tagged], wants_values: bool
+    ) -> dict[Atom, Tagged]:
+        outputs = {var: Tagged(None) for var in piece.program.outputs}
+        if unknown := frozenset(x for x, each in inputs.items() if each.value is None):
+            piece = piece.without(unknown)
+        atoms, is_fused = piece.program.inputs, self._suspicion == "fusion"
+        numbering = Numbering(self.origins, {x: tags for x in atoms if (tags := inputs[x].tags)})
+        arguments = [inputs[x].value for x in atoms]
+        following = Following(
+            piece,
+            arguments,
+            numbering.given,
+            numbering.kinds,
+            self._role,
+            self.runner,
+            bool(self.on_birth),
+        )
+        if piece.is_small and not is_fused:
+            found = following.in_numpy()
+        else:
+            found = following.on_device(
+                wants_values, wants_values or bool(self.iterations), is_fused
+            )
+        sharding = partial(self._sharding, piece.program, arguments)
+        now = Circumstances(self.call, tuple(self.iterations), is_fused, self._seen, sharding)
+        sites: dict[Op, list[tuple[Site, Any]]] = {}
+        for site, record in zip(found.sites, found.records):
+            sites.setdefault(site.op, []).append((site, record))
+        for op in piece.program.ops:
+            if op.params.get("tap"):
+                self._note_argument(op, found.arguments.get(op))
+            for site, record in sites.get(op, ()):
+                for tag in numbering.add(site, record, found.kinds or {}, now):
+                    self.on_birth(tag) if self.on_birth else None
+        for var in piece.program.outputs:
+            value = found.values.get(var, jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype))
+            outputs[var] = Tagged(value, numbering.tags_of(found, var))
+        return outputs
+
+    def _role(self, op: Op) -> Role:
+        if op not in self._roles:
+            phase = phase_of(self.call.stack + op.place.full_stack, op.name)
+            is_failure = is_out_of_support = False
+            if op.name == "select_n":
+                location = locate(op.place, self.call.caller, self._project)
+                is_failure = location.library is not None or location.called not in _PLACING
+                is_out_of_support = any("/scipy/stats/" in file for file in location.jax_files)
+            passes = PASSES.index(phase.pass_), PASSES.index(phase.pass_of_birth)
+            self._roles[op] = Role(*passes, is_failure, is_out_of_support)
+        return self._roles[op]
+
+    def _note_argument(self, op: Op, value: Any) -> None:
         tap = op.params["tap"]
         site = tap.binding.variable.site
         if op.params["is_gradient"] or site.role != "parameter":
             return
-        function, name, now = (
-            site.function.rpartition(".")[2],
-            site.name + tap.path,
-            tuple(self.iterations),
-        )
-        seen = self._arguments.get(function)
+        function, name = site.function.rpartition(".")[2], site.name + tap.path
+        seen, now = self._arguments.get(function), tuple(self.iterations)
         if seen is None or seen.iterations != now or name in seen.values:
-            seen = self._arguments[function] = _Arguments(
-                now, {}, not seen or seen.iterations != now
-            )
-        small = np.size(inputs[0].value) <= _KEPT_ARGUMENT_ELEMENTS
-        seen.values[name] = (inputs[0].value, op.params["lanes"][0]) if small else None
+            is_unique = not seen or seen.iterations != now
+            seen = self._arguments[function] = _Arguments(now, {}, is_unique)
+        seen.values[name] = None if value is None else (value, op.params["lanes"][0])
 
-    def track(self, op: Op, inputs: list[Cell[Tags]], outputs: list[Any]) -> list[Cell[Tags]]:
-        cells = []
-        for position, output in enumerate(outputs):
-            host = non_finite(output)
-            tags = None if host is None else self._explain(op, inputs, position, host)
-            cells.append(Cell(output, tags))
-        return cells
-
-    def _explain(self, op: Op, inputs: list[Cell[Tags]], position: int, output: np.ndarray) -> Tags:
-        tags = flow.inherit(op, inputs, position, output)
-        phase = self.phase(op)
-        born = ~np.isfinite(output) & (tags == NO_TAG)
-        is_nan = np.isnan(output)
-        for tag in first_of_each_trail(tags):
-            trail, mask = self.origins.trail(tag), same_trail(tags, tag)
-            if trail.birth.kind != "given":
-                for nan in (False, True):
-                    self._go_on(op, inputs, phase, trail, tags, mask & (is_nan == nan), nan)
-            elif not trail.nan:
-                self._bear(op, inputs, output, tags, mask & is_nan, "computed", trail.birth)
-                if self._is_out_of_support(op):
-                    self._bear(op, inputs, output, tags, mask & ~is_nan, "computed", None)
-            elif op.name not in flow.MOVES and op.name != "convert_element_type":
-                self._bear(op, inputs, output, tags, mask, "data", trail.birth)
-            elif self._is_failure_value(op, trail.birth):
-                self._bear_unless_passed_on(op, inputs, output, tags, mask)
-        self._bear(op, inputs, output, tags, born, "computed", None)
-        return tags
-
-    def phase(self, op: Op) -> Phase:
-        outer = self.call.stack
-        return phase_of(outer + op.place.full_stack, op.name)
-
-    def _go_on(
-        self,
-        op: Op,
-        inputs: list[Cell[Tags]],
-        phase: Phase,
-        trail: Trail,
-        tags: Tags,
-        mask: Any,
-        nan: bool,
-    ) -> None:
-        pass_ = _PASSES[max(_PASSES.index(trail.pass_), _PASSES.index(phase.pass_))]
-        if (nan == trail.nan and pass_ == trail.pass_) or not mask.any():
-            return
-        first = np.flatnonzero(mask)[:1]
-        operands = tuple(values[0] for values in _operands_at(op, inputs, tags.shape, first))
-        kind = "became NaN" if nan and not trail.nan else "entered derivative"
-        step = Step(kind, op, self.call, operands, _meets_only_zeros(op, inputs, mask))
-        start = self.origins.extend(trail, step, nan, pass_)
-        tags[mask] = start + (tags[mask] & ELEMENT_MASK)
-
-    def _is_failure_value(self, op: Op, given: Birth) -> bool:
-        """Whether a library chose a NaN of its own making, as its way to report a failure."""
-        if op.name != "select_n" or given.name is not None:
-            return False
-        location = locate(op.place, self.call.caller, self._project)
-        return location.library is not None or location.called not in _PLACING
-
-    def _is_out_of_support(self, op: Op) -> bool:
-        if op.name != "select_n":
-            return False
-        location = locate(op.place, self.call.caller, self._project)
-        return any("/scipy/stats/" in file for file in location.jax_files)
-
-    def _bear_unless_passed_on(
-        self, op: Op, inputs: list[Cell[Tags]], output: np.ndarray, tags: Tags, mask: Any
-    ) -> None:
-        """`where(isnan(x), nan, x)` only hands on the NaN that `x` had."""
-        for cell in inputs[1:]:
-            if cell.extra is not None:
-                earlier = mask & (cell.extra < tags)
-                tags[earlier] = np.broadcast_to(cell.extra, tags.shape)[earlier]
-                mask = mask & ~earlier
-        self._bear(op, inputs, output, tags, mask, "computed", None)
-
-    def _bear(
-        self,
-        op: Op,
-        inputs: list[Cell[Tags]],
-        output: np.ndarray,
-        tags: Tags,
-        mask: Any,
-        kind: Any,
-        parent: Birth | None,
-    ) -> None:
-        elements = np.flatnonzero(mask)
-        if not elements.size:
-            return
-        phase, now = self.phase(op), tuple(self.iterations)
-        kept = elements[:_KEPT_ELEMENTS]
-        birth = Birth(
-            kind, op, self.call, None, parent, now, output.shape, output.dtype, elements.size
-        )
-        birth.elements, birth.results = kept, output.ravel()[kept]
-        birth.operands = _operands_at(op, inputs, output.shape, kept)
-        birth.ranges = [] if birth.operands else [_range(cell.value) for cell in inputs[:3]]
-        birth.arguments = {
+    def _seen(self, op: Op) -> dict[str, dict[str, Any]]:
+        is_backward = PASSES[self._role(op).pass_] == "backward"
+        return {
             function: dict(seen.values)
             for function, seen in self._arguments.items()
-            if seen.iterations == now and (seen.unique or phase.pass_ != "backward")
+            if seen.iterations == tuple(self.iterations) and (seen.unique or not is_backward)
         }
-        is_nan = np.isnan(output)
-        for nan in (False, True):
-            chosen = mask & (is_nan == nan)
-            if chosen.any():
-                start = self.origins.add(Trail(birth, nan, phase.pass_of_birth))
-                tags[chosen] = start + np.flatnonzero(chosen)
-                if self.on_birth:
-                    self.on_birth(start + int(np.flatnonzero(chosen)[0]))
 
-
-class _SkippingBody(Body[Tags]):
-    """Runs compiled, and goes op by op only through the iterations that have something to tell."""
-
-    def __init__(self, interpreter: Blamer, program: Program) -> None:
-        super().__init__(interpreter, program)
-        self._origins = interpreter.origins
-        self._interpreted = 0
-        self._template: list[Cell[Tags]] | None = None
-
-    def run(self, inputs: list[Cell[Tags]]) -> list[Cell[Tags]]:
-        outputs = rewrite.run_compiled(self.program, [cell.value for cell in inputs])
-        if outputs is not None:
-            hosts = [non_finite(output) for output in outputs]
-            if all(host is None for host in hosts):
-                return [Cell(output) for output in outputs]
-            if self._template and (alike := tags_alike(self._template, outputs, hosts)):
-                self._template = alike
-                return alike
-        cells = super().run(inputs)
-        self._interpreted += 1
-        # Once iterations only pass on what they were given, the rest need not be looked into.
-        settled = self._interpreted >= _ITERATIONS_BEFORE_SHORTCUT
-        self._template = cells if settled and self._births(cells) <= self._births(inputs) else None
-        return cells
-
-    def _births(self, cells: list[Cell[Tags]]) -> set[Birth]:
-        return self._origins.births(cell.extra for cell in cells)
-
-
-def tags_alike(
-    template: list[Cell[Tags]], outputs: Sequence[Any], hosts: Sequence[np.ndarray | None]
-) -> list[Cell[Tags]] | None:
-    """Give `outputs` the origins of `template`, unless they show something that it does not."""
-    cells = []
-    for model, output, host in zip(template, outputs, hosts):
-        if host is None:
-            cells.append(Cell(output))
-            continue
-        if model.extra is None:
+    def _sharding(self, piece: Program, arguments: Sequence[Any], site: Site) -> Any:
+        """In a job, it says which process has an element."""
+        if not self.runner.spans_processes or self._located >= _MAX_LOCATED_BIRTHS:
             return None
-        known = np.asarray(model.value)
-        if not np.isnan(host).any() and np.isinf(host).sum() > np.isinf(known).sum():
-            return None
-        tags = np.full(host.shape, NO_TAG)
-        for test in (np.isinf, np.isnan):
-            now, before = test(host), test(known)
-            if now.any():
-                if not before.any():
-                    return None
-                tags[now] = np.where(before, model.extra, model.extra[before].min())[now]
-        cells.append(Cell(output, tags))
-    return cells
+        self._located += 1
+        upstream = Program(piece.inputs, piece.ops, [site.op.outputs[site.position]])
+        return self.runner.sharding_of(
+            lambda *values: rewrite.evaluate(upstream, values, self.runner.mesh)[0], *arguments
+        )
 
 
-def _operands_at(
-    op: Op, inputs: list[Cell[Tags]], shape: tuple[int, ...], elements: Any
-) -> list[Any]:
-    if op.name not in flow.ELEMENTWISE:
-        return []
-    return [np.broadcast_to(np.asarray(cell.value), shape).flat[elements] for cell in inputs]
-
-
-def _meets_only_zeros(op: Op, inputs: list[Cell[Tags]], mask: Any) -> bool:
-    zeros = [np.asarray(cell.value) == 0 for cell in inputs if is_inexact(cell.value)]
-    if op.name in flow.ELEMENTWISE:
-        return any(np.broadcast_to(zero, mask.shape)[mask].all() for zero in zeros)
-    # Which elements meet is not known here, so a zero anywhere is given the benefit of the doubt.
-    return op.name in flow.MOVES or any(zero.any() for zero in zeros)
-
-
-def _range(value: Any) -> tuple[str, float, float]:
-    spelt = spell_type(value.dtype.name, np.shape(value))
-    try:
-        host = np.asarray(value)
-        host = (np.abs(host) if np.iscomplexobj(host) else host).astype(np.float64)
-        return spelt, float(host.min()), float(host.max())
-    except (TypeError, ValueError):
-        return spelt, np.nan, np.nan
+def _inside(kernel: Op) -> Program | None:
+    """None for a kernel that interpret mode cannot run."""
+    cache = kernel.compiled
+    if "inside" not in cache:
+        assert isinstance(kernel.structure, Kernel)
+        try:
+            cache["inside"] = flatten(kernel.structure.interpreted(), place=kernel.place)
+        except Exception:
+            cache["inside"] = None
+    return cache["inside"]

@@ -1,22 +1,18 @@
-"""Which input element each non-finite output element descends from: one rule per primitive.
+"""Which operand's element each non-finite element of a result descends from: one rule per primitive.
 
-A rule is given the op, its inputs, one output's position and that output's value. It returns the
-tags that the output inherits. An element left with `NO_TAG` was born at this op.
+A rule returns the tags that the result inherits. An element left with the largest integer, which
+is no tag, was born at this op. Rules work on NumPy's arrays and on JAX's tracers alike.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.examine.interpreter import Cell
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import Op
-from jaxscope.engine.nans.origins import NO_TAG, Tags, first_of_each_trail, same_trail
-
-Inputs = Sequence[Cell[Tags]]
-Rule = Callable[[Op, Inputs, int, np.ndarray], Tags]
+from jaxscope.engine.ir.program import CONSTRAINT, Op
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
@@ -26,9 +22,14 @@ ELEMENTWISE = frozenset(
     round rsqrt sign sin sinh sqrt square sub tan tanh zeta""".split()  # noqa: SIM905
 )
 
+KEEPS_ALL = frozenset(
+    ("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile", CONSTRAINT)
+)
+"""Their result has every element of their operand, and no other."""
+
 _ALL = slice(None)
 MOVES: dict[str, slice | tuple[int, ...]] = {
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile"), (0,)),
+    **dict.fromkeys(KEEPS_ALL, (0,)),
     **dict.fromkeys(("slice", "dynamic_slice", "gather", "split", "unstack"), (0,)),
     **dict.fromkeys(("concatenate", "stack", "pad"), _ALL),
     "dynamic_update_slice": (0, 1),
@@ -37,116 +38,123 @@ MOVES: dict[str, slice | tuple[int, ...]] = {
 }
 """Primitives that only move elements, and which of their operands they move."""
 
+NO_TAG = np.iinfo(np.int32).max
+ELEMENT_BITS = 18
+"""Within one run of ops, a tag is an int32: its trail, and below that its element."""
+
 _MAX_RERUNS = 16
 
 
-def inherit(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
-    if all(cell.extra is None for cell in inputs):
-        return np.full(output.shape, NO_TAG)
-    tags = RULES.get(op.name, _by_rerunning)(op, inputs, position, output)
-    return np.where(np.isfinite(output), NO_TAG, tags)
+@dataclass(frozen=True)
+class Meeting:
+    """An op with its operands, and one of its results."""
+
+    xp: Any
+    op: Op
+    values: Sequence[Any]
+    tags: Sequence[Any]
+    """None for an operand that is finite."""
+    trails: Sequence[int]
+    """Those that the tags may have, in order."""
+    position: int
+    result: Any
 
 
-def _elementwise(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
-    tags = np.full(output.shape, NO_TAG)
-    for cell in inputs:
-        if cell.extra is not None:
-            tags = np.minimum(tags, cell.extra)
-    return tags
+def inherit(m: Meeting) -> Any:
+    if all(tags is None for tags in m.tags):
+        return m.xp.full(m.result.shape, NO_TAG, np.int32)
+    return m.xp.where(m.xp.isfinite(m.result), NO_TAG, RULES.get(m.op.name, _by_rerunning)(m))
 
 
-def _choosing(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
+def _elementwise(m: Meeting) -> Any:
+    return reduce(m.xp.minimum, [tags for tags in m.tags if tags is not None])
+
+
+def _choosing(m: Meeting) -> Any:
     """`max` of inf and -inf owes nothing to the one that lost."""
-    chosen = [Cell(cell.value, _where_chosen(cell, output)) for cell in inputs]
-    return _elementwise(op, chosen, position, output)
+    chosen = [_where_chosen(m.xp, *pair, m.result) for pair in zip(m.values, m.tags)]
+    return _elementwise(replace(m, tags=chosen))
 
 
-def _where_chosen(cell: Cell[Tags], output: np.ndarray) -> Tags | None:
-    if cell.extra is None:
-        return None
-    value = np.asarray(cell.value)
-    return np.where(np.isnan(value) | (value == output), cell.extra, NO_TAG)
+def _where_chosen(xp: Any, value: Any, tags: Any, result: Any) -> Any:
+    return None if tags is None else xp.where(xp.isnan(value) | (value == result), tags, NO_TAG)
 
 
-def _moving(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
-    """Move the elements' numbers the same way, and look their tags up."""
-    which = MOVES[op.name]
-    moved = range(len(inputs))[which] if isinstance(which, slice) else which
-    operands = [cell.value for cell in inputs]
-    table, start = [np.array([NO_TAG])], 1
-    for index in moved:
-        tags, shape = inputs[index].extra, np.shape(operands[index])
-        operands[index] = np.zeros(shape, np.int32)
-        if tags is not None:
-            operands[index] = np.arange(start, start + tags.size, dtype=np.int32).reshape(shape)
-            table.append(tags.ravel())
-            start += tags.size
+def _moving(m: Meeting) -> Any:
+    """The tags are moved in the same way."""
+    which, op, operands = MOVES[m.op.name], m.op, list(m.values)
+    for index in range(len(operands))[which] if isinstance(which, slice) else which:
+        clean = m.tags[index] is None
+        operands[index] = (
+            m.xp.full(operands[index].shape, NO_TAG, np.int32) if clean else m.tags[index]
+        )
     if op.name == "gather":
-        op = replace(op, params={**op.params, "fill_value": 0})
-    return np.concatenate(table)[np.asarray(rewrite.apply(op, operands)[position])]
+        op = replace(op, params={**op.params, "fill_value": NO_TAG})
+    return m.xp.asarray(rewrite.apply(op, operands)[m.position])
 
 
-def _reducing(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
-    axes = tuple(op.params["axes"])
-    tags = inputs[0].extra
-    if op.name in ("reduce_max", "reduce_min"):
-        tags = _where_chosen(inputs[0], np.expand_dims(output, axes))
-    assert tags is not None
+def _reducing(m: Meeting) -> Any:
+    axes, tags = tuple(m.op.params["axes"]), m.tags[0]
+    if m.op.name in ("reduce_max", "reduce_min"):
+        tags = _where_chosen(m.xp, m.values[0], tags, m.xp.expand_dims(m.result, axes))
     return tags.min(axis=axes, initial=NO_TAG)
 
 
-def _dot(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
+def _dot(m: Meeting) -> Any:
     """An element spoils every sum that it is part of."""
-    contracting, batch = op.params["dimension_numbers"]
-    tags = np.full(output.shape, NO_TAG)
-    for side, cell in enumerate(inputs):
-        if cell.extra is None:
+    contracting, batch = m.op.params["dimension_numbers"]
+    sides = []
+    for side, tags in enumerate(m.tags):
+        if tags is None:
             continue
         summed, batched = tuple(contracting[side]), tuple(batch[side])
-        free = [axis for axis in range(cell.extra.ndim) if axis not in (*summed, *batched)]
-        best = cell.extra.min(axis=summed, keepdims=True, initial=NO_TAG)
+        free = [axis for axis in range(tags.ndim) if axis not in (*summed, *batched)]
+        best = tags.min(axis=summed, keepdims=True, initial=NO_TAG)
         # The result has the batch axes, then the left's free axes, then the right's.
-        others = [1] * (output.ndim - len(batched) - len(free))
+        others = [1] * (m.result.ndim - len(batched) - len(free))
         own = [best.shape[axis] for axis in free]
         shape = [best.shape[axis] for axis in batched] + (others + own if side else own + others)
-        tags = np.minimum(tags, best.transpose([*batched, *free, *summed]).reshape(shape))
-    return tags
+        sides.append(best.transpose([*batched, *free, *summed]).reshape(shape))
+    return reduce(m.xp.minimum, sides)
 
 
-def _by_rerunning(op: Op, inputs: Inputs, position: int, output: np.ndarray) -> Tags:
+def _by_rerunning(m: Meeting) -> Any:
     """Run it again with one suspect left in and the others cleaned, and see what that spoils."""
-    present = np.concatenate([cell.extra.ravel() for cell in inputs if cell.extra is not None])
-    singles = np.unique(present[present != NO_TAG])
-    by_element = len(singles) <= _MAX_RERUNS
-    suspects = [int(tag) for tag in singles] if by_element else first_of_each_trail(present)
+    xp, present = m.xp, [tags for tags in m.tags if tags is not None]
+    singles = np.unique(np.concatenate([t[t != NO_TAG] for t in present])) if xp is np else ()
+    if 0 < len(singles) <= _MAX_RERUNS:
+        shift, suspects = 0, singles
+    else:
+        shift, suspects = ELEMENT_BITS, m.trails[:_MAX_RERUNS]
 
-    def spoiled_by(suspect: int | None) -> Any:
-        operands = []
-        for cell in inputs:
-            if cell.extra is None:
-                operands.append(cell.value)
-                continue
-            kept = cell.extra == NO_TAG
-            if suspect is not None:
-                kept |= cell.extra == suspect if by_element else same_trail(cell.extra, suspect)
-            operands.append(np.where(kept, cell.value, np.ones((), cell.value.dtype)))
-        return ~np.isfinite(np.asarray(rewrite.apply(op, operands)[position]))
+    def least(suspect: Any) -> Any:
+        own = (xp.where(t >> shift == suspect, t, NO_TAG).min(initial=NO_TAG) for t in present)
+        return reduce(xp.minimum, own)
 
-    tags = np.full(output.shape, NO_TAG)
-    for suspect in reversed(suspects[:_MAX_RERUNS]):
-        tags[spoiled_by(suspect)] = suspect
+    def spoiled_by(suspect: Any) -> Any:
+        operands = [
+            x
+            if t is None
+            else xp.where((t == NO_TAG) | (t >> shift == suspect), x, np.ones((), x.dtype))
+            for x, t in zip(m.values, m.tags)
+        ]
+        return ~xp.isfinite(xp.asarray(rewrite.apply(m.op, operands)[m.position]))
+
     # What no suspect spoils alone was spoiled by several together, unless it needs none of them.
-    tags[tags == NO_TAG] = suspects[0]
-    independent = spoiled_by(None)
-    if not independent.all() and op.name not in _FACTORISATIONS:
-        tags[independent] = NO_TAG
-    return tags
+    tags = reduce(xp.minimum, (t.min(initial=NO_TAG) for t in present))
+    for suspect in reversed(suspects) if len(suspects) > 1 else ():
+        tag = least(suspect)
+        tags = xp.where(spoiled_by(suspect) & (tag != NO_TAG), tag, tags)
+    if m.op.name in _FACTORISATIONS:
+        return tags
+    independent = spoiled_by(-1)
+    return xp.where(independent & ~independent.all(), NO_TAG, tags)
 
 
 # A matrix cleaned with ones may well be singular, which says nothing about the real one.
 _FACTORISATIONS = {"cholesky", "lu", "triangular_solve", "tridiagonal_solve", "eig", "eigh", "svd"}
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Callable[[Meeting], Any]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("max", "min", "clamp"), _choosing),
     **dict.fromkeys(MOVES, _moving),

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.ir.places import Place
@@ -21,8 +20,51 @@ NO_TAG = np.iinfo(np.int64).max
 _ELEMENT_BITS, _TRAIL_BITS = 34, 26
 ELEMENT_MASK = (1 << _ELEMENT_BITS) - 1
 
-Tags = np.ndarray
-"""int64, shaped like the value, and `NO_TAG` where that is finite."""
+
+@dataclass(frozen=True, eq=False)
+class Tags:
+    """Of one value. An element that `each` says nothing of has the first tag of its own kind."""
+
+    firsts: tuple[int, ...]
+    """The smallest tag of each trail, in order."""
+    each: Any = None
+    """Broadcasts to the value's shape. On the host it holds tags, and on a device, where it takes
+    a byte for each element, positions in `choices`."""
+    choices: tuple[int, ...] = ()
+    slices: tuple[tuple[range, "Tags"], ...] = ()
+    """For a large value that a loop stacked, those of its iterations."""
+
+    @classmethod
+    def of(cls, each: np.ndarray) -> "Tags | None":
+        firsts = first_of_each_trail(each)
+        return cls(tuple(firsts), each) if firsts else None
+
+    def first(self, nan: bool) -> int:
+        return next((tag for tag in self.firsts if is_nan_tag(tag) == nan), NO_TAG)
+
+    def on(self, value: np.ndarray) -> np.ndarray:
+        """The tag of each element of a value on the host, and `NO_TAG` where it has none."""
+        is_nan = np.isnan(value)
+        tags = np.where(is_nan, self.first(True), self.first(False))
+        if isinstance(self.each, np.ndarray):
+            fits = (self.each != NO_TAG) & (is_nan_tag(self.each) == is_nan)
+            tags = np.where(fits, self.each, tags)
+        return np.where(np.isfinite(value), NO_TAG, tags)
+
+    def of_kinds(self, nans: int, infs: int) -> "Tags | None":
+        """For a value that has so many of each."""
+        firsts = tuple(tag for tag in self.firsts if (nans if is_nan_tag(tag) else infs))
+        return replace(self, firsts=firsts) if firsts else None
+
+    def explains(self, nans: int, infs: int) -> bool:
+        return all(self.first(nan) != NO_TAG for nan, n in ((True, nans), (False, infs)) if n)
+
+
+@dataclass(slots=True)
+class Tagged:
+    value: Any
+    """None when it depends on a callback, and only its type when it is not worth its memory."""
+    tags: Tags | None = None
 
 
 @dataclass(frozen=True)
@@ -34,8 +76,6 @@ class CallInfo:
     number: int | None
     serial: int = 0
     """Its position among all of the run's calls."""
-    shard: int | None = None
-    """Set when copies of this one shard stand in for all of its arguments' others."""
 
     @property
     def stack(self) -> tuple[Any, ...]:
@@ -58,6 +98,10 @@ class Birth:
     shape: tuple[int, ...] = ()
     dtype: Any = None
     count: int = 0
+    index: tuple[int, ...] | None = None
+    """Of the one element that is known, when the result is large. Its tags then name none."""
+    sharding: Any = None
+    """Of the result, in a job of several processes."""
     elements: Any = None
     """Sorted flat indices of some of the elements born, for which the next two hold values."""
     results: Any = None
@@ -106,66 +150,54 @@ class Origins:
         blame = 2 * (not trail.nan) + (trail.birth.kind == "given")
         return ((blame << _TRAIL_BITS) | number) << _ELEMENT_BITS
 
-    def extend(self, trail: Trail, step: Step, nan: bool, pass_: Pass) -> int:
-        return self.add(replace(trail, nan=nan, pass_=pass_, steps=(*trail.steps, step)))
+    def explaining(self, tags: Tags, nans: int, infs: int) -> Tags | None:
+        """Have `tags` speak for a value of these counts, though they have only the other kind."""
+        if not tags.explains(nans, infs):
+            first = min(tags.firsts, key=lambda tag: self.trail(tag).birth.kind == "given")
+            trail = self.trail(first)
+            other = self.add(replace(trail, nan=not trail.nan)) + (first & ELEMENT_MASK)
+            tags = replace(tags, firsts=tuple(sorted((*tags.firsts, other))))
+        return tags.of_kinds(nans, infs)
 
     def trail(self, tag: int) -> Trail:
-        return self._trails[_number_of(tag)]
+        return self._trails[number_of(tag)]
 
     def hold(self, tags: Tags, holder: object) -> None:
         """Have `prune` keep these tags' trails while `holder` lives."""
-        self._held[holder] = set(map(_number_of, first_of_each_trail(tags)))
+        self._held[holder] = set(map(number_of, tags.firsts))
 
     def prune(self) -> set[Birth]:
         """Call this between examinations. Returns the births that remain."""
         self._trails = {n: self._trails[n] for held in list(self._held.values()) for n in held}
         return {trail.birth for trail in self._trails.values()}
 
-    def births(self, arrays: Iterable[Tags | None]) -> set[Birth]:
+    def births(self, several: Iterable[Tags | None]) -> set[Birth]:
         """The births that these tags lead back to, leaving out given values."""
-        tags = (tag for tags in arrays if tags is not None for tag in first_of_each_trail(tags))
+        tags = (tag for tags in several if tags for tag in tags.firsts)
         return {birth for tag in tags if (birth := self.trail(tag).birth).kind != "given"}
 
-    def given(self, value: Any, birth: Birth) -> Tags | None:
+    def given(self, nans: int, infs: int, birth: Birth) -> Tags | None:
         """Tags for a value that came from outside."""
-        host = non_finite(value)
-        if host is None:
-            return None
-        tags = np.full(host.shape, NO_TAG)
-        for nan, mask in ((False, np.isinf(host)), (True, np.isnan(host))):
-            if mask.any():
-                tags[mask] = self.add(Trail(birth, nan, "forward")) + np.flatnonzero(mask)
-        return tags
+        kinds = [nan for nan, count in ((True, nans), (False, infs)) if count]
+        return (
+            Tags(tuple(self.add(Trail(birth, nan, "forward")) for nan in kinds)) if kinds else None
+        )
 
 
-def _number_of(tag: int) -> int:
+def is_nan_tag(tag: Any) -> Any:
+    return tag >> (_ELEMENT_BITS + _TRAIL_BITS) < 2
+
+
+def number_of(tag: int) -> int:
     return (int(tag) >> _ELEMENT_BITS) & ((1 << _TRAIL_BITS) - 1)
 
 
-def first_of_each_trail(tags: Tags) -> list[int]:
+def first_of_each_trail(tags: np.ndarray) -> list[int]:
     """The smallest tag of each trail that is present, in order."""
     present = np.unique(tags[tags != NO_TAG])
     _, firsts = np.unique(present >> _ELEMENT_BITS, return_index=True)
     return [int(tag) for tag in present[firsts]]
 
 
-def same_trail(tags: Tags, tag: int) -> Any:
+def same_trail(tags: np.ndarray, tag: int) -> Any:
     return (tags >> _ELEMENT_BITS) == (tag >> _ELEMENT_BITS)
-
-
-def is_inexact(value: Any) -> bool:
-    dtype = value.dtype
-    if dtype not in _inexact:
-        _inexact[dtype] = jnp.issubdtype(dtype, np.inexact)
-    return _inexact[dtype]
-
-
-_inexact: dict[Any, bool] = {}
-
-
-def non_finite(value: Any) -> np.ndarray | None:
-    """`value` on the host if it has a NaN or an infinity, or else None."""
-    if value is None or not is_inexact(value):
-        return None
-    host = np.asarray(value)
-    return None if np.isfinite(host).all() else host

@@ -1,37 +1,75 @@
 """Looking into the program's arrays without disturbing them, and with no collective."""
 
 import cmath
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxscope.engine.compat.aliases import bounds, local_shards
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.watch import stand_ins
+from jaxscope.engine.ir.memory import Room
+from jaxscope.engine.ir.running import count, shard_bytes
 
 # A window has a loss from each of its calls, and a launch for each would cost as much as a step.
 _SMALL_ELEMENTS, _SMALL_ARRAYS_PER_LAUNCH = 4096, 16
+_ALIGNMENT = 64
+"""On the CPU, XLA takes an array that is aligned to this without copying it."""
 
 _all_finite = jax.jit(lambda arrays: jnp.stack([jnp.isfinite(x).all() for x in arrays]))
 _copy = jax.jit(lambda arrays: [jnp.copy(array) for array in arrays])
-_counts = jax.jit(lambda x: (jnp.isnan(x).sum(), jnp.isinf(x).sum()))
+_count = jax.jit(count)
+
+
+@dataclass(frozen=True)
+class HostShards:
+    """This process's part of an array that lies partly in others."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: Any
+    shards: dict[Any, np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.nbytes for shard in self.shards.values())
+
+    def on_device(self) -> Any:
+        shard_at = lambda index: self.shards[bounds(index, self.shape)].copy()  # noqa: E731
+        return jax.make_array_from_callback(self.shape, self.sharding, shard_at)
+
+
+def local_bytes(array: Any) -> int:
+    shards = shard_bytes(array, array.sharding) * len(array.sharding.addressable_devices)
+    return min(array.nbytes, shards)
+
+
+def has_room_for(arrays: Sequence[Any]) -> bool:
+    """For a copy of each on its devices, beside the program at its peak."""
+    devices = {device for x in arrays for device in x.sharding.addressable_devices}
+    return Room(devices, True).has(sum(shard_bytes(x, x.sharding) for x in arrays))
 
 
 def copy_on_device(arrays: Sequence[Any]) -> list[Any]:
-    """Call this inside `isolation.ours()`."""
-    if all(array.is_fully_addressable for array in arrays):
+    """Call this inside `isolation.ours()`. An array that was offloaded stays in its memory."""
+    if all(x.is_fully_addressable and not _is_offloaded(x) for x in arrays):
         return _copy(list(arrays))
-    # A computation on such an array is one that every process is expected to launch.
+    # A computation on an array of several processes is one that all are expected to launch.
     return [
         jax.make_array_from_single_device_arrays(
-            array.shape,
-            array.sharding,
-            [jax.device_put(s.data, s.device, may_alias=False) for s in array.addressable_shards],
+            x.shape,
+            x.sharding,
+            [
+                jax.device_put(s.data, s.data.sharding, may_alias=False)
+                for s in x.addressable_shards
+            ],
         )
-        for array in arrays
+        for x in arrays
     ]
 
 
@@ -44,62 +82,87 @@ def is_finite_on_host(array: Any) -> bool:
 def are_finite_on_device(arrays: Sequence[Any]) -> list[bool]:
     """Each device checks its own shards. All checks are launched before any is waited for."""
     groups: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
-    for position, array in enumerate(arrays):
-        for shard in _shards(array):
+    large = {}
+    for position, x in enumerate(arrays):
+        if type(x) is not ArrayImpl or x.size > _SMALL_ELEMENTS or _is_offloaded(x):
+            large[position] = start_count(x)
+            continue
+        for shard in local_shards(x).values():
             groups[(shard.shape, shard.dtype, *shard.devices())].append((position, shard))
-    launches = []
+    launches, width = [], _SMALL_ARRAYS_PER_LAUNCH
     for group in groups.values():
-        width = _SMALL_ARRAYS_PER_LAUNCH if group[0][1].size <= _SMALL_ELEMENTS else 1
         for start in range(0, len(group), width):
             positions, shards = zip(*group[start : start + width])
             # Padding keeps the number of compilations at one for each type.
             launches.append(
                 (positions, _all_finite([*shards, *shards[:1] * (width - len(shards))]))
             )
-    finite = [True] * len(arrays)
+    finite = [not any(finish_count(large.get(position, []))) for position in range(len(arrays))]
     for positions, flags in launches:
         for position, flag in zip(positions, np.asarray(flags)):
             finite[position] &= bool(flag)
     return finite
 
 
+def start_count(array: Any) -> list[Any]:
+    """Have the devices count this process's NaNs and infinities. It may be donated meanwhile."""
+    if type(array) is not ArrayImpl:
+        shards = array.shards.values() if type(array) is HostShards else [array]
+        return [_count_on_host(shard) for shard in shards]
+    counting = _count_on_host if _is_offloaded(array) else _count
+    return [counting(shard) for shard in local_shards(array).values()]
+
+
+def finish_count(started: list[Any]) -> tuple[int, int]:
+    return sum(int(nans) for nans, _ in started), sum(int(infs) for _, infs in started)
+
+
 def count_non_finite(array: Any) -> tuple[int, int]:
     """How many NaNs and infinities this process's part of `array` has."""
-    nans = infs = 0
-    for shard in _shards(array):
-        if _is_on_cpu(shard):
-            counts = np.isnan(np.asarray(shard)).sum(), np.isinf(np.asarray(shard)).sum()
-        else:
-            counts = _counts(shard)
-        nans, infs = nans + int(counts[0]), infs + int(counts[1])
-    return nans, infs
+    if type(array) is ArrayImpl and is_on_cpu(array):
+        return finish_count([_count_on_host(shard) for shard in local_shards(array).values()])
+    return finish_count(start_count(array))
 
 
-def _is_on_cpu(array: Any) -> bool:
-    return next(iter(array.devices())).platform == "cpu"
+def _count_on_host(array: Any) -> tuple[int, int]:
+    host = np.asarray(array)
+    return np.count_nonzero(np.isnan(host)), np.count_nonzero(np.isinf(host))
 
 
-def _shards(array: Any) -> list[Any]:
-    if len(array.devices()) == 1:
-        return [array]
-    shards = array.addressable_shards
-    return [shard.data for shard in (shards[:1] if array.is_fully_replicated else shards)]
+def is_on_cpu(array: Any) -> bool:
+    return next(iter(array.sharding.device_set)).platform == "cpu"
+
+
+def _is_offloaded(array: Any) -> bool:
+    device = next(iter(array.sharding.addressable_devices))
+    return array.sharding.memory_kind not in (None, device.default_memory().kind)
 
 
 def to_host(value: Any) -> Any:
-    """A copy of `value` in NumPy, or None if it is gone. It may have `stand_ins`."""
+    """A copy of `value` in NumPy, or as `HostShards`. None if it is gone."""
     if type(value) is not ArrayImpl:
         return value
     try:
-        if not value.is_fully_addressable:
-            return stand_ins.on_host(value)
-        if len(value.devices()) == 1 and _is_on_cpu(value):
-            return np.array(value)
-        host = np.empty(value.shape, value.dtype)
-        # Shard by shard, since an array that is read whole caches the copy for as long as it lives.
-        for shard in value.addressable_shards:
-            if shard.replica_id == 0:
-                host[shard.index] = np.asarray(shard.data)
+        if value.is_deleted():
+            return None
+        shards = local_shards(value)
+        if sum(shard.size for shard in shards.values()) < value.size:
+            parts = {where: np.array(shard) for where, shard in shards.items()}
+            return HostShards(value.shape, value.dtype, value.sharding, parts)
+        host = _aligned(value.shape, value.dtype)
+        for shard in shards.values() if not is_on_cpu(value) else ():
+            shard.copy_to_host_async()
+        for where, shard in shards.items():
+            host[tuple(slice(*ends) for ends in where)] = np.asarray(shard)
         return host
     except (RuntimeError, ValueError):
         return None
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    if math.prod(shape) <= _SMALL_ELEMENTS:
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -7,7 +7,7 @@ from jaxscope.engine.watch.thinning import coarse_to_fine, least_missed
 from jaxscope.engine.watch.timelines import MAX_STEPS
 
 _USUAL_BYTES = 64 * 2**20
-MAX_BYTES = 2**29
+MAX_BYTES = 2**27
 _FEW_CALLS = 8
 """So many are kept of a function even past the usual size."""
 

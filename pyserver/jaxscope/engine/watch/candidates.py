@@ -1,7 +1,6 @@
 """The calls from which statistics may be taken: the first and the latest of each function."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from jaxscope.engine.watch.records import Call, Window
@@ -10,15 +9,14 @@ from jaxscope.engine.watch.records import Call, Window
 class Candidates:
     """Functions that observe the same variables, as a function's signatures do, count as one."""
 
-    def __init__(self, lock: threading.RLock, is_settled: Callable[[], bool]) -> None:
-        self._lock, self._is_settled = lock, is_settled
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
         self._latest: dict[Any, Call] = {}
         self._first: dict[Any, Call | None] = {}
 
     def offer(self, call: Call, window: Window) -> None:
         """Call this with the lock held."""
         function = call.function
-        function.sampled_window = window.number
         self._latest[function.sites] = call
         if function.is_light:
             window.offered.append(call)
@@ -27,14 +25,6 @@ class Candidates:
 
     def latest(self) -> list[Call]:
         return list(self._latest.values())
-
-    def ready(self) -> list[Call]:
-        """The latest, but for those whose large arguments have yet to leave the device.
-
-        Reading such a copy would keep it there while the ledger takes the next.
-        """
-        calls = self.latest()
-        return calls if self._is_settled() else [c for c in calls if c.function.is_light]
 
     def first(self) -> list[Call]:
         return [call for call in list(self._first.values()) if call]
@@ -48,6 +38,11 @@ class Candidates:
         with self._lock:
             if self._latest.get(call.function.sites) is call:
                 del self._latest[call.function.sites]
+
+    def withdraw_large(self) -> None:
+        for call in self.latest():
+            if not call.function.is_light:
+                self.withdraw(call)
 
     def clear(self) -> None:
         with self._lock:

@@ -1,19 +1,24 @@
 """Checking closed windows, and deciding which non-finite results have reached the user."""
 
 import contextlib
+import time
 from collections.abc import Callable
+from typing import Any
+
+import jax
 
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
-from jaxscope.engine.watch import arrays, stand_ins
+from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.lineage import Lineage
-from jaxscope.engine.watch.records import Call, Slot, Taint, Window, fed_back
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Taint, Window, fed_back
 
 MAX_AGE = 2
 """An unexplained result holds its whole history, so after this many windows it is examined."""
 
-_SMALL_BYTES = 2**16
+_VIEWED_BYTES = 2**22
+"""Up to this size, an array on the CPU is checked by NumPy, while the program cannot donate it."""
 
 
 class Checker:
@@ -23,24 +28,33 @@ class Checker:
         self._ledger, self._max_bytes, self._examine = ledger, max_bytes, examine
         self._checks = 0
         self._lineage = Lineage()
+        self.on_tainted: Callable[[list[Slot]], None] = lambda _: None
 
     def check(self, window: Window) -> None:
         self._checks += 1
         try:
             calls = [slot.call for slot in window.slots]
-            tainted = [slot for slot in self._suspects(window.slots) if self._check(slot)]
-            self._lineage.trace(tainted)
+            _time_calls(window)
+            counted = [slot for slot in window.counts if self._check(slot, window.counts[slot])]
+            tainted = [slot for slot in self._suspects(window) if self._check(slot)] + counted
+            tainted.sort(key=lambda slot: slot.call.serial if slot.call else 0)
             for slot in tainted:
-                # A copy on the host lets the program's array die, and be donated.
-                slot.value = arrays.to_host(slot.value) if _may_be_needed(slot) else None
+                self._set_aside(slot)
+            self._lineage.trace(tainted)
+            for slot in filter(_is_spent, tainted):
+                slot.value = slot.recipe = None
             self._keep_siblings(tainted, window.slots, calls)
-            self._spill([*window.slots, *window.copies])
+            self.on_tainted(tainted)
             with self._ledger.lock:
                 for slot in window.slots:
                     self._ledger.settle(slot)
+            if window.counts and self._ledger.large.due is not window:
+                self._ledger.large.move_batches([s.recipe for s in window.counts if s.recipe])
         finally:
+            calls = []  # They lead to the last snapshot, which may now be replaced.
             with self._ledger.lock:
                 self._ledger.unsettled -= 1
+            window.checked.set()
         # A repeat's copy would wait in the queue, and tell no more than the one before it.
         news = [slot for slot in tainted if slot.call or slot.read or slot.failed_test]
         if any(has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in news):
@@ -56,21 +70,31 @@ class Checker:
         self._examine(slots)
         self._lineage.note_queued(slots)
 
-    def _suspects(self, slots: list[Slot]) -> list[Slot]:
+    def _set_aside(self, slot: Slot) -> None:
+        """A copy on the host lets the program's array die, and be donated."""
+        if slot.nbytes > self._max_bytes // 4 and type(slot.value) is ArrayImpl:
+            slot.let_go()
+        with self._ledger.viewing(slot.value):
+            slot.value = arrays.to_host(slot.value)
+
+    def _suspects(self, window: Window) -> list[Slot]:
         """Clear the healthy results quickly, and return the others."""
+        slots = [slot for slot in window.slots if slot not in window.counts]
         on_host, on_device = [], []
         for slot in slots:
             if slot.call is None or slot.value is None:
                 continue
             if not slot.function.floats[slot.index]:
                 slot.call = None
+            elif slot.call.executable.is_on_host and slot.nbytes <= _VIEWED_BYTES:
+                on_host.append(slot)
             else:
-                (on_host if slot.call.executable.is_on_host else on_device).append(slot)
+                on_device.append(slot)
         # If an array is gone or its call failed, each is looked at in turn.
         with contextlib.suppress(RuntimeError, ValueError):
             verdicts = arrays.are_finite_on_device([slot.value for slot in on_device])
             if on_host:
-                on_host[-1].value.block_until_ready()
+                jax.block_until_ready(on_host[-1].value)
             with self._ledger.donation_lock:
                 verdicts += [arrays.is_finite_on_host(slot.value) for slot in on_host]
             for slot, is_finite in zip(on_device + on_host, verdicts):
@@ -78,20 +102,25 @@ class Checker:
                     slot.call = None
         return [slot for slot in slots if slot.call is not None]
 
-    def _check(self, slot: Slot) -> bool:
+    def _check(self, slot: Slot, begun: list[Any] | None = None) -> bool:
         value, call = slot.value, slot.call
-        if value is None or call is None:
+        if (value is None and begun is None) or call is None:
             return False
         try:
-            # The wait is outside the lock, which the program's thread may want.
-            value.block_until_ready()
-            with self._ledger.donation_lock:
-                value = slot.value
-                nans, infs = arrays.count_non_finite(value)
+            if begun is None and slot.nbytes <= _VIEWED_BYTES:
+                # The wait is outside the lock, which the program's thread may want.
+                jax.block_until_ready(value)
+                with self._ledger.donation_lock:
+                    value = slot.value
+                    nans, infs = arrays.count_non_finite(value)
+            else:
+                nans, infs = arrays.finish_count(
+                    arrays.start_count(value) if begun is None else begun
+                )
         except (RuntimeError, ValueError) as error:
             # Donated since, or the result of a call that failed on the device.
             slot.value = None
-            if not value.is_deleted() and isinstance(error, RuntimeError):
+            if not (value is not None and value.is_deleted()) and isinstance(error, RuntimeError):
                 self._ledger.failed_call = self._ledger.failed_call or call
             return False
         if not nans and not infs:
@@ -114,25 +143,12 @@ class Checker:
             if call is not None and call.serial in siblings:
                 siblings[call.serial].append(slot)
                 # With a copy in place of its array, a slot goes on noticing uses and reads.
-                if not slot.taint and slot.nbytes <= _SMALL_BYTES:
+                if not slot.taint and slot.nbytes <= SMALL_BYTES:
                     slot.value = arrays.to_host(slot.value)
                 elif not slot.taint:
                     slot.used = True
         for taint in taints:
             taint.siblings = siblings[taint.call.serial]
-
-    def _spill(self, slots: list[Slot]) -> None:
-        """Past the cap, the held state waits on the host."""
-        state = [
-            slot
-            for slot in slots
-            if type(slot.value) is ArrayImpl and stand_ins.is_covered(slot.value)
-            if slot.ref is None or slot.value is not slot.ref() or slot.used or _is_state(slot)
-        ]
-        if sum(slot.value.nbytes for slot in state) > self._max_bytes // 2:
-            for slot in state:
-                with self._ledger.donation_lock:
-                    slot.value = arrays.to_host(slot.value)
 
 
 def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
@@ -148,11 +164,25 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     )
 
 
-def _may_be_needed(slot: Slot) -> bool:
+def _is_spent(slot: Slot) -> bool:
     """Rolling forward from a large NaN that has been reported would find nothing new."""
-    is_spent = slot.taint and slot.taint.nans and slot.taint.root.is_reported
-    return not is_spent or slot.nbytes <= _SMALL_BYTES
+    return (
+        bool(slot.taint and slot.taint.nans and slot.taint.root.is_reported)
+        and slot.nbytes > SMALL_BYTES
+    )
 
 
-def _is_state(slot: Slot) -> bool:
-    return slot.function.is_named and slot.function.counter[0] > 1
+def _time_calls(window: Window) -> None:
+    """A function that keeps the device busy until its check is slow enough to be timed."""
+    last = window.slots[-1] if window.slots else None
+    if last is None or last.call is None or not last.function.is_named:
+        return
+    function, number = last.function, last.call.number or 0
+    pending = jax.tree.leaves([last.value, window.counts.get(last)])
+    with contextlib.suppress(RuntimeError, ValueError):
+        is_busy = not all(x.is_ready() for x in pending if type(x) is ArrayImpl)
+        if function.first_call and (is_busy or not function.is_light):
+            jax.block_until_ready(pending)
+            since, before = function.first_call
+            seconds = (time.monotonic() - since) / max(number - before, 1)
+            function.seconds = min(function.seconds or seconds, seconds)

@@ -8,7 +8,9 @@ from typing import Any
 
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.backlog import MAX_BYTES, Backlog
+from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.jumps import Jumps
 from jaxscope.engine.watch.ledger import Ledger
@@ -19,7 +21,7 @@ from jaxscope.engine.watch.sampler import Sampler
 from jaxscope.engine.watch.timelines import LEAD_UP_STEPS, Timelines
 
 _IDLE_SECONDS = 1.0
-_STRETCH_SECONDS = 2.0
+_STRETCH_SECONDS, _ROLLING_SECONDS = 2.0, 30.0
 _SECONDS_PER_LOOK = 7e-4
 """What looking for a leap costs. For a very small step, every window would be too often."""
 _FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 3.0
@@ -34,20 +36,23 @@ class Chronicle:
         self,
         project: Project,
         ledger: Ledger,
+        examiner: Examiner,
         max_bytes: int,
         on_checker: Callable[[Callable[[], None]], None],
         observe: Callable[[Call, list[Any]], None],
+        is_affordable: Callable[[Call], bool],
     ) -> None:
         """`observe` takes a call's statistics, given its arguments, and records them."""
         self._project, self._ledger, self._observe = project, ledger, observe
-        self._on_checker = on_checker
+        self._examiner, self._on_checker = examiner, on_checker
+        self._is_affordable = is_affordable
         self.timelines = Timelines()
         self._backlog = Backlog()
         self._sampler = Sampler(ledger, self._backlog, max_bytes // _SHARE_OF_CAP, on_checker)
         self._recent = Recent(max_bytes // _SHARE_OF_CAP)
         self._detaching = Budget(allowance=1.0, share=0.005)
         self._detached: dict[Any, int] = {}
-        self._jumps = Jumps(ledger.donation_lock)
+        self._jumps = Jumps(ledger)
         self._looking = Budget(allowance=0.1, share=0.005)
         self._leaping = Budget(allowance=1.0, share=0.005)
         self._leap: list[Call] = []
@@ -70,7 +75,9 @@ class Chronicle:
 
     def note_fault(self, call: Call) -> None:
         if self.timelines.fault is None:
-            self._fault, self.timelines.fault = call, call.serial
+            self.timelines.fault = call.serial
+            # The steps before it are computed again on one device, beside the faulty one.
+            self._fault = call if self._sampler.can_take(call.function) else None
 
     def tend(self) -> bool:
         """Returns whether there are new steps to show."""
@@ -91,6 +98,8 @@ class Chronicle:
         deadline = time.monotonic() + seconds
         for call in self._backlog.in_turn():
             self._backlog.remove(call)
+            if not self._is_affordable(call):
+                continue
             with contextlib.suppress(CannotExamine):
                 self._observe(call, self._arguments(call))
             if time.monotonic() >= deadline:
@@ -120,14 +129,14 @@ class Chronicle:
         self._on_checker(self._recent.clear)
 
     def _history(self) -> History:
-        return History(self._project, time.monotonic() + _MAX_FINISHING_SECONDS)
+        return History(self._project, self._examiner.terms(_ROLLING_SECONDS, takes_turns=False))
 
     def _arguments(self, call: Call) -> list[Any]:
-        return [cell.value for cell in attempt(lambda: self._history().arguments(call))]
+        return attempt(lambda: reruns.off_devices(call, self._history().arguments(call)))
 
     def _detach_large_calls(self) -> None:
         """What the sampler has no room for is taken from the copy that the ledger holds anyway."""
-        for call in self._ledger.candidates.ready():
+        for call in self._ledger.candidates.latest():
             sites, size = call.function.sites, call.function.total_in_bytes
             is_ours = size <= MAX_BYTES and not self._sampler.can_take(call.function)
             # Rolling forward would put one more state on the device.
@@ -141,7 +150,7 @@ class Chronicle:
         """Take every step before a fault, and around a leap. Returns whether there was either."""
         fault, earlier, self._fault, self._lead_up = self._fault, self._lead_up, None, []
         leap, self._leap = self._leap, []
-        if fault:
+        if fault and self._is_affordable(fault):
             ends = [call for call in earlier if call.serial < fault.serial]
             self._examine_stretch([fault, *ends], LEAD_UP_STEPS, {fault.serial})
         if leap:
@@ -166,7 +175,7 @@ class Chronicle:
                 has_time = start + cost * _steps_between(call, end) < deadline
                 if call.function.sites and is_wanted(call) and has_time:
                     seen.add(call.serial)
-                    self._observe(call, [cell.value for cell in arguments()])
+                    self._observe(call, arguments())
                     spent = time.monotonic() - start
                     cost = min(cost or spent, spent)
 

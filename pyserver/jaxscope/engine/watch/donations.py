@@ -3,18 +3,18 @@
 from typing import Any
 
 from jaxscope.engine.compat import isolation
-from jaxscope.engine.watch.arrays import copy_on_device
+from jaxscope.engine.watch.arrays import copy_on_device, has_room_for, to_host
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 
 
 def copy_one(array: Any) -> Any:
     with isolation.ours():
-        return copy_on_device([array])[0]
+        return copy_on_device([array])[0] if has_room_for([array]) else to_host(array)
 
 
-def will_be_copied(slot: Slot, window: Window) -> bool:
-    """A window may close while a call compiles. It copies only known donations."""
-    is_open = slot.window is window and not slot.pinned
+def will_be_held(slot: Slot, window: Window) -> bool:
+    """A window may close while a call compiles. It holds only what it knows will be donated."""
+    is_open = slot.window is window and not slot.pinned and slot.function.is_replayable
     return is_open and slot.index in slot.function.donated_outputs
 
 
@@ -29,7 +29,7 @@ def learn(function: Function, inputs: list[Any]) -> None:
 def copy_those_at_risk(slots: list[Slot]) -> None:
     by_call: dict[Call | None, list[Slot]] = {}
     for slot in slots:
-        if slot.index in slot.function.donated_outputs and slot.value is slot.ref():
+        if slot.index in slot.function.donated_outputs and slot.holds_original():
             if slot.value.is_deleted():
                 slot.value = None
             else:
@@ -37,7 +37,8 @@ def copy_those_at_risk(slots: list[Slot]) -> None:
     for group in by_call.values():
         try:
             with isolation.ours():
-                copies = copy_on_device([slot.value for slot in group])
+                state = [slot.value for slot in group]
+                copies = copy_on_device(state) if has_room_for(state) else [None] * len(group)
         except (RuntimeError, ValueError):
             # The program has just donated them, or the device is full. Their calls remain.
             copies = [None] * len(group)

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,14 +17,16 @@ from jaxscope.engine.explain import gradients
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.rewrite import lanes_first
+from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.tap import Tap
-from jaxscope.engine.watch.arrays import to_host
+from jaxscope.engine.watch.arrays import HostShards, to_host
+from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.findings import Findings
-from jaxscope.engine.watch.history import precision_of
 from jaxscope.engine.watch.records import Call
+from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import attempt
 from jaxscope.engine.watch.samples import Sample
 from jaxscope.model.findings import Finding
@@ -50,11 +51,12 @@ class EagerGains:
         board: Board,
         findings: Findings,
         settings: Settings,
+        examiner: Examiner,
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
         self._project, self._board, self._findings = project, board, findings
         self._max_bytes = settings.hold_bytes // _MAX_WAITING_PASSES
-        self._seconds, self._on_finding = settings.examine_seconds, on_finding
+        self._examiner, self._on_finding = examiner, on_finding
         self.recording: _BackwardPass | None = None
         self._recorded: deque[_BackwardPass] = deque()
 
@@ -92,7 +94,7 @@ class EagerGains:
         observations = []
         for tap, terms in backward.terms.items():
             hosts = [(to_host(array), lanes) for array, lanes in terms]
-            if any(host is None for host, _ in hosts):
+            if any(host is None or type(host) is HostShards for host, _ in hosts):
                 return
             with np.errstate(all="ignore"):
                 total = sum(lanes_first(np.asarray(host), lanes, np) for host, lanes in hosts)
@@ -103,12 +105,12 @@ class EagerGains:
             path = self._path(backward, suspect.tap)
             finding = gradients.explain(suspect, path, info, self._project)
             if finding and self._findings.add(finding, (info.serial, 0), follows="its function"):
-                self._on_finding(Sample(last.function, info, [], last.invocation), finding)
+                self._on_finding(Sample(last, info, []), finding)
 
     def _path(self, backward: _BackwardPass, tap: Tap) -> gains.Path | None:
-        deadline = time.monotonic() + self._seconds / 4
+        runner = Runner(self._examiner.terms().deadline)
         seed = next(iter(backward.terms.values()))[0][0]
-        paths = {id(seed): gains.Path(float(np.abs(to_host(seed)).max(initial=0)))}
+        paths = {id(seed): gains.Path(gains.largest(seed))}
         for call, arguments, results in backward.calls:
             function = call.function
             with precision_of(function):
@@ -116,7 +118,7 @@ class EagerGains:
                     Cell(jaxprs.as_argument(_as_array(x, aval), aval), paths.get(id(x)))
                     for x, aval in zip(arguments, function.in_avals)
                 ]
-                outputs = gains.GainTracker(tap, call.info(), deadline).run(function.program, cells)
+                outputs = gains.GainTracker(tap, call.info(), runner).run(function.program, cells)
             paths.update((id(y), cell.extra) for y, cell in zip(results, outputs) if cell.extra)
         found = (paths[id(array)] for array, _ in backward.terms[tap] if id(array) in paths)
         return max(found, key=lambda path: (path.size, path.hops), default=None)

@@ -1,26 +1,30 @@
 """From non-finite results to findings. Runs on the examiner's thread."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxscope.engine import guard
 from jaxscope.engine.compat import early_work
-from jaxscope.engine.explain import non_finite
+from jaxscope.engine.explain import non_finite, unexamined
 from jaxscope.engine.explain.non_finite import Arrival
+from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.places import Place, locate, phase_of
 from jaxscope.engine.ir.program import CannotExamine
-from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Trail, first_of_each_trail
+from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.checker import has_come_out
+from jaxscope.engine.watch.examiner import USUAL_SECONDS, Examiner
 from jaxscope.engine.watch.findings import Findings, Follows
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.lineage import follow_reported
 from jaxscope.engine.watch.records import Call, Slot, Taint
-from jaxscope.engine.watch.resources import Budget, attempt
+from jaxscope.engine.watch.releasing import release_all_but
+from jaxscope.engine.watch.resources import Budget, Terms, attempt
 from jaxscope.model.findings import Finding, Moment, Span
 
 _MAX_TRAILS_PER_RESULT = 64
@@ -41,14 +45,20 @@ class Faults:
         self,
         project: Project,
         findings: Findings,
-        seconds: float,
+        examiner: Examiner,
         on_births: Callable[[History, list[tuple[int, Finding]]], None],
     ) -> None:
         """`on_births` is told of each examination's new findings, with their calls' serials."""
-        self._project, self._findings, self._seconds = project, findings, seconds
+        self._project, self._findings, self._examiner = project, findings, examiner
         self.on_new_nan: Callable[[Birth, int, Finding, list[Held]], None] | None = None
         """Told of an examination's first new NaN: its birth, element and finding, and its call."""
         self._on_births = on_births
+        self.on_conclusion: Callable[[list[Held]], None] = lambda _: None
+        """Told of the calls that gave birth to new faults, with their arguments."""
+        self.may_release_arrays = False
+        self._deferred: list[Slot] = []
+        self._announced: list[tuple[Taint, Finding | None]] = []
+        self._under_way: tuple[History, list[Slot]] | None = None
         self._origins = Origins()
         self._reported: dict[Birth, Finding] = {}
         self.restart()
@@ -62,15 +72,70 @@ class Faults:
         births = self._origins.prune()
         self._reported = {b: finding for b, finding in self._reported.items() if b in births}
 
-    def examine(self, slots: list[Slot], at_exit: bool) -> list[Held]:
-        """Returns the calls that gave birth to new faults, with their arguments."""
+    def history(self, terms: Terms) -> History:
+        return History(self._project, terms, self._origins)
+
+    def examine(self, slots: list[Slot], at_exit: bool) -> None:
         follow_reported(slots)
         unexplained = [slot for slot in slots if slot.call is not None]
-        history = History(self._project, time.monotonic() + self._seconds, self._origins)
-        known = set(self._reported)
-        if unexplained and (self._budget.allows() or not self.presume(unexplained)):
-            with self._budget.spending():
-                self._explain(history, unexplained)
+        history = self.history(self._examiner.terms())
+        if unexplained and not self.can_presume(unexplained):
+            try:
+                self.explain(history, unexplained, may_defer=True)
+            except NoRoom:
+                self._deferred += slots
+                self.announce(slots)
+                return
+        self.conclude(history, slots, at_exit)
+
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
+    def examine_deferred(self) -> None:
+        """Call this while the program stands still, and may have let go of its arrays."""
+        if slots := self._deferred:
+            self._deferred = []
+            self.make_room(slots)
+            history = self.history(self._examiner.terms())
+            self.explain(history, [slot for slot in slots if slot.call], may_defer=False)
+            self.conclude(history, slots, at_exit=True)
+
+    def make_room(self, slots: list[Slot]) -> None:
+        if self.may_release_arrays:
+            release_all_but(slots)
+
+    def announce(self, slots: list[Slot]) -> None:
+        """Say that a NaN came out, whose examination has to wait. It stands for those after it."""
+        taints = [
+            slot.taint for slot in slots if slot.taint and slot.taint.nans and has_come_out(slot)
+        ]
+        for taint in taints:
+            found = None if self._announced else self._origin_unknown(taint)
+            if found:
+                self._findings.add(found, (taint.call.serial, 0))
+                guard.warn(
+                    f"{found.message.partition(', and')[0]} ({'; '.join(found.notes)}). There is no "
+                    "room to examine it beside the program, so its line is named when that ends."
+                )
+            taint.is_reported = True
+            self._announced.append((taint, found))
+        self.on_conclusion([])
+
+    def give_up(self) -> None:
+        """From another thread: the examination under way has outlasted its deadline."""
+        history, slots = self._under_way or (None, [])
+        for taint in (slot.taint for slot in slots if slot.taint and has_come_out(slot, True)):
+            taint.failure, taint.lead = str(OutOfTime()), history and history.lead
+            self._report_unchecked(taint)
+
+    def conclude(self, history: History, slots: list[Slot], at_exit: bool) -> None:
+        """Report what has come out, of results that have been examined."""
+        known, taints = set(self._reported), {slot.taint for slot in slots}
+        for taint, found in [pair for pair in self._announced if pair[0] in taints]:
+            self._announced.remove((taint, found))
+            taint.is_reported = False
+            self._findings.withdraw(found) if found else None
         arrived = [
             pair
             for slot in slots
@@ -100,24 +165,57 @@ class Faults:
             held = history.birth_calls.get(birth.call.serial)
             self.on_new_nan(birth, element, self._reported[birth], [held] if held else [])
         serials = {birth.call.serial for birth in self._reported.keys() - known}
-        return [held for serial, held in history.birth_calls.items() if serial in serials]
+        self.on_conclusion(
+            [held for serial, held in history.birth_calls.items() if serial in serials]
+        )
 
     def _tell_births(self, history: History, known: set[Birth]) -> None:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
         self._on_births(history, new)
 
-    def _explain(self, history: History, slots: list[Slot]) -> None:
+    def explain(self, history: History, slots: list[Slot], may_defer: bool) -> None:
+        """Give each result its tags or a reason. Raises `NoRoom` if it may be deferred."""
+        self._under_way = history, slots
         try:
-            attempt(lambda: history.explain(slots))
+            with self._budget.spending():
+                attempt(lambda: history.explain(slots))
         except CannotExamine as reason:
-            for slot in slots:
-                if slot.taint and slot.call is not None:
-                    slot.taint.failure, slot.call = str(reason), None
+            if may_defer and isinstance(reason, NoRoom):
+                raise
+            self.fail(slots, str(reason), history.lead)
+        finally:
+            self._under_way = None
+        self._note_precedents(slots)
+
+    def fail(self, slots: list[Slot], reason: str, lead: Moment | None = None) -> None:
+        for slot in slots:
+            if slot.taint and slot.call is not None:
+                slot.taint.failure, slot.taint.lead, slot.call = reason, lead, None
+
+    def take_over(self, pairs: list[tuple[Slot, Slot]]) -> None:
+        """Give each first result what the examination found for the second, which is its twin."""
+        for slot, twin in pairs:
+            assert slot.taint and twin.taint
+            mine, known = slot.taint, twin.taint
+            mine.tags, mine.failure, mine.lead, slot.call = (
+                known.tags,
+                known.failure,
+                known.lead,
+                None,
+            )
+            self._origins.hold(mine.tags, mine) if mine.tags else None
+        self._note_precedents([slot for slot, _ in pairs])
+
+    def _note_precedents(self, slots: list[Slot]) -> None:
         for slot in slots:
             if slot.taint and slot.taint.failure and slot.taint.likely_ancestor:
                 slot.taint.ancestor = slot.taint.likely_ancestor
             if slot.taint and slot.taint.ancestor is None:
                 self._precedents[self._likeness(slot)] = slot.taint
+
+    def can_presume(self, slots: list[Slot]) -> bool:
+        """Whether time is short, and they have been taken for repeats."""
+        return not self._budget.allows() and self.presume(slots)
 
     def presume(self, slots: list[Slot]) -> bool:
         """Save time by taking each result to be like the last from its place, if all have one."""
@@ -156,7 +254,7 @@ class Faults:
             if taint.failure and (slot.read or slot.failed_test or taint.nans):
                 self._report_unchecked(taint)
             return
-        for tag in first_of_each_trail(tags)[:_MAX_TRAILS_PER_RESULT]:
+        for tag in tags.firsts[:_MAX_TRAILS_PER_RESULT]:
             trail = self._origins.trail(tag)
             if trail.birth.kind != "given" and (
                 slot.read or slot.failed_test or self._matters_unread(slot, tag, at_exit)
@@ -217,31 +315,32 @@ class Faults:
 
     def _report_unchecked(self, taint: Taint) -> None:
         call = taint.call
-        span = self._call_span(call)
-        if span is None:
+        if (span := self._call_span(call)) is None:
             return
-        what = "a NaN" if taint.nans else "an infinity"
-        subject = f"`{call.function.name}`" if call.function.is_named else "this operation"
-        moment = Moment(call.name, call.number)
         # An infinity may be a mask, and without its origin there is no telling.
-        if taint.nans:
-            found = Finding(
-                "nan",
-                "error",
-                span,
-                f"a NaN came out of {subject}, and its origin is unknown",
-                moment=moment,
-                notes=(f"in call {call.number}",) if call.number else (),
-            )
+        if taint.nans and (found := self._origin_unknown(taint)):
             taint.is_reported = self._findings.add(found, (call.serial, 0))
-        message = f"{what} came out of {subject}, and could not be examined: {taint.failure}"
-        self._findings.add(
-            Finding("unchecked", "warning", span, message, moment=moment), (call.serial, 0)
+        reason, name = taint.failure or "", call.function.name if call.function.is_named else None
+        gap = unexamined.unchecked(
+            span, name, Moment(call.name, call.number), bool(taint.nans), reason
         )
+        self._findings.add(gap, (call.serial, 0))
+
+    def _origin_unknown(self, taint: Taint) -> Finding | None:
+        call, function = taint.call, taint.call.function
+        name, output = (
+            (function.name, function.output_path(taint.index))
+            if function.is_named
+            else (None, None)
+        )
+        span, moment = self._call_span(call), Moment(call.name, call.number, output=output)
+        return span and unexamined.origin_unknown(span, name, moment, taint.lead)
 
     def examine_failure(self, call: Call) -> None:
         """The program died of this call's run-time error, which a masked NaN may have caused."""
-        history = History(self._project, time.monotonic() + self._seconds / 4, self._origins)
+        history = self.history(
+            self._examiner.terms((self._examiner.examine_seconds or USUAL_SECONDS) / 4)
+        )
         try:
             tag = attempt(lambda: history.first_birth(call))
         except CannotExamine:

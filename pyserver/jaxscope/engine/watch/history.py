@@ -3,74 +3,85 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import isolation, jaxprs
-from jaxscope.engine.examine.interpreter import Cell
-from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.places import phase_of
-from jaxscope.engine.ir.program import CannotExamine, Var
-from jaxscope.engine.nans import fusion
-from jaxscope.engine.nans.blame import Blamer, tags_alike
-from jaxscope.engine.nans.origins import (
-    NO_TAG,
-    Birth,
-    CallInfo,
-    Origins,
-    Tags,
-    Trail,
-    first_of_each_trail,
-    non_finite,
-)
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.ir.memory import NoRoom
+from jaxscope.engine.ir.program import CannotExamine, is_small
+from jaxscope.engine.ir.running import OutOfTime, Runner
+from jaxscope.engine.nans import stacks
+from jaxscope.engine.nans.blame import Blamer
+from jaxscope.engine.nans.origins import NO_TAG, Birth, Origins, Tagged, Tags
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch import stand_ins
-from jaxscope.engine.watch.arrays import to_host
-from jaxscope.engine.watch.records import Call, Function, Slot
+from jaxscope.engine.watch import reruns
+from jaxscope.engine.watch.arrays import count_non_finite, to_host
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot
+from jaxscope.engine.watch.repeats import Repeats
+from jaxscope.engine.watch.reruns import Counts, precision_of
+from jaxscope.engine.watch.resources import Terms
+from jaxscope.model.findings import Moment
 
-_CALLS_BEFORE_SHORTCUT = 3
-_MAX_KEPT_TAGS = 2**20
+_MAX_BIRTH_CALLS = 4
+_NEEDS_CALLBACK = "it depends on a callback, which is not run a second time"
 
 
 class History:
     """One examination. With no `origins` it gives values alone."""
 
-    def __init__(self, project: Project, deadline: float, origins: Origins | None = None) -> None:
-        self._project, self._deadline, self._origins = project, deadline, origins
-        self._results: dict[Call, list[Cell[Tags]] | CannotExamine] = {}
-        self._passings_on: Counter[Function] = Counter()
-        self._templates: dict[Function, list[Cell[Tags]]] = {}
-        self._own_nans: dict[Function, int] = {}
-        """How many NaNs each template's call made without those that it was given."""
-        self._shards: dict[Call, int] = {}
+    def __init__(self, project: Project, terms: Terms, origins: Origins | None = None) -> None:
+        self._project, self.terms, self._origins = project, terms, origins
+        self._held: dict[Slot, Any] = {}
+        """The program's thread and the checker go on changing slots, so each is read once."""
+        self._made: dict[Slot, Tagged | CannotExamine] = {}
+        self._readers: Counter[Slot] = Counter()
+        self._repeats = origins and Repeats(origins)
+        self._consequences: dict[Slot, Tags] = {}
+        """What follows from a NaN in a large state, and is not computed."""
+        self._may_use_up = self._has_used_up = False
+        self._first_bad: tuple[Call, Blamer] | None = None
         self.mothers: dict[int, Call] = {}
         """By serial, every call that gave birth to something."""
-        self._steps: dict[Slot, Any] = {}
         self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
         """By serial, the first few calls that may have given birth, with their arguments."""
 
     def explain(self, slots: Sequence[Slot]) -> None:
         """Give each of these tainted results its tags, or the reason why it has none."""
-        wanted: dict[Call, list[Slot]] = {}
-        for call in self._roll_forward(slots, wanted):
-            for slot in wanted.get(call, ()):
-                self._record(slot, call)
+        # A state that has become NaN has no future for which the snapshot is needed.
+        self._may_use_up = any(
+            slot.taint and slot.taint.is_first_in_state and slot.nbytes > SMALL_BYTES
+            for slot in slots
+        )
+        try:
+            for _ in self._roll_forward(slots):
+                pass
+        finally:
+            if self._has_used_up and not self._consequences:
+                self._replace_snapshot()
+            self._held, self._made = {}, {}
 
-    def arguments(self, call: Call) -> list[Cell[Tags]]:
-        for _ in self._roll_forward([x for x in call.inputs if type(x) is Slot], {}, keep=True):
+    @property
+    def lead(self) -> Moment | None:
+        """Where a NaN was first seen, if it is not yet known on which line."""
+        if self._first_bad is None:
+            return None
+        call, blamer = self._first_bad
+        return Moment(call.name, call.number, *blamer.lead or ((), ()))
+
+    def arguments(self, call: Call) -> list[Any]:
+        """Each is on the host or on the device, as it was held or computed."""
+        for _ in self._roll_forward(_slots_of(call), keeps=True):
             pass
-        return self._inputs(call)
+        return self._values(call)
 
-    def calls_up_to(self, call: Call) -> Iterator[tuple[Call, Callable[[], list[Cell[Tags]]]]]:
+    def calls_up_to(self, call: Call) -> Iterator[tuple[Call, Callable[[], list[Any]]]]:
         """In order, with a way to get each one's arguments that lasts until the next is yielded."""
-        for earlier in self._roll_forward([x for x in call.inputs if type(x) is Slot], {}, True):
-            yield earlier, partial(self._inputs, earlier)
-        yield call, partial(self._inputs, call)
+        for earlier in self._roll_forward(_slots_of(call), keeps=True):
+            yield earlier, partial(self._values, earlier)
+        yield call, partial(self._values, call)
 
     def first_birth(self, call: Call) -> int | None:
         """For a call that raised: a tag from the first NaN born in it, masked or not."""
@@ -82,263 +93,271 @@ class History:
                 found.append(tag)
                 raise _Found
 
-        inputs = self.arguments(call)
+        values, runner = self.arguments(call), self.terms.runner(call.executable)
         self.mothers[call.serial] = call
-        blamer = Blamer(origins, call.info(), self._project, self._deadline, stop_at_nan)
         with contextlib.suppress(_Found), precision_of(call.function):
-            blamer.run(call.function.program, inputs)
-        passed_in = [t for c in inputs if c.extra is not None for t in first_of_each_trail(c.extra)]
-        return min(
-            (t for t in passed_in + found if origins.trail(t).birth.kind != "given"), default=None
-        )
+            inputs = self._tagged(call, reruns.placed(call, values, runner), runner)
+            found += [tag for each in inputs if each.tags for tag in each.tags.firsts]
+            blamer = Blamer(origins, call.info(), self._project, runner, stop_at_nan)
+            blamer.explain(call.function.program, inputs, None)
+        return min((t for t in found if origins.trail(t).birth.kind != "given"), default=None)
 
-    def _roll_forward(
-        self, slots: Sequence[Slot], wanted: dict[Call, list[Slot]], keep: bool = False
-    ) -> Iterator[Call]:
-        """Run the calls that `slots` need, in order, holding results only while they are needed."""
-        readers: Counter[Call] = Counter()
-        sources: dict[Call, list[Call]] = {}
-        pending = [(slot, None) for slot in slots]
-        while pending:
-            slot, reader = pending.pop()
-            # The program's thread and the checker go on changing slots, so each is read once.
-            call, value = self._steps.setdefault(slot, (slot.call, slot.value))
-            if call is None or not self._needs_call(slot, value):
-                self._steps[slot] = None, value
-                continue
-            if slot.taint and slot not in wanted.setdefault(call, []):
-                wanted[call].append(slot)
-            if reader:
-                sources[reader].append(call)
-            readers[call] += reader is not None or keep
-            if call not in sources:
-                sources[call] = []
-                pending += [(source, call) for source in call.inputs if type(source) is Slot]  # type: ignore
-        for call in sorted(sources, key=lambda call: call.serial):
-            try:
-                self._results[call] = self._run(call)
-            except CannotExamine as reason:
-                self._results[call] = reason
+    def _roll_forward(self, slots: Sequence[Slot], keeps: bool = False) -> Iterator[Call]:
+        """Run the calls that `slots` need, in order, holding results only while they are needed.
+
+        Each is yielded before it runs.
+        """
+        outputs, suspects = self._plan(slots, keeps)
+        calls, deadline = sorted(outputs, key=lambda call: call.serial), self.terms.deadline
+        seconds = sum(call.function.seconds for call in calls)
+        deadline.allow_for(seconds + sum({call.function.compile_seconds for call in calls}))
+        deadline.check(seconds) if calls and not self.terms.agree else None
+        for call in calls:
             yield call
-            readers.subtract(sources[call])
-            for done in {call, *sources[call]}:
-                if readers[done] <= 0:
-                    del self._results[done]
+            try:
+                with precision_of(call.function):
+                    self._run(call, outputs[call], suspects)
+            except CannotExamine as reason:
+                if isinstance(reason, NoRoom | OutOfTime) or self.terms.agree:
+                    raise
+                self._made.update(dict.fromkeys(outputs[call], reason))
+            for slot in outputs[call]:
+                self._record(slot) if slot in suspects else None
+            self._readers.subtract(sources := _slots_of(call))
+            for slot in (*sources, *outputs[call]) if call is not calls[-1] or keeps else ():
+                if self._readers[slot] <= 0:
+                    self._made.pop(slot, None), self._held.pop(slot, None)
 
-    def _needs_call(self, slot: Slot, value: Any) -> bool:
-        if value is None or getattr(value, "is_deleted", bool)():
-            return True
-        if self._origins is None:
-            return False
-        return slot.taint.tags is None if slot.taint else non_finite(to_host(value)) is not None
+    def _plan(self, slots: Sequence[Slot], keeps: bool) -> tuple[dict[Call, list[Slot]], set[Slot]]:
+        """The results to get from each call, and those of them whose origins are wanted."""
+        outputs: dict[Call, list[Slot]] = {}
+        suspects: set[Slot] = set()
+        makers: dict[Slot, tuple[Call | None, Call | None]] = {}
+        entered: set[tuple[Call, bool]] = set()
+        self._readers.update(slots if keeps else ())
+        pending = [(slot, self._origins is not None) for slot in slots]
+        while pending:
+            slot, wants_tags = pending.pop()
+            if slot not in makers:
+                makers[slot], value = (slot.call, slot.recipe), slot.value
+                self._held[slot] = None if getattr(value, "is_deleted", bool)() else value
+            (unexplained, recipe), value = makers[slot], self._held[slot]
+            is_suspect = bool(wants_tags and unexplained and _may_be_tainted(slot, value))
+            call = unexplained or recipe
+            if call is None or not (is_suspect or value is None):
+                continue
+            if call not in outputs:
+                self._readers.update(_slots_of(call))
+            if slot not in outputs.setdefault(call, []):
+                outputs[call].append(slot)
+            suspects.update([slot] * is_suspect)
+            if (call, is_suspect) not in entered:
+                entered.add((call, is_suspect))
+                pending += [(source, is_suspect) for source in _slots_of(call)]
+        return outputs, suspects
 
-    def _record(self, slot: Slot, call: Call) -> None:
-        taint, result = slot.taint, self._results[call]
+    def _run(self, call: Call, slots: list[Slot], suspects: set[Slot]) -> None:
+        sources = _slots_of(call)
+        if cause := next(filter(None, map(self._consequences.get, sources)), None):
+            self._consequences.update(dict.fromkeys(slots, cause))
+            return
+        runner, function = self.terms.runner(call.executable), call.function
+        values, spare = self._place(call, runner)
+        is_read = any(self._readers[slot] > 0 and self._held[slot] is None for slot in slots)
+        results: list[Any] | None = None
+        found: list[Tagged] | None = None
+        if wanted := [slot for slot in slots if slot in suspects]:
+            counts = self._known_counts(call, wanted)
+            if function.is_light and (is_read or counts is None):
+                results = reruns.results(call, values, runner, set())
+                is_whole = all(result is not None for result in results)
+                counts = runner.count(results) if is_whole else None
+            elif counts is None:
+                counts = reruns.counts(call, values, runner)
+            if counts is None or any(any(counts[slot.index]) for slot in wanted):
+                found = self._blame(call, values, runner, counts, results)
+                if not function.is_light and self._spoils_state(slots, found):
+                    is_read = False
+        if is_read and results is None:
+            spare = set() if call.serial in self.birth_calls else spare
+            results = reruns.results(call, values, runner, spare)
+        for slot in slots:
+            each = found[slot.index] if found else Tagged(())
+            value = results[slot.index] if results else None
+            if (value is None and self._held[slot] is None and (is_read or each.value is None)) or (
+                each.value is None and slot.taint
+            ):
+                self._made[slot] = CannotExamine(_NEEDS_CALLBACK)
+            else:
+                self._made[slot] = Tagged(value, each.tags)
+
+    def _place(self, call: Call, runner: Runner) -> tuple[list[Any], set[int]]:
+        """Its arguments on its devices, and the positions of those that nothing else needs."""
+        values, spare = self._values(call), set()
+        size = reruns.bytes_to_place(call, values, runner)
+        if not call.function.is_light or runner.spans_processes:
+            runner.permit(size)
+        may_use_up = self._may_use_up and not call.function.is_light
+        occurrences = Counter(_slots_of(call))
+        for position, source in enumerate(call.inputs):
+            is_last = type(source) is Slot and self._readers[source] == occurrences[source] == 1
+            is_made = type(source) is Slot and self._held.get(source) is None
+            is_snapshot = (
+                type(source) is Slot and not is_made and not isinstance(values[position], jax.Array)
+            )
+            uses_up = may_use_up and is_snapshot and values[position].nbytes > SMALL_BYTES
+            values[position] = reruns.on_device(call, position, values[position], runner, uses_up)
+            if uses_up:
+                tags = each.tags if isinstance(each := self._made.get(source), Tagged) else None
+                self._made[source] = Tagged(values[position], tags)
+                source.value = self._held[source] = None
+                self._has_used_up = True
+            if is_last and (is_made or uses_up):
+                spare.add(position)
+        return values, spare
+
+    def _replace_snapshot(self) -> None:
+        """It was not the end after all, so what is left of the state stands in for the snapshot."""
+        for slot, each in self._made.items():
+            if isinstance(each, Tagged) and each.value is not None and slot.value is None:
+                slot.value, each.value = to_host(jaxprs.buffers(each.value)[0]), None
+
+    def _known_counts(self, call: Call, slots: list[Slot]) -> Counts | None:
+        counts = [(0, 0)] * len(call.function.out_avals)
+        for slot in slots:
+            if slot.taint is None:
+                return None
+            counts[slot.index] = slot.taint.nans, slot.taint.infs
+        return counts
+
+    def _blame(
+        self, call: Call, values: list[Any], runner: Runner, counts: Counts | None, results: Any
+    ) -> list[Tagged]:
+        assert self._origins and self._repeats
+        inputs = self._tagged(call, values, runner)
+        if counts and (alike := self._repeats.alike(call, inputs, runner, counts, results)):
+            return alike
+        blamer = Blamer(self._origins, call.info(), self._project, runner)
+        inherited = self._origins.births(each.tags for each in inputs)
+        if (
+            counts
+            and any(nans for nans, _ in counts)
+            and not any(each.tags and each.tags.first(True) != NO_TAG for each in inputs)
+        ):
+            self._first_bad = self._first_bad or (call, blamer)
+        found = blamer.explain(call.function.program, inputs, counts)
+        if self._origins.births(each.tags for each in found) <= inherited:
+            self._repeats.note(call, inputs, runner, counts, found)
+            return found
+        self.mothers[call.serial] = call
+        limit = _MAX_BIRTH_CALLS if call.function.is_light else 1
+        if call.function.sites and len(self.birth_calls) < limit:
+            self.birth_calls[call.serial] = call, values
+        return found
+
+    def _spoils_state(self, slots: list[Slot], found: list[Tagged]) -> bool:
+        assert self._origins
+        for slot in slots:
+            tags = found[slot.index].tags
+            is_state = slot.is_superseded or bool(slot.taint and slot.taint.is_state)
+            if tags and is_state and slot.nbytes > SMALL_BYTES:
+                first = tags.first(True)
+                if first != NO_TAG and self._origins.trail(first).birth.kind != "given":
+                    self._consequences.update(dict.fromkeys(slots, Tags((first,))))
+                    return True
+        return False
+
+    def _record(self, slot: Slot) -> None:
+        taint = slot.taint
         if taint is None or self._origins is None:
             return
-        if isinstance(result, CannotExamine):
-            taint.failure = str(result)
-        elif result[slot.index].value is None:
-            taint.failure = "it depends on a callback, which is not run a second time"
-        elif (tags := result[slot.index].extra) is None:
+        made = self._made.get(slot) or Tagged(None, self._consequences[slot])
+        if isinstance(made, CannotExamine):
+            taint.failure = str(made)
+        elif made.tags is None:
             taint.failure = "running the call again did not reproduce it"
         else:
-            taint.tags = (
-                tags if tags.size <= _MAX_KEPT_TAGS else np.array(first_of_each_trail(tags))
-            )
+            is_kept = is_small(slot.function.out_avals[slot.index])
+            taint.tags = made.tags if is_kept else Tags(made.tags.firsts)
             self._origins.hold(taint.tags, taint)
         slot.call = None
 
-    def _inputs(self, call: Call) -> list[Cell[Tags]]:
+    def _values(self, call: Call) -> list[Any]:
         function = call.function
         if function.has_refs:
             raise CannotExamine("it reads a `Ref`, whose contents at the time were not kept")
         if len(call.inputs) != len(function.in_avals):
             raise CannotExamine("its arguments are of a kind that cannot be held")
         with precision_of(function):
-            held = [self._held(source) for source in call.inputs]
-            if self._origins and not self._births(held):
-                self._narrow_to_one_shard(call, held)
-            return [self._input(call, *pair) for pair in zip(held, function.program.inputs)]
+            return [
+                reruns.typed(self._value(x), aval)
+                for x, aval in zip(call.inputs, function.in_avals)
+            ]
 
-    def _narrow_to_one_shard(self, call: Call, held: list[Cell[Tags]]) -> None:
-        program = call.function.program
-
-        def gives(test: Callable[[Any], Any], values: list[Any]) -> bool:
-            typed = [_typed(value, var.aval) for value, var in zip(values, program.inputs)]
-            hosts = map(non_finite, rewrite.run_compiled(program, typed) or ())
-            return any(host is not None and test(host).any() for host in hosts)
-
-        for test in (np.isnan, np.isinf):
-            values, shard = stand_ins.narrow([cell.value for cell in held], partial(gives, test))
-            if shard is not None:
-                self._shards[call] = shard
-                held[:] = [c if c.value is v else Cell(v) for c, v in zip(held, values)]
-                return
-
-    def _info(self, call: Call) -> CallInfo:
-        return replace(call.info(), shard=self._shards.get(call))
-
-    def _held(self, source: Any) -> Cell[Tags]:
-        tags, value = None, source
+    def _value(self, source: Any) -> Any:
+        value = source
         if type(source) is Slot:
-            producer, value = self._steps.get(source, (None, source.value))
-            result = self._results.get(producer) if producer else None
-            if isinstance(result, CannotExamine):
-                raise result
-            if result and result[source.index].value is not None:
-                value, tags = result[source.index].value, result[source.index].extra
-            elif source.taint and self._origins and value is not None:
-                tags = _kept_tags(source, value, self._origins)
-        value = to_host(jaxprs.buffers(value)[0]) if value is not None else None
-        if value is None:
+            value, made = self._held.get(source, source.value), self._made.get(source)
+            if isinstance(made, CannotExamine):
+                raise made
+            value = made.value if value is None and made else value
+        if value is None or getattr(value, "is_deleted", bool)():
             raise CannotExamine("an argument was donated or let go before it could be copied")
-        return Cell(value, tags)
+        return jaxprs.buffers(value)[0]
 
-    def _input(self, call: Call, held: Cell[Tags], var: Var) -> Cell[Tags]:
-        value, tags, name = _typed(held.value, var.aval), held.extra, var.name
-        if tags is None and self._origins:
-            # A Python number is written in the source, as a literal is.
-            named = (
-                None
-                if np.ndim(value) == 0 and not call.function.is_named
-                else name or "an argument"
-            )
-            named = (
-                named if call.function.is_named or named is None else "an array from outside JAX"
-            )
-            tags = self._origins.given(value, Birth("given", None, call.info(), named))
-        return Cell(value, tags)
-
-    def _run(self, call: Call) -> list[Cell[Tags]]:
-        inputs = self._inputs(call)
-        values = [cell.value for cell in inputs]
-        with precision_of(call.function):
-            outputs = _rerun(call, values)
-            hosts = [non_finite(output) for output in outputs or ()]
-            if outputs is not None and (self._origins is None or all(h is None for h in hosts)):
-                return [Cell(output) for output in outputs]
-            if self._origins is None:
-                raise CannotExamine("it depends on a callback, which is not run a second time")
-            template = self._templates.get(call.function)
-            inherited = self._births(inputs)
-            # A NaN that is born where a placeholder was would pass for that placeholder.
-            own_nans = 0 if inherited or not outputs else _count_own_nans(call, values, outputs)
-            is_like_template = outputs and template and self._births(template) == inherited
-            is_like_template = is_like_template and own_nans <= self._own_nans[call.function]
-            if is_like_template and (alike := tags_alike(template or [], outputs or [], hosts)):
-                return alike
-            cells = Blamer(self._origins, self._info(call), self._project, self._deadline).run(
-                call.function.program, inputs
-            )
-            if outputs is not None:
-                cells = self._reconcile(call, values, cells, outputs)
-        if self._births(cells) <= inherited:
-            self._passings_on[call.function] += 1
-            if (
-                self._passings_on[call.function] >= _CALLS_BEFORE_SHORTCUT
-                and call.function.is_named
-            ):
-                self._templates[call.function], self._own_nans[call.function] = cells, own_nans
-            return cells
-        self.mothers[call.serial] = call
-        if call.function.sites and len(self.birth_calls) < 4:
-            self.birth_calls[call.serial] = call, values
-        return cells
-
-    def _births(self, cells: list[Cell[Tags]]) -> set[Birth]:
+    def _tagged(self, call: Call, values: list[Any], runner: Runner) -> list[Tagged]:
         assert self._origins
-        return self._origins.births(cell.extra for cell in cells)
+        known = [self._tags(source) for source in call.inputs]
+        counts = runner.count([None if tags else x for x, tags in zip(values, known)])
+        inputs = []
+        for value, tags, found, var in zip(values, known, counts, call.function.program.inputs):
+            if tags:
+                inputs.append(stacks.fitted(runner, value, tags))
+                continue
+            birth = (
+                Birth("given", None, call.info(), _name(call, var.name, value))
+                if any(found)
+                else None
+            )
+            inputs.append(Tagged(value, birth and self._origins.given(*found, birth)))
+        return inputs
 
-    def _reconcile(
-        self, call: Call, arguments: list[Any], cells: list[Cell[Tags]], outputs: list[Any]
-    ) -> list[Cell[Tags]]:
-        """The compiled results are the true ones, and may differ from those found op by op."""
-        fused: list[int | None] = []
-
-        def only_when_fused() -> int | None:
-            if not fused:
-                fused.append(self._fusion_tag(call, arguments))
-            return fused[0]
-
-        reconciled = []
-        for cell, output in zip(cells, outputs):
-            host = non_finite(output)
-            tags = None
-            if host is not None:
-                found = np.full(host.shape, NO_TAG) if cell.extra is None else cell.extra
-                tags = np.where(np.isfinite(host), NO_TAG, found)
-                unexplained = ~np.isfinite(host) & (found == NO_TAG)
-                if unexplained.any():
-                    stand_in = int(found.min()) if self._births([cell]) else only_when_fused()
-                    tags = None if stand_in is None else np.where(unexplained, stand_in, tags)
-            reconciled.append(Cell(output, tags))
-        return reconciled
-
-    def _fusion_tag(self, call: Call, arguments: list[Any]) -> int | None:
+    def _tags(self, source: Any) -> Tags | None:
         assert self._origins
-        program, info = call.function.program, call.info()
-        born_anyway = set()
-        origins = Origins()
-        note = lambda tag: born_anyway.add(origins.trail(tag).birth.op)  # noqa: E731
-        inputs = [Cell(x, origins.given(x, Birth("given", None, info))) for x in arguments]
-        Blamer(origins, info, self._project, self._deadline, note).run(program, inputs)
-        for op in fusion.ops_that_fail_compiled(program, arguments):
-            if op not in born_anyway:
-                birth = Birth("fusion", op, info, dtype=op.outputs[0].aval.dtype)
-                return self._origins.add(
-                    Trail(birth, True, phase_of(op.place.full_stack, op.name).pass_)
-                )
-        return None
+        if type(source) is not Slot:
+            return None
+        if isinstance(made := self._made.get(source), Tagged) and made.tags:
+            return made.tags
+        if source.taint is None:
+            return None
+        known = source.taint.root
+        if known.tags is None:
+            raise CannotExamine(
+                known.failure or "an earlier call's non-finite result was not examined"
+            )
+        if known is source.taint:
+            return known.tags
+        first = known.tags.firsts[0]
+        self._origins.trail(first).birth.skips_calls = True
+        return self._origins.explaining(Tags((first,)), source.taint.nans, source.taint.infs)
 
 
 class _Found(Exception):
     pass
 
 
-def precision_of(function: Function) -> contextlib.AbstractContextManager[Any]:
-    """The program may have switched `jax_enable_x64` since the call."""
-    return isolation.double_precision(function.is_double_precision)
+def _slots_of(call: Call) -> list[Slot]:
+    return [source for source in call.inputs if type(source) is Slot]
 
 
-def _typed(value: Any, aval: Any) -> Any:
-    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
-    value = np.asarray(value)
-    return jaxprs.as_argument(value if is_key else value.astype(aval.dtype, copy=False), aval)
+def _may_be_tainted(slot: Slot, value: Any) -> bool:
+    if slot.taint:
+        return slot.taint.tags is None
+    return slot.function.floats[slot.index] and (value is None or any(count_non_finite(value)))
 
 
-def _rerun(call: Call, values: list[Any]) -> list[Any] | None:
-    rerun: Callable[..., Any] | None = call.executable.rerun
-    if rerun is None or jax.config.jax_default_device is not None:
-        return rewrite.run_compiled(call.function.program, values)
-    # On the CPU, a donated NumPy array could be overwritten in place.
-    donated = set(call.function.donated)
-    return list(rerun(*(x.copy() if i in donated else x for i, x in enumerate(values))))
-
-
-def _count_own_nans(call: Call, values: list[Any], outputs: list[Any]) -> int:
-    """The NaNs in a call's results when there are none in its arguments."""
-    function = call.function
-    # With other arguments, a `while` loop may never end.
-    if function.is_named and not function.has_while and any(map(_count_nans, values)):
-        cleaned = [
-            _typed(np.where(np.isnan(value), 1, value), aval) if _count_nans(value) else value
-            for value, aval in zip(values, function.in_avals)
-        ]
-        outputs = _rerun(call, cleaned) or outputs
-    return sum(map(_count_nans, outputs))
-
-
-def _count_nans(value: Any) -> int:
-    return 0 if (host := non_finite(value)) is None else int(np.isnan(host).sum())
-
-
-def _kept_tags(slot: Slot, value: Any, origins: Origins) -> Tags | None:
-    assert slot.taint
-    known = slot.taint.root
-    if known.tags is None:
-        raise CannotExamine(known.failure or "an earlier call's non-finite result was not examined")
-    if known is slot.taint and known.tags.shape == value.shape:
-        return known.tags
-    origins.trail(known.tags.min()).birth.skips_calls |= known is not slot.taint
-    return np.where(np.isfinite(value), NO_TAG, known.tags.min())
+def _name(call: Call, argument: str | None, value: Any) -> str | None:
+    if call.function.is_named:
+        return argument or "an argument"
+    # A Python number is written in the source, as a literal is.
+    return "an array from outside JAX" if np.ndim(value) else None

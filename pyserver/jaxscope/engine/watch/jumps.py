@@ -1,12 +1,12 @@
 """Noticing that the program's state has leapt, as it does after a spike in the gradient."""
 
 import math
-import threading
 import weakref
 
 import numpy as np
 
 from jaxscope.engine.watch.arrays import to_host
+from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Function, Slot, Window
 
 _FACTOR = 100
@@ -17,8 +17,8 @@ _MAX_ARRAYS, _MAX_ARRAY_BYTES = 12, 2**16
 class Jumps:
     """Runs on the checker's thread, after each window's check."""
 
-    def __init__(self, donation_lock: threading.Lock) -> None:
-        self._donation_lock = donation_lock
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._peaks: weakref.WeakKeyDictionary[Function, dict[int, float]]
         self._peaks = weakref.WeakKeyDictionary()
 
@@ -26,10 +26,10 @@ class Jumps:
         """Whether a result is far larger than it was at the end of any earlier window."""
         has_leapt = False
         for slot in _small_results(window):
-            with self._donation_lock:
+            with self._ledger.viewing(slot.value):
                 host = to_host(slot.value)
             with np.errstate(all="ignore"):
-                peak = math.nan if host is None else float(np.abs(host).max())
+                peak = float(np.abs(host).max()) if type(host) is np.ndarray else math.nan
             if math.isfinite(peak):
                 peaks = self._peaks.setdefault(slot.function, {})
                 before = peaks.get(slot.index, 0.0)

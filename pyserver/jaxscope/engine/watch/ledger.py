@@ -1,10 +1,12 @@
-"""The record of recent calls, kept on the program's own thread. It never waits for the device.
+"""The record of recent calls, kept on the program's own thread.
 
 Calls are gathered in windows. Within a window, a result that a later call consumes is let go, since
 it can be computed again. When the window closes, the results that are still alive are held, and
 handed over to be checked. So the cost in memory is one copy of the state, and the other arguments.
+A state that is too large for that is `large_states`'s.
 """
 
+import contextlib
 import sys
 import threading
 import time
@@ -18,11 +20,13 @@ from jaxscope.engine.capture.invocations import Invocations
 from jaxscope.engine.compat import marks
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch import donations
+from jaxscope.engine.watch import arrays, donations
 from jaxscope.engine.watch.bundles import Bundle, Feed
 from jaxscope.engine.watch.candidates import Candidates
+from jaxscope.engine.watch.large_states import LargeState
 from jaxscope.engine.watch.numbering import Numbering
-from jaxscope.engine.watch.records import Call, Function, Slot, Window
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
+from jaxscope.engine.watch.turns import Turns
 
 _SHORT_WINDOW_CALLS, _LONG_WINDOW_CALLS, _CALLS_IN_SHORT_WINDOWS = 32, 128, 1024
 """A check costs as much as several quick steps, so a run that has lasted is checked less often."""
@@ -55,7 +59,9 @@ class Ledger:
         self.unsettled = 0
         """How many closed windows the checker has yet to finish."""
         self.serial = 0
-        self.candidates = Candidates(self.lock, lambda: not self.unsettled)
+        self.candidates = Candidates(self.lock)
+        self.large = LargeState(max_bytes, self.candidates.withdraw_large)
+        self.turns = Turns()
         self.failed_call: Call | None = None
         self.compared: Sequence[Any] = ()
         """The small arrays of the latest comparison, until something else is computed."""
@@ -66,6 +72,8 @@ class Ledger:
         """Told of every call, with the lock free, so that it may wait for the checker."""
         self.on_due: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
         """Told of a call when its function's `calls_until_sample` is 1 or less."""
+        self.on_joint_call: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
+        """Told of a call that spans processes, with the lock free."""
         self.on_function: list[Callable[[Function], None]] = []
 
     def is_locked_by_this_thread(self) -> bool:
@@ -86,21 +94,43 @@ class Ledger:
             listener(function)
         return function
 
+    def viewing(self, array: Any) -> contextlib.AbstractContextManager[Any]:
+        """For reading an array of the program's from another thread."""
+        is_viewed = type(array) is ArrayImpl and arrays.is_on_cpu(array)
+        return self.donation_lock if is_viewed else contextlib.nullcontext()
+
+    def first_call(self, function: Function, seconds: float) -> None:
+        function.compile_seconds = max(function.compile_seconds, seconds)
+
     def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
-        if self.is_stopped or not function.donated or len(arguments) != len(function.in_avals):
+        is_large = not function.is_light or function.donated_bytes > self.max_window_bytes // 2
+        if self.is_stopped or len(arguments) != len(function.in_avals):
+            return None
+        # Held by reference, a first state would stay on the device beside the next two.
+        is_first = is_large and function.is_named and not function.counter[0]
+        positions = {*function.donated, *(function.inputs_like_outputs if is_first else ())}
+        if not positions:
             return None
         with self.donation_lock, self.lock:
-            copies = {}
-            for position in function.donated:
+            copies, state = {}, []
+            for position in sorted(positions):
                 argument = arguments[position]
                 if type(argument) is not ArrayImpl or argument.is_deleted():
                     continue
-                slot = self.find(argument)
+                slot, is_state = self.find(argument), is_large and argument.nbytes > SMALL_BYTES
+                if not is_state and position not in function.donated:
+                    continue
                 if slot is None:
-                    copies[position] = Slot.of_copy(function, donations.copy_one(argument))
-                elif slot.value is argument and not donations.will_be_copied(slot, self.window):
-                    slot.ref = slot.ref or weakref.ref(argument)
+                    slot = copies[position] = Slot.of_copy(function, None)
+                elif slot.value is not argument or donations.will_be_held(slot, self.window):
+                    continue
+                slot.ref = slot.ref or weakref.ref(argument)
+                if is_state:
+                    slot.value = None
+                    state.append((slot, argument))
+                else:
                     slot.value = donations.copy_one(argument)
+            self.large.take(state, is_whole=is_first)
             return copies
 
     def after_call(
@@ -134,11 +164,12 @@ class Ledger:
             self._note_results(call, results)
             if self.on_record:
                 self.on_record(call, arguments, results)
-            # With part of the data in other processes, rolling forward gives only a likeness.
-            if not function.is_replayable or (executable.spans_processes and function.is_light):
+            if not function.is_replayable and function.is_light:
                 self._pin(window.slots[first_slot:])
-            # A heavy function offers only a window's first call, which needs no rolling forward.
-            if function.sites and (function.is_light or function.sampled_window != window.number):
+            # A large function offers only its first call after a snapshot, which has its arguments.
+            is_offered = function.is_light or function.sampled_snapshot != self.large.snapshots
+            if function.sites and is_offered and not executable.spans_processes:
+                function.sampled_snapshot = self.large.snapshots
                 self.candidates.offer(call, window)
                 function.calls_until_sample -= 1
                 if function.calls_until_sample <= 1:
@@ -146,10 +177,15 @@ class Ledger:
             window.calls += 1
             window.bytes_added += function.total_out_bytes
             is_due = window.calls >= self._window_calls or self.close_soon
-            if is_due and not self.unsettled:
-                self.close()
-            elif is_due or window.bytes_added > self.max_window_bytes:
-                self._close_as_memory_allows(window, is_due)
+            if is_due or window.bytes_added > self.max_window_bytes:
+                self._close_if_possible(window, is_due)
+        if executable.spans_processes:
+            self.on_joint_call(call, arguments, results)
+        elif executable.is_spread and self.turns.is_wanted:
+            self.turns.stand_still()
+        if self.large.due:
+            del call  # It leads to the snapshot before.
+            self.large.refresh()
         if self.on_return:
             self.on_return(function, arguments, results)
 
@@ -163,17 +199,22 @@ class Ledger:
             table[id(result)] = slot = Slot(call, function, index, result, window)
             window.slots.append(slot)
 
-    def _close_as_memory_allows(self, window: Window, is_due: bool) -> None:
+    def may_close(self) -> bool:
+        return not self.unsettled and time.monotonic() >= self.large.next_check
+
+    def _close_if_possible(self, window: Window, is_due: bool) -> None:
+        if is_due and self.may_close():
+            self.close(is_between_calls=True)
+            return
         self._unpack_all()
         window.forget_dead_slots()
         # `getrefcount` counts the slot's reference and its own.
-        held = [s for s in window.slots if s.value is not None]
+        held = [s for s in window.slots if type(s.value) is ArrayImpl]
         ours = sum(s.nbytes for s in held if sys.getrefcount(s.value) <= 2)
-        is_large = sum(s.nbytes for s in held) - ours > self.max_window_bytes
-        # One copy of a large state must leave the device before the next is taken.
-        must_wait = is_large and self.unsettled and window.calls < _MAX_WINDOW_CALLS
-        if not must_wait and (is_due or ours + window.input_bytes > self.max_window_bytes):
-            self.close()
+        is_large = sum(s.nbytes for s in held) - ours > self.max_window_bytes // 2
+        is_long = window.calls >= _MAX_WINDOW_CALLS or (is_due and not is_large)
+        if is_long or ours + window.input_bytes > self.max_window_bytes:
+            self.close(is_between_calls=True)
         else:
             window.bytes_added = ours + window.input_bytes
 
@@ -219,8 +260,8 @@ class Ledger:
             for position, copy in saved.items():
                 inputs[position] = copy
                 window.copies.append(copy)
-        if not function.is_light and function.is_named and not function.counter[0]:
-            self._spill_initial_state(function, inputs)
+        if function.first_call is None:
+            function.first_call = time.monotonic(), function.counter[0]
         call = Call(executable, inputs, self._source(function, caller), self.serial)
         call.fed_by, call.invocation = bundle, self.invocations.of(function)
         self._numbering.number(call)
@@ -243,19 +284,6 @@ class Ledger:
         bundles, self.window.bundles = self.window.bundles, []
         for bundle in filter(Bundle.is_alive, bundles):
             self._unpack(bundle)
-
-    def _spill_initial_state(self, function: Function, inputs: list[Any]) -> None:
-        """It is needed until the first check, by when the next copy has been taken."""
-        spilled = Window(time.monotonic())
-        for position, source in enumerate(inputs):
-            if type(source) is ArrayImpl and source.nbytes in function.out_bytes:
-                source = inputs[position] = Slot.of_copy(function, source)
-            if type(source) is Slot and (source.index < 0 or source.window is None):
-                spilled.copies.append(source)
-            elif type(source) is Slot and source.window is self.window and not source.pinned:
-                source.value = None  # A copy that was not needed: it can be computed again.
-        self.unsettled += 1
-        self.hand_over(spilled)
 
     def _source(self, function: Function, caller: Any) -> Any:
         """Where the call is made. A loop's call is where it was last time, which is quicker."""
@@ -346,7 +374,7 @@ class Ledger:
             slot.pinned, slot.ref = True, weakref.ref(slot.value)
         donations.copy_those_at_risk(slots)
 
-    def close(self) -> None:
+    def close(self, is_between_calls: bool = False) -> None:
         with self.lock:
             self._unpack_all()
             window, self.window = self.window, Window(time.monotonic(), self.window.number + 1)
@@ -372,6 +400,7 @@ class Ledger:
                 for key, slot in self._slots.items()
                 if type(slot) is Slot and slot.ref and slot.ref() is not None
             }
+            self.large.let_go(window, is_between_calls)
             donations.copy_those_at_risk(alive)
             self.unsettled += 1
             self.hand_over(window)

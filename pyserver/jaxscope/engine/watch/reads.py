@@ -37,6 +37,9 @@ class Reads:
                 slot.used = True
                 return
             self._ledger.keep(slot, array)
+        if array.size == 1 and slot.function.floats[slot.index] and np.isnan(host):
+            self._ledger.close_soon = True
+            self._ledger.large.hurry()
         slot.read = True
         # A mask is read in order to select with it, and a count to report it: neither guards.
         guarded = slot.tested if array.size == 1 and array.dtype == bool else ()

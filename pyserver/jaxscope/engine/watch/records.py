@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,13 +17,15 @@ from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.places import Place
-from jaxscope.engine.ir.program import Program
-from jaxscope.engine.nans.origins import CallInfo, is_inexact
+from jaxscope.engine.ir.program import EMPTY, Program, is_inexact
+from jaxscope.engine.nans.origins import CallInfo, Tags
 from jaxscope.engine.project import Project
+from jaxscope.model.findings import Moment
 
 if TYPE_CHECKING:
     from jaxscope.engine.watch.bundles import Bundle, Feed
 
+SMALL_BYTES = 2**16
 _MAX_CONSTANT_BYTES = 2**24
 _FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
 
@@ -42,17 +45,25 @@ class Function:
         """While it has one, that part of its results is recorded in bundles."""
         self.is_light = True
         """Whether a few more copies of its results are within the cap."""
-        self.sampled_window = -1
+        self.sampled_snapshot = -1
+        self.compile_seconds = self.seconds = 0.0
+        """Of its first call, and of a later one. The latter stays 0 unless it is slow."""
+        self.first_call: tuple[float, int] | None = None
+        """When it was made, and how many came before it."""
         self.calls_until_sample = 2
         self.total_in_bytes = sum(map(_bytes, self.in_avals))
         self.is_small = [size <= 16 for size in self.out_bytes]
         self.total_out_bytes = sum(self.out_bytes)
         self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
         self.donated = [i for i, gone in enumerate(donated) if gone]
+        self.donated_bytes = sum(_bytes(self.in_avals[i]) for i in self.donated)
         self.is_recorded = any(self.floats) or bool(self.donated)
         self.donated_types = gone = {_type(self.in_avals[i]) for i in self.donated}
         self.donated_outputs = {i for i, aval in enumerate(self.out_avals) if _type(aval) in gone}
         """The results that a later call is likely to donate."""
+        taken = set(map(_type, self.in_avals)) & set(map(_type, self.out_avals))
+        self.outputs_like_inputs = {i for i, x in enumerate(self.out_avals) if _type(x) in taken}
+        self.inputs_like_outputs = {i for i, x in enumerate(self.in_avals) if _type(x) in taken}
         self.definition = body.debug_info.func_src_info or ""
         path, is_pmap = defined_at(body.debug_info)[0], pmaps.is_wrapper(body.debug_info)
         if is_pmap and (entry := entries.current()) and entry.kind == "pmap":
@@ -64,6 +75,8 @@ class Function:
         # A callback in a branch is most often an assertion, which a healthy call never reaches.
         self.is_replayable = not self.has_refs and not _calls_back(jaxprs.walk(body, skip="cond"))
         self.has_assertion = self.is_replayable and _calls_back(jaxprs.walk(body))
+        # What memory held before is other garbage the next time.
+        self.is_replayable &= not any(eqn.primitive.name in EMPTY for eqn in body.eqns)
         self.sites = frozenset(
             (tap.binding.variable, bool(eqn.params["transposition"]))
             for eqn in jaxprs.walk(body)
@@ -92,12 +105,7 @@ class Function:
 
     @cached_property
     def program(self) -> Program:
-        return flatten(self.jaxpr, self._constants)
-
-    @cached_property
-    def has_while(self) -> bool:
-        body, _ = jaxprs.opened(self.jaxpr)
-        return any(eqn.primitive.name == "while" for eqn in jaxprs.walk(body))
+        return flatten(self.jaxpr, self._constants, keeps_shardings=True)
 
     def output_path(self, index: int) -> str | None:
         paths = getattr(jaxprs.opened(self.jaxpr)[0].debug_info, "result_paths", None)
@@ -174,6 +182,7 @@ class Slot:
         "is_superseded",
         "pinned",
         "read",
+        "recipe",
         "ref",
         "taint",
         "tested",
@@ -193,6 +202,8 @@ class Slot:
         """None when it can be computed again from `call`."""
         self.window = window
         """None once it has been checked."""
+        self.recipe: Call | None = None
+        """For a large array that was let go, its call, for as long as no snapshot has it."""
         self.ref: Any = None
         """A weak reference to the program's array, whenever `value` may not be that array."""
         self.used = self.read = self.failed_test = self.pinned = False
@@ -205,6 +216,14 @@ class Slot:
     @property
     def nbytes(self) -> int:
         return self.function.out_bytes[self.index]
+
+    def holds_original(self) -> bool:
+        return self.value is not None and self.value is self.ref()
+
+    def let_go(self) -> None:
+        """The processes of a job keep their own records, from which to compute it again."""
+        is_local = self.call and not self.call.executable.spans_processes
+        self.value, self.recipe = None, self.call if is_local else None
 
     def is_by_product(self) -> bool:
         """A number beside a training step's state, such as its loss. If the program drops it
@@ -252,8 +271,10 @@ class Taint:
     """An examined or queued result that is taken to explain this one."""
     likely_ancestor: "Taint | None" = None
     """A reported result that is taken to explain this one if it cannot be examined."""
-    tags: Any = None
+    tags: Tags | None = None
     failure: str | None = None
+    lead: Moment | None = None
+    """What a failed examination had found out."""
     siblings: list[Slot] = field(default_factory=list)
 
     @property
@@ -280,6 +301,9 @@ class Window:
     slots: list[Slot] = field(default_factory=list)
     bundles: "list[Bundle]" = field(default_factory=list)
     copies: list[Slot] = field(default_factory=list)
+    counts: dict[Slot, list[Any]] = field(default_factory=dict)
+    """For each large result, the counts of NaNs and infinities that the devices have begun."""
+    checked: threading.Event = field(default_factory=threading.Event)
     offered: list[Call] = field(default_factory=list)
     """The calls of light functions that have variables."""
     calls: int = 0

@@ -4,18 +4,19 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-import jax
-
 from jaxscope.engine import guard
+from jaxscope.engine.compat.calls import Executable
+from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.running import Deadline, Runner
+from jaxscope.engine.watch.turns import Turns
 
 T = TypeVar("T")
 
 _PROGRESS_SECONDS = 10.0
-# Op by op, a call needs a few times the memory that it does compiled.
-_MAX_PEAK_SHARE = 0.25
 
 
 class Budget:
@@ -42,30 +43,44 @@ class Budget:
             self._spent += max(time.monotonic() - start, at_least)
 
 
+@dataclass
+class Terms:
+    """What one examination may use."""
+
+    deadline: Deadline
+    turns: Turns | None = None
+    """With these it runs on the program's own devices. Without, it gathers a call on one."""
+    agree: Callable[[str], str] | None = None
+    """For the processes of a job, which examine together."""
+    _runners: dict[Executable, Runner] = field(default_factory=dict)
+
+    def runner(self, executable: Executable) -> Runner:
+        if executable not in self._runners:
+            turns, shardings = self.turns, executable.all_shardings
+            if turns and executable.is_spread:
+                with self.deadline.paused():
+                    turns.take(self.deadline)
+            elif executable.spans_processes:
+                raise CannotExamine("it needs the job's other processes")
+            elif executable.is_spread:
+                shardings = []
+            is_beside = not (turns and turns.is_program_waiting)
+            agree = self.agree if executable.spans_processes else None
+            self._runners[executable] = Runner(self.deadline, shardings, is_beside, agree)
+        return self._runners[executable]
+
+
 def attempt(work: Callable[[], T]) -> T:
-    """Do `work` on the device if it has room to spare, or else on the CPU."""
+    """Whatever goes wrong in `work` becomes `CannotExamine`."""
     try:
-        if _device_has_room():
-            try:
-                return work()
-            except RuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return work()
+        return work()
     except CannotExamine:
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise NoRoom("there was not enough free memory to run it again") from error
         guard.show_traceback(error)
         raise CannotExamine(f"running it again failed ({guard.describe_error(error)})") from error
-
-
-def _device_has_room() -> bool:
-    """Our allocations must never be the reason that one of the program's fails."""
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats or not stats.get("bytes_limit"):
-        return True
-    return stats.get("peak_bytes_in_use", 0) <= _MAX_PEAK_SHARE * stats["bytes_limit"]
 
 
 @contextlib.contextmanager

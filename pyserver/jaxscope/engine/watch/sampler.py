@@ -16,7 +16,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.compat import isolation
 from jaxscope.engine.compat.aliases import alias
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.watch.arrays import copy_on_device, to_host
+from jaxscope.engine.watch.arrays import copy_on_device, has_room_for, to_host
 from jaxscope.engine.watch.backlog import Backlog
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Function, Slot
@@ -132,7 +132,7 @@ class Sampler:
     def _copy(self, arrays: list[Any]) -> list[Any] | None:
         try:
             with isolation.ours():
-                return copy_on_device(arrays)
+                return copy_on_device(arrays) if has_room_for(arrays) else None
         except (RuntimeError, ValueError):
             return None  # The device is full, or another thread has donated them.
 
@@ -142,7 +142,7 @@ class Sampler:
                 if type(value) is ArrayImpl:
                     # The wait is outside the lock, which the program's thread may want.
                     value.block_until_ready()
-                    with self._ledger.donation_lock:
+                    with self._ledger.viewing(value):
                         host = call.inputs[position] = to_host(value)
                     if host is None:
                         return

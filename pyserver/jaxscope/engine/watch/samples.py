@@ -3,41 +3,61 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.examine import gains, statistics
 from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.explain import gradients
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
+from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.chronicle import Chronicle
+from jaxscope.engine.watch.examiner import Examiner
+from jaxscope.engine.watch.faults import Held
 from jaxscope.engine.watch.findings import Findings
-from jaxscope.engine.watch.history import History, precision_of
+from jaxscope.engine.watch.history import History
+from jaxscope.engine.watch.large_states import move_to_host
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Function
-from jaxscope.engine.watch.resources import Budget, attempt
+from jaxscope.engine.watch.reruns import precision_of
+from jaxscope.engine.watch.resources import Budget, Terms, attempt
 from jaxscope.engine.watch.timelines import Key
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
 _IDLE_SECONDS = 1.0
 _FIRST_COST_SECONDS = 1.0
-"""What the first examination of a function, which compiles, is taken to cost."""
+"""What the first examination of a function, which compiles, is taken to cost at least."""
 _MIN_COST_SECONDS = 0.2
-_MAX_HOST_BYTES = 2**30
+_TIMES_OWN_SECONDS = 4
+_QUICK_SECONDS = 3.0
+"""What one more step of a timeline may cost."""
+_LAST_SECONDS, _HEALTHY_SHARE, _FAULTY_SHARE = 8.0, 0.1, 0.5
+"""By default, the last calls' statistics may take so long, or that share of the run's time."""
 
 
 @dataclass
 class Sample:
-    function: Function
+    call: Call
     info: CallInfo
     arguments: list[Any]
-    """On the host."""
-    invocation: Any = None
+
+    @classmethod
+    def of(cls, call: Call, arguments: list[Any]) -> "Sample":
+        """It does not hold the calls before."""
+        bare = call.with_inputs([])
+        bare.invocation = call.invocation
+        return cls(bare, call.info(), arguments)
+
+    @property
+    def function(self) -> Function:
+        return self.call.function
 
 
 class Samples:
@@ -48,13 +68,16 @@ class Samples:
         board: Board,
         findings: Findings,
         settings: Settings,
+        examiner: Examiner,
         on_checker: Callable[[Callable[[], None]], None],
         on_sample: Callable[[Sample], None],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
         """`on_sample` is told of each healthy call that is examined for the hints."""
         self._project, self._candidates, self._board = project, ledger.candidates, board
-        self._findings, self._seconds = findings, settings.examine_seconds
+        self._findings, self._examiner, self._max_bytes = findings, examiner, settings.hold_bytes
+        self._started = time.monotonic()
+        self._faulty: Sample | None = None
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
         self._settling = Budget(allowance=5.0, share=0.02)
@@ -63,26 +86,39 @@ class Samples:
         self._examined: set[Any] = set()
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
+        self.skipped: str | None = None
+        """Why the last calls were not examined."""
         self._on_sample, self._on_finding = on_sample, on_finding
         self.chronicle = Chronicle(
-            project, ledger, settings.hold_bytes, on_checker, self._examine_in_passing
+            project,
+            ledger,
+            examiner,
+            settings.hold_bytes,
+            on_checker,
+            self._examine_in_passing,
+            self._is_quick,
         )
         board.on_eager = self.chronicle.timelines.note_eager
         self._explained: dict[tuple[Any, str], float] = {}
         """By a function's variables and a code, the size of the last suspect followed up."""
         self._blamed: set[tuple[Any, str]] = set()
+        self._measured: set[Any] = set()
+        self._shown_faulty: set[Any] = set()
 
     def tend(self) -> bool:
         """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
-        has_news = self.chronicle.tend()
+        has_news = self._examine_faulty() | self.chronicle.tend()
         now = time.monotonic()
         self._detach_first_calls()
-        for call in self._candidates.ready():
+        for call in self._candidates.latest():
             sites = call.function.sites
             serial, since = self._last_seen.get(sites, (None, now))
             self._last_seen[sites] = call.serial, since if serial == call.serial else now
             is_idle = serial == call.serial and now - since >= _IDLE_SECONDS
-            is_due = not self._waiting and self._examining.allows(self._cost(sites))
+            is_due = not self._waiting and self.can_afford([call])
+            if self._is_large(call):
+                has_news |= self._tend_large(call, is_due, is_idle)
+                continue
             if is_due:
                 with self._examining.spending():
                     self._detach(call, first=False)
@@ -91,18 +127,39 @@ class Samples:
             if is_due or is_idle:
                 self._candidates.withdraw(call)
         for key in sorted(self._waiting, key=lambda key: key[1]):
-            too_much = (
-                sum(x.nbytes for s in self._waiting.values() for x in s.arguments) > _MAX_HOST_BYTES
-            )
-            if too_much or self._examining.allows(self._cost(key[0])):
+            size = sum(x.nbytes for s in self._waiting.values() for x in s.arguments)
+            if size > self._max_bytes // 2 or self.can_afford([self._waiting[key].call]):
                 with self._examining.spending(at_least=_MIN_COST_SECONDS):
-                    self._examine(self._waiting.pop(key))
+                    self._examine(self._waiting.pop(key), self._examiner.terms(takes_turns=False))
                     self.chronicle.work_for(_MIN_COST_SECONDS / 2)
                 return True
         return has_news
 
+    def can_afford(self, calls: list[Call]) -> bool:
+        return self._examining.allows(sum(map(self._cost, calls)))
+
+    def _tend_large(self, call: Call, is_due: bool, is_idle: bool) -> bool:
+        """It is examined from what the ledger holds anyway, on its own devices."""
+        if is_due and not (is_idle and call.executable.is_spread):
+            self._candidates.withdraw(call)
+            with self._examining.spending():
+                self._examine_held(call, self._examiner.terms())
+            return True
+        if is_idle:
+            move_to_host(
+                [(call.inputs, i) for i, x in enumerate(call.inputs) if type(x) is ArrayImpl]
+            )
+        return False
+
+    def _is_large(self, call: Call) -> bool:
+        """Too large for a copy of its own, or to be gathered on one device."""
+        function, executable = call.function, call.executable
+        is_wide = executable.is_spread and executable.scratch_bytes > self._max_bytes // 8
+        return not function.is_light or function.total_in_bytes > self._max_bytes // 4 or is_wide
+
     def finish(self, is_thrifty: bool = False) -> None:
         """Examine all that waits. Thrift limits the time for calls that can give no finding."""
+        self._examine_faulty()
         calls = (*self._candidates.latest(), *self._candidates.first(), *self._waiting.values())
         if not is_thrifty or any(call.function.has_gradients for call in calls):
             self._examine_all()
@@ -117,71 +174,148 @@ class Samples:
         self._candidates.restart()
         self.failures, self._last_seen = {}, {}
         self._explained, self._blamed = {}, set()
+        self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
         self.chronicle.timelines.restart()
 
     def _examine_all(self) -> None:
-        deadline = time.monotonic() + self._seconds
+        end = time.monotonic() + self._allowance(_HEALTHY_SHARE)
         self._detach_first_calls()
-        for call in self._candidates.latest():
+        large = [call for call in self._candidates.latest() if self._is_large(call)]
+        for call in (call for call in self._candidates.latest() if call not in large):
             self._detach(call, first=False)
+        waiting: dict[int, Sample | Call] = {s.info.serial: s for s in self._waiting.values()}
+        waiting |= {call.serial: call for call in large if not self._is_overtaken(call)}
         # In the order of the calls, so that a backward call finds its forward call's values.
-        for sample in sorted(
-            {s.info.serial: s for s in self._waiting.values()}.values(), key=lambda s: s.info.serial
-        ):
-            if time.monotonic() < deadline:
-                self._examine(sample)
-            else:
-                self.failures[sample.function.name] = "time ran out"
+        for _, held in sorted(waiting.items()):
+            call = held if isinstance(held, Call) else held.call
+            if terms := self._terms_within(call, end - time.monotonic()):
+                self._examine(held, terms) if isinstance(held, Sample) else self._examine_held(
+                    call, terms
+                )
         self.chronicle.finish()
 
-    def examine_faulty(self, call: Call, arguments: list[Any]) -> None:
-        self.chronicle.note_fault(call)
-        self._examine(Sample(call.function, call.info(), arguments), faulty=True)
+    def _is_overtaken(self, call: Call) -> bool:
+        """The faulty call of its function is the one that is shown."""
+        return call.function.sites in self._shown_faulty
 
-    def _cost(self, sites: Any) -> float:
-        return _MIN_COST_SECONDS if sites in self._examined else _FIRST_COST_SECONDS
+    def _allowance(self, share: float) -> float:
+        default = max(_LAST_SECONDS, share * (time.monotonic() - self._started))
+        return self._examiner.examine_seconds or default
+
+    def _terms_within(self, call: Call, seconds: float) -> Terms | None:
+        """None for work that would not fit. What is begun may take longer than was reckoned."""
+        if (cost := self._estimate(call.function)) <= seconds:
+            return self._examiner.terms(takes_turns=self._is_large(call))
+        if call.function.sites not in self._measured:
+            self.failures[call.function.name] = (
+                f"they would take about {max(cost, 1):.0f} s more. To wait for them, "
+                "raise `examine-seconds` in [tool.jaxscope]"
+            )
+        return None
+
+    def note_faulty(self, call: Call, arguments: list[Any]) -> None:
+        """Its statistics wait until the findings are out."""
+        self.chronicle.note_fault(call)
+        self._faulty = Sample.of(call, arguments)
+        self._shown_faulty.add(call.function.sites)
+
+    def _examine_faulty(self) -> bool:
+        sample, self._faulty = self._faulty, None
+        if sample and (terms := self._terms_within(sample.call, self._allowance(_FAULTY_SHARE))):
+            self._examine(sample, terms, faulty=True)
+        return sample is not None
+
+    def examine_jointly(
+        self, calls: list[Call], faulty: Held | None, agree: Callable[[str], str], is_last: bool
+    ) -> None:
+        """Calls that span processes, all of which are here too."""
+        end = time.monotonic() + self._allowance(_FAULTY_SHARE if faulty else _HEALTHY_SHARE)
+        for call in [faulty[0]] if faulty else calls:
+            if (faulty or is_last) and not self._terms_within(call, end - time.monotonic()):
+                return
+            terms = replace(self._examiner.terms(), agree=agree)
+            with self._examining.spending():
+                if faulty:
+                    self._examine(Sample.of(*faulty), terms, faulty=True)
+                else:
+                    self._examine_held(call, terms)
+
+    def _is_quick(self, call: Call) -> bool:
+        return self._estimate(call.function) <= min(self._allowance(0), _QUICK_SECONDS)
+
+    def _cost(self, call: Call) -> float:
+        is_compiled = call.function.sites in self._examined
+        return max(
+            self._estimate(call.function), _MIN_COST_SECONDS if is_compiled else _FIRST_COST_SECONDS
+        )
+
+    def _estimate(self, function: Function) -> float:
+        is_compiled = function.sites in self._examined
+        return _TIMES_OWN_SECONDS * function.seconds + (
+            0 if is_compiled else function.compile_seconds
+        )
 
     def _detach_first_calls(self) -> None:
         for call in self._candidates.take_first():
-            self._detach(call, first=True)
+            if not self._is_large(call):
+                self._detach(call, first=True)
 
     def _detach(self, call: Call, first: bool) -> None:
-        history = History(self._project, time.monotonic() + self._seconds)
+        history = History(self._project, self._examiner.terms(takes_turns=False))
         with contextlib.suppress(CannotExamine), self._detaching.spending():
-            arguments = [cell.value for cell in attempt(lambda: history.arguments(call))]
-            self._waiting[call.function.sites, first] = Sample(
-                call.function, call.info(), arguments, call.invocation
+            arguments = attempt(lambda: reruns.off_devices(call, history.arguments(call)))
+            self._waiting[call.function.sites, first] = Sample.of(call, arguments)
+
+    def _examine_held(self, call: Call, terms: Terms) -> None:
+        try:
+            arguments = attempt(lambda: History(self._project, terms).arguments(call))
+        except CannotExamine as reason:
+            self._note_failure(call.function, reason)
+        else:
+            self._examine(Sample.of(call, arguments), terms)
+
+    def _note_failure(self, function: Function, reason: CannotExamine) -> None:
+        if function.sites not in self._measured:
+            self.failures[function.name] = (
+                "time ran out" if isinstance(reason, OutOfTime) else str(reason)
             )
 
-    def _examine(self, sample: Sample, faulty: bool = False) -> None:
+    def _examine(self, sample: Sample, terms: Terms, faulty: bool = False) -> None:
         function, info = sample.function, sample.info
+        terms.deadline.allow_for(function.seconds + function.compile_seconds)
         if not faulty:
             self._on_sample(sample)
         try:
             with precision_of(function):
-                observations = self._observe(sample)
+                observations = self._observe(sample, terms)
                 rank = faulty, _is_differentiated(sample), info.serial
                 self._board.post(observations, rank, info.number)
+                self._measured.add(function.sites)
+                self.failures.pop(function.name, None)
                 for suspect in self._suspects(observations):
-                    self._examine_gains(sample, suspect)
+                    self._examine_gains(sample, suspect, terms)
         except CannotExamine as reason:
-            self.failures[function.name] = str(reason)
+            self._note_failure(function, reason)
 
     def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
         """For the timeline. Following a suspect is slow, so most of its repeats are passed over."""
-        sample = Sample(call.function, call.info(), arguments, call.invocation)
+        sample, terms = Sample.of(call, arguments), self._examiner.terms(takes_turns=False)
         with precision_of(call.function):
-            for suspect in self._suspects(self._observe(sample)):
+            for suspect in self._suspects(self._observe(sample, terms)):
                 key = call.function.sites, suspect.code
                 before = self._explained.get(key)
                 is_new = before is None or _is_much_worse(suspect, before)
                 if is_new and key not in self._blamed and self.chronicle.timelines.fault is None:
-                    self._examine_gains(sample, suspect)
+                    self._examine_gains(sample, suspect, terms)
 
-    def _observe(self, sample: Sample) -> list[Observation]:
+    def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
         function, info = sample.function, sample.info
         self._examined.add(function.sites)
-        observations = attempt(lambda: statistics.observe(function.program, sample.arguments))
+        runner = terms.runner(sample.call.executable)
+        sample.arguments = attempt(lambda: reruns.placed(sample.call, sample.arguments, runner))
+        observations = attempt(
+            lambda: statistics.observe(function.program, sample.arguments, runner)
+        )
         if info.number and observations:
             self.chronicle.timelines.record(_key(sample), info.number, info.serial, observations)
         return observations
@@ -193,17 +327,15 @@ class Samples:
             observations, lambda tap: values[tap] if tap in values else self._board.magnitude(tap)
         )
 
-    def _examine_gains(self, sample: Sample, suspect: gains.Suspect) -> None:
+    def _examine_gains(self, sample: Sample, suspect: gains.Suspect, terms: Terms) -> None:
         program, info = sample.function.program, sample.info
         key = sample.function.sites, suspect.code
         self._explained[key] = suspect.size
         # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
         if suspect.size == 0 and not any(op.name == "scan" for op in program.walk()):
             return
-        deadline = time.monotonic() + self._seconds / 4
-        path = attempt(
-            lambda: gains.path_to(suspect.tap, program, sample.arguments, info, deadline)
-        )
+        runner = terms.runner(sample.call.executable)
+        path = attempt(lambda: gains.path_to(suspect.tap, program, sample.arguments, info, runner))
         if finding := gradients.explain(suspect, path, info, self._project):
             self._blamed.add(key)
             if self._findings.add(finding, (info.serial, 0), follows="its function"):

@@ -28,6 +28,7 @@ from jaxscope.engine.compat import (
     traces,
     transfers,
 )
+from jaxscope.engine.compat.distributed import Peers
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.border import Border
 from jaxscope.engine.purity.checks import Purity
@@ -36,10 +37,11 @@ from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.trace.programs import Programs
-from jaxscope.engine.watch import sampler
+from jaxscope.engine.watch import jobs, sampler
 from jaxscope.engine.watch.checker import Checker, has_come_out
 from jaxscope.engine.watch.eager_gains import EagerGains
-from jaxscope.engine.watch.faults import Faults
+from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
+from jaxscope.engine.watch.faults import Faults, Held
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.numbering import Numbering
@@ -51,11 +53,14 @@ from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Signature
 from jaxscope.source.settings import Settings
 
-_TICK_SECONDS = 0.2
 _WINDOW_SECONDS = 0.6
 _MAX_QUEUED_EXAMINATIONS = 8
-
-Job = Callable[[], None]
+_STATISTICS_PATIENCE_SECONDS = 1.0
+"""If the last statistics take longer, the findings are given out ahead of them."""
+_MIN_CHECKING_SECONDS = 30.0
+_SECONDS_TO_END_JOB = 240.0
+"""The first process to end waits 300 s for the others, and then aborts them all."""
+_SECONDS_FOR_PEERS_AFTER_ERROR = 10.0
 
 
 class Watcher:
@@ -69,13 +74,21 @@ class Watcher:
         self.trace_twice = trace_twice
         self._on_change = on_change
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
-        self._to_examine: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._job: jobs.Job | None = None
+        self._told: tuple[Finding, ...] = ()
+        self._queued = self._concluded = 0
+        self.gaps: list[str] = []
+        """What was left unchecked at the end."""
         self._stopped = self._at_exit = self._has_died = self._has_news = False
         self._threads: list[threading.Thread] = []
         max_bytes = settings.hold_bytes
         self._tapper = Tapper(project)
         self._numbering = numbering = Numbering(project, self._tapper.latest_eager_call)
         self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
+        self._examiner = examiner = Examiner(
+            settings.examine_seconds, self.ledger.turns, self._use_idle_time
+        )
+        self.ledger.large.is_examiner_busy = lambda: examiner.is_busy
         self.reads = Reads(self.ledger)
         self.board = Board()
         self.programs = Programs(project)
@@ -84,15 +97,17 @@ class Watcher:
         self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
         self.captures = captures = Captures(project, self.ledger.invocations, settings)
         self._eager_gains = EagerGains(
-            project, self.board, self.findings, settings, captures.note_gradient
+            project, self.board, self.findings, settings, examiner, captures.note_gradient
         )
-        self.faults = Faults(project, self.findings, settings.examine_seconds, captures.note_births)
+        self.faults = Faults(project, self.findings, examiner, captures.note_births)
+        self.faults.on_conclusion = self._after_examination
         self.samples = Samples(
             project,
             self.ledger,
             self.board,
             self.findings,
             settings,
+            examiner,
             on_checker=self._to_check.put,
             on_sample=captures.note_sample,
             on_finding=captures.note_gradient,
@@ -116,7 +131,10 @@ class Watcher:
         with guard.guarded(traces.FEATURE):
             self._purity.observer.install()
             self.ledger.on_function.append(self._purity.adopt)
-        for name, loop in (("checker", self._check_forever), ("examiner", self._examine_forever)):
+        for name, loop in (
+            ("checker", self._check_forever),
+            ("examiner", self._examiner.run_forever),
+        ):
             self._threads.append(
                 threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
             )
@@ -129,6 +147,15 @@ class Watcher:
         self.border.start()
         with guard.guarded("watching functions that were compiled earlier"):
             early_work.adopt()
+
+    def join(self, peers: Peers) -> None:
+        self._job = jobs.Job(
+            peers, self.ledger, self._examiner, self.faults, self.samples, self._check_all
+        )
+        self.ledger.on_joint_call, self._checker.on_tainted = (
+            self._job.note_call,
+            self._job.note_tainted,
+        )
 
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(itertools.chain.from_iterable(list(self._tapper.signatures.values())))
@@ -145,42 +172,94 @@ class Watcher:
             self.reads.take_as_read(array)
         self.border.died_of(error)
 
-    def finish(self) -> None:
-        """Check and examine all that is pending, then stop. The program is not watched again."""
-        self.ledger.close()
-        self._wait_for(self._to_check, self._reconsider_survivors)
-        self._wait_for(self._to_examine, self._examine_last)
-        self.ledger.is_stopped = self._stopped = True
+    def finish(self, on_findings: Callable[[], None] = lambda: None) -> None:
+        """Check and examine all that is pending, then stop. The program is not watched again.
+
+        `on_findings` is called if the statistics keep the report waiting.
+        """
+        try:
+            with self.ledger.turns.waiting():
+                if self._finish_faults(0, is_last=True):
+                    self._finish_statistics(on_findings)
+        except KeyboardInterrupt:
+            self._examiner.abandon()
+            self.gaps.append("examining was interrupted, so the last calls are unchecked")
+        self.ledger.is_stopped = self._stopped = self._examiner.is_stopped = True
         self._to_check.put(lambda: None)
-        self._to_examine.put(lambda: None)
+        self._examiner.jobs.put(lambda: None)
         for thread in self._threads:
-            thread.join()
+            thread.join(TICK_SECONDS)
+
+    @property
+    def is_still_working(self) -> bool:
+        """Whether something that was given up is still being compiled or run."""
+        return self._stopped and any(thread.is_alive() for thread in self._threads)
+
+    def _finish_faults(self, survivors_since: int, is_last: bool) -> bool:
+        if not self._check_all(lambda: self._reconsider_survivors(survivors_since)):
+            self.gaps.append("the last calls had not finished, so they are unchecked")
+            return False
+        if self._job:
+            patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_died else jobs.MEETING_SECONDS
+            self._job.meet(is_last, patience) if is_last else None
+            self._examiner.end = (
+                time.monotonic() + _SECONDS_TO_END_JOB if is_last else self._examiner.end
+            )
+        # The examiner may be busy with statistics, for which the findings need not wait.
+        is_pending = self._queued > self._concluded or self.faults.has_deferred or self._has_died
+        if is_pending and not self._examiner.wait_for(self._examine_last_faults):
+            self._examiner.abandon() if is_last else None
+            self.faults.give_up()
+            if self._queued > self._concluded + 1:
+                self.gaps.append("time ran out, so some non-finite results were not examined")
+            return False
+        return True
+
+    def _finish_statistics(self, on_findings: Callable[[], None]) -> None:
+        waiting = [on_findings]
+
+        def meanwhile(seconds: float) -> None:
+            if waiting and seconds > _STATISTICS_PATIENCE_SECONDS:
+                waiting.pop()()
+
+        try:
+            reason = (
+                None if self._examiner.wait_for(self._examine_last, meanwhile) else "time ran out"
+            )
+        except KeyboardInterrupt:
+            reason = "Ctrl+C was pressed"
+        if reason:
+            self._examiner.abandon()
+            self.samples.skipped = reason
 
     def catch_up(self) -> None:
         """Wait until every call so far has been checked, and examined if need be."""
-        self.ledger.close()
-        self._wait_for(self._to_check, lambda: None)
-        self._wait_for(self._to_examine, lambda: None)
+        with self.ledger.turns.waiting():
+            self._check_all()
+            self._examiner.wait_for(self.faults.examine_deferred)
 
     def settle(self, survivors_since: int) -> None:
         """Examine all that is pending, as `finish` does, and go on watching.
 
         Results that are merely held count only if they were made after that many calls.
         """
-        self.ledger.close()
         try:
-            self._wait_for(self._to_check, lambda: self._reconsider_survivors(survivors_since))
-            self._wait_for(self._to_examine, lambda: self._examine_last(is_thrifty=True))
+            with self.ledger.turns.waiting():
+                if self._finish_faults(survivors_since, is_last=False):
+                    self._examiner.wait_for(lambda: self._examine_last(is_thrifty=True))
         finally:
             self._at_exit = self._has_died = False
             self.ledger.failed_call = None
 
     def restart(self) -> None:
         """Take what comes next for a program of its own. Call this once settled."""
-        self._wait_for(self._to_examine, self._restart)
+        self.gaps = []
+        with self.ledger.turns.waiting():
+            self._examiner.wait_for(self._restart)
 
     def _restart(self) -> None:
         self.findings.clear()
+        self._told = ()
         parts = self.faults, self._tapper, self._numbering, self.eager_values, self.samples
         for part in (*parts, self.captures, self.border):
             part.restart()
@@ -196,11 +275,19 @@ class Watcher:
                 else:
                     self._eager_gains.end_recording()
 
-    def _wait_for(self, jobs: Any, job: Job) -> None:
+    def _check_all(self, then: Job = lambda: None) -> bool:
+        """False if the devices do not finish, as when a peer has died in a collective."""
+        self.ledger.close()
         done = threading.Event()
-        jobs.put(job)
-        jobs.put(done.set)
-        done.wait()
+        self._to_check.put(then)
+        self._to_check.put(done.set)
+        end = time.monotonic() + max(
+            self._examiner.examine_seconds or USUAL_SECONDS, _MIN_CHECKING_SECONDS
+        )
+        while not done.wait(TICK_SECONDS):
+            if time.monotonic() > end:
+                return False
+        return True
 
     def _check_forever(self) -> None:
         with isolation.ours():
@@ -210,7 +297,7 @@ class Watcher:
 
     def _check_next(self) -> None:
         with contextlib.suppress(queue.Empty):
-            item = self._to_check.get(timeout=_TICK_SECONDS)
+            item = self._to_check.get(timeout=TICK_SECONDS)
             if isinstance(item, Window):
                 with guard.guarded(sampler.FEATURE):
                     self.samples.chronicle.note_window(item)
@@ -224,7 +311,7 @@ class Watcher:
             window.opened = time.monotonic()
         # Closing is safest on the program's thread, between its calls, so that gets the first turn.
         elif time.monotonic() - window.opened > _WINDOW_SECONDS:
-            if self.ledger.close_soon and not self.ledger.unsettled:
+            if self.ledger.close_soon and self.ledger.may_close():
                 self.ledger.close()
             else:
                 self.ledger.close_soon = True
@@ -237,32 +324,44 @@ class Watcher:
     def _queue_examination(self, slots: list[Slot]) -> None:
         at_exit = self._at_exit
         self.samples.chronicle.hold_lead_up()
-        is_behind = self._to_examine.qsize() >= _MAX_QUEUED_EXAMINATIONS
+        is_behind = self._queued - self._concluded >= _MAX_QUEUED_EXAMINATIONS
         for slot in slots:
             assert slot.taint
             # What descends from it need not wait to be examined, and need not be held.
             slot.taint.is_queued = is_behind or has_come_out(slot)
-        if is_behind and self.faults.presume(slots):
-            return
-        self._to_examine.put(lambda: self._examine(slots, at_exit))
+        if self._job and not self._job.is_over:
+            slots = [slot for slot in slots if not jobs.is_joint(slot)]
+        if slots and not (is_behind and self.faults.presume(slots)):
+            self._queued += 1
+            self._examiner.jobs.put(lambda: self._examine(slots, at_exit))
 
     def _examine(self, slots: list[Slot], at_exit: bool) -> None:
-        before = self.findings.listed()
-        with progress("looking for the origin of a non-finite result"):
-            births = self.faults.examine(slots, at_exit)
-        after = self.findings.listed()
-        if _uncounted(after) != _uncounted(before):
-            self._on_change()
-            self.eager_values.digest()
-            self.eager_values.frozen = any(finding.severity == "error" for finding in after)
-            for call, arguments in births[:1] if all(f.severity != "error" for f in before) else ():
-                self.samples.examine_faulty(call, arguments)
-                self._on_change()
+        try:
+            with progress("looking for the origin of a non-finite result"):
+                self.faults.examine(slots, at_exit)
+        finally:
+            self._concluded += 1
 
-    def _examine_last(self, is_thrifty: bool = False) -> None:
-        with progress("examining the last calls"):
+    def _after_examination(self, births: list[Held]) -> None:
+        before, self._told = self._told, self.findings.listed()
+        if _uncounted(self._told) == _uncounted(before):
+            return
+        self._on_change()
+        self.eager_values.digest()
+        self.eager_values.frozen = any(finding.severity == "error" for finding in self._told)
+        is_first = not any(finding.severity == "error" and finding.operation for finding in before)
+        for call, arguments in births[:is_first]:
+            if not call.executable.spans_processes:
+                self.samples.note_faulty(call, arguments)
+
+    def _examine_last_faults(self) -> None:
+        with progress("looking for the origin of a non-finite result"):
+            self.faults.examine_deferred()
             if self._has_died and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
+
+    def _examine_last(self, is_thrifty: bool = False) -> None:
+        with progress("computing the last calls' statistics, which Ctrl+C skips"):
             self.border.digest(is_last=True)
             self.programs.digest()
             self.eager_values.digest()
@@ -270,19 +369,6 @@ class Watcher:
             self.captures.tend(is_last=not is_thrifty)
             self._eager_gains.end_recording()
             self._eager_gains.digest()
-
-    def _examine_forever(self) -> None:
-        with isolation.ours():
-            while not self._stopped:
-                with guard.guarded("examining calls"):
-                    self._examine_next()
-
-    def _examine_next(self) -> None:
-        job = self._use_idle_time
-        with contextlib.suppress(queue.Empty):
-            job = self._to_examine.get(timeout=_TICK_SECONDS)
-        with isolation.steady_precision():
-            job()
 
     def _use_idle_time(self) -> None:
         self.captures.tend()

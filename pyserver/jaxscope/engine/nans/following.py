@@ -1,0 +1,252 @@
+"""Running one piece of a program with tags beside its values: on the device, unless it is small."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import (
+    OBSERVATION,
+    Atom,
+    Const,
+    Op,
+    Program,
+    is_inexact,
+    is_key,
+    is_small,
+    on_host,
+)
+from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.nans import census as censuses
+from jaxscope.engine.nans.cause import (
+    ELEMENT_MASK,
+    MAX_FOCUSED,
+    Follower,
+    Kind,
+    Marks,
+    Role,
+    Site,
+    is_nan_trail,
+)
+from jaxscope.engine.nans.census import Census, Has, Unfused
+from jaxscope.engine.nans.flow import ELEMENT_BITS, NO_TAG
+from jaxscope.engine.nans.pieces import Piece
+
+_TRAILS_OF_LARGE_RESULT = 4
+# Compiling an op on its own costs as much as this many do together, and a program has a base cost.
+_OPS_PER_SINGLE_OP, _OPS_PER_PROGRAM = 8, 24
+
+
+@dataclass(frozen=True)
+class Given:
+    """An input's tags, in the piece's own numbering."""
+
+    elements: dict[int, Any]
+    tags: Any = None
+    """Tags, or with `choices` positions in that."""
+    choices: Any = None
+
+
+@dataclass
+class Found:
+    values: dict[Atom, Any]
+    """It leaves out large outputs that were not wanted."""
+    arguments: dict[Op, Any]
+    """What `census.is_kept_argument` observes."""
+    sites: Sequence[Site] = ()
+    records: Sequence[dict[str, Any]] = ()
+    kinds: dict[int, Kind] | None = None
+    tags: dict[Atom, tuple[np.ndarray, Any]] | None = None
+    """For an output: each element's tag and None, or else its first few and perhaps a byte for
+    each element that says which."""
+
+
+@dataclass(frozen=True)
+class Following:
+    piece: Piece
+    arguments: Sequence[Any]
+    given: dict[Atom, Given]
+    kinds: dict[int, Kind]
+    role_of: Callable[[Op], Role]
+    runner: Runner
+    wants_masked: bool
+    """Whether births count even if nothing of them comes out."""
+
+    def in_numpy(self) -> Found:
+        program = self.piece.program
+        values, hosts = self._all_values()
+        census: Census = {}
+        for atom, host in hosts.items():
+            if is_inexact(host) and not np.isfinite(host).all():
+                census[atom] = Has.NAN | Has.INF
+        follower = Follower(np, self.kinds, self.role_of, census)
+        with np.errstate(all="ignore"):
+            for atom, given in self.given.items():
+                follower.enter(atom, hosts[atom], given.elements, given.tags)
+            for op in filter(self._live(census).__contains__, program.ops):
+                inputs = [hosts[x] if x in hosts else on_host(x.value) for x in op.inputs]  # type: ignore
+                follower.step(op, inputs, [hosts[var] for var in op.outputs])
+        kept = (op for op in program.ops if censuses.is_kept_argument(op))
+        seen = {op: hosts.get(x := op.inputs[0], getattr(x, "value", None)) for op in kept}
+        marks = follower.marks
+        tags = {var: (marks[var].tags, None) for var in program.outputs if var in marks}
+        return Found(values, seen, follower.sites, follower.records, follower.kinds, tags)
+
+    def _all_values(self) -> tuple[dict[Atom, Any], dict[Atom, Any]]:
+        """The outputs where the program has them, and every value on the host."""
+        program, runner = self.piece.program, self.runner
+        atoms = [*program.inputs, *(var for op in program.ops for var in op.outputs)]
+        everything = Program(program.inputs, program.ops, atoms)
+        if runner.mesh is None and _repeats_itself(program):
+            runner.permit()
+            values: dict[Atom, Any] = dict(zip(program.inputs, map(on_host, self.arguments)))
+            for op in filter(lambda op: op.name != OBSERVATION, program.ops):
+                inputs = [
+                    x.value if isinstance(x, Const) and x not in values else values[x]
+                    for x in op.inputs
+                ]
+                values.update(zip(op.outputs, map(on_host, rewrite.apply(op, inputs))))
+            return values, values
+
+        def all_values(*arguments: Any) -> Any:
+            found = dict(
+                zip(atoms, rewrite.rewrite(everything, arguments, Unfused(), runner.mesh)[0])
+            )
+            numbers = [jax.random.key_data(x) if is_key(x) else x for x in found.values()]
+            return [found[var] for var in program.outputs], numbers, None
+
+        outputs, numbers, _ = runner.launch(
+            program.compiled, "values", all_values, *self.arguments, is_brief=True
+        )
+        hosts = {a: jaxprs.as_argument(x, a.aval) for a, x in zip(atoms, numbers)}
+        return dict(zip(program.outputs, outputs)), hosts
+
+    def on_device(self, wants_values: bool, wants_choices: bool, is_fused: bool) -> Found:
+        """A census, and then, if something non-finite comes out, the tags that this calls for."""
+        program, later = self.piece.program, self.piece.needed_later
+        kept = [wants_values or var in later or is_small(var.aval) for var in program.outputs]
+        before = {atom: _has(given) for atom, given in self.given.items()}
+        results, census, seen = censuses.take(
+            program, self.arguments, before, self.runner, kept, is_fused
+        )
+        found = Found(dict(zip((v for v, k in zip(program.outputs, kept) if k), results)), seen)
+        if live := self._live(census):
+            choosing = {var for var in program.outputs if wants_choices or var in later}
+            focus = np.full(MAX_FOCUSED + 1, -1, np.int32)
+            self._trace(found, census, live, choosing, is_fused, focus)
+            if _refocus(found, focus):
+                self._trace(found, census, live, choosing, is_fused, focus)
+        return found
+
+    def _trace(
+        self,
+        found: Found,
+        census: Census,
+        live: set[Op],
+        choosing: set[Atom],
+        is_fused: bool,
+        focus: np.ndarray,
+    ) -> None:
+        program = self.piece.program
+        tagged = [var for var in program.outputs if var in census]
+
+        def following(focus: Any, given: Any, *arguments: Any) -> Any:
+            follower = Follower(jnp, self.kinds, self.role_of, census, focus)
+            values = dict(zip(program.inputs, arguments))
+            for atom, (elements, tags, choices) in zip(self.given, given):
+                follower.enter(
+                    atom, values[atom], elements, tags if choices is None else choices[tags]
+                )
+            rewrite.rewrite(
+                program, arguments, _Tagging(follower, live, is_fused), self.runner.mesh
+            )
+            told = [_summary(follower, follower.marks[var], var in choosing) for var in tagged]
+            readings = follower.records, [tags for tags, _ in told]
+            return [choice for _, choice in told], readings, (follower.sites, follower.kinds)
+
+        given = [(each.elements, each.tags, each.choices) for each in self.given.values()]
+        key = (
+            frozenset(census.items()),
+            tuple((op, self.role_of(op)) for op in program.ops if op in live),
+            tuple(self.kinds.items()),
+            jax.tree.structure(given),
+            tuple(np.shape(leaf) for leaf in jax.tree.leaves(given)),
+            frozenset(choosing),
+            is_fused,
+        )
+        choices, (found.records, tags), (found.sites, found.kinds) = self.runner.launch(
+            program.compiled, key, following, focus, given, *self.arguments
+        )
+        found.tags = dict(zip(tagged, zip(tags, choices)))
+
+    def _live(self, census: Census) -> set[Op]:
+        program = self.piece.program
+        return censuses.live_ops(
+            program, census, list(census) if self.wants_masked else program.outputs
+        )
+
+
+class _Tagging(Unfused):
+    def __init__(self, follower: Follower, live: set[Op], is_fused: bool) -> None:
+        super().__init__(is_fused)
+        self._follower, self._live = follower, live
+
+    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
+        if op in self._live:
+            self._follower.step(op, [jnp.asarray(x) for x in inputs], outputs)
+        return {}
+
+
+def _summary(follower: Follower, marks: Marks, wants_choice: bool) -> tuple[Any, Any]:
+    if marks.tags is None:
+        return [follower.tag(*pair) for pair in marks.trails.items()], None
+    if is_small(marks.tags):
+        return marks.tags, None
+    trails, firsts = marks.tags >> ELEMENT_BITS, []
+    choice, has_choice = jnp.zeros(trails.shape, np.uint8), False
+    for nan in (True, False):
+        count = sum(is_nan_trail(trail) == nan for trail in marks.trails)
+        left = is_nan_trail(trails) == nan
+        for _ in range(min(count, _TRAILS_OF_LARGE_RESULT)):
+            firsts.append(jnp.where(left, marks.tags, NO_TAG).min())
+            is_of_it = trails == firsts[-1] >> ELEMENT_BITS
+            choice, left = jnp.where(is_of_it, np.uint8(len(firsts) - 1), choice), left & ~is_of_it
+        has_choice |= count > 1
+    return firsts, choice if has_choice and wants_choice else None
+
+
+def _refocus(found: Found, focus: np.ndarray) -> bool:
+    """The element of a large birth that came out need not be its first, which was recorded."""
+    assert found.tags is not None and found.kinds is not None
+    present = np.concatenate([[NO_TAG], *(np.ravel(tags) for tags, _ in found.tags.values())])
+    first: dict[int, int] = {}
+    for tag in map(int, np.unique(present)[:-1]):
+        first.setdefault(found.kinds[tag >> ELEMENT_BITS].birth, tag & ELEMENT_MASK)
+    for position, (site, record) in enumerate(zip(found.sites[:MAX_FOCUSED], found.records)):
+        if position in first and "count" in record and record["is_there"]:
+            shape = site.op.outputs[site.position].aval.shape
+            if np.ravel_multi_index(record["index"], shape) & ELEMENT_MASK != first[position]:
+                focus[position] = first[position]
+    return bool((focus >= 0).any())
+
+
+def _has(given: Given) -> Has:
+    has = Has(0)
+    for trail in given.elements:
+        has |= Has.NAN if is_nan_trail(trail) else Has.INF
+    return has
+
+
+def _repeats_itself(program: Program) -> bool:
+    """Whether its ops compile sooner one by one, as those of many equal layers do."""
+    if "repeats" not in program.compiled:
+        ops = [op for op in program.ops if op.name != OBSERVATION]
+        distinct = {(op.name, *(x.aval.shape for x in (*op.inputs, *op.outputs))) for op in ops}
+        is_sooner = len(distinct) * _OPS_PER_SINGLE_OP <= len(ops) + _OPS_PER_PROGRAM
+        program.compiled["repeats"] = is_sooner
+    return program.compiled["repeats"]

@@ -1,0 +1,164 @@
+"""Holding a state that is too large to copy on the device.
+
+The device counts its NaNs, and it is let go: each array keeps the call that made it as its recipe.
+Recipes lead back to one snapshot on the host, which is taken again as a budget of time allows.
+"""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxscope.engine.compat import isolation
+from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.ir.memory import host_has
+from jaxscope.engine.watch import arrays
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Window
+
+CHECK_SHARE = SNAPSHOT_SHARE = 0.01
+"""Of the program's time."""
+_PRESSED_SHARE = 0.1
+"""For snapshots, when the batches since the last one have passed the cap."""
+# A check runs on the device, so its cost is reckoned. A snapshot's is, until one has been timed.
+_SECONDS_PER_SHARD, _CPU_BYTES_PER_SECOND, _ACCELERATOR_BYTES_PER_SECOND = 5e-5, 1e10, 4e11
+_COPIED_BYTES_PER_SECOND = 2e9
+_CHECKER_PATIENCE_SECONDS = 60.0
+
+
+class LargeState:
+    def __init__(self, max_bytes: int, before_snapshot: Callable[[], None]) -> None:
+        """`before_snapshot` lets go of whatever else holds the last one."""
+        self._max_bytes, self._before_snapshot = max_bytes, before_snapshot
+        self.snapshots = 0
+        self.is_examiner_busy: Callable[[], bool] = lambda: False
+        self.due: Window | None = None
+        """A window that has just closed, and whose state is to be the next snapshot."""
+        self.next_check = 0.0
+        self.check_seconds = 0.0
+        self._has_hurried = False
+        self._taken, self._seconds_per_byte = time.monotonic(), 1 / _COPIED_BYTES_PER_SECOND
+        self._batch_bytes = 0
+        self._non_finite: set[Any] = set()
+        self._walked, self._kept = 0, []
+
+    def hurry(self) -> None:
+        """The program has read a NaN."""
+        if not self._has_hurried:
+            self._has_hurried, self.next_check = True, 0.0
+
+    def let_go(self, window: Window, is_between_calls: bool) -> None:
+        """As it closes, with the ledger's lock held: the next call may donate these arrays."""
+        slots = [slot for slot in window.slots if _is_fleeting(slot)]
+        size = sum(slot.nbytes for slot in slots)
+        at_risk = [slot.value for slot in slots if slot.index in slot.function.donated_outputs]
+        if size <= self._max_bytes // 4 and (not at_risk or arrays.has_room_for(at_risk)):
+            return
+        self.check_seconds = sum(_seconds_to_check(slot.value) for slot in slots)
+        with isolation.ours():
+            for slot in slots:
+                # If it has just been donated, what is made of it is checked with the next window.
+                with contextlib.suppress(RuntimeError, ValueError):
+                    is_float = slot.function.floats[slot.index]
+                    window.counts[slot] = arrays.start_count(slot.value) if is_float else []
+                slot.let_go()
+        self.next_check = time.monotonic() + self.check_seconds / CHECK_SHARE
+        self._batch_bytes += window.input_bytes
+        size = sum(slot.nbytes for slot in slots if slot.recipe)
+        is_possible = size and is_between_calls and not self.is_examiner_busy()
+        if is_possible and self.is_due(size, self._batch_bytes):
+            self.due = window
+
+    def is_due(self, size: int, batch_bytes: int) -> bool:
+        share = _PRESSED_SHARE if batch_bytes > self._max_bytes // 2 else SNAPSHOT_SHARE
+        return size * self._seconds_per_byte <= share * (time.monotonic() - self._taken)
+
+    def refresh(self) -> None:
+        """On the program's thread, between two calls and with no lock held."""
+        window, self.due = self.due, None
+        if window is None or not window.checked.wait(_CHECKER_PATIENCE_SECONDS):
+            return
+        # Something new that is not finite will be traced from the snapshot that there is.
+        before, self._non_finite = self._non_finite, _non_finite(window)
+        if not self._non_finite <= before:
+            return
+        self._has_hurried &= bool(self._non_finite)
+        slots = [slot for slot in window.counts if slot.recipe and slot.ref]
+        state = [(slot, array) for slot in slots if (array := slot.ref()) is not None]
+        self.take([pair for pair in state if not pair[1].is_deleted()], is_whole=True)
+
+    def take(self, state: Sequence[tuple[Slot, Any]], is_whole: bool) -> None:
+        """Copy these arrays to the host. A `whole` state replaces the last, which goes first."""
+        size = sum(arrays.local_bytes(array) for _, array in state)
+        if not state or not (self.snapshots or host_has(size)):
+            return
+        if is_whole:
+            self._before_snapshot()
+            self._kept, self._batch_bytes = [], 0
+            self.snapshots += 1
+        for slot, _ in state:
+            slot.recipe = None
+        state[-1][1].block_until_ready()
+        start = time.monotonic()
+        for slot, array in state if host_has(size) else ():
+            slot.value = arrays.to_host(array)
+        if is_whole:
+            self._taken = time.monotonic()
+            self._seconds_per_byte = (self._taken - start) / (size or 1)
+
+    def move_batches(self, calls: Sequence[Call]) -> None:
+        """On the checker's thread. What only these calls and their recipes hold leaves the device."""
+        found, self._kept = self._kept, []
+        earlier, pending, seen = len(found), list(calls), set()
+        while pending:
+            if (call := pending.pop()).serial > self._walked and call not in seen:
+                seen.add(call)
+                for position, source in enumerate(call.inputs):
+                    if type(source) is Slot and (parent := source.call or source.recipe):
+                        pending.append(parent)
+                    elif type(source) is ArrayImpl:
+                        found.append((call.inputs, position))
+        self._walked = max((call.serial for call in seen), default=self._walked)
+        source = None
+        # The program may still hold its latest batch, which therefore has a second chance.
+        new = set(map(id, found[earlier:]))
+        self._kept = [place for place in move_to_host(found) if id(place) in new]
+
+
+def move_to_host(places: list[tuple[list[Any], int]]) -> list[tuple[list[Any], int]]:
+    """Move the arrays at these places of lists, but for those that something else holds too."""
+    uses = Counter(id(inputs[position]) for inputs, position in places)
+    copies, left = {}, []
+    for place in places:
+        inputs, position = place
+        key = id(inputs[position])
+        # `getrefcount` counts its own argument.
+        if key not in copies and sys.getrefcount(inputs[position]) <= uses[key] + 1:
+            copies[key] = arrays.to_host(inputs[position])
+        if key in copies:
+            inputs[position] = copies[key]
+        else:
+            left.append(place)
+    return left
+
+
+def _is_fleeting(slot: Slot) -> bool:
+    """A data set that is made once is the program's to hold. A state is soon replaced."""
+    if slot.nbytes <= SMALL_BYTES or type(slot.value) is not ArrayImpl or slot.call is None:
+        return False
+    function = slot.function
+    if not function.is_replayable and function.is_light:
+        return False
+    is_like_argument = function.is_named and slot.index in function.outputs_like_inputs
+    return slot.index in function.donated_outputs or is_like_argument or (slot.call.number or 0) > 1
+
+
+def _seconds_to_check(array: Any) -> float:
+    devices = len(array.sharding.addressable_devices)
+    speed = _CPU_BYTES_PER_SECOND if arrays.is_on_cpu(array) else _ACCELERATOR_BYTES_PER_SECOND
+    return devices * _SECONDS_PER_SHARD + array.nbytes / speed
+
+
+def _non_finite(window: Window) -> set[Any]:
+    return {(s.function, s.index, bool(s.taint.nans)) for s in window.slots if s.taint}

@@ -1,0 +1,126 @@
+"""Making a held call again, for its results or only for their counts of NaNs and infinities."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine.compat import isolation, jaxprs
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import CannotExamine, Program, is_inexact, is_key, is_small
+from jaxscope.engine.ir.running import Runner, count, place, shard_bytes
+from jaxscope.engine.watch.arrays import HostShards, copy_on_device, to_host
+from jaxscope.engine.watch.records import Call, Function
+
+Counts = list[tuple[int, int]]
+
+
+def precision_of(function: Function) -> contextlib.AbstractContextManager[Any]:
+    """The program may have switched `jax_enable_x64` since the call."""
+    return isolation.double_precision(function.is_double_precision)
+
+
+def typed(value: Any, aval: Any) -> Any:
+    """A held argument as the jaxpr takes it."""
+    if not isinstance(value, jax.Array | HostShards):
+        value = np.asarray(value) if is_key(aval) else np.asarray(value, aval.dtype)
+    return value if type(value) is HostShards else jaxprs.as_argument(value, aval)
+
+
+def off_device(value: Any, aval: Any) -> Any:
+    if (host := to_host(jaxprs.buffers(value)[0])) is None:
+        raise CannotExamine("an argument was donated before it could be copied")
+    return typed(host, aval)
+
+
+def off_devices(call: Call, values: Sequence[Any]) -> list[Any]:
+    with precision_of(call.function):
+        return [off_device(*pair) for pair in zip(values, call.function.in_avals)]
+
+
+def sharding_for(call: Call, position: int, runner: Runner) -> Any:
+    shardings = call.executable.shardings
+    return runner.sharding_like(shardings[position] if position < len(shardings) else None)
+
+
+def bytes_to_place(call: Call, values: Sequence[Any], runner: Runner) -> int:
+    hosts = ((i, x) for i, x in enumerate(values) if not isinstance(x, jax.Array))
+    return sum(shard_bytes(x, sharding_for(call, position, runner)) for position, x in hosts)
+
+
+def on_device(call: Call, position: int, value: Any, runner: Runner, is_copy: bool = False) -> Any:
+    """An argument where the program had it. On the CPU, only a copy has memory of its own."""
+    aval, (buffer,) = call.function.in_avals[position], jaxprs.buffers(value)
+    if type(buffer) is HostShards:
+        return jaxprs.as_argument(buffer.on_device(), aval)
+    if runner.mesh is None and is_small(buffer) and not is_copy:
+        return value if not call.executable.is_spread else off_device(value, aval)
+    if isinstance(buffer, jax.Array) and (runner.mesh or not call.executable.is_spread):
+        return value
+    sharding = sharding_for(call, position, runner)
+    return jaxprs.as_argument(place(to_host(buffer), sharding, is_copy), aval)
+
+
+def placed(call: Call, values: Sequence[Any], runner: Runner) -> list[Any]:
+    if size := bytes_to_place(call, values, runner):
+        runner.permit(size) if not runner.spans_processes else None
+    return [on_device(call, position, x, runner) for position, x in enumerate(values)]
+
+
+def results(call: Call, values: Sequence[Any], runner: Runner, spare: set[int]) -> list[Any]:
+    """None for each that needs a callback. The arguments at `spare` positions may be destroyed."""
+    executable, function = call.executable, call.function
+    if executable.rerun is None or (executable.is_spread and not runner.mesh):
+        return _rewritten(function.program, values, runner, spare.intersection(function.donated))
+    copied = [position for position in function.donated if position not in spare]
+    size = sum(
+        shard_bytes(jaxprs.buffers(values[i])[0], sharding_for(call, i, runner)) for i in copied
+    )
+    runner.permit(size + executable.scratch_bytes)
+    arguments = list(values)
+    for position in copied:
+        (buffer,) = jaxprs.buffers(values[position])
+        copy = copy_on_device([buffer])[0] if isinstance(buffer, jax.Array) else buffer.copy()
+        arguments[position] = jaxprs.as_argument(copy, function.in_avals[position])
+    return jax.block_until_ready(list(executable.rerun(*arguments)))
+
+
+def counts(call: Call, values: Sequence[Any], runner: Runner) -> Counts | None:
+    """With no memory for the results. None if a callback is needed."""
+    program = call.function.program
+    if program.always_calls_back:
+        return None
+
+    def counting(*arguments: Any) -> Any:
+        outputs, has_called_back = rewrite.evaluate_checked(program, arguments, runner.mesh)
+        found = [count(jnp.asarray(y)) if is_inexact(y) else [0, 0] for y in outputs]
+        return (), (jnp.array(found), has_called_back), None
+
+    found, has_called_back = runner.launch(program.compiled, "counts", counting, *values)[1]
+    return None if has_called_back else [(int(nans), int(infs)) for nans, infs in found]
+
+
+def without_nans(value: Any, runner: Runner, cache: dict[Any, Any]) -> Any:
+    if not isinstance(value, jax.Array):
+        return np.where(np.isnan(value), 1, value).astype(value.dtype)
+    key = "without NaNs", value.shape, value.dtype, value.sharding
+    return runner.launch(cache, key, lambda x: (jnp.where(jnp.isnan(x), 1, x), (), None), value)[0]
+
+
+def _rewritten(
+    program: Program, values: Sequence[Any], runner: Runner, spare: set[int]
+) -> list[Any]:
+    known = program.without_callbacks()
+
+    def running(*arguments: Any) -> Any:
+        return (*rewrite.evaluate_checked(known, arguments, runner.mesh), None)
+
+    donated = sorted(position for position in spare if not is_small(values[position]))
+    outputs, has_called_back, _ = runner.launch(
+        program.compiled, ("results", *donated), running, *values, donated=donated
+    )
+    found = {} if has_called_back else dict(zip(known.outputs, outputs))
+    return [found.get(atom) for atom in program.outputs]
