@@ -59,9 +59,11 @@ def test_state_past_the_cap_waits_on_the_host(tmp_path):
 
 def test_a_large_state_is_not_held_again_while_its_check_lags(tmp_path):
     source = """
+        import threading
         from jaxscope.engine.session import Session
         step, w, most = jax.jit(lambda w: w + 1), jnp.zeros((512, 512)), 0
-        with Session.current.watcher.ledger.donation_lock:  # The checker needs it.
+        with (busy := threading.Lock()):
+            Session.current.watcher.ledger.hand_over(busy.acquire)  # The checker waits for it.
             for _ in range(900):
                 w = step(w).block_until_ready()
                 most = max(most, sum(a.shape == w.shape for a in jax.live_arrays()))

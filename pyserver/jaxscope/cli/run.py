@@ -5,10 +5,11 @@ import contextlib
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from jaxscope.cli import launch, outputs, termination
-from jaxscope.cli.terminal import print_run
+from jaxscope.cli.terminal import RunPrinter
 from jaxscope.engine import guard
 from jaxscope.engine.session import Session
 from jaxscope.model.runs import Run
@@ -29,9 +30,12 @@ def main(argv: list[str]) -> int:
     command = [*target, *arguments]
     session = Session(find_root(Path.cwd()), command, options.script, options.trace_twice)
     session.start()
+    session.own_the_process()
+    printer = RunPrinter(session.project.root)
+    session.on_findings = partial(_print_early, printer)
     termination.on_terminate(
         session.can_finish_now,
-        lambda: _report(session, session.finish_within(_GRACE_SECONDS), options, None),
+        lambda: _report(session, session.finish_within(_GRACE_SECONDS), options, None, printer),
     )
     error = launch.run_main(options.script, options.module, arguments)
     status = launch.exit_status(error)
@@ -43,7 +47,7 @@ def main(argv: list[str]) -> int:
     with guard.guarded("writing the report"):
         run = session.finish()
         _flush()
-        _report(session, run, options, error)
+        _report(session, run, options, error, printer)
         if status == 0 and outputs.should_fail(options, run):
             status = 1
     if isinstance(error, KeyboardInterrupt) and os.name == "posix":
@@ -51,13 +55,24 @@ def main(argv: list[str]) -> int:
     return status
 
 
+def _print_early(printer: RunPrinter, run: Run) -> None:
+    # A job's report is merged from all of its processes' first.
+    if sys.__stderr__ and not run.part:
+        _flush()
+        printer.print_errors(run, sys.__stderr__)
+
+
 def _report(
-    session: Session, run: Run, options: argparse.Namespace, error: BaseException | None
+    session: Session,
+    run: Run,
+    options: argparse.Namespace,
+    error: BaseException | None,
+    printer: RunPrinter,
 ) -> None:
     _explain_missing_jax(error)
     outputs.write_files(options, run, session.project.root)
     if sys.__stderr__ and (run.jax or error is None):
-        print_run(run, session.project.root, sys.__stderr__)
+        printer.print(run, sys.__stderr__)
     if run.jax and session.is_overtaken():
         guard.warn(
             "note: another run has started in this project meanwhile. Both are kept; "

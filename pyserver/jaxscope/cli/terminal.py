@@ -26,7 +26,26 @@ _MAX_EXCERPT_LINES = 3
 
 
 def print_run(run: Run, root: Path, stream: TextIO) -> None:
-    print_text(("\n" if run.findings else "") + run_text(run, root, has_colour(stream)), stream)
+    RunPrinter(root).print(run, stream)
+
+
+class RunPrinter:
+    """Prints a run's errors ahead of the rest of its report, and then not again."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._printed: set[tuple[str, Span]] = set()
+
+    def print_errors(self, run: Run, stream: TextIO) -> None:
+        for finding in (finding for finding in run.findings if finding.severity == "error"):
+            self._printed.add((finding.code, finding.span))
+            print_text("\n" + finding_text(finding, run, self._root, has_colour(stream)), stream)
+
+    def print(self, run: Run, stream: TextIO) -> None:
+        rest = (f for f in run.findings if (f.code, f.span) not in self._printed)
+        blocks = [finding_text(finding, run, self._root, has_colour(stream)) for finding in rest]
+        text = "\n\n".join([*blocks, summary_text(run, self._root)])
+        print_text(("\n" if run.findings else "") + text, stream)
 
 
 def has_colour(stream: TextIO) -> bool:

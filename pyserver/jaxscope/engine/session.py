@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import functools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -10,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxscope.engine import guard, snapshots
 from jaxscope.engine.import_hook import when_imported
@@ -54,7 +56,7 @@ class Session:
         self._has_failed_to_save = False
         self._uses_store = True
         self._gaps: list[str] = []
-        self._is_finished = False
+        self._is_finished = self._may_release_arrays = False
         self.on_findings: Callable[[Run], None] = lambda _: None
         """Given the run so far, if at its end the statistics keep it waiting."""
 
@@ -63,6 +65,21 @@ class Session:
         if self._script:
             self.project.text(self._script)
         when_imported("jax", self._attach)
+
+    def own_the_process(self) -> None:
+        """It ends with the program, whose arrays may then be deleted to make room for examining.
+
+        An exit handler that the user registers before importing JAX runs later, and may need them.
+        """
+        self._may_release_arrays, register = True, atexit.register
+
+        @functools.wraps(register)
+        def note_and_register(handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_users = self.project.owner(sys._getframe(1).f_code.co_filename) == "user"
+            self._may_release_arrays &= not (is_users and self._watcher is None)
+            return register(handler, *args, **kwargs)
+
+        atexit.register = note_and_register
 
     def leave_store_alone(self) -> None:
         self._uses_store = False
@@ -117,6 +134,7 @@ class Session:
     def _finish_watching(self) -> None:
         if self._watcher and self.is_own_process() and not self._is_finished:
             self._is_finished = True
+            self._watcher.faults.may_release_arrays = self._may_release_arrays
             with guard.guarded("examining the last calls"):
                 self._watcher.finish(lambda: self.on_findings(self._save()))
             if self._run.part:
@@ -136,6 +154,7 @@ class Session:
 
     def finish_within(self, seconds: float) -> Run:
         """For a signal handler, whose thread may hold locks that examining needs."""
+        self._may_release_arrays = False
         finishing = threading.Thread(target=self._finish_watching, daemon=True)
         was_finishing = self._is_finished
         with contextlib.suppress(RuntimeError):  # Python refuses new threads while it shuts down.

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from jaxscope.model.store import Store, id_of
 FORMAT_VERSION = 1
 METADATA, CODE = "capture.json", "code.pickle"
 CAPTURED_CODES = ("nan", "inf", "blowup", "vanish")
+AUTOMATIC_PLATFORMS = "tpu,cpu"
+"""JAX sets `JAX_PLATFORMS` to this by itself on a TPU, so it says nothing of the user's wish."""
 
 Kind = Literal["fault", "sample"]
 
@@ -54,6 +57,7 @@ class Capture:
     """The user's files as they ran."""
     python: str = ""
     jax: str = ""
+    platform: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     """The variables that must be set before JAX is imported."""
 
@@ -153,14 +157,38 @@ class Shelf:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def prune(self, max_bytes: int, writing: str) -> None:
-        """Past the bound, samples go before faults, and old runs before new ones."""
+    def make_room(self, size: int, usual_bytes: int, writing: str) -> None:
+        """For a fault. One that is larger than usual replaces earlier runs' like it.
+
+        Raises `CaptureError`."""
+        if size <= usual_bytes:
+            return
+        with contextlib.suppress(OSError):
+            earlier = [path for path in self._others(writing) if path.stat().st_size > usual_bytes]
+            nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+            free = shutil.disk_usage(nearest).free
+            # The program's own checkpoints come first.
+            if 2 * size > free + sum(path.stat().st_size for path in earlier):
+                raise CaptureError(
+                    f"its arguments take {size / 2**20:,.0f} MB, which is over half of the "
+                    f"{free / 2**20:,.0f} MB that were free in {nearest}. Free some space, and run "
+                    "the program again"
+                )
+            for path in earlier:
+                path.unlink()
+
+    def prune(self, usual_bytes: int, writing: str) -> None:
+        """Past twice the usual size, samples go before faults, and old runs before new ones.
+
+        A fault that is larger than usual does not count: `make_room` sees to those.
+        """
         total, oldest = 0, min([*self._stored_runs(), writing])
         for path in (*self.paths(writing, "fault"), *self._others(writing)):
             # Another writer may be pruning too.
             with contextlib.suppress(OSError):
                 size = path.stat().st_size
-                if _run_of(path) < oldest or (total and total + size > max_bytes):
+                size = 0 if size > usual_bytes and ".fault-" in path.name else size
+                if _run_of(path) < oldest or (total and size and total + size > 2 * usual_bytes):
                     path.unlink()
                 else:
                     total += size

@@ -55,15 +55,23 @@ def _merge_findings(told: list[_Told]) -> list[Finding]:
     merged = []
     for key, group in alike.items():
         process, finding = min(group, key=lambda entry: _call(entry[1]))
+        places, others = echoes.get(key, {}), {p for p, _ in group}
+        # The processes have examined it together, and know whose shard it was born in.
+        if finding.moment and finding.moment.process is not None:
+            process, arrival = finding.moment.process, (finding.related or (finding,))[-1].span
+            places = (
+                {**places, arrival: sorted(others - {process})} if others - {process} else places
+            )
+            others = set()
         related = (
             Related(span, f"a NaN came out here in {_spell(processes)} too")
-            for span, processes in echoes.get(key, {}).items()
+            for span, processes in places.items()
         )
         merged.append(
             replace(
                 finding,
                 moment=replace(finding.moment or Moment(), process=process),
-                notes=(*finding.notes, _where(process, {p for p, _ in group} - {process})),
+                notes=(*finding.notes, _where(process, others - {process})),
                 related=(*finding.related, *related),
             )
         )

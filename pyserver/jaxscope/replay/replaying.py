@@ -1,6 +1,7 @@
 """One replay: the call against the source as it is now, and a control against the one that ran."""
 
 import contextlib
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,8 @@ from jaxscope.model.store import Store, id_of
 from jaxscope.replay import trials
 from jaxscope.replay.verdicts import Judge, cannot_tell
 from jaxscope.source import changes, influence
+
+_MAX_CONCURRENT_ELEMENTS = 2**25
 
 
 def latest_capture(root: Path) -> Path:
@@ -70,6 +73,10 @@ def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:
 
 
 def _try(capture: Capture, *orders: Order) -> list[Trial]:
+    """A TPU takes one process at a time, and a real model fills any device."""
+    is_small = sum(math.prod(array.shape) for array in capture.arrays) <= _MAX_CONCURRENT_ELEMENTS
+    if len(orders) > 1 and not (capture.platform == "cpu" and is_small):
+        return [trial for order in orders for trial in _try(capture, order)]
     with contextlib.ExitStack() as stack:
         waits = [stack.enter_context(trials.started(order, capture)) for order in orders]
         return [wait() for wait in waits]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxscope.bundle import PACKAGE
-from jaxscope.model.captures import Capture
+from jaxscope.model.captures import AUTOMATIC_PLATFORMS, Capture
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import Order, Trial
 from jaxscope.model.runs import Run
@@ -31,7 +31,13 @@ _CAPTURED_VARIABLES = ("XLA_FLAGS", "JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES")
 
 
 def environment_of(capture: Capture) -> dict[str, str]:
-    return {name: text for name, text in capture.environment.items() if name in _CAPTURED_VARIABLES}
+    """The platform that the user has chosen now wins over the one that the call had."""
+    stored = {
+        name: text for name, text in capture.environment.items() if name in _CAPTURED_VARIABLES
+    }
+    if os.environ.get("JAX_PLATFORMS") or stored.get("JAX_PLATFORMS") == AUTOMATIC_PLATFORMS:
+        stored.pop("JAX_PLATFORMS", None)
+    return stored
 
 
 @contextlib.contextmanager

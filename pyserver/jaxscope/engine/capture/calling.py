@@ -14,7 +14,7 @@ from jaxscope.engine.compat import isolation, jaxprs
 from jaxscope.engine.session import Session
 from jaxscope.engine.trace import guard as refusals
 from jaxscope.engine.trace import places
-from jaxscope.engine.watch.arrays import to_host
+from jaxscope.engine.watch.arrays import finish_count, start_count
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.captures import CAPTURED_CODES, CaptureError
 from jaxscope.model.findings import Span
@@ -67,8 +67,7 @@ def _call(session: Session, restorer: Restorer) -> Trial:
             for array in numbers:
                 watcher.reads.take_as_read(array)
         with isolation.ours():
-            hosts = [to_host(array) for array in numbers]
-        nans, infs = (sum(int(test(x).sum()) for x in hosts) for test in (np.isnan, np.isinf))
+            nans, infs = finish_count([each for array in numbers for each in start_count(array)])
         is_about_gradients = restorer.capture.findings[0].severity != "error"
         if watcher and not (nans or infs or is_about_gradients) and _is_large(watcher):
             # Its statistics would take half as long again as all the rest.

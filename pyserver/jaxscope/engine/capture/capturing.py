@@ -16,7 +16,7 @@ import numpy as np
 from jaxscope.engine import guard
 from jaxscope.engine.capture import pickles, stored
 from jaxscope.engine.capture.freezing import Freezer, TooLarge
-from jaxscope.engine.capture.holding import Leaf, Releaser
+from jaxscope.engine.capture.holding import Leaf, Releaser, host_copy
 from jaxscope.engine.capture.invocations import (
     FEATURE,
     Invocation,
@@ -33,7 +33,7 @@ from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Function
 from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.engine.watch.samples import Sample
-from jaxscope.model.captures import CODE, Capture, CaptureError, Shelf
+from jaxscope.model.captures import AUTOMATIC_PLATFORMS, CODE, Capture, CaptureError, Shelf
 from jaxscope.model.findings import Finding, Span
 from jaxscope.source.settings import Settings
 
@@ -54,18 +54,19 @@ class LiveCall(NamedTuple):
 
 @dataclass
 class _Frozen:
-    """It holds nothing of the program's, and nothing on a device."""
+    """One that waits to be written holds nothing of the program's, and nothing on a device."""
 
     capture: Capture
     code: bytes = b""
-    arrays: tuple[np.ndarray, ...] = ()
+    arrays: tuple[Any, ...] = ()
 
     @property
     def size(self) -> int:
         return len(self.code) + sum(array.nbytes for array in self.arrays)
 
     def write_into(self, archive: zipfile.ZipFile) -> None:
-        for position, array in enumerate(self.arrays):
+        """Only one array at a time is on the host."""
+        for position, array in enumerate(map(host_copy, self.arrays)):
             is_native = array.dtype.isbuiltin != 2 and array.dtype.kind != "V"
             with archive.open(f"{position}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(
@@ -198,7 +199,7 @@ class Captures:
             if isinstance(invocation, Invocation):
                 around, (call, named) = invocation.surroundings, _eager_call(invocation)
             elif function and function.template and invocation is not None:
-                if function.total_in_bytes > max_bytes:
+                if room is not None and function.total_in_bytes > room:
                     raise TooLarge
                 around = function.template.surroundings
                 call, named = _compiled_call(function, invocation, arguments())
@@ -206,12 +207,12 @@ class Captures:
                 raise CaptureError(_NO_FUNCTION)
             for listener in self.on_fault if room is None else ():
                 listener(_live(call, invocation, around))
-            freezer = Freezer(self._project, around, max_bytes)
+            freezer = Freezer(self._project, around, max_bytes, counts_arrays=room is not None)
             freezer.freeze((call, around.meshes), named)
             if not freezer.functions:
                 raise CaptureError(_NO_FUNCTION)
         except TooLarge:
-            return _Frozen(replace(capture, problem=self._too_large(function, invocation)))
+            return _Frozen(replace(capture, problem=self._too_large()))
         except (CaptureError, CannotExamine) as reason:
             return _Frozen(replace(capture, problem=str(reason)))
         if isinstance(invocation, Invocation):
@@ -226,6 +227,7 @@ class Captures:
             sources={file: self._project.text(file) for file in sorted(files)},
             python=platform.python_version(),
             jax=jax.__version__,
+            platform=jax.default_backend(),
             environment=_environment(),
         )
         arrays = tuple(array for _, array in freezer.arrays)
@@ -243,12 +245,9 @@ class Captures:
             name = next(wrapped, name)
         return replace(capture, name=name, number=info.number if name == info.function else None)
 
-    def _too_large(self, function: Function | None, invocation: Any) -> str:
-        is_known = function and not isinstance(invocation, Invocation)
-        size = function.total_in_bytes if function and is_known else 0
-        amount = f"{size / 2**20:.3g} MB, " if size > self._max_bytes else ""
+    def _too_large(self) -> str:
         return (
-            f"it is too large: its arguments take {amount}more than the cap of "
+            "it is too large: apart from arrays, its arguments take more than the cap of "
             f"{self._max_bytes / 2**20:.3g} MB. Raise `capture-megabytes` under [tool.jaxscope] "
             "in pyproject.toml, and run the program again"
         )
@@ -268,8 +267,22 @@ class Captures:
 
     def _write_fault(self, frozen: _Frozen, serial: int, findings: list[Finding]) -> None:
         self._faults += 1
-        if self._faults <= _MAX_FILES:
-            self._write(frozen, replace(frozen.capture, findings=tuple(findings)), serial)
+        if self._faults > _MAX_FILES:
+            return
+        capture = replace(frozen.capture, findings=tuple(findings))
+        try:
+            self._shelf.make_room(frozen.size, self._max_bytes, capture.run)
+            self._write(frozen, capture, serial)
+        except CaptureError as reason:
+            bare = Capture(
+                capture.run,
+                capture.name,
+                capture.number,
+                capture.findings,
+                str(reason),
+                capture.stack,
+            )
+            self._write(_Frozen(bare), bare, serial)
 
     def _write_sample(self, frozen: _Frozen) -> None:
         """It replaces the one before from the same place."""
@@ -290,7 +303,7 @@ class Captures:
                     f"warning: cannot save a capture in {self._shelf.folder}: "
                     f"{error.strerror or error}. Free some space to replay the next fault."
                 )
-        self._shelf.prune(2 * self._max_bytes, capture.run)
+        self._shelf.prune(self._max_bytes, capture.run)
 
 
 _Call = tuple[Any, dict[str, Any]]
@@ -341,4 +354,4 @@ def _environment() -> dict[str, str]:
         "JAX_PLATFORMS": getattr(jax.config, "jax_platforms", None),
         "JAX_NUM_CPU_DEVICES": str(count) if count > 0 else None,
     }
-    return {name: value for name, value in wanted.items() if value}
+    return {name: value for name, value in wanted.items() if value and value != AUTOMATIC_PLATFORMS}

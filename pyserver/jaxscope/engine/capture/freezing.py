@@ -1,4 +1,4 @@
-"""A call as bytes and host arrays, with the user's code left out.
+"""A call as bytes and arrays, with the user's code left out.
 
 The user's functions and classes are stored by name, with the variables that they read. Each
 variable is pickled alone, so that one which cannot be spoils nothing else.
@@ -21,13 +21,12 @@ import numpy as np
 from jaxscope.bundle import PACKAGE
 from jaxscope.engine import guard
 from jaxscope.engine.capture import pickles
-from jaxscope.engine.capture.holding import Held, Leaf, sharding_of
+from jaxscope.engine.capture.holding import Held, Leaf, host_copy, sharding_of
 from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents
 from jaxscope.engine.capture.stored import Code, Definition
 from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.project import Project
 from jaxscope.engine.trace.places import is_library
-from jaxscope.engine.watch.arrays import to_host
 from jaxscope.model.captures import CaptureError, StoredArray
 from jaxscope.source.functions import Module, parse
 from jaxscope.source.roles import function_of
@@ -42,11 +41,15 @@ class TooLarge(CaptureError):
 
 
 class Freezer:
-    def __init__(self, project: Project, surroundings: Surroundings, max_bytes: int) -> None:
+    def __init__(
+        self, project: Project, surroundings: Surroundings, max_bytes: int, counts_arrays: bool
+    ) -> None:
+        """Unless it `counts_arrays` towards `max_bytes`, it leaves them where they are."""
+        self._counts_arrays = counts_arrays
         self._project, self._around, self._max_bytes = project, surroundings, max_bytes
         options = surroundings.options.items()
         self.code = Code(options={k: getattr(v, "value", v) for k, v in options})
-        self.arrays: list[tuple[StoredArray, np.ndarray]] = []
+        self.arrays: list[tuple[StoredArray, Any]] = []
         self.functions: dict[str, list[str]] = {}
         self.bytes = 0
         self._label = ""
@@ -215,11 +218,15 @@ class Freezer:
     def _array(self, obj: Any, array: Any, home: str, is_weak: bool, sharding: Any) -> Any:
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             home, array = str(jax.random.key_impl(array)), jax.random.key_data(array)
-        self._count(array.nbytes)
-        if (host := to_host(array)) is None:
+        self._count(array.nbytes if self._counts_arrays else 0)
+        is_device_array = isinstance(array, jax.Array)
+        if is_device_array and (
+            array.is_deleted() or not (array.is_fully_addressable or array.is_fully_replicated)
+        ):
             raise CaptureError("an array of it was donated, or lies partly in other processes")
         name = self._names.get(id(obj), self._label)
-        self.arrays.append((StoredArray(name, host.dtype.name, host.shape), np.asarray(host)))
+        about = StoredArray(name, array.dtype.name, array.shape)
+        self.arrays.append((about, host_copy(array) if self._counts_arrays else array))
         return "array", len(self.arrays) - 1, home, is_weak, sharding
 
     def _name_arrays(self, name: str, value: Any, depth: int = 0) -> None:

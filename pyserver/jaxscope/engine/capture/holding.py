@@ -23,14 +23,14 @@ _SECONDS_ON_DEVICE = 0.5
 
 @dataclass
 class Leaf:
-    """A JAX array, on the host."""
+    """A JAX array's contents, and how it lay on the devices."""
 
     value: Any
     is_weak: bool
     sharding: Any
 
     def on_device(self) -> Any:
-        array = jax.device_put(self.value)
+        array = jax.device_put(host_copy(self.value), None if self.is_weak else self.sharding)
         array = rebuilding.weakly_typed(array) if self.is_weak else array
         return array if self.sharding is None else jax.device_put(array, self.sharding)
 
@@ -130,6 +130,13 @@ def sharding_of(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None)
     is_spread = isinstance(sharding, jax.sharding.NamedSharding)
     return sharding if is_spread and isinstance(sharding.mesh, jax.sharding.Mesh) else None
+
+
+def host_copy(array: Any) -> np.ndarray:
+    """Raises `CaptureError`."""
+    if not isinstance(host := to_host(array), np.ndarray | np.generic):
+        raise CaptureError("an array of it was donated, or lies partly in other processes")
+    return np.asarray(host)
 
 
 def _on_host(array: Any) -> Leaf | None:

@@ -5,15 +5,17 @@ Unlike a callback, it stays whole under `vmap`, and runs once under `remat`. `st
 into a call to the host.
 """
 
+import contextlib
 import dataclasses
 import enum
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, Protocol
 
 import numpy as np
-from jax._src import ad_util, core, debugging, source_info_util
+from jax._src import ad_util, config, core, debugging, mesh, source_info_util, xla_bridge
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
@@ -128,8 +130,31 @@ def effect_of(ordered: bool) -> Any:
 
 
 def on_host(work: Callable[[], None]) -> None:
-    """Do `work` as JAX runs a callback: on the CPU, and outside any mesh."""
-    debugging.debug_callback_impl(callback=work, effect=effect_of(False), partitioned=False)
+    """Do `work` on the CPU, since the program's devices are waiting for it, and outside any mesh."""
+    with (
+        config.default_device(_cpu_device()),
+        _without(config.device_context, getattr(mesh, "empty_concrete_mesh", None)),
+        mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
+    ):
+        work()
+
+
+@functools.cache
+def _cpu_device() -> Any:
+    try:
+        return xla_bridge.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        # `JAX_PLATFORMS` leaves it out. A client that is not registered is ours alone.
+        return xla_bridge.make_cpu_client().local_devices()[0]
+
+
+@contextlib.contextmanager
+def _without(setting: Any, empty: Any) -> Iterator[None]:
+    before = setting.swap_local(empty)
+    try:
+        yield
+    finally:
+        setting.set_local(before)
 
 
 def _bind_in(trace: Any, operands: list[Any], params: dict[str, Any]) -> None:

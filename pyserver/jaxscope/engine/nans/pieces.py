@@ -60,7 +60,7 @@ def split(program: Program) -> list[Piece | Op]:
                 runs.append([op])
         parts: list[Piece | Op] = []
         later: set[Atom] = set()
-        for run in reversed([part for run in runs for part in _shortened(run)]):
+        for run in reversed([part for whole in runs for part in _shortened(whole)]):
             parts.append(
                 piece_of(run, later, set(program.outputs)) if isinstance(run, list) else run
             )

@@ -111,7 +111,7 @@ class Ledger:
         positions = {*function.donated, *(function.inputs_like_outputs if is_first else ())}
         if not positions:
             return None
-        with self.donation_lock, self.lock:
+        with self.donation_lock if function.donated else contextlib.nullcontext(), self.lock:
             copies, state = {}, []
             for position in sorted(positions):
                 argument = arguments[position]

@@ -26,8 +26,11 @@ def release_all_but(slots: Sequence[Slot]) -> None:
     ]
     arrays = [x for x in jaxprs.buffers(needed) if isinstance(x, jax.Array) and not x.is_deleted()]
     # An array's shards are arrays too, on the same memory.
-    kept = {s.data.unsafe_buffer_pointer() for x in arrays for s in x.addressable_shards}
-    for array in jax.live_arrays():
-        if array.nbytes > SMALL_BYTES and not array.is_deleted():
-            if kept.isdisjoint(s.data.unsafe_buffer_pointer() for s in array.addressable_shards):
-                array.delete()
+    kept = {address for array in arrays for address in _addresses(array)}
+    for array in (x for x in jax.live_arrays() if x.nbytes > SMALL_BYTES):
+        if not array.is_deleted() and kept.isdisjoint(_addresses(array)):
+            array.delete()
+
+
+def _addresses(array: jax.Array) -> list[int]:
+    return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
