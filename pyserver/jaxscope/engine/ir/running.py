@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from jaxscope.engine.ir.program import CannotExamine, is_inexact, is_key, is_sma
 # For a program that runs once on small arrays, compiling is all of the cost.
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 _TIMES_OWN_SECONDS, _GRACE_SECONDS = 30, 2.0
-_GO, _NO_ROOM = "go", "no room"
+_NO_ROOM = "no room"
 
 
 class OutOfTime(CannotExamine):
@@ -72,6 +73,8 @@ class _Compiled:
     shardings: list[Any]
     facts: Any
     scratch_bytes: int
+    name: str
+    """Processes that have come to different programs can tell by it."""
 
 
 Traced = Callable[..., tuple[Any, Any, Any]]
@@ -86,11 +89,11 @@ class Runner:
         deadline: Deadline,
         shardings: Sequence[Any] = (),
         is_beside_program: bool = True,
-        agree: Callable[[str], str] | None = None,
+        agree: Callable[[str], list[str]] | None = None,
     ) -> None:
         """It runs where arrays with these `shardings` lie.
 
-        In a job, `agree` takes this process's vote, and gives it back if all the others' are alike.
+        In a job, `agree` takes this process's vote, and gives back those of all.
         """
         self.deadline, self._agree = deadline, agree
         known = [sharding for sharding in shardings if sharding is not None]
@@ -107,7 +110,7 @@ class Runner:
     def spans_processes(self) -> bool:
         return not self._home.is_fully_addressable
 
-    def permit(self, size: int = 0) -> None:
+    def permit(self, size: int = 0, what: str = "") -> None:
         """Raise `CannotExamine`, unless there is time and room for a launch, in every process."""
         try:
             self.deadline.check()
@@ -116,10 +119,11 @@ class Runner:
             if self._agree:
                 self._agree(_NO_ROOM if isinstance(reason, NoRoom) else "no time")
             raise
-        verdict = self._agree(_GO) if self._agree else _GO
-        if verdict == _NO_ROOM:
+        vote = f"go {what}"
+        votes = set(self._agree(vote)) if self._agree else {vote}
+        if _NO_ROOM in votes:
             raise NoRoom("another process of the job has not enough free memory")
-        if verdict != _GO:
+        if votes != {vote}:
             raise CannotExamine("another process of the job gave up, or did not answer in time")
 
     def launch(
@@ -143,7 +147,9 @@ class Runner:
         compiled: _Compiled = cache[key]
         buffers.append(np.array(False))
         moving = [(x, s) for x, s in zip(buffers, compiled.shardings) if not _lies_at(x, s)]
-        self.permit(compiled.scratch_bytes + sum(shard_bytes(*pair) for pair in moving))
+        self.permit(
+            compiled.scratch_bytes + sum(shard_bytes(*pair) for pair in moving), compiled.name
+        )
         placed = [place(*pair) for pair in zip(buffers, compiled.shardings)]
         values, readings = jax.block_until_ready(compiled.call(*placed))
         return values, jax.tree.map(_local_copy, readings), compiled.facts
@@ -237,7 +243,9 @@ class Runner:
         lowered = jax.jit(flat, donate_argnums=donated, keep_unused=True).lower(*shapes, anchor)
         call = lowered.compile(_QUICK_TO_COMPILE if is_brief and _is_cpu(self._home) else None)
         chosen: Any = call.input_shardings[0] if None in wanted else [*wanted, self._home]
-        return _Compiled(call, list(chosen), facts[0], scratch_bytes(call))
+        types = [(x.shape, x.dtype) for x in jax.tree.leaves([shapes, lowered.out_info])]
+        name = str(zlib.crc32(repr(types).encode()))
+        return _Compiled(call, list(chosen), facts[0], scratch_bytes(call), name)
 
 
 _SHARED: dict[Any, Any] = {}

@@ -92,6 +92,10 @@ class Faults:
     def has_deferred(self) -> bool:
         return bool(self._deferred)
 
+    @property
+    def has_announced(self) -> bool:
+        return bool(self._announced)
+
     def examine_deferred(self) -> None:
         """Call this while the program stands still, and may have let go of its arrays."""
         if slots := self._deferred:
@@ -251,6 +255,7 @@ class Faults:
         if taint.is_presumed:
             return
         if (tags := taint.root.tags) is None:
+            taint.failure = taint.failure or taint.root.failure
             if taint.failure and (slot.read or slot.failed_test or taint.nans):
                 self._report_unchecked(taint)
             return

@@ -1,31 +1,29 @@
 """Examining the calls that span the processes of a `jax.distributed` job.
 
-Every process makes those calls in the same order, so each keeps the same record of them, with its
-own shards. At calls that they have agreed on they meet, and say which results are not finite. All
-then run the same examination, while their programs stand still.
+At calls that they have agreed on, the processes meet and say which results are not finite. All then
+run the same examination, while their programs stand still.
 """
 
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.compat.distributed import Peers
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
-from jaxscope.engine.watch.large_states import CHECK_SHARE, move_to_host
+from jaxscope.engine.watch.joint_calls import JointCalls, Report
+from jaxscope.engine.watch.large_states import CHECK_SHARE
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Slot, Taint
 from jaxscope.engine.watch.resources import progress
 from jaxscope.engine.watch.samples import Samples
 
-MEETING_SECONDS, VOTE_SECONDS = 30.0, 120.0
+MEETING_SECONDS, _VOTE_SECONDS = 30.0, 120.0
 """How long a process waits for the others. Before a vote, each has a program to compile."""
 _FIRST_STRIDE, _MAX_GROWTH, _MAX_MISSED = 4, 4, 3
 _MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS, _INTERVAL_SHARE = 2.0, 30.0, 0.05
@@ -45,228 +43,155 @@ class Job:
         """`check_all` has every call so far checked, and says whether that was done in time."""
         self._peers, self._ledger, self._examiner = peers, ledger, examiner
         self._faults, self._samples, self._check_all = faults, samples, check_all
-        self._count, self._stride, self._missed = 0, _FIRST_STRIDE, 0
-        self._next_meeting = _FIRST_STRIDE
+        self._calls = JointCalls()
+        self._count = self._missed = self._batch_bytes = 0
+        self._stride = self._next_meeting = _FIRST_STRIDE
         self._started = self._met = time.monotonic()
-        self._recent: dict[int, tuple[Call, dict[int, Slot]]] = {}
-        """By number, the calls since the last meeting, with their results."""
-        self._numbers: dict[int, int] = {}
-        self._results: dict[int, Slot] = {}
-        self._sampled: dict[Any, Call] = {}
-        """Each function's first call after the snapshot."""
-        self._batches: list[tuple[list[Any], int]] = []
-        self._batch_bytes = 0
         self._tainted: list[Slot] = []
-        """The ledger's own slots. The others here are twins, which no other thread changes."""
-        self._deferred: list[tuple[Slot, Slot | None]] = []
+        """The ledger's slots, since the last meeting."""
+        self._wanted: list[Slot] = []
+        """The twins to examine. They are left over from a meeting that had no room for that."""
+        self._pairs: list[tuple[Slot, Slot | None]] = []
+        self._cause: Taint | None = None
         self.is_over = False
 
     def note_call(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
         self._count += 1
-        if self.is_over or self._deferred:
-            return
-        twin = call.with_inputs([self._source(*pair) for pair in zip(call.inputs, arguments)])
-        self._batches += [
-            (twin.inputs, i) for i, x in enumerate(twin.inputs) if type(x) is ArrayImpl
-        ]
-        slots = {}
-        for index in call.function.array_outputs:
-            slot = self._results[id(results[index])] = slots[index] = Slot(
-                twin, call.function, index, None, None
-            )
-            slot.ref = weakref.ref(results[index])
-        self._recent[self._count], self._numbers[call.serial] = (twin, slots), self._count
-        if call.function.sites:
-            self._sampled.setdefault(call.function.sites, twin)
-        if self._count >= self._next_meeting:
-            del twin, slots
-            with guard.guarded("examining with the job's other processes"):
-                self.meet(is_last=False)
-
-    def _source(self, source: Any, argument: Any) -> Any:
-        twin = self._results.get(id(argument))
-        if twin and twin.ref() is argument:
-            twin.is_superseded = True
-            return twin
-        if type(source) is not Slot:
-            return source
-        return argument if source.value is None else source.value
+        if not self.is_over and not self._wanted:
+            self._calls.add(self._count, call, arguments, results)
+            if self._count >= self._next_meeting:
+                with guard.guarded("examining with the job's other processes"):
+                    self.meet(is_last=False)
 
     def note_tainted(self, slots: list[Slot]) -> None:
         """On the checker's thread."""
-        self._tainted += [slot for slot in slots if is_joint(slot)]
+        self._tainted += [slot for slot in slots if is_joint(slot) and not self.is_over]
+
+    def is_awaited(self, slot: Slot) -> bool:
+        """Whether the next meeting will see to it."""
+        return (
+            not self.is_over and is_joint(slot) and not (slot.taint and slot.taint.root.is_examined)
+        )
 
     def meet(self, is_last: bool, patience: float = MEETING_SECONDS) -> None:
         """On the program's thread, between two calls."""
-        if self.is_over or not self._count:
+        if self.is_over or not (self._calls or (is_last and self._count)):
             return
         with self._ledger.turns.waiting():
             is_checked = self._check_all()
-            own, self._tainted = [slot for slot in self._tainted if slot.call], []
-            own = [slot for slot in own if not self._faults.can_presume([slot])]
+            own, self._tainted = self._tainted, []
+            for slot in own:
+                self._faults.can_presume([slot]) if slot.call else None
             told = self._peers.exchange(self._news(own, is_last, is_checked), patience)
-            if told is None or any(
-                news["at"] != told[0]["at"] or not news["is_checked"] for news in told
-            ):
+            if told is None or any(news["at"] != [self._count, is_last, True] for news in told):
                 self._miss(own, is_final=is_last or told is not None)
                 return
-            pairs = self._deferred + self._twins(own, told)
+            reports = [Report(*report) for news in told for report in news["tainted"]]
+            followers = self._mark(own, reports)
             samples = is_last or all(news["samples"] for news in told)
-            if pairs or (samples and self._sampled):
-                self.is_over |= not self._examiner.wait_for(
-                    partial(self._examine, pairs, samples, is_last)
-                )
+            if self._wanted or self._pairs or (samples and self._calls.sampled):
+                self.is_over = not self._examiner.wait_for(partial(self._examine, samples, is_last))
+            for taint in followers:
+                taint.ancestor = self._cause
             self.is_over |= is_last
-            if not self.is_over and not self._deferred:
+            if not self.is_over and not self._wanted:
                 self._go_on(told)
 
     def _news(self, own: list[Slot], is_last: bool, is_checked: bool) -> dict[str, Any]:
-        large, now = self._ledger.large, time.monotonic()
-        state = sum(arrays.local_bytes(array) for _, array in self._state())
-        batches = {
-            id(x): arrays.local_bytes(x)
-            for inputs, i in self._batches
-            if type(x := inputs[i]) is ArrayImpl
-        }
+        large, now, fresh = self._ledger.large, time.monotonic(), self._calls.batch_bytes()
         interval = min(_INTERVAL_SHARE * (now - self._started), _MAX_INTERVAL_SECONDS)
         interval = max(interval, _MIN_INTERVAL_SECONDS, large.check_seconds / CHECK_SHARE)
-        # What is passed every time, such as a data set, is the program's.
-        fresh = sum(batches.values()) - max(batches.values(), default=0)
+        room = self._ledger.max_window_bytes / (fresh or 1)
+        growth = min(_MAX_GROWTH, interval / (now - self._met), room)
         self._batch_bytes += fresh
-        growth = min(
-            _MAX_GROWTH, interval / (now - self._met), self._ledger.max_window_bytes / (fresh or 1)
-        )
-        taints = [(slot, taint) for slot in own if (taint := slot.taint)]
+        state = sum(arrays.local_bytes(array) for _, array in self._calls.state())
         return {
-            "at": [self._count, is_last],
-            "is_checked": is_checked,
+            "at": [self._count, is_last, is_checked],
             "stride": max(1, int(self._stride * growth)),
             "snapshot": large.is_due(state, self._batch_bytes),
-            "samples": self._samples.can_afford(list(self._sampled.values())),
-            "tainted": [
-                [
-                    self._numbers.get(t.call.serial),
-                    slot.index,
-                    t.nans,
-                    t.infs,
-                    t.is_state,
-                    t.is_first_in_state,
-                ]
-                for slot, t in taints
-            ],
+            "samples": self._samples.can_afford(list(self._calls.sampled.values())),
+            "tainted": list(map(self._calls.report, own)),
         }
 
-    def _twins(self, own: list[Slot], told: list[Any]) -> list[tuple[Slot, Slot | None]]:
-        """Each result that some process found not finite, with this one's slot if it did too."""
-        mine = {(self._numbers.get(s.taint.call.serial), s.index): s for s in own if s.taint}
-        pairs: dict[Slot, Slot | None] = {}
-        for number, index, nans, infs, is_state, is_first in (
-            e for news in told for e in news["tainted"]
-        ):
-            if number in self._recent:
-                call, slots = self._recent[number]
-                twin = slots[index]
-                taint = twin.taint = twin.taint or Taint(
-                    0, 0, call.with_inputs([]), index, is_state, is_state, 0
-                )
-                taint.nans, taint.infs = taint.nans + nans, taint.infs + infs
-                taint.is_first_in_state |= is_first
-                pairs[twin] = mine.pop((number, index), None)
-        self._give_up_on(list(mine.values()))
-        return list(pairs.items())
+    def _mark(self, own: list[Slot], reports: list[Report]) -> list[Taint]:
+        """Returns the twins' taints that follow from others."""
+        for report in reports:
+            self._calls.mark(report)
+        twins = {twin: None for report in reports if (twin := self._calls.twin_of(report))}
+        wanted = {self._calls.twin_of(report) for report in reports if report.is_wanted}
+        self._wanted += [twin for twin in twins if twin in wanted]
+        self._pairs += [(slot, self._calls.twin_of(self._calls.report(slot))) for slot in own]
+        return [twin.taint for twin in twins if twin.taint and twin not in wanted]
 
-    def _examine(self, pairs: list[tuple[Slot, Slot | None]], samples: bool, is_last: bool) -> None:
+    def _examine(self, samples: bool, is_last: bool) -> None:
         """On the examiner's thread. Until the last vote, all processes do just the same."""
-        if is_last and self._deferred:
-            self._faults.make_room([twin for twin, _ in pairs])
-        votes = _Votes(self._peers)
-        terms = replace(self._examiner.terms(), agree=votes.agree)
-        history, own = self._faults.history(terms), [slot for _, slot in pairs if slot]
-        twins, self._deferred = [twin for twin, _ in pairs], []
-        try:
-            with progress("looking for the origin of a non-finite result"):
-                self._faults.explain(history, twins, may_defer=not is_last)
-        except NoRoom:
-            self._deferred = pairs
-            self._faults.announce(own)
-            return
-        finally:
-            votes.close()
-        self._faults.take_over([(slot, twin) for twin, slot in pairs if slot])
-        self._faults.conclude(history, own, is_last)
+        faults, own = self._faults, [slot for slot, _ in self._pairs]
+        if is_last and faults.has_announced:
+            faults.make_room(self._wanted)
+        with (
+            _Votes(self._peers) as votes,
+            progress("looking for the origin of a non-finite result"),
+        ):
+            history = faults.history(replace(self._examiner.terms(), agree=votes.agree))
+            try:
+                faults.explain(history, self._wanted, may_defer=not is_last)
+            except NoRoom:
+                faults.announce(own)
+                return
+        explained = [twin.taint for twin in self._wanted if twin.taint and twin.taint.tags]
+        self._cause = next(reversed(explained), self._cause)
+        faults.take_over([(slot, twin) for slot, twin in self._pairs if slot.call and twin])
+        faults.fail(own, _NOT_MET)
+        self._wanted, self._pairs = [], []
+        faults.conclude(history, own, is_last)
         faulty = next(iter(history.birth_calls.values()), None)
-        calls = [] if faulty or not samples else list(self._sampled.values())
-        self._sampled = {} if faulty or samples else self._sampled
-        votes = _Votes(self._peers)
-        try:
-            self._samples.examine_jointly(calls, faulty, votes.agree, is_last)
-        finally:
-            votes.close()
-
-    def _state(self) -> list[tuple[Slot, Any]]:
-        alive = ((slot, slot.ref()) for slot in self._results.values() if slot.value is None)
-        return [
-            (slot, array) for slot, array in alive if array is not None and not array.is_deleted()
-        ]
+        if faulty or samples:
+            calls, self._calls.sampled = list(self._calls.sampled.values()), {}
+            with _Votes(self._peers) as votes:
+                self._samples.examine_jointly(calls, faulty, votes.agree, is_last)
 
     def _go_on(self, told: list[Any]) -> None:
-        self._note_checked()
-        self._results = {key: slot for key, slot in self._results.items() if slot.ref() is not None}
-        self._recent, self._numbers, self._missed = {}, {}, 0
-        if any(news["snapshot"] for news in told):
-            self._sampled, self._batches, self._batch_bytes = {}, [], 0
-            self._ledger.large.take(self._state(), is_whole=True)
-        move_to_host(self._batches)
-        self._batches = []
-        self._stride = min(news["stride"] for news in told)
+        takes_snapshot = any(news["snapshot"] for news in told)
+        self._calls.note_meeting(takes_snapshot)
+        if takes_snapshot:
+            self._ledger.large.take(self._calls.state(), is_whole=True)
+            self._batch_bytes = 0
+        self._stride, self._missed = min(news["stride"] for news in told), 0
         self._next_meeting, self._met = self._count + self._stride, time.monotonic()
-
-    def _note_checked(self) -> None:
-        for call, slots in self._recent.values():
-            for slot in slots.values():
-                slot.recipe, slot.call = call, None
 
     def _miss(self, own: list[Slot], is_final: bool) -> None:
         """Every process learns that the meeting failed, even one that comes late."""
         self._missed += 1
         self._next_meeting = self._count + self._stride
         if not is_final and self._missed < _MAX_MISSED:
-            self._tainted += own
+            self._tainted[:0] = own
             return
-        self.is_over = True
-        self._give_up_on([*own, *(slot for _, slot in self._deferred if slot)])
-        self._recent, self._results, self._sampled, self._batches, self._deferred = (
-            {},
-            {},
-            {},
-            [],
-            [],
-        )
-
-    def _give_up_on(self, slots: list[Slot]) -> None:
-        self._faults.fail(slots, _NOT_MET)
-        if slots:
-            self._examiner.wait_for(partial(self._faults.examine, slots, False))
+        own += [slot for slot, _ in self._pairs]
+        self.is_over, self._calls, self._wanted, self._pairs = True, JointCalls(), [], []
+        self._faults.fail(own, _NOT_MET)
+        self._examiner.wait_for(partial(self._faults.examine, own, False))
 
 
 class _Votes:
     """One comes before each launch, so that no process launches a collective alone."""
 
     def __init__(self, peers: Peers) -> None:
-        self._peers, self._count = peers, 0
-        self._verdict: str | None = None
-        """Of the vote that failed, after which there is none."""
+        self._peers = peers
+        self._failed: list[str] | None = None
+        """The votes that were not all alike, after which there are none."""
 
-    def agree(self, vote: str) -> str:
-        if self._verdict is None:
-            told = self._peers.exchange(vote, VOTE_SECONDS) or ["no answer"]
-            self._verdict = next((other for other in told if other != "go"), None)
-        return self._verdict or vote
+    def agree(self, vote: str) -> list[str]:
+        told = self._failed or self._peers.exchange(vote, _VOTE_SECONDS) or ["no answer"]
+        self._failed = None if set(told) == {vote} and vote.startswith("go") else told
+        return told
 
-    def close(self) -> None:
+    def __enter__(self) -> "_Votes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """A process that ends early thereby fails the vote that the others are waiting in."""
         self.agree("done")
 
 
 def is_joint(slot: Slot) -> bool:
-    return slot.call is not None and slot.call.executable.spans_processes
+    return slot.taint is not None and slot.taint.call.executable.spans_processes

@@ -65,8 +65,7 @@ def on_device(call: Call, position: int, value: Any, runner: Runner, is_copy: bo
 
 
 def placed(call: Call, values: Sequence[Any], runner: Runner) -> list[Any]:
-    if size := bytes_to_place(call, values, runner):
-        runner.permit(size) if not runner.spans_processes else None
+    runner.permit(bytes_to_place(call, values, runner))
     return [on_device(call, position, x, runner) for position, x in enumerate(values)]
 
 
@@ -79,7 +78,7 @@ def results(call: Call, values: Sequence[Any], runner: Runner, spare: set[int]) 
     size = sum(
         shard_bytes(jaxprs.buffers(values[i])[0], sharding_for(call, i, runner)) for i in copied
     )
-    runner.permit(size + executable.scratch_bytes)
+    runner.permit(size + executable.scratch_bytes, function.name)
     arguments = list(values)
     for position in copied:
         (buffer,) = jaxprs.buffers(values[position])

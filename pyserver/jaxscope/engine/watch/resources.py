@@ -50,7 +50,7 @@ class Terms:
     deadline: Deadline
     turns: Turns | None = None
     """With these it runs on the program's own devices. Without, it gathers a call on one."""
-    agree: Callable[[str], str] | None = None
+    agree: Callable[[str], list[str]] | None = None
     """For the processes of a job, which examine together."""
     _runners: dict[Executable, Runner] = field(default_factory=dict)
 

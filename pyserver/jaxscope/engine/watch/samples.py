@@ -226,7 +226,11 @@ class Samples:
         return sample is not None
 
     def examine_jointly(
-        self, calls: list[Call], faulty: Held | None, agree: Callable[[str], str], is_last: bool
+        self,
+        calls: list[Call],
+        faulty: Held | None,
+        agree: Callable[[str], list[str]],
+        is_last: bool,
     ) -> None:
         """Calls that span processes, all of which are here too."""
         end = time.monotonic() + self._allowance(_FAULTY_SHARE if faulty else _HEALTHY_SHARE)

@@ -201,7 +201,7 @@ class Watcher:
             return False
         if self._job:
             patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_died else jobs.MEETING_SECONDS
-            self._job.meet(is_last, patience) if is_last else None
+            self._job.meet(is_last, patience)
             self._examiner.end = (
                 time.monotonic() + _SECONDS_TO_END_JOB if is_last else self._examiner.end
             )
@@ -329,8 +329,8 @@ class Watcher:
             assert slot.taint
             # What descends from it need not wait to be examined, and need not be held.
             slot.taint.is_queued = is_behind or has_come_out(slot)
-        if self._job and not self._job.is_over:
-            slots = [slot for slot in slots if not jobs.is_joint(slot)]
+        if self._job:
+            slots = [slot for slot in slots if not self._job.is_awaited(slot)]
         if slots and not (is_behind and self.faults.presume(slots)):
             self._queued += 1
             self._examiner.jobs.put(lambda: self._examine(slots, at_exit))
