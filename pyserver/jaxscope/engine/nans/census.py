@@ -1,9 +1,17 @@
-"""Which results in a straight run of ops are not finite, and where that may have begun."""
+"""Which results in a straight run of ops are not finite, and where that may have begun.
+
+Each reduction takes as long to compile as several ops. So a first run counts NaNs and infinities
+only where a chain of elementwise ops ends, and a second looks at each op of the few chains whose
+counts their operands do not account for.
+"""
 
 import enum
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,11 +21,12 @@ from jaxscope.engine.ir.program import (
     Atom,
     Op,
     Program,
+    Var,
     is_inexact,
     is_small,
 )
 from jaxscope.engine.ir.rewrite import Readings, Rule, rewrite
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.running import Runner, count
 from jaxscope.engine.nans import flow
 
 _KEPT_ARGUMENT_ELEMENTS = 4096
@@ -64,50 +73,139 @@ def is_kept_argument(op: Op) -> bool:
     return is_parameter and np.prod(op.inputs[0].aval.shape) <= _KEPT_ARGUMENT_ELEMENTS
 
 
-def take(
-    piece: Program,
-    arguments: Sequence[Any],
-    given: Census,
-    runner: Runner,
-    kept: Sequence[bool],
-    is_fused: bool,
-) -> tuple[list[Any], Census, dict[Op, Any]]:
-    """The results that are `kept`, the census, and the functions' small arguments."""
+class Taker:
+    def __init__(
+        self, piece: Program, arguments: Sequence[Any], runner: Runner, is_fused: bool
+    ) -> None:
+        self._piece, self._arguments, self._runner, self._is_fused = (
+            piece,
+            arguments,
+            runner,
+            is_fused,
+        )
+        self._counts: dict[Atom, tuple[int, int]] = {}
+        if "chains" not in piece.compiled:
+            piece.compiled["chains"] = _chains(piece)
+        self._chains: dict[Op, list[Op]] = piece.compiled["chains"]
 
-    def counting(*values: Any) -> Any:
-        rule = _Counting(piece, is_fused)
-        outputs, readings = rewrite(piece, values, rule, runner.mesh)
-        results = [y for y, is_kept in zip(outputs, kept) if is_kept]
-        flags = jnp.concatenate([jnp.zeros(0, bool), *(jnp.stack(f) for f in rule.flags)])
-        return results, (flags, readings), rule.meanings
+    def count(
+        self, tainted: Sequence[Atom], kept: Sequence[bool]
+    ) -> tuple[list[Any], dict[Op, Any]]:
+        """The first run. It gives the results that are `kept`, and the functions' small arguments."""
+        piece = self._piece
+        ends = [var for op in self._chains for var in op.outputs if is_inexact(var.aval)]
+        observations = list(filter(is_kept_argument, piece.ops))
 
-    key = "census", tuple(kept), is_fused
-    results, (flags, seen), meanings = runner.launch(piece.compiled, key, counting, *arguments)
-    measured: Census = {}
-    for (var, meaning), flag in zip(meanings, flags):
-        measured[var] = measured.get(var, Has(0)) | (meaning if flag else Has(0))
-    census = dict(given)
+        def counting(*arguments: Any) -> Any:
+            seen = [op.inputs[0] for op in observations]
+            whole = Program(piece.inputs, piece.ops, [*piece.outputs, *ends, *seen])
+            outputs, _ = rewrite(whole, arguments, Unfused(self._is_fused), self._runner.mesh)
+            values = dict(zip(whole.outputs, outputs))
+            results = [values[var] for var, is_kept in zip(piece.outputs, kept) if is_kept]
+            return results, ([_count(values[var]) for var in ends], [values[x] for x in seen]), None
+
+        key = "census", tuple(kept), self._is_fused
+        results, (counts, seen), _ = self._runner.launch(
+            piece.compiled, key, counting, *self._arguments
+        )
+        self._counts = {var: (int(nans), int(infs)) for var, (nans, infs) in zip(ends, counts)}
+        values = dict(zip(piece.inputs, self._arguments))
+        self._counts |= dict(zip(tainted, self._runner.count([values[x] for x in tainted])))
+        return results, dict(zip(observations, seen))
+
+    def census(self, wants_masked: bool) -> Census:
+        """Of what can reach an output, unless it `wants_masked` too. This may take a second run."""
+        census = self._judge({})
+        live = live_ops(self._piece, census, list(census) if wants_masked else self._piece.outputs)
+        ends = [end for end in self._chains if end in live and self._is_suspect(end, census)]
+        if not (ops := tuple(op for end in ends for op in self._chains[end])):
+            return census
+
+        def flagging(*arguments: Any) -> Any:
+            rule = _Flagging(set(ops), self._is_fused)
+            rewrite(self._piece, arguments, rule, self._runner.mesh)
+            return (), rule.flags, rule.meanings
+
+        key = "flags", ops, self._is_fused
+        _, flags, meanings = self._runner.launch(
+            self._piece.compiled, key, flagging, *self._arguments
+        )
+        exact: Census = {}
+        for (var, meaning), flag in zip(meanings, flags):
+            exact[var] = exact.get(var, Has(0)) | (meaning if flag else Has(0))
+        return self._judge(exact)
+
+    def _judge(self, exact: Census) -> Census:
+        census = {x: has for x in self._piece.inputs if (has := self._counted(x))}
+        for op in self._piece.ops:
+            before = Has(0)
+            for x in op.inputs:
+                before |= census.get(x, Has(0)) & (Has.NAN | Has.INF)
+            for var in filter(lambda var: is_inexact(var.aval), op.outputs):
+                has = exact.get(var, self._counted(var) if var in self._counts else before)
+                if var not in exact and op.name not in flow.ELEMENTWISE:
+                    has |= _news(has, before, op)
+                if has:
+                    census[var] = has
+        return census
+
+    def _counted(self, atom: Atom) -> Has:
+        nans, infs = self._counts.get(atom, (0, 0))
+        return (Has.NAN if nans else Has(0)) | (Has.INF if infs else Has(0))
+
+    def _is_suspect(self, end: Op, census: Census) -> bool:
+        if end.name == "select_n":
+            return len(end.inputs) == 3 and all(case in census for case in end.inputs[1:])
+        if end.name not in flow.ELEMENTWISE:
+            return False
+        # A NaN in an operand is one in the result, so with no more of them none is new.
+        size, most = math.prod(end.outputs[0].aval.shape), [0, 0]
+        for x in (x for op in self._chains[end] for x in op.inputs):
+            while (
+                x not in self._counts
+                and isinstance(x, Var)
+                and x.op
+                and x.op.name in flow.KEEPS_ALL
+            ):
+                x = x.op.inputs[0]
+            copies = size // (math.prod(x.aval.shape) or 1)
+            most = [max(n, copies * own) for n, own in zip(most, self._counts.get(x, (0, 0)))]
+        nans, infs = self._counts[end.outputs[0]]
+        return nans != most[0] or infs not in (0, most[1])
+
+
+def _news(has: Has, before: Has, op: Op) -> Has:
+    """Which elements met is not known, so only a kind that no operand had is taken to be new."""
+    news = Has.NEW_INF if Has.INF in has and Has.INF not in before else Has(0)
+    if Has.NAN in has and Has.NAN not in before:
+        news |= Has.NAN_FROM_INF if before and op.name not in flow.MOVES else Has.NEW_NAN
+    return news
+
+
+def _chains(piece: Program) -> dict[Op, list[Op]]:
+    """By each op whose results are counted, the ops that this speaks for."""
+    users: dict[Atom, set[Op | None]] = defaultdict(set, {x: {None} for x in piece.outputs})
+    ends: dict[Op | None, Op | None] = {None: None}
+    for op in reversed(piece.ops):
+        if not any(is_inexact(var.aval) for var in op.outputs):
+            continue
+        later = {ends[user] if user and _is_link(user) else None for user in users[op.outputs[0]]}
+        end = later.pop() if len(later) == 1 and _is_link(op) else None
+        ends[op] = end or (None if op.name in flow.KEEPS_ALL else op)
+        for x in op.inputs:
+            users[x].add(op)
+    chains: dict[Op, list[Op]] = {}
     for op in piece.ops:
-        for var in filter(lambda var: is_inexact(var.aval), op.outputs):
-            if has := _judge(op, measured.get(var), [census.get(x, Has(0)) for x in op.inputs]):
-                census[var] = has
-    return results, census, {piece.ops[position]: value for position, value in seen.items()}
+        if end := ends.get(op):
+            chains.setdefault(end, []).append(op)
+    return chains
 
 
-def _judge(op: Op, measured: Has | None, operands: list[Has]) -> Has:
-    before = Has(0)
-    for has in operands:
-        before |= has & (Has.NAN | Has.INF)
-    if measured is None:
-        return before
-    if op.name in flow.ELEMENTWISE:
-        return measured
-    # Which elements met is not known, so only a kind that no operand had is taken to be new.
-    if Has.NAN in measured and Has.NAN not in before:
-        measured |= Has.NAN_FROM_INF if before and op.name not in flow.MOVES else Has.NEW_NAN
-    if Has.INF in measured and Has.INF not in before:
-        measured |= Has.NEW_INF
-    return measured
+def _is_link(op: Op) -> bool:
+    return op.name in flow.ELEMENTWISE or op.name in flow.KEEPS_ALL
+
+
+_count = jax.jit(count)
 
 
 def live_ops(piece: Program, census: Census, wanted: Sequence[Atom]) -> set[Op]:
@@ -128,34 +226,34 @@ def sources(op: Op, census: Census) -> list[Atom]:
     return [x for x, case in zip(op.inputs[1:], (Has.FIRST_CASE, Has.SECOND_CASE)) if case in has]
 
 
-class _Counting(Unfused):
-    def __init__(self, piece: Program, is_fused: bool) -> None:
+class _Flagging(Unfused):
+    def __init__(self, ops: set[Op], is_fused: bool) -> None:
         super().__init__(is_fused)
-        self._positions = {op: position for position, op in enumerate(piece.ops)}
+        self._ops = ops
         self.flags: list[Any] = []
         self.meanings: list[tuple[Atom, Has]] = []
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings:
-        if is_kept_argument(op):
-            return {self._positions[op]: inputs[0]}
-        for var, y in zip(op.outputs, outputs) if op.name not in flow.KEEPS_ALL else ():
-            if is_inexact(y):
-                masks = _masks(op, inputs, y)
-                either = lambda a, b: [p | q for p, q in zip(a, b)]  # noqa: E731
-                starts, axes = [np.False_] * len(masks), tuple(range(y.ndim))
-                self.flags.append(lax.reduce(list(masks.values()), starts, either, axes))
-                self.meanings += [(var, meaning) for meaning in masks]
+        if op in self._ops and op.name not in flow.KEEPS_ALL:
+            masks = _masks(op, inputs, y := outputs[0])
+            starts, axes = [np.False_] * len(masks), tuple(range(y.ndim))
+            self.flags += lax.reduce(list(masks.values()), starts, _either, axes)
+            self.meanings += [(op.outputs[0], meaning) for meaning in masks]
         return {}
+
+
+def _either(first: list[Any], second: list[Any]) -> list[Any]:
+    return [lax.bitwise_or(*pair) for pair in zip(first, second)]
 
 
 def _masks(op: Op, inputs: list[Any], y: Any) -> dict[Has, Any]:
     nan = jnp.isnan(y)
     inf = jnp.isinf(y) & ~nan if jnp.iscomplexobj(y) else jnp.isinf(y)
     masks = {Has.NAN: nan, Has.INF: inf}
-    if op.name == "select_n" and len(inputs) == 3:
+    if op.name == "select_n":
         second = jnp.asarray(inputs[0], bool)
         masks |= {Has.FIRST_CASE: (nan | inf) & ~second, Has.SECOND_CASE: (nan | inf) & second}
-    elif op.name in flow.ELEMENTWISE:
+    else:
         was_finite, had_nan = np.True_, np.False_
         for x in filter(is_inexact, inputs):
             was_finite, had_nan = jnp.isfinite(x) & was_finite, jnp.isnan(x) | had_nan

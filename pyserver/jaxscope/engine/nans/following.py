@@ -130,10 +130,9 @@ class Following:
         """A census, and then, if something non-finite comes out, the tags that this calls for."""
         program, later = self.piece.program, self.piece.needed_later
         kept = [wants_values or var in later or is_small(var.aval) for var in program.outputs]
-        before = {atom: _has(given) for atom, given in self.given.items()}
-        results, census, seen = censuses.take(
-            program, self.arguments, before, self.runner, kept, is_fused
-        )
+        taker = censuses.Taker(program, self.arguments, self.runner, is_fused)
+        results, seen = taker.count(list(self.given), kept)
+        census = taker.census(self.wants_masked)
         found = Found(dict(zip((v for v, k in zip(program.outputs, kept) if k), results)), seen)
         if live := self._live(census):
             choosing = {var for var in program.outputs if wants_choices or var in later}
@@ -233,13 +232,6 @@ def _refocus(found: Found, focus: np.ndarray) -> bool:
             if np.ravel_multi_index(record["index"], shape) & ELEMENT_MASK != first[position]:
                 focus[position] = first[position]
     return bool((focus >= 0).any())
-
-
-def _has(given: Given) -> Has:
-    has = Has(0)
-    for trail in given.elements:
-        has |= Has.NAN if is_nan_trail(trail) else Has.INF
-    return has
 
 
 def _repeats_itself(program: Program) -> bool:
