@@ -85,13 +85,17 @@ Observation = tuple[Tap, bool, Tally]
 """A tap, whether this is its gradient, and the numbers."""
 
 
-def observe(program: Program, arguments: Sequence[Any], runner: Runner) -> list[Observation]:
+def observe(
+    program: Program, arguments: Sequence[Any], runner: Runner, is_brief: bool
+) -> list[Observation]:
     def measuring(*values: Any) -> Any:
         runnable = replace(program.without_callbacks(), outputs=[])
         meter = _StatisticsMeter(runnable)
         return (), rewrite.rewrite(runnable, values, meter, runner.mesh)[1], meter
 
-    _, readings, meter = runner.launch(program.compiled, "statistics", measuring, *arguments)
+    _, readings, meter = runner.launch(
+        program.compiled, "statistics", measuring, *arguments, is_brief=is_brief
+    )
     observations = []
     for top in program.ops:
         inside = [top, *(op for body in top.bodies for op in body.walk())]
@@ -164,8 +168,12 @@ def _reduce(x: Any) -> Any:
 
     if x.size > 4096:
         # One long running sum in float32 would lose digits, and its count would stop at 2**24.
-        width = max(d for d in range(1, math.isqrt(x.size) + 1) if x.size % d == 0)
-        columns = lax.reduce([c.reshape(-1, width) for c in columns], starts, combine, (1,))
+        # The axes stay as they are where they can, since reshaping gathers a sharded array.
+        kept = max(n for n in range(x.ndim) if math.prod(x.shape[:n]) ** 2 <= 64 * x.size)
+        if math.prod(x.shape[kept:]) > 2**20:
+            width = max(d for d in range(1, math.isqrt(x.size) + 1) if x.size % d == 0)
+            columns, kept = [c.reshape(-1, width) for c in columns], 1
+        columns = lax.reduce(columns, starts, combine, tuple(range(kept, columns[0].ndim)))
     return jnp.stack(lax.reduce(columns, starts, combine, tuple(range(columns[0].ndim))))
 
 

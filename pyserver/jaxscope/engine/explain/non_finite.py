@@ -29,6 +29,7 @@ from jaxscope.source import fixes
 _SEARCHED_OPS = 60
 _RESHAPES = {"reshape", "transpose", "squeeze", "broadcast_in_dim", CONSTRAINT}
 _MAX_SPELT_ARGUMENTS = 6
+_DRIFTED = "the loop rounded differently when it was run again, so your run's iteration may differ"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ def explain(
         _inputs_note(birth, facts),
         _inside_note(facts),
         spell_moment(moment),
+        _DRIFTED if birth.has_drifted else None,
         _arguments_note(birth, location, moment.lanes),
         _pass_note(trail, facts.phase, pass_),
     ]

@@ -120,6 +120,10 @@ class Program:
     def has_while(self) -> bool:
         return any(op.name == "while" for op in self.walk())
 
+    @cached_property
+    def is_small(self) -> bool:
+        return all(is_small(x.aval) for op in self.walk() for x in (*op.inputs, *op.outputs))
+
     def without_callbacks(self) -> "Program":
         """The ops that can run with no callback. A loop fed with made-up values may never end."""
         unknown: set[Atom] = set()

@@ -104,6 +104,7 @@ class Runner:
         else:
             device = next(iter(widest.device_set)) if widest else jax.local_devices()[0]
             self._home = SingleDeviceSharding(device)
+        self._layouts: dict[tuple[int, ...], Any] = {}
         self._room = Room(self._home.addressable_devices, is_beside_program)
 
     @property
@@ -196,6 +197,12 @@ class Runner:
         if not (self.mesh and isinstance(x.sharding, NamedSharding)):
             return x
         sharding = self.sharding_like(x.sharding)
+        if not is_small(x) and not sharding.is_fully_replicated:
+            self._layouts.setdefault(x.shape, sharding)
+            if sharding.spec[0] is None:
+                self._layouts.setdefault(
+                    x.shape[1:], sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
+                )
         if x.sharding == sharding or not _lies_at(x, sharding):
             return x
         shards = [shard.data for shard in x.addressable_shards]
@@ -209,6 +216,12 @@ class Runner:
             return sharding
         spec = PartitionSpec(*getattr(sharding.spec, "partitions", sharding.spec))
         return NamedSharding(_mesh_of(sharding), spec)
+
+    def _laid_out(self, y: Any) -> Any:
+        """A gradient gets its sharding from the optimiser, which another launch has. Left to
+        itself, XLA would put all of it on every device."""
+        sharding = self._layouts.get(y.shape)
+        return y if sharding is None else lax.with_sharding_constraint(y, sharding)
 
     def _compile(
         self,
@@ -226,11 +239,12 @@ class Runner:
             values, readings, found = function(*tree.unflatten(typed))
             facts.append(found)
             if self.mesh:
+                values = jax.tree.map(self._laid_out, values)
                 readings = lax.with_sharding_constraint(readings, self._home)
             return values, readings
 
         wanted = [
-            None
+            self._layouts.get(x.shape)
             if self.mesh and isinstance(x, jax.ShapeDtypeStruct)
             else self.sharding_like(getattr(x, "sharding", None))
             for x in buffers

@@ -63,6 +63,11 @@ class Blamer:
         """Why something did not come out again. It was `garbage` in memory that was never written,
         or XLA's `fusion` of `a * a - b * b` into a multiply-add rounded differently."""
 
+    @property
+    def is_brief(self) -> bool:
+        """Whether what is run now is run seldom, and need not round as the program did."""
+        return bool(self.iterations) and self._suspicion != "fusion"
+
     def explain(
         self, program: Program, inputs: Sequence[Tagged], counts: Sequence[tuple[int, int]] | None
     ) -> list[Tagged]:
@@ -184,7 +189,12 @@ class Blamer:
             self.runner,
             bool(self.on_birth),
         )
-        if piece.is_small and not is_fused:
+        # A long loop magnifies a difference in rounding, so it must start as it did.
+        is_exact = piece.precedes_long_loop and not (self.iterations or is_fused or self.on_birth)
+        values = following.as_compiled() if is_exact else {}
+        if is_exact and not any(map(any, self.runner.count(list(values.values())))):
+            return outputs | {var: Tagged(value) for var, value in values.items()}
+        if piece.program.is_small and not is_fused:
             found = following.in_numpy()
         else:
             found = following.on_device(

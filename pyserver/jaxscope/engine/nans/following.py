@@ -126,6 +126,16 @@ class Following:
         hosts = {a: jaxprs.as_argument(x, a.aval) for a, x in zip(atoms, numbers)}
         return dict(zip(program.outputs, outputs)), hosts
 
+    def as_compiled(self) -> dict[Atom, Any]:
+        """Its outputs, with XLA free to fuse as it did in the program."""
+        program, mesh = self.piece.program, self.runner.mesh
+
+        def plain(*arguments: Any) -> Any:
+            return rewrite.evaluate(program, arguments, mesh), (), None
+
+        outputs, _, _ = self.runner.launch(program.compiled, "as compiled", plain, *self.arguments)
+        return dict(zip(program.outputs, outputs))
+
     def on_device(self, wants_values: bool, wants_choices: bool, is_fused: bool) -> Found:
         """A census, and then, if something non-finite comes out, the tags that this calls for."""
         program, later = self.piece.program, self.piece.needed_later

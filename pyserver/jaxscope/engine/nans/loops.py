@@ -16,6 +16,7 @@ from jaxscope.engine.ir.running import count
 from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.nans import stacks
 from jaxscope.engine.nans.origins import NO_TAG, Tagged, Tags
+from jaxscope.engine.nans.pieces import LONG_LOOP
 
 if TYPE_CHECKING:
     from jaxscope.engine.nans.blame import Blamer
@@ -142,8 +143,7 @@ class _Loop:
         # After a NaN in the carry, the rest is its consequence.
         firsts = (each.tags.first(True) for each in self._carry if each.tags)
         is_spoilt = any(t != NO_TAG and origins.trail(t).birth.kind != "given" for t in firsts)
-        is_brief = all(is_small(var.aval) for op in self._body.walk() for var in op.outputs)
-        is_patient = is_brief and not is_spoilt and self._entered < _PATIENCE
+        is_patient = self._body.is_small and not is_spoilt and self._entered < _PATIENCE
         for limits, tags, (_, infs, own) in zip(self._limits, self._like, counts):
             if is_spent or (is_settled and not is_patient):
                 limits[:] = _ANY if is_spent else (_ANY, max(limits[1], infs), max(limits[2], own))
@@ -175,20 +175,25 @@ class _Loop:
         # With other values, a `while_loop` may never end.
         cleans = not self._body.has_while
         spoilable = tuple(
-            cleans and is_inexact(each.value) and (group is self._carry or bool(each.tags))
+            cleans
+            and is_inexact(each.value)
+            and (group is self._carry or is_small(each.value) or bool(each.tags))
             for group in groups[1:]
             for each in group
         )
         trials = 2 if cleans and self._limits[:, 0].any() else 1
+        # A short loop inside an iteration that was entered runs only a few times.
+        is_brief = self._blamer.is_brief and self._length <= LONG_LOOP and self._body.is_small
         arrays, readings, _ = self._runner.launch(
             self._body.compiled,
-            ("seek", spoilable),
+            ("seek", spoilable, is_brief),
             lambda *arguments: self._trace(spoilable, *arguments),
             stacked,
             np.array([start, stop, trials], np.int32),
             self._limits,
             *([each.value for each in group] for group in groups),
             donated=[0],
+            is_brief=is_brief,
         )
         return _State(*readings)._replace(carry=arrays[0], stacked=arrays[1], before=arrays[2])
 

@@ -113,6 +113,8 @@ class Birth:
     """By function and parameter, each small argument with the axes of its `vmap` lanes."""
     skips_calls: bool = False
     """It is taken to have come through calls that were not examined."""
+    has_drifted: bool = False
+    """Its call gave other results when it was run again, as a long loop may from rounding."""
     serial: int = field(default_factory=itertools.count().__next__)
 
 

@@ -1,7 +1,6 @@
 """Cutting a program at its loops, branches, kernels and callbacks, into straight runs of ops."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from jaxscope.engine.ir.structure import Kernel
 
 # All of a small piece's values come to the host at once.
 _MAX_SMALL_OPS = 1000
+LONG_LOOP = 64
 
 
 @dataclass(eq=False)
@@ -27,10 +27,7 @@ class Piece:
     """Its inputs include the constants that are large or not finite."""
     needed_later: set[Atom]
     """The outputs that later ops take. The others are only the whole program's."""
-
-    @cached_property
-    def is_small(self) -> bool:
-        return all(map(_is_small, self.program.ops))
+    precedes_long_loop: bool = False
 
     def without(self, unknown: frozenset[Atom]) -> "Piece":
         """The part of it that does not depend on these inputs."""
@@ -60,10 +57,14 @@ def split(program: Program) -> list[Piece | Op]:
                 runs.append([op])
         parts: list[Piece | Op] = []
         later: set[Atom] = set()
+        has_long_loop = False
         for run in reversed([part for whole in runs for part in _shortened(whole)]):
-            parts.append(
-                piece_of(run, later, set(program.outputs)) if isinstance(run, list) else run
-            )
+            if isinstance(run, list):
+                piece = piece_of(run, later, set(program.outputs))
+                parts.append(replace(piece, precedes_long_loop=has_long_loop))
+            else:
+                parts.append(run)
+                has_long_loop |= run.name == "while" or run.params.get("length", 0) > LONG_LOOP
             later.update(x for op in (run if isinstance(run, list) else [run]) for x in op.inputs)
         program.compiled["pieces"] = parts[::-1]
     return program.compiled["pieces"]

@@ -250,6 +250,16 @@ class History:
             self._repeats.note(call, inputs, runner, counts, found)
             return found
         self.mothers[call.serial] = call
+        for each, (nans, _) in zip(found, counts or ()):
+            if (
+                nans
+                and isinstance(each.value, jax.Array | np.ndarray)
+                and not runner.spans_processes
+            ):
+                for birth in self._origins.births([each.tags]) - inherited:
+                    birth.has_drifted |= (
+                        any(birth.iterations) and runner.count([each.value])[0][0] != nans
+                    )
         limit = _MAX_BIRTH_CALLS if call.function.is_light else 1
         if call.function.sites and len(self.birth_calls) < limit:
             self.birth_calls[call.serial] = call, values

@@ -11,7 +11,8 @@ from jaxscope.engine.examine import gains, statistics
 from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.explain import gradients
 from jaxscope.engine.ir.places import phase_of
-from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine, Program
+from jaxscope.engine.nans.pieces import LONG_LOOP
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
@@ -77,6 +78,8 @@ class Samples:
         self._project, self._candidates, self._board = project, ledger.candidates, board
         self._findings, self._examiner, self._max_bytes = findings, examiner, settings.hold_bytes
         self._started = time.monotonic()
+        self.ended: float | None = None
+        """When the program did."""
         self._faulty: Sample | None = None
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
@@ -199,7 +202,7 @@ class Samples:
         return call.function.sites in self._shown_faulty
 
     def _allowance(self, share: float) -> float:
-        default = max(_LAST_SECONDS, share * (time.monotonic() - self._started))
+        default = max(_LAST_SECONDS, share * ((self.ended or time.monotonic()) - self._started))
         return self._examiner.examine_seconds or default
 
     def _terms_within(self, call: Call, seconds: float) -> Terms | None:
@@ -317,8 +320,9 @@ class Samples:
         self._examined.add(function.sites)
         runner = terms.runner(sample.call.executable)
         sample.arguments = attempt(lambda: reruns.placed(sample.call, sample.arguments, runner))
+        is_brief = not function.seconds and attempt(lambda: _is_brief(function.program))
         observations = attempt(
-            lambda: statistics.observe(function.program, sample.arguments, runner)
+            lambda: statistics.observe(function.program, sample.arguments, runner, is_brief)
         )
         if info.number and observations:
             self.chronicle.timelines.record(_key(sample), info.number, info.serial, observations)
@@ -344,6 +348,13 @@ class Samples:
             self._blamed.add(key)
             if self._findings.add(finding, (info.serial, 0), follows="its function"):
                 self._on_finding(sample, finding)
+
+
+def _is_brief(program: Program) -> bool:
+    """Whether it runs in no time, so that compiling is all of the cost."""
+    return program.is_small and all(
+        op.params.get("length", 0) <= LONG_LOOP for op in program.walk()
+    )
 
 
 def _is_differentiated(sample: Sample) -> bool:

@@ -177,6 +177,7 @@ class Watcher:
 
         `on_findings` is called if the statistics keep the report waiting.
         """
+        self.samples.ended = time.monotonic()
         try:
             with self.ledger.turns.waiting():
                 if self._finish_faults(0, is_last=True):
