@@ -324,7 +324,9 @@ def _hook_ahead_of_time(listener: Listener) -> None:
             return lowered
         with guard.guarded(_WATCHING):
             donated = tuple(leaf.donated for leaf in jax.tree.leaves(lowered.args_info))
-            lowered._jaxscope = _function_of(listener, traced.jaxpr, traced.fun_name, donated)
+            # What is compiled has JAX's high-level primitives, such as `custom_root`'s, expanded.
+            jaxpr = getattr(traced, "lojax", traced).jaxpr
+            lowered._jaxscope = _function_of(listener, jaxpr, traced.fun_name, donated)
         return lowered
 
     @functools.wraps(compile_)

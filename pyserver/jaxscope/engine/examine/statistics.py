@@ -109,6 +109,17 @@ def observe(
     return observations
 
 
+def count_reductions(program: Program) -> int:
+    """They are what takes longer to compile than the program itself did."""
+    if "reductions" not in program.compiled:
+        top = set(program.ops)
+        observed = {op.inputs[0]: op for op in program.walk() if op.name == OBSERVATION}
+        large = sum(op in top and not is_small(x.aval) for x, op in observed.items())
+        inner = sum(op not in top for op in observed.values())
+        program.compiled["reductions"] = large + min(inner, MAX_INNER_ARRAYS)
+    return program.compiled["reductions"]
+
+
 class _StatisticsMeter(rewrite.Rule):
     def __init__(self, program: Program) -> None:
         alike: dict[object, list[Op]] = {}
@@ -132,7 +143,8 @@ class _StatisticsMeter(rewrite.Rule):
 
     def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
         # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
-        is_read = op.name == OBSERVATION and op in self._measured
+        # A large array is left to fuse into its reduction, so that it needs no memory.
+        is_read = op.name == OBSERVATION and op in self._measured and is_small(op.inputs[0].aval)
         return lax.optimization_barrier(inputs) if is_read else inputs
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:

@@ -27,6 +27,7 @@ CONSTRAINT = "sharding_constraint"
 """An identity, whose result has the `sharding` when the program runs on several devices."""
 
 
+LONG_LOOP = 64
 SMALL_ELEMENTS = 2**16
 """An array up to this size may be brought to the host whole."""
 
@@ -123,6 +124,10 @@ class Program:
     @cached_property
     def is_small(self) -> bool:
         return all(is_small(x.aval) for op in self.walk() for x in (*op.inputs, *op.outputs))
+
+    @cached_property
+    def has_long_loop(self) -> bool:
+        return any(op.params.get("length", 0) > LONG_LOOP for op in self.walk())
 
     def without_callbacks(self) -> "Program":
         """The ops that can run with no callback. A loop fed with made-up values may never end."""

@@ -132,5 +132,7 @@ STRUCTURES: dict[str, Callable[[Any], Structure]] = {
     "xla_pmap": lambda eqn: Map(eqn.params["call_jaxpr"]),
     "pallas_call": lambda eqn: Kernel(partial(kernels.interpreted, eqn)),
     **dict.fromkeys(_COMBINING, lambda eqn: Leaf()),
-    **dict.fromkeys(("call_exported", "call_tf", "ffi_call"), lambda eqn: Opaque()),
+    **dict.fromkeys(
+        ("call_exported", "call_tf", "ffi_call", "call_hi_primitive"), lambda eqn: Opaque()
+    ),
 }

@@ -155,7 +155,9 @@ class Follower:
             tags = self._filled(tags, elements, y)
         is_born = any(site.event in ("computed", "data") for site in self.sites[first_site:])
         had_tags = is_born or any(each and each.tags is not None for each in marks)
-        if _has_one_of_each_kind(elements) and (not had_tags or (mixes and not is_small(y))):
+        # With one element no mask can choose among them, and with all of them none does.
+        is_moot = Has.ONE in has or (mixes and Has.NOTHING_FINITE in has and not is_small(y))
+        if _has_one_of_each_kind(elements) and (is_moot or not had_tags):
             return Marks({trail: self._least(tags, trail) for trail in elements})
         return Marks(elements, tags)
 

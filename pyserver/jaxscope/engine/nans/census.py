@@ -7,8 +7,8 @@ counts their operands do not account for.
 
 import enum
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ from jaxscope.engine.ir.running import Runner, count
 from jaxscope.engine.nans import flow
 
 _KEPT_ARGUMENT_ELEMENTS = 4096
+_FIRST_CHAINS = 4
 
 
 class Has(enum.IntFlag):
@@ -44,6 +45,9 @@ class Has(enum.IntFlag):
     FIRST_CASE = enum.auto()
     """A `select_n` of two cases chose a non-finite element from the first."""
     SECOND_CASE = enum.auto()
+    ONE = enum.auto()
+    """Just one element that is not finite."""
+    NOTHING_FINITE = enum.auto()
 
 
 Census = dict[Atom, Has]
@@ -113,11 +117,18 @@ class Taker:
         self._counts |= dict(zip(tainted, self._runner.count([values[x] for x in tainted])))
         return results, dict(zip(observations, seen))
 
-    def census(self, wants_masked: bool) -> Census:
+    def census(self, wants_masked: bool, pass_of: Callable[[Op], int]) -> Census:
         """Of what can reach an output, unless it `wants_masked` too. This may take a second run."""
         census = self._judge({})
         live = live_ops(self._piece, census, list(census) if wants_masked else self._piece.outputs)
-        ends = [end for end in self._chains if end in live and self._is_suspect(end, census)]
+        # A birth may hide in the very element that was NaN before, as that of `0 / 0` in a
+        # derivative does. It matters only where a pass first meets something non-finite.
+        met: Counter[int] = Counter()
+        ends = []
+        for end in filter(live.__contains__, self._chains):
+            met[pass_of(end)] += (is_chain := end.name in flow.ELEMENTWISE)
+            if (is_chain and met[pass_of(end)] <= _FIRST_CHAINS) or self._is_suspect(end, census):
+                ends.append(end)
         if not (ops := tuple(op for end in ends for op in self._chains[end])):
             return census
 
@@ -146,12 +157,17 @@ class Taker:
                 if var not in exact and op.name not in flow.ELEMENTWISE:
                     has |= _news(has, before, op)
                 if has:
-                    census[var] = has
+                    census[var] = has | self._extent(var)
         return census
 
     def _counted(self, atom: Atom) -> Has:
         nans, infs = self._counts.get(atom, (0, 0))
         return (Has.NAN if nans else Has(0)) | (Has.INF if infs else Has(0))
+
+    def _extent(self, atom: Atom) -> Has:
+        spoilt = sum(self._counts.get(atom, ()))
+        is_whole = spoilt == math.prod(atom.aval.shape)
+        return Has.ONE if spoilt == 1 else Has.NOTHING_FINITE if is_whole else Has(0)
 
     def _is_suspect(self, end: Op, census: Census) -> bool:
         if end.name == "select_n":

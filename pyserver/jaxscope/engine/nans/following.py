@@ -142,7 +142,7 @@ class Following:
         kept = [wants_values or var in later or is_small(var.aval) for var in program.outputs]
         taker = censuses.Taker(program, self.arguments, self.runner, is_fused)
         results, seen = taker.count(list(self.given), kept)
-        census = taker.census(self.wants_masked)
+        census = taker.census(self.wants_masked, lambda op: self.role_of(op).pass_)
         found = Found(dict(zip((v for v, k in zip(program.outputs, kept) if k), results)), seen)
         if live := self._live(census):
             choosing = {var for var in program.outputs if wants_choices or var in later}

@@ -11,12 +11,19 @@ from jax import lax
 
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.places import split_lanes
-from jaxscope.engine.ir.program import CannotExamine, Op, Program, Var, is_inexact, is_small
+from jaxscope.engine.ir.program import (
+    LONG_LOOP,
+    CannotExamine,
+    Op,
+    Program,
+    Var,
+    is_inexact,
+    is_small,
+)
 from jaxscope.engine.ir.running import count
 from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.nans import stacks
 from jaxscope.engine.nans.origins import NO_TAG, Tagged, Tags
-from jaxscope.engine.nans.pieces import LONG_LOOP
 
 if TYPE_CHECKING:
     from jaxscope.engine.nans.blame import Blamer

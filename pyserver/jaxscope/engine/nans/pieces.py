@@ -7,6 +7,7 @@ import numpy as np
 from jaxscope.engine.ir.program import (
     CALLBACK,
     EMPTY,
+    LONG_LOOP,
     Atom,
     Const,
     Op,
@@ -18,7 +19,6 @@ from jaxscope.engine.ir.structure import Kernel
 
 # All of a small piece's values come to the host at once.
 _MAX_SMALL_OPS = 1000
-LONG_LOOP = 64
 
 
 @dataclass(eq=False)

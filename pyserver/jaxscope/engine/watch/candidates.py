@@ -9,17 +9,22 @@ from jaxscope.engine.watch.records import Call, Window
 class Candidates:
     """Functions that observe the same variables, as a function's signatures do, count as one."""
 
-    def __init__(self, lock: threading.RLock) -> None:
-        self._lock = lock
+    def __init__(self, lock: threading.RLock, max_bytes: int) -> None:
+        self._lock, self._max_bytes = lock, max_bytes
         self._latest: dict[Any, Call] = {}
+        self._since_snapshot: set[Any] = set()
         self._first: dict[Any, Call | None] = {}
 
     def offer(self, call: Call, window: Window) -> None:
         """Call this with the lock held."""
         function = call.function
-        self._latest[function.sites] = call
         if function.is_light:
+            self._latest[function.sites] = call
             window.offered.append(call)
+        elif function.sites not in self._since_snapshot:
+            # Only the first call after a snapshot has its arguments there.
+            self._latest[function.sites] = call
+            self._since_snapshot.add(function.sites)
         if function.sites not in self._first:
             self._first[function.sites] = call if function.is_light else None
 
@@ -40,15 +45,18 @@ class Candidates:
                 del self._latest[call.function.sites]
 
     def withdraw_large(self) -> None:
+        """They lead to a snapshot that is about to be replaced."""
+        self._since_snapshot = set()
         for call in self.latest():
-            if not call.function.is_light:
+            if not call.function.is_light or call.function.total_in_bytes > self._max_bytes:
                 self.withdraw(call)
 
     def clear(self) -> None:
         with self._lock:
             self._latest.clear()
+            self._since_snapshot = set()
             self.take_first()
 
     def restart(self) -> None:
         """Each function's next call is a first one again."""
-        self._first = {}
+        self._first, self._since_snapshot = {}, set()

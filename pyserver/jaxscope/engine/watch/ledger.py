@@ -59,7 +59,7 @@ class Ledger:
         self.unsettled = 0
         """How many closed windows the checker has yet to finish."""
         self.serial = 0
-        self.candidates = Candidates(self.lock)
+        self.candidates = Candidates(self.lock, max_bytes // 4)
         self.large = LargeState(max_bytes, self.candidates.withdraw_large)
         self.turns = Turns()
         self.failed_call: Call | None = None
@@ -166,10 +166,7 @@ class Ledger:
                 self.on_record(call, arguments, results)
             if not function.is_replayable and function.is_light:
                 self._pin(window.slots[first_slot:])
-            # A large function offers only its first call after a snapshot, which has its arguments.
-            is_offered = function.is_light or function.sampled_snapshot != self.large.snapshots
-            if function.sites and is_offered and not executable.spans_processes:
-                function.sampled_snapshot = self.large.snapshots
+            if function.sites and not executable.spans_processes:
                 self.candidates.offer(call, window)
                 function.calls_until_sample -= 1
                 if function.calls_until_sample <= 1:

@@ -45,7 +45,6 @@ class Function:
         """While it has one, that part of its results is recorded in bundles."""
         self.is_light = True
         """Whether a few more copies of its results are within the cap."""
-        self.sampled_snapshot = -1
         self.compile_seconds = self.seconds = 0.0
         """Of its first call, and of a later one. The latter stays 0 unless it is slow."""
         self.first_call: tuple[float, int] | None = None

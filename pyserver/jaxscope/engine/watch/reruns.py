@@ -13,7 +13,7 @@ from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CannotExamine, Program, is_inexact, is_key, is_small
 from jaxscope.engine.ir.running import Runner, count, place, shard_bytes
 from jaxscope.engine.watch.arrays import HostShards, copy_on_device, to_host
-from jaxscope.engine.watch.records import Call, Function
+from jaxscope.engine.watch.records import Call, Function, Slot
 
 Counts = list[tuple[int, int]]
 
@@ -67,6 +67,22 @@ def on_device(call: Call, position: int, value: Any, runner: Runner, is_copy: bo
 def placed(call: Call, values: Sequence[Any], runner: Runner) -> list[Any]:
     runner.permit(bytes_to_place(call, values, runner))
     return [on_device(call, position, x, runner) for position, x in enumerate(values)]
+
+
+def move_to_devices(call: Call, runner: Runner) -> None:
+    """For good, and an array at a time, so that the snapshot is never there twice."""
+    slots = {
+        i: x
+        for i, x in enumerate(call.inputs)
+        if type(x) is Slot and not is_small(call.function.in_avals[i])
+    }
+    slots = {i: slot for i, slot in slots.items() if isinstance(slot.value, np.ndarray)}
+    runner.permit(
+        sum(shard_bytes(slot.value, sharding_for(call, i, runner)) for i, slot in slots.items())
+    )
+    for position, slot in slots.items():
+        sharding = sharding_for(call, position, runner)
+        slot.value = jax.block_until_ready(place(slot.value, sharding))
 
 
 def results(call: Call, values: Sequence[Any], runner: Runner, spare: set[int]) -> list[Any]:

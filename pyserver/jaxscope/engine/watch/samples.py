@@ -11,8 +11,7 @@ from jaxscope.engine.examine import gains, statistics
 from jaxscope.engine.examine.statistics import Observation
 from jaxscope.engine.explain import gradients
 from jaxscope.engine.ir.places import phase_of
-from jaxscope.engine.ir.program import CannotExamine, Program
-from jaxscope.engine.nans.pieces import LONG_LOOP
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
@@ -36,7 +35,9 @@ _IDLE_SECONDS = 1.0
 _FIRST_COST_SECONDS = 1.0
 """What the first examination of a function, which compiles, is taken to cost at least."""
 _MIN_COST_SECONDS = 0.2
-_TIMES_OWN_SECONDS = 4
+_TIMES_OWN_SECONDS = 3
+_SECONDS_PER_REDUCTION = {False: 0.025, True: 0.005}
+"""To compile, by whether the program is brief."""
 _QUICK_SECONDS = 3.0
 """What one more step of a timeline may cost."""
 _LAST_SECONDS, _HEALTHY_SHARE, _FAULTY_SHARE = 8.0, 0.1, 0.5
@@ -257,10 +258,14 @@ class Samples:
         )
 
     def _estimate(self, function: Function) -> float:
-        is_compiled = function.sites in self._examined
-        return _TIMES_OWN_SECONDS * function.seconds + (
-            0 if is_compiled else function.compile_seconds
-        )
+        """The seconds that its statistics would take."""
+        seconds = _TIMES_OWN_SECONDS * function.seconds
+        if function.sites in self._examined:
+            return seconds
+        with contextlib.suppress(CannotExamine), precision_of(function):
+            reductions = attempt(lambda: statistics.count_reductions(function.program))
+            seconds += reductions * _SECONDS_PER_REDUCTION[_is_brief(function)]
+        return seconds + function.compile_seconds
 
     def _detach_first_calls(self) -> None:
         for call in self._candidates.take_first():
@@ -275,6 +280,8 @@ class Samples:
 
     def _examine_held(self, call: Call, terms: Terms) -> None:
         try:
+            if self.ended and not call.executable.spans_processes:
+                attempt(lambda: reruns.move_to_devices(call, terms.runner(call.executable)))
             arguments = attempt(lambda: History(self._project, terms).arguments(call))
         except CannotExamine as reason:
             self._note_failure(call.function, reason)
@@ -320,7 +327,7 @@ class Samples:
         self._examined.add(function.sites)
         runner = terms.runner(sample.call.executable)
         sample.arguments = attempt(lambda: reruns.placed(sample.call, sample.arguments, runner))
-        is_brief = not function.seconds and attempt(lambda: _is_brief(function.program))
+        is_brief = attempt(lambda: _is_brief(function))
         observations = attempt(
             lambda: statistics.observe(function.program, sample.arguments, runner, is_brief)
         )
@@ -350,11 +357,10 @@ class Samples:
                 self._on_finding(sample, finding)
 
 
-def _is_brief(program: Program) -> bool:
+def _is_brief(function: Function) -> bool:
     """Whether it runs in no time, so that compiling is all of the cost."""
-    return program.is_small and all(
-        op.params.get("length", 0) <= LONG_LOOP for op in program.walk()
-    )
+    program = function.program
+    return program.is_small and not function.seconds and not program.has_long_loop
 
 
 def _is_differentiated(sample: Sample) -> bool:
