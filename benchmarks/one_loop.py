@@ -1,8 +1,8 @@
 """Policy gradients as one compiled loop, over four seeds. It knows nothing of jaxscope.
 
-python one_loop.py UPDATES
+python one_loop.py UPDATES healthy|faulty
 
-The policy's spread shrinks at each update, and passes zero late in the run, one seed after another.
+The policy's spread shrinks at each update. In a faulty run it passes zero late, seed after seed.
 """
 
 import sys
@@ -64,7 +64,8 @@ def train(key: Any, shrinking: Any, updates: int) -> Any:
 
 if __name__ == "__main__":
     count = int(sys.argv[1])
-    rates = 1 / (MINIBATCHES * count * jnp.array([1.2, 0.95, 0.9, 0.99]) + 0.5)
+    lifetimes = jnp.array([1.2, 0.95, 0.9, 0.99]) + (sys.argv[2] == "healthy")
+    rates = 1 / (MINIBATCHES * count * lifetimes + 0.5)
     seeds = jax.random.split(jax.random.key(0), 4)
     _, losses = jax.jit(jax.vmap(lambda *args: train(*args, count)))(seeds, rates)
     print(losses[:, -1])

@@ -1,6 +1,5 @@
 """The programs that `watching.py` measures. They know nothing of jaxscope."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable
@@ -8,14 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import large_model
 from jax.experimental import checkify
-from workloads import MODELS, normal, training_step
+from workloads import MODELS, training_step
 
 
 def steps(model: str, variant: str) -> None:
     """Train for as many seconds as each line of input says, and print the time of a step."""
-    loss, params, batch = MODELS[model]()
-    step: Callable[..., Any] = training_step(loss)
+    if model == "large":
+        step, params, batch = large_step()
+    else:
+        loss, params, batch = MODELS[model]()
+        step: Callable[..., Any] = training_step(loss)
     if variant == "checkify":
         checked = jax.jit(checkify.checkify(step, checkify.nan_checks))
         step = lambda *args: checked(*args)[1]  # noqa: E731
@@ -30,22 +33,19 @@ def steps(model: str, variant: str) -> None:
         print((time.perf_counter() - start) / count, flush=True)
 
 
-def memory(megabytes: str, variant: str, count: str) -> None:
-    """Print the peak of all live buffers, in units of the state, and the process's peak in MB."""
-    import resource
+def large_step() -> tuple[Callable[..., Any], Any, Any]:
+    state = large_model.initial_state(100, False, lambda array, _: jax.device_put(array))
+    shape = large_model.BATCH, large_model.LENGTH
+    batch = jnp.arange(shape[0] * (shape[1] + 1)).reshape(shape[0], -1), jnp.ones(shape)
+    return lambda state, batch: large_model.step(state, *batch), state, batch
 
-    def step(state: Any, batch: Any) -> Any:
-        state = 0.999 * state + batch.mean()
-        return state, state[0]
 
-    jitted = jax.jit(step, donate_argnums=0 if variant == "donating" else ())
-    state, peak = jnp.zeros(int(float(megabytes) * 2**18)), 0
+def training(model: str, count: str) -> None:
+    loss, params, batch = MODELS[model]()
+    step = jax.jit(training_step(loss))
     for _ in range(int(count)):
-        state, value = jitted(state, normal(64, 64))
+        params, value = step(params, batch)
         float(value)
-        peak = max(peak, sum(array.nbytes for array in jax.live_arrays()))
-    gc.collect()
-    print(peak / state.nbytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 
 def late_nan(model: str, at: str) -> None:

@@ -1,6 +1,6 @@
 """What watching costs, beside plain JAX and its NaN tools. See `docs/performance.md`.
 
-python benchmarks/watching.py [overhead] [memory] [blame] [scaling]
+python benchmarks/watching.py [overhead] [rivals] [blame] [scaling]
 """
 
 import contextlib
@@ -16,7 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from measuring import measure
+
 SUBJECT = Path(__file__).resolve().with_name("subject.py")
+MODELS = ("mlp", "rnn", "transformer")
 ROUNDS, WARM_UP_ROUNDS, ROUND_SECONDS = 50, 3, 0.12
 
 DEBUG_NANS = {"JAX_DEBUG_NANS": "1"}
@@ -25,11 +28,11 @@ NO_JIT = {**DEBUG_NANS, "JAX_DISABLE_JIT": "1"}
 
 @contextlib.contextmanager
 def launch(
-    *arguments: object, watched: bool = False, env: dict[str, str] | None = None, settings: str = ""
+    *arguments: object, watched: bool = False, env: dict[str, str] | None = None
 ) -> Iterator[tuple[subprocess.Popen[str], Path]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "pyproject.toml").write_text(f"[tool.jaxscope]\n{settings}")
+        (folder / "pyproject.toml").touch()
         prefix = ["-m", "jaxscope", "run", "--json", "report.json"] if watched else []
         with (
             (folder / "stderr").open("w") as stderr,
@@ -76,37 +79,28 @@ def step_ratio(
 
 
 def overhead() -> None:
-    print(
-        "\n| Model | Plain step | jaxscope | jaxscope, donating "
-        "| `jax_debug_nans` | with `disable_jit` | `checkify` |"
-    )
-    print("|---" * 7 + "|")
-    for model in ("mlp", "rnn", "transformer"):
+    print("\n| Model | Plain step | jaxscope | jaxscope, donating |\n|---|---|---|---|")
+    for model in MODELS:
+        (seconds, keeping), (_, donating) = (
+            step_ratio(model, variant, ROUNDS, watched=True) for variant in ("plain", "donating")
+        )
+        print(
+            f"| {model} | {seconds * 1e3:.2f} ms | {keeping:.2f}× | {donating:.2f}× |", flush=True
+        )
+    seconds, donating = step_ratio("large", "donating", ROUNDS // 2, watched=True)
+    print(f"| 100M parameters | {seconds * 1e3:,.0f} ms | | {donating:.2f}× |", flush=True)
+
+
+def rivals() -> None:
+    print("\n| Model | `jax_debug_nans` | with `disable_jit` | `checkify` |\n|---|---|---|---|")
+    for model in MODELS:
         results = [
-            step_ratio(model, "plain", ROUNDS, watched=True),
-            step_ratio(model, "donating", ROUNDS, watched=True),
             step_ratio(model, "plain", ROUNDS // 5, env=DEBUG_NANS),
             step_ratio(model, "plain", 2, env=NO_JIT),
             step_ratio(model, "plain", ROUNDS // 5, "checkify"),
         ]
         ratios = " | ".join(f"{ratio:.{2 * (ratio < 10)}f}×" for _, ratio in results)
-        print(f"| {model} | {results[0][0] * 1e3:.2f} ms | {ratios} |", flush=True)
-
-
-def peaks(*arguments: object, watched: bool, settings: str = "") -> list[float]:
-    with launch("memory", *arguments, watched=watched, settings=settings) as (process, _):
-        assert process.stdout
-        return [float(word) for word in process.stdout.readline().split()]
-
-
-def memory() -> None:
-    print("\n| State of 32 MB, cap of 8 MB | Plain peak | Watched peak |\n|---|---|---|")
-    for variant in ("keeping", "donating"):
-        plain, watched = (
-            peaks(32, variant, 300, watched=w, settings="hold-megabytes = 8")[0]
-            for w in (False, True)
-        )
-        print(f"| {variant} | {plain:.2f} states | {watched:.2f} states |", flush=True)
+        print(f"| {model} | {ratios} |", flush=True)
 
 
 def seconds_to_blame(*arguments: object, text: str, env: dict[str, str] | None = None) -> float:
@@ -147,13 +141,15 @@ def scaling() -> None:
             f"| {what} | {size:,} | {usual:.1f} s | {large:.1f} s | {large / usual:.1f}× |",
             flush=True,
         )
-    usual, large = (peaks(1, "keeping", n, watched=True)[1] for n in (2000, 20_000))
+    usual, large = (
+        measure(SUBJECT, "training", "mlp", n, flags=()).peak_bytes / 2**20 for n in (5000, 50_000)
+    )
     print(
-        f"| steps, peak memory | 2,000 | {usual:.0f} MB | {large:.0f} MB | {large / usual:.2f}× |"
+        f"| steps, peak memory | 5,000 | {usual:.0f} MB | {large:.0f} MB | {large / usual:.2f}× |"
     )
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overhead, memory, blame, scaling)}
+    parts = {part.__name__: part for part in (overhead, rivals, blame, scaling)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -53,6 +53,32 @@ print(f"<{jax.jit(spread)(shared(x, 'data'))}>")
 """
 
 
+SHARDED_WEIGHTS = """
+from jaxscope.engine.watch import arrays
+to_host = arrays.to_host
+def only_own_shards(x):
+    host = to_host(x)
+    assert np.shape(x) != (512, 512) or host is x or host.nbytes == x.nbytes // 2
+    return host
+arrays.to_host = only_own_shards
+
+def loss(w, x):
+    hidden = x @ w
+    return jnp.sqrt(hidden).mean()
+
+@functools.partial(jax.jit, donate_argnums=0, out_shardings=(NamedSharding(mesh, P("data")), None))
+def step(w, x):
+    value, grad = jax.value_and_grad(loss)(w, x)
+    return w - grad - 0.01 * (jnp.arange(512) == 300), value
+
+# It takes the rows of both processes to tell when a column's sum falls below zero.
+w = shared(np.full((256, 512), 0.505 if me else 0.105, np.float32), "data")
+for n in range(1, 41):
+    w, value = step(w, shared(np.ones((4, 512), np.float32), "data"))
+    print(f"<{n} {value}>")
+"""
+
+
 def launch(folder, *launcher):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -108,7 +134,6 @@ def test_a_job(job, tmp_path):
     )
     assert "found in process 1" in log["notes"]
     assert any("in process 0 too" in place["message"] for place in log["related"])
-    # Copies of a shard have rows in common, and `1 / squares` must not be blamed for that.
     assert (sqrt["operation"], sqrt["moment"]["process"], sqrt["moment"]["shard"]) == ("sqrt", 0, 0)
     for _, stderr in watched:
         assert "jaxscope: warning" not in stderr
@@ -127,5 +152,37 @@ def test_a_job(job, tmp_path):
     ((*parts,),) = store.groups()
     next(path for path in parts if store.read(path).part.process == 1).unlink()
     shown, _ = report(home)
-    assert "a NaN came out of `step`, and its origin is unknown" in shown
+    assert "`log` produced NaN" in shown and "found in process 1" in shown
     assert "this store has no record of process 1" in shown
+
+
+def write(folder, source, settings=""):
+    (folder / "pyproject.toml").write_text(f"[tool.jaxscope]\n{settings}")
+    (folder / "main.py").write_text(PRELUDE + START + source)
+
+
+def test_weights_that_are_sharded_across_processes(tmp_path):
+    write(tmp_path, SHARDED_WEIGHTS, "hold-megabytes = 1")
+    watched = launch(tmp_path, "-m", "jaxscope", "run")
+    first_nan = next(int(line.split()[0]) for line in watched[0][0] if line.endswith("nan"))
+    shown, (finding,) = report(tmp_path)
+    assert (finding["line"], finding["operation"]) == (line_of(tmp_path, "jnp.sqrt"), "sqrt"), shown
+    assert finding["moment"]["call"] == first_nan == 32
+    assert finding["label"] == "8 of 4096 inputs are negative"
+    assert not any("jaxscope: warning" in stderr for _, stderr in watched)
+
+
+def test_a_process_that_does_not_come_holds_up_no_other(tmp_path):
+    source = """
+from jaxscope.engine.session import Session
+from jaxscope.engine.watch import jobs
+jobs.MEETING_SECONDS = 0.5
+Session.current.watcher._job.is_over = me == 1
+step = jax.jit(lambda x: jnp.log(x).sum())
+for n in range(30):
+    print(f"<{step(shared(np.full(2, 20.5 - n, np.float32), 'data'))}>")
+"""
+    write(tmp_path, source)
+    (out, stderr), _ = launch(tmp_path, "-m", "jaxscope", "run")
+    assert len(out) == 30 and out[-1] == "nan"
+    assert "origin is unknown" in stderr and "other processes" in stderr

@@ -12,6 +12,7 @@ from debugger.dap_client import Client
 from jaxscope.model.captures import Capture, Shelf, read_capture
 from jaxscope.model.runs import Run
 from jaxscope.model.store import MAX_RUNS, Store, new_run_id
+from jaxscope.replay.trials import environment_of
 
 PROGRAM = """
     print("the script ran")
@@ -104,13 +105,43 @@ def test_a_capture_from_another_version(project, change, words):
     assert report is None or [f["code"] for f in report["findings"]] == ["unchecked"]
 
 
-def test_a_call_that_is_too_large_keeps_its_finding(tmp_path):
-    source = "print(jax.jit(lambda x: jnp.log(x).sum())(-jnp.ones(2**16)))  # expect: nan"
-    programs.check(tmp_path, source, settings="capture-megabytes = 0.1")
+LARGE = """
+    def total(x):
+        return jnp.log(x).sum()  # expect: nan
+    jax.jit(lambda x: x.sum())(jnp.ones(2**17))
+    print(jax.jit(total)(-jnp.ones(2**17)))
+"""
+
+
+def test_a_faulty_call_of_any_size_is_saved_and_a_healthy_one_is_not(tmp_path):
+    programs.check(tmp_path, LARGE, settings="capture-megabytes = 0.1")
+    assert [path.stat().st_size // 2**19 for path in tmp_path.glob(".jaxscope/*/*.npz")] == [1]
+    edit = (tmp_path / "main.py").read_text().replace("jnp.log(x)", "jnp.log(abs(x))")
+    (tmp_path / "main.py").write_text(edit)
+    assert replay(tmp_path)[1]["verdict"] == "gone"
+
+
+def test_a_call_that_the_disk_has_no_room_for_keeps_its_finding(tmp_path):
+    full = "import shutil; usage = shutil.disk_usage; "
+    full += "shutil.disk_usage = lambda path: usage(path)._replace(free=2**20 - 1)\n"
+    programs.check(
+        tmp_path, LARGE, prelude=full + programs.PRELUDE, settings="capture-megabytes = 0.1"
+    )
     done, report = replay(tmp_path)
     assert report["verdict"] == "unknown"
-    assert "0.25 MB" in done.stdout and "capture-megabytes" in done.stdout
+    assert "over half of the 1 MB that were free" in done.stdout
     assert capture_in(tmp_path).stat().st_size < 10_000
+
+
+def test_a_captures_platform_gives_way_to_the_users(monkeypatch):
+    def platforms(stored):
+        capture = Capture("", "", environment={"JAX_PLATFORMS": stored})
+        return environment_of(capture).get("JAX_PLATFORMS")
+
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    assert (platforms("cuda"), platforms("tpu,cpu")) == ("cuda", None)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert platforms("cuda") is None
 
 
 def test_capturing_is_not_noticed(tmp_path):

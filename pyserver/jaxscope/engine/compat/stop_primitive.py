@@ -130,7 +130,7 @@ def effect_of(ordered: bool) -> Any:
 
 
 def on_host(work: Callable[[], None]) -> None:
-    """Do `work` on the CPU, since the program's devices are waiting for it, and outside any mesh."""
+    """Do `work` on the CPU, since the program's devices wait for it, and outside any mesh."""
     with (
         config.default_device(_cpu_device()),
         _without(config.device_context, getattr(mesh, "empty_concrete_mesh", None)),

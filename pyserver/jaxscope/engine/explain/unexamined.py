@@ -1,4 +1,4 @@
-"""The findings for a non-finite result whose origin was not found: what is known, and why no more."""
+"""For a non-finite result whose origin was not found: what is known, and why no more is."""
 
 from dataclasses import replace
 

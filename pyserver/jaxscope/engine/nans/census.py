@@ -95,7 +95,7 @@ class Taker:
     def count(
         self, tainted: Sequence[Atom], kept: Sequence[bool]
     ) -> tuple[list[Any], dict[Op, Any]]:
-        """The first run. It gives the results that are `kept`, and the functions' small arguments."""
+        """The first run. It gives the `kept` results, and the functions' small arguments."""
         piece = self._piece
         ends = [var for op in self._chains for var in op.outputs if is_inexact(var.aval)]
         observations = list(filter(is_kept_argument, piece.ops))

@@ -1,4 +1,4 @@
-"""Which operand's element each non-finite element of a result descends from: one rule per primitive.
+"""Which operand's element a non-finite element descends from: one rule per primitive.
 
 A rule returns the tags that the result inherits. An element left with the largest integer, which
 is no tag, was born at this op. Rules work on NumPy's arrays and on JAX's tracers alike.

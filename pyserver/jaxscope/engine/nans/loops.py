@@ -72,7 +72,7 @@ class _Loop:
         self._is_reversed = bool(op.params.get("reverse"))
         self._entered = 0
         self._limits = np.zeros((len(op.outputs), 3), np.int32)
-        """For each output, the `counts` up to which an iteration is like the last that was entered."""
+        """For each output, the `counts` up to which an iteration is like the last one entered."""
         self._like: list[Tags | None] = [None] * len(op.outputs)
         self._slices: list[list[tuple[range, Tags]]] = [[] for _ in op.outputs[loop.carry :]]
 
@@ -273,7 +273,7 @@ class _Loop:
 
 
 def _keeping_finished(loop: Op) -> Program:
-    """The body of a `while_loop` under `vmap`, which also takes a mask for each part of the carry."""
+    """The body of a `while_loop` under `vmap`, which also takes masks of the lanes that run."""
     body = loop.bodies[-1]
     if "keeping" not in body.compiled:
         carry = body.inputs[len(body.inputs) - len(body.outputs) :]

@@ -119,8 +119,8 @@ class Faults:
             if found:
                 self._findings.add(found, (taint.call.serial, 0))
                 guard.warn(
-                    f"{found.message.partition(', and')[0]} ({'; '.join(found.notes)}). There is no "
-                    "room to examine it beside the program, so its line is named when that ends."
+                    f"a NaN came out of {_describe(taint)}. There is no room to examine it "
+                    "beside the program, so its line is named when that ends."
                 )
             taint.is_reported = True
             self._announced.append((taint, found))
@@ -355,6 +355,12 @@ class Faults:
             known = set(self._reported)
             self._add(tag, None, note)
             self._tell_births(history, known)
+
+
+def _describe(taint: Taint) -> str:
+    call, path = taint.call, taint.call.function.output_path(taint.index)
+    subject = unexamined.subject(call.function.name if call.function.is_named else None)
+    return f"{subject} in call {call.number}" + (f", in `{path}`" if path else "")
 
 
 def _excuse(slot: Slot, trail: Trail) -> str | None:

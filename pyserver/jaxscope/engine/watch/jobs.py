@@ -73,7 +73,7 @@ class Job:
             not self.is_over and is_joint(slot) and not (slot.taint and slot.taint.root.is_examined)
         )
 
-    def meet(self, is_last: bool, patience: float = MEETING_SECONDS) -> None:
+    def meet(self, is_last: bool, patience: float | None = None) -> None:
         """On the program's thread, between two calls."""
         if self.is_over or not (self._calls or (is_last and self._count)):
             return
@@ -82,7 +82,9 @@ class Job:
             own, self._tainted = self._tainted, []
             for slot in own:
                 self._faults.can_presume([slot]) if slot.call else None
-            told = self._peers.exchange(self._news(own, is_last, is_checked), patience)
+            told = self._peers.exchange(
+                self._news(own, is_last, is_checked), patience or MEETING_SECONDS
+            )
             if told is None or any(news["at"] != [self._count, is_last, True] for news in told):
                 self._miss(own, is_final=is_last or told is not None)
                 return

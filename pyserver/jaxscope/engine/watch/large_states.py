@@ -108,7 +108,7 @@ class LargeState:
             self._seconds_per_byte = (self._taken - start) / (size or 1)
 
     def move_batches(self, calls: Sequence[Call]) -> None:
-        """On the checker's thread. What only these calls and their recipes hold leaves the device."""
+        """On the checker's thread. What only these recipes hold leaves the device."""
         found, self._kept = self._kept, []
         earlier, pending, seen = len(found), list(calls), set()
         while pending:

@@ -201,7 +201,7 @@ class Watcher:
             self.gaps.append("the last calls had not finished, so they are unchecked")
             return False
         if self._job:
-            patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_died else jobs.MEETING_SECONDS
+            patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_died else None
             self._job.meet(is_last, patience)
             self._examiner.end = (
                 time.monotonic() + _SECONDS_TO_END_JOB if is_last else self._examiner.end

@@ -1,0 +1,113 @@
+"""Whole runs, from start to exit, in time and in peak RSS. See `docs/performance.md`.
+
+python benchmarks/real_size.py [healthy] [short] [faulty] [one_loop] [largest]
+
+`largest` needs 20 GB, and runs only when it is named.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+from measuring import Measured, both
+
+FOLDER = Path(__file__).resolve().parent
+LARGE, ONE_LOOP, SUBJECT = (
+    FOLDER / f"{name}.py" for name in ("large_model", "one_loop", "subject")
+)
+ALL_CHECKS = ("--trace-twice",)
+MB = 2**20
+
+
+def header(*names: str) -> None:
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def state_bytes(run: Measured) -> int:
+    return int(run.output.split()[-2])
+
+
+def times(plain: Measured, watched: Measured) -> tuple[str, str]:
+    return f"{plain.seconds:.1f} s", f"{watched.seconds / plain.seconds:.2f}×"
+
+
+def healthy() -> None:
+    header("100M parameters", "Plain run", "Watched", "Plain peak", "Watched peak")
+    for form, variant, steps in (
+        ("unrolled", "donating", 36),
+        ("unrolled", "keeping", 24),
+        ("scanned", "donating", 14),
+    ):
+        plain, watched = both(LARGE, form, variant, 100, steps, "none", flags=ALL_CHECKS)
+        watched.require_health()
+        extra = (watched.peak_bytes - plain.peak_bytes - state_bytes(plain)) / MB
+        peaks = f"{plain.peak_bytes / MB:,.0f} MB", f"that, one state and {extra:,.0f} MB"
+        row(f"{form}, {variant}", *times(plain, watched), *peaks)
+
+
+def short() -> None:
+    header("Program", "Plain run", "Watched")
+    ratios = []
+    for name, script, *arguments in (
+        ("mlp, 10,000 steps", SUBJECT, "training", "mlp", 10_000),
+        ("rnn, 200 steps", SUBJECT, "training", "rnn", 200),
+        ("transformer, 100 steps", SUBJECT, "training", "transformer", 100),
+        ("10M parameters, 12 steps", LARGE, "unrolled", "donating", 10, 12, "none"),
+        ("one loop of 200 updates", ONE_LOOP, 200, "healthy"),
+    ):
+        plain, watched = both(script, *arguments)
+        watched.require_health()
+        ratios.append(watched.seconds / plain.seconds)
+        row(name, *times(plain, watched))
+    row("median", "", f"{statistics.median(ratios):.2f}×")
+
+
+def faulty_row(form: str, millions: int, fault: str) -> None:
+    plain, watched = both(LARGE, form, "donating", millions, 12, fault)
+    watched.require_line(LARGE, "gate = jnp.sqrt")
+    assert watched.report["findings"][0]["moment"]["call"] == 8
+    states = (watched.peak_bytes - plain.peak_bytes) / state_bytes(plain)
+    peaks = (
+        f"{plain.peak_bytes / MB:,.0f} MB",
+        f"{watched.peak_bytes / MB:,.0f} MB",
+        f"{states:.2f}",
+    )
+    row(f"{millions}M, {form}, {fault}", *times(plain, watched), *peaks)
+
+
+def faulty() -> None:
+    header(
+        "NaN in step 8 of 12", "Plain run", "Watched", "Plain peak", "Watched peak", "More states"
+    )
+    faulty_row("unrolled", 100, "forward")
+    faulty_row("scanned", 100, "backward")
+    faulty_row("scanned", 10, "backward")
+
+
+def largest() -> None:
+    header(
+        "NaN in step 8 of 12", "Plain run", "Watched", "Plain peak", "Watched peak", "More states"
+    )
+    faulty_row("unrolled", 400, "backward")
+
+
+def one_loop() -> None:
+    header("Updates", "Plain run", "Watched", "First NaN")
+    plain, watched = both(ONE_LOOP, 5000, "faulty")
+    watched.require_line(ONE_LOOP, "jnp.log(policy")
+    moment = watched.report["findings"][0]["moment"]
+    row(
+        "5,000",
+        *times(plain, watched),
+        f"update {moment['iterations'][0]:,}, seed {moment['lanes'][0]}",
+    )
+
+
+if __name__ == "__main__":
+    usual = {part.__name__: part for part in (healthy, short, faulty, one_loop)}
+    for name in sys.argv[1:] or usual:
+        (usual | {"largest": largest})[name]()
