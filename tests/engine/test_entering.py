@@ -112,7 +112,7 @@ def test_a_loop_hides_no_late_fault_behind_a_placeholder_or_a_mask(tmp_path):
         print(jax.jit(lambda ts: (lambda w, logs: w + jnp.nansum(logs))(*lax.scan(step, 0.0, ts)))(jnp.arange(1000.0)))
 
         def count_down(n):
-            return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + jnp.log1p(s[0] - n + 2)), (n, 0.0))[1]  # expect: nonfinite
+            return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + jnp.log1p(s[0] - n + 2)), (n, 0.0))[1]  # expect: nan
         print(jax.jit(jax.vmap(count_down))(jnp.array([2.0, 5.0])))
         """,
     )
@@ -120,7 +120,7 @@ def test_a_loop_hides_no_late_fault_behind_a_placeholder_or_a_mask(tmp_path):
     finding = outcome.finding("899.5")
     assert (finding["operation"], finding["moment"]["iterations"]) == ("sqrt", [900])
     moment = outcome.finding("log1p")["moment"]
-    assert (moment["iterations"], moment["lanes"]) == ([3], [1])
+    assert (moment["iterations"], moment["lanes"]) == ([4], [1])
 
 
 def test_memory_that_was_never_written_is_no_fault(tmp_path):

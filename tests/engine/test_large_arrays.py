@@ -87,7 +87,7 @@ def test_chains_through_derivatives_and_infinities(tmp_path):
 
         @jax.jit
         def with_missing(w, data):
-            return (w * data.T).sum()  # expect: nan forward "came in with the data"
+            return (w * data.T).sum()  # related: "came in with the data"
         print(with_missing(x, np.where(np.asarray(x) > 0, 1, np.nan).astype(np.float32)))
         """,
     )

@@ -10,12 +10,21 @@ import dataclasses
 import enum
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, Protocol
 
 import numpy as np
-from jax._src import ad_util, config, core, debugging, mesh, source_info_util, xla_bridge
+from jax._src import (
+    ad_util,
+    config,
+    core,
+    debugging,
+    mesh,
+    sharding_impls,
+    source_info_util,
+    xla_bridge,
+)
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
@@ -131,11 +140,11 @@ def effect_of(ordered: bool) -> Any:
 
 def on_host(work: Callable[[], None]) -> None:
     """Do `work` on the CPU, since the program's devices wait for it, and outside any mesh."""
-    with (
-        config.default_device(_cpu_device()),
-        _without(config.device_context, getattr(mesh, "empty_concrete_mesh", None)),
-        mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.default_device(_cpu_device()))
+        if use_concrete_mesh := getattr(sharding_impls, "_internal_use_concrete_mesh", None):
+            stack.enter_context(use_concrete_mesh(getattr(mesh, "empty_concrete_mesh", None)))
+        stack.enter_context(mesh.use_abstract_mesh(mesh.empty_abstract_mesh))
         work()
 
 
@@ -146,15 +155,6 @@ def _cpu_device() -> Any:
     except RuntimeError:
         # `JAX_PLATFORMS` leaves it out. A client that is not registered is ours alone.
         return xla_bridge.make_cpu_client().local_devices()[0]
-
-
-@contextlib.contextmanager
-def _without(setting: Any, empty: Any) -> Iterator[None]:
-    before = setting.swap_local(empty)
-    try:
-        yield
-    finally:
-        setting.set_local(before)
 
 
 def _bind_in(trace: Any, operands: list[Any], params: dict[str, Any]) -> None:

@@ -209,8 +209,9 @@ class Blamer:
             if op.params.get("tap"):
                 self._note_argument(op, found.arguments.get(op))
             for site, record in sites.get(op, ()):
-                for tag in numbering.add(site, record, found.kinds or {}, now):
-                    self.on_birth(tag) if self.on_birth else None
+                tags = numbering.add(site, record, found.kinds or {}, now)
+                for tag in tags if self.on_birth else ():
+                    self.on_birth(tag)  # type: ignore
         for var in piece.program.outputs:
             value = found.values.get(var, jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype))
             outputs[var] = Tagged(value, numbering.tags_of(found, var))

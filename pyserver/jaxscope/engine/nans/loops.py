@@ -163,7 +163,7 @@ class _Loop:
     ) -> None:
         blamer = self._blamer
         bad = next((position for position, (nans, _) in enumerate(counts) if nans), None)
-        is_given = any(each.tags and each.tags.first(True) != NO_TAG for each in inputs)
+        is_given = any(each.tags and each.tags.has_nan for each in inputs)
         known, lanes = blamer.lead or ((), ())
         if bad is None or is_given or tuple(blamer.iterations[: len(known)]) != known:
             return

@@ -39,6 +39,10 @@ class Tags:
         firsts = first_of_each_trail(each)
         return cls(tuple(firsts), each) if firsts else None
 
+    @property
+    def has_nan(self) -> bool:
+        return is_nan_tag(self.firsts[0])
+
     def first(self, nan: bool) -> int:
         return next((tag for tag in self.firsts if is_nan_tag(tag) == nan), NO_TAG)
 

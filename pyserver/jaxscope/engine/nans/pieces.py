@@ -34,7 +34,10 @@ class Piece:
         if unknown not in self.program.compiled:
             lost, ops = set(unknown), []
             for op in self.program.ops:
-                ops.append(op) if lost.isdisjoint(op.inputs) else lost.update(op.outputs)
+                if lost.isdisjoint(op.inputs):
+                    ops.append(op)
+                else:
+                    lost.update(op.outputs)
             outputs = {atom for atom in self.program.outputs if atom not in lost}
             self.program.compiled[unknown] = piece_of(ops, self.needed_later, outputs)
         return self.program.compiled[unknown]

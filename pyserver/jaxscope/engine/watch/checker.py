@@ -51,7 +51,10 @@ class Checker:
             if window.counts and self._ledger.large.due is not window:
                 self._ledger.large.move_batches([s.recipe for s in window.counts if s.recipe])
         finally:
-            calls = []  # They lead to the last snapshot, which may now be replaced.
+            calls, window.copies = (
+                [],
+                [],
+            )  # They lead to the last snapshot, which may now be replaced.
             with self._ledger.lock:
                 self._ledger.unsettled -= 1
             window.checked.set()

@@ -79,7 +79,7 @@ class Faults:
         follow_reported(slots)
         unexplained = [slot for slot in slots if slot.call is not None]
         history = self.history(self._examiner.terms())
-        if unexplained and not self.can_presume(unexplained):
+        if unexplained and not self.presume_if_late(unexplained):
             try:
                 self.explain(history, unexplained, may_defer=True)
             except NoRoom:
@@ -139,7 +139,8 @@ class Faults:
         for taint, found in [pair for pair in self._announced if pair[0] in taints]:
             self._announced.remove((taint, found))
             taint.is_reported = False
-            self._findings.withdraw(found) if found else None
+            if found:
+                self._findings.withdraw(found)
         arrived = [
             pair
             for slot in slots
@@ -207,7 +208,8 @@ class Faults:
                 known.lead,
                 None,
             )
-            self._origins.hold(mine.tags, mine) if mine.tags else None
+            if mine.tags:
+                self._origins.hold(mine.tags, mine)
         self._note_precedents([slot for slot, _ in pairs])
 
     def _note_precedents(self, slots: list[Slot]) -> None:
@@ -217,7 +219,7 @@ class Faults:
             if slot.taint and slot.taint.ancestor is None:
                 self._precedents[self._likeness(slot)] = slot.taint
 
-    def can_presume(self, slots: list[Slot]) -> bool:
+    def presume_if_late(self, slots: list[Slot]) -> bool:
         """Whether time is short, and they have been taken for repeats."""
         return not self._budget.allows() and self.presume(slots)
 

@@ -111,7 +111,8 @@ class History:
         calls, deadline = sorted(outputs, key=lambda call: call.serial), self.terms.deadline
         seconds = sum(call.function.seconds for call in calls)
         deadline.allow_for(seconds + sum({call.function.compile_seconds for call in calls}))
-        deadline.check(seconds) if calls and not self.terms.agree else None
+        if calls and not self.terms.agree:
+            deadline.check(seconds)
         for call in calls:
             yield call
             try:
@@ -121,12 +122,13 @@ class History:
                 if isinstance(reason, NoRoom | OutOfTime) or self.terms.agree:
                     raise
                 self._made.update(dict.fromkeys(outputs[call], reason))
-            for slot in outputs[call]:
-                self._record(slot) if slot in suspects else None
+            for slot in filter(suspects.__contains__, outputs[call]):
+                self._record(slot)
             self._readers.subtract(sources := _slots_of(call))
             for slot in (*sources, *outputs[call]) if call is not calls[-1] or keeps else ():
                 if self._readers[slot] <= 0:
-                    self._made.pop(slot, None), self._held.pop(slot, None)
+                    self._made.pop(slot, None)
+                    self._held.pop(slot, None)
 
     def _plan(self, slots: Sequence[Slot], keeps: bool) -> tuple[dict[Call, list[Slot]], set[Slot]]:
         """The results to get from each call, and those of them whose origins are wanted."""
@@ -184,12 +186,11 @@ class History:
         for slot in slots:
             each = found[slot.index] if found else Tagged(())
             value = results[slot.index] if results else None
-            if (value is None and self._held[slot] is None and (is_read or each.value is None)) or (
-                each.value is None and slot.taint
-            ):
-                self._made[slot] = CannotExamine(_NEEDS_CALLBACK)
-            else:
-                self._made[slot] = Tagged(value, each.tags)
+            is_missing = is_read and value is None and self._held[slot] is None
+            is_unknown = is_missing or (each.value is None and slot in suspects and slot.taint)
+            self._made[slot] = (
+                CannotExamine(_NEEDS_CALLBACK) if is_unknown else Tagged(value, each.tags)
+            )
 
     def _place(self, call: Call, runner: Runner) -> tuple[list[Any], set[int]]:
         """Its arguments on its devices, and the positions of those that nothing else needs."""
@@ -239,31 +240,29 @@ class History:
             return alike
         blamer = Blamer(self._origins, call.info(), self._project, runner)
         inherited = self._origins.births(each.tags for each in inputs)
-        if (
-            counts
-            and any(nans for nans, _ in counts)
-            and not any(each.tags and each.tags.first(True) != NO_TAG for each in inputs)
-        ):
+        is_given_nan = any(each.tags and each.tags.has_nan for each in inputs)
+        if any(nans for nans, _ in counts or ()) and not is_given_nan:
             self._first_bad = self._first_bad or (call, blamer)
         found = blamer.explain(call.function.program, inputs, counts)
         if self._origins.births(each.tags for each in found) <= inherited:
             self._repeats.note(call, inputs, runner, counts, found)
             return found
         self.mothers[call.serial] = call
-        for each, (nans, _) in zip(found, counts or ()):
-            if (
-                nans
-                and isinstance(each.value, jax.Array | np.ndarray)
-                and not runner.spans_processes
-            ):
-                for birth in self._origins.births([each.tags]) - inherited:
-                    birth.has_drifted |= (
-                        any(birth.iterations) and runner.count([each.value])[0][0] != nans
-                    )
+        if counts and not runner.spans_processes:
+            self._note_drift(found, counts, runner)
         limit = _MAX_BIRTH_CALLS if call.function.is_light else 1
         if call.function.sites and len(self.birth_calls) < limit:
             self.birth_calls[call.serial] = call, values
         return found
+
+    def _note_drift(self, found: list[Tagged], counts: Counts, runner: Runner) -> None:
+        assert self._origins
+        for each, (nans, _) in zip(found, counts):
+            births = [birth for birth in self._origins.births([each.tags]) if any(birth.iterations)]
+            if births and nans and isinstance(each.value, jax.Array | np.ndarray):
+                has_drifted = runner.count([each.value])[0][0] != nans
+                for birth in births:
+                    birth.has_drifted |= has_drifted
 
     def _spoils_state(self, slots: list[Slot], found: list[Tagged]) -> bool:
         assert self._origins
@@ -273,7 +272,8 @@ class History:
             if tags and is_state and slot.nbytes > SMALL_BYTES:
                 first = tags.first(True)
                 if first != NO_TAG and self._origins.trail(first).birth.kind != "given":
-                    self._consequences.update(dict.fromkeys(slots, Tags((first,))))
+                    spoilt = (other for other in slots if found[other.index].tags)
+                    self._consequences.update(dict.fromkeys(spoilt, Tags((first,))))
                     return True
         return False
 

@@ -81,7 +81,7 @@ class Job:
             is_checked = self._check_all()
             own, self._tainted = self._tainted, []
             for slot in own:
-                self._faults.can_presume([slot]) if slot.call else None
+                self._faults.presume_if_late([slot])
             told = self._peers.exchange(
                 self._news(own, is_last, is_checked), patience or MEETING_SECONDS
             )

@@ -74,7 +74,7 @@ class LargeState:
         share = _PRESSED_SHARE if batch_bytes > self._max_bytes // 2 else SNAPSHOT_SHARE
         return size * self._seconds_per_byte <= share * (time.monotonic() - self._taken)
 
-    def refresh(self) -> None:
+    def refresh(self, alive: Callable[[], list[tuple[Slot, Any]]]) -> None:
         """On the program's thread, between two calls and with no lock held."""
         window, self.due = self.due, None
         if window is None or not window.checked.wait(_CHECKER_PATIENCE_SECONDS):
@@ -84,9 +84,8 @@ class LargeState:
         if not self._non_finite <= before:
             return
         self._has_hurried &= bool(self._non_finite)
-        slots = [slot for slot in window.counts if slot.recipe and slot.ref]
-        state = [(slot, array) for slot in slots if (array := slot.ref()) is not None]
-        self.take([pair for pair in state if not pair[1].is_deleted()], is_whole=True)
+        window.slots, window.counts = [], {}  # The first snapshot may be among them.
+        self.take(alive(), is_whole=True)
 
     def take(self, state: Sequence[tuple[Slot, Any]], is_whole: bool) -> None:
         """Copy these arrays to the host. A `whole` state replaces the last, which goes first."""

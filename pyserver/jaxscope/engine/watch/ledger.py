@@ -182,9 +182,20 @@ class Ledger:
             self.turns.stand_still()
         if self.large.due:
             del call  # It leads to the snapshot before.
-            self.large.refresh()
+            self.large.refresh(self._state_to_copy)
         if self.on_return:
             self.on_return(function, arguments, results)
+
+    def _state_to_copy(self) -> list[tuple[Slot, Any]]:
+        """The live arrays that have recipes. What else leads to the last snapshot is forgotten."""
+        with self.lock:
+            slots = {key: slot for key, slot in self._slots.items() if type(slot) is Slot}
+            for key, slot in slots.items():
+                if slot.is_superseded and slot.value is None and not slot.window:
+                    del self._slots[key]
+            slots = (*self._slots.values(), *self.tainted.values())
+            pairs = [(s, s.ref()) for s in slots if type(s) is Slot and s.recipe and s.ref]
+        return [(slot, x) for slot, x in pairs if x is not None and not x.is_deleted()]
 
     def _note_results(self, call: Call, results: Sequence[Any]) -> None:
         function, window, table = call.function, self.window, self._slots

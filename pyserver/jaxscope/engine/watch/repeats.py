@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.nans import stacks
-from jaxscope.engine.nans.origins import NO_TAG, Origins, Tagged
+from jaxscope.engine.nans.origins import Origins, Tagged
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.reruns import Counts
@@ -76,7 +76,7 @@ class Repeats:
         program = call.function.program
         if self._origins.births(each.tags for each in inputs):
             return 0
-        has_nans = [bool(each.tags and each.tags.first(True) != NO_TAG) for each in inputs]
+        has_nans = [bool(each.tags and each.tags.has_nan) for each in inputs]
         # With other arguments, a `while` loop may never end.
         if any(has_nans) and not program.has_while:
             cleaned = [

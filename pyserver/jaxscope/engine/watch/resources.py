@@ -56,12 +56,12 @@ class Terms:
 
     def runner(self, executable: Executable) -> Runner:
         if executable not in self._runners:
+            if executable.spans_processes and not (self.agree and self.turns):
+                raise CannotExamine("the job's other processes did not come to examine it")
             turns, shardings = self.turns, executable.all_shardings
             if turns and executable.is_spread:
                 with self.deadline.paused():
                     turns.take(self.deadline)
-            elif executable.spans_processes:
-                raise CannotExamine("it needs the job's other processes")
             elif executable.is_spread:
                 shardings = []
             is_beside = not (turns and turns.is_program_waiting)

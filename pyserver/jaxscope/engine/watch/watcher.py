@@ -209,7 +209,8 @@ class Watcher:
         # The examiner may be busy with statistics, for which the findings need not wait.
         is_pending = self._queued > self._concluded or self.faults.has_deferred or self._has_died
         if is_pending and not self._examiner.wait_for(self._examine_last_faults):
-            self._examiner.abandon() if is_last else None
+            if is_last:
+                self._examiner.abandon()
             self.faults.give_up()
             if self._queued > self._concluded + 1:
                 self.gaps.append("time ran out, so some non-finite results were not examined")
