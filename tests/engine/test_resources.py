@@ -20,7 +20,8 @@ LIMITED = """
 """
 TRAINING = """
         def update(w, t):
-            return w + jnp.sqrt(7.5 - t), w[0]  # expect: nan forward
+            loss = jnp.sqrt(7.5 - t)  # expect: nan forward
+            return w + loss, loss
         step, w = jax.jit(update, donate_argnums=0), jax.device_put(np.zeros(2**22, np.float32))
         for t in range(1, 13):
             w, loss = step(w, t)

@@ -1,6 +1,7 @@
 """Looking into the program's arrays without disturbing them, and with no collective."""
 
 import cmath
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -133,6 +134,11 @@ def is_on_cpu(array: Any) -> bool:
     return next(iter(array.sharding.device_set)).platform == "cpu"
 
 
+@functools.lru_cache(64)
+def _is_alone_on_cpu(sharding: Any) -> bool:
+    return [device.platform for device in sharding.device_set] == ["cpu"]
+
+
 def _is_offloaded(array: Any) -> bool:
     device = next(iter(array.sharding.addressable_devices))
     return array.sharding.memory_kind not in (None, device.default_memory().kind)
@@ -145,6 +151,8 @@ def to_host(value: Any) -> Any:
     try:
         if value.is_deleted():
             return None
+        if value.size <= _SMALL_ELEMENTS and _is_alone_on_cpu(value.sharding):
+            return np.array(value)
         shards = local_shards(value)
         if sum(shard.size for shard in shards.values()) < value.size:
             parts = {where: np.array(shard) for where, shard in shards.items()}

@@ -183,7 +183,7 @@ class Faults:
         self._under_way = history, slots
         try:
             with self._budget.spending():
-                attempt(lambda: history.explain(slots))
+                attempt(lambda: history.explain(slots, is_last=not may_defer))
         except CannotExamine as reason:
             if may_defer and isinstance(reason, NoRoom):
                 raise

@@ -48,10 +48,10 @@ class History:
         self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
         """By serial, the first few calls that may have given birth, with their arguments."""
 
-    def explain(self, slots: Sequence[Slot]) -> None:
+    def explain(self, slots: Sequence[Slot], is_last: bool) -> None:
         """Give each of these tainted results its tags, or the reason why it has none."""
         # A state that has become NaN has no future for which the snapshot is needed.
-        self._may_use_up = any(
+        self._may_use_up = is_last or any(
             slot.taint and slot.taint.is_first_in_state and slot.nbytes > SMALL_BYTES
             for slot in slots
         )

@@ -28,8 +28,8 @@ from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
 from jaxscope.engine.watch.turns import Turns
 
-_SHORT_WINDOW_CALLS, _LONG_WINDOW_CALLS, _CALLS_IN_SHORT_WINDOWS = 32, 128, 1024
-"""A check costs as much as several quick steps, so a run that has lasted is checked less often."""
+_WINDOW_CALLS = ((4096, 384), (1024, 128), (0, 32))
+"""From so many calls on, so many in a window. A check costs as much as twenty quick steps."""
 _MAX_WINDOW_CALLS = 2048
 
 
@@ -54,7 +54,7 @@ class Ledger:
         self._slots: dict[int, Slot | Bundle] = {}
         self.tainted: dict[int, Slot] = {}
         self.window = Window(time.monotonic())
-        self._window_calls = _SHORT_WINDOW_CALLS
+        self._window_calls = _WINDOW_CALLS[-1][1]
         self.close_soon = self.is_stopped = False
         self.unsettled = 0
         """How many closed windows the checker has yet to finish."""
@@ -191,7 +191,8 @@ class Ledger:
         with self.lock:
             slots = {key: slot for key, slot in self._slots.items() if type(slot) is Slot}
             for key, slot in slots.items():
-                if slot.is_superseded and slot.value is None and not slot.window:
+                is_donated = slot.ref and getattr(slot.ref(), "is_deleted", bool)()
+                if not slot.window and (is_donated or (slot.is_superseded and slot.value is None)):
                     del self._slots[key]
             slots = (*self._slots.values(), *self.tainted.values())
             pairs = [(s, s.ref()) for s in slots if type(s) is Slot and s.recipe and s.ref]
@@ -262,7 +263,7 @@ class Ledger:
         if new_bytes:
             window.input_bytes += new_bytes
             window.bytes_added += new_bytes
-        if function.donated:
+        if function.donated and not bundle:
             donations.learn(function, inputs)
         if saved:
             for position, copy in saved.items():
@@ -387,8 +388,7 @@ class Ledger:
             self._unpack_all()
             window, self.window = self.window, Window(time.monotonic(), self.window.number + 1)
             self.close_soon = False
-            if self.serial >= _CALLS_IN_SHORT_WINDOWS:
-                self._window_calls = _LONG_WINDOW_CALLS
+            self._window_calls = next(n for since, n in _WINDOW_CALLS if self.serial >= since)
             for slot in window.slots:
                 if slot.value is not None and slot.is_by_product():
                     slot.ref, slot.value = weakref.ref(slot.value), None

@@ -31,7 +31,7 @@ _STEPS_ON_ALLOWANCE = 400
 """Costly samples are taken further apart, so that the allowance lasts for about this many steps."""
 _MAX_STRIDE_SECONDS = 1.0
 # A sample's cost is reckoned and not timed, since most of it falls on other threads.
-_SECONDS_PER_SAMPLE, _SECONDS_PER_ARRAY, _SECONDS_PER_BYTE = 1e-4, 1.5e-5, 5e-10
+_SECONDS_PER_SAMPLE, _SECONDS_PER_ARRAY, _SECONDS_PER_BYTE = 2e-4, 3e-5, 5e-10
 
 
 @dataclass
