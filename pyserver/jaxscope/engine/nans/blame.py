@@ -4,7 +4,7 @@ The call is cut into straight pieces, each of which is one compiled program. A l
 and only an iteration that has something to tell is entered. So is a kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -172,7 +172,7 @@ class Blamer:
         return list(self._piece(piece, taken, wants_values=True).values())
 
     def _piece(
-        self, piece: Piece, inputs: dict[Atom, Tagged], wants_values: bool
+        self, piece: Piece, inputs: Mapping[Any, Tagged], wants_values: bool
     ) -> dict[Atom, Tagged]:
         outputs = {var: Tagged(None) for var in piece.program.outputs}
         if unknown := frozenset(x for x, each in inputs.items() if each.value is None):

@@ -113,7 +113,7 @@ class Taker:
             piece.compiled, key, counting, *self._arguments
         )
         self._counts = {var: (int(nans), int(infs)) for var, (nans, infs) in zip(ends, counts)}
-        values = dict(zip(piece.inputs, self._arguments))
+        values: dict[Atom, Any] = dict(zip(piece.inputs, self._arguments))
         self._counts |= dict(zip(tainted, self._runner.count([values[x] for x in tainted])))
         return results, dict(zip(observations, seen))
 
@@ -147,7 +147,7 @@ class Taker:
         return self._judge(exact)
 
     def _judge(self, exact: Census) -> Census:
-        census = {x: has for x in self._piece.inputs if (has := self._counted(x))}
+        census: Census = {x: has for x in self._piece.inputs if (has := self._counted(x))}
         for op in self._piece.ops:
             before = Has(0)
             for x in op.inputs:

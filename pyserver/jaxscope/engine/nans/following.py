@@ -100,7 +100,7 @@ class Following:
     def _all_values(self) -> tuple[dict[Atom, Any], dict[Atom, Any]]:
         """The outputs where the program has them, and every value on the host."""
         program, runner = self.piece.program, self.runner
-        atoms = [*program.inputs, *(var for op in program.ops for var in op.outputs)]
+        atoms: list[Atom] = [*program.inputs, *(var for op in program.ops for var in op.outputs)]
         everything = Program(program.inputs, program.ops, atoms)
         if runner.mesh is None and _repeats_itself(program):
             runner.permit()
@@ -166,7 +166,7 @@ class Following:
 
         def following(focus: Any, given: Any, *arguments: Any) -> Any:
             follower = Follower(jnp, self.kinds, self.role_of, census, focus)
-            values = dict(zip(program.inputs, arguments))
+            values: dict[Atom, Any] = dict(zip(program.inputs, arguments))
             for atom, (elements, tags, choices) in zip(self.given, given):
                 follower.enter(
                     atom, values[atom], elements, tags if choices is None else choices[tags]

@@ -127,7 +127,7 @@ def count_non_finite(array: Any) -> tuple[int, int]:
 
 def _count_on_host(array: Any) -> tuple[int, int]:
     host = np.asarray(array)
-    return np.count_nonzero(np.isnan(host)), np.count_nonzero(np.isinf(host))
+    return int(np.isnan(host).sum()), int(np.isinf(host).sum())
 
 
 def is_on_cpu(array: Any) -> bool:

@@ -29,8 +29,8 @@ def learn(function: Function, inputs: list[Any]) -> None:
 def copy_those_at_risk(slots: list[Slot]) -> None:
     by_call: dict[Call | None, list[Slot]] = {}
     for slot in slots:
-        if slot.index in slot.function.donated_outputs and slot.holds_original():
-            if slot.value.is_deleted():
+        if slot.index in slot.function.donated_outputs and slot.value is slot.ref() is not None:
+            if slot.ref().is_deleted():
                 slot.value = None
             else:
                 by_call.setdefault(slot.call, []).append(slot)

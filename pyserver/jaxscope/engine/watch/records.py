@@ -216,9 +216,6 @@ class Slot:
     def nbytes(self) -> int:
         return self.function.out_bytes[self.index]
 
-    def holds_original(self) -> bool:
-        return self.value is not None and self.value is self.ref()
-
     def let_go(self) -> None:
         """The processes of a job keep their own records, from which to compute it again."""
         is_local = self.call and not self.call.executable.spans_processes
