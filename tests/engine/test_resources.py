@@ -208,3 +208,50 @@ def test_findings_come_before_statistics_which_ctrl_c_skips(tmp_path):
             process.kill()
     assert "no statistics" in rest and "Ctrl+C was pressed" in rest
     assert "error[nan]" not in rest and "1 error, 1 notice" in rest
+
+
+def test_slow_steps_get_new_snapshots_too(tmp_path):
+    source = """
+        import time
+        from jaxscope.engine.session import Session
+        large = Session.current.watcher.ledger.large
+        step, w = jax.jit(lambda w: w + 1, donate_argnums=0), jax.device_put(np.zeros(2**20, np.float32))
+        for _ in range(4):
+            w = step(w)
+            time.sleep(1.2)  # Longer than a window stays open.
+        print(large.snapshots)
+    """
+    assert int(check(tmp_path, source, settings="hold-megabytes = 1").process.stdout) >= 2
+
+
+def test_ctrl_c_during_a_snapshot_loses_no_state(tmp_path):
+    source = """
+        import time
+        from jaxscope.engine.watch import large_states
+        large_states.CHECK_SHARE = large_states.SNAPSHOT_SHARE = 1e3
+        def interrupted(large, _):
+            large.due, large_states.SNAPSHOT_SHARE = None, 0
+            raise KeyboardInterrupt
+        large_states.LargeState.refresh = interrupted
+        step, w = jax.jit(lambda w: w + 1, donate_argnums=0), jnp.zeros(2**20, jnp.float32)
+        try:
+            while large_states.SNAPSHOT_SHARE:
+                w = step(w)
+            for _ in range(600):
+                time.sleep(0.1)
+        except KeyboardInterrupt:
+            print("saved", w[0] > 0)
+    """
+    assert check(tmp_path, source, settings="hold-megabytes = 1").process.stdout == "saved True\n"
+
+
+def test_a_launch_that_outlasts_its_deadline_is_not_waited_for(tmp_path):
+    source = """
+        import threading
+        from jaxscope.engine.nans.blame import Blamer
+        Blamer.explain = lambda *_: threading.Event().wait()
+        print(jax.jit(jnp.log)(-1.0))
+    """
+    outcome = run(tmp_path, source, settings="examine-seconds = 1")
+    assert [finding["code"] for finding in outcome.findings] == ["nan", "unchecked"]
+    assert "examine-seconds" in outcome.findings[1]["message"]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ METADATA, CODE = "capture.json", "code.pickle"
 CAPTURED_CODES = ("nan", "inf", "blowup", "vanish")
 AUTOMATIC_PLATFORMS = "tpu,cpu"
 """JAX sets `JAX_PLATFORMS` to this by itself on a TPU, so it says nothing of the user's wish."""
+_ABANDONED_SECONDS = 600
 
 Kind = Literal["fault", "sample"]
 
@@ -182,6 +184,11 @@ class Shelf:
 
         A fault that is larger than usual does not count: `make_room` sees to those.
         """
+        for draft in self.folder.glob("*.tmp"):
+            # Its writer was killed.
+            with contextlib.suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
         total, oldest = 0, min([*self._stored_runs(), writing])
         for path in (*self.paths(writing, "fault"), *self._others(writing)):
             # Another writer may be pruning too.

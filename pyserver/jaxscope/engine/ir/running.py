@@ -60,11 +60,13 @@ class Deadline:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self._paused_at = start = time.monotonic()
+        is_outermost = self._paused_at is None
+        self._paused_at = start = self._paused_at or time.monotonic()
         try:
             yield
         finally:
-            self._end, self._paused_at = self._end + time.monotonic() - start, None
+            if is_outermost:
+                self._end, self._paused_at = self._end + time.monotonic() - start, None
 
 
 @dataclass
@@ -121,7 +123,9 @@ class Runner:
                 self._agree(_NO_ROOM if isinstance(reason, NoRoom) else "no time")
             raise
         vote = f"go {what}"
-        votes = set(self._agree(vote)) if self._agree else {vote}
+        # A vote to go binds this process, so its program must not go on meanwhile.
+        with self.deadline.paused():
+            votes = set(self._agree(vote)) if self._agree else {vote}
         if _NO_ROOM in votes:
             raise NoRoom("another process of the job has not enough free memory")
         if votes != {vote}:

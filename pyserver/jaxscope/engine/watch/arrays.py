@@ -58,7 +58,7 @@ def has_room_for(arrays: Sequence[Any]) -> bool:
 
 def copy_on_device(arrays: Sequence[Any]) -> list[Any]:
     """Call this inside `isolation.ours()`. An array that was offloaded stays in its memory."""
-    if all(x.is_fully_addressable and not _is_offloaded(x) for x in arrays):
+    if all(x.is_fully_addressable and not is_offloaded(x) for x in arrays):
         return _copy(list(arrays))
     # A computation on an array of several processes is one that all are expected to launch.
     return [
@@ -85,7 +85,7 @@ def are_finite_on_device(arrays: Sequence[Any]) -> list[bool]:
     groups: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
     large = {}
     for position, x in enumerate(arrays):
-        if type(x) is not ArrayImpl or x.size > _SMALL_ELEMENTS or _is_offloaded(x):
+        if type(x) is not ArrayImpl or x.size > _SMALL_ELEMENTS or is_offloaded(x):
             large[position] = start_count(x)
             continue
         for shard in local_shards(x).values():
@@ -110,7 +110,7 @@ def start_count(array: Any) -> list[Any]:
     if type(array) is not ArrayImpl:
         shards = array.shards.values() if type(array) is HostShards else [array]
         return [_count_on_host(shard) for shard in shards]
-    counting = _count_on_host if _is_offloaded(array) else _count
+    counting = _count_on_host if is_offloaded(array) else _count
     return [counting(shard) for shard in local_shards(array).values()]
 
 
@@ -139,7 +139,7 @@ def _is_alone_on_cpu(sharding: Any) -> bool:
     return [device.platform for device in sharding.device_set] == ["cpu"]
 
 
-def _is_offloaded(array: Any) -> bool:
+def is_offloaded(array: Any) -> bool:
     device = next(iter(array.sharding.addressable_devices))
     return array.sharding.memory_kind not in (None, device.default_memory().kind)
 

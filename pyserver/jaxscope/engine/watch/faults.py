@@ -14,7 +14,6 @@ from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.places import Place, locate, phase_of
 from jaxscope.engine.ir.program import CannotExamine
-from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.checker import has_come_out
@@ -56,7 +55,7 @@ class Faults:
         self.on_conclusion: Callable[[list[Held]], None] = lambda _: None
         """Told of the calls that gave birth to new faults, with their arguments."""
         self.may_release_arrays = False
-        self._deferred: list[Slot] = []
+        self._deferred: dict[Any, Slot] = {}
         self._announced: list[tuple[Taint, Finding | None]] = []
         self._under_way: tuple[History, list[Slot]] | None = None
         self._origins = Origins()
@@ -83,10 +82,18 @@ class Faults:
             try:
                 self.explain(history, unexplained, may_defer=True)
             except NoRoom:
-                self._deferred += slots
-                self.announce(slots)
+                self._defer(slots)
                 return
         self.conclude(history, slots, at_exit)
+
+    def _defer(self, slots: list[Slot]) -> None:
+        """Each holds its history, so the first from a place stands for the later ones."""
+        self.announce(slots)
+        for slot in slots:
+            first = self._deferred.setdefault(self._likeness(slot), slot)
+            if first is not slot and slot.taint and slot.call:
+                slot.taint.ancestor, slot.call = first.taint, None
+                first.read |= slot.read
 
     @property
     def has_deferred(self) -> bool:
@@ -98,8 +105,8 @@ class Faults:
 
     def examine_deferred(self) -> None:
         """Call this while the program stands still, and may have let go of its arrays."""
-        if slots := self._deferred:
-            self._deferred = []
+        if slots := list(self._deferred.values()):
+            self._deferred = {}
             self.make_room(slots)
             history = self.history(self._examiner.terms())
             self.explain(history, [slot for slot in slots if slot.call], may_defer=False)
@@ -126,17 +133,18 @@ class Faults:
             self._announced.append((taint, found))
         self.on_conclusion([])
 
-    def give_up(self) -> None:
-        """From another thread: the examination under way has outlasted its deadline."""
-        history, slots = self._under_way or (None, [])
-        for taint in (slot.taint for slot in slots if slot.taint and has_come_out(slot, True)):
-            taint.failure, taint.lead = str(OutOfTime()), history and history.lead
-            self._report_unchecked(taint)
+    def give_up(self, slots: list[Slot], reason: str) -> None:
+        """From another thread, which cannot wait for these results' examination any longer."""
+        history, under_way = self._under_way or (None, [])
+        for slot in dict.fromkeys([*under_way, *slots]):
+            if (taint := slot.taint) and not taint.root.tags and has_come_out(slot, True):
+                taint.failure, taint.lead = reason, history.lead if history else None
+                self._report_unchecked(taint)
 
     def conclude(self, history: History, slots: list[Slot], at_exit: bool) -> None:
         """Report what has come out, of results that have been examined."""
         known, taints = set(self._reported), {slot.taint for slot in slots}
-        for taint, found in [pair for pair in self._announced if pair[0] in taints]:
+        for taint, found in [pair for pair in self._announced if pair[0].root in taints]:
             self._announced.remove((taint, found))
             taint.is_reported = False
             if found:
@@ -176,7 +184,9 @@ class Faults:
 
     def _tell_births(self, history: History, known: set[Birth]) -> None:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
-        self._on_births(history, new)
+        # Writing a large capture is no part of the examination, and must not be cut short.
+        with history.terms.deadline.paused():
+            self._on_births(history, new)
 
     def explain(self, history: History, slots: list[Slot], may_defer: bool) -> None:
         """Give each result its tags or a reason. Raises `NoRoom` if it may be deferred."""

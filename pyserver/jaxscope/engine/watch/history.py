@@ -312,7 +312,10 @@ class History:
                 raise made
             value = made.value if value is None and made else value
         if value is None or getattr(value, "is_deleted", bool)():
-            raise CannotExamine("an argument was donated or let go before it could be copied")
+            raise CannotExamine(
+                "an argument was donated or let go before it could be copied, "
+                "or there was no memory for a copy"
+            )
         return jaxprs.buffers(value)[0]
 
     def _tagged(self, call: Call, values: list[Any], runner: Runner) -> list[Tagged]:

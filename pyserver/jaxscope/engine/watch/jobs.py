@@ -13,6 +13,7 @@ from typing import Any
 from jaxscope.engine import guard
 from jaxscope.engine.compat.distributed import Peers
 from jaxscope.engine.ir.memory import NoRoom
+from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
@@ -60,12 +61,21 @@ class Job:
         if not self.is_over and not self._wanted:
             self._calls.add(self._count, call, arguments, results)
             if self._count >= self._next_meeting:
-                with guard.guarded("examining with the job's other processes"):
-                    self.meet(is_last=False)
+                try:
+                    with guard.guarded("examining with the job's other processes"):
+                        self.meet(is_last=False)
+                except KeyboardInterrupt:
+                    self.is_over = True
+                    self._faults.give_up(self.unexamined(), "Ctrl+C was pressed")
+                    raise
 
     def note_tainted(self, slots: list[Slot]) -> None:
         """On the checker's thread."""
-        self._tainted += [slot for slot in slots if is_joint(slot) and not self.is_over]
+        if not self.is_over and not (self._wanted and self._faults.has_announced):
+            self._tainted += filter(is_joint, slots)
+
+    def unexamined(self) -> list[Slot]:
+        return [*(slot for slot, _ in self._pairs), *self._tainted]
 
     def is_awaited(self, slot: Slot) -> bool:
         """Whether the next meeting will see to it."""
@@ -79,20 +89,22 @@ class Job:
             return
         with self._ledger.turns.waiting():
             is_checked = self._check_all()
-            own, self._tainted = self._tainted, []
+            own = list(self._tainted)
             for slot in own:
                 self._faults.presume_if_late([slot])
             told = self._peers.exchange(
                 self._news(own, is_last, is_checked), patience or MEETING_SECONDS
             )
             if told is None or any(news["at"] != [self._count, is_last, True] for news in told):
-                self._miss(own, is_final=is_last or told is not None)
+                self._miss(is_final=is_last or told is not None)
                 return
             reports = [Report(*report) for news in told for report in news["tainted"]]
             followers = self._mark(own, reports)
             samples = is_last or all(news["samples"] for news in told)
             if self._wanted or self._pairs or (samples and self._calls.sampled):
                 self.is_over = not self._examiner.wait_for(partial(self._examine, samples, is_last))
+            if self.is_over:
+                self._faults.give_up(self.unexamined(), str(OutOfTime()))
             for taint in followers:
                 taint.ancestor = self._cause
             self.is_over |= is_last
@@ -117,6 +129,7 @@ class Job:
 
     def _mark(self, own: list[Slot], reports: list[Report]) -> list[Taint]:
         """Returns the twins' taints that follow from others."""
+        del self._tainted[: len(own)]
         for report in reports:
             self._calls.mark(report)
         twins = {twin: None for report in reports if (twin := self._calls.twin_of(report))}
@@ -136,7 +149,9 @@ class Job:
         ):
             history = faults.history(replace(self._examiner.terms(), agree=votes.agree))
             try:
-                faults.explain(history, self._wanted, may_defer=not is_last)
+                # An infinity may be a mask, for which the job's record must not stop.
+                has_nan = any(twin.taint and twin.taint.nans for twin in self._wanted)
+                faults.explain(history, self._wanted, may_defer=has_nan and not is_last)
             except NoRoom:
                 faults.announce(own)
                 return
@@ -161,14 +176,13 @@ class Job:
         self._stride, self._missed = min(news["stride"] for news in told), 0
         self._next_meeting, self._met = self._count + self._stride, time.monotonic()
 
-    def _miss(self, own: list[Slot], is_final: bool) -> None:
+    def _miss(self, is_final: bool) -> None:
         """Every process learns that the meeting failed, even one that comes late."""
         self._missed += 1
         self._next_meeting = self._count + self._stride
         if not is_final and self._missed < _MAX_MISSED:
-            self._tainted[:0] = own
             return
-        own += [slot for slot, _ in self._pairs]
+        own, self._tainted = self.unexamined(), []
         self.is_over, self._calls, self._wanted, self._pairs = True, JointCalls(), [], []
         self._faults.fail(own, _NOT_MET)
         self._examiner.wait_for(partial(self._faults.examine, own, False))

@@ -15,7 +15,7 @@ from jaxscope.engine.compat import isolation
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.ir.memory import host_has
 from jaxscope.engine.watch import arrays
-from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Window
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
 
 CHECK_SHARE = SNAPSHOT_SHARE = 0.01
 """Of the program's time."""
@@ -39,7 +39,8 @@ class LargeState:
         self.check_seconds = 0.0
         self._has_hurried = False
         self._taken, self._seconds_per_byte = time.monotonic(), 1 / _COPIED_BYTES_PER_SECOND
-        self._batch_bytes = 0
+        self._batch_bytes = self._size = 0
+        self._functions: set[Function] = set()
         self._non_finite: set[Any] = set()
         self._walked, self._kept = 0, []
 
@@ -65,10 +66,17 @@ class LargeState:
                 slot.let_go()
         self.next_check = time.monotonic() + self.check_seconds / CHECK_SHARE
         self._batch_bytes += window.input_bytes
-        size = sum(slot.nbytes for slot in slots if slot.recipe)
+        size = self._size = sum(slot.nbytes for slot in slots if slot.recipe)
+        self._functions = {slot.function for slot in slots}
         is_possible = size and is_between_calls and not self.is_examiner_busy()
         if is_possible and self.is_due(size, self._batch_bytes):
             self.due = window
+
+    def patience(self) -> float:
+        """How long to leave a window for the program's thread to close, which alone can then take
+        a snapshot."""
+        is_due = self._size and self.is_due(self._size, self._batch_bytes)
+        return 2.0 + 2 * sum(function.seconds for function in self._functions) if is_due else 0.0
 
     def is_due(self, size: int, batch_bytes: int) -> bool:
         share = _PRESSED_SHARE if batch_bytes > self._max_bytes // 2 else SNAPSHOT_SHARE
@@ -90,7 +98,7 @@ class LargeState:
     def take(self, state: Sequence[tuple[Slot, Any]], is_whole: bool) -> None:
         """Copy these arrays to the host. A `whole` state replaces the last, which goes first."""
         size = sum(arrays.local_bytes(array) for _, array in state)
-        if not state or not (self.snapshots or host_has(size)):
+        if not state:
             return
         if is_whole:
             self._before_snapshot()
@@ -100,8 +108,9 @@ class LargeState:
             slot.recipe = None
         state[-1][1].block_until_ready()
         start = time.monotonic()
-        for slot, array in state if host_has(size) else ():
-            slot.value = arrays.to_host(array)
+        with isolation.ours():
+            for slot, array in state if host_has(size) else ():
+                slot.value = arrays.to_host(array)
         if is_whole:
             self._taken = time.monotonic()
             self._seconds_per_byte = (self._taken - start) / (size or 1)
@@ -134,7 +143,8 @@ def move_to_host(places: list[tuple[list[Any], int]]) -> list[tuple[list[Any], i
         key = id(inputs[position])
         # `getrefcount` counts its own argument.
         if key not in copies and sys.getrefcount(inputs[position]) <= uses[key] + 1:
-            copies[key] = arrays.to_host(inputs[position])
+            with isolation.ours():
+                copies[key] = arrays.to_host(inputs[position])
         if key in copies:
             inputs[position] = copies[key]
         else:
@@ -156,6 +166,7 @@ def _is_fleeting(slot: Slot) -> bool:
 def _seconds_to_check(array: Any) -> float:
     devices = len(array.sharding.addressable_devices)
     speed = _CPU_BYTES_PER_SECOND if arrays.is_on_cpu(array) else _ACCELERATOR_BYTES_PER_SECOND
+    speed = _COPIED_BYTES_PER_SECOND / 2 if arrays.is_offloaded(array) else speed
     return devices * _SECONDS_PER_SHARD + array.nbytes / speed
 
 

@@ -7,6 +7,7 @@ A state that is too large for that is `large_states`'s.
 """
 
 import contextlib
+import signal
 import sys
 import threading
 import time
@@ -31,6 +32,7 @@ from jaxscope.engine.watch.turns import Turns
 _WINDOW_CALLS = ((4096, 384), (1024, 128), (0, 32))
 """From so many calls on, so many in a window. A check costs as much as twenty quick steps."""
 _MAX_WINDOW_CALLS = 2048
+_INTERRUPT_DELAY_SECONDS = 0.05
 
 
 class Ledger:
@@ -176,15 +178,26 @@ class Ledger:
             is_due = window.calls >= self._window_calls or self.close_soon
             if is_due or window.bytes_added > self.max_window_bytes:
                 self._close_if_possible(window, is_due)
-        if executable.spans_processes:
-            self.on_joint_call(call, arguments, results)
-        elif executable.is_spread and self.turns.is_wanted:
-            self.turns.stand_still()
-        if self.large.due:
-            del call  # It leads to the snapshot before.
-            self.large.refresh(self._state_to_copy)
+        if executable.spans_processes or self.turns.is_wanted or self.large.due:
+            # The call leads to the snapshot before, so only a job's record is given it.
+            joint, call = call if executable.spans_processes else None, None
+            self._wait_between_calls(executable, joint, arguments, results)
         if self.on_return:
             self.on_return(function, arguments, results)
+
+    def _wait_between_calls(
+        self, executable: Executable, joint: Call | None, arguments: list[Any], results: Any
+    ) -> None:
+        try:
+            if joint:
+                self.on_joint_call(joint, arguments, results)
+            # Another thread may be a callback's, for which the devices are waiting.
+            elif executable.is_spread or threading.current_thread() is threading.main_thread():
+                self.turns.stand_still()
+            self.large.refresh(self._state_to_copy)
+        except KeyboardInterrupt:
+            # The call has donated the old state, so the program must first be given the new.
+            threading.Timer(_INTERRUPT_DELAY_SECONDS, signal.raise_signal, [signal.SIGINT]).start()
 
     def _state_to_copy(self) -> list[tuple[Slot, Any]]:
         """The live arrays that have recipes. What else leads to the last snapshot is forgotten."""

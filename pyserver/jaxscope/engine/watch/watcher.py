@@ -8,8 +8,10 @@ import itertools
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jaxscope.engine import guard
@@ -29,6 +31,7 @@ from jaxscope.engine.compat import (
     transfers,
 )
 from jaxscope.engine.compat.distributed import Peers
+from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.border import Border
 from jaxscope.engine.purity.checks import Purity
@@ -57,7 +60,8 @@ _WINDOW_SECONDS = 0.6
 _MAX_QUEUED_EXAMINATIONS = 8
 _STATISTICS_PATIENCE_SECONDS = 1.0
 """If the last statistics take longer, the findings are given out ahead of them."""
-_MIN_CHECKING_SECONDS = 30.0
+_SECONDS_FOR_STEPS = 1800.0
+"""At a meeting, for the steps that the program has launched, and would wait for itself."""
 _SECONDS_TO_END_JOB = 240.0
 """The first process to end waits 300 s for the others, and then aborts them all."""
 _SECONDS_FOR_PEERS_AFTER_ERROR = 10.0
@@ -76,7 +80,8 @@ class Watcher:
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
         self._job: jobs.Job | None = None
         self._told: tuple[Finding, ...] = ()
-        self._queued = self._concluded = 0
+        self._pending: deque[list[Slot]] = deque()
+        """The results of each examination that is queued or under way."""
         self.gaps: list[str] = []
         """What was left unchecked at the end."""
         self._stopped = self._at_exit = self._has_died = self._has_news = False
@@ -150,7 +155,12 @@ class Watcher:
 
     def join(self, peers: Peers) -> None:
         self._job = jobs.Job(
-            peers, self.ledger, self._examiner, self.faults, self.samples, self._check_all
+            peers,
+            self.ledger,
+            self._examiner,
+            self.faults,
+            self.samples,
+            partial(self._check_all, seconds=_SECONDS_FOR_STEPS),
         )
         self.ledger.on_joint_call, self._checker.on_tainted = (
             self._job.note_call,
@@ -184,17 +194,13 @@ class Watcher:
                     self._finish_statistics(on_findings)
         except KeyboardInterrupt:
             self._examiner.abandon()
+            self._give_up("Ctrl+C was pressed")
             self.gaps.append("examining was interrupted, so the last calls are unchecked")
         self.ledger.is_stopped = self._stopped = self._examiner.is_stopped = True
         self._to_check.put(lambda: None)
         self._examiner.jobs.put(lambda: None)
         for thread in self._threads:
             thread.join(TICK_SECONDS)
-
-    @property
-    def is_still_working(self) -> bool:
-        """Whether something that was given up is still being compiled or run."""
-        return self._stopped and any(thread.is_alive() for thread in self._threads)
 
     def _finish_faults(self, survivors_since: int, is_last: bool) -> bool:
         if not self._check_all(lambda: self._reconsider_survivors(survivors_since)):
@@ -207,15 +213,17 @@ class Watcher:
                 time.monotonic() + _SECONDS_TO_END_JOB if is_last else self._examiner.end
             )
         # The examiner may be busy with statistics, for which the findings need not wait.
-        is_pending = self._queued > self._concluded or self.faults.has_deferred or self._has_died
+        is_pending = self._pending or self.faults.has_deferred or self._has_died
         if is_pending and not self._examiner.wait_for(self._examine_last_faults):
             if is_last:
                 self._examiner.abandon()
-            self.faults.give_up()
-            if self._queued > self._concluded + 1:
-                self.gaps.append("time ran out, so some non-finite results were not examined")
+            self._give_up(str(OutOfTime()))
             return False
         return True
+
+    def _give_up(self, reason: str) -> None:
+        waiting = [slot for slots in list(self._pending) for slot in slots]
+        self.faults.give_up([*waiting, *(self._job.unexamined() if self._job else ())], reason)
 
     def _finish_statistics(self, on_findings: Callable[[], None]) -> None:
         waiting = [on_findings]
@@ -277,15 +285,12 @@ class Watcher:
                 else:
                     self._eager_gains.end_recording()
 
-    def _check_all(self, then: Job = lambda: None) -> bool:
+    def _check_all(self, then: Job = lambda: None, seconds: float = USUAL_SECONDS) -> bool:
         """False if the devices do not finish, as when a peer has died in a collective."""
         self.ledger.close()
-        done = threading.Event()
+        done, end = threading.Event(), time.monotonic() + seconds
         self._to_check.put(then)
         self._to_check.put(done.set)
-        end = time.monotonic() + max(
-            self._examiner.examine_seconds or USUAL_SECONDS, _MIN_CHECKING_SECONDS
-        )
         while not done.wait(TICK_SECONDS):
             if time.monotonic() > end:
                 return False
@@ -313,7 +318,8 @@ class Watcher:
             window.opened = time.monotonic()
         # Closing is safest on the program's thread, between its calls, so that gets the first turn.
         elif time.monotonic() - window.opened > _WINDOW_SECONDS:
-            if self.ledger.close_soon and self.ledger.may_close():
+            is_idle = time.monotonic() - window.opened > self.ledger.large.patience()
+            if self.ledger.close_soon and self.ledger.may_close() and is_idle:
                 self.ledger.close()
             else:
                 self.ledger.close_soon = True
@@ -326,7 +332,7 @@ class Watcher:
     def _queue_examination(self, slots: list[Slot]) -> None:
         at_exit = self._at_exit
         self.samples.chronicle.hold_lead_up()
-        is_behind = self._queued - self._concluded >= _MAX_QUEUED_EXAMINATIONS
+        is_behind = len(self._pending) >= _MAX_QUEUED_EXAMINATIONS
         for slot in slots:
             assert slot.taint
             # What descends from it need not wait to be examined, and need not be held.
@@ -334,7 +340,7 @@ class Watcher:
         if self._job:
             slots = [slot for slot in slots if not self._job.is_awaited(slot)]
         if slots and not (is_behind and self.faults.presume(slots)):
-            self._queued += 1
+            self._pending.append(slots)
             self._examiner.jobs.put(lambda: self._examine(slots, at_exit))
 
     def _examine(self, slots: list[Slot], at_exit: bool) -> None:
@@ -342,7 +348,7 @@ class Watcher:
             with progress("looking for the origin of a non-finite result"):
                 self.faults.examine(slots, at_exit)
         finally:
-            self._concluded += 1
+            self._pending.popleft()
 
     def _after_examination(self, births: list[Held]) -> None:
         before, self._told = self._told, self.findings.listed()
