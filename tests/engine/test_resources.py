@@ -188,7 +188,8 @@ def test_statistics_that_cannot_fit_are_not_started(tmp_path):
 
 def test_findings_come_before_statistics_which_ctrl_c_skips(tmp_path):
     source = """
-        import threading
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         from jaxscope.engine.examine import statistics
         statistics.observe = lambda *_: threading.Event().wait()
         def shifted(x):
@@ -226,7 +227,8 @@ def test_slow_steps_get_new_snapshots_too(tmp_path):
 
 def test_ctrl_c_during_a_snapshot_loses_no_state(tmp_path):
     source = """
-        import time
+        import signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         from jaxscope.engine.watch import large_states
         large_states.CHECK_SHARE = large_states.SNAPSHOT_SHARE = 1e3
         def interrupted(large, _):

@@ -179,10 +179,10 @@ class Shelf:
             for path in earlier:
                 path.unlink()
 
-    def prune(self, usual_bytes: int, writing: str) -> None:
-        """Past twice the usual size, samples go before faults, and old runs before new ones.
+    def prune(self, max_bytes: int, writing: str) -> None:
+        """Past the bound, samples go before faults, and old runs before new ones.
 
-        A fault that is larger than usual does not count: `make_room` sees to those.
+        A fault of over half the bound does not count: `make_room` sees to those.
         """
         for draft in self.folder.glob("*.tmp"):
             # Its writer was killed.
@@ -194,8 +194,8 @@ class Shelf:
             # Another writer may be pruning too.
             with contextlib.suppress(OSError):
                 size = path.stat().st_size
-                size = 0 if size > usual_bytes and ".fault-" in path.name else size
-                if _run_of(path) < oldest or (total and size and total + size > 2 * usual_bytes):
+                size = 0 if 2 * size > max_bytes and ".fault-" in path.name else size
+                if _run_of(path) < oldest or (total and size and total + size > max_bytes):
                     path.unlink()
                 else:
                     total += size

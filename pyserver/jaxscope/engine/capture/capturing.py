@@ -303,7 +303,7 @@ class Captures:
                     f"warning: cannot save a capture in {self._shelf.folder}: "
                     f"{error.strerror or error}. Free some space to replay the next fault."
                 )
-        self._shelf.prune(self._max_bytes, capture.run)
+        self._shelf.prune(2 * self._max_bytes, capture.run)
 
 
 _Call = tuple[Any, dict[str, Any]]

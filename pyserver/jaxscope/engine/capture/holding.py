@@ -30,7 +30,8 @@ class Leaf:
     sharding: Any
 
     def on_device(self) -> Any:
-        array = jax.device_put(host_copy(self.value), None if self.is_weak else self.sharding)
+        # The call that is given it may donate it.
+        array = jax.device_put(to_host(self.value), None if self.is_weak else self.sharding)
         array = rebuilding.weakly_typed(array) if self.is_weak else array
         return array if self.sharding is None else jax.device_put(array, self.sharding)
 

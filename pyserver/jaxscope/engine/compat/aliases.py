@@ -1,7 +1,8 @@
-"""Holding an array's memory without holding the array."""
+"""An array's memory and its shards, without holding the array."""
 
 from typing import Any
 
+import jax
 from jax._src import array
 
 _ArrayImpl: Any = array.ArrayImpl
@@ -25,3 +26,9 @@ def bounds(index: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     """A `pmap` of old drops the mapped axis from its shards, so an index may be a number."""
     parts = (part if isinstance(part, slice) else slice(part, part + 1) for part in index)
     return tuple(part.indices(length)[:2] for part, length in zip(parts, shape))
+
+
+def sharding_on(device: Any) -> Any:
+    """From JAX 0.12, naming the class warns."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or getattr(jax.sharding, "SingleDeviceSharding"))(device)  # noqa: B009

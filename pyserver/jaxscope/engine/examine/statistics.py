@@ -182,7 +182,7 @@ def _reduce(x: Any) -> Any:
         # One long running sum in float32 would lose digits, and its count would stop at 2**24.
         # The axes stay as they are where they can, since reshaping gathers a sharded array.
         kept = max(n for n in range(x.ndim) if math.prod(x.shape[:n]) ** 2 <= 64 * x.size)
-        if math.prod(x.shape[kept:]) > 2**20:
+        if math.prod(x.shape[kept:]) > max(4096, 8 * math.isqrt(x.size)):
             width = max(d for d in range(1, math.isqrt(x.size) + 1) if x.size % d == 0)
             columns, kept = [c.reshape(-1, width) for c in columns], 1
         columns = lax.reduce(columns, starts, combine, tuple(range(kept, columns[0].ndim)))

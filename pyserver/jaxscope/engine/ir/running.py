@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.compat.aliases import sharding_on
 from jaxscope.engine.compat.calls import scratch_bytes
 from jaxscope.engine.ir.memory import NoRoom, Room
 from jaxscope.engine.ir.program import CannotExamine, is_inexact, is_key, is_small
@@ -105,7 +106,7 @@ class Runner:
             self._home: Any = NamedSharding(self.mesh, PartitionSpec())
         else:
             device = next(iter(widest.device_set)) if widest else jax.local_devices()[0]
-            self._home = SingleDeviceSharding(device)
+            self._home = sharding_on(device)
         self._layouts: dict[tuple[int, ...], Any] = {}
         self._room = Room(self._home.addressable_devices, is_beside_program)
 
