@@ -5,11 +5,14 @@ python benchmarks/real_size.py [healthy] [short] [faulty] [one_loop] [largest]
 `largest` needs 20 GB, and runs only when it is named.
 """
 
+import compileall
 import statistics
 import sys
 from pathlib import Path
 
-from measuring import Measured, both
+from measuring import Measured, both, measure
+
+import jaxscope
 
 FOLDER = Path(__file__).resolve().parent
 LARGE, ONE_LOOP, SUBJECT = (
@@ -89,10 +92,10 @@ def faulty() -> None:
 
 
 def largest() -> None:
-    header(
-        "NaN in step 8 of 12", "Plain run", "Watched", "Plain peak", "Watched peak", "More states"
-    )
-    faulty_row("unrolled", 400, "backward")
+    header("NaN in step 8 of 12", "State", "Watched peak")
+    watched = measure(LARGE, "unrolled", "donating", 400, 12, "backward", flags=())
+    watched.require_line(LARGE, "gate = jnp.sqrt")
+    row("400M", f"{state_bytes(watched) / MB:,.0f} MB", f"{watched.peak_bytes / MB:,.0f} MB")
 
 
 def one_loop() -> None:
@@ -108,6 +111,8 @@ def one_loop() -> None:
 
 
 if __name__ == "__main__":
+    # As installing it does, so that no run pays for compiling jaxscope's Python.
+    compileall.compile_dir(Path(jaxscope.__file__).parent, quiet=1)
     usual = {part.__name__: part for part in (healthy, short, faulty, one_loop)}
     for name in sys.argv[1:] or usual:
         (usual | {"largest": largest})[name]()

@@ -177,8 +177,8 @@ def _is_spent(slot: Slot) -> bool:
 
 def _time_calls(window: Window) -> None:
     """A function that keeps the device busy until its check is slow enough to be timed."""
-    last = window.slots[-1] if window.slots else None
-    if last is None or last.call is None or not last.function.is_named:
+    last = next((slot for slot in reversed(window.slots) if slot.function.is_named), None)
+    if last is None or last.call is None:
         return
     function, number = last.function, last.call.number or 0
     pending = jax.tree.leaves([last.value, window.counts.get(last)])

@@ -25,6 +25,7 @@ _STRETCH_SECONDS, _ROLLING_SECONDS = 2.0, 30.0
 _SECONDS_PER_LOOK = 7e-4
 """What looking for a leap costs. For a very small step, every window would be too often."""
 _FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 3.0
+_MIN_FINISHING_SECONDS = 0.3
 _SHARE_OF_CAP = 8
 """Samples on their way to the host may take this fraction of the cap, and recent calls another."""
 
@@ -122,6 +123,8 @@ class Chronicle:
 
     def _finishing_seconds(self) -> float:
         share = _FINISHING_SHARE * (time.monotonic() - self._started)
+        if self.timelines.fault is None:
+            return min(max(share, _MIN_FINISHING_SECONDS), _MAX_FINISHING_SECONDS)
         return min(_FINISHING_SECONDS + share, _MAX_FINISHING_SECONDS)
 
     def _release(self) -> None:

@@ -188,6 +188,7 @@ class Samples:
         for call in (call for call in self._candidates.latest() if call not in large):
             self._detach(call, first=False)
         waiting: dict[int, Sample | Call] = {s.info.serial: s for s in self._waiting.values()}
+        waiting.pop(self.chronicle.timelines.fault or 0, None)
         waiting |= {call.serial: call for call in large if not self._is_overtaken(call)}
         # In the order of the calls, so that a backward call finds its forward call's values.
         for _, held in sorted(waiting.items()):
