@@ -64,7 +64,8 @@ def test_what_cannot_be_entered_is_named(tmp_path):
     check(
         tmp_path,
         """
-        exported = jax.export.export(jax.jit(jnp.log))(jax.ShapeDtypeStruct((2,), jnp.float32))
+        from jax import export
+        exported = export.export(jax.jit(jnp.log))(jax.ShapeDtypeStruct((2,), jnp.float32))
         @jax.jit
         def score(x):
             return exported.call(x).sum()  # expect: nan forward "jaxscope did not look inside"
