@@ -249,11 +249,18 @@ def test_ctrl_c_during_a_snapshot_loses_no_state(tmp_path):
 
 def test_a_launch_that_outlasts_its_deadline_is_not_waited_for(tmp_path):
     source = """
-        import threading
         from jaxscope.engine.nans.blame import Blamer
-        Blamer.explain = lambda *_: threading.Event().wait()
+        def slow_to_compile(key):
+            for _ in range(300):
+                key = jax.random.split(key)[0]
+            return key
+        lowered = jax.jit(slow_to_compile).lower(jax.random.key(0))
+        Blamer.explain = lambda *_: [lowered.compile({"xla_cpu_enable_fast_math": n % 2 > 0}) for n in range(10**6)]
+        log = open("log.txt", "w")
+        log.write("never flushed")
         print(jax.jit(jnp.log)(-1.0))
     """
     outcome = run(tmp_path, source, settings="examine-seconds = 1")
     assert [finding["code"] for finding in outcome.findings] == ["nan", "unchecked"]
     assert "examine-seconds" in outcome.findings[1]["message"]
+    assert (tmp_path / "log.txt").read_text() == "never flushed"

@@ -33,6 +33,10 @@ class Examiner:
     def is_busy(self) -> bool:
         return self._deadline is not None or not self.jobs.empty()
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self.end == -math.inf
+
     def terms(self, seconds: float | None = None, takes_turns: bool = True) -> Terms:
         """The setting is firm. The default grows with the calls that are examined."""
         seconds = self.examine_seconds if seconds is None else seconds

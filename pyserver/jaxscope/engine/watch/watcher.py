@@ -46,6 +46,7 @@ from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
 from jaxscope.engine.watch.faults import Faults, Held
 from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.leaving import exit_safely_beside
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.reads import Reads
@@ -200,7 +201,10 @@ class Watcher:
         self._to_check.put(lambda: None)
         self._examiner.jobs.put(lambda: None)
         for thread in self._threads:
-            thread.join(TICK_SECONDS)
+            # Only what was given up may still be under way.
+            thread.join(TICK_SECONDS if self._examiner.is_abandoned or self.gaps else USUAL_SECONDS)
+            if thread.is_alive():
+                exit_safely_beside(thread)
 
     def _finish_faults(self, survivors_since: int, is_last: bool) -> bool:
         if not self._check_all(lambda: self._reconsider_survivors(survivors_since)):
