@@ -47,6 +47,15 @@ class Related:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """One of the user's calls on the way to a finding."""
+
+    span: Span
+    function: str
+    """The one in which this line stands, or `<module>`."""
+
+
+@dataclass(frozen=True)
 class Moment:
     """When in the run, and where in the data, a fault was born. Only `call` counts from 1."""
 
@@ -100,6 +109,8 @@ class Finding:
     moment: Moment | None = None
     related: tuple[Related, ...] = ()
     count: int = 1
+    stack: tuple[Frame, ...] = ()
+    """The user's calls that led to its line, outermost first. The last is that line itself."""
 
     @property
     def file(self) -> str:
