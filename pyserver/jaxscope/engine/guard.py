@@ -11,6 +11,8 @@ from collections.abc import Iterator
 class _ThreadState(threading.local):
     ours = False
     """True while this thread calls JAX for jaxscope, and not for the user."""
+    is_in_callback = False
+    """True while a compiled program waits for this thread."""
 
 
 thread = _ThreadState()

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxscope.engine.capture import pickles
 from jaxscope.engine.capture.invocations import contents
-from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.compat import aliases, jaxprs
 from jaxscope.engine.trace import places
 
 
@@ -24,7 +24,7 @@ def _fingerprint(value: Any) -> bytes:
     class Pickler(pickles.cloudpickle().Pickler):
         def persistent_id(self, obj: Any) -> Any:
             if isinstance(obj, jax.Array | np.ndarray) and obj.dtype != object:
-                host = np.asarray(jaxprs.buffers(obj)[0])
+                host = aliases.read(jaxprs.buffers(obj)[0])
                 return str(obj.dtype), host.shape, host.tobytes()
             if isinstance(obj, FunctionType):
                 code, cells = obj.__code__, map(contents, obj.__closure__ or ())

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import array
 
 _ArrayImpl: Any = array.ArrayImpl
@@ -11,6 +12,11 @@ _ArrayImpl: Any = array.ArrayImpl
 def alias(x: Any) -> Any:
     """A second array on the same buffers. It is quick, and weak references to `x` still die."""
     return _ArrayImpl(x.aval, x.sharding, x._arrays, x._committed, True)
+
+
+def read(x: Any) -> np.ndarray:
+    """`np.asarray`, which would abort the process if the call that makes `x` then failed."""
+    return np.asarray(x.block_until_ready() if type(x) is _ArrayImpl else x)
 
 
 def local_shards(x: Any) -> dict[tuple[tuple[int, int], ...], Any]:

@@ -22,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxscope.engine import guard
 from jaxscope.engine.code_lines import defined_at
-from jaxscope.engine.compat import jaxprs, pmaps
+from jaxscope.engine.compat import isolation, jaxprs, pmaps, refs
 
 ArrayImpl: Any = array.ArrayImpl
 _flatten = tree_util.dispatch_registry.flatten
@@ -83,6 +83,9 @@ def _wider(own: Any, declared: Any) -> Any:
 
 class Listener(Protocol):
     def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any: ...
+
+    def renamed(self, array: Any, twin: Any) -> None:
+        """`array` has become a ref's buffer, and `twin` has what it held."""
 
     def before_call(self, function: Any, arguments: list[Any]) -> Any:
         """Called only on the slow path, where donated arguments still exist."""
@@ -148,8 +151,31 @@ def _function_of(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bo
     variants = _functions.setdefault(jaxpr, {})
     if donated not in variants:
         twin = _without_borrowed_source(jaxprs.twin(jaxpr), name)
-        variants[donated] = listener.new_function(twin, name, donated)
+        variants[donated] = _new_function(listener, twin, name, donated)
     return variants[donated]
+
+
+def _new_function(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any:
+    body, _ = jaxprs.opened(jaxpr)
+    if not any(refs.is_ref(var.aval) for var in (*body.constvars, *body.invars)):
+        return listener.new_function(jaxpr, name, donated)
+    with isolation.ours():
+        pure, closed_over, positions = refs.purified(jaxpr)
+    gone = [i in positions or donated[i] for i in range(len(donated) + len(closed_over))]
+    function = listener.new_function(pure, name, gone)
+    function.closed_refs, function.ref_positions = closed_over, positions
+    return function
+
+
+def _swap_refs(listener: Listener, function: Any, arguments: list[Any]) -> list[Any]:
+    """Put each ref's contents in its place. Returns their buffers."""
+    arguments += function.closed_refs
+    buffers = [refs.buffer_of(arguments[position]) for position in function.ref_positions]
+    for position, buffer in zip(function.ref_positions, buffers):
+        if (contents := refs.contents_of(buffer)) is None:
+            listener.renamed(buffer, contents := refs.renew([buffer])[0])
+        arguments[position] = contents
+    return buffers
 
 
 def _without_borrowed_source(jaxpr: Any, name: str) -> Any:
@@ -178,9 +204,10 @@ def _watch(
         executable, outputs = describe(result)
         executable.note_shardings(_flatten(args)[0], _flatten(outputs)[0])
         return result
-    arguments, saved = [], None
+    arguments, buffers, saved = [], [], None
     with guard.guarded(_WATCHING):
         arguments = _flatten(args)[0]
+        buffers = _swap_refs(listener, function, arguments) if function.ref_positions else []
         saved = listener.before_call(function, arguments)
     start = time.monotonic()
     try:
@@ -191,7 +218,7 @@ def _watch(
         raise
     with guard.guarded(_WATCHING):
         executable, outputs = describe(result)
-        results = _flatten(outputs)[0]
+        results = _flatten(outputs)[0] + refs.renew(buffers)
         if not executable.all_shardings:
             executable.note_shardings(arguments, results)
             listener.first_call(function, time.monotonic() - start)

@@ -29,9 +29,9 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def with_body(jaxpr: Any, eqns: list[Any], outvars: list[Any]) -> Any:
+def with_body(jaxpr: Any, eqns: list[Any], outvars: list[Any], debug_info: Any = None) -> Any:
     body, consts = opened(jaxpr)
-    rebuilt = body.replace(eqns=eqns, outvars=outvars, debug_info=body.debug_info)
+    rebuilt = body.replace(eqns=eqns, outvars=outvars, debug_info=debug_info or body.debug_info)
     return rebuilt if body is jaxpr else _ClosedJaxpr(rebuilt, consts)
 
 
@@ -125,8 +125,11 @@ def manual_axes(params: Mapping[str, Any]) -> dict[Any, int]:
 
 def without_refs(jaxpr: Any) -> Any:
     """The same computation with values in place of the mutable arrays that it makes."""
-    if not any(getattr(eqn.primitive, "ref_primitive", False) for eqn in walk(jaxpr)):
-        return jaxpr
+    makes_refs = any(getattr(eqn.primitive, "ref_primitive", False) for eqn in walk(jaxpr))
+    return discharged(jaxpr) if makes_refs else jaxpr
+
+
+def discharged(jaxpr: Any) -> Any:
     discharge_state: Any = discharge.discharge_state
     with source_info_util.reset_name_stack():
         if jax.__version_info__ >= (0, 10):

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.ir import rewrite
+from jaxscope.engine.compat.aliases import read
+from jaxscope.engine.ir import decisions, rewrite
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program, is_small
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.taps.tap import Tap
@@ -23,6 +24,7 @@ MAX_INNER_ARRAYS = 500
 _WHOLE_ARRAYS_BYTES = 32 * 2**20
 # Squares are summed at three scales, so that 1e30 and 1e-30 both have a norm in float32.
 _SCALE = 2.0**70
+_DECIDED = -1
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Tally:
 
     @classmethod
     def of(cls, array: Any) -> "Tally":
-        x = np.asarray(array)
+        x = read(array)
         with np.errstate(all="ignore"):
             x = (np.abs(x) if np.iscomplexobj(x) else x).astype(np.float64).ravel()
             squares = float(np.einsum("i,i", x, x))
@@ -86,17 +88,23 @@ Observation = tuple[Tap, bool, Tally]
 
 
 def observe(
-    program: Program, arguments: Sequence[Any], runner: Runner, is_brief: bool
-) -> list[Observation]:
+    program: Program,
+    deciding: Sequence[Op],
+    arguments: Sequence[Any],
+    runner: Runner,
+    is_brief: bool,
+) -> tuple[list[Observation], bool]:
+    """With whether a NaN reached any op of `deciding`."""
+
     def measuring(*values: Any) -> Any:
         runnable = replace(program.without_callbacks(), outputs=[])
-        meter = _StatisticsMeter(runnable)
+        meter = _StatisticsMeter(runnable, deciding)
         return (), rewrite.rewrite(runnable, values, meter, runner.mesh)[1], meter
 
     _, readings, meter = runner.launch(
         program.compiled, "statistics", measuring, *arguments, is_brief=is_brief
     )
-    observations = []
+    observations, has_decided = [], _DECIDED in readings and bool(readings[_DECIDED][2])
     for top in program.ops:
         inside = [top, *(op for body in top.bodies for op in body.walk())]
         tallies = [
@@ -104,9 +112,10 @@ def observe(
         ]
         # What follows a callback that a branch reached was computed from zeros.
         if any(op.name == CALLBACK and tally for op, tally in tallies):
+            has_decided = False
             break
         observations += [(op.params["tap"], op.params["is_gradient"], t) for op, t in tallies if t]
-    return observations
+    return observations, has_decided
 
 
 def count_reductions(program: Program) -> int:
@@ -121,7 +130,8 @@ def count_reductions(program: Program) -> int:
 
 
 class _StatisticsMeter(rewrite.Rule):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, deciding: Sequence[Op]) -> None:
+        self._deciding = set(deciding)
         alike: dict[object, list[Op]] = {}
         for op in program.walk():
             if op.name in (OBSERVATION, CALLBACK):
@@ -139,7 +149,10 @@ class _StatisticsMeter(rewrite.Rule):
         self._whole_bytes = 0
 
     def keys(self, program: Program) -> list[int]:
-        return [self.key[op] for op in program.walk() if op in self._measured]
+        decides = not self._deciding.isdisjoint(program.walk())
+        return [self.key[op] for op in program.walk() if op in self._measured] + [
+            _DECIDED
+        ] * decides
 
     def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
         # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
@@ -148,6 +161,8 @@ class _StatisticsMeter(rewrite.Rule):
         return lax.optimization_barrier(inputs) if is_read else inputs
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
+        if op in self._deciding:
+            return {_DECIDED: jnp.full(9, decisions.has_nan(op, inputs, outputs), self._dtype)}
         if op not in self._measured:
             return {}
         x = jnp.asarray(rewrite.total(op, inputs) if op.name == OBSERVATION else 0.0)

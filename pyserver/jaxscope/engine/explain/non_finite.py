@@ -43,6 +43,8 @@ class Arrival:
     """The argument that has the same path and type, as a parameter has with its gradient."""
     excuse: str | None = None
     """Why it is most likely no mistake."""
+    effect: str | None = None
+    """What it did there, if it was in no result."""
 
 
 @dataclass(frozen=True)
@@ -349,6 +351,8 @@ def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related 
 def _tell_arrival(arrival: Arrival | None) -> Related | None:
     if arrival is None or arrival.span is None:
         return None
+    if arrival.effect:
+        return Related(arrival.span, f"it {arrival.effect}")
     if not arrival.function:
         return Related(arrival.span, "it came out here")
     path = f" in `{arrival.path}`" if arrival.path and arrival.path != "result" else ""

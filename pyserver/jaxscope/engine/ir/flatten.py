@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import jaxprs, tap_primitives
+from jaxscope.engine.compat import aliases, callbacks, jaxprs, tap_primitives
 from jaxscope.engine.ir import shards
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.ir.program import (
     CALLBACK,
     CONSTRAINT,
     OBSERVATION,
+    STAND_IN,
     Atom,
     CannotExamine,
     Const,
@@ -22,7 +23,7 @@ from jaxscope.engine.ir.program import (
     Var,
     is_small,
 )
-from jaxscope.engine.ir.structure import Branch, Call, Kernel, Loop, Map, structure
+from jaxscope.engine.ir.structure import Branch, Call, Kernel, Loop, Map, Opaque, structure
 
 MAX_OPS = 500_000
 
@@ -32,7 +33,6 @@ _IDENTITIES = {
     *("pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"),
     *("nondifferentiable", "nondifferentiable_backward", "nontraceable", "nonbatchable"),
 }
-_CALLBACKS = {"pure_callback", "io_callback", "buffer_callback", "debug_callback", "debug_print"}
 _CHECKS = {"check", "inspect_sharding"}
 _CONSTRAINTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
 
@@ -45,13 +45,15 @@ def flatten(
     is_whole: _Test = lambda eqn: False,
     place: Place | None = None,
     keeps_shardings: bool = False,
+    keeps_prints: bool = False,
 ) -> Program:
     """Call this inside `isolation.ours()`. `copies` stand in for constants, by their ids.
 
     An equation that `is_whole` stays as it is, as one op. `place` is that of the jaxpr's caller.
+    A program that `keeps_prints` has callbacks with no results, and is only fit to be traced again.
     """
     names = getattr(jaxprs.opened(jaxpr)[0].debug_info, "arg_names", None) or ()
-    flattener = _Flattener(copies or {}, is_whole, keeps_shardings)
+    flattener = _Flattener(copies or {}, is_whole, keeps_shardings, keeps_prints)
     program = flattener.program(jaxprs.without_refs(jaxpr), place)
     for var, name in zip(program.inputs, names):
         var.name = name
@@ -59,7 +61,10 @@ def flatten(
 
 
 class _Flattener:
-    def __init__(self, copies: Mapping[int, Any], is_whole: _Test, keeps_shardings: bool) -> None:
+    def __init__(
+        self, copies: Mapping[int, Any], is_whole: _Test, keeps_shardings: bool, keeps_prints: bool
+    ) -> None:
+        self._keeps_prints = keeps_prints
         self._copies, self._is_whole, self._count = copies, is_whole, 0
         self._keeps_shardings, self._is_in_map = keeps_shardings, False
 
@@ -89,8 +94,14 @@ class _Flattener:
             if self._count > MAX_OPS:
                 raise CannotExamine(f"it has more than {MAX_OPS:,} equations")
             call = eqn.params["name"] if eqn.primitive.name in ("jit", "pjit") else None
-            place = Place.of(eqn.source_info, parent, call)
             operands = [read(v) for v in eqn.invars]
+            if call and call.startswith(STAND_IN):
+                place = Place.of(eqn.source_info, parent)
+                op = Op(call.removeprefix(STAND_IN), eqn.primitive, eqn.params, operands, [], place)
+                op.structure, op.is_stand_in = Opaque(), True
+                atoms.update(zip(eqn.outvars, _append(program, op, eqn)))
+                continue
+            place = Place.of(eqn.source_info, parent, call)
             if eqn.primitive is not tap_primitives.observe_p:
                 atoms.update(zip(eqn.outvars, self._add(program, eqn, operands, place)))
                 continue
@@ -128,7 +139,7 @@ class _Flattener:
             case Kernel(interpreted) if self._is_in_map:
                 # XLA cannot split a kernel over devices, as it can the equations that stand for it.
                 return self._inline(program, interpreted(), operands, place)
-            case _ if not eqn.outvars or name in _CHECKS:
+            case _ if name in _CHECKS or not (eqn.outvars or self._is_kept_print(eqn)):
                 return []
             case Branch(branches):
                 op.bodies = tuple(self.program(body, place, operands[1:]) for body in branches)
@@ -140,6 +151,10 @@ class _Flattener:
         if op.params is params:
             return results
         return [self._constrain(program, var, var.aval.sharding, place) for var in results]
+
+    def _is_kept_print(self, eqn: Any) -> bool:
+        has_body = eqn.primitive.name in ("cond", "scan", "while")
+        return self._keeps_prints and (has_body or eqn.primitive.name in callbacks.ALL)
 
     def _add_bodies(self, op: Op, loop: Loop) -> None:
         body = self.program(loop.body, op.place, op.inputs[loop.test_consts :])
@@ -180,7 +195,7 @@ def _append(program: Program, op: Op, eqn: Any) -> list[Atom]:
 def _reaches_host(eqn: Any) -> bool:
     nested = (e for p in eqn.params.values() if jaxprs.is_jaxpr(p) for e in jaxprs.walk(p))
     return any(
-        e.primitive.name in _CALLBACKS or e.params.get("has_side_effect") for e in (eqn, *nested)
+        e.primitive.name in callbacks.ALL or e.params.get("has_side_effect") for e in (eqn, *nested)
     )
 
 
@@ -198,5 +213,5 @@ def _small_on_host(constant: Any) -> Any:
     if not isinstance(constant, jax.Array) or not is_small(constant):
         return constant
     if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
-        return jaxprs.as_argument(np.asarray(jaxprs.buffers(constant)[0]), constant)
-    return np.asarray(constant)
+        return jaxprs.as_argument(aliases.read(jaxprs.buffers(constant)[0]), constant)
+    return aliases.read(constant)

@@ -21,6 +21,10 @@ OBSERVATION = "observation"
 """An op whose inputs add up to the value of its `tap`, or to the gradient if `is_gradient`."""
 CALLBACK = "callback"
 """An op that cannot be run again."""
+STAND_IN = "jaxscope "
+"""A `jit` whose name begins so stays one op, which is named by the rest."""
+WITNESS = "witness"
+"""A stand-in that hands on a non-finite element of any operand, and computes nothing with it."""
 EMPTY = ("empty", "empty2")
 """Ops that allocate memory and leave it as it was."""
 CONSTRAINT = "sharding_constraint"
@@ -44,6 +48,10 @@ def is_inexact(typed: Any) -> bool:
 
 
 _inexact: dict[Any, bool] = {}
+
+
+def is_float(typed: Any) -> bool:
+    return jnp.issubdtype(typed.dtype, np.floating)
 
 
 def is_key(typed: Any) -> bool:
@@ -92,11 +100,12 @@ class Op:
     structure: Structure = field(default_factory=Leaf)
     compiled: dict[Any, Any] = field(default_factory=dict, init=False)
     """What has been made of it, if it is run on its own."""
+    is_stand_in: bool = False
 
     @property
     def always_calls_back(self) -> bool:
         in_loop = self.name != "cond" and any(body.always_calls_back for body in self.bodies)
-        return self.name == CALLBACK or in_loop
+        return (self.name == CALLBACK and bool(self.outputs)) or in_loop
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,6 +26,8 @@ from jaxscope.engine.ir.structure import Branch, Loop
 
 Readings = dict[int, Any]
 """What a rule measured, by keys of its own choosing."""
+TRIAL_ITERATIONS = 2**16
+"""For a `while_loop` that is given other values than it had, and so may never end."""
 
 
 class Rule:
@@ -33,14 +36,21 @@ class Rule:
     A rule that measures inside loops and branches also says how their readings add up.
     """
 
+    max_iterations: int | None = None
+    """Of each `while_loop`."""
+
     def around(self, op: Op) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def call_back(self, op: Op, inputs: list[Any], so_far: Readings) -> list[Any]:
+        return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in op.outputs]
 
     def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
         """What this op and the later ones are given in place of `inputs`."""
         return inputs
 
     def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        """This and `read` are asked of each op that has no bodies, and of a `while_loop`."""
         return outputs
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings:
@@ -61,7 +71,7 @@ def rewrite(
     program: Program, arguments: Sequence[Any], rule: Rule, mesh: Any = None
 ) -> tuple[list[Any], Readings]:
     """Call this while JAX traces. With a `mesh`, the program's sharding constraints hold on it."""
-    return _Rewriter(rule, mesh).run(program, arguments, False)
+    return _Rewriter(rule, mesh).run(program, arguments, None)
 
 
 def evaluate(program: Program, arguments: Sequence[Any], mesh: Any = None) -> list[Any]:
@@ -70,14 +80,17 @@ def evaluate(program: Program, arguments: Sequence[Any], mesh: Any = None) -> li
 
 def retrace(program: Program, arguments: Sequence[Any]) -> list[Any]:
     """Trace it so that flattening the result gives the same places and observations."""
-    return rewrite(program, arguments, _Copying())[0]
+    return rewrite(program, arguments, Copying())[0]
 
 
 def evaluate_checked(
-    program: Program, arguments: Sequence[Any], mesh: Any = None
+    program: Program,
+    arguments: Sequence[Any],
+    mesh: Any = None,
+    rule: "NotingCallbacks | None" = None,
 ) -> tuple[list[Any], Any]:
     """Its results, and whether it reached a callback, which makes them unreliable."""
-    outputs, reached = rewrite(program, arguments, _NotingCallbacks(), mesh)
+    outputs, reached = rewrite(program, arguments, rule or NotingCallbacks(), mesh)
     return outputs, reached.get(0, np.False_)
 
 
@@ -142,7 +155,9 @@ def lanes_first(x: Any, lanes: Sequence[int | None], xp: Any) -> Any:
     return x
 
 
-class _Copying(Rule):
+class Copying(Rule):
+    """What it traces keeps its places and observations when it is flattened."""
+
     def around(self, op: Op) -> contextlib.AbstractContextManager[Any]:
         return marks.marked(Copied(place=op.place))
 
@@ -152,14 +167,18 @@ class _Copying(Rule):
             tap_primitives.observe(
                 jnp.asarray(total(op, inputs)), (op.params["tap"],), transposition
             )
-        if op.name != CALLBACK:
-            return outputs
+        return outputs
+
+    def call_back(self, op: Op, inputs: list[Any], so_far: Readings) -> list[Any]:
         # It is never run: flattening turns it into a callback op again.
+        if not op.outputs:
+            jax.debug.callback(print, *inputs)
+            return []
         shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in op.outputs]
         return jax.pure_callback(print, shapes, *inputs, vmap_method="broadcast_all")
 
 
-class _NotingCallbacks(Rule):
+class NotingCallbacks(Rule):
     def keys(self, program: Program) -> list[int]:
         return [0] if any(op.name == CALLBACK for op in program.walk()) else []
 
@@ -178,10 +197,11 @@ class _Rewriter:
         self._rule, self._mesh = rule, mesh
 
     def run(
-        self, program: Program, arguments: Sequence[Any], nested: bool
+        self, program: Program, arguments: Sequence[Any], before: Readings | None
     ) -> tuple[list[Any], Readings]:
+        """A body adds to the readings from `before` it."""
         values: dict[Atom, Any] = dict(zip(program.inputs, arguments))
-        rule, readings = self._rule, {}
+        rule, readings = self._rule, dict(before or {})
 
         def read(atom: Atom) -> Any:
             return values[atom] if atom in values or not isinstance(atom, Const) else atom.value
@@ -190,25 +210,33 @@ class _Rewriter:
             inputs = rule.operands(op, [read(atom) for atom in op.inputs])
             values.update(zip(op.inputs, inputs))
             with rule.around(op):
-                match op.structure:
-                    case Branch():
-                        outputs, new = self._cond(op, inputs)
-                    case Loop(test=None) as loop:
-                        outputs, new = self._scan(op, loop, inputs)
-                    case Loop():
-                        outputs, new = self._while(op, inputs)
-                    case _:
-                        outputs = rule.results(op, inputs, self._apply(op, inputs))
-                        new = rule.read(op, inputs, outputs, nested)
-            readings.update(
-                {k: rule.merge(readings[k], v) if k in readings else v for k, v in new.items()}
-            )
+                outputs, inner = self._run_op(op, inputs, readings)
+                readings.update(inner)
+                if not op.bodies or op.name == "while":
+                    outputs = rule.results(op, inputs, outputs)
+                    for key, new in rule.read(op, inputs, outputs, before is not None).items():
+                        readings[key] = rule.merge(readings[key], new) if key in readings else new
             values.update(zip(op.outputs, outputs))
         return [read(atom) for atom in program.outputs], readings
 
+    def _run_op(self, op: Op, inputs: list[Any], readings: Readings) -> tuple[list[Any], Readings]:
+        match op.structure:
+            case Branch() if op.params.get("branches_platforms"):
+                return self.run(platform_branch(op), inputs[1:], readings)
+            case Branch():
+                return self._cond(op, inputs, self._carried(readings, *op.bodies))
+            case Loop(test=None) as loop:
+                return self._scan(op, loop, inputs, self._carried(readings, *op.bodies))
+            case Loop():
+                return self._while(op, inputs, self._carried(readings, op.bodies[1]))
+            case _ if op.name == CALLBACK:
+                return self._rule.call_back(op, inputs, readings), {}
+            case _:
+                return self._apply(op, inputs), {}
+
     def _apply(self, op: Op, inputs: list[Any]) -> list[Any]:
-        if op.name in (OBSERVATION, CALLBACK):
-            return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in op.outputs]
+        if op.name == OBSERVATION:
+            return []
         if op.name == CONSTRAINT and self._mesh is not None:
             wanted = op.params["sharding"]
             if tuple(wanted.mesh.shape.items()) == tuple(self._mesh.shape.items()):
@@ -216,53 +244,48 @@ class _Rewriter:
                 return [lax.with_sharding_constraint(inputs[0], NamedSharding(self._mesh, spec))]
         return apply(op, inputs)
 
-    def _blank(self, *programs: Program) -> Readings:
-        return {key: self._rule.blank() for p in programs for key in self._rule.keys(p)}
+    def _carried(self, readings: Readings, *bodies: Program) -> Readings:
+        keys = (key for body in bodies for key in self._rule.keys(body))
+        return {key: readings[key] if key in readings else self._rule.blank() for key in keys}
 
-    def _merge(self, before: Readings, new: Readings) -> Readings:
-        return {k: self._rule.merge(v, new[k]) if k in new else v for k, v in before.items()}
-
-    def _scan(self, op: Op, loop: Loop, inputs: list[Any]) -> tuple[list[Any], Readings]:
+    def _scan(
+        self, op: Op, loop: Loop, inputs: list[Any], before: Readings
+    ) -> tuple[list[Any], Readings]:
         consts, rest = inputs[: loop.consts], inputs[loop.consts :]
 
         def step(state: Any, xs: Any) -> Any:
-            outputs, new = self.run(op.bodies[0], [*consts, *state[0], *xs], True)
-            return (outputs[: loop.carry], self._merge(state[1], new)), outputs[loop.carry :]
+            outputs, readings = self.run(op.bodies[0], [*consts, *state[0], *xs], state[1])
+            return (outputs[: loop.carry], readings), outputs[loop.carry :]
 
-        start, xs = (rest[: loop.carry], self._blank(*op.bodies)), rest[loop.carry :]
+        start, xs = (rest[: loop.carry], before), rest[loop.carry :]
         (carry, readings), ys = lax.scan(
             step, start, xs, length=op.params["length"], reverse=op.params["reverse"]
         )
         return [*carry, *ys], readings
 
-    def _while(self, op: Op, inputs: list[Any]) -> tuple[list[Any], Readings]:
-        test, body = op.bodies
+    def _while(self, op: Op, inputs: list[Any], before: Readings) -> tuple[list[Any], Readings]:
+        (test, body), limit = op.bodies, self._rule.max_iterations
         test_consts, body_consts, carry = split_while(op, inputs)
 
         def predicate(carry: list[Any]) -> Any:
-            return self.run(test, [*test_consts, *carry], True)[0][0]
+            return self.run(test, [*test_consts, *carry], {})[0][0]
+
+        def goes_on(state: Any) -> Any:
+            is_running = jnp.any(predicate(state[0]))
+            return is_running & (state[2] < limit) if limit else is_running
 
         def step(state: Any) -> Any:
-            outputs, new = self.run(body, [*body_consts, *state[0]], True)
+            outputs, readings = self.run(body, [*body_consts, *state[0]], state[1])
             if test.outputs[0].aval.shape:
                 running = predicate(state[0])
                 outputs = [keep_finished(running, *pair) for pair in zip(state[0], outputs)]
-            return outputs, self._merge(state[1], new)
+            return outputs, readings, limit and state[2] + 1
 
-        return lax.while_loop(lambda s: jnp.any(predicate(s[0])), step, (carry, self._blank(body)))
+        return lax.while_loop(goes_on, step, (carry, before, limit and 0))[:2]
 
-    def _cond(self, op: Op, inputs: list[Any]) -> tuple[list[Any], Readings]:
-        if op.params.get("branches_platforms"):
-            return self.run(platform_branch(op), inputs[1:], True)
-
-        def branch(body: Program) -> Callable[[], Any]:
-            def run() -> Any:
-                outputs, new = self.run(body, inputs[1:], True)
-                return outputs, {**self._blank(*op.bodies), **new}
-
-            return run
-
-        return lax.switch(inputs[0], [branch(body) for body in op.bodies])
+    def _cond(self, op: Op, inputs: list[Any], before: Readings) -> tuple[list[Any], Readings]:
+        branches = [partial(self.run, body, inputs[1:], before) for body in op.bodies]
+        return lax.switch(inputs[0], branches)
 
 
 def split_while(op: Op, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.compat.aliases import sharding_on
+from jaxscope.engine.compat.aliases import read, sharding_on
 from jaxscope.engine.compat.calls import scratch_bytes
 from jaxscope.engine.ir.memory import NoRoom, Room
 from jaxscope.engine.ir.program import CannotExamine, is_inexact, is_key, is_small
@@ -144,7 +144,7 @@ class Runner:
         """A `ShapeDtypeStruct` among the arguments stands for zeros, sharded as XLA sees fit."""
         leaves, tree = jax.tree.flatten(arguments)
         buffers = [self._adopted(leaf) for leaf in leaves]
-        if (key := (key, self._home)) not in cache:
+        if (key := (key, self._home, *(x.shape for x in buffers))) not in cache:
             if not self._agree:
                 self.deadline.check()
             owners = [i for i, argument in enumerate(arguments) for _ in jax.tree.leaves(argument)]
@@ -170,7 +170,7 @@ class Runner:
     def fetch(self, array: Any) -> np.ndarray:
         """A small array on the host, even if it lies partly in other processes."""
         if not isinstance(array, jax.Array) or array.is_fully_addressable:
-            return np.asarray(array)
+            return read(array)
         key = "fetch", array.shape, array.dtype
         return self.launch(_SHARED, key, lambda x: ((), x, None), array, is_brief=True)[1]
 
@@ -183,7 +183,7 @@ class Runner:
                 continue
             if isinstance(x, jax.Array) and not (is_small(x) and x.is_fully_addressable):
                 far[position] = x
-            elif not np.isfinite(host := np.asarray(x)).all():
+            elif not np.isfinite(host := read(x)).all():
                 counts[position] = int(np.isnan(host).sum()), int(np.isinf(host).sum())
         # One at a time, since a model has many arrays and few shapes.
         for position, x in far.items():
@@ -285,7 +285,7 @@ def place(value: Any, sharding: Any, is_copy: bool = False) -> Any:
         # On the CPU it shares the memory of an array that is aligned.
         return jnp.copy(array).block_until_ready() if is_copy and _is_cpu(sharding) else array
     if isinstance(value, np.ndarray) or value.is_fully_addressable:
-        host = np.asarray(value)
+        host = read(value)
         return jax.make_array_from_callback(host.shape, sharding, lambda i: np.array(host[i]))
     return jax.device_put(value, sharding)
 

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.ir.program import Atom, Op, is_inexact, is_small
+from jaxscope.engine.ir.program import WITNESS, Atom, Op, is_inexact, is_small
 from jaxscope.engine.nans import census as censuses
 from jaxscope.engine.nans import flow
 from jaxscope.engine.nans.census import Census, Has
@@ -176,7 +176,7 @@ class Follower:
         """The trail that it goes on as, or None if a new one begins here."""
         kind, role, op = self.kinds[trail], self._role_of(m.op), m.op
         if kind.given and kind.nan:
-            is_moved = op.name in flow.MOVES or op.name == "convert_element_type"
+            is_moved = op.name in flow.MOVES or op.name in ("convert_element_type", WITNESS)
             is_failure = role.chooses_failure and kind.given == "literal"
             return trail if is_moved and not is_failure else None
         if kind.given:

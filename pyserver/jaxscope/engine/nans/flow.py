@@ -63,7 +63,12 @@ class Meeting:
 def inherit(m: Meeting) -> Any:
     if all(tags is None for tags in m.tags):
         return m.xp.full(m.result.shape, NO_TAG, np.int32)
-    return m.xp.where(m.xp.isfinite(m.result), NO_TAG, RULES.get(m.op.name, _by_rerunning)(m))
+    rule = _from_anywhere if m.op.is_stand_in else RULES.get(m.op.name, _by_rerunning)
+    return m.xp.where(m.xp.isfinite(m.result), NO_TAG, rule(m))
+
+
+def _from_anywhere(m: Meeting) -> Any:
+    return reduce(m.xp.minimum, (tags.min(initial=NO_TAG) for tags in m.tags if tags is not None))
 
 
 def _elementwise(m: Meeting) -> Any:
@@ -141,7 +146,7 @@ def _by_rerunning(m: Meeting) -> Any:
         return ~xp.isfinite(xp.asarray(rewrite.apply(m.op, operands)[m.position]))
 
     # What no suspect spoils alone was spoiled by several together, unless it needs none of them.
-    tags = reduce(xp.minimum, (t.min(initial=NO_TAG) for t in present))
+    tags = _from_anywhere(m)
     for suspect in reversed(suspects) if len(suspects) > 1 else ():
         tag = least(suspect)
         tags = xp.where(spoiled_by(suspect) & (tag != NO_TAG), tag, tags)

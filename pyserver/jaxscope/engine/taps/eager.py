@@ -1,16 +1,19 @@
 """Values and gradients that are arrays already, as in eager code, and need no examination."""
 
+import contextlib
 from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxscope.engine.examine.statistics import Tally
+from jaxscope.engine.compat.aliases import read
+from jaxscope.engine.examine.statistics import Observation, Tally
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.tap import Tap
 
 _MAX_PENDING_BYTES = 256 * 2**20
+_MAX_SUSPECTS = 16
 
 
 class _Held(NamedTuple):
@@ -30,6 +33,11 @@ class EagerValues:
         self._trace_number = 0
         self._serials: dict[int, int] = {}
         self._incomplete: set[int] = set()
+        self._latest: dict[tuple[Tap, bool], Observation] = {}
+        self._span = 0, 0
+        """These two are of the latest call: its numbers, and its first and last serials."""
+        self._suspects: list[tuple[tuple[int, int], list[Observation]]] = []
+        """Calls whose numbers were not all finite, in case one turns out to be the faulty one."""
         self.frozen = False
         """Once a fault is found, later steps would show nothing but its spread."""
 
@@ -48,6 +56,7 @@ class EagerValues:
 
     def restart(self) -> None:
         self.frozen = False
+        self._latest, self._suspects = {}, []
         self._sums.clear()
         self._serials.clear()
         self._incomplete.clear()
@@ -60,14 +69,34 @@ class EagerValues:
             self._pending_bytes -= getattr(held.array, "nbytes", 0)
             is_gone = getattr(held.array, "is_deleted", bool)()
             if not is_gone and getattr(held.array, "is_fully_addressable", True):
-                self._digest(held, np.array(held.array))
+                # Its call may have failed.
+                with contextlib.suppress(RuntimeError):
+                    self._digest(held, np.array(read(held.array)))
         return had_any
+
+    def show_call_around(self, serial: int) -> None:
+        """Have the hints come from the call in which that operation was made."""
+        self._end_call()
+        for (first, last), observations in self._suspects:
+            if first <= serial <= last + 1:
+                binding = observations[0][0].binding
+                rank = True, binding.differentiated, first
+                self._board.post(observations, rank, binding.call)
+                self._suspects = []
+                return
+
+    def _end_call(self) -> None:
+        observations, self._latest = list(self._latest.values()), {}
+        if any(tally.nan or tally.inf for _, _, tally in observations):
+            # The first stay: a mask makes every call a suspect, but a fault spoils all after it.
+            self._suspects[_MAX_SUSPECTS - 1 :] = [(self._span, observations)]
 
     def _digest(self, held: _Held, array: np.ndarray) -> None:
         for tap in held.taps:
             binding = tap.binding
             if binding.trace_number > self._trace_number:
-                self._trace_number = binding.trace_number
+                self._end_call()
+                self._trace_number, self._span = binding.trace_number, (held.serial, held.serial)
                 self._sums.clear()
             total = self._add_term(tap, held, array) if held.transposition else array
             if not held.transposition:
@@ -80,6 +109,8 @@ class EagerValues:
                 self._serials.setdefault(binding.trace_number, held.serial),
             )
             self._board.post([observation], rank, binding.call, pool=False)
+            self._latest[observation[:2]] = observation
+            self._span = self._span[0], held.serial
 
     def _add_term(self, tap: Tap, held: _Held, term: np.ndarray) -> Any:
         transposition, total = self._sums.get(tap, (None, 0))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat.aliases import bounds, local_shards
+from jaxscope.engine.compat.aliases import bounds, local_shards, read
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.ir.memory import Room
 from jaxscope.engine.ir.running import count, shard_bytes
@@ -76,7 +76,7 @@ def copy_on_device(arrays: Sequence[Any]) -> list[Any]:
 
 def is_finite_on_host(array: Any) -> bool:
     """For an array that lies whole in the CPU's memory. While this runs it cannot be donated."""
-    host = np.asarray(array)
+    host = read(array)
     return bool(np.isfinite(host).all()) if host.ndim else cmath.isfinite(host.item())
 
 
@@ -100,7 +100,7 @@ def are_finite_on_device(arrays: Sequence[Any]) -> list[bool]:
             )
     finite = [not any(finish_count(large.get(position, []))) for position in range(len(arrays))]
     for positions, flags in launches:
-        for position, flag in zip(positions, np.asarray(flags)):
+        for position, flag in zip(positions, read(flags)):
             finite[position] &= bool(flag)
     return finite
 
@@ -126,7 +126,7 @@ def count_non_finite(array: Any) -> tuple[int, int]:
 
 
 def _count_on_host(array: Any) -> tuple[int, int]:
-    host = np.asarray(array)
+    host = read(array)
     return int(np.isnan(host).sum()), int(np.isinf(host).sum())
 
 
@@ -152,16 +152,16 @@ def to_host(value: Any) -> Any:
         if value.is_deleted():
             return None
         if value.size <= _SMALL_ELEMENTS and _is_alone_on_cpu(value.sharding):
-            return np.array(value)
+            return read(value).copy()
         shards = local_shards(value)
         if sum(shard.size for shard in shards.values()) < value.size:
-            parts = {where: np.array(shard) for where, shard in shards.items()}
+            parts = {where: read(shard).copy() for where, shard in shards.items()}
             return HostShards(value.shape, value.dtype, value.sharding, parts)
         host = _aligned(value.shape, value.dtype)
         for shard in shards.values() if not is_on_cpu(value) else ():
             shard.copy_to_host_async()
         for where, shard in shards.items():
-            host[tuple(slice(*ends) for ends in where)] = np.asarray(shard)
+            host[tuple(slice(*ends) for ends in where)] = read(shard)
         return host
     except (RuntimeError, ValueError):
         return None

@@ -168,11 +168,9 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
 
 
 def _is_spent(slot: Slot) -> bool:
-    """Rolling forward from a large NaN that has been reported would find nothing new."""
-    return (
-        bool(slot.taint and slot.taint.nans and slot.taint.root.is_reported)
-        and slot.nbytes > SMALL_BYTES
-    )
+    """A large state that is known to be NaN is not worth the memory to roll forward from."""
+    is_large = slot.nbytes > SMALL_BYTES and not slot.function.is_light
+    return is_large and bool(slot.taint and slot.taint.nans and slot.taint.root.is_reported)
 
 
 def _time_calls(window: Window) -> None:

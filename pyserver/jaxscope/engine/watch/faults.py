@@ -1,32 +1,33 @@
 """From non-finite results to findings. Runs on the examiner's thread."""
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import early_work
 from jaxscope.engine.explain import non_finite, unexamined
 from jaxscope.engine.explain.non_finite import Arrival
+from jaxscope.engine.ir import decisions, stand_ins
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.places import Place, locate, phase_of
-from jaxscope.engine.ir.program import CannotExamine
-from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Trail
+from jaxscope.engine.ir.program import CannotExamine, Op
+from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Tags, Trail
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch import intent
 from jaxscope.engine.watch.checker import has_come_out
 from jaxscope.engine.watch.examiner import USUAL_SECONDS, Examiner
 from jaxscope.engine.watch.findings import Findings, Follows
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.lineage import follow_reported
-from jaxscope.engine.watch.records import Call, Slot, Taint
+from jaxscope.engine.watch.precedents import Precedents
+from jaxscope.engine.watch.records import Call, Function, Slot, Taint
 from jaxscope.engine.watch.releasing import release_all_but
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
 from jaxscope.model.findings import Finding, Moment, Span
 
 _MAX_TRAILS_PER_RESULT = 64
+_MAX_HELD_FIRSTS = 4
 _TRACED_EARLY = (
     "it was traced before watching began, so this may be an operation of the line's derivative"
 )
@@ -37,6 +38,14 @@ _NOT_EVERY_CALL = (
 
 Held = tuple[Call, list[Any]]
 """A call, with its arguments."""
+
+
+@dataclass(eq=False)
+class _First:
+    """The first birth at an op that reached a result which the program dropped."""
+
+    tag: int
+    held: Held | None
 
 
 class Faults:
@@ -65,7 +74,11 @@ class Faults:
     def restart(self) -> None:
         """Forget all but the origins of the non-finite results that are still about."""
         self._budget = Budget(allowance=10.0, share=0.02)
-        self._precedents: dict[Any, Taint] = {}
+        self._precedents = Precedents(self._call_span)
+        self._dated: set[tuple[Function, int]] = set()
+        self._firsts: dict[tuple[Function, int, Op | None], _First] = {}
+        self.first_error: int | None = None
+        """The serial of the earliest call that gave birth to one."""
         self.presumed_benign = 0
         """Results that were taken for masks because earlier ones from the same place were."""
         births = self._origins.prune()
@@ -78,7 +91,7 @@ class Faults:
         follow_reported(slots)
         unexplained = [slot for slot in slots if slot.call is not None]
         history = self.history(self._examiner.terms())
-        if unexplained and not self.presume_if_late(unexplained):
+        if unexplained := self.presume_if_late(unexplained):
             try:
                 self.explain(history, unexplained, may_defer=True)
             except NoRoom:
@@ -90,7 +103,7 @@ class Faults:
         """Each holds its history, so the first from a place stands for the later ones."""
         self.announce(slots)
         for slot in slots:
-            first = self._deferred.setdefault(self._likeness(slot), slot)
+            first = self._deferred.setdefault(self._precedents.likeness(slot), slot)
             if first is not slot and slot.taint and slot.call:
                 slot.taint.ancestor, slot.call = first.taint, None
                 first.read |= slot.read
@@ -98,6 +111,10 @@ class Faults:
     @property
     def has_deferred(self) -> bool:
         return bool(self._deferred)
+
+    @property
+    def has_deferred_state(self) -> bool:
+        return any(taint.is_state for taint, _ in self._announced)
 
     @property
     def has_announced(self) -> bool:
@@ -122,11 +139,11 @@ class Faults:
             slot.taint for slot in slots if slot.taint and slot.taint.nans and has_come_out(slot)
         ]
         for taint in taints:
-            found = None if self._announced else self._origin_unknown(taint)
+            found = None if self._announced else self.origin_unknown(taint)
             if found:
                 self._findings.add(found, (taint.call.serial, 0))
                 guard.warn(
-                    f"a NaN came out of {_describe(taint)}. There is no room to examine it "
+                    f"{describe(taint)}. There is no room to examine it "
                     "beside the program, so its line is named when that ends."
                 )
             taint.is_reported = True
@@ -150,27 +167,30 @@ class Faults:
             if found:
                 self._findings.withdraw(found)
         arrived = [
-            pair
+            (self._first_like(tag, slot, history), slot)
             for slot in slots
             if has_come_out(slot, at_exit)
-            for pair in self._faults_in(slot, at_exit)
+            for tag in self._faults_in(slot, at_exit)
         ]
         told, new_nans = set(), []
         for tag, slot in sorted(
             arrived, key=lambda pair: self._origins.trail(pair[0]).birth.serial
         ):
             trail = self._origins.trail(tag)
-            if (key := (trail, _excuse(slot, trail))) not in told:
+            arrival = self._arrival(slot, trail)
+            if (key := (trail, arrival.excuse)) not in told:
                 told.add(key)
                 was_known = trail.birth in self._reported
                 is_early = early_work.hides_its_derivatives(slot.function.jaxpr)
-                self._add(tag, self._arrival(slot, trail), _TRACED_EARLY if is_early else None)
+                assert slot.taint
+                self._add(tag, arrival, _TRACED_EARLY if is_early else slot.taint.note)
                 if trail.nan and not was_known and trail.birth in self._reported:
                     new_nans.append((trail.birth, tag & ELEMENT_MASK))
         for slot in slots:
             assert slot.taint
             births = self._origins.births([slot.taint.root.tags])
-            slot.taint.root.is_reported |= bool(births) and births <= self._reported.keys()
+            is_told = all(b in self._reported or b.repeats in self._reported for b in births)
+            slot.taint.root.is_reported |= bool(births) and is_told
             slot.taint.is_queued = False
         self._tell_births(history, known)
         if new_nans and self.on_new_nan:
@@ -182,6 +202,36 @@ class Faults:
             [held for serial, held in history.birth_calls.items() if serial in serials]
         )
 
+    def _first_like(self, tag: int, slot: Slot, history: History) -> int:
+        """A fault may go on for long in results that are dropped, before one of them is read."""
+        birth = self._origins.trail(tag).birth
+        first = self._firsts.get((slot.function, slot.index, birth.op))
+        earlier = first and self._origins.trail(first.tag).birth
+        if not first or not earlier or earlier.call.serial >= birth.call.serial:
+            return tag
+        birth.repeats = earlier
+        if first.held:
+            history.birth_calls = {earlier.call.serial: first.held, **history.birth_calls}
+        return first.tag
+
+    def _note_firsts(self, history: History, slots: list[Slot]) -> None:
+        dropped = (s for s in slots if s.taint and not (s.read or s.used or s.taint.is_state))
+        found = [(call.function, index, tags) for call, index, tags in history.earlier]
+        found += [
+            (s.function, s.index, tags) for s in dropped if s.taint and (tags := s.taint.tags)
+        ]
+        for function, index, tags in found:
+            for tag in tags.firsts[:_MAX_TRAILS_PER_RESULT] if function.is_named else ():
+                birth = self._origins.trail(tag).birth
+                if (
+                    birth.kind != "given"
+                    and (key := (function, index, birth.op)) not in self._firsts
+                ):
+                    has_room = function.is_light and len(self._firsts) < _MAX_HELD_FIRSTS
+                    held = history.birth_calls.get(birth.call.serial) if has_room else None
+                    self._firsts[key] = _First(tag, held)
+                    self._origins.hold(Tags((tag,)), self._firsts[key])
+
     def _tell_births(self, history: History, known: set[Birth]) -> None:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
         # Writing a large capture is no part of the examination, and must not be cut short.
@@ -191,15 +241,19 @@ class Faults:
     def explain(self, history: History, slots: list[Slot], may_defer: bool) -> None:
         """Give each result its tags or a reason. Raises `NoRoom` if it may be deferred."""
         self._under_way = history, slots
+        beside = (s for s in slots if s.taint and s.taint.is_beside_state and not s.taint.is_state)
+        undated = [slot for slot in beside if (slot.function, slot.index) not in self._dated]
         try:
             with self._budget.spending():
-                attempt(lambda: history.explain(slots, is_last=not may_defer))
+                attempt(lambda: history.explain(slots, not may_defer, undated))
         except CannotExamine as reason:
             if may_defer and isinstance(reason, NoRoom):
                 raise
             self.fail(slots, str(reason), history.lead)
         finally:
             self._under_way = None
+        self._dated.update((slot.function, slot.index) for slot in undated)
+        self._note_firsts(history, slots)
         self._note_precedents(slots)
 
     def fail(self, slots: list[Slot], reason: str, lead: Moment | None = None) -> None:
@@ -227,73 +281,48 @@ class Faults:
             if slot.taint and slot.taint.failure and slot.taint.likely_ancestor:
                 slot.taint.ancestor = slot.taint.likely_ancestor
             if slot.taint and slot.taint.ancestor is None:
-                self._precedents[self._likeness(slot)] = slot.taint
+                self._precedents.note(slot)
 
-    def presume_if_late(self, slots: list[Slot]) -> bool:
-        """Whether time is short, and they have been taken for repeats."""
-        return not self._budget.allows() and self.presume(slots)
+    def presume_if_late(self, slots: list[Slot]) -> list[Slot]:
+        """Returns those that are left to examine."""
+        is_late = not self._budget.allows()
+        self.presume([s for s in slots if is_late or intent.passed_over(s, self._project)])
+        return [slot for slot in slots if slot.call is not None]
 
-    def presume(self, slots: list[Slot]) -> bool:
-        """Save time by taking each result to be like the last from its place, if all have one."""
-        slots = [slot for slot in slots if slot.call is not None]
-        precedents = [self._precedents.get(self._likeness(slot)) for slot in slots]
-        is_unlike = any(slot.taint and slot.taint.breaks_pace for slot in slots)
-        if is_unlike or not precedents or not all(precedents):
-            return False
+    def presume(self, slots: list[Slot]) -> None:
+        """Save time by taking each result that has a precedent to be like it."""
         repeated = set()
-        for slot, precedent in zip(slots, precedents):
-            assert slot.taint and precedent
+        for slot in slots:
+            if slot.call is None or not (found := self._precedents.of(slot)):
+                continue
+            assert slot.taint
+            precedent, is_alike = found
             slot.taint.ancestor, slot.taint.is_presumed, slot.call = precedent, True, None
-            births = self._origins.births([precedent.tags]) & self._reported.keys()
-            repeated |= {(self._reported[birth], slot.taint.call.serial) for birth in births}
-            if not births and (slot.taint.nans, slot.taint.infs) != (
-                precedent.nans,
-                precedent.infs,
-            ):
-                self.presumed_benign += 1
+            births = self._origins.births([precedent.tags])
+            reported = {b.repeats or b for b in births} & self._reported.keys()
+            repeated |= {(self._reported[birth], slot.taint.call.serial) for birth in reported}
+            if not reported and not is_alike and not intent.passed_over(slot, self._project):
+                self.presumed_benign += slot.read or slot.taint.is_state
         for finding, _ in repeated:
             self._findings.repeat(finding)
-        return True
 
-    def _likeness(self, slot: Slot) -> Any:
-        assert slot.taint
-        call = slot.taint.call
-        where = call.function.definition if call.function.is_named else self._call_span(call)
-        return call.function.name, where, slot.index, bool(slot.taint.nans)
-
-    def _faults_in(self, slot: Slot, at_exit: bool) -> Iterator[tuple[int, Slot]]:
+    def _faults_in(self, slot: Slot, at_exit: bool) -> Iterator[int]:
         taint = slot.taint
         assert taint
-        if taint.is_presumed:
-            return
         if (tags := taint.root.tags) is None:
             taint.failure = taint.failure or taint.root.failure
-            if taint.failure and (slot.read or slot.failed_test or taint.nans):
+            is_unchecked = taint.failure and (slot.read or slot.failed_test or taint.nans)
+            if is_unchecked and not (taint.is_presumed or intent.passed_over(slot, self._project)):
                 self._report_unchecked(taint)
             return
         for tag in tags.firsts[:_MAX_TRAILS_PER_RESULT]:
             trail = self._origins.trail(tag)
             if trail.birth.kind != "given" and (
-                slot.read or slot.failed_test or self._matters_unread(slot, tag, at_exit)
+                slot.read
+                or slot.failed_test
+                or intent.matters_unread(slot, trail, at_exit, self._project)
             ):
-                yield tag, slot
-
-    def _matters_unread(self, slot: Slot, tag: int, at_exit: bool) -> bool:
-        """Whether a result that the program never looked at is a fault all the same."""
-        taint, trail = slot.taint, self._origins.trail(tag)
-        assert taint and trail.birth.op
-        phase = phase_of(taint.call.source.name_stack.stack, "")
-        if phase.differentiated and phase.pass_ != "backward":
-            return False  # A residual, or a value that `grad` throws away.
-        if trail.pass_ == "backward" or not taint.is_call_heeded:
-            return True
-        if trail.pass_ == "tangent" and not taint.is_state:
-            return False  # A residual, inside a pullback that was returned.
-        location = locate(trail.birth.op.place, trail.birth.call.caller, self._project)
-        is_alive = at_exit and slot.ref is not None
-        return location.inside_call and (
-            is_alive or (taint.is_state and trail.nan and trail.birth.kind != "data")
-        )
+                yield tag
 
     def _add(self, tag: int, arrival: Arrival | None, note: str | None = None) -> None:
         trail = self._origins.trail(tag)
@@ -317,14 +346,27 @@ class Faults:
             self._findings.add(excused, (birth.call.serial, birth.serial))
         elif self._findings.add(finding, (birth.call.serial, birth.serial), follows):
             self._reported[birth] = finding
+            self.first_error = min(self.first_error or birth.call.serial, birth.call.serial)
 
     def _arrival(self, slot: Slot, trail: Trail) -> Arrival:
         assert slot.taint
-        call, function = slot.taint.call, slot.function
+        call, index, excuse = slot.taint.call, slot.index, intent.excuse(slot, trail, self._project)
+        if sinks := call.function.sinks:
+            sink = sinks[index]
+            is_handed = stand_ins.is_callback(sink)
+            effect = "left through this callback" if is_handed else decisions.effect_of(sink)
+            span = locate(sink.place, Place.of(call.source), self._project).span
+            return Arrival(span, None, None, None, excuse, effect)
+        # A spoilt state makes every result of the next call NaN, but it came out of this one.
+        first, position = trail.birth.came_out or (call, index)
+        is_derivative = phase_of(first.source.name_stack.stack, "").differentiated
+        if first.serial < call.serial and first.function.is_named and not is_derivative:
+            call, index = first, position
+        function = call.function
         if not function.is_named:
-            return Arrival(self._call_span(call), None, None, None, _excuse(slot, trail))
-        path, like = function.output_path(slot.index), function.matching_argument(slot.index)
-        return Arrival(self._call_span(call), function.name, path, like, _excuse(slot, trail))
+            return Arrival(self._call_span(call), None, None, None, excuse)
+        path, like = function.output_path(index), function.matching_argument(index)
+        return Arrival(self._call_span(call), function.name, path, like, excuse)
 
     def _call_span(self, call: Call) -> Span | None:
         location = locate(Place.of(call.source), None, self._project)
@@ -335,23 +377,17 @@ class Faults:
         if (span := self._call_span(call)) is None:
             return
         # An infinity may be a mask, and without its origin there is no telling.
-        if taint.nans and (found := self._origin_unknown(taint)):
+        if taint.nans and (found := self.origin_unknown(taint)):
             taint.is_reported = self._findings.add(found, (call.serial, 0))
-        reason, name = taint.failure or "", call.function.name if call.function.is_named else None
-        gap = unexamined.unchecked(
-            span, name, Moment(call.name, call.number), bool(taint.nans), reason
-        )
+        name, moment = call.function.own_name, Moment(call.name, call.number)
+        gap = unexamined.unchecked(span, name, moment, bool(taint.nans), taint.failure or "")
         self._findings.add(gap, (call.serial, 0))
 
-    def _origin_unknown(self, taint: Taint) -> Finding | None:
+    def origin_unknown(self, taint: Taint) -> Finding | None:
         call, function = taint.call, taint.call.function
-        name, output = (
-            (function.name, function.output_path(taint.index))
-            if function.is_named
-            else (None, None)
-        )
+        output = function.output_path(taint.index) if function.is_named else None
         span, moment = self._call_span(call), Moment(call.name, call.number, output=output)
-        return span and unexamined.origin_unknown(span, name, moment, taint.lead)
+        return span and unexamined.origin_unknown(span, function.own_name, moment, taint.lead)
 
     def examine_failure(self, call: Call) -> None:
         """The program died of this call's run-time error, which a masked NaN may have caused."""
@@ -369,28 +405,10 @@ class Faults:
             self._tell_births(history, known)
 
 
-def _describe(taint: Taint) -> str:
-    call, path = taint.call, taint.call.function.output_path(taint.index)
-    subject = unexamined.subject(call.function.name if call.function.is_named else None)
-    return f"{subject} in call {call.number}" + (f", in `{path}`" if path else "")
-
-
-def _excuse(slot: Slot, trail: Trail) -> str | None:
-    """Why a value that came out is most likely meant to."""
-    taint, birth = slot.taint, trail.birth
-    assert taint and birth.op
-    is_number = slot.function.out_avals[slot.index].shape == ()
-    if birth.kind == "data" and birth.parent and trail.pass_ == "forward" and not taint.is_state:
-        if slot.failed_test and not slot.read and not is_number:
-            return "the program tests for it, and may well handle it"
-        if birth.parent.name is None and taint.nans < math.prod(
-            slot.function.out_avals[slot.index].shape
-        ):
-            return "the program wrote this NaN itself, most likely to mark a missing value"
-    if birth.kind != "computed" or birth.dtype != np.float16 or np.isnan(birth.results).any():
-        return None
-    is_backward = phase_of(birth.call.stack + birth.op.place.full_stack, "").pass_ == "backward"
-    is_skipped = slot.failed_test or (taint.is_beside_state and not taint.is_state)
-    if is_backward and is_skipped:
-        return "the program goes on without this gradient, as dynamic loss scaling does"
-    return None
+def describe(taint: Taint) -> str:
+    call, function = taint.call, taint.call.function
+    if not function.is_named:
+        return f"a NaN came out of an eager `{function.name}`"
+    path = function.output_path(taint.index)
+    where = f", in `{path}`" if path and path != "result" else ""
+    return f"a NaN came out of `{function.name}` in call {call.number}{where}"

@@ -1,7 +1,8 @@
 """Rolling forward from what is held to the results that were let go, and on to their origins."""
 
 import contextlib
-from collections import Counter
+import itertools
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,14 +20,15 @@ from jaxscope.engine.nans.origins import NO_TAG, Birth, Origins, Tagged, Tags
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.arrays import count_non_finite, to_host
-from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot
 from jaxscope.engine.watch.repeats import Repeats
 from jaxscope.engine.watch.reruns import Counts, precision_of
 from jaxscope.engine.watch.resources import Terms
 from jaxscope.model.findings import Moment
 
 _MAX_BIRTH_CALLS = 4
-_NEEDS_CALLBACK = "it depends on a callback, which is not run a second time"
+_CALLS_PER_PLAN = 512
+_NEEDS_CALLBACK = "it depends on a callback whose results could not be recorded"
 
 
 class History:
@@ -43,13 +45,21 @@ class History:
         """What follows from a NaN in a large state, and is not computed."""
         self._may_use_up = self._has_used_up = False
         self._first_bad: tuple[Call, Blamer] | None = None
+        self._undated: dict[Function, set[int]] = {}
+        self.earlier: list[tuple[Call, int, Tags]] = []
+        """For each result that is to be dated, the first call on the way that had it too."""
         self.mothers: dict[int, Call] = {}
         """By serial, every call that gave birth to something."""
         self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
         """By serial, the first few calls that may have given birth, with their arguments."""
 
-    def explain(self, slots: Sequence[Slot], is_last: bool) -> None:
-        """Give each of these tainted results its tags, or the reason why it has none."""
+    def explain(self, slots: Sequence[Slot], is_last: bool, undated: Sequence[Slot]) -> None:
+        """Give each of these tainted results its tags, or the reason why it has none.
+
+        The like of those that are `undated` may have been dropped, unchecked, by earlier calls.
+        """
+        for slot in undated:
+            self._undated.setdefault(slot.function, set()).add(slot.index)
         # A state that has become NaN has no future for which the snapshot is needed.
         self._may_use_up = is_last or any(
             slot.taint and slot.taint.is_first_in_state and slot.nbytes > SMALL_BYTES
@@ -82,6 +92,27 @@ class History:
         for earlier in self._roll_forward(_slots_of(call), keeps=True):
             yield earlier, partial(self._values, earlier)
         yield call, partial(self._values, call)
+
+    def each_with_arguments(
+        self, calls: Sequence[Call]
+    ) -> Iterator[tuple[Call, Callable[[], list[Any]]]]:
+        """As `calls_up_to`, for these calls alone, which are in order."""
+        for start in range(0, len(calls), _CALLS_PER_PLAN):
+            wanted = deque(calls[start : start + _CALLS_PER_PLAN])
+            self._held, self._made, self._readers = {}, {}, Counter()
+            sources = [slot for call in wanted for slot in _slots_of(call)]
+            for earlier in itertools.chain(self._roll_forward(sources, keeps=True), [None]):
+                while wanted and (earlier is None or wanted[0].serial <= earlier.serial):
+                    call = wanted.popleft()
+                    yield call, partial(self._values, call)
+                    self._release(_slots_of(call))
+
+    def _release(self, sources: list[Slot], others: Sequence[Slot] = ()) -> None:
+        self._readers.subtract(sources)
+        for slot in (*sources, *others):
+            if self._readers[slot] <= 0:
+                self._made.pop(slot, None)
+                self._held.pop(slot, None)
 
     def first_birth(self, call: Call) -> int | None:
         """For a call that raised: a tag from the first NaN born in it, masked or not."""
@@ -124,11 +155,8 @@ class History:
                 self._made.update(dict.fromkeys(outputs[call], reason))
             for slot in filter(suspects.__contains__, outputs[call]):
                 self._record(slot)
-            self._readers.subtract(sources := _slots_of(call))
-            for slot in (*sources, *outputs[call]) if call is not calls[-1] or keeps else ():
-                if self._readers[slot] <= 0:
-                    self._made.pop(slot, None)
-                    self._held.pop(slot, None)
+            if call is not calls[-1] or keeps:
+                self._release(_slots_of(call), outputs[call])
 
     def _plan(self, slots: Sequence[Slot], keeps: bool) -> tuple[dict[Call, list[Slot]], set[Slot]]:
         """The results to get from each call, and those of them whose origins are wanted."""
@@ -176,8 +204,12 @@ class History:
                 counts = runner.count(results) if is_whole else None
             elif counts is None:
                 counts = reruns.counts(call, values, runner)
-            if counts is None or any(any(counts[slot.index]) for slot in wanted):
+            dated = {i for i in self._undated.get(function, ()) if counts and any(counts[i])}
+            if counts is None or dated or any(any(counts[slot.index]) for slot in wanted):
                 found = self._blame(call, values, runner, counts, results)
+                for index in dated:
+                    self._undated[function].discard(index)
+                    self.earlier += [(call, index, t) for t in [found[index].tags] if t]
                 if not function.is_light and self._spoils_state(slots, found):
                     is_read = False
         if is_read and results is None:
@@ -248,6 +280,9 @@ class History:
             self._repeats.note(call, inputs, runner, counts, found)
             return found
         self.mothers[call.serial] = call
+        for index, each in enumerate(found):
+            for birth in self._origins.births([each.tags]) - inherited:
+                birth.came_out = birth.came_out or (call.with_inputs([]), index)
         if counts and not runner.spans_processes:
             self._note_drift(found, counts, runner)
         limit = _MAX_BIRTH_CALLS if call.function.is_light else 1
@@ -294,8 +329,6 @@ class History:
 
     def _values(self, call: Call) -> list[Any]:
         function = call.function
-        if function.has_refs:
-            raise CannotExamine("it reads a `Ref`, whose contents at the time were not kept")
         if len(call.inputs) != len(function.in_avals):
             raise CannotExamine("its arguments are of a kind that cannot be held")
         with precision_of(function):

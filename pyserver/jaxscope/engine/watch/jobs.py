@@ -90,8 +90,7 @@ class Job:
         with self._ledger.turns.waiting():
             is_checked = self._check_all()
             own = list(self._tainted)
-            for slot in own:
-                self._faults.presume_if_late([slot])
+            self._faults.presume_if_late(own)
             told = self._peers.exchange(
                 self._news(own, is_last, is_checked), patience or MEETING_SECONDS
             )

@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.capture.invocations import Invocations
-from jaxscope.engine.compat import marks
+from jaxscope.engine.compat import callbacks, marks
 from jaxscope.engine.compat.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import arrays, donations
 from jaxscope.engine.watch.bundles import Bundle, Feed
+from jaxscope.engine.watch.callbacks import Callbacks
 from jaxscope.engine.watch.candidates import Candidates
 from jaxscope.engine.watch.large_states import LargeState
 from jaxscope.engine.watch.numbering import Numbering
@@ -64,6 +65,12 @@ class Ledger:
         self.candidates = Candidates(self.lock, max_bytes // 4)
         self.large = LargeState(max_bytes, self.candidates.withdraw_large)
         self.turns = Turns()
+        self.callbacks = Callbacks(self.max_window_bytes, self._note_bytes)
+        self.callbacks.is_on = lambda: not self.is_stopped
+        self.calling_back: tuple[Function, Any, int | None] | None = None
+        """The latest call that hands floats to a callback: its function, source and number."""
+        self.pause: Callable[[], None] | None = None
+        """What the program is to wait for, after its next call."""
         self.failed_call: Call | None = None
         self.compared: Sequence[Any] = ()
         """The small arrays of the latest comparison, until something else is computed."""
@@ -92,6 +99,7 @@ class Ledger:
         function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
         function.template = self.invocations.template_of(jaxpr)
         self._numbering.adopt(function)
+        self.callbacks.adopt(function)
         for listener in self.on_function:
             listener(function)
         return function
@@ -104,9 +112,24 @@ class Ledger:
     def first_call(self, function: Function, seconds: float) -> None:
         function.compile_seconds = max(function.compile_seconds, seconds)
 
+    def _note_bytes(self, size: int) -> None:
+        self.window.input_bytes += size
+        self.window.bytes_added += size
+
+    def renamed(self, array: Any, twin: Any) -> None:
+        with self.lock:
+            if slot := self.find(array):
+                self._slots.pop(id(array), None)
+                self.tainted.pop(id(array), None)
+                slot.value = twin if slot.value is array else slot.value
+                slot.ref, self._slots[id(twin)] = weakref.ref(twin), slot
+
     def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
+        if function.calls_back:
+            # It may run for days before it returns.
+            self.calling_back = function, marks.current_source(), function.counter[0] + 1
         is_large = not function.is_light or function.donated_bytes > self.max_window_bytes // 2
-        if self.is_stopped or len(arguments) != len(function.in_avals):
+        if self.is_stopped or len(arguments) != function.arity:
             return None
         # Held by reference, a first state would stay on the device beside the next two.
         is_first = is_large and function.is_named and not function.counter[0]
@@ -147,6 +170,8 @@ class Ledger:
         if self.is_stopped:
             return
         function.calls[0] += 1
+        if function.callbacks:
+            arguments = [*arguments, *self.callbacks.tapes(function, results)]
         for listener in function.on_call:
             listener(arguments, results)
         if not function.is_recorded:
@@ -162,6 +187,8 @@ class Ledger:
             call = self._new_call(executable, arguments, saved, caller)
             self.compared = ()
             window = self.window
+            if function.has_sinks:
+                self._note_sinks(call, arguments)
             first_slot = len(window.slots)
             self._note_results(call, results)
             if self.on_record:
@@ -178,12 +205,24 @@ class Ledger:
             is_due = window.calls >= self._window_calls or self.close_soon
             if is_due or window.bytes_added > self.max_window_bytes:
                 self._close_if_possible(window, is_due)
-        if executable.spans_processes or self.turns.is_wanted or self.large.due:
+        if executable.spans_processes or self.turns.is_wanted or self.large.due or self.pause:
             # The call leads to the snapshot before, so only a job's record is given it.
             joint, call = call if executable.spans_processes else None, None
             self._wait_between_calls(executable, joint, arguments, results)
         if self.on_return:
             self.on_return(function, arguments, results)
+
+    def _note_sinks(self, call: Call, arguments: list[Any]) -> None:
+        function, window = call.function, self.window
+        if function.calls_back:
+            window.token = callbacks.latest_token()
+        # A function that has variables is sampled, and a NaN in its state comes out anyway.
+        is_fed = function.may_decide and not (function.sites and any(function.floats))
+        for source, argument in zip(call.inputs, arguments) if is_fed else ():
+            if type(source) is Slot and source.index >= 0 and source.function.floats[source.index]:
+                self.keep(source, argument)
+        if function.calls_back or is_fed:
+            window.with_sinks.append(call)
 
     def _wait_between_calls(
         self, executable: Executable, joint: Call | None, arguments: list[Any], results: Any
@@ -195,6 +234,8 @@ class Ledger:
             elif executable.is_spread or threading.current_thread() is threading.main_thread():
                 self.turns.stand_still()
             self.large.refresh(self._state_to_copy)
+            if pause := self.pause:
+                pause()
         except KeyboardInterrupt:
             # The call has donated the old state, so the program must first be given the new.
             threading.Timer(_INTERRUPT_DELAY_SECONDS, signal.raise_signal, [signal.SIGINT]).start()
@@ -351,6 +392,7 @@ class Ledger:
 
     def call_raised(self, function: Function, arguments: list[Any], error: Exception) -> None:
         if isinstance(error, RuntimeError):
+            arguments = [*arguments, *self.callbacks.tapes(function, ())]
             with self.lock:
                 self.serial += 1
                 self.failed_call = self._new_call(Executable(function), arguments, None, None)
@@ -360,8 +402,7 @@ class Ledger:
         slot = Slot.of_copy(function, host)
         with self.lock:
             slot.ref, self._slots[id(array)] = weakref.ref(array), slot
-            self.window.input_bytes += host.nbytes
-            self.window.bytes_added += host.nbytes
+            self._note_bytes(host.nbytes)
 
     def find(self, array: Any) -> Slot | None:
         slot = self._slots.get(id(array))

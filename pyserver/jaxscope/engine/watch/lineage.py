@@ -7,6 +7,8 @@ from typing import Any
 from jaxscope.engine.watch.records import Call, Function, Slot, Taint
 
 _MAX_QUEUED_PER_PLACE = 4
+_MAX_NEWS_PER_PLACE = 4
+"""A NaN that spreads by itself has more elements at every check."""
 
 
 class Lineage:
@@ -14,8 +16,9 @@ class Lineage:
 
     def __init__(self) -> None:
         self._queued: list[Taint] = []
-        self._spoilt: weakref.WeakKeyDictionary[Function, set[int]] = weakref.WeakKeyDictionary()
-        """The parts of each function's state that have had a NaN."""
+        self._records: weakref.WeakKeyDictionary[Function, dict[int, list[int]]]
+        self._records = weakref.WeakKeyDictionary()
+        """For each result of a function, the counts of NaNs that were the highest in their day."""
 
     def note_queued(self, slots: list[Slot]) -> None:
         self._queued += [slot.taint for slot in slots if slot.taint]
@@ -27,10 +30,12 @@ class Lineage:
         for taint in self._queued:
             queued_at.setdefault(_place(taint), []).append(taint)
         for slot, taint, ancestors in _with_ancestors(slots):
-            if taint.is_state and taint.nans:
-                spoilt = self._spoilt.setdefault(slot.function, set())
-                taint.is_first_in_state = taint.index not in spoilt
-                spoilt.add(taint.index)
+            if taint.nans and (taint.is_state or slot.function.is_named):
+                records = self._records.setdefault(slot.function, {}).setdefault(taint.index, [])
+                taint.is_first_in_state = taint.is_state and not records
+                limit = _MAX_NEWS_PER_PLACE if slot.function.is_light else 1
+                taint.is_news = taint.nans > max(records, default=0) and len(records) < limit
+                records += [taint.nans] * taint.is_news
             if _follow_reported(slot, taint, ancestors):
                 continue
             _measure_pace(taint, ancestors)
@@ -56,8 +61,7 @@ def _follow_reported(slot: Slot, taint: Taint, ancestors: Iterable[Taint]) -> bo
         if not earlier.root.is_examined:
             taint.likely_ancestor = taint.likely_ancestor or earlier.root.likely_ancestor
         if earlier.root.is_reported and (earlier.nans or not taint.nans):
-            # A NaN in a part of the state that had none may be a second fault.
-            if taint.is_first_in_state:
+            if taint.is_news:
                 taint.likely_ancestor = earlier.root
                 return False
             taint.ancestor, slot.call = earlier.root, None

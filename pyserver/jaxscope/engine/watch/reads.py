@@ -1,6 +1,7 @@
 """Noting what the program does with results between calls: reading them, and moving them."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,38 +9,52 @@ import jax
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import isolation, transfers
+from jaxscope.engine.compat import isolation, refs, transfers
 from jaxscope.engine.compat.calls import Executable
+from jaxscope.engine.project import Project
 from jaxscope.engine.watch.ledger import Ledger
+
+_MAX_PLACES = 4
 
 
 class Reads:
     """A `transfers.Listener`."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, project: Project) -> None:
+        self._ledger, self._project = ledger, project
+        self.on_nan: Callable[[], None] = lambda: None
+        """Told when the program reads a number that is NaN."""
         self._identities: dict[Any, Executable] = {}
         self.on_read: Callable[[Any], None] | None = None
 
     def host_read(self, array: Any, host: Any) -> None:
-        if self._ledger.find(array):
-            with guard.guarded("noticing what the program reads"), self._ledger.lock:
-                self._note_read(array, host)
+        contents = refs.contents_of(array)
+        array = array if contents is None else contents
+        if slot := self._ledger.find(array):
+            with guard.guarded("noticing what the program reads"):
+                is_finite = _is_finite_number(host)
+                with self._ledger.lock:
+                    self._note_read(array, is_finite)
+                is_number = array.size == 1 and slot.function.floats[slot.index]
+                if is_number and not is_finite and slot.read and np.isnan(host):
+                    self._ledger.close_soon = True
+                    self._ledger.large.hurry()
+                    self.on_nan()
         if self.on_read:
             self.on_read(array)
 
-    def _note_read(self, array: Any, host: Any) -> None:
+    def _note_read(self, array: Any, is_finite: bool) -> None:
         slot = self._ledger.find(array)
-        if slot is None or slot.read:
+        if slot is None or (slot.read and (is_finite or not slot.read_at)):
             return
-        if slot.tested or not _is_finite_number(host):
+        if slot.tested or not is_finite:
             if transfers.is_read_by_jax():
                 slot.used = True
                 return
+            if (place := self._reading_place(len(slot.read_at))) in slot.read_at:
+                return
+            slot.read_at += (place,)
             self._ledger.keep(slot, array)
-        if array.size == 1 and slot.function.floats[slot.index] and np.isnan(host):
-            self._ledger.close_soon = True
-            self._ledger.large.hurry()
         slot.read = True
         # A mask is read in order to select with it, and a count to report it: neither guards.
         guarded = slot.tested if array.size == 1 and array.dtype == bool else ()
@@ -50,12 +65,18 @@ class Reads:
             if reached.taint and reached.window is None:
                 self._ledger.hand_over(reached)
 
+    def _reading_place(self, known: int) -> Any:
+        frame = sys._getframe() if known < _MAX_PLACES else None
+        while frame and self._project.owner(frame.f_code.co_filename) != "user":
+            frame = frame.f_back
+        return frame and (frame.f_code, frame.f_lasti)
+
     def take_as_read(self, array: Any) -> None:
         """Have a result examined as if the program had read it."""
         with self._ledger.lock:
-            if (slot := self._ledger.find(array)) and not slot.read:
+            if (slot := self._ledger.find(array)) and None not in slot.read_at:
                 self._ledger.keep(slot, array)
-                slot.read = True
+                slot.read, slot.read_at = True, (*slot.read_at, None)
                 if slot.taint and slot.window is None:
                     self._ledger.hand_over(slot)
 

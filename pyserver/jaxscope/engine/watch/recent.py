@@ -24,10 +24,7 @@ class Recent:
 
     def add(self, window: Window) -> bool:
         """Returns whether it has room."""
-        size = window.input_bytes + sum(slot.nbytes for slot in window.slots)
-        size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
-        size += max((call.function.total_in_bytes for call in window.offered), default=0)
-        windows = self._windows
+        size, windows = held_bytes(window), self._windows
         # Enough for a fault in this window's first call.
         while sum(closed.length for closed in list(windows)[1:]) >= LEAD_UP_STEPS:
             windows.popleft()
@@ -42,3 +39,10 @@ class Recent:
 
     def clear(self) -> None:
         self._windows.clear()
+
+
+def held_bytes(window: Window) -> int:
+    """What keeping its calls keeps alive."""
+    size = window.input_bytes + sum(slot.nbytes for slot in window.slots)
+    size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
+    return size + max((call.function.total_in_bytes for call in window.offered), default=0)

@@ -1,5 +1,6 @@
 """What is kept of a watched call."""
 
+import copy
 import math
 import re
 import threading
@@ -12,12 +13,13 @@ import jax
 import numpy as np
 
 from jaxscope.engine.code_lines import defined_at
-from jaxscope.engine.compat import entries, jaxprs, pmaps, tap_primitives
+from jaxscope.engine.compat import callbacks, entries, jaxprs, pmaps, tap_primitives
 from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
+from jaxscope.engine.ir import decisions, stand_ins
 from jaxscope.engine.ir.flatten import flatten
-from jaxscope.engine.ir.places import Place
-from jaxscope.engine.ir.program import EMPTY, Program, is_inexact
+from jaxscope.engine.ir.places import Place, locate
+from jaxscope.engine.ir.program import EMPTY, Op, Program, is_inexact
 from jaxscope.engine.nans.origins import CallInfo, Tags
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Moment
@@ -35,11 +37,24 @@ class Function:
 
     def __init__(self, jaxpr: Any, name: str, donated: Sequence[bool], project: Project) -> None:
         body, _ = jaxprs.opened(jaxpr)
-        self.jaxpr, self.name = jaxpr, name
+        eqns = list(jaxprs.walk(body))
+        self.jaxpr, self.name, self._project = jaxpr, name, project
+        hosted = [eqn for eqn in eqns if eqn.primitive.name in callbacks.ALL]
+        self.callbacks = _recordable(jaxpr, project) if any(e.outvars for e in hosted) else []
+        """Equations whose results are kept, with how often a call fires each if that is fixed."""
+        self.arity = len(body.invars)
         self.in_avals = [v.aval for v in body.invars]
-        self.out_avals = [v.aval for v in body.outvars]
-        self.out_bytes = [_bytes(aval) for aval in self.out_avals]
-        self.array_outputs = [i for i, aval in enumerate(self.out_avals) if _is_array(aval)]
+        """After its own arguments come tapes, of what its callbacks returned."""
+        self.in_avals += [stand_ins.tape_type(v.aval) for e, _ in self.callbacks for v in e.outvars]
+        self.closed_refs: Sequence[Any] = ()
+        self.ref_positions: Sequence[int] = ()
+        """It is given the contents of these, and its last results are what they hold after it."""
+        self.calls_back = any(_is_float(v.aval) for eqn in hosted for v in eqn.invars)
+        self.may_decide = any(map(decisions.may_decide, eqns))
+        self.has_sinks = self.calls_back or self.may_decide
+        self.sinks: Sequence[Op] = ()
+        """If it stands for another function's sinks, the one that each result witnesses."""
+        self._set_results([v.aval for v in body.outvars])
         self.is_fed_back = False
         self.feed: Feed | None = None
         """While it has one, that part of its results is recorded in bundles."""
@@ -51,12 +66,9 @@ class Function:
         """When it was made, and how many came before it."""
         self.calls_until_sample = 2
         self.total_in_bytes = sum(map(_bytes, self.in_avals))
-        self.is_small = [size <= 16 for size in self.out_bytes]
-        self.total_out_bytes = sum(self.out_bytes)
-        self.floats = [hasattr(aval, "dtype") and is_inexact(aval) for aval in self.out_avals]
         self.donated = [i for i, gone in enumerate(donated) if gone]
         self.donated_bytes = sum(_bytes(self.in_avals[i]) for i in self.donated)
-        self.is_recorded = any(self.floats) or bool(self.donated)
+        self.is_recorded = any(self.floats) or bool(self.donated) or self.has_sinks
         self.donated_types = gone = {_type(self.in_avals[i]) for i in self.donated}
         self.donated_outputs = {i for i, aval in enumerate(self.out_avals) if _type(aval) in gone}
         """The results that a later call is likely to donate."""
@@ -69,16 +81,16 @@ class Function:
             self.name, self.definition = pmaps.name_and_definition(entry.function)
         self.is_named = project.owner(path) in ("user", "library") or is_pmap
         """Whether it is a function that someone jitted, and not one of JAX's own."""
+        self.own_name = self.name if self.is_named else None
         self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
-        self.has_refs = any(hasattr(v.aval, "inner_aval") for v in (*body.constvars, *body.invars))
         # A callback in a branch is most often an assertion, which a healthy call never reaches.
-        self.is_replayable = not self.has_refs and not _calls_back(jaxprs.walk(body, skip="cond"))
-        self.has_assertion = self.is_replayable and _calls_back(jaxprs.walk(body))
+        self.is_replayable = not _calls_back(jaxprs.walk(body, skip="cond"))
+        self.has_assertion = self.is_replayable and _calls_back(eqns)
         # What memory held before is other garbage the next time.
         self.is_replayable &= not any(eqn.primitive.name in EMPTY for eqn in body.eqns)
         self.sites = frozenset(
             (tap.binding.variable, bool(eqn.params["transposition"]))
-            for eqn in jaxprs.walk(body)
+            for eqn in eqns
             if eqn.primitive is tap_primitives.observe_p
             for tap in eqn.params["taps"]
         )
@@ -102,11 +114,45 @@ class Function:
         self.template: Any = None
         """How Python called it, for a capture."""
 
+    def _set_results(self, avals: list[Any]) -> None:
+        self.out_avals = avals
+        self.out_bytes = [_bytes(aval) for aval in avals]
+        self.total_out_bytes = sum(self.out_bytes)
+        self.array_outputs = [i for i, aval in enumerate(avals) if _is_array(aval)]
+        self.is_small = [size <= 16 for size in self.out_bytes]
+        self.floats = list(map(_is_float, avals))
+
     @cached_property
     def program(self) -> Program:
-        return flatten(self.jaxpr, self._constants, keeps_shardings=True)
+        return self._flatten(keeps_prints=False)
+
+    def _flatten(self, keeps_prints: bool) -> Program:
+        program = flatten(
+            self.jaxpr, self._constants, keeps_shardings=True, keeps_prints=keeps_prints
+        )
+        eqns = [eqn for eqn, _ in self.callbacks]
+        return stand_ins.with_recorded_results(program, eqns) if eqns else program
+
+    @cached_property
+    def deciding(self) -> list[Op]:
+        return self._deciding_in(self.program) if self.may_decide else []
+
+    def _deciding_in(self, program: Program) -> list[Op]:
+        return decisions.find(program, lambda op: _is_users(op.place, self._project))
+
+    @cached_property
+    def with_witnesses(self) -> "Function":
+        """It takes the same arguments. Its first sinks are like `deciding`, one for one."""
+        twin, program = copy.copy(self), self._flatten(keeps_prints=True)
+        twin.sinks = stand_ins.sinks_of(program, self._deciding_in(program))
+        twin.program = stand_ins.with_witnesses(program, twin.sinks)
+        twin._set_results([atom.aval for atom in twin.program.outputs])
+        twin.donated, twin.deciding = [], []
+        return twin
 
     def output_path(self, index: int) -> str | None:
+        if self.sinks:
+            return None
         paths = getattr(jaxprs.opened(self.jaxpr)[0].debug_info, "result_paths", None)
         return paths[index] or None if isinstance(paths, tuple) and index < len(paths) else None
 
@@ -170,6 +216,18 @@ class Call:
         return CallInfo(Place.of(self.source), self.name, self.number, self.serial)
 
 
+@dataclass(eq=False)
+class Tape:
+    """An argument that is known only once the call has run. It may raise `CannotExamine`."""
+
+    column: Callable[[int, Any], np.ndarray]
+    position: int
+    aval: Any
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return self.column(self.position, self.aval)
+
+
 class Slot:
     """One result of a call. There is one for every result, so making one must be quick."""
 
@@ -181,6 +239,7 @@ class Slot:
         "is_superseded",
         "pinned",
         "read",
+        "read_at",
         "recipe",
         "ref",
         "taint",
@@ -210,6 +269,8 @@ class Slot:
         """Whether its own function has been fed it."""
         self.tested: tuple[Slot, ...] = ()
         """For the outcome of `isnan` and the like, the results that were tested."""
+        self.read_at: tuple[Any, ...] = ()
+        """The code and offset of each of the user's expressions that read it, or None."""
         self.taint: Taint | None = None
 
     @property
@@ -260,6 +321,10 @@ class Taint:
     breaks_pace: bool = False
     is_first_in_state: bool = False
     """No earlier check found a NaN in this part of its function's state."""
+    is_news: bool = False
+    """Its place has more NaNs than it ever had, so it may hold a second fault."""
+    note: str | None = None
+    """For its finding."""
     is_queued: bool = False
     is_reported: bool = False
     is_presumed: bool = False
@@ -302,6 +367,10 @@ class Window:
     checked: threading.Event = field(default_factory=threading.Event)
     offered: list[Call] = field(default_factory=list)
     """The calls of light functions that have variables."""
+    with_sinks: list[Call] = field(default_factory=list)
+    """The calls that hand floats to a callback, or decide by an earlier call's result."""
+    token: Any = None
+    """Of the last call that may print."""
     calls: int = 0
     input_bytes: int = 0
     """Of the arguments that came from outside."""
@@ -324,6 +393,30 @@ def fed_back(call: Call) -> set[int]:
 
 def _type(aval: Any) -> tuple[Any, Any]:
     return getattr(aval, "shape", None), getattr(aval, "dtype", None)
+
+
+def _is_float(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and is_inexact(aval)
+
+
+def _is_users(place: Place, project: Project) -> bool:
+    location = locate(place, None, project)
+    in_routine = any(part in file for file in location.jax_files for part in ("/random", "/scipy/"))
+    return bool(location.span) and not location.library and not in_routine
+
+
+def _recordable(jaxpr: Any, project: Project) -> list[tuple[Any, int | None]]:
+    """A library's callback in a branch is an assertion, which does not return."""
+    alike: dict[int, list[tuple[Any, int | None, str]]] = {}
+    for firing in callbacks.firings(jaxpr):
+        alike.setdefault(id(firing[0].params["callback"]), []).append(firing)
+    found = []
+    for eqns, counts, kinds in (zip(*firings) for firings in alike.values()):
+        is_assertion = "branch" in kinds and not _is_users(Place.of(eqns[0].source_info), project)
+        types = {tuple(_type(var.aval) for var in eqn.outvars) for eqn in eqns}
+        if not is_assertion and "apart" not in kinds and len(types) == 1:
+            found.append((eqns[0], None if None in counts else sum(counts)))
+    return found
 
 
 def _is_array(aval: Any) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from jaxscope.engine.ir.program import Op
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.nans import stacks
 from jaxscope.engine.nans.origins import Origins, Tagged
@@ -12,12 +13,16 @@ from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.reruns import Counts
 
 _CALLS_BEFORE_SHORTCUT = 3
+_MAX_SPREADS = 16
+"""So many calls are examined because they have more NaNs than the one before."""
 
 
 @dataclass
 class _Precedent:
     found: list[Tagged]
     counts: Counts
+    markers: frozenset[Op]
+    """The ops that write NaNs of the program's own."""
     own_nans: int
 
 
@@ -25,6 +30,7 @@ class Repeats:
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
         self._handed_on: Counter[Function] = Counter()
+        self._spreads = 0
         self._precedents: dict[Function, _Precedent] = {}
 
     def note(
@@ -40,9 +46,12 @@ class Repeats:
         self._handed_on[function] += 1
         if counts and function.is_named and self._handed_on[function] >= _CALLS_BEFORE_SHORTCUT:
             tags = [Tagged((), each.tags) for each in found]
-            self._precedents[function] = _Precedent(
-                tags, counts, self._own_nans(call, inputs, runner, counts)
-            )
+            births = (self._origins.trail(t).birth for f in tags if f.tags for t in f.tags.firsts)
+            markers = frozenset(b.op for b in births if b.op and b.kind == "given")
+            if known := self._precedents.get(function):
+                markers |= known.markers
+            own_nans = self._own_nans(call, inputs, runner, counts, markers)
+            self._precedents[function] = _Precedent(tags, counts, markers, own_nans)
 
     def alike(
         self,
@@ -62,7 +71,12 @@ class Repeats:
             is_explained = not (nans or infs) or (each.tags and each.tags.explains(nans, infs))
             if not is_explained or (not nans and infs > infs_before):
                 return None
-        if self._own_nans(call, inputs, runner, counts) > precedent.own_nans:
+        has_spread = any(now[0] > before[0] for now, before in zip(counts, precedent.counts))
+        is_patient = call.function.is_light and self._spreads < _MAX_SPREADS
+        if has_spread and is_patient and births(i.tags for i in inputs):
+            self._spreads += 1
+            return None
+        if self._own_nans(call, inputs, runner, counts, precedent.markers) > precedent.own_nans:
             return None
         if results is None:
             return [
@@ -70,21 +84,27 @@ class Repeats:
             ]
         return [stacks.fitted(runner, y, f.tags) for y, f in zip(results, precedent.found)]
 
-    def _own_nans(self, call: Call, inputs: list[Tagged], runner: Runner, counts: Counts) -> int:
-        """Those that it makes when it is given none: one that is born where a placeholder was
-        would otherwise pass for that placeholder."""
+    def _own_nans(
+        self,
+        call: Call,
+        inputs: list[Tagged],
+        runner: Runner,
+        counts: Counts,
+        markers: frozenset[Op],
+    ) -> int:
+        """Those that it makes when it is given none and writes none: one that is born where a
+        placeholder was would otherwise pass for that placeholder."""
         program = call.function.program
         if self._origins.births(each.tags for each in inputs):
             return 0
         has_nans = [bool(each.tags and each.tags.has_nan) for each in inputs]
-        # With other arguments, a `while` loop may never end.
-        if any(has_nans) and not program.has_while:
+        if any(has_nans) or (markers and any(nans for nans, _ in counts)):
             cleaned = [
                 reruns.without_nans(each.value, runner, program.compiled) if has else each.value
                 for each, has in zip(inputs, has_nans)
             ]
-            if call.function.is_light:
+            if call.function.is_light and not markers and not program.has_while:
                 counts = runner.count(reruns.results(call, cleaned, runner, set()))
             else:
-                counts = reruns.counts(call, cleaned, runner) or counts
+                counts = reruns.counts(call, cleaned, runner, markers) or counts
         return sum(nans for nans, _ in counts)

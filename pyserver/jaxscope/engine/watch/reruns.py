@@ -10,7 +10,15 @@ import numpy as np
 
 from jaxscope.engine.compat import isolation, jaxprs
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import CannotExamine, Program, is_inexact, is_key, is_small
+from jaxscope.engine.ir.program import (
+    CannotExamine,
+    Const,
+    Op,
+    Program,
+    is_inexact,
+    is_key,
+    is_small,
+)
 from jaxscope.engine.ir.running import Runner, count, place, shard_bytes
 from jaxscope.engine.watch.arrays import HostShards, copy_on_device, to_host
 from jaxscope.engine.watch.records import Call, Function, Slot
@@ -103,19 +111,41 @@ def results(call: Call, values: Sequence[Any], runner: Runner, spare: set[int]) 
     return jax.block_until_ready(list(executable.rerun(*arguments)))
 
 
-def counts(call: Call, values: Sequence[Any], runner: Runner) -> Counts | None:
-    """With no memory for the results. None if a callback is needed."""
+def counts(
+    call: Call, values: Sequence[Any], runner: Runner, markers: frozenset[Op] | None = None
+) -> Counts | None:
+    """With no memory for the results. None if a callback is needed.
+
+    With `markers`, it is a trial in which those ops are given 1 for each NaN in their constants.
+    """
     program = call.function.program
     if program.always_calls_back:
         return None
 
     def counting(*arguments: Any) -> Any:
-        outputs, has_called_back = rewrite.evaluate_checked(program, arguments, runner.mesh)
+        rule = None if markers is None else _WithoutMarkers(markers)
+        outputs, has_called_back = rewrite.evaluate_checked(program, arguments, runner.mesh, rule)
         found = [count(jnp.asarray(y)) if is_inexact(y) else [0, 0] for y in outputs]
         return (), (jnp.array(found), has_called_back), None
 
-    found, has_called_back = runner.launch(program.compiled, "counts", counting, *values)[1]
+    key = "counts", markers
+    found, has_called_back = runner.launch(program.compiled, key, counting, *values)[1]
     return None if has_called_back else [(int(nans), int(infs)) for nans, infs in found]
+
+
+class _WithoutMarkers(rewrite.NotingCallbacks):
+    max_iterations = rewrite.TRIAL_ITERATIONS
+
+    def __init__(self, markers: frozenset[Op]) -> None:
+        self._markers = markers
+
+    def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
+        if op not in self._markers:
+            return inputs
+        return [
+            jnp.where(jnp.isnan(x), 1, x) if type(atom) is Const and is_inexact(atom.aval) else x
+            for atom, x in zip(op.inputs, inputs)
+        ]
 
 
 def without_nans(value: Any, runner: Runner, cache: dict[Any, Any]) -> Any:

@@ -35,12 +35,12 @@ class Budget:
         self._spent += seconds
 
     @contextlib.contextmanager
-    def spending(self, at_least: float = 0.0) -> Iterator[None]:
+    def spending(self, at_least: float = 0.0, is_free: bool = False) -> Iterator[None]:
         start = time.monotonic()
         try:
             yield
         finally:
-            self._spent += max(time.monotonic() - start, at_least)
+            self._spent += at_least if is_free else max(time.monotonic() - start, at_least)
 
 
 @dataclass

@@ -63,8 +63,7 @@ class Sampler:
         self._bytes_sent = self._bytes_arrived = 0
 
     def can_take(self, function: Function) -> bool:
-        is_small = function.is_light and function.total_in_bytes <= self._max_bytes
-        return is_small and not function.has_refs
+        return function.is_light and function.total_in_bytes <= self._max_bytes
 
     def offer(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
         """The call is due, or the next one is."""

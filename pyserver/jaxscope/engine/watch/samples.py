@@ -18,15 +18,18 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.chronicle import Chronicle
+from jaxscope.engine.watch.decided import Decided
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Held
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.large_states import move_to_host
 from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.onsets import Onsets
 from jaxscope.engine.watch.records import Call, Function
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.sinks import Sinks
 from jaxscope.engine.watch.timelines import Key
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
@@ -71,6 +74,7 @@ class Samples:
         findings: Findings,
         settings: Settings,
         examiner: Examiner,
+        sinks: Sinks,
         on_checker: Callable[[Callable[[], None]], None],
         on_sample: Callable[[Sample], None],
         on_finding: Callable[[Sample, Finding], None],
@@ -102,6 +106,8 @@ class Samples:
             self._examine_in_passing,
             self._is_quick,
         )
+        self.onsets = Onsets(settings.hold_bytes // 8, self._history)
+        self._decided = Decided(sinks, self.onsets, examiner, self._has_decided, self._is_quick)
         board.on_eager = self.chronicle.timelines.note_eager
         self._explained: dict[tuple[Any, str], float] = {}
         """By a function's variables and a code, the size of the last suspect followed up."""
@@ -112,6 +118,7 @@ class Samples:
     def tend(self) -> bool:
         """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
         has_news = self._examine_faulty() | self.chronicle.tend()
+        self._decided.tend()
         now = time.monotonic()
         self._detach_first_calls()
         for call in self._candidates.latest():
@@ -165,17 +172,19 @@ class Samples:
         """Examine all that waits. Thrift limits the time for calls that can give no finding."""
         self._examine_faulty()
         calls = (*self._candidates.latest(), *self._candidates.first(), *self._waiting.values())
-        if not is_thrifty or any(call.function.has_gradients for call in calls):
+        if not is_thrifty or any(c.function.has_gradients or c.function.may_decide for c in calls):
             self._examine_all()
         elif self._settling.allows():
             with self._settling.spending():
                 self._examine_all()
         self._waiting.clear()
         self.chronicle.let_go()
+        self.onsets.clear()
         self._candidates.clear()
 
     def restart(self) -> None:
         self._candidates.restart()
+        self._decided.restart()
         self.failures, self._last_seen = {}, {}
         self._explained, self._blamed = {}, set()
         self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
@@ -198,6 +207,7 @@ class Samples:
                     call, terms
                 )
         self.chronicle.finish()
+        self._decided.finish()
 
     def _is_overtaken(self, call: Call) -> bool:
         """The faulty call of its function is the one that is shown."""
@@ -273,8 +283,11 @@ class Samples:
             if not self._is_large(call):
                 self._detach(call, first=True)
 
+    def _history(self) -> History:
+        return History(self._project, self._examiner.terms(takes_turns=False))
+
     def _detach(self, call: Call, first: bool) -> None:
-        history = History(self._project, self._examiner.terms(takes_turns=False))
+        history = self._history()
         with contextlib.suppress(CannotExamine), self._detaching.spending():
             arguments = attempt(lambda: reruns.off_devices(call, history.arguments(call)))
             self._waiting[call.function.sites, first] = Sample.of(call, arguments)
@@ -324,17 +337,28 @@ class Samples:
                     self._examine_gains(sample, suspect, terms)
 
     def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
-        function, info = sample.function, sample.info
-        self._examined.add(function.sites)
-        runner = terms.runner(sample.call.executable)
-        sample.arguments = attempt(lambda: reruns.placed(sample.call, sample.arguments, runner))
-        is_brief = attempt(lambda: _is_brief(function))
-        observations = attempt(
-            lambda: statistics.observe(function.program, sample.arguments, runner, is_brief)
-        )
+        observations, has_decided = self._measure(sample, terms)
+        info = sample.info
         if info.number and observations:
             self.chronicle.timelines.record(_key(sample), info.number, info.serial, observations)
+        if has_decided:
+            self._decided.follow_up(sample.call, sample.arguments, terms)
         return observations
+
+    def _measure(self, sample: Sample, terms: Terms) -> tuple[list[Observation], bool]:
+        function, runner = sample.function, terms.runner(sample.call.executable)
+        self._examined.add(function.sites)
+
+        def measure() -> tuple[list[Observation], bool]:
+            values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)
+            program, deciding = function.program, function.deciding
+            return statistics.observe(program, deciding, values, runner, _is_brief(function))
+
+        with precision_of(function):
+            return attempt(measure)
+
+    def _has_decided(self, call: Call, arguments: list[Any]) -> bool:
+        return self._measure(Sample.of(call, arguments), self._examiner.terms(takes_turns=False))[1]
 
     def _suspects(self, observations: list[Observation]) -> list[gains.Suspect]:
         # A backward call has no values of its own.

@@ -17,6 +17,7 @@ from typing import Any
 from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.compat import (
+    callbacks,
     calls,
     early_work,
     entries,
@@ -31,6 +32,8 @@ from jaxscope.engine.compat import (
     transfers,
 )
 from jaxscope.engine.compat.distributed import Peers
+from jaxscope.engine.explain import unexamined
+from jaxscope.engine.ir.places import Place, locate
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.border import Border
@@ -40,20 +43,22 @@ from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.trace.programs import Programs
-from jaxscope.engine.watch import jobs, sampler
+from jaxscope.engine.watch import intent, jobs, sampler
+from jaxscope.engine.watch.alerts import Alert, Alerts
 from jaxscope.engine.watch.checker import Checker, has_come_out
 from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
-from jaxscope.engine.watch.faults import Faults, Held
+from jaxscope.engine.watch.faults import Faults, Held, describe
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.leaving import exit_safely_beside
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.reads import Reads
-from jaxscope.engine.watch.records import Slot, Window
-from jaxscope.engine.watch.resources import progress
+from jaxscope.engine.watch.records import Call, Slot, Window
+from jaxscope.engine.watch.resources import Budget, progress
 from jaxscope.engine.watch.samples import Samples
-from jaxscope.model.findings import Finding
+from jaxscope.engine.watch.sinks import Sinks
+from jaxscope.model.findings import Finding, Moment
 from jaxscope.model.runs import Signature
 from jaxscope.source.settings import Settings
 
@@ -61,6 +66,8 @@ _WINDOW_SECONDS = 0.6
 _MAX_QUEUED_EXAMINATIONS = 8
 _STATISTICS_PATIENCE_SECONDS = 1.0
 """If the last statistics take longer, the findings are given out ahead of them."""
+_ALERT_SECONDS, _ARRAY_ALERT_SECONDS = 1.0, 5.0
+"""An array that is read may well have NaNs that mark missing data."""
 _SECONDS_FOR_STEPS = 1800.0
 """At a meeting, for the steps that the program has launched, and would wait for itself."""
 _SECONDS_TO_END_JOB = 240.0
@@ -77,7 +84,14 @@ class Watcher:
         trace_twice: bool = False,
     ) -> None:
         self.trace_twice = trace_twice
-        self._on_change = on_change
+        self._project, self._on_change = project, on_change
+        self.waits_for_origins = False
+        """Whether the program stands still while a NaN that it has met is examined."""
+        self._pausing = Budget(allowance=10.0, share=0.02)
+        self.alerts = Alerts(on_change)
+        self.alerts.on_raised = self._ask_to_pause
+        self._callback_alert: Alert | None = None
+        self._alerts_under_way: list[tuple[Slot, Alert]] = []
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
         self._job: jobs.Job | None = None
         self._told: tuple[Finding, ...] = ()
@@ -95,7 +109,9 @@ class Watcher:
             settings.examine_seconds, self.ledger.turns, self._use_idle_time
         )
         self.ledger.large.is_examiner_busy = lambda: examiner.is_busy
-        self.reads = Reads(self.ledger)
+        self.reads = Reads(self.ledger, project)
+        self.reads.on_nan = self._pause
+        self.ledger.callbacks.on_nan = self._alert_from_callback
         self.board = Board()
         self.programs = Programs(project)
         self.eager_values = EagerValues(self.board)
@@ -107,6 +123,7 @@ class Watcher:
         )
         self.faults = Faults(project, self.findings, examiner, captures.note_births)
         self.faults.on_conclusion = self._after_examination
+        self.sinks = Sinks(project, self.faults, examiner, self.ledger.callbacks)
         self.samples = Samples(
             project,
             self.ledger,
@@ -114,6 +131,7 @@ class Watcher:
             self.findings,
             settings,
             examiner,
+            self.sinks,
             on_checker=self._to_check.put,
             on_sample=captures.note_sample,
             on_finding=captures.note_gradient,
@@ -147,6 +165,8 @@ class Watcher:
             self._threads[-1].start()
         calls.install(self.ledger)
         transfers.install(self.reads)
+        with guard.guarded(callbacks.FEATURE):
+            callbacks.install(self.ledger.callbacks)
         with guard.guarded(entries.FEATURE):
             entries.install()
             entries.listen(self.ledger.invocations)
@@ -228,6 +248,8 @@ class Watcher:
     def _give_up(self, reason: str) -> None:
         waiting = [slot for slots in list(self._pending) for slot in slots]
         self.faults.give_up([*waiting, *(self._job.unexamined() if self._job else ())], reason)
+        if not all(self._pending):
+            self.gaps.append(f"a NaN that is in no result was not examined: {reason}")
 
     def _finish_statistics(self, on_findings: Callable[[], None]) -> None:
         waiting = [on_findings]
@@ -252,6 +274,19 @@ class Watcher:
             self._check_all()
             self._examiner.wait_for(self.faults.examine_deferred)
 
+    def _ask_to_pause(self) -> None:
+        self.ledger.pause = self._pause if self.waits_for_origins else None
+
+    def _pause(self) -> None:
+        """So that a program that is to stop at a fault does not go on to save a checkpoint."""
+        is_free = not guard.thread.is_in_callback and not self.ledger.is_locked_by_this_thread()
+        if self.waits_for_origins and is_free:
+            self.ledger.pause = None
+            if self._pausing.allows() and not self._job and not self.ledger.is_stopped:
+                with self._pausing.spending(), self.ledger.turns.waiting():
+                    if self._check_all() and self._pending:
+                        self._examiner.wait_for(lambda: None)
+
     def settle(self, survivors_since: int) -> None:
         """Examine all that is pending, as `finish` does, and go on watching.
 
@@ -275,7 +310,7 @@ class Watcher:
         self.findings.clear()
         self._told = ()
         parts = self.faults, self._tapper, self._numbering, self.eager_values, self.samples
-        for part in (*parts, self.captures, self.border):
+        for part in (*parts, self.captures, self.border, self.sinks, self.alerts):
             part.restart()
         self._purity.forget()
 
@@ -312,7 +347,10 @@ class Watcher:
             if isinstance(item, Window):
                 with guard.guarded(sampler.FEATURE):
                     self.samples.chronicle.note_window(item)
+                    self.samples.onsets.note_window(item)
                 self._checker.check(item)
+                if item.with_sinks:
+                    self._queue_suspects(self.sinks.suspects(item))
             elif isinstance(item, Slot):
                 self._checker.reconsider([item])
             else:
@@ -343,24 +381,86 @@ class Watcher:
             slot.taint.is_queued = is_behind or has_come_out(slot)
         if self._job:
             slots = [slot for slot in slots if not self._job.is_awaited(slot)]
-        if slots and not (is_behind and self.faults.presume(slots)):
+        if is_behind:
+            self.faults.presume(slots)
+        if slots and not (is_behind and all(s.taint and s.taint.is_presumed for s in slots)):
+            alerts = [(slot, alert) for slot in slots if (alert := self._alert(slot))]
             self._pending.append(slots)
-            self._examiner.jobs.put(lambda: self._examine(slots, at_exit))
+            self._examiner.jobs.put(lambda: self._examine(slots, alerts, at_exit))
 
-    def _examine(self, slots: list[Slot], at_exit: bool) -> None:
+    def _alert(self, slot: Slot) -> Alert | None:
+        taint = slot.taint
+        if not (taint and taint.nans and slot.call) or taint.likely_ancestor:
+            return None
+        place = id(slot.function.counter), slot.index
+        is_plain = taint.is_state or slot.failed_test or slot.read
+        if not is_plain or not self.alerts.is_new(place) or intent.passed_over(slot, self._project):
+            return None
+        finding = self.faults.origin_unknown(taint)
+        seconds = _ALERT_SECONDS if taint.is_state or slot.nbytes <= 8 else _ARRAY_ALERT_SECONDS
+        return finding and self.alerts.raise_(place, finding, describe(taint), seconds)
+
+    def _alert_from_callback(self) -> None:
+        """On the callback's thread. Its call may run for days yet."""
+        if self._callback_alert or not self.ledger.calling_back or self.faults.first_error:
+            return
+        function, source, number = self.ledger.calling_back
+        span, place = locate(Place.of(source), None, self._project).span, id(function.counter)
+        if span and self.alerts.is_new(place):
+            # Later calls may have been dispatched already.
+            when = f", by call {number}" if function.is_named else ""
+            line = f"a NaN left {unexamined.subject(function.own_name)} through a callback{when}"
+            moment = Moment(function.own_name, number if function.is_named else None)
+            finding = unexamined.origin_unknown(span, function.own_name, moment, None)
+            self._callback_alert = self.alerts.raise_(place, finding, line, _ARRAY_ALERT_SECONDS)
+            self.ledger.close_soon = True
+
+    def _examine(self, slots: list[Slot], alerts: list[tuple[Slot, Alert]], at_exit: bool) -> None:
+        self._alerts_under_way = alerts
         try:
             with progress("looking for the origin of a non-finite result"):
                 self.faults.examine(slots, at_exit)
         finally:
+            self._close_alerts()
             self._pending.popleft()
 
+    def _close_alerts(self) -> None:
+        """Results that became NaN together get one line."""
+        alerts, self._alerts_under_way = self._alerts_under_way, []
+        is_fault = any(slot.taint and slot.taint.root.is_reported for slot, _ in alerts)
+        is_news = _count_errors(self.findings.listed()) > _count_errors(self._told)
+        is_told = any(alert.is_told for _, alert in alerts) or self.faults.has_deferred
+        for _, alert in alerts:
+            self.alerts.close(alert, None if is_fault and (is_told or not is_news) else is_fault)
+            is_told = True
+
+    def _queue_suspects(self, calls: list[Call]) -> None:
+        def examine() -> None:
+            try:
+                with progress("looking for the origin of a NaN that is in no result"):
+                    self.sinks.examine(calls)
+            finally:
+                if alert := self._callback_alert:
+                    self._callback_alert = None
+                    self.alerts.close(alert, None if self.faults.first_error else False)
+                self._pending.popleft()
+
+        if len(self._pending) >= 2 * _MAX_QUEUED_EXAMINATIONS:
+            self.sinks.skip(calls)
+        elif calls:
+            self._pending.append([])
+            self._examiner.jobs.put(examine)
+
     def _after_examination(self, births: list[Held]) -> None:
+        self._close_alerts()
         before, self._told = self._told, self.findings.listed()
         if _uncounted(self._told) == _uncounted(before):
             return
         self._on_change()
         self.eager_values.digest()
         self.eager_values.frozen = any(finding.severity == "error" for finding in self._told)
+        if self.faults.first_error:
+            self.eager_values.show_call_around(self.faults.first_error)
         is_first = not any(finding.severity == "error" and finding.operation for finding in before)
         for call, arguments in births[:is_first]:
             if not call.executable.spans_processes:
@@ -390,6 +490,10 @@ class Watcher:
         if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
             self._eager_gains.digest()
             self._on_change()
+
+
+def _count_errors(findings: tuple[Finding, ...]) -> int:
+    return sum(finding.severity == "error" for finding in findings)
 
 
 def _uncounted(findings: tuple[Finding, ...]) -> list[Finding]:

@@ -1,0 +1,213 @@
+"""The ops at which a NaN decides something and is gone, and whether that changes a result.
+
+A comparison is none of them, as samplers and line searches discard a NaN that way on purpose,
+unless it is the test that keeps a loop going.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import Atom, Op, Program, Var, is_float, is_key
+from jaxscope.engine.ir.running import Runner
+
+_EFFECTS = {
+    "argmax": "won this `argmax`",
+    "argmin": "won this `argmin`",
+    "top_k": "won this `top_k`",
+    "sort": "decided this sort",
+    "le_to": "decided this search",
+    "lt_to": "decided this search",
+    "convert_element_type": "was cast to an integer here",
+}
+_COMPARISONS = ("lt", "le", "gt", "ge")
+_BOOLEAN = {
+    *("and", "or", "not", "reduce_and", "reduce_or"),
+    *("reshape", "squeeze", "broadcast_in_dim", "convert_element_type"),
+}
+_SHIFTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 100, -1)
+_MAX_TRIED = 8
+
+
+def may_decide(eqn: Any) -> bool:
+    """A quick test of an equation. `find` has the last word."""
+    name = eqn.primitive.name
+    if name not in _EFFECTS and name != "while":
+        return False
+    avals = [var.aval for var in eqn.invars if hasattr(var.aval, "dtype")]
+    if name == "while":
+        return any(map(is_float, avals))
+    return bool(avals) and _decides(name, avals, eqn.params)
+
+
+def _decides(name: str, avals: Sequence[Any], params: Any) -> bool:
+    if name == "convert_element_type" and not jnp.issubdtype(params["new_dtype"], np.integer):
+        return False
+    # With nothing sorted along, a NaN stays a NaN.
+    return name in _EFFECTS and is_float(avals[0]) and (name != "sort" or len(avals) > 1)
+
+
+def find(program: Program, is_users: Callable[[Op], bool]) -> list[Op]:
+    """Libraries' loops are left out: they end on a NaN on purpose, and report it their own way."""
+    found = []
+    for op in program.walk():
+        if op.name == "while":
+            in_test, in_body = _loop_tests(op)
+            found += [op] * any(map(is_users, in_test)) + list(filter(is_users, in_body))
+        elif op.inputs and _decides(op.name, [x.aval for x in op.inputs], op.params):
+            found += [op] * (type(op.inputs[0]) is Var or op.name in ("le_to", "lt_to"))
+    return found
+
+
+def effect_of(op: Op) -> str:
+    """Completes "the NaN ..."."""
+    return _EFFECTS.get(op.name, "ended this loop, since no comparison with a NaN holds")
+
+
+def blamed_name(op: Op) -> str | None:
+    """What computes with a NaN that marks missing data. None if that is a usual thing to do."""
+    if op.name in ("sort", "le_to", "lt_to"):
+        return None
+    return {"convert_element_type": "astype"}.get(
+        op.name, op.name if op.name in _EFFECTS else "while"
+    )
+
+
+def operands(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The arrays in which a NaN decides. A loop's are those of its last test."""
+    if op.name == "while":
+        test = op.bodies[0]
+        compared = [x for comparison in _loop_tests(op)[0] for x in comparison.inputs]
+        consts = rewrite.split_while(op, inputs)[0]
+        inputs = rewrite.evaluate(Program(test.inputs, test.ops, compared), [*consts, *outputs])
+    elif op.name in ("sort", "top_k"):
+        inputs = outputs[:1]
+    return [jnp.asarray(x) for x in inputs]
+
+
+def has_nan(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    return reduce(jnp.logical_or, [jnp.isnan(x).any() for x in operands(op, inputs, outputs)])
+
+
+def that_matter(
+    program: Program, ops: Sequence[Op], arguments: Sequence[Any], runner: Runner, is_slow: bool
+) -> list[Op]:
+    """Those of `ops` at which a NaN decides, such that another decision gives other results."""
+    runnable = program.without_callbacks()
+
+    def altering(shifts: Any, *values: Any) -> Any:
+        outputs, hits = rewrite.rewrite(runnable, values, _Altering(ops, shifts), runner.mesh)
+        return (), ([_checksum(jnp.asarray(y)) for y in outputs], hits), None
+
+    def run(position: int, shift: int) -> tuple[np.ndarray, dict[int, Any]]:
+        shifts = (np.arange(len(ops)) == position).astype(np.int32) * np.int32(shift)
+        key = "altering", tuple(ops)
+        sums, hits = runner.launch(program.compiled, key, altering, shifts, *arguments)[1]
+        return np.array(sums), hits
+
+    usual, hits = run(0, 0)
+    hit = [position for position in range(len(ops)) if hits.get(position)][:_MAX_TRIED]
+    if len(runnable.outputs) < len(program.outputs) or not program.outputs:
+        return [ops[position] for position in hit]  # It goes to the host, which is not run again.
+    # Some kernels add in no fixed order.
+    is_steady = usual == run(0, 0)[0] if hit else True
+    shifts = _SHIFTS[:: 5 if is_slow else 1]
+    return [ops[i] for i in hit if any((is_steady & (run(i, n)[0] != usual)).any() for n in shifts)]
+
+
+class _Altering(rewrite.Rule):
+    max_iterations = rewrite.TRIAL_ITERATIONS
+
+    def __init__(self, ops: Sequence[Op], shifts: Any) -> None:
+        self._keys, self._shifts = {op: key for key, op in enumerate(ops)}, shifts
+
+    def keys(self, program: Program) -> list[int]:
+        return [self._keys[op] for op in program.walk() if op in self._keys]
+
+    def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        if op not in self._keys:
+            return outputs
+        shift, nans = self._shifts[self._keys[op]], map(jnp.isnan, operands(op, inputs, outputs))
+        if op.name == "while":
+            lanes = op.bodies[0].outputs[0].aval.shape
+            ended = reduce(jnp.logical_or, [_in_lanes(mask, lanes) for mask in nans])
+            return [rewrite.keep_finished(ended, y, _shifted(y, shift)) for y in outputs]
+        mask = reduce(jnp.logical_or, nans)
+        if op.name in ("argmax", "argmin"):
+            (axis,), (index,) = op.params["axes"], outputs
+            other = (_shifted(index, shift) % mask.shape[axis]).astype(index.dtype)
+            return [jnp.where(mask.any(axis), other, index)]
+        kept = int(op.name in ("sort", "top_k"))
+        return [*outputs[:kept], *(jnp.where(mask, _shifted(y, shift), y) for y in outputs[kept:])]
+
+    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
+        return {self._keys[op]: has_nan(op, inputs, outputs)} if op in self._keys else {}
+
+    def blank(self) -> Any:
+        return jnp.array(False)
+
+    def merge(self, first: Any, second: Any) -> Any:
+        return first | second
+
+
+def _in_lanes(mask: Any, lanes: tuple[int, ...]) -> Any:
+    if mask.shape[: len(lanes)] != lanes:
+        return jnp.broadcast_to(mask.any(), lanes)
+    return mask.any(tuple(range(len(lanes), mask.ndim)))
+
+
+def _shifted(y: Any, shift: Any) -> Any:
+    if is_key(y):
+        return y
+    return y ^ (shift != 0) if y.dtype == bool else y + shift.astype(y.dtype)
+
+
+def _checksum(y: Any) -> Any:
+    """Of its bits and their positions. All NaNs count alike."""
+    if y.dtype == jax.dtypes.float0:
+        return np.uint32(0)
+    y = jax.random.key_data(y) if is_key(y) else jnp.abs(y) if jnp.iscomplexobj(y) else y
+    if is_float(y):
+        y = lax.bitcast_convert_type(jnp.where(jnp.isnan(y), 0.5, y).astype(np.float32), np.uint32)
+    weights = np.uint32(1)
+    for axis in range(y.ndim):
+        stride = np.uint32(2 * math.prod(y.shape[axis + 1 :]) % 2**32)
+        weights = weights + stride * lax.broadcasted_iota(np.uint32, y.shape, axis)
+    return jnp.sum(y.astype(np.uint32) * weights, dtype=np.uint32)
+
+
+def _loop_tests(loop: Op) -> tuple[list[Op], list[Op]]:
+    """The comparisons of floats that must hold for it to go on: in its test, and in its body.
+
+    It has none if it also tests for NaN, and so ends on one on purpose.
+    """
+    test, body = loop.bodies
+    carried = dict(zip(test.inputs[::-1], body.outputs[::-1]))
+    leaves = list(_leaves(test.outputs[0], True, carried, set()))
+    if any(op.name == "is_finite" or op.inputs[:1] == op.inputs[1:] for op, _ in leaves):
+        return [], []
+    holding = [op for op, must_hold in leaves if must_hold and op.name in _COMPARISONS]
+    floats = list(dict.fromkeys(op for op in holding if is_float(op.inputs[0].aval)))
+    return [op for op in floats if op in test.ops], [op for op in floats if op not in test.ops]
+
+
+def _leaves(
+    atom: Atom, must_hold: bool, carried: dict[Var, Atom], seen: set[Atom]
+) -> Iterator[tuple[Op, bool]]:
+    if not isinstance(atom, Var) or atom in seen or atom.aval.dtype != bool:
+        return
+    seen.add(atom)
+    if atom in carried:
+        yield from _leaves(carried[atom], must_hold, carried, seen)
+    elif atom.op and atom.op.name in _BOOLEAN:
+        for x in atom.op.inputs:
+            yield from _leaves(x, must_hold != (atom.op.name == "not"), carried, seen)
+    elif atom.op:
+        yield atom.op, must_hold

@@ -1,0 +1,123 @@
+"""Whether a non-finite value that came out is a fault, or most likely meant."""
+
+import math
+import re
+from functools import lru_cache
+
+import numpy as np
+
+from jaxscope.engine.ir import stand_ins
+from jaxscope.engine.ir.places import Place, locate, phase_of
+from jaxscope.engine.nans.origins import Trail
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch.records import Function, Slot
+from jaxscope.model.findings import Span
+from jaxscope.source import uses
+
+_MAX_METRIC_BYTES = 2**14
+_KEY = re.compile(r"\['([^']*)'\]|\.(\w+)")
+_UNREAD = "the program never looks at it"
+
+
+def matters_unread(slot: Slot, trail: Trail, at_exit: bool, project: Project) -> bool:
+    """Whether a result that the program never looked at is worth telling of all the same."""
+    taint = slot.taint
+    assert taint and trail.birth.op
+    phase = phase_of(taint.call.source.name_stack.stack, "")
+    if phase.differentiated and phase.pass_ != "backward":
+        return False  # A residual, or a value that `grad` throws away.
+    if trail.pass_ == "backward" or not taint.is_call_heeded:
+        return True
+    if trail.pass_ == "tangent" and not taint.is_state:
+        return False  # A residual, inside a pullback that was returned.
+    location = locate(trail.birth.op.place, trail.birth.call.caller, project)
+    is_alive = at_exit and slot.ref is not None
+    return location.inside_call and (
+        is_alive or (taint.is_state and trail.nan and trail.birth.kind != "data")
+    )
+
+
+def excuse(slot: Slot, trail: Trail, project: Project) -> str | None:
+    """Why it is no error."""
+    taint, birth = slot.taint, trail.birth
+    assert taint and birth.op
+    if trail.pass_ == "forward" and (found := passed_over(slot, project)):
+        return found
+    if slot.function.sinks:
+        is_marker = birth.kind == "data" and stand_ins.is_callback(slot.function.sinks[slot.index])
+        is_own = birth.parent and birth.parent.name is None
+        return _OWN if is_marker and is_own else None
+    shape = slot.function.out_avals[slot.index].shape
+    if birth.kind == "data" and birth.parent and trail.pass_ == "forward" and not taint.is_state:
+        if slot.failed_test and not slot.read and shape:
+            return "the program tests for it, and may well handle it"
+        if birth.parent.name is None and taint.nans < math.prod(shape):
+            return _OWN
+    if birth.kind != "computed" or birth.dtype != np.float16 or np.isnan(birth.results).any():
+        return None
+    is_backward = phase_of(birth.call.stack + birth.op.place.full_stack, "").pass_ == "backward"
+    is_skipped = slot.failed_test or (taint.is_beside_state and not taint.is_state)
+    if is_backward and is_skipped:
+        return "the program goes on without this gradient, as dynamic loss scaling does"
+    return None
+
+
+_OWN = "the program wrote this NaN itself, most likely to mark a missing value"
+
+
+def passed_over(slot: Slot, project: Project) -> str | None:
+    """Why, if the program only hands it to `np.nanmean` or its kin, or leaves it in a dict."""
+    taint, function = slot.taint, slot.function
+    assert taint
+    if taint.is_state or slot.failed_test:
+        return None
+    caller = locate(Place.of(taint.call.source), None, project)
+    if function.sinks:
+        return _at_sink(slot, project)
+    path = function.output_path(slot.index) or ""
+    others = frozenset(_keys(function) - {a or b for a, b in _KEY.findall(path)})
+    if slot.read:
+        places = [place and (project.span(*place), place[0].co_name) for place in slot.read_at]
+        found = [p and _of_operand(project.text(p[0].file), *p, others) for p in places]
+        return _spell(found[0]) if taint.nans and found and all(found) else None
+    is_small = slot.nbytes <= _MAX_METRIC_BYTES
+    if function.is_named and _KEY.search(path) and is_small:
+        return None if function.matching_argument(slot.index) else _UNREAD
+    if caller.span and caller.function and not caller.library:
+        position = re.match(r"result\[(\d+)\]", path)
+        text, number = project.text(caller.span.file), position and int(position[1])
+        found = uses.of_result(text, caller.span, caller.function, set(others), number)
+        return _spell(found) if found and (found.skipped_by or is_small) else None
+    return None
+
+
+def _at_sink(slot: Slot, project: Project) -> str | None:
+    sink = slot.function.sinks[slot.index]
+    own = locate(sink.place, None, project)
+    if stand_ins.is_callback(sink) and own.span and own.function:
+        return _spell(_of_operand(project.text(own.span.file), own.span, own.function, frozenset()))
+    return None
+
+
+def is_masked_later(call_source: object, project: Project) -> bool:
+    """For an eager decision, whose consequences are in later calls."""
+    caller = locate(Place.of(call_source), None, project)
+    if caller.library or not (caller.span and caller.function):
+        return True
+    return uses.is_masked_later(project.text(caller.span.file), caller.span, caller.function)
+
+
+@lru_cache(256)
+def _of_operand(text: str, span: Span, function: str, others: frozenset[str]) -> uses.Uses | None:
+    return uses.of_operand(text, span, function, set(others))
+
+
+def _keys(function: Function) -> set[str]:
+    paths = (function.output_path(index) or "" for index in range(len(function.out_avals)))
+    return {a or b for path in paths for a, b in _KEY.findall(path)}
+
+
+def _spell(found: uses.Uses | None) -> str | None:
+    if found and found.skipped_by:
+        return f"the program only hands it to {found.skipped_by}"
+    return _UNREAD if found else None

@@ -1,0 +1,248 @@
+"""Whether all that a file does with a value passes over its NaNs, as `np.nanmean` does.
+
+Once a value is in NumPy only the source can tell, and it tells before the program gets there. The
+value is followed by name, whatever the order of the statements. Any use that is not known counts.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxscope.model.findings import Span
+from jaxscope.source.functions import FunctionNode, last_name, local_names, root_name
+from jaxscope.source.statements import Statement
+
+_SKIPPING = re.compile(r"nan[a-z]+|nan_to_num|masked_invalid|dropna|fillna")
+_MASKING = ("where", "select")
+_TESTS = ("isnan", "isfinite")
+_KEEPING = frozenset(
+    """abs array asarray astype block_until_ready concatenate copy device_get dict enumerate flatten
+    float float32 float64 get hstack item items list map ravel reshape round squeeze stack tolist
+    transpose tree_map tuple values vstack zip""".split()  # noqa: SIM905
+)
+_STORING = ("append", "extend", "insert", "update")
+_DESCRIBING = ("shape", "size", "ndim", "dtype", "len", "keys")
+_CALLING_BACK = ("callback", "pure_callback", "io_callback")
+_WRAPPING = (ast.BinOp, ast.UnaryOp, ast.List, ast.Tuple, ast.Starred, ast.keyword)
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.DictComp)
+
+Keys = tuple[str, ...]
+"""Under which the value lies in dicts, outermost first, as far as that is known."""
+
+
+@dataclass(frozen=True)
+class Uses:
+    skipped_by: str | None = None
+    """A function or an idiom that passes over its NaNs."""
+    is_left_in_dict: bool = False
+
+
+def of_operand(text: str, span: Span, function: str, other_keys: set[str]) -> Uses | None:
+    """For what the expression at `span` was given. None if a NaN may be put to use.
+
+    `other_keys` lead to the other entries of a dict that it came in.
+    """
+    search = _Search(Statement.at(text, span, function), other_keys, False)
+    return search.verdict(search.is_taken(search.start, ()))
+
+
+def of_result(
+    text: str, span: Span, function: str, other_keys: set[str], position: int | None
+) -> Uses | None:
+    """For what the expression at `span` gave, or the element of that at `position`."""
+    search = _Search(Statement.at(text, span, function), other_keys, False)
+    targets = getattr(search.parents.get(search.start), "targets", [None])
+    if position is not None and position < len(parts := getattr(targets[0], "elts", ())):
+        return search.verdict(search.is_stored(parts[position], ()))
+    return search.verdict(search.is_spent(search.start, ()))
+
+
+def is_masked_later(text: str, span: Span, function: str) -> bool:
+    """Whether all that is computed from the result at `span` goes through a `where`."""
+    search = _Search(Statement.at(text, span, function), set(), True)
+    return search.is_spent(search.start, ()) and search.skipped_by is not None
+
+
+class _Search:
+    """Each test holds if no NaN can be put to use from there on."""
+
+    def __init__(self, statement: Statement, other_keys: set[str], is_in_jax: bool) -> None:
+        self._module, self.start = statement.path[0], statement.path[-1]
+        self._other_keys, self._is_in_jax = other_keys, is_in_jax
+        nodes = self._nodes = list(ast.walk(self._module))
+        self.parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+        self._seen: set[tuple[ast.AST, Keys]] = set()
+        self.skipped_by: str | None = None
+        self._is_in_dict = False
+
+    def verdict(self, is_spent: bool) -> Uses | None:
+        is_meant = is_spent and (self.skipped_by or self._is_in_dict)
+        return Uses(self.skipped_by, self._is_in_dict) if is_meant else None
+
+    def is_spent(self, node: ast.AST, keys: Keys) -> bool:
+        """Of the value of an expression."""
+        if (node, keys := keys[:4]) in self._seen:
+            return True
+        self._seen.add((node, keys))
+        if self._is_filtered(node):
+            return True
+        match parent := self.parents.get(node):
+            case ast.Assign(targets=targets):
+                return all(self.is_stored(target, keys) for target in targets)
+            case ast.AnnAssign(target=target) | ast.AugAssign(target=target):
+                return self.is_stored(target, keys)
+            case ast.For(target=target) | ast.comprehension(target=target) if node is parent.iter:
+                return self.is_stored(target, keys)
+            case ast.Subscript(value=value, slice=key) if value is node:
+                return self._is_entry_spent(parent, _text(key), keys)
+            case ast.Attribute(attr=name):
+                return self._is_attribute_spent(parent, name, keys)
+            case ast.Dict() if node in parent.values:
+                return self.is_spent(
+                    parent, self._under(parent.keys[parent.values.index(node)], keys)
+                )
+            case ast.keyword(arg=str(name)) if last_name(self._callee(parent)) in (
+                "dict",
+                "update",
+            ):
+                return self.is_spent(parent, self._under(ast.Constant(name), keys))
+            case ast.Return():
+                return self._is_returned(node, keys)
+            case ast.Call():
+                return node is not parent.func and self.is_taken(parent, keys, node)
+            case ast.Lambda():
+                call = self.parents[parent]
+                return last_name(self._callee(parent)) in _KEEPING and self.is_spent(call, ())
+            case ast.Expr():
+                return True
+            case ast.Subscript() | ast.Compare():
+                return self._is_in_jax and self.is_spent(parent, ())
+        return isinstance(parent, _WRAPPING + _COMPREHENSIONS) and self.is_spent(parent, keys)
+
+    def is_taken(self, call: ast.AST, keys: Keys, argument: ast.AST | None = None) -> bool:
+        """Of an argument of a call, or of the object whose method it is."""
+        if not isinstance(call, ast.Call):
+            return isinstance(call, ast.BinOp) and self.is_spent(call, ())
+        name = last_name(call.func)
+        if _SKIPPING.fullmatch(name) or (self._is_in_jax and name in _MASKING):
+            self.skipped_by = self.skipped_by or f"`{ast.unparse(call.func)}`"
+            return True
+        if name in _DESCRIBING or self._is_filtered(call):
+            return True
+        if name in _STORING and isinstance(call.func, ast.Attribute):
+            return self.is_stored(call.func.value, keys)
+        if name in (*_CALLING_BACK, "map", "tree_map") and call.args:
+            given = ast.Call(call.args[0], [], [])
+            self.parents[given] = self.parents[call]
+            is_known = isinstance(given.func, ast.Lambda) or last_name(given.func)
+            is_spent = bool(is_known) and self.is_taken(given, ())
+            return is_spent and (name in _CALLING_BACK or self._is_kept(given, call))
+        functions = [call.func] if isinstance(call.func, ast.Lambda) else self._definitions(name)
+        if functions:
+            return all(self._is_passed(f, call, argument, keys) for f in functions)
+        is_jax = self._is_in_jax and name != "print" and root_name(call.func) not in ("np", "plt")
+        keeps_keys = name not in ("items", "values", "get")
+        return (name in _KEEPING or is_jax) and self.is_spent(call, keys if keeps_keys else ())
+
+    def _is_kept(self, given: ast.Call, call: ast.Call) -> bool:
+        """`map(float, x)` gives back what `float(x)` would."""
+        return last_name(given.func) not in _KEEPING or self.is_spent(call, ())
+
+    def is_stored(self, target: ast.AST, keys: Keys) -> bool:
+        match target:
+            case ast.Tuple(elts=parts) | ast.List(elts=parts):
+                return all(self.is_stored(part, keys) for part in parts)
+            case ast.Subscript(value=value, slice=key):
+                return self.is_stored(value, self._under(key, keys))
+            case ast.Call(func=ast.Attribute(attr="setdefault", value=value), args=[key, *_]):
+                return self.is_stored(value, self._under(key, keys))
+            case ast.Attribute(attr=name):
+                same = (n for n in self._nodes if isinstance(n, ast.Attribute) and n.attr == name)
+                loads = [n for n in same if isinstance(n.ctx, ast.Load)]
+                return bool(loads) and all(self.is_spent(n, keys) for n in loads)
+            case ast.Name(id=name) | ast.arg(arg=name):
+                return all(self.is_spent(n, keys) for n in self._loads(name, target))
+        return False
+
+    def _under(self, key: ast.AST | None, keys: Keys) -> Keys:
+        self._is_in_dict |= (text := _text(key)) is not None
+        return keys if text is None else (text, *keys)
+
+    def _is_entry_spent(self, entry: ast.AST, key: str | None, keys: Keys) -> bool:
+        if not isinstance(getattr(entry, "ctx", ast.Load()), ast.Load):
+            return True
+        if key is not None and (key != keys[0] if keys else key in self._other_keys):
+            self._is_in_dict = True
+            return True
+        return self.is_spent(entry, keys if key is None else keys[1:])
+
+    def _is_attribute_spent(self, attribute: ast.AST, name: str, keys: Keys) -> bool:
+        call = self.parents[attribute]
+        if isinstance(call, ast.Call) and call.func is attribute:
+            return name in _STORING or self.is_taken(call, keys)
+        is_other = name in self._other_keys
+        return name in _DESCRIBING or self._is_entry_spent(
+            attribute, name if is_other else None, ()
+        )
+
+    def _is_filtered(self, node: ast.AST) -> bool:
+        """As in `x[~np.isnan(x)]`, `np.where(np.isnan(x), 0, x)` and `... if np.isfinite(v)]`."""
+        for outer in self._outwards(node):
+            tests = getattr(outer, "generators", None) or []
+            tests = [test for generator in tests for test in generator.ifs]
+            if isinstance(outer, ast.Subscript):
+                tests = [outer.slice]
+            elif isinstance(outer, ast.Call) and last_name(outer.func) == "where":
+                tests = outer.args[:1]
+            calls = (n for test in tests for n in ast.walk(test) if isinstance(n, ast.Call))
+            if name := next(
+                (last_name(c.func) for c in calls if last_name(c.func) in _TESTS), None
+            ):
+                self.skipped_by = self.skipped_by or f"a filter with `{name}`"
+                return True
+        return False
+
+    def _is_passed(
+        self, function: ast.AST, call: ast.Call, argument: ast.AST | None, keys: Keys
+    ) -> bool:
+        assert isinstance(function, FunctionNode | ast.Lambda)
+        parameters = [p for p in ast.walk(function.args) if isinstance(p, ast.arg)]
+        parameters = [p for p in parameters if p.arg not in ("self", "cls")]
+        if argument in call.args and len(call.args) <= len(parameters) and not function.args.vararg:
+            parameters = [parameters[call.args.index(argument)]]  # type: ignore
+        return all(self.is_stored(parameter, keys) for parameter in parameters)
+
+    def _is_returned(self, node: ast.AST, keys: Keys) -> bool:
+        name = getattr(self._scope_of(node, None), "name", None)
+        mentions = [n for n in self._nodes if name and last_name(n) == name]
+        calls = [self.parents[n] for n in mentions if getattr(self.parents[n], "func", None) is n]
+        return 0 < len(calls) == len(mentions) and all(self.is_spent(c, keys) for c in calls)
+
+    def _definitions(self, name: str) -> list[ast.AST]:
+        return [n for n in self._nodes if isinstance(n, FunctionNode) and n.name == name]
+
+    def _loads(self, name: str, binding: ast.AST) -> list[ast.AST]:
+        scope = self._scope_of(binding, name)
+        same = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name)
+        return [n for n in same if type(n.ctx) is ast.Load and self._scope_of(n, name) is scope]
+
+    def _scope_of(self, node: ast.AST, name: str | None) -> ast.AST:
+        """The one that binds `name`, or with none the innermost function."""
+        for outer in self._outwards(node):
+            if isinstance(outer, FunctionNode) and (name is None or name in local_names(outer)):
+                return outer
+            if isinstance(outer, ast.Lambda) and name in [p.arg for p in outer.args.args]:
+                return outer
+        return self._module
+
+    def _callee(self, argument: ast.AST) -> ast.AST:
+        return getattr(self.parents[argument], "func", argument)
+
+    def _outwards(self, node: ast.AST) -> Iterator[ast.AST]:
+        while outer := self.parents.get(node):
+            yield (node := outer)
+
+
+def _text(key: ast.AST | None) -> str | None:
+    return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
