@@ -64,6 +64,21 @@ def is_masked_later(text: str, span: Span, function: str) -> bool:
     return search.is_spent(search.start, ()) and search.skipped_by is not None
 
 
+def keeps_loop_going(text: str, span: Span) -> bool:
+    """Whether the line of `span` is a `while`, with a comparison that must hold."""
+
+    def has_comparison(test: ast.AST) -> bool:
+        if isinstance(test, ast.BoolOp):
+            return any(map(has_comparison, test.values))
+        return not isinstance(test, ast.UnaryOp) and any(
+            isinstance(node, ast.Compare) for node in ast.walk(test)
+        )
+
+    path = Statement.at(text, Span(span.file, span.line), "").path
+    loops = (node for node in path if isinstance(node, ast.While))
+    return any(span.line < loop.body[0].lineno and has_comparison(loop.test) for loop in loops)
+
+
 class _Search:
     """Each test holds if no NaN can be put to use from there on."""
 

@@ -28,6 +28,8 @@ _EFFECTS = {
     "convert_element_type": "was cast to an integer here",
 }
 _COMPARISONS = ("lt", "le", "gt", "ge")
+_SAMPLERS = {"_bernoulli": "lt", "_poisson": "eq"}
+"""By the name of its `jit`, a comparison that its parameter goes through."""
 _BOOLEAN = {
     *("and", "or", "not", "reduce_and", "reduce_or"),
     *("reshape", "squeeze", "broadcast_in_dim", "convert_element_type"),
@@ -40,7 +42,7 @@ def may_decide(eqn: Any) -> bool:
     """A quick test of an equation. `find` has the last word."""
     name = eqn.primitive.name
     if name not in _EFFECTS and name != "while":
-        return False
+        return name in ("jit", "pjit") and eqn.params["name"] in _SAMPLERS
     avals = [var.aval for var in eqn.invars if hasattr(var.aval, "dtype")]
     if name == "while":
         return any(map(is_float, avals))
@@ -61,13 +63,33 @@ def find(program: Program, is_users: Callable[[Op], bool]) -> list[Op]:
         if op.name == "while":
             in_test, in_body = _loop_tests(op)
             found += [op] * any(map(is_users, in_test)) + list(filter(is_users, in_body))
+        elif _is_sampling(op):
+            found += [op] * (not _only_chooses(op, program))
         elif op.inputs and _decides(op.name, [x.aval for x in op.inputs], op.params):
             found += [op] * (type(op.inputs[0]) is Var or op.name in ("le_to", "lt_to"))
     return found
 
 
+def _is_sampling(op: Op) -> bool:
+    sampler = op.place.parent and op.place.parent.call
+    return _SAMPLERS.get(sampler or "") == op.name and is_float(op.inputs[0].aval)
+
+
+def _only_chooses(draw: Op, program: Program) -> bool:
+    """Whether a coin picks between two values, as it does to accept or reject a proposal."""
+    flags: set[Atom] = set(draw.outputs)
+    for op in program.walk() if draw.name == "lt" else ():
+        if op.inputs and op.inputs[0] in flags and op.name in ("select_n", "cond"):
+            return True
+        if op.name in _BOOLEAN and not flags.isdisjoint(op.inputs):
+            flags.update(op.outputs)
+    return False
+
+
 def effect_of(op: Op) -> str:
     """Completes "the NaN ..."."""
+    if _is_sampling(op):
+        return "decided this draw"
     return _EFFECTS.get(op.name, "ended this loop, since no comparison with a NaN holds")
 
 
@@ -75,6 +97,8 @@ def blamed_name(op: Op) -> str | None:
     """What computes with a NaN that marks missing data. None if that is a usual thing to do."""
     if op.name in ("sort", "le_to", "lt_to"):
         return None
+    if _is_sampling(op):
+        return ((op.place.parent and op.place.parent.call) or "").lstrip("_")
     return {"convert_element_type": "astype"}.get(
         op.name, op.name if op.name in _EFFECTS else "while"
     )

@@ -7,9 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxscope.engine import guard
+from jaxscope.engine.explain import unexamined
+from jaxscope.engine.project import Project
+from jaxscope.engine.watch import intent
+from jaxscope.engine.watch.faults import describe, origin_unknown
+from jaxscope.engine.watch.records import Call, Slot, Taint
 from jaxscope.model.findings import Finding
 
-_NOT_YET = "the run ended before its origin was found"
+_SECONDS, _SECONDS_FOR_ARRAYS = 1.0, 5.0
+"""In which the examination may clear it. An array may well have NaNs that mark missing data."""
+_NOT_YET = "jaxscope was still looking for its origin"
 
 
 @dataclass(eq=False)
@@ -20,28 +27,54 @@ class Alert:
 
 
 class Alerts:
-    """One for each place. It waits a moment, in which a NaN that is meant may be cleared."""
+    """There is one for each result of a function, the first time that it is NaN."""
 
-    def __init__(self, on_change: Callable[[], object]) -> None:
-        self._on_change = on_change
+    def __init__(
+        self, project: Project, on_change: Callable[[], object], on_raised: Callable[[], None]
+    ) -> None:
+        self._project, self._on_change, self._on_raised = project, on_change, on_raised
         self.on_line: Callable[[str], None] = lambda _: None
-        self.on_raised: Callable[[], None] = lambda: None
-        self._places: set[Any] = set()
-        self._open: list[Alert] = []
         self._lock = threading.RLock()
+        self.restart()
 
     def restart(self) -> None:
-        self._places, self._open = set(), []
+        self._places: set[Any] = set()
+        self._open: list[Alert] = []
 
-    def is_new(self, place: Any) -> bool:
-        return place not in self._places
+    def of_results(self, slots: list[Slot]) -> Alert | None:
+        """Results that are examined together get one line."""
+        new = [slot for slot in slots if self._is_new(slot)]
+        self._places.update((id(slot.function.counter), slot.index) for slot in new)
+        if not new or not (taint := new[0].taint):
+            return None
+        is_plain = any(s.nbytes <= 8 or (s.taint and s.taint.is_state) for s in new)
+        return self._raise(taint, describe(taint), _SECONDS if is_plain else _SECONDS_FOR_ARRAYS)
 
-    def raise_(self, place: Any, finding: Finding, line: str, seconds: float) -> Alert:
+    def _is_new(self, slot: Slot) -> bool:
+        taint = slot.taint
+        if not (taint and taint.nans and slot.call) or taint.likely_ancestor:
+            return False
+        is_out = taint.is_state or slot.failed_test or slot.read
+        is_new = (id(slot.function.counter), slot.index) not in self._places
+        return is_out and is_new and not intent.passed_over(slot, self._project)
+
+    def of_callback(self, call: Call, is_number: bool) -> Alert | None:
+        """On the callback's thread, as its call, or an earlier one, may run for days yet."""
+        if (place := id(call.function.counter)) in self._places:
+            return None
+        self._places.add(place)
+        when = f", by call {call.number}" if call.function.is_named else ""
+        line = f"a NaN left {unexamined.subject(call.function.own_name)} through a callback{when}"
+        taint = Taint(1, 0, call, -1, False, False, 0)
+        return self._raise(taint, line, _SECONDS if is_number else _SECONDS_FOR_ARRAYS)
+
+    def _raise(self, taint: Taint, line: str, seconds: float) -> Alert | None:
+        if not (finding := origin_unknown(taint, self._project)):
+            return None
         alert = Alert(replace(finding, notes=(*finding.notes, _NOT_YET)), line)
         with self._lock:
-            self._places.add(place)
             self._open.append(alert)
-        self.on_raised()
+        self._on_raised()
         timer = threading.Timer(seconds, self._tell_late, [alert])
         timer.name, timer.daemon = "jaxscope alert", True
         # Python refuses new threads while it shuts down.
@@ -50,27 +83,25 @@ class Alerts:
         return alert
 
     def _tell_late(self, alert: Alert) -> None:
-        with guard.guarded("telling of a NaN"):
-            with self._lock:
-                if alert not in self._open or any(other.is_told for other in self._open):
-                    return
+        with guard.guarded("telling of a NaN"), self._lock:
+            if alert in self._open and not any(other.is_told for other in self._open):
                 alert.is_told = True
-            # It is stored first: whoever reads the line may kill the run.
-            self._on_change()
-            self.on_line(f"{alert.line}. Looking for its origin")
+                # It is stored first: whoever reads the line may kill the run.
+                self._on_change()
+                self.on_line(f"{alert.line}. Looking for its origin")
 
-    def close(self, alert: Alert, is_fault: bool | None) -> None:
-        """With no verdict, something else tells of it from now on."""
+    def close(self, alert: Alert | None, is_fault: bool | None) -> None:
+        """With no verdict, something else has told of it."""
         with self._lock:
-            if alert not in self._open:
+            if alert is None or alert not in self._open:
                 return
             self._open.remove(alert)
-        if alert.is_told:
-            self._on_change()
         if alert.is_told and is_fault is False:
             self.on_line("that NaN is no error")
         elif is_fault and not alert.is_told:
             self.on_line(alert.line)
+        if alert.is_told:
+            self._on_change()
 
     def findings(self) -> tuple[Finding, ...]:
         """For a run that is killed meanwhile."""

@@ -79,7 +79,8 @@ class Callbacks:
         self.is_on: Callable[[], bool] = lambda: True
         self.last_non_finite = 0.0
         """When a callback was last handed a NaN or an infinity."""
-        self.on_nan: Callable[[], None] = lambda: None
+        self.on_nan: Callable[[bool], None] = lambda _: None
+        """Told of one with no results that was handed a NaN, and whether that was a number."""
 
     def adopt(self, function: Function) -> None:
         for eqn, _ in function.callbacks:
@@ -114,7 +115,7 @@ class Callbacks:
             if has_nan or not results:
                 self.last_non_finite = time.monotonic()
             if has_nan and not results:
-                self.on_nan()
+                self.on_nan(any(x.size == 1 and np.isnan(x) for x in floats))
 
     def _record(self, recording: _Recording, results: Sequence[Any]) -> None:
         size = sum(np.asarray(y).nbytes for y in results)

@@ -139,7 +139,7 @@ class Faults:
             slot.taint for slot in slots if slot.taint and slot.taint.nans and has_come_out(slot)
         ]
         for taint in taints:
-            found = None if self._announced else self.origin_unknown(taint)
+            found = None if self._announced else origin_unknown(taint, self._project)
             if found:
                 self._findings.add(found, (taint.call.serial, 0))
                 guard.warn(
@@ -369,25 +369,18 @@ class Faults:
         return Arrival(self._call_span(call), function.name, path, like, excuse)
 
     def _call_span(self, call: Call) -> Span | None:
-        location = locate(Place.of(call.source), None, self._project)
-        return location.span or location.library
+        return _span_of(call, self._project)
 
     def _report_unchecked(self, taint: Taint) -> None:
         call = taint.call
         if (span := self._call_span(call)) is None:
             return
         # An infinity may be a mask, and without its origin there is no telling.
-        if taint.nans and (found := self.origin_unknown(taint)):
+        if taint.nans and (found := origin_unknown(taint, self._project)):
             taint.is_reported = self._findings.add(found, (call.serial, 0))
         name, moment = call.function.own_name, Moment(call.name, call.number)
         gap = unexamined.unchecked(span, name, moment, bool(taint.nans), taint.failure or "")
         self._findings.add(gap, (call.serial, 0))
-
-    def origin_unknown(self, taint: Taint) -> Finding | None:
-        call, function = taint.call, taint.call.function
-        output = function.output_path(taint.index) if function.is_named else None
-        span, moment = self._call_span(call), Moment(call.name, call.number, output=output)
-        return span and unexamined.origin_unknown(span, function.own_name, moment, taint.lead)
 
     def examine_failure(self, call: Call) -> None:
         """The program died of this call's run-time error, which a masked NaN may have caused."""
@@ -403,6 +396,18 @@ class Faults:
             known = set(self._reported)
             self._add(tag, None, note)
             self._tell_births(history, known)
+
+
+def _span_of(call: Call, project: Project) -> Span | None:
+    location = locate(Place.of(call.source), None, project)
+    return location.span or location.library
+
+
+def origin_unknown(taint: Taint, project: Project) -> Finding | None:
+    call, function = taint.call, taint.call.function
+    output = function.output_path(taint.index) if function.is_named and taint.index >= 0 else None
+    span, moment = _span_of(call, project), Moment(call.name, call.number, output=output)
+    return span and unexamined.origin_unknown(span, function.own_name, moment, taint.lead)
 
 
 def describe(taint: Taint) -> str:

@@ -67,8 +67,8 @@ class Ledger:
         self.turns = Turns()
         self.callbacks = Callbacks(self.max_window_bytes, self._note_bytes)
         self.callbacks.is_on = lambda: not self.is_stopped
-        self.calling_back: tuple[Function, Any, int | None] | None = None
-        """The latest call that hands floats to a callback: its function, source and number."""
+        self.calling_back: Call | None = None
+        """The latest call that hands floats to a callback, without its inputs."""
         self.pause: Callable[[], None] | None = None
         """What the program is to wait for, after its next call."""
         self.failed_call: Call | None = None
@@ -127,7 +127,8 @@ class Ledger:
     def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
         if function.calls_back:
             # It may run for days before it returns.
-            self.calling_back = function, marks.current_source(), function.counter[0] + 1
+            call = self.calling_back = Call(Executable(function), [], marks.current_source(), 0)
+            call.name, call.number = function.own_name, function.counter[0] + 1
         is_large = not function.is_light or function.donated_bytes > self.max_window_bytes // 2
         if self.is_stopped or len(arguments) != function.arity:
             return None

@@ -13,6 +13,7 @@ from jaxscope.engine.compat import isolation, refs, transfers
 from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.source import uses
 
 _MAX_PLACES = 4
 
@@ -24,6 +25,7 @@ class Reads:
         self._ledger, self._project = ledger, project
         self.on_nan: Callable[[], None] = lambda: None
         """Told when the program reads a number that is NaN."""
+        self._ends_loop: dict[Any, bool] = {}
         self._identities: dict[Any, Executable] = {}
         self.on_read: Callable[[Any], None] | None = None
 
@@ -40,6 +42,9 @@ class Reads:
                     self._ledger.close_soon = True
                     self._ledger.large.hurry()
                     self.on_nan()
+        elif self._ledger.compared and array.dtype == bool and array.size == 1 and not np.any(host):
+            with guard.guarded("noticing what the program reads"):
+                self._note_failed_comparison()
         if self.on_read:
             self.on_read(array)
 
@@ -64,6 +69,15 @@ class Reads:
                 reached.call.touched = True
             if reached.taint and reached.window is None:
                 self._ledger.hand_over(reached)
+
+    def _note_failed_comparison(self) -> None:
+        """No comparison with a NaN holds, so one ends `while error > tolerance`."""
+        if place := self._reading_place(0):
+            if place not in self._ends_loop:
+                span = self._project.span(*place)
+                self._ends_loop[place] = uses.keeps_loop_going(self._project.text(span.file), span)
+            for array in self._ledger.compared if self._ends_loop[place] else ():
+                self.take_as_read(array)
 
     def _reading_place(self, known: int) -> Any:
         frame = sys._getframe() if known < _MAX_PLACES else None

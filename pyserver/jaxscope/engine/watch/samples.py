@@ -202,10 +202,15 @@ class Samples:
         # In the order of the calls, so that a backward call finds its forward call's values.
         for _, held in sorted(waiting.items()):
             call = held if isinstance(held, Call) else held.call
-            if terms := self._terms_within(call, end - time.monotonic()):
-                self._examine(held, terms) if isinstance(held, Sample) else self._examine_held(
-                    call, terms
-                )
+            start, known = time.monotonic(), len(self._findings.listed())
+            terms = self._terms_within(call, end - start)
+            if terms and isinstance(held, Sample):
+                self._examine(held, terms)
+            elif terms:
+                self._examine_held(call, terms)
+            # Following one function's fault must not leave the next one unchecked.
+            if len(self._findings.listed()) > known:
+                end += time.monotonic() - start
         self.chronicle.finish()
         self._decided.finish()
 

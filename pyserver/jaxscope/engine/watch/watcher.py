@@ -32,8 +32,6 @@ from jaxscope.engine.compat import (
     transfers,
 )
 from jaxscope.engine.compat.distributed import Peers
-from jaxscope.engine.explain import unexamined
-from jaxscope.engine.ir.places import Place, locate
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.border import Border
@@ -43,12 +41,12 @@ from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.trace.programs import Programs
-from jaxscope.engine.watch import intent, jobs, sampler
+from jaxscope.engine.watch import jobs, sampler
 from jaxscope.engine.watch.alerts import Alert, Alerts
 from jaxscope.engine.watch.checker import Checker, has_come_out
 from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
-from jaxscope.engine.watch.faults import Faults, Held, describe
+from jaxscope.engine.watch.faults import Faults, Held
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.leaving import exit_safely_beside
 from jaxscope.engine.watch.ledger import Ledger
@@ -58,7 +56,7 @@ from jaxscope.engine.watch.records import Call, Slot, Window
 from jaxscope.engine.watch.resources import Budget, progress
 from jaxscope.engine.watch.samples import Samples
 from jaxscope.engine.watch.sinks import Sinks
-from jaxscope.model.findings import Finding, Moment
+from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Signature
 from jaxscope.source.settings import Settings
 
@@ -66,8 +64,6 @@ _WINDOW_SECONDS = 0.6
 _MAX_QUEUED_EXAMINATIONS = 8
 _STATISTICS_PATIENCE_SECONDS = 1.0
 """If the last statistics take longer, the findings are given out ahead of them."""
-_ALERT_SECONDS, _ARRAY_ALERT_SECONDS = 1.0, 5.0
-"""An array that is read may well have NaNs that mark missing data."""
 _SECONDS_FOR_STEPS = 1800.0
 """At a meeting, for the steps that the program has launched, and would wait for itself."""
 _SECONDS_TO_END_JOB = 240.0
@@ -84,14 +80,14 @@ class Watcher:
         trace_twice: bool = False,
     ) -> None:
         self.trace_twice = trace_twice
-        self._project, self._on_change = project, on_change
+        self._on_change = on_change
         self.waits_for_origins = False
         """Whether the program stands still while a NaN that it has met is examined."""
         self._pausing = Budget(allowance=10.0, share=0.02)
-        self.alerts = Alerts(on_change)
-        self.alerts.on_raised = self._ask_to_pause
+        self.alerts = Alerts(project, on_change, self._ask_to_pause)
         self._callback_alert: Alert | None = None
-        self._alerts_under_way: list[tuple[Slot, Alert]] = []
+        self._alert: Alert | None = None
+        """Of the examination under way."""
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
         self._job: jobs.Job | None = None
         self._told: tuple[Finding, ...] = ()
@@ -384,65 +380,34 @@ class Watcher:
         if is_behind:
             self.faults.presume(slots)
         if slots and not (is_behind and all(s.taint and s.taint.is_presumed for s in slots)):
-            alerts = [(slot, alert) for slot in slots if (alert := self._alert(slot))]
             self._pending.append(slots)
-            self._examiner.jobs.put(lambda: self._examine(slots, alerts, at_exit))
+            alert = self.alerts.of_results(slots)
+            self._examiner.jobs.put(lambda: self._examine(slots, alert, at_exit))
 
-    def _alert(self, slot: Slot) -> Alert | None:
-        taint = slot.taint
-        if not (taint and taint.nans and slot.call) or taint.likely_ancestor:
-            return None
-        place = id(slot.function.counter), slot.index
-        is_plain = taint.is_state or slot.failed_test or slot.read
-        if not is_plain or not self.alerts.is_new(place) or intent.passed_over(slot, self._project):
-            return None
-        finding = self.faults.origin_unknown(taint)
-        seconds = _ALERT_SECONDS if taint.is_state or slot.nbytes <= 8 else _ARRAY_ALERT_SECONDS
-        return finding and self.alerts.raise_(place, finding, describe(taint), seconds)
+    def _alert_from_callback(self, is_number: bool) -> None:
+        call = self.ledger.calling_back
+        if call and not (self._callback_alert or self.faults.first_error):
+            self._callback_alert = self.alerts.of_callback(call, is_number)
 
-    def _alert_from_callback(self) -> None:
-        """On the callback's thread. Its call may run for days yet."""
-        if self._callback_alert or not self.ledger.calling_back or self.faults.first_error:
-            return
-        function, source, number = self.ledger.calling_back
-        span, place = locate(Place.of(source), None, self._project).span, id(function.counter)
-        if span and self.alerts.is_new(place):
-            # Later calls may have been dispatched already.
-            when = f", by call {number}" if function.is_named else ""
-            line = f"a NaN left {unexamined.subject(function.own_name)} through a callback{when}"
-            moment = Moment(function.own_name, number if function.is_named else None)
-            finding = unexamined.origin_unknown(span, function.own_name, moment, None)
-            self._callback_alert = self.alerts.raise_(place, finding, line, _ARRAY_ALERT_SECONDS)
-            self.ledger.close_soon = True
-
-    def _examine(self, slots: list[Slot], alerts: list[tuple[Slot, Alert]], at_exit: bool) -> None:
-        self._alerts_under_way = alerts
+    def _examine(self, slots: list[Slot], alert: Alert | None, at_exit: bool) -> None:
+        self._alert = alert
         try:
             with progress("looking for the origin of a non-finite result"):
                 self.faults.examine(slots, at_exit)
         finally:
-            self._close_alerts()
+            self.alerts.close(alert, None)
+            self._alert = None
             self._pending.popleft()
-
-    def _close_alerts(self) -> None:
-        """Results that became NaN together get one line."""
-        alerts, self._alerts_under_way = self._alerts_under_way, []
-        is_fault = any(slot.taint and slot.taint.root.is_reported for slot, _ in alerts)
-        is_news = _count_errors(self.findings.listed()) > _count_errors(self._told)
-        is_told = any(alert.is_told for _, alert in alerts) or self.faults.has_deferred
-        for _, alert in alerts:
-            self.alerts.close(alert, None if is_fault and (is_told or not is_news) else is_fault)
-            is_told = True
 
     def _queue_suspects(self, calls: list[Call]) -> None:
         def examine() -> None:
+            self._alert, self._callback_alert = self._callback_alert, None
             try:
                 with progress("looking for the origin of a NaN that is in no result"):
                     self.sinks.examine(calls)
             finally:
-                if alert := self._callback_alert:
-                    self._callback_alert = None
-                    self.alerts.close(alert, None if self.faults.first_error else False)
+                self.alerts.close(self._alert, None if self.faults.first_error else False)
+                self._alert = None
                 self._pending.popleft()
 
         if len(self._pending) >= 2 * _MAX_QUEUED_EXAMINATIONS:
@@ -452,8 +417,10 @@ class Watcher:
             self._examiner.jobs.put(examine)
 
     def _after_examination(self, births: list[Held]) -> None:
-        self._close_alerts()
         before, self._told = self._told, self.findings.listed()
+        is_fault = _count_errors(self._told) > _count_errors(before)
+        is_clear = not self.faults.has_deferred and (is_fault or not _count_errors(before))
+        self.alerts.close(self._alert, is_fault if is_clear else None)
         if _uncounted(self._told) == _uncounted(before):
             return
         self._on_change()
