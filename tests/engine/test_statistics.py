@@ -188,3 +188,42 @@ def test_in_a_loop_an_array_is_measured_once_up_to_a_limit(tmp_path):
     means = {v["name"]: v["value"]["mean"] for v in outcome.report["values"] if v["value"]}
     assert means["carry"] == means["handed"] == means["first"] == pytest.approx(7 / 3)
     assert means["x"] == 2 and "late" not in means
+
+
+def test_an_array_in_several_positions_has_its_gradient_counted_once(tmp_path):
+    outcome = check(
+        tmp_path,
+        """
+        def ignored(h, x):
+            h = h * x
+            return h, h
+        def stacked(h, x):
+            h = h * x
+            out = h
+            return out, h
+        def twice(x):
+            y = 2 * x
+            return y, y
+        def product(pair):
+            return pair[0] * pair[1]
+        def loss(w):
+            first = lax.scan(ignored, w, jnp.full(2, 2.0))[0]
+            last, each = lax.scan(stacked, w, jnp.full(1, 2.0))
+            a, b = twice(w)
+            return first + 3 * last + 4 * each.sum() + product((a, b))
+        print(jax.jit(jax.grad(loss))(1.0))
+        """,
+    )
+
+    def gradients(function, name):
+        value = outcome.value(function, name)
+        each = [part["grad"] and part["grad"]["norm"] for part in (value, *value["leaves"])]
+        return pytest.approx(each), value["note"]
+
+    assert gradients("ignored", "return") == ([5**0.5, 5**0.5, None], None)
+    assert gradients("stacked", "return") == ([5, 3, 4], None)
+    assert gradients("stacked", "out") == ([3], None)
+    # Plain Python passes the one object on, so nothing says which position a use came by.
+    note = "`[1]` is the same array as `[0]`, whose gradient has the uses of both."
+    assert gradients("twice", "return") == ([4, 4, None], note)
+    assert gradients("product", "pair") == ([4, 4, None], note)

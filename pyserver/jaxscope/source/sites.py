@@ -34,6 +34,8 @@ class Statement:
     binds: list[Site] = field(default_factory=list)
     reads: set[str] = field(default_factory=set)
     returns: Site | None = None
+    returned_names: tuple[str, ...] = ()
+    """The variables that it returns as they are, in the order of the result's leaves."""
 
 
 @dataclass(eq=False)
@@ -128,6 +130,7 @@ class FileSites:
         ]
         if returned is not None:
             statement.returns = Site(self._span(returned), "return", "return", function.name)
+            statement.returned_names = tuple(_listed_names(returned))
         last = max((getattr(node, "end_lineno", None) or line for node in nodes), default=line)
         function.statements.update(dict.fromkeys(range(line, last + 1), statement))
         return statement
@@ -141,6 +144,13 @@ class FileSites:
             end_line,
             character_column(self._lines[end_line - 1], node.end_col_offset or 0),
         )
+
+
+def _listed_names(node: ast.expr) -> Iterator[str]:
+    if isinstance(node, ast.Name):
+        yield node.id
+    for part in node.elts if isinstance(node, ast.Tuple | ast.List) else ():
+        yield from _listed_names(part)
 
 
 def _targets(node: ast.AST) -> Iterator[ast.Name]:

@@ -10,6 +10,7 @@ from jax._src.interpreters import partial_eval as pe
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.compat.tap_outputs import part_repeats
 from jaxscope.engine.compat.tap_primitives import FEATURE, is_essential, observe_p, probe_p
 
 # What a function may be traced for and keep its taps. A Pallas kernel, the body of `lax.reduce`
@@ -88,7 +89,7 @@ def install() -> None:
         jaxpr, *rest = to_jaxpr(frame, *args, **kwargs)
         keeps_taps = getattr(frame.debug_info, "traced_for", None) in KEEPS_TAPS
         with guard.guarded(FEATURE):
-            jaxpr = _restore_forwarding(jaxpr) if keeps_taps else strip(jaxpr)
+            jaxpr = _restore_forwarding(part_repeats(jaxpr)) if keeps_taps else strip(jaxpr)
         return (jaxpr, *rest)
 
     def lower(args: Any, jaxpr: Any, *rest: Any, **params: Any) -> Any:

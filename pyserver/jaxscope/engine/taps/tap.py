@@ -38,3 +38,20 @@ class Tap:
     position: int
     is_essential: bool
     """Observed even if nothing uses it, as the `t` that a solver passes to a vector field is."""
+    repeat: "Repeat | None" = field(default=None, repr=False)
+    """On the first position of an array that is returned in several."""
+
+
+@dataclass(eq=False)
+class Repeat:
+    """An array that a function returns in several positions."""
+
+    positions: list[tuple[Tap, ...]]
+    """For each, the taps whose gradient is to come from that position alone."""
+    notes: dict[Variable, str | None]
+    """Those that their variables had before they were said to share the array."""
+
+    def withdraw_notes(self) -> None:
+        """The positions could be told apart after all."""
+        for variable, note in self.notes.items():
+            variable.note = note

@@ -20,7 +20,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.compat import tapping
 from jaxscope.engine.compat.tap_primitives import FEATURE
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps.tap import Binding, Tap, Variable
+from jaxscope.engine.taps.tap import Binding, Repeat, Tap, Variable
 from jaxscope.engine.trace.recorded import describe
 from jaxscope.model.runs import Signature
 from jaxscope.model.spelling import spell_type
@@ -65,6 +65,8 @@ class _Activation:
     aliases: dict[str, tuple[Any, Tap]] = field(default_factory=dict)
     """Second names for a tracer. Only uses in the statements that read the name count."""
     open_aliases: list[tuple[Any, Tap]] = field(default_factory=list)
+    notes: dict[Variable, str | None] = field(default_factory=dict)
+    """What the variables had before this statement found that they share an array."""
     on_leave: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -187,12 +189,13 @@ class Tapper:
                 known.append(signature)
 
     def _begin_statement(self, activation: _Activation, statement: Statement | None) -> None:
-        activation.statement = statement
+        activation.statement, activation.notes = statement, {}
         for name in activation.aliases.keys() & (statement.reads if statement else set()):
             assert statement
             tracer, tap = activation.aliases[name]
             twins = [n for n in statement.reads if n != name and activation.values.get(n) is tracer]
             if twins:
+                activation.notes[tap.binding.variable] = tap.binding.variable.note
                 self._note_shared(tap, min(twins))
             tapping.probe(tracer, tap, 1)
             activation.open_aliases.append((tracer, tap))
@@ -242,6 +245,7 @@ class Tapper:
             tapping.is_differentiating(),
             activation.number,
         )
+        held: dict[int, tuple[Any, list[Tap]]] = {}
         for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
             kind = spell_type(leaf.dtype.name, leaf.shape)
             is_essential = (
@@ -251,7 +255,12 @@ class Tapper:
             tapping.observe(leaf, tap)
             is_float = jnp.issubdtype(leaf.dtype, np.inexact)
             if is_float and isinstance(leaf, tapping.Tracer) and not site.used_at_once:
-                self._follow_gradient(activation, leaf, tap, aliased and bare)
+                held.setdefault(id(leaf), (leaf, []))[1].append(tap)
+                if len(held[id(leaf)][1]) == 1:
+                    self._follow_gradient(activation, leaf, tap, aliased and bare)
+        for tracer, taps in held.values():
+            if len(taps) > 1:
+                _note_repeat(activation, tracer, taps)
 
     def _admit(self, budget: _TraceBudget, site: Site, leaves: int) -> bool:
         variable = self._variables.setdefault(site, Variable(site))
@@ -291,6 +300,25 @@ class Tapper:
     def _note_shared(self, tap: Tap, other: str | None) -> None:
         name = f"`{other}`" if other else "another variable"
         tap.binding.variable.note = f"The same array as {name}: the gradient has the uses of both."
+
+
+def _note_repeat(activation: _Activation, tracer: Any, taps: list[Tap]) -> None:
+    """The first position has all of the array's gradient, unless a jaxpr's end parts them."""
+    first, second = taps[:2]
+    variable = first.binding.variable
+    activation.notes.setdefault(variable, variable.note)
+    variable.note = (
+        f"`{second.path}` is the same array as `{first.path}`, whose gradient has the uses of both."
+    )
+    if variable.site.role != "return" or not activation.statement:
+        return
+    positions: list[tuple[Tap, ...]] = [(tap,) for tap in taps]
+    names = [n for n in activation.statement.returned_names if activation.values.get(n) is tracer]
+    for index, name in enumerate(names if len(names) == len(taps) else ()):
+        if name in activation.aliases:
+            positions[index] += (activation.aliases[name][1],)
+    variables = {tap.binding.variable for own in positions for tap in own}
+    first.repeat = Repeat(positions, {v: n for v, n in activation.notes.items() if v in variables})
 
 
 def _begin_borrowing(activation: _Activation, tap: Tap, tracer: Any) -> None:
