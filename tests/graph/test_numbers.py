@@ -233,6 +233,46 @@ def test_the_path_of_a_nan_leads_to_its_birth_and_not_to_a_mask():
     assert (graph.amplifiers[0].node, graph.amplifiers[0].gain) == (root.id, None)
 
 
+def test_a_birth_is_on_the_line_that_a_report_names():
+    def born_at(function, *args):
+        graph = graph_of(function, *args)
+        birth = graph.nodes[graph.path.node]
+        assert [n for n in graph.nodes if n.is_birth] == [birth] and graph.path.reason == "forward"
+        return text_of(graph, birth).partition(" ")[0], birth.primitive
+
+    def masked_row(x, hide):
+        scores = jnp.where(X > 100, x, -jnp.inf)
+        probs = jax.nn.softmax(scores)
+        weighed = probs * x
+        return jnp.where(hide, 0, weighed).sum()
+
+    assert born_at(masked_row, X, False) == born_at(masked_row, X, True) == ("probs", "sub")
+
+    def hidden(x):
+        root = jnp.sqrt(lax.stop_gradient(x) - 100)
+        product = (root + 1) * x[::-1]
+        return jnp.where(X > 100, product, 0).sum()
+
+    assert born_at(hidden, X) == ("root", "sqrt")
+
+    def missing(x, data):
+        flipped = data[::-1]
+        error = x - flipped
+        return (error**2).sum()
+
+    assert born_at(missing, X, np.float32([1, np.nan, 2])) == ("error", "sub")
+
+    def carried(x, masks):
+        def body(carry, mask):
+            doubled = 2 * carry
+            gap = doubled + mask - mask
+            return gap, None
+
+        return lax.scan(body, x.sum(), masks)[0]
+
+    assert born_at(carried, X, np.float32([0, -np.inf, 0])) == ("gap", "sub")
+
+
 def test_the_path_takes_the_largest_term():
     def function(x):
         small = jnp.sin(x)

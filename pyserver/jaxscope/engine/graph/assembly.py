@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from jaxscope.engine.examine.statistics import Tally
+from jaxscope.engine.graph.births import with_births_from_given
 from jaxscope.engine.graph.drafts import EdgeDraft, GroupDraft, NodeDraft, ancestors
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.records import Record, is_faulty
@@ -31,21 +32,23 @@ class _Assembler:
             self._shown[group] = tuple(sorted(loop.shown)) if loop else self._shown[group.parent]
 
     def graph(self, function: str) -> Graph:
-        return Graph(
+        graph = Graph(
             function,
             tuple(map(self._node, self._nodes)),
             tuple(filter(None, map(self._edge, self._outline.edges))),
             tuple(map(self._group, self._groups)),
             tuple(filter(None, map(self._share, self._sweep.records))),
-            self._focus(),
         )
+        turning = [i for node, i in self._nodes.items() if self._record(node.key).turns_nan]
+        graph = with_births_from_given(graph, turning)
+        return replace(graph, focus=self._focus(graph))
 
-    def _focus(self) -> int:
+    def _focus(self, graph: Graph) -> int:
         """Of several calls of the function, the one in which something was born."""
         births = (
             draft.target
             for draft in self._outline.edges
-            if self._record(draft.target.key).is_birth
+            if graph.nodes[self._nodes[draft.target]].is_birth
             or self._record((draft.target.key, draft.operand)).is_birth
         )
         faulty = (group for node in births for group in ancestors(node))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import decisions, isolation
-from jaxscope.engine.graph import regions
+from jaxscope.engine.graph import births, regions
 from jaxscope.engine.graph.activity import Cotangents, activate, is_whole, loop_arity
 from jaxscope.engine.graph.assembly import assemble
 from jaxscope.engine.graph.marking import Focus, marking
@@ -168,7 +168,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
         graph,
         notes=tuple(dict.fromkeys(notes)),
         amplifiers=routes.amplifiers(),
-        path=routes.main_path(),
+        path=births.main_path(graph, routes),
         lines={
             f"{file}:{line}": texts[file][line - 1].strip()
             for file, line in sorted(places)

@@ -20,6 +20,8 @@ class Record:
     value: Tally | None = None
     grad: Tally | None = None
     is_birth: bool = False
+    turns_nan: bool = False
+    """Whether it made a NaN out of operands that had none, though they may have been infinite."""
     spreads: bool = False
     iterations: dict[int, "Record"] = field(default_factory=dict)
 

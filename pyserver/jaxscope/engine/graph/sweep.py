@@ -109,7 +109,7 @@ class Sweep:
             if len(outputs) > 1 and not op.bodies:
                 self._record(op, after, None)
             if is_faulty(after) and not op.bodies and inner is None:
-                self._note_fault(op, inputs, before, outputs)
+                self._note_fault(op, inputs, before, outputs, after)
         return tape
 
     def _run(self, op: Op, inputs: list[Any], tape: _Tape) -> list[Any]:
@@ -124,10 +124,11 @@ class Sweep:
             raise StepFailed(op, "failed") from error
 
     def _note_fault(
-        self, op: Op, inputs: list[Any], before: list[Tally], outputs: list[Any]
+        self, op: Op, inputs: list[Any], before: list[Tally], outputs: list[Any], after: Tally
     ) -> None:
         spreads = [is_faulty(tally) for tally in before]
         is_birth = not any(spreads)
+        turns_nan = after.nan > 0 and not any(tally.nan for tally in before)
         if is_elementwise(op):
             faulty = ~np.isfinite(outputs[0])
             reaching = [
@@ -136,7 +137,9 @@ class Sweep:
             ]
             spreads = [bool(mask.any()) for mask in reaching]
             is_birth = bool((faulty & ~np.logical_or.reduce(reaching)).any())
-        self._record(node_key(op), None, None).is_birth |= is_birth
+        record = self._record(node_key(op), None, None)
+        record.is_birth |= is_birth
+        record.turns_nan |= turns_nan
         for operand in itertools.compress(itertools.count(), spreads):
             self._record((node_key(op), operand), None, None).spreads = True
 
