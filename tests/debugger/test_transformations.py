@@ -1,9 +1,11 @@
 """`jax.debug.breakpoint()` under each transformation. A session is slow to start, so has many."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from debugger.dap_client import arrive
+from jaxscope.engine.compat import stop_collectives
 
 X = np.array([1.0, 2.0])
 
@@ -217,6 +219,38 @@ def test_several_devices(client, write):
     stop.go()
     assert client.finish() == 0
     assert (client.output(), client.output("stderr")) == ("[3. 5.]\n", "")
+
+
+def test_the_other_devices_wait_out_a_long_stop(client, write):
+    if not stop_collectives.known_flags():
+        pytest.skip("this XLA has no way to change how long a collective waits")
+    # XLA's own limit of 40 seconds is cut to one, so that a short stop is too long.
+    program = write(
+        """
+        import os, jax, jax.numpy as jnp
+        os.environ["XLA_FLAGS"] = flags = (
+            "--xla_cpu_collective_call_terminate_timeout_seconds=1 "
+            "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1"
+        )
+        jax.config.update("jax_num_cpu_devices", 2)
+
+        def body(x, _):
+            return x + x.sum(), None  # @body
+
+        mesh = jax.sharding.Mesh(jax.devices(), ["d"])
+        halves = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("d"))
+        x = jax.device_put(jnp.array([1.0, 2.0]), halves)
+        print(jax.lax.scan(body, x, length=2)[0], os.environ["XLA_FLAGS"] == flags)
+        """,
+        prelude="",
+    )
+    client.launch(program, ["body"])
+    stop = arrive(client, program, "body")
+    stop.evaluate("__import__('time').sleep(2.5)")
+    stop.go()
+    arrive(client, program, "body").go()
+    assert client.finish() == 0
+    assert (client.output(), client.output("stderr")) == ("[13. 14.] True\n", "")
 
 
 def test_arguments(client, write):

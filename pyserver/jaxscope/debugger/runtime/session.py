@@ -41,6 +41,10 @@ class DebugSession(Session):
 
             breakpoints.install()
             follower.install(self.project)
+        with warning_on_failure("a long stop in sharded code may end the program"):
+            from jaxscope.engine.compat import stop_collectives
+
+            stop_collectives.install()
         super()._attach(jax)
         _hide_our_threads()
         if self._watcher:
