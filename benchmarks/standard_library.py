@@ -121,13 +121,15 @@ def check_fixes(module: Module) -> None:
     suspects = [n for n, line in enumerate(lines, 1) if any(name in line for name in names)]
     for line in suspects[:FOLLOWED_PER_FILE]:
         if fix := fixes.suggest(CAUSES, "\n".join(lines), Span("file", line)):
-            [edit] = fix.edits
+            *insertions, edit = fix.edits
             first, last = edit.span.line, edit.span.end_line or 0
             before, after = (
                 lines[first - 1][: edit.span.column],
                 lines[last - 1][edit.span.end_column :],
             )
             fixed = [*lines[: first - 1], before + edit.text + after, *lines[last:]]
+            for insertion in insertions:
+                fixed.insert(insertion.span.line - 1, insertion.text)
             compile("\n".join(fixed), "file", "exec", dont_inherit=True)
             assert first < last or "\n" not in edit.text, edit
             counts["fixes"] += 1

@@ -1,6 +1,6 @@
 """Giving each position its own gradient, where a jaxpr returns one array several times.
 
-The user's function returned one tracer, with one probe. Only the jaxpr has a slot for each position.
+The function returned one tracer, with one probe. Only the jaxpr has a slot for each position.
 """
 
 from collections import defaultdict
