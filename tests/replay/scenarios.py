@@ -17,6 +17,8 @@ class Edit:
     changes: dict[str, str]
     verdict: str
     words: str = ""
+    new: str | None = None
+    """The operation of the NaN that the edit brings."""
 
 
 def replay_all(folder, source, edits, others=None, libraries=(), devices=1):
@@ -55,6 +57,10 @@ def check(result, edit):
     codes = {
         finding["code"] for finding in result["run"]["findings"] if finding["severity"] != "info"
     }
+    if edit.new:
+        errors = [f for f in result["run"]["findings"] if f["severity"] == "error"]
+        assert [finding["operation"] for finding in errors] == [edit.new]
+        codes.remove("nan")
     if edit.verdict == "remains":
         assert codes & {"nan", "inf", "blowup"}
     else:

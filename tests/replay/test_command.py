@@ -74,6 +74,12 @@ def test_the_fault_remains_and_then_is_gone(project, recorded):
     assert gap["value"]["max"] == -0.5
     assert runs == {path: path.read_bytes() for path in Store(project).paths()}
 
+    script = project / "main.py"
+    script.write_text(script.read_text().replace("(w - 1, loss", "(jnp.log(-w), loss"))
+    done, report = replay(project)
+    assert (done.returncode, report["verdict"]) == (1, "gone")
+    assert "error[nan]: `log` produced NaN" in done.stdout and "now has a NaN" in done.stdout
+
 
 def test_no_capture(tmp_path):
     (tmp_path / "pyproject.toml").touch()

@@ -157,8 +157,22 @@ EDITS = {
     "an edit that does not help": Edit(
         ROOT, {"root.sum()": "root.mean()"}, "remains", "earlier calls"
     ),
-    "the fault moves": Edit(
-        ROOT, FIX | {"root.sum()": "jnp.log(-root.sum())"}, "remains", "now has"
+    "a new fault": Edit(
+        ROOT, FIX | {"root.sum()": "jnp.sqrt(-root.sum())"}, "gone", "now has a NaN", new="sqrt"
+    ),
+    "a new fault on the same line": Edit(
+        "log1p", {"jnp.log1p(x - 3)": "jnp.sqrt(-jnp.log1p(x))"}, "gone", "now has", new="sqrt"
+    ),
+    "a new fault that would hide the old": Edit(
+        "arctanh", {"x = x - 5": "x = jnp.log(-x) - 5"}, "unknown", "hide", new="log"
+    ),
+    "the fault moves into a helper": Edit(
+        "log2",
+        {
+            "jnp.log2(x)": "bits(x)",
+            "def sample": "def bits(y):\n    return jnp.log2(y)\ndef sample",
+        },
+        "remains",
     ),
     "the data": Edit(ROOT, {"[2.0, 2.5, 3.0]": "[20.0, 25.0, 30.0]"}, "unknown", CANNOT),
     "the initial state, beside a fix": Edit(

@@ -56,6 +56,11 @@ async def test_replaying_checking_a_fix_and_exporting(editor, project, start_edi
     editor.type(path, (LINE, 27), (LINE, 28), "3")
     assert "Replay" in await commands(editor, path)
 
+    editor.type(path, (LINE, 27), (LINE, 32), "jnp.log(x - 1)")
+    await editor.execute(offered["Replay"])
+    assert "Replay: the fault is gone, but there is a new one" in await commands(editor, path)
+    assert "At main.py:4, log produced NaN" in editor.client.messages[-1].message
+
     await editor.execute(offered["Export as test"])
     assert {"test_length_has_no_nan.py", "test_length_has_no_nan.zip"} <= {
         file.name for file in project.iterdir()

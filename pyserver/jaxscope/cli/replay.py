@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="jaxscope replay",
         description="Make the latest captured call again, against the source as it is now.",
-        epilog="It exits with 0 only if the fault is gone.",
+        epilog="It exits with 0 only if the fault is gone, and no error has taken its place.",
     )
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write the report to FILE")
     parser.add_argument(
@@ -54,13 +54,15 @@ def main(argv: list[str]) -> int:
     _print(result, root)
     if options.json and not terminal.write_file(_to_json(result), options.json):
         return 2
-    return int(result.verdict != "gone")
+    has_error = any(finding.severity == "error" for finding in result.run.findings)
+    return int(result.verdict != "gone" or has_error)
 
 
 def _print(result: Replay, root: Path) -> None:
     stream = sys.stdout
     colour = terminal.has_colour(stream)
-    findings = () if result.verdict == "unknown" else result.run.findings
+    # The first finding of an unknown verdict is its message over again.
+    findings = result.run.findings[result.verdict == "unknown" :]
     blocks = [terminal.finding_text(finding, result.run, root, colour) for finding in findings]
     lines = [f"jaxscope: {result.message}", *(f"note: {note}" for note in result.notes)]
     terminal.print_text("\n\n".join([*blocks, "\n".join(map(terminal.printable, lines))]), stream)

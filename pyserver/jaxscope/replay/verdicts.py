@@ -7,8 +7,8 @@ from jaxscope.model.captures import Capture
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.replays import Replay, Trial
 from jaxscope.model.runs import Run
+from jaxscope.replay.identity import is_same_fault, line_now, line_text
 from jaxscope.source.changes import Change, Changes
-from jaxscope.source.edits import follow
 from jaxscope.source.influence import Sources
 
 _RUN_AGAIN = "Run the program again to find out."
@@ -60,18 +60,23 @@ class Judge:
         return not self._trial.failure and not self._is_reproduced()
 
     def decide(self) -> Replay:
-        trial = self._trial
         faults = self._faults()
-        if trial.failure and not faults:
+        new = [fault for fault in faults if not self._is_captured(fault)]
+        replay = self._verdict(next((fault for fault in faults if fault not in new), None), new)
+        if replay.verdict != "unknown" or not new:
+            return replay
+        run = replace(self._report(), findings=(*replay.run.findings, *new))
+        return replace(replay, run=run)
+
+    def _verdict(self, old: Finding | None, new: list[Finding]) -> Replay:
+        trial = self._trial
+        if trial.failure and not old:
             return self._failure()
         if trial.doubts:
             return self._unknown(f"the call is not quite the program's. {' '.join(trial.doubts)}")
-        if not faults:
-            return self._without_fault()
-        return self._with_fault(faults)
+        return self._with_fault(old) if old else self._without_fault(new)
 
-    def _with_fault(self, faults: list[Finding]) -> Replay:
-        first = next((fault for fault in faults if self._is_captured(fault)), faults[0])
+    def _with_fault(self, first: Finding) -> Replay:
         seen = f"with the captured arguments, there is still {_spell(first, 'a')}"
         if idle := self._idle:
             return self._unknown(self._why_idle(idle), idle[0], seen)
@@ -90,14 +95,9 @@ class Judge:
                 "a smaller step does, needs a new run"
             )
         message = f"{_spell(first)} remains in {self._capture.title}"
-        if not self._is_captured(first):
-            message = (
-                f"{_spell(self._fault)} is not there, but {self._capture.title} now has "
-                f"{_spell(first, 'a')}"
-            )
         return Replay("remains", message, self._report(), tuple(notes))
 
-    def _without_fault(self) -> Replay:
+    def _without_fault(self, new: list[Finding]) -> Replay:
         trial, control = self._trial, self._control
         gaps = (f for f in trial.run.findings if (f.code, f.severity) == ("unchecked", "warning"))
         if gap := next(gaps, None):
@@ -110,7 +110,11 @@ class Judge:
                 "may depend on a callback, on the device, or on an object that has since changed"
             )
         seen = f"with the captured arguments, there is no {_NOUNS[self._fault.code]}"
-        if trial.nans and not self._bystanders():
+        if new and self._is_spoilt():
+            return self._unknown("a new NaN reaches that line, and would hide it. Cure that first")
+        if new:
+            seen = f"with the captured arguments, {_spell(self._fault)} is not there"
+        elif trial.nans and not self._bystanders():
             return self._unknown("a NaN still comes out of the call, and its origin is unknown")
         idle = self._idle
         feeding = [change for change in idle if self._feeds(change)]
@@ -124,7 +128,18 @@ class Judge:
         if not trial.has_statistics:
             notes.append("the call is large, so the sizes of its gradients were not looked at")
         message = f"{_spell(self._fault)} is gone from {self._capture.title}"
+        if new:
+            message += f", but it now has {' and '.join(_spell(fault, 'a') for fault in new)}"
         return Replay("gone", message, self._report(), tuple(notes))
+
+    def _is_spoilt(self) -> bool:
+        """Whether the fault's line is as it was, and computes with a NaN from elsewhere."""
+        place = self._follow(self._fault.span)
+        if line_text(place, self._now) != line_text(self._fault.span, self._capture.sources):
+            return False
+        values = (v.value for v in self._trial.run.values if _line(v.span) == _line(place))
+        is_born_there = any(_line(fault.span) == _line(place) for fault in self._faults())
+        return not is_born_there and any(value and value.nan for value in values)
 
     def _is_reproduced(self) -> bool:
         trial, control = self._trial, self._control
@@ -188,12 +203,11 @@ class Judge:
         return finding.code in codes and finding.severity != "info"
 
     def _is_captured(self, finding: Finding) -> bool:
-        lines = (_line(self._follow(fault.span)) for fault in self._capture.findings)
-        return _line(finding.span) in lines
+        then = self._capture.sources
+        return any(is_same_fault(old, finding, then, self._now) for old in self._capture.findings)
 
     def _follow(self, span: Span) -> Span:
-        then, now = self._capture.sources.get(span.file), self._now.get(span.file)
-        return follow(Span(span.file, span.line), then, now).span if then and now else span
+        return line_now(span, self._capture.sources, self._now)
 
     def _matters(self, change: Change) -> bool:
         """Printing is no cause and no cure, and a helper or an import acts where it is used."""

@@ -33,6 +33,7 @@ _DEBUG = "_jaxscope.debugCapture"
 _APPLY = "Apply the fix"
 _VERDICTS = {
     "gone": ("the fault is gone", types.MessageType.Info),
+    "replaced": ("the fault is gone, but there is a new one", types.MessageType.Error),
     "remains": ("the fault remains", types.MessageType.Error),
     "unknown": ("cannot tell", types.MessageType.Warning),
 }
@@ -139,8 +140,8 @@ class Replays:
             return None
         texts = self._texts(fault)
         if report := await self._run(fault, self._view.documents.texts()):
-            self._verdicts = {fault.path: (texts, report["verdict"])}
-            self._say(_spell(report), _VERDICTS[report["verdict"]][1])
+            self._verdicts = {fault.path: (texts, _outcome(report))}
+            self._say(_spell(report), _VERDICTS[_outcome(report)][1])
             self._refresh()
         return report
 
@@ -150,8 +151,8 @@ class Replays:
             return self._say("that fix no longer fits, or a replay is under way. Try again.")
         texts = self._view.documents.texts() | self._with(fix.edit)
         if report := await self._run(fault, texts):
-            kind, text = _VERDICTS[report["verdict"]][1], f"with this fix, {_spell(report)}"
-            if report["verdict"] == "gone":
+            kind, text = _VERDICTS[_outcome(report)][1], f"with this fix, {_spell(report)}"
+            if _outcome(report) == "gone":
                 await self._offer(fault, text, texts)
             else:
                 self._say(text, kind)
@@ -247,8 +248,19 @@ def _address(marker: Marker) -> list[Any]:
     return [marker.place.document.uri, marker.finding.span.line]
 
 
+def _outcome(report: dict[str, Any]) -> str:
+    has_error = any(finding["severity"] == "error" for finding in report["findings"])
+    return "replaced" if report["verdict"] == "gone" and has_error else report["verdict"]
+
+
 def _spell(report: dict[str, Any]) -> str:
-    first, *notes = (text.rstrip(".") + "." for text in (report["message"], *report["notes"]))
+    """A replay leaves no markers, so its findings are told here."""
+    texts = [report["message"]]
+    for finding in report["findings"]:
+        if finding["severity"] != "info" and finding["code"] != "unchecked":
+            texts += [f"at {finding['file']}:{finding['line']}, {finding['message']}"]
+            texts += filter(None, [finding["help"]])
+    first, *notes = (text.rstrip(".") + "." for text in (*texts, *report["notes"]))
     return _inert(" ".join([first, *(note[0].upper() + note[1:] for note in notes)]))
 
 
