@@ -9,9 +9,19 @@ export function registerExample(context: vscode.ExtensionContext): vscode.Dispos
     const folder = vscode.Uri.joinPath(vscode.Uri.file(context.globalStorageUri.fsPath), "example");
     const file = vscode.Uri.joinPath(folder, EXAMPLE);
     const original = vscode.Uri.joinPath(context.extensionUri, "examples", EXAMPLE);
-    await fs.writeFile(vscode.Uri.joinPath(folder, "pyproject.toml"), new Uint8Array());
+    await writeIfMissing(vscode.Uri.joinPath(folder, "pyproject.toml"), new Uint8Array());
     // Not `copy`, which would keep an installed file read-only.
-    await fs.writeFile(file, await fs.readFile(original));
+    await writeIfMissing(file, await fs.readFile(original));
     await vscode.window.showTextDocument(file, { viewColumn: vscode.ViewColumn.Beside });
   });
+}
+
+/** A file that is there may hold the user's edits. */
+async function writeIfMissing(file: vscode.Uri, content: Uint8Array): Promise<void> {
+  try {
+    await vscode.workspace.fs.stat(file);
+  } catch (error) {
+    if (!(error instanceof vscode.FileSystemError && error.code === "FileNotFound")) throw error;
+    await vscode.workspace.fs.writeFile(file, content);
+  }
 }

@@ -22,6 +22,18 @@ test("the walkthrough leads to a marker", async ({ workbench, workspace }) => {
   await expect.poll(() => example.gutter()).toHaveLength(1);
   expect(workspace.has(".jaxscope")).toBe(false);
   await workbench.screenshot("walkthrough-marker");
+
+  await test.step("opening it again keeps the user's edits", async () => {
+    await example.append(workspace.lineOf("train_embeddings.py", "jnp.sqrt"), "  # mine");
+    await workbench.command("File: Save");
+    await expect(page.locator(".tab.dirty")).toHaveCount(0);
+    await workbench.command("View: Close Editor");
+    await expect(example.root).toHaveCount(0);
+    await page.getByRole("button", { name: "Open the Example", exact: true }).click();
+    await expect(example.root).toBeVisible();
+    await example.goTo(workspace.lineOf("train_embeddings.py", "jnp.sqrt"));
+    await expect(example.line("jnp.sqrt")).toContainText("# mine");
+  });
 });
 
 const MODEL = `import os, time, jax, jax.numpy as jnp
