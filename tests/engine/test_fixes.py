@@ -30,6 +30,7 @@ CASES = {
     "softplus": ("jnp.log(1 + jnp.exp(x))", [0.0, 200.0], "exp-overflow"),
     "sigmoid": ("1 / (1 + jnp.exp(-x))", [0.0, -200.0], "exp-overflow"),
     "logsumexp": ("jnp.log(jnp.sum(jnp.exp(x), axis=0)) * x", [0.0, 200.0], "exp-overflow"),
+    "softmax": ("jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True) * x", [0.0, 200.0], "exp-overflow"),
     "angle": ("jnp.arccos(x * x)", [0.0, 1.0], "arccos-at-one"),
     "attention": (
         "jax.nn.softmax(jnp.where(x > 0, x, -jnp.inf)) * x",
@@ -57,7 +58,10 @@ def value_and_gradient(source, name, x):
 
 @pytest.mark.parametrize(
     "names",
-    [[n for n in CASES if CASES[n][2] != "exp-overflow"], ["softplus"], ["sigmoid"], ["logsumexp"]],
+    [
+        [n for n in CASES if CASES[n][2] != "exp-overflow"],
+        *([n] for n in CASES if CASES[n][2] == "exp-overflow"),
+    ],
     ids=lambda names: names[0],
 )
 def test_fix_cures_the_fault_and_keeps_healthy_values(tmp_path, names):

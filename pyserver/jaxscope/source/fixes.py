@@ -4,6 +4,7 @@ A rewrite is offered only where the text alone shows that it is safe.
 """
 
 import ast
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -45,10 +46,10 @@ def suggest(causes: Sequence[str], text: str, span: Span) -> Fix | None:
 
 def _first_fix(causes: Sequence[str], source: Source, span: Span) -> Fix | None:
     for rule in (rule for cause in causes for rule in _RULES.get(cause, ())):
-        rewrites = [rewrite for node in source.at(span) if (rewrite := rule(source, node))]
+        rewrites = {rewrite for node in source.at(span) if (rewrite := rule(source, node))}
         # Python 3.10 gives only the line, which may hold two candidates.
         if len(rewrites) == 1 and source.jnp:
-            title, node, replacement, insertion = rewrites[0]
+            title, node, replacement, insertion = rewrites.pop()
             edits = [Edit(source.span(span.file, node), replacement)]
             if insertion:
                 line, text = insertion
@@ -153,16 +154,44 @@ def _stable_exp(s: Source, node: ast.expr) -> _Rewrite | None:
         negated = isinstance(x, ast.UnaryOp) and isinstance(x.op, ast.USub)
         argument = s.text(x.operand) if negated else f"-{s.operand(x)}"  # type: ignore
         return _Rewrite("Use `sigmoid`", outer, f"{s.nn}.sigmoid({argument})")
-    total, log = s.calls(parent, "numpy.sum"), s.calls(outer, "numpy.log")
-    if (
-        total
-        and log
-        and len(total.args) <= 2
-        and all(k.arg in ("axis", "keepdims") for k in total.keywords)
-    ):
-        arguments = ", ".join(map(s.text, (x, *total.args[1:], *total.keywords)))
-        return _Rewrite("Use `logsumexp`", log, f"{s.nn}.logsumexp({arguments})")
+    for total in itertools.islice(s.ancestors(node), 2):
+        summed = _sum_of_exp(s, total)
+        if summed and summed[0] is call and (log := s.calls(s.parents.get(total), "numpy.log")):
+            arguments = [s.text(x), *(f"{name}={text}" for name, text in summed[1].items())]
+            return _Rewrite("Use `logsumexp`", log, f"{s.nn}.logsumexp({', '.join(arguments)})")
     return None
+
+
+def _softmax(s: Source, node: ast.expr) -> _Rewrite | None:
+    for quotient in itertools.islice(s.ancestors(node), 3) if s.nn else ():
+        if not (isinstance(quotient, ast.BinOp) and isinstance(quotient.op, ast.Div)):
+            continue
+        summed = _sum_of_exp(s, quotient.right)
+        if not summed or node not in (quotient.left, summed[0]):
+            continue
+        call, axis = summed[0], summed[1].get("axis", "None")
+        is_aligned = axis in ("None", "0") or summed[1].get("keepdims") == "True"
+        if is_aligned and ast.dump(call) == ast.dump(quotient.left) and s.is_repeatable(call):
+            text = f"{s.nn}.softmax({s.text(call.args[0])}, axis={axis})"
+            return _Rewrite("Use `softmax`", quotient, text)
+    return None
+
+
+def _sum_of_exp(s: Source, node: ast.AST) -> tuple[ast.Call, dict[str, str]] | None:
+    """The `exp` that it sums, by function or by method, and the sum's options."""
+    if not isinstance(node, ast.Call):
+        return None
+    if s.calls(node, "numpy.sum"):
+        term, *rest = node.args
+    elif isinstance(node.func, ast.Attribute) and node.func.attr == "sum":
+        term, rest = node.func.value, node.args
+    else:
+        return None
+    options = {"axis": s.text(rest[0])} if rest else {}
+    options |= {keyword.arg or "**": s.text(keyword.value) for keyword in node.keywords}
+    call = s.calls(term, "numpy.exp")
+    is_plain = len(rest) < 2 and not any(isinstance(axis, ast.Starred) for axis in rest)
+    return (call, options) if call and is_plain and options.keys() <= {"axis", "keepdims"} else None
 
 
 def _safe_arc(s: Source, node: ast.expr) -> _Rewrite | None:
@@ -199,7 +228,7 @@ _RULES: dict[str, tuple[Callable[[Source, ast.expr], _Rewrite | None], ...]] = {
     "double-where": (_second_where,),
     "norm-at-zero": (_safe_root,),
     "log-of-zero": (_log_of_activation, _entropy_term),
-    "exp-overflow": (_stable_exp,),
+    "exp-overflow": (_stable_exp, _softmax),
     "arccos-at-one": (_safe_arc,),
     "masked-softmax": (_finite_mask,),
 }

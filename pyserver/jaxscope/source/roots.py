@@ -25,7 +25,9 @@ class Root(NamedTuple):
 
 def root_of(s: Source, node: ast.expr) -> Root | None:
     if call := s.calls(node, "numpy.sqrt", "lax.sqrt", "numpy.cbrt", "lax.cbrt"):
-        return Root(_ROOT, call.args[0], _name(call.args[0]), f"{s.text(call.func)}(")
+        is_square = s.full_name(call.func).endswith("sqrt")
+        title = "Give the square root a zero gradient at 0" if is_square else _ROOT
+        return Root(title, call.args[0], _name(call.args[0]), f"{s.text(call.func)}(")
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow) and _is_fraction(node.right):
         power = (
             s.text(node.right) if isinstance(node.right, ast.Constant) else s.operand(node.right)
