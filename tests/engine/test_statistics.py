@@ -126,6 +126,10 @@ def test_values(tmp_path):
                 unused = x + 1
                 return unused
             return lax.cond(t < 0, never, lambda x: x, total) + masked.max() + huge[0] * tiny[0] + count
+        def successor(n):
+            return n + 1
+        total = sum(map(successor, range(20_000)))
+        jax.jit(successor)(1.0)
         for t in range(5):
             step(t, jnp.ones(1_000_000))
         """,
@@ -142,6 +146,7 @@ def test_values(tmp_path):
     )
     assert outcome.value("step", "huge")["value"]["norm"] == pytest.approx(1e33, rel=1e-4)
     assert outcome.value("step", "tiny")["value"]["norm"] == pytest.approx(1e-27, rel=1e-4, abs=0)
+    assert outcome.value("successor", "return")["value"] == close(2)
     assert outcome.value("step.body", "square")["value"] == close([0, 1, 4, 9])
     assert not [value for value in outcome.report["values"] if value["name"] == "unused"]
     store = Store(tmp_path)

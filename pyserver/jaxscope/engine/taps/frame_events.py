@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-# A function that plain Python calls this often is a hot loop, and is left alone from then on.
+# A function that plain Python calls this often is hot, and is left alone until a trace begins.
 _UNTRACED_CALLS = 10_000
+# Looking again slows all of the program for a moment, and eager code begins a trace at every step.
+_SECOND_LOOKS = 8
 # 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimisers.
 _TOOLS = (4, 3)
 
@@ -85,14 +87,13 @@ def reclaim_hook() -> None:
         _shared.start()
 
 
-def follow(follower: Follower) -> Callable[[], None] | None:
-    """Start following. Returns what must be called whenever a trace begins, if anything."""
+def follow(follower: Follower) -> Callable[[], None]:
+    """Start following. Returns what must be called whenever a trace begins."""
     global _shared
     if _debugger:
         follower = _debugger.around(follower)
     if sys.version_info >= (3, 12):
-        _monitor(follower)
-        return None
+        return _monitor(follower)[1]
     if _debugger:
         _shared = _SharedTracer(follower, _debugger.set_trace)
         return _shared.start
@@ -104,7 +105,7 @@ def following(follower: Follower) -> Iterator[None]:
     """For a while, and beside whoever called `follow`."""
     with contextlib.ExitStack() as stack:
         if sys.version_info >= (3, 12) and None in map(sys.monitoring.get_tool, _TOOLS):
-            tool = _monitor(follower)
+            tool, _ = _monitor(follower)
             stack.callback(sys.monitoring.free_tool_id, tool)
             stack.callback(sys.monitoring.set_events, tool, 0)
         else:
@@ -113,7 +114,8 @@ def following(follower: Follower) -> Iterator[None]:
         yield
 
 
-def _monitor(follower: Follower) -> int:
+def _monitor(follower: Follower) -> tuple[int, Callable[[], None]]:
+    """Returns the tool's number, and a function that looks at hot functions again."""
     monitoring: Any = getattr(sys, "monitoring")  # noqa: B009
     events = monitoring.events
     tool = next(tool for tool in _TOOLS if monitoring.get_tool(tool) is None)
@@ -121,7 +123,17 @@ def _monitor(follower: Follower) -> int:
     followed: dict[FrameType, CodeType] = {}
     depths: Counter[CodeType] = Counter()
     untraced: Counter[int] = Counter()
+    hot: set[int] = set()
+    looks_left = _SECOND_LOOKS
     lock = threading.Lock()
+
+    def look_again() -> None:
+        nonlocal looks_left
+        if hot and looks_left > 0:
+            looks_left -= 1
+            hot.clear()
+            untraced.clear()
+            monitoring.restart_events()
 
     def start(code: CodeType, _: int) -> Any:
         if not follower.wants(code.co_filename):
@@ -129,7 +141,10 @@ def _monitor(follower: Follower) -> int:
         frame = sys._getframe(1)
         if not follower.enter(frame):
             untraced[id(code)] += 1
-            return monitoring.DISABLE if untraced[id(code)] > _UNTRACED_CALLS else None
+            if untraced[id(code)] <= _UNTRACED_CALLS:
+                return None
+            hot.add(id(code))
+            return monitoring.DISABLE
         with lock:
             followed[frame] = code
             depths[code] += 1
@@ -163,7 +178,7 @@ def _monitor(follower: Follower) -> int:
     )
     monitoring.register_callback(tool, events.PY_UNWIND, unwind)
     monitoring.set_events(tool, events.PY_START | events.PY_UNWIND)
-    return tool
+    return tool, look_again
 
 
 class _Tracer:
