@@ -77,6 +77,13 @@ def test_a_nan_that_decides(tmp_path):
 
         ratios = jnp.arange(3.0) / jnp.arange(3.0)  # expect: nan forward
         print(jnp.argmin(ratios))  # related: "won this `argmin`"
+
+        coins = jax.jit(lambda key, p: jax.random.bernoulli(key, jnp.log1p(p)))  # expect: nan
+        print(coins(key, -2.0))
+
+        x = error = jnp.array(3.0)
+        while error > 1e-6:
+            x, error = x - 2, jnp.arccosh(x - 0.5)  # expect: nan forward
         """,
     )
     assert outcome.finding("700.5")["moment"]["call"] == 701
@@ -107,6 +114,14 @@ def test_a_nan_that_is_discarded_on_purpose_decides_nothing(tmp_path):
             goes_on = lambda c: (c[1] > -9) & ~jnp.isnan(c[1])
             return lax.while_loop(goes_on, lambda c: (c[0] - 1, jnp.log(c[0])), (x, 0.0))[0]
         print(lookup(x), padded(x), backtrack(2.0), until_it_diverges(2.5))
+        @jax.jit
+        def propose(key, x):
+            is_accepted = jax.random.bernoulli(key, jnp.sqrt(x - 5))
+            return jnp.where(is_accepted, x - 5, x), is_accepted
+        step = 8.0
+        while not jnp.log(2 - jnp.array(step)) > -1:
+            step /= 2
+        print(propose(jax.random.key(0), x), step)
         print(jnp.nanargmax(jnp.log(x)), jnp.nanmedian(jnp.log(x)))
         index = jnp.sqrt(x).astype(jnp.int32)
         print(jnp.where(x > 0, index + 1, 0))

@@ -273,7 +273,7 @@ def test_a_mask_in_the_state_does_not_hide_a_later_fault(tmp_path):
     assert outcome.findings[0]["moment"]["call"] == 502
 
 
-def test_callbacks_fire_once_and_what_needs_one_is_unchecked(tmp_path):
+def test_callbacks_fire_once_and_one_that_cannot_be_recorded_is_unchecked(tmp_path):
     outcome = run(
         tmp_path,
         """
@@ -295,19 +295,25 @@ def test_callbacks_fire_once_and_what_needs_one_is_unchecked(tmp_path):
         def after(x):
             return jnp.sqrt(jax.pure_callback(host, scalar, x))
         print(after(1.0))
+
+        @jax.jit
+        def in_test(x):
+            goes_on = lambda x: jax.pure_callback(host, scalar, x) > 0
+            return jnp.log2(-lax.while_loop(goes_on, lambda x: x + 1, x))
+        print(in_test(1.0))
         """,
     )
     assert sorted(outcome.process.stdout.splitlines()) == [
         "-1.0 nan",
         "debug -1.0",
-        "host",
-        "host",
-        "nan",
+        *["host"] * 3,
+        *["nan"] * 2,
     ]
-    call = outcome.line("print(after")
+    call = outcome.line("print(in_test")
     found = [(finding["code"], finding["line"]) for finding in outcome.findings]
-    assert found == [("nan", outcome.line("jnp.log")), ("nan", call), ("unchecked", call)]
-    assert "callback" in outcome.findings[2]["message"]
+    traced = [("nan", outcome.line(text)) for text in ("jnp.log(", "jnp.sqrt")]
+    assert found == [*traced, ("nan", call), ("unchecked", call)]
+    assert "callback" in outcome.findings[3]["message"]
 
 
 def test_an_examination_that_runs_out_of_time_is_unchecked(tmp_path):

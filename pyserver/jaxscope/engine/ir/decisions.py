@@ -25,6 +25,7 @@ _EFFECTS = {
     "sort": "decided this sort",
     "le_to": "decided this search",
     "lt_to": "decided this search",
+    "random_poisson": "decided this draw",
     "convert_element_type": "was cast to an integer here",
 }
 _COMPARISONS = ("lt", "le", "gt", "ge")
@@ -53,7 +54,8 @@ def _decides(name: str, avals: Sequence[Any], params: Any) -> bool:
     if name == "convert_element_type" and not jnp.issubdtype(params["new_dtype"], np.integer):
         return False
     # With nothing sorted along, a NaN stays a NaN.
-    return name in _EFFECTS and is_float(avals[0]) and (name != "sort" or len(avals) > 1)
+    has_float = is_float(avals[-1 if name == "random_poisson" else 0])
+    return name in _EFFECTS and has_float and (name != "sort" or len(avals) > 1)
 
 
 def find(program: Program, is_users: Callable[[Op], bool]) -> list[Op]:
@@ -113,7 +115,7 @@ def operands(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]
         inputs = rewrite.evaluate(Program(test.inputs, test.ops, compared), [*consts, *outputs])
     elif op.name in ("sort", "top_k"):
         inputs = outputs[:1]
-    return [jnp.asarray(x) for x in inputs]
+    return [jnp.asarray(x) for x in inputs if is_float(x)]
 
 
 def has_nan(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:

@@ -117,8 +117,6 @@ class Birth:
     """By function and parameter, each small argument with the axes of its `vmap` lanes."""
     came_out: Any = None
     """Its call, and the first result of that which it reached."""
-    repeats: "Birth | None" = None
-    """An earlier one at the same op, which is reported in its place."""
     skips_calls: bool = False
     """It is taken to have come through calls that were not examined."""
     has_drifted: bool = False

@@ -145,7 +145,7 @@ def _running(log: _Log) -> _Recording:
 
 
 def _least_fleeting(function: Function, results: Sequence[Any]) -> Callable[[], Any]:
-    arrays = [i for i in function.array_outputs if type(results[i]) is ArrayImpl]
+    arrays = [i for i, result in enumerate(results) if type(result) is ArrayImpl]
     if not arrays:
         return lambda: None
     index = min(arrays, key=lambda i: (i in function.donated_outputs, function.out_bytes[i]))

@@ -167,10 +167,11 @@ class Faults:
             if found:
                 self._findings.withdraw(found)
         arrived = [
-            (self._first_like(tag, slot, history), slot)
+            (each, slot)
             for slot in slots
             if has_come_out(slot, at_exit)
             for tag in self._faults_in(slot, at_exit)
+            for each in (self._first_like(tag, slot, history), tag)
         ]
         told, new_nans = set(), []
         for tag, slot in sorted(
@@ -189,8 +190,7 @@ class Faults:
         for slot in slots:
             assert slot.taint
             births = self._origins.births([slot.taint.root.tags])
-            is_told = all(b in self._reported or b.repeats in self._reported for b in births)
-            slot.taint.root.is_reported |= bool(births) and is_told
+            slot.taint.root.is_reported |= bool(births) and births <= self._reported.keys()
             slot.taint.is_queued = False
         self._tell_births(history, known)
         if new_nans and self.on_new_nan:
@@ -209,7 +209,6 @@ class Faults:
         earlier = first and self._origins.trail(first.tag).birth
         if not first or not earlier or earlier.call.serial >= birth.call.serial:
             return tag
-        birth.repeats = earlier
         if first.held:
             history.birth_calls = {earlier.call.serial: first.held, **history.birth_calls}
         return first.tag
@@ -298,8 +297,7 @@ class Faults:
             assert slot.taint
             precedent, is_alike = found
             slot.taint.ancestor, slot.taint.is_presumed, slot.call = precedent, True, None
-            births = self._origins.births([precedent.tags])
-            reported = {b.repeats or b for b in births} & self._reported.keys()
+            reported = self._origins.births([precedent.tags]) & self._reported.keys()
             repeated |= {(self._reported[birth], slot.taint.call.serial) for birth in reported}
             if not reported and not is_alike and not intent.passed_over(slot, self._project):
                 self.presumed_benign += slot.read or slot.taint.is_state

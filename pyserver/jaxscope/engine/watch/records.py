@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 SMALL_BYTES = 2**16
 _MAX_CONSTANT_BYTES = 2**24
+_CONTROL_FLOW = ("while", "scan", "cond")
 _FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
 
 
@@ -88,12 +89,15 @@ class Function:
         self.has_assertion = self.is_replayable and _calls_back(eqns)
         # What memory held before is other garbage the next time.
         self.is_replayable &= not any(eqn.primitive.name in EMPTY for eqn in body.eqns)
-        self.sites = frozenset(
+        self.sites: frozenset[tuple[Any, bool]] = frozenset(
             (tap.binding.variable, bool(eqn.params["transposition"]))
             for eqn in eqns
             if eqn.primitive is tap_primitives.observe_p
             for tap in eqn.params["taps"]
         )
+        """What it observes, which its signatures share. A function that has any is sampled."""
+        if self.may_decide and not self.sites and (self.is_named or name in _CONTROL_FLOW):
+            self.sites = frozenset([(self.definition if self.is_named else id(self), False)])
         self.has_gradients = any(is_gradient for _, is_gradient in self.sites)
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
         # XLA has its own copy of a NumPy array that was closed over, which may change later.
