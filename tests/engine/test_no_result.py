@@ -276,7 +276,7 @@ def test_a_fault_is_dated_to_its_first_step(tmp_path):
         """
         @jax.jit
         def grow(u):
-            energy = (1.05 * u) ** 2  # expect: inf forward
+            energy = 4 * (1.05 * u) ** 2  # expect: inf forward
             return 1.05 * u, energy
         u = jnp.ones(())
         for _ in range(1500):
@@ -303,8 +303,8 @@ def test_a_fault_is_dated_to_its_first_step(tmp_path):
         print(x)
         """,
     )
-    # The square of 1.05 ** 910 is the first past float32.
-    assert outcome.finding("energy = (")["moment"]["call"] == 910
+    # Four times the square of 1.05 ** 896 is the first past float32. The square alone comes later.
+    assert outcome.finding("energy = 4")["moment"]["call"] == 896
     assert outcome.finding('w["a"] ** 2')["moment"]["output"] == "result[0]['a']"
     gap, x = outcome.value("eager", "gap"), outcome.value("eager", "x")
     assert (gap["call"], gap["value"]["nan"], x["grad"]["nan"]) == (1, 0, 1)

@@ -11,7 +11,7 @@ from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.ir import decisions, stand_ins
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.places import Place, locate, phase_of
-from jaxscope.engine.ir.program import CannotExamine, Op
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Tags, Trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent
@@ -42,7 +42,7 @@ Held = tuple[Call, list[Any]]
 
 @dataclass(eq=False)
 class _First:
-    """The first birth at an op that reached a result which the program dropped."""
+    """The first birth on a line that reached a result which the program dropped."""
 
     tag: int
     held: Held | None
@@ -76,7 +76,7 @@ class Faults:
         self._budget = Budget(allowance=10.0, share=0.02)
         self._precedents = Precedents(self._call_span)
         self._dated: set[tuple[Function, int]] = set()
-        self._firsts: dict[tuple[Function, int, Op | None], _First] = {}
+        self._firsts: dict[tuple[Function, int, Any], _First] = {}
         self.first_error: int | None = None
         """The serial of the earliest call that gave birth to one."""
         self.presumed_benign = 0
@@ -205,13 +205,17 @@ class Faults:
     def _first_like(self, tag: int, slot: Slot, history: History) -> int:
         """A fault may go on for long in results that are dropped, before one of them is read."""
         birth = self._origins.trail(tag).birth
-        first = self._firsts.get((slot.function, slot.index, birth.op))
+        first = self._firsts.get((slot.function, slot.index, self._line_of(birth)))
         earlier = first and self._origins.trail(first.tag).birth
         if not first or not earlier or earlier.call.serial >= birth.call.serial:
             return tag
         if first.held:
             history.birth_calls = {earlier.call.serial: first.held, **history.birth_calls}
         return first.tag
+
+    def _line_of(self, birth: Birth) -> Any:
+        span = birth.op and locate(birth.op.place, birth.call.caller, self._project).span
+        return span and (span.file, span.line)
 
     def _note_firsts(self, history: History, slots: list[Slot]) -> None:
         dropped = (s for s in slots if s.taint and not (s.read or s.used or s.taint.is_state))
@@ -224,7 +228,7 @@ class Faults:
                 birth = self._origins.trail(tag).birth
                 if (
                     birth.kind != "given"
-                    and (key := (function, index, birth.op)) not in self._firsts
+                    and (key := (function, index, self._line_of(birth))) not in self._firsts
                 ):
                     has_room = function.is_light and len(self._firsts) < _MAX_HELD_FIRSTS
                     held = history.birth_calls.get(birth.call.serial) if has_room else None
