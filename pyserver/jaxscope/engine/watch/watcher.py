@@ -137,14 +137,7 @@ class Watcher:
         with guard.guarded(traces.FEATURE):
             self._purity.observer.install()
             self.ledger.on_function.append(self._purity.adopt)
-        for name, loop in (
-            ("checker", self._check_forever),
-            ("examiner", self._examiner.run_forever),
-        ):
-            self._threads.append(
-                threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
-            )
-            self._threads[-1].start()
+        self.start_threads()
         calls.install(self.ledger)
         transfers.install(self.reads)
         with guard.guarded(entries.FEATURE):
@@ -153,6 +146,20 @@ class Watcher:
         self.border.start()
         with guard.guarded("watching functions that were compiled earlier"):
             early_work.adopt()
+
+    def start_threads(self) -> None:
+        """A forked child, which has none of them, calls this again."""
+        loops = {"checker": self._check_forever, "examiner": self._examiner.run_forever}
+        self._threads = [
+            threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
+            for name, loop in loops.items()
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def on_both_threads(self, job: Job) -> None:
+        self._to_check.put(job)
+        self._examiner.jobs.put(job)
 
     def join(self, peers: Peers) -> None:
         self._job = jobs.Job(
