@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from jaxscope.cli import outputs
-from jaxscope.cli.terminal import print_run
+from jaxscope.cli.terminal import print_run, printable
+from jaxscope.model.spelling import spell_time
 from jaxscope.model.store import Store, find_root
 
 
@@ -23,7 +24,8 @@ def main(argv: list[str]) -> int:
         if run is None:
             continue
         if age:
-            print("jaxscope: showing an earlier run in its place", file=sys.stderr)
+            which = printable(f"{' '.join(run.command)}, started at {spell_time(run.started)}")
+            print(f"jaxscope: showing an earlier run in its place: {which}", file=sys.stderr)
         print_run(run, store.root, sys.stdout)
         if not outputs.write_files(options, run, store.root):
             return 2

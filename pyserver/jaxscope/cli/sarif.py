@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from jaxscope import __version__
-from jaxscope.model.findings import CODES, Finding, Fix, Span
+from jaxscope.model.findings import CODES, Finding, Fix, Frame, Span
 from jaxscope.model.runs import Run
 
 _LEVELS = {"error": "error", "warning": "warning", "info": "note"}
@@ -18,9 +18,7 @@ def run_to_sarif(run: Run, root: Path) -> str:
     rules = [{"id": code, "shortDescription": {"text": CODES.get(code, code)}} for code in codes]
     analysis = {
         "tool": {"driver": {"name": "jaxscope", "version": __version__, "rules": rules}},
-        "invocations": [
-            {"arguments": list(run.command), "executionSuccessful": run.status == "finished"}
-        ],
+        "invocations": [{"executionSuccessful": run.status == "finished"}],
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "results": [_result(finding, codes.index(finding.code)) for finding in run.findings],
@@ -41,10 +39,16 @@ def _result(finding: Finding, rule: int) -> dict[str, Any]:
             {"id": number, "message": _message(related.message), **_location(related.span)}
             for number, related in enumerate(finding.related)
         ],
+        "stacks": [{"frames": [*map(_frame, reversed(finding.stack))]}] if finding.stack else [],
         "occurrenceCount": finding.count,
         "fixes": [_fix(finding.fix)] if finding.fix else [],
         "properties": {"pass": finding.pass_} if finding.pass_ else {},
     }
+
+
+def _frame(frame: Frame) -> dict[str, Any]:
+    function = {"name": frame.function, "kind": "function"}
+    return {"location": {**_location(frame.span), "logicalLocations": [function]}}
 
 
 def _message(text: str) -> dict[str, str]:

@@ -10,8 +10,9 @@ from typing import TextIO
 
 from jaxscope.model.cells import is_cell
 from jaxscope.model.findings import Finding, Span
+from jaxscope.model.outcomes import spell_ending, spell_gaps
 from jaxscope.model.runs import Run
-from jaxscope.model.store import run_to_json
+from jaxscope.model.sharing import report_json
 from jaxscope.source.edits import follow
 from jaxscope.source.text import read_source
 
@@ -21,8 +22,9 @@ _PASSES = {
     "backward": "the backward pass",
     "tangent": "the tangent (forward-mode) pass",
 }
-FOR_THE_EDITOR = ("signatures", "programs", "compiled", "timelines")
 _MAX_EXCERPT_LINES = 3
+_MAX_CALLERS = 6
+_NO_JAX = "the program did not import JAX, so there was nothing to watch"
 
 
 def print_run(run: Run, root: Path, stream: TextIO) -> None:
@@ -71,7 +73,7 @@ def summary_text(run: Run, root: Path) -> str:
 
 
 def write_json(run: Run, path: Path) -> bool:
-    return write_file(run_to_json(run, without=FOR_THE_EDITOR), path)
+    return write_file(report_json(run), path)
 
 
 def write_file(text: str, path: Path) -> bool:
@@ -110,6 +112,8 @@ class _Report:
         )
         for fact in (*facts, *self._staleness(finding.span)):
             yield self._tagged("note", fact)
+        if callers := self._callers(finding):
+            yield self._tagged("from", ", from ".join(callers))
         for related in finding.related:
             yield self._tagged("see", f"{self._place(related.span)}: {related.message}")
         if finding.help:
@@ -119,6 +123,17 @@ class _Report:
             for edit in finding.fix.edits:
                 yield f"  - {self._text(edit.span)}"
                 yield f"  + {printable(edit.text)}"
+
+    def _callers(self, finding: Finding) -> list[str]:
+        """Innermost first."""
+        callers = [
+            self._place(Span(frame.span.file, frame.span.line))
+            + ("" if frame.function == "<module>" else f" in `{frame.function}`")
+            for frame in reversed(finding.stack[:-1])
+        ]
+        if len(callers) > _MAX_CALLERS:
+            callers[_MAX_CALLERS - 3 : -2] = [f"{len(callers) - _MAX_CALLERS + 1} more calls"]
+        return callers
 
     def _staleness(self, span: Span) -> Iterator[str]:
         then = self._run.sources.get(span.file)
@@ -137,22 +152,34 @@ class _Report:
         return self._paint(tag, "bold") + f": {printable(text)}"
 
     def summary(self) -> str:
+        run, ending = self._run, spell_ending(self._run)
+        if run.status == "running":
+            name = f" of {' '.join(run.program)}" if run.program else ""
+            text = f"the run{name} is still going, or was killed, so its last calls are unchecked"
+            text += f"; so far, {self._tally()}"
+        elif run.jax is None:
+            text = f"the program {ending} before it imported JAX" if ending else _NO_JAX
+        else:
+            text = f"the program {ending}; until then, {self._tally()}" if ending else self._tally()
+        if gaps := spell_gaps(run):
+            text += f"; not everything was checked: {gaps}"
+        return printable(f"jaxscope: {text}")
+
+    def _tally(self) -> str:
         run = self._run
         counts = Counter(finding.severity for finding in run.findings)
         found = ", ".join(
             f"{n} {'notice' if kind == 'info' else kind}{'s' * (n > 1)}"
             for kind, n in counts.items()
         )
-        if run.jax is None:
-            return "jaxscope: the program did not import JAX, so there was nothing to watch"
-        text = f"jaxscope: {found or 'no findings'} in {run.calls:,} call{'s' * (run.calls != 1)}"
+        text = f"{found or 'no findings'} in {run.calls:,} call{'s' * (run.calls != 1)}"
         if run.values:
             text += f", and statistics of {len(run.values):,} variable{'s' * (len(run.values) > 1)}"
         if run.part:
             text += f", in a job of {run.part.processes} processes"
-        return text + (
-            "" if run.status == "finished" else " (the run is still going, or was killed)"
-        )
+        if run.children:
+            text += f", with {run.children:,} child process{'es' * (run.children > 1)}"
+        return text
 
     def _excerpt(self, finding: Finding, width: int) -> Iterator[str]:
         span = finding.span

@@ -129,7 +129,11 @@ class Shelf:
         stored = self._stored_runs()
         later = [p for p in self.paths(kind="fault") if run < _run_of(p) not in stored]
         end = min((other for other in stored if other > run), default="~")
-        captures = _readable([*self.paths(run, "fault"), *(p for p in later if _run_of(p) < end)])
+        groups = ({id_of(path) for path in parts} for parts in self._store.groups())
+        family = next((ids - {run} for ids in groups if run in ids), set())
+        others = [p for p in self.paths(kind="fault") if _run_of(p) in family]
+        others += [p for p in later if _run_of(p) < end]
+        captures = _readable([*self.paths(run, "fault"), *others])
         return next((pair for pair in captures if pair[1].has(finding)), None)
 
     def of_function(self, file: str, name: str) -> list[tuple[Path, Capture]]:
@@ -147,10 +151,7 @@ class Shelf:
         path = self.folder / f"{capture.run}.{kind}-{number:010d}.npz"
         draft = path.with_suffix(".tmp")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if not (ignore := self._store.folder / ".gitignore").exists():
-                ignore.write_text("*\n")
-            with zipfile.ZipFile(draft, "w") as archive:
+            with self._store.create(draft) as file, zipfile.ZipFile(file, "w") as archive:
                 metadata = json.dumps({"version": FORMAT_VERSION, **encode(capture)})
                 archive.writestr(METADATA, metadata, zipfile.ZIP_DEFLATED)
                 add_data(archive)

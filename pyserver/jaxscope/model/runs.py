@@ -58,3 +58,20 @@ class Run:
     compiled: tuple[Compiled, ...] = ()
     timelines: tuple[Timeline, ...] = ()
     part: Part | None = None
+    script: str | None = None
+    """The file that was run, spelt as in a `Span`."""
+    ended_by: str | None = None
+    """An exception's class, a signal's name, or `status N`, unless the program ran to its end."""
+    parent: str | None = None
+    """In a child process's record, the id of the run that it belongs to."""
+    children: int = 0
+    """How many child processes' records have been merged into this."""
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        """The command without its arguments."""
+        return self.command[: 2 if self.command[:1] == ("-m",) else 1]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status == "finished" and self.ended_by is None

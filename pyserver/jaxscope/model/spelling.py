@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Iterable
 
 _DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
@@ -43,3 +44,12 @@ def _with_prefix(count: float, unit: str) -> str:
             return f"{count:.3g} {prefix}{unit}"
         count /= 1000
     return f"{count:.3g} E{unit}"
+
+
+def spell_time(seconds: float) -> str:
+    try:
+        then = time.localtime(seconds)
+        is_today = then[:3] == time.localtime()[:3]
+        return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M", then)
+    except (OverflowError, OSError, ValueError):
+        return "an unknown time"

@@ -1,15 +1,16 @@
 """`.jaxscope/`, where runs are kept. `docs/reference.md` gives the format."""
 
 import contextlib
-import itertools
 import json
 import os
+import stat
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
+from jaxscope.model.children import merge_family
 from jaxscope.model.codec import decode, encode
-from jaxscope.model.jobs import merge_parts
 from jaxscope.model.runs import Run
 
 FORMAT_VERSION = 1
@@ -60,8 +61,14 @@ class Store:
             return []
 
     def groups(self) -> list[list[Path]]:
-        """Each run's files, newest first. A job of several processes has one from each."""
-        return [list(parts) for _, parts in itertools.groupby(self.paths(), group_of)]
+        """Each run's files, newest first. A job's processes, and children, have one each."""
+        paths = self.paths()
+        jobs = {id_of(path): group_of(path) for path in paths}
+        groups: dict[str, list[Path]] = {}
+        for path in paths:
+            # A child is filed under its parent, which may be filed under a job.
+            groups.setdefault(jobs.get(group_of(path), group_of(path)), []).append(path)
+        return [groups[name] for name in sorted(groups, reverse=True)]
 
     def read(self, path: Path) -> Run:
         try:
@@ -90,30 +97,44 @@ class Store:
                 runs.append(self.read(path))
             except StoreError as error:
                 problems.append(str(error))
-        return merge_parts(runs) if runs else None, problems
+        return merge_family(runs), problems
 
     def whole(self, run: Run) -> Run:
-        """With what the other processes of its job have stored so far."""
+        """With what the other processes of its job, and children, have stored so far."""
         mine = self.path_of(run)
-        others = [p for p in self.paths() if p != mine and group_of(p) == group_of(mine)]
+        names = group_of(mine), run.id
+        groups = (parts for parts in self.groups() if any(group_of(p) in names for p in parts))
+        others = [path for parts in groups for path in parts if path != mine]
         return self.read_group(others, run)[0] or run
 
     def path_of(self, run: Run) -> Path:
-        job = f"{run.part.job}{_PART_OF}" if run.part else ""
-        return self.runs_folder / f"{job}{run.id}.json"
+        group = run.parent or (run.part and run.part.job)
+        return self.runs_folder / (f"{group}{_PART_OF}{run.id}.json" if group else f"{run.id}.json")
+
+    def create(self, path: Path) -> BinaryIO:
+        """Open a new file in the store, which only its owner may read. Raises `OSError`."""
+        for folder in dict.fromkeys((self.folder, path.parent)):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            # An earlier release left it open. A folder of someone else's cannot be changed.
+            with contextlib.suppress(OSError):
+                if (mode := stat.S_IMODE(folder.stat().st_mode)) & 0o077:
+                    folder.chmod(mode & ~0o077)
+        ignore = self.folder / ".gitignore"
+        # A full disk leaves it empty.
+        if not ignore.exists() or not ignore.stat().st_size:
+            with _open_privately(ignore) as file:
+                file.write(b"*\n")
+        return _open_privately(path)
 
     def write(self, run: Run) -> None:
         """Replace the run's file in one step, so that a reader never sees half of it."""
         path = self.path_of(run)
-        draft, ignore = path.with_suffix(".tmp"), self.folder / ".gitignore"
+        draft = path.with_suffix(".tmp")
         try:
-            self.runs_folder.mkdir(parents=True, exist_ok=True)
-            # A full disk leaves it empty.
-            if not ignore.exists() or not ignore.stat().st_size:
-                ignore.write_text("*\n")
-            draft.write_text(run_to_json(run), encoding="ascii")
+            with self.create(draft) as file:
+                file.write(run_to_json(run).encode("ascii"))
             _replace(draft, path)
-            if run.part:
+            if run.part and not run.parent:
                 # What it saved before it joined the job.
                 self.path_of(replace(run, part=None)).unlink(missing_ok=True)
         except OSError as error:
@@ -123,7 +144,8 @@ class Store:
                 f"cannot save this run in {self.folder}: {error.strerror or error}. Earlier runs "
                 "are kept. Make the folder writable, or free some space, to see it in the editor."
             ) from None
-        self._prune(keep=path)
+        if not run.parent:
+            self._prune(keep=path)
 
     def _prune(self, keep: Path) -> None:
         total = 0
@@ -141,6 +163,10 @@ class Store:
                     draft.unlink()
 
 
+def _open_privately(path: Path) -> BinaryIO:
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
 def _replace(draft: Path, path: Path) -> None:
     """Windows refuses while a reader, such as the editor's server, has the file open."""
     for _ in range(20 if os.name == "nt" else 0):
@@ -151,7 +177,7 @@ def _replace(draft: Path, path: Path) -> None:
 
 
 def group_of(path: Path) -> str:
-    """What the files of one run have in common."""
+    """The id of its run, or of the job or the parent that it belongs to."""
     return path.stem.partition(_PART_OF)[0]
 
 

@@ -19,13 +19,12 @@ def read_choice(root: Path, path: Path, function: str) -> Choice:
 def write_choice(root: Path, path: Path, function: str, choice: Choice) -> None:
     """Raises `OSError`."""
     choices = _read(root) | {_key(root, path, function): choice}
-    folder = Store(root).folder
-    folder.mkdir(exist_ok=True)
-    if not (folder / ".gitignore").exists():
-        (folder / ".gitignore").write_text("*\n")
-    draft = folder / f"arguments.{os.getpid()}.tmp"
-    draft.write_text(json.dumps({k: v for k, v in choices.items() if v is not None}, indent=2))
-    os.replace(draft, folder / "arguments.json")
+    text = json.dumps({k: v for k, v in choices.items() if v is not None}, indent=2)
+    store = Store(root)
+    draft = store.folder / f"arguments.{os.getpid()}.tmp"
+    with store.create(draft) as file:
+        file.write(text.encode("ascii"))
+    os.replace(draft, store.folder / "arguments.json")
 
 
 def _read(root: Path) -> dict[str, Any]:

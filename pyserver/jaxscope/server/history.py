@@ -1,6 +1,5 @@
 """The timeline's request, and the command that picks a run and a step."""
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
-from jaxscope.model.spelling import spell_count
+from jaxscope.model.spelling import spell_count, spell_time
 from jaxscope.server import plots
 from jaxscope.server.documents import path_of
 from jaxscope.server.explorer import Explorer
@@ -90,18 +89,9 @@ def _describe(stored: StoredRun) -> dict[str, str]:
     unfinished = ["unfinished"] * (run.status == "running")
     return {
         "command": " ".join(run.command) or "a run",
-        "started": _spell_time(run.started),
+        "started": spell_time(run.started),
         "outcome": ", ".join([*(counts or ["no findings"]), *unfinished]),
     }
-
-
-def _spell_time(seconds: float) -> str:
-    try:
-        then = time.localtime(seconds)
-        is_today = then[:3] == time.localtime()[:3]
-        return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M", then)
-    except (OverflowError, OSError, ValueError):
-        return "an unknown time"
 
 
 def _spell_selection(view: View) -> str | None:
@@ -110,7 +100,7 @@ def _spell_selection(view: View) -> str | None:
         return None
     parts = []
     if stored is not view.runs.newest_first[0]:
-        parts.append(f"run of {_spell_time(stored.run.started)}")
+        parts.append(f"run of {spell_time(stored.run.started)}")
     if sample := view.sample(stored):
         parts.append(f"step {sample[0].steps[sample[1]]:,}")
     return ", ".join(parts) or None
