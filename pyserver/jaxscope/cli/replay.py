@@ -11,7 +11,8 @@ from jaxscope.cli import terminal
 from jaxscope.engine import guard
 from jaxscope.model.captures import CaptureError, read_capture
 from jaxscope.model.replays import Order, Replay
-from jaxscope.model.store import find_root, run_to_json
+from jaxscope.model.sharing import report_json
+from jaxscope.model.store import find_root
 from jaxscope.replay import trials
 from jaxscope.replay.export import export
 from jaxscope.replay.replaying import is_from_an_earlier_run, latest_capture, replay
@@ -67,7 +68,7 @@ def _print(result: Replay, root: Path) -> None:
 
 
 def _to_json(result: Replay) -> str:
-    report = json.loads(run_to_json(result.run, without=terminal.FOR_THE_EDITOR))
+    report = json.loads(report_json(result.run))
     verdict = {"verdict": result.verdict, "message": result.message, "notes": result.notes}
     return json.dumps({**report, **verdict})
 
