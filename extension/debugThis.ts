@@ -7,6 +7,8 @@ const DEBUG_THIS = "_jaxscope.debugThis";
 
 /** As much of a run in `.jaxscope/runs` as it takes to start it again. */
 interface Run {
+  id: string;
+  parent?: string | null;
   command: string[];
   findings: { file: string }[];
   sources: Record<string, string>;
@@ -73,15 +75,21 @@ async function programThatMarked(file: vscode.Uri): Promise<object | undefined> 
 async function* runsIn(root: string): AsyncGenerator<Run> {
   const folder = path.join(root, ".jaxscope", "runs");
   const names = await fs.readdir(folder).catch(() => []);
-  for (const name of names
-    .filter((each) => each.endsWith(".json"))
-    .sort()
-    .reverse()) {
+  const children: Run[] = [];
+  const stems = names.filter((each) => each.endsWith(".json")).map((each) => path.parse(each).name);
+  for (const stem of stems.sort().reverse()) {
     const run = await fs
-      .readFile(path.join(folder, name), "utf8")
+      .readFile(path.join(folder, `${stem}.json`), "utf8")
       .then(JSON.parse)
       .catch(() => null);
-    if (Array.isArray(run?.command) && Array.isArray(run.findings)) yield run;
+    if (!Array.isArray(run?.command) || !Array.isArray(run.findings)) continue;
+    // A child's record has no command. Its parent's comes after it.
+    if (run.parent && !run.command.length) {
+      children.push(run);
+      continue;
+    }
+    const own = children.filter(({ parent }) => parent === run.id);
+    yield { ...run, findings: [run, ...own].flatMap(({ findings }) => findings) };
   }
 }
 

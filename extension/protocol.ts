@@ -31,6 +31,8 @@ export const runsNotification = new NotificationType0("jaxscope/runs");
 export interface History {
   /** In words, the run or the step that is shown in place of the latest. */
   selected: string | null;
+  /** In words, how the latest run crashed. */
+  crash: string | null;
 }
 
 /** The stored runs have changed, or which of them is shown. */

@@ -19,7 +19,7 @@ export function registerTimeline(server: Server, extensionPath: string): vscode.
   let view: TimelineView | undefined;
   const reminder = vscode.window.createStatusBarItem("shown", vscode.StatusBarAlignment.Right, 101);
   reminder.name = "jaxscope: Shown Run";
-  reminder.tooltip = "jaxscope's numbers are not the latest. Click to switch.";
+  reminder.tooltip = "jaxscope shows an earlier run or step. Click to switch.";
   reminder.command = SWITCH_RUN;
   return vscode.Disposable.from(
     reminder,
@@ -31,9 +31,9 @@ export function registerTimeline(server: Server, extensionPath: string): vscode.
       view.open(typeof given === "string" ? given : activeFile());
     }),
     vscode.commands.registerCommand(SWITCH_RUN, () => switchRun(server)),
-    server.onDidChangeHistory(({ selected }) => {
-      reminder.text = `$(history) ${selected}`;
-      if (selected) reminder.show();
+    server.onDidChangeHistory(({ selected, crash }) => {
+      reminder.text = selected ? `$(history) ${selected}` : `$(warning) ${crash}`;
+      if (selected || crash) reminder.show();
       else reminder.hide();
       void view?.refresh();
     }),

@@ -112,6 +112,19 @@ def test_a_run_that_is_killed_leaves_its_finding(project):
     assert "still going, or was killed" in shown
 
 
+@pytest.mark.parametrize(
+    ("source", "summary"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", "the run of main.py is still going, or was killed"),
+        ("import jxa", "the program crashed with ModuleNotFoundError before it imported JAX"),
+    ],
+)
+def test_a_run_that_ends_at_its_start_is_the_one_reported(project, source, summary):
+    (project / "main.py").write_text(source)
+    jaxscope(project, "run", "main.py")
+    assert jaxscope(project, "report").stdout.startswith(f"jaxscope: {summary}")
+
+
 def test_two_runs_at_once(project):
     (project / "slow.py").write_text(NAN + "print('ready'); input()")
     (project / "quick.py").write_text(NAN)
@@ -174,7 +187,7 @@ def test_a_run_that_cannot_be_read_gives_way_to_an_earlier_one(project, content,
     broken.write_bytes(content)
     done = jaxscope(project, "report")
     assert (done.returncode, done.stdout) == (0, "jaxscope: no findings in 0 calls\n")
-    assert advice in done.stderr and "an earlier run in its place" in done.stderr
+    assert advice in done.stderr and "an earlier run in its place: earlier.py, " in done.stderr
     assert jaxscope(project, "report", "--fail-on", "error").returncode == 1
     Store(project).write(Run("2", ("next.py",)))
     assert broken.read_bytes() == content

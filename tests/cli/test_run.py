@@ -49,6 +49,24 @@ def test_the_report_in_a_terminal_and_again_later(project):
     assert (project / ".jaxscope/.gitignore").read_text() == "*\n"
 
 
+def test_what_is_shared_and_who_can_read_the_store(project):
+    (project / ".jaxscope/runs").mkdir(parents=True)
+    for folder in (".jaxscope", ".jaxscope/runs"):
+        (project / folder).chmod(0o777)
+    (project / "main.py").write_text(LOG_OF_NEGATIVE + "KEY = 'hunter1'\n")
+    outputs = "--json", "r.json", "--sarif", "r.sarif"
+    jaxscope(project, "run", *outputs, "main.py", "--token=hunter2", umask=0)
+    jaxscope(project, "replay", "--json", "replay.json")
+    for name in ("r.json", "r.sarif", "replay.json"):
+        assert "hunter" not in (project / name).read_text()
+    report = json.loads((project / "r.json").read_text())
+    assert report["command"] == ["main.py"]
+    assert report["sources"] == {"main.py": "\n\n    return jnp.log(x - 2).sum()"}
+    stored = [project / ".jaxscope", *(project / ".jaxscope").rglob("*")]
+    assert any(path.suffix == ".npz" for path in stored)
+    assert {path.stat().st_mode & 0o777 for path in stored} == {0o700, 0o600}
+
+
 def test_the_demo(project):
     ran = jaxscope(project, "run", "--json", "r.json", EXAMPLES / "train_embeddings.py")
     (finding,) = json.loads((project / "r.json").read_text())["findings"]
@@ -84,7 +102,7 @@ def test_a_programs_own_end_keeps_its_traceback_and_status(project, source):
     (project / "main.py").write_text(source)
     plain, watched = python(project, "main.py"), jaxscope(project, "run", "main.py")
     assert watched.returncode == plain.returncode != 0
-    report = r"(\nerror\[trace-error\]: incompatible shapes.*|jaxscope: no findings[^\n]*\n)\Z"
+    report = r"(\nerror\[trace-error\]: incompatible shapes.*|jaxscope: the program (crash|was)[^\n]*\n)\Z"
     assert re.sub(report, "", watched.stderr, flags=re.DOTALL) == plain.stderr
 
 

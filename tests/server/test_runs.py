@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from lsprotocol import types
 
-from jaxscope.model.findings import Edit, Finding, Fix, Related, Span
+from jaxscope.model.findings import Edit, Finding, Fix, Frame, Related, Span
 from jaxscope.model.store import Store
 from jaxscope.model.values import Leaf, Summary, Value
 
@@ -63,9 +63,39 @@ async def test_only_a_newer_run_of_the_same_file_clears_its_markers(editor, proj
     record(project, {"other.py": "x = 1\n"}, findings=(elsewhere,))
     await editor.diagnostics(other)
     assert editor.client.diagnostics[model.as_uri()]
-    record(project, SOURCES)
+    record(project, SOURCES, status="finished")
     await editor.diagnostics(model, lambda diagnostics: not diagnostics)
     assert editor.client.diagnostics[other.as_uri()]
+
+
+async def test_a_marker_stays_until_a_run_exercises_its_line_and_pass(editor, project, record):
+    model = project / "model.py"
+    returned = replace(SQUARE, span=SQRT, role="return")
+    forward, ended = replace(returned, grad=None), {"status": "finished", "jax": "0.6.2"}
+    record(project, SOURCES, command=("train.py",), findings=(FINDING,), values=(returned,))
+    editor.open(model)
+    await editor.diagnostics(model)
+    record(project, SOURCES, command=("train.py",), ended_by="ImportError", **ended)
+    record(project, SOURCES, command=("predict.py",), values=(forward,), **ended)
+    record(project, SOURCES, command=("train.py", "--eval"), values=(forward,), **ended)
+    last = Finding("inf", "warning", Span("other.py", 1), "overflow")
+    record(project, {"other.py": "x = 1\n"}, findings=(last,))
+    await editor.diagnostics(project / "other.py")
+    assert [d.message for d in editor.client.diagnostics[model.as_uri()]] == [FINDING.message]
+    listed = (await editor.ask("timeline", model)).runs
+    assert [run.outcome for run in listed[2:4]] == ["no findings", "crashed with ImportError"]
+    record(project, SOURCES, command=("tune.py",), values=(returned,), **ended)
+    await editor.diagnostics(model, lambda diagnostics: not diagnostics)
+
+
+async def test_a_childs_finding_and_the_calls_that_led_to_it(editor, project, record):
+    stack = Frame(Span("train.py", 2), "<module>"), Frame(SQRT, "norm")
+    parent = record(project, {"train.py": "import model\nmodel.norm(0)\n"}, status="finished")
+    findings = (replace(FINDING, stack=stack, related=()),)
+    record(project, SOURCES, findings=findings, parent=parent.id, status="finished", jax="0.6.2")
+    [diagnostic] = await editor.diagnostics(project / "model.py")
+    [caller] = diagnostic.related_information
+    assert (caller.message, caller.location.range.start.line) == ("called from the top level", 1)
 
 
 async def test_markers_hints_and_fixes_follow_edits_and_go_stale(editor, project, record):

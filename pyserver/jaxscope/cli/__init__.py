@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from jaxscope import __version__, bundle
+from jaxscope.engine.children import inheritance
 
 _COMMANDS = {
     "run": ("jaxscope.cli.run", "run a program, and say where its NaNs were born"),
@@ -32,6 +33,8 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=f"jaxscope {__version__}")
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    if command != "run":
+        inheritance.disown()
     if command in ("lsp", "dap"):
         bundle.prefer_bundled_libs()
     return importlib.import_module(_COMMANDS[command][0]).main(sys.argv[2:])

@@ -23,6 +23,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def spell_options(options: argparse.Namespace) -> list[str]:
+    given = zip(OPTIONS, (options.json, options.sarif, options.fail_on))
+    return [word for name, value in given if value for word in (name, str(value))]
+
+
 def write_files(options: argparse.Namespace, run: Run, root: Path) -> bool:
     """False if one could not be written, which has then been said."""
     has_json = options.json is None or write_json(run, options.json)

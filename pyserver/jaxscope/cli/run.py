@@ -5,18 +5,19 @@ import contextlib
 import os
 import signal
 import sys
-from functools import partial
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 
-from jaxscope.cli import launch, outputs, termination
+from jaxscope.cli import launch, outputs, restarts
 from jaxscope.cli.terminal import RunPrinter
-from jaxscope.engine import guard
+from jaxscope.engine import guard, sudden_ends, termination
 from jaxscope.engine.session import Session
 from jaxscope.model.runs import Run
 from jaxscope.model.store import find_root
 
 _USAGE = "jaxscope run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
-_TAKES_VALUE = (*outputs.OPTIONS, "-m")
+_TAKES_VALUE = (*outputs.OPTIONS, "--continues", "-m")
 # Schedulers send SIGKILL some 10 to 30 seconds after SIGTERM.
 _GRACE_SECONDS = 8
 
@@ -28,56 +29,109 @@ def main(argv: list[str]) -> int:
         return 2
     target = [options.script] if options.script else ["-m", options.module]
     command = [*target, *arguments]
-    session = Session(find_root(Path.cwd()), command, options.script, options.trace_twice)
+    root = find_root(Path.cwd())
+    session = Session(root, command, options.script, options.trace_twice, options.continues)
     session.start()
+    session.adopt_children()
     session.own_the_process()
-    printer = RunPrinter(session.project.root)
-    session.on_findings = partial(_print_early, printer)
-    termination.on_terminate(
-        session.can_finish_now,
-        lambda: _report(session, session.finish_within(_GRACE_SECONDS), options, None, printer),
-    )
+    process, ending = os.getpid(), _Ending(session, options)
+    session.on_findings = ending.print_early
+    termination.on_terminate(session.can_finish_now, ending.before_terminating)
+    sudden_ends.on_exit(ending.before_exit, ending.before_abort, ending.before_exec)
     error = launch.run_main(options.script, options.module, arguments)
     status = launch.exit_status(error)
     if isinstance(error, Exception):
         session.died_of(error)
+    has_raised = error is not None and not isinstance(error, SystemExit)
+    session.note_ending(type(error).__name__ if has_raised else _spell_status(status))
     launch.shut_down()
-    if not session.is_own_process():
+    if os.getpid() != process:
         return status
     with guard.guarded("writing the report"):
-        run = session.finish()
-        _flush()
-        _report(session, run, options, error, printer)
-        if status == 0 and outputs.should_fail(options, run):
-            status = 1
+        status = ending.as_usual(error, status)
     if isinstance(error, KeyboardInterrupt) and os.name == "posix":
         termination.die_of(signal.SIGINT)
     return status
 
 
-def _print_early(printer: RunPrinter, run: Run) -> None:
-    # A job's report is merged from all of its processes' first.
-    if sys.__stderr__ and not run.part:
-        _flush()
-        printer.print_errors(run, sys.__stderr__)
+class _Ending:
+    """Gives the report once, however the program ends."""
 
+    def __init__(self, session: Session, options: argparse.Namespace) -> None:
+        self._session, self._options = session, options
+        self._printer = RunPrinter(session.project.root)
+        self._turn = threading.RLock()
+        """Never released by a sudden end, so that the main thread cannot end in another way."""
+        self._reported: Run | None = None
+        self._is_sudden = False
 
-def _report(
-    session: Session,
-    run: Run,
-    options: argparse.Namespace,
-    error: BaseException | None,
-    printer: RunPrinter,
-) -> None:
-    _explain_missing_jax(error)
-    outputs.write_files(options, run, session.project.root)
-    if sys.__stderr__ and (run.jax or error is None):
-        printer.print(run, sys.__stderr__)
-    if run.jax and session.is_overtaken():
-        guard.warn(
-            "note: another run has started in this project meanwhile. Both are kept; "
-            "`jaxscope report` shows the later one."
+    def print_early(self, run: Run) -> None:
+        # A job's report is merged from all of its processes' first.
+        if sys.__stderr__ and not run.part and not self._is_sudden:
+            _flush()
+            self._printer.print_errors(run, sys.__stderr__)
+
+    def as_usual(self, error: BaseException | None, status: int) -> int:
+        with self._turn:
+            run = self._reported or self._session.finish()
+            _flush()
+            _explain_missing_jax(error)
+            return self._report(run, status)
+
+    def before_terminating(self) -> None:
+        self._suddenly("SIGTERM", seconds=_GRACE_SECONDS)
+
+    def before_exit(self, status: int) -> int:
+        return self._suddenly(_spell_status(status), status)
+
+    def before_abort(self) -> None:
+        self._suddenly("SIGABRT")
+
+    def before_exec(self, path: str, command: Sequence[str]) -> Sequence[str]:
+        if restarts.under_jaxscope(path, command, ()):
+            self._is_sudden = True
+            given = [
+                *outputs.spell_options(self._options),
+                "--continues",
+                self._session.hand_over(),
+            ]
+            given += ["--trace-twice"] * self._options.trace_twice
+            return restarts.under_jaxscope(path, command, given) or command
+        self._session.note_gap(
+            f"the program replaced itself with `{os.path.basename(path)}`. "
+            "What is found from here on is only in `jaxscope report`"
         )
+        self._suddenly(None)
+        return command
+
+    def _suddenly(
+        self, ended_by: str | None, status: int = 0, seconds: float = sudden_ends.PATIENCE_SECONDS
+    ) -> int:
+        """What the program has not flushed is lost, as it would be without us."""
+        self._turn.acquire(timeout=seconds)
+        self._is_sudden = True
+        if ended_by:
+            self._session.note_ending(ended_by)
+        return self._report(self._reported or self._session.finish_within(seconds), status)
+
+    def _report(self, run: Run, status: int) -> int:
+        if self._reported is None:
+            self._reported = run
+            outputs.write_files(self._options, run, self._session.project.root)
+            # A program that leaves before it imports JAX, as for `--help`, has said it all.
+            has_news = run.jax or run.findings or not (run.ended_by or "").startswith("status ")
+            if sys.__stderr__ and has_news:
+                self._printer.print(run, sys.__stderr__)
+            if run.jax and self._session.is_overtaken():
+                guard.warn(
+                    "note: another run has started in this project meanwhile. Both are kept; "
+                    "`jaxscope report` shows the later one."
+                )
+        return 1 if status == 0 and outputs.should_fail(self._options, run) else status
+
+
+def _spell_status(status: int) -> str | None:
+    return f"status {status}" if status else None
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -94,6 +148,8 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         action="store_true",
         help="trace each compiled function again, to find side effects that were frozen into it",
     )
+    # The id of the run whose program has started Python again.
+    parser.add_argument("--continues", help=argparse.SUPPRESS)
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module")
     parser.add_argument("script", nargs="?", metavar="SCRIPT")
     end = 0

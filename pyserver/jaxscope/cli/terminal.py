@@ -24,7 +24,6 @@ _PASSES = {
 }
 _MAX_EXCERPT_LINES = 3
 _MAX_CALLERS = 6
-_NO_JAX = "the program did not import JAX, so there was nothing to watch"
 
 
 def print_run(run: Run, root: Path, stream: TextIO) -> None:
@@ -157,8 +156,11 @@ class _Report:
             name = f" of {' '.join(run.program)}" if run.program else ""
             text = f"the run{name} is still going, or was killed, so its last calls are unchecked"
             text += f"; so far, {self._tally()}"
+        elif run.jax is None and ending:
+            text = f"the program {ending} before it imported JAX"
         elif run.jax is None:
-            text = f"the program {ending} before it imported JAX" if ending else _NO_JAX
+            text = "the program did not import JAX"
+            text += "" if run.findings else ", so there was nothing to watch"
         else:
             text = f"the program {ending}; until then, {self._tally()}" if ending else self._tally()
         if gaps := spell_gaps(run):

@@ -16,10 +16,14 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 failures: dict[str, str] = {}
 """What stopped working in this process, and why."""
+is_silent = False
+"""True in the program's children, whose output it may be reading."""
 _warned: set[str] = set()
 
 
 def warn(text: str) -> None:
+    if is_silent:
+        return
     # The program may have closed or redirected `sys.stderr`, and may be reading what goes there.
     with contextlib.suppress(OSError, ValueError):
         print(f"jaxscope: {text}", file=sys.__stderr__, flush=True)
@@ -45,7 +49,7 @@ def fail(feature: str, error: BaseException) -> None:
 
 
 def show_traceback(error: BaseException) -> None:
-    if os.environ.get("JAXSCOPE_DEBUG"):
+    if os.environ.get("JAXSCOPE_DEBUG") and not is_silent:
         traceback.print_exception(error, file=sys.__stderr__)
 
 

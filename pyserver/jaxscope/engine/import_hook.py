@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from jaxscope.engine import guard
+
 Action = Callable[[ModuleType], None]
 
 _waiting: dict[str, list[Action]] = {}
@@ -95,6 +97,8 @@ def _run(action: Action, module_name: str, module: ModuleType) -> None:
     try:
         action(module)
     except Exception as error:
+        if guard.is_silent:
+            return
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         with contextlib.suppress(OSError, ValueError):  # the program may have closed stderr
             print(f"jaxscope: warning: cannot hook into `{module_name}`: {reason}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """One run of a program: watching begins when it imports JAX, and the store is kept up to date."""
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
@@ -15,12 +14,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from jaxscope.engine import guard, snapshots
+from jaxscope.engine.children import forks, inheritance
+from jaxscope.engine.children.inheritance import Link
+from jaxscope.engine.children.spare_store import SpareStore
 from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.project import Project
+from jaxscope.engine.sudden_ends import PATIENCE_SECONDS
+from jaxscope.model.children import merge_family
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.jobs import awaits_origin
 from jaxscope.model.runs import Part, Run
-from jaxscope.model.store import Store, StoreError, group_of, new_run_id
+from jaxscope.model.store import Store, StoreError, new_run_id
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
 from jaxscope.source.settings import read_settings
 
@@ -41,6 +45,7 @@ class Session:
         command: Sequence[str],
         script: str | None = None,
         trace_twice: bool = False,
+        run_id: str | None = None,
     ) -> None:
         self._trace_twice = trace_twice
         self._settings, problems = read_settings(root)
@@ -48,15 +53,21 @@ class Session:
             guard.warn(f"warning: {problem}")
         self.project = Project(root, self._settings.libraries)
         self._store = Store(root)
-        self._run = Run(new_run_id(), tuple(command), time.time())
         self._script = self.project.display(script) if script else None
+        self._run = Run(run_id or new_run_id(), tuple(command), time.time(), script=self._script)
+        self._link: Link | None = None
+        """Set if this is a child, whose parent gives the report."""
+        self.spare = SpareStore()
         self._watcher: Watcher | None = None
         self._process = os.getpid()
         self._saving = threading.RLock()
         self._has_failed_to_save = False
         self._uses_store = True
         self._gaps: list[str] = []
-        self._is_finished = self._may_release_arrays = False
+        self._is_finished = self._may_release_arrays = self._is_announced = False
+        self._finisher: threading.Thread | None = None
+        self._is_checked = threading.Event()
+        self.at_exit: Callable[[], None] = self._finish_watching
         self.on_findings: Callable[[Run], None] = lambda _: None
         """Given the run so far, if at its end the statistics keep it waiting."""
 
@@ -65,6 +76,55 @@ class Session:
         if self._script:
             self.project.text(self._script)
         when_imported("jax", self._attach)
+        forks.follow(self)
+
+    def announce(self) -> None:
+        """Store the run now, so that there is a record of it however it ends."""
+        with self._saving:
+            self._is_announced = True
+            self._write(snapshots.with_sources(self._run, self.project, self._script))
+
+    def adopt_children(self) -> None:
+        """Announce the run, and make each process that the program starts a part of it."""
+        root, above = str(self.project.root), inheritance.inherited
+        if above and above.store == root:
+            self._run = replace(self._run, parent=above.run)
+        elif above:
+            message = "a child process is not in this report: it has a `jaxscope run` of its own"
+            inheritance.tell_unwatched(message, "info")
+        self.announce()
+        inheritance.pass_on(self.link_to(self.spare.path() if self._has_failed_to_save else root))
+
+    def link_to(self, store: str) -> Link:
+        options = ["trace-twice"] * self._trace_twice
+        options += ["ignore-unchecked"] * ("unchecked" in self._settings.ignore)
+        root, script = str(self.project.root), self._script or ""
+        return Link(self._run.id, root, store, script, " ".join(options))
+
+    def become_child(self, link: Link) -> None:
+        """From here on it is a part of that run. After a fork, it was the parent's session."""
+        self._link, self._store, self._script = link, Store(Path(link.store)), link.script or None
+        self._run = Run(new_run_id(), started=time.time(), jax=self._run.jax, parent=link.run)
+        self._process, self._saving = os.getpid(), threading.RLock()
+        self._is_announced = self._may_release_arrays = False
+        self.on_findings = lambda _: None
+        if self._watcher:
+            self._watcher.captures.run = self._run.id
+
+    def hand_over(self) -> str:
+        """Python is about to start again in this process, and go on with the run of this id."""
+        run_id = self._run.id
+        self._run = replace(self._run, id=new_run_id(), parent=run_id)
+        self._is_announced = False
+        self.finish_within(PATIENCE_SECONDS)
+        inheritance.pass_on(inheritance.inherited)
+        return run_id
+
+    def note_gap(self, message: str) -> None:
+        self._gaps.append(message)
+
+    def note_ending(self, ended_by: str | None) -> None:
+        self._run = replace(self._run, ended_by=ended_by)
 
     def own_the_process(self) -> None:
         """It ends with the program, whose arrays may then be deleted to make room for examining.
@@ -83,16 +143,21 @@ class Session:
 
     def leave_store_alone(self) -> None:
         self._uses_store = False
+        inheritance.disown()
         if self._watcher:
             self._watcher.captures.run = None
 
     def is_own_process(self) -> bool:
-        """False in a child that the program forked."""
+        """False in a fork that has not become a child."""
         return os.getpid() == self._process
 
     @property
+    def has_hooked_jax(self) -> bool:
+        return self._watcher is not None
+
+    @property
     def watcher(self) -> "Watcher | None":
-        """None until JAX is imported, once finished, and in a forked child."""
+        """None until JAX is imported, once finished, and in a fork that is not watched."""
         return self._watcher if self.is_own_process() and not self._is_finished else None
 
     def died_of(self, error: Exception) -> None:
@@ -118,12 +183,10 @@ class Session:
             watcher.start()
             self._watcher = watcher
             distributed.install(self._run.id, self._join)
-            if hasattr(os, "register_at_fork"):
-                os.register_at_fork(after_in_child=_leave_child_alone)
             # Handlers run last first: after the program's own, and before JAX shuts down. The
             # one of `weakref.finalize` must come later too, as it would wreck a trace under way.
             weakref.finalize(self, int)
-            atexit.register(self._finish_watching)
+            atexit.register(lambda: self.at_exit())
 
     def _join(self, part: Part, peers: "Peers") -> None:
         self._run = replace(self._run, part=part)
@@ -133,76 +196,89 @@ class Session:
 
     def _finish_watching(self) -> None:
         if self._watcher and self.is_own_process() and not self._is_finished:
-            self._is_finished = True
+            self._is_finished, self._finisher = True, threading.current_thread()
             self._watcher.faults.may_release_arrays = self._may_release_arrays
             with guard.guarded("examining the last calls"):
                 self._watcher.finish(lambda: self.on_findings(self._save()))
             if self._run.part:
                 # JAX's own exit handler waits for the other processes, which then find this.
-                self._save_finished()
+                self.save_finished()
+            self._is_checked.set()
 
     def finish(self) -> Run:
         self._finish_watching()
-        run, deadline = self._save_finished(), time.monotonic() + _WAIT_FOR_PARTS_SECONDS
-        while awaits_origin(whole := self._store.whole(run)) and time.monotonic() < deadline:
+        run, deadline = self.save_finished(), time.monotonic() + _WAIT_FOR_PARTS_SECONDS
+        while not self._link and run.part and time.monotonic() < deadline:
+            if not awaits_origin(self._store.whole(run)):
+                break
             time.sleep(0.5)
-        return whole
+        return self._whole(run)
 
     def can_finish_now(self) -> bool:
         """False in a signal handler that has interrupted the recording of a call."""
         return not (self._watcher and self._watcher.ledger.is_locked_by_this_thread())
 
     def finish_within(self, seconds: float) -> Run:
-        """For a signal handler, whose thread may hold locks that examining needs."""
+        """For a sudden end, whose thread may hold locks that examining needs."""
         self._may_release_arrays = False
-        finishing = threading.Thread(target=self._finish_watching, daemon=True)
-        was_finishing = self._is_finished
-        with contextlib.suppress(RuntimeError):  # Python refuses new threads while it shuts down.
-            finishing.start()
-            finishing.join(seconds)
-        if was_finishing or finishing.is_alive():
-            self._gaps.append("the program was told to stop, so its last calls may be unchecked")
-        return self._store.whole(self._save_finished())
+        if self._watcher and self._finisher is not threading.current_thread():
+            try:
+                if self.can_finish_now():
+                    threading.Thread(target=self._finish_watching, daemon=True).start()
+                    self._is_checked.wait(seconds)
+            except RuntimeError:  # Python refuses new threads while it shuts down.
+                self._finish_watching()
+        if self._watcher and not self._is_checked.is_set():
+            self.note_gap("the program was told to stop, so its last calls may be unchecked")
+        return self._whole(self.save_finished())
+
+    def _whole(self, run: Run) -> Run:
+        if self._link:
+            return run
+        whole, children = self._store.whole(run), self.spare.read()
+        self.spare.remove()
+        return merge_family([replace(whole, parent=None), *children]) or whole
 
     def is_overtaken(self) -> bool:
         """Whether the store has a run that started after this one."""
-        mine = self._store.path_of(self._run)
-        return any(group_of(path) > group_of(mine) for path in self._store.paths()[:1])
+        groups, mine = self._store.groups(), self._store.path_of(self._run)
+        return any(mine in parts for parts in groups[1:])
 
-    def _save_finished(self) -> Run:
+    def save_finished(self) -> Run:
         self._run = replace(self._run, status="finished")
         return self._save()
 
     def _save(self) -> Run:
         with self._saving:
             run = self.snapshot()
-            if self._uses_store and (run.jax or run.findings):
-                try:
-                    self._store.write(run)
-                except StoreError as error:
-                    # Later saves are still tried, as space may be freed.
-                    if not self._has_failed_to_save:
-                        guard.warn(f"warning: {error}")
-                    self._has_failed_to_save = True
+            if self._is_announced or run.findings or (run.part if self._link else run.jax):
+                self._write(run)
             return run
 
+    def _write(self, run: Run) -> None:
+        if self._link and "unchecked" in self._settings.ignore:
+            # The parent would otherwise tell of a child that was killed.
+            run = replace(run, status="finished")
+        # A child may outlive its run's folder.
+        if self._uses_store and (not self._link or self._store.folder.is_dir()):
+            try:
+                self._store.write(run)
+            except StoreError as error:
+                # Later saves are still tried, as space may be freed.
+                if not self._has_failed_to_save:
+                    guard.warn(f"warning: {error}")
+                self._has_failed_to_save = True
+
     def snapshot(self) -> Run:
-        run, watcher = self._run, self._watcher
-        if watcher:
-            run = snapshots.with_results(run, watcher, self._findings(watcher))
-        run = replace(run, findings=(*run.findings, *self.unchecked()))
+        run = snapshots.with_results(self._run, self._watcher) if self._watcher else self._run
+        run = replace(run, findings=(*self._findings(), *self.unchecked()))
         return snapshots.with_sources(run, self.project, self._script)
 
-    def _findings(self, watcher: "Watcher") -> tuple[Finding, ...]:
-        return watcher.findings.listed()
+    def _findings(self) -> tuple[Finding, ...]:
+        return self._watcher.findings.listed() if self._watcher else ()
 
     def unchecked(self) -> list[Finding]:
         """What a reader would otherwise take for clean."""
         if "unchecked" in self._settings.ignore:
             return []
         return snapshots.unchecked(Span(self._script or "", 1), self._gaps, self._watcher)
-
-
-def _leave_child_alone() -> None:
-    """A forked child has none of our threads, and may have our locks held."""
-    guard.thread.ours = True

@@ -5,18 +5,17 @@ from typing import TYPE_CHECKING
 
 from jaxscope.engine import guard
 from jaxscope.engine.project import Project
-from jaxscope.model.findings import Finding, Span
+from jaxscope.model.findings import Finding, Frame, Related, Span
 from jaxscope.model.runs import Run
 
 if TYPE_CHECKING:
     from jaxscope.engine.watch.watcher import Watcher
 
 
-def with_results(run: Run, watcher: "Watcher", findings: tuple[Finding, ...]) -> Run:
+def with_results(run: Run, watcher: "Watcher") -> Run:
     return replace(
         run,
         calls=watcher.ledger.serial,
-        findings=findings,
         values=tuple(watcher.board.values()),
         signatures=watcher.signatures(),
         programs=watcher.programs.listed(),
@@ -26,14 +25,18 @@ def with_results(run: Run, watcher: "Watcher", findings: tuple[Finding, ...]) ->
 
 
 def with_sources(run: Run, project: Project, script: str | None) -> Run:
-    spans = [item.span for finding in run.findings for item in (finding, *finding.related)]
+    spans = [item.span for finding in run.findings for item in _places(finding)]
     spans += [item.span for item in (*run.values, *run.compiled)]
     files = {item.file for item in (*spans, *run.signatures)} | {script}
     files |= {work.file for program in run.programs for work in program.profile.work}
-    # A file with nothing to show is listed too, since that clears its earlier markers.
+    # A file with nothing to show is listed too, since that may clear its earlier markers.
     files |= project.loaded_files()
     mine = (file for file in files if file and project.owner(str(project.root / file)) == "user")
     return replace(run, sources={file: project.text(file) for file in sorted(mine)})
+
+
+def _places(finding: Finding) -> tuple[Finding | Related | Frame, ...]:
+    return finding, *finding.related, *finding.stack
 
 
 def unchecked(span: Span, gaps: list[str], watcher: "Watcher | None") -> list[Finding]:

@@ -30,6 +30,11 @@ class Watching:
         self._outside_tests: list[Run] = []
         config.add_cleanup(self._end_outside_test)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._config.pluginmanager.has_plugin("dsession"):
+            self._stretches.leave_children_alone()
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
         self._end_outside_test()

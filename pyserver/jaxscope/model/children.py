@@ -28,7 +28,7 @@ def merge_family(runs: Sequence[Run]) -> Run | None:
     return replace(
         whole,
         findings=tuple(sorted(findings, key=_gravity)),
-        children=sum(1 + child.children for child in children if child.jax),
+        children=sum(bool(child.jax) for child in children),
     )
 
 
@@ -60,7 +60,7 @@ def _unfinished(parent: Run, children: list[Run]) -> list[Finding]:
         return []
     message = (
         f"the last calls of {_spell(count)} are unchecked: "
-        f"{'it was' if count == 1 else 'they were'} killed, or had not ended with the program"
+        f"{'it was' if count == 1 else 'they were'} killed, or still running"
     )
     advice = "let children end by themselves or by SIGTERM, and wait for them"
     return [Finding("unchecked", "warning", Span(parent.script or "", 1), message, help=advice)]

@@ -36,6 +36,7 @@ def merge_runs(whole: Run, part: Run) -> Run:
         whole,
         jax=whole.jax or part.jax,
         calls=whole.calls + part.calls,
+        children=whole.children + part.children,
         findings=merge_findings((*whole.findings, *part.findings)),
         values=tuple(sorted(values.values(), key=lambda v: (v.span.file, v.span.line))),
         signatures=(*whole.signatures, *signatures),

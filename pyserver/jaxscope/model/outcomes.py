@@ -12,9 +12,9 @@ def spell_ending(run: Run) -> str | None:
     """What the program did, unless it ran to its end or has not ended."""
     if run.ended_by is None:
         return None
-    if run.ended_by in ("KeyboardInterrupt", "SIGTERM"):
-        return f"was stopped by {run.ended_by}"
-    return f"{'exited' if run.ended_by.startswith('status ') else 'crashed'} with {run.ended_by}"
+    if run.ended_by.startswith("status "):
+        return f"exited with {run.ended_by}"
+    return f"{'crashed with' if run.has_crashed else 'was stopped by'} {run.ended_by}"
 
 
 def spell_gaps(run: Run) -> str | None:

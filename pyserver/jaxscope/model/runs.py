@@ -9,6 +9,8 @@ from jaxscope.model.programs import Program
 from jaxscope.model.timelines import Timeline
 from jaxscope.model.values import Value
 
+_STOPS = ("KeyboardInterrupt", "SIGTERM")
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -71,6 +73,12 @@ class Run:
     def program(self) -> tuple[str, ...]:
         """The command without its arguments."""
         return self.command[: 2 if self.command[:1] == ("-m",) else 1]
+
+    @property
+    def has_crashed(self) -> bool:
+        """As against being stopped, or choosing its exit status."""
+        ended_by = self.ended_by or "status 0"
+        return not ended_by.startswith("status ") and ended_by not in _STOPS
 
     @property
     def is_complete(self) -> bool:

@@ -62,13 +62,7 @@ class Store:
 
     def groups(self) -> list[list[Path]]:
         """Each run's files, newest first. A job's processes, and children, have one each."""
-        paths = self.paths()
-        jobs = {id_of(path): group_of(path) for path in paths}
-        groups: dict[str, list[Path]] = {}
-        for path in paths:
-            # A child is filed under its parent, which may be filed under a job.
-            groups.setdefault(jobs.get(group_of(path), group_of(path)), []).append(path)
-        return [groups[name] for name in sorted(groups, reverse=True)]
+        return group_paths(self.paths())
 
     def read(self, path: Path) -> Run:
         try:
@@ -89,23 +83,32 @@ class Store:
                 f"cannot read {path}: {error}. Run the program again to record a new run."
             ) from None
 
-    def read_group(self, parts: list[Path], *known: Run) -> tuple[Run | None, list[str]]:
+    def read_group(self, parts: list[Path]) -> tuple[Run | None, list[str]]:
         """The run, and why any of its files cannot be read."""
-        runs, problems = list(known), []
+        runs, problems = self._read_all(parts)
+        return merge_family(runs), problems
+
+    def _read_all(self, parts: list[Path]) -> tuple[list[Run], list[str]]:
+        runs, problems = [], []
         for path in parts:
             try:
                 runs.append(self.read(path))
             except StoreError as error:
                 problems.append(str(error))
-        return merge_family(runs), problems
+        return runs, problems
 
     def whole(self, run: Run) -> Run:
         """With what the other processes of its job, and children, have stored so far."""
         mine = self.path_of(run)
-        names = group_of(mine), run.id
-        groups = (parts for parts in self.groups() if any(group_of(p) in names for p in parts))
-        others = [path for parts in groups for path in parts if path != mine]
-        return self.read_group(others, run)[0] or run
+        names = {group_of(mine), run.id}
+        groups = (parts for parts in self.groups() if not names.isdisjoint(map(group_of, parts)))
+        others = self._read_all([path for parts in groups for path in parts if path != mine])[0]
+        if run.parent:
+            # It is a `jaxscope run` within another, whose other children are not its business.
+            peers = [o for o in others if o.part and run.part and o.part.job == run.part.job]
+            parents = {peer.id: replace(peer, parent=None) for peer in (run, *peers)}
+            run, *others = *parents.values(), *(o for o in others if o.parent in parents)
+        return merge_family([run, *others]) or run
 
     def path_of(self, run: Run) -> Path:
         group = run.parent or (run.part and run.part.job)
@@ -174,6 +177,18 @@ def _replace(draft: Path, path: Path) -> None:
             return os.replace(draft, path)
         time.sleep(0.05)
     os.replace(draft, path)
+
+
+def group_paths(paths: list[Path]) -> list[list[Path]]:
+    above = {id_of(path): group_of(path) for path in paths}
+    groups: dict[str, list[Path]] = {}
+    for path in paths:
+        # A child is filed under its parent, which may be filed under a job, or its own parent.
+        chain = [group_of(path)]
+        while above.get(chain[-1], chain[-1]) not in chain:
+            chain.append(above[chain[-1]])
+        groups.setdefault(chain[-1], []).append(path)
+    return [groups[name] for name in sorted(groups, reverse=True)]
 
 
 def group_of(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from lsprotocol import types
 
+from jaxscope.model.findings import Related
 from jaxscope.server import markdown
 from jaxscope.server.view import Marker, Place, View
 
@@ -34,7 +35,7 @@ def diagnostic(view: View, marker: Marker) -> types.Diagnostic:
 
 
 def explanation(view: View, marker: Marker) -> str:
-    """Leaves out the message and the related places, which an editor shows just above."""
+    """Leaves out the message, related places and calls, which an editor shows just above."""
     finding = marker.finding
     heading = [
         f"**{markdown.escape({'nan': 'NaN', 'inf': 'Infinity'}.get(finding.code, finding.code))}**",
@@ -72,8 +73,16 @@ def quick_fix(view: View, marker: Marker) -> types.CodeAction | None:
 
 
 def _related(view: View, marker: Marker) -> list[tuple[Place, str]]:
+    callers = [
+        Related(frame.span, f"called from {_spell_function(frame.function)}")
+        for frame in reversed(marker.finding.stack[:-1])
+    ]
     return [
         (place, related.message + _STALE * place.stale)
-        for related in marker.finding.related
+        for related in (*marker.finding.related, *callers)
         if (place := view.locate(marker.stored, related.span))
     ]
+
+
+def _spell_function(name: str) -> str:
+    return "the top level" if name == "<module>" else f"`{name}`"

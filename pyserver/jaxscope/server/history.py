@@ -7,6 +7,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
+from jaxscope.model.outcomes import spell_ending, spell_gaps
 from jaxscope.model.spelling import spell_count, spell_time
 from jaxscope.server import plots
 from jaxscope.server.documents import path_of
@@ -29,7 +30,8 @@ def register(
 
     def tell_client() -> None:
         if explorer.has_views:
-            server.protocol.notify("jaxscope/history", {"selected": _spell_selection(view)})
+            history = {"selected": _spell_selection(view), "crash": _spell_crash(view)}
+            server.protocol.notify("jaxscope/history", history)
 
     view.on_change.append(tell_client)
 
@@ -86,12 +88,21 @@ def _describe(stored: StoredRun) -> dict[str, str]:
         for severity in ("error", "warning")
         if (count := sum(finding.severity == severity for finding in run.findings))
     ]
-    unfinished = ["unfinished"] * (run.status == "running")
+    ending = "unfinished" if run.status == "running" else spell_ending(run)
+    if not counts and not (ending and run.status == "finished"):
+        counts = ["no findings"]
+    gaps = "not all checked" if spell_gaps(run) else None
     return {
         "command": " ".join(run.command) or "a run",
         "started": spell_time(run.started),
-        "outcome": ", ".join([*(counts or ["no findings"]), *unfinished]),
+        "outcome": ", ".join(filter(None, [*counts, ending, gaps])),
     }
+
+
+def _spell_crash(view: View) -> str | None:
+    """Of the latest run, which may have left no marker to show for it."""
+    crashed = (stored.run for stored in view.runs.newest_first[:1] if stored.run.has_crashed)
+    return next((f"The last run {spell_ending(run)}" for run in crashed), None)
 
 
 def _spell_selection(view: View) -> str | None:

@@ -37,15 +37,15 @@ class Publisher:
 
     def _blamed_files(self) -> set[Path]:
         """A store above the workspace also has its neighbours' findings, which are left out."""
-        documents, current = self._view.documents, self._view.runs.current
+        documents, findings = self._view.documents, self._view.runs.findings
         folders = [folder.resolve() for folder in documents.folders]
         opened = {document.path for document in documents.open.values()}
-        blamed = set()
-        for stored in set(current.values()):
-            paths = {stored.paths[finding.span.file] for finding in stored.run.findings}
-            if paths and any(
+        ours = {
+            stored
+            for stored in {stored for standing in findings.values() for stored, _ in standing}
+            if any(
                 path in opened or any(path.is_relative_to(folder) for folder in folders)
                 for path in stored.paths.values()
-            ):
-                blamed |= {path for path in paths if current.get(path) is stored}
-        return blamed
+            )
+        }
+        return {path for path, standing in findings.items() if any(s in ours for s, _ in standing)}

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxscope.model.jobs import merge_parts
+from jaxscope.model.children import merge_family
+from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Run
-from jaxscope.model.store import Store, StoreError
+from jaxscope.model.store import Store, StoreError, group_paths
+from jaxscope.server.clearing import Exercise, clears, exercises_of
 from jaxscope.server.stamps import stamp_of
 from jaxscope.server.timelines import Track
 
@@ -41,11 +43,22 @@ class StoredRun:
         spans = [item.span for item in (*findings, *self.run.values)]
         spans += [series.span for timeline in self.run.timelines for series in timeline.series]
         spans += [related.span for finding in findings for related in finding.related]
+        spans += [frame.span for finding in findings for frame in finding.stack]
         spans += [edit.span for finding in findings if finding.fix for edit in finding.fix.edits]
         files = {*self.run.sources, *(item.file for item in (*spans, *self.run.signatures))}
         for program in self.run.programs:
             files |= {work.file for work in program.profile.work} | {program.file or ""} - {""}
         return {file: (self.root / file).resolve() for file in files}
+
+    @cached_property
+    def files(self) -> dict[Path, str]:
+        """The run's spelling of each file that it ran or blames."""
+        blamed = (finding.span.file for finding in self.run.findings)
+        return {self.paths[file]: file for file in (*self.run.sources, *blamed)}
+
+    @cached_property
+    def exercises(self) -> set[Exercise]:
+        return exercises_of(self.run)
 
 
 @dataclass(frozen=True)
@@ -61,16 +74,35 @@ class Runs:
 
     @cached_property
     def current(self) -> dict[Path, StoredRun]:
-        """For each file, the newest run that speaks for it, so that other scripts' markers stay."""
+        """For each file, the newest run that speaks for it, and so gives its hints.
+
+        One that broke off before it computed anything there gives way to an earlier one.
+        """
+        runs = [*filter(None, [self.chosen]), *self.newest_first]
         current: dict[Path, StoredRun] = {}
-        for stored in filter(None, (self.chosen, *self.newest_first)):
-            ran = [stored.paths[file] for file in stored.run.sources]
-            is_superseded = all(path in current for path in ran) if ran else bool(current)
-            # A finding in a file whose text was not kept lasts as long as the rest of its run.
-            blamed = [] if is_superseded else [f.span.file for f in stored.run.findings]
-            for path in (*ran, *(stored.paths[file] for file in blamed)):
-                current.setdefault(path, stored)
+        for stored in runs:
+            is_whole = stored is self.chosen or stored.run.is_complete
+            for file in stored.run.sources if is_whole else {f for f, _, _ in stored.exercises}:
+                current.setdefault(stored.paths[file], stored)
+        for stored in runs:
+            for file in stored.run.sources:
+                current.setdefault(stored.paths[file], stored)
         return current
+
+    @cached_property
+    def findings(self) -> dict[Path, list[tuple[StoredRun, Finding]]]:
+        """For each file, those that no later run has cleared, or else the chosen run's."""
+        chosen, standing = self.chosen, collections.defaultdict(list)
+        for age, stored in enumerate(self.newest_first):
+            for finding in stored.run.findings:
+                path, later = stored.paths[finding.span.file], self.newest_first[:age]
+                if chosen and path in chosen.files:
+                    is_shown = stored is chosen
+                else:
+                    is_shown = not any(clears(run, stored, finding) for run in later)
+                if is_shown:
+                    standing[path].append((stored, finding))
+        return dict(standing)
 
 
 class Poller:
@@ -108,7 +140,7 @@ class Poller:
                 if path not in self._unreadable and path.exists():
                     problems.append(str(error))
                 self._unreadable.add(path)
-        return Runs(_whole_runs(self._runs.values())) if changed else None, problems
+        return Runs(_whole_runs(self._runs)) if changed else None, problems
 
     def _roots(self, folders: list[Path], documents: list[Path]) -> list[Path]:
         """A run's root may be above the workspace or below it."""
@@ -131,17 +163,15 @@ def read_run(store: Store, path: Path) -> StoredRun:
     return stored
 
 
-def _whole_runs(files: Iterable[StoredRun]) -> tuple[StoredRun, ...]:
-    """Newest first. The processes of a job each write a file, and make one run."""
-    groups: dict[tuple[str, Path], list[StoredRun]] = {}
-    for stored in files:
-        groups.setdefault((stored.key, stored.root), []).append(stored)
-    return tuple(
-        StoredRun(root, merge_parts([part.run for part in parts]))
-        if parts[0].run.part
-        else parts[0]
-        for (_, root), parts in sorted(groups.items(), key=lambda item: item[0], reverse=True)
-    )
+def _whole_runs(files: dict[Path, StoredRun]) -> tuple[StoredRun, ...]:
+    """Newest first. A job's processes, and children, each write a file, and make one run."""
+    runs = []
+    for root in {stored.root for stored in files.values()}:
+        for paths in group_paths([path for path, stored in files.items() if stored.root == root]):
+            first = files[paths[0]]
+            if whole := merge_family([files[path].run for path in paths]):
+                runs.append(first if whole is first.run else StoredRun(root, whole))
+    return tuple(sorted(runs, key=lambda stored: (stored.key, stored.root), reverse=True))
 
 
 def _projects_below(top: Path) -> Iterator[Path]:

@@ -82,12 +82,9 @@ class View:
         return next((track for track in tracks if track.rows_of(value)), None)
 
     def markers(self, document: Document) -> list[Marker]:
-        if (stored := self.runs.current.get(document.path)) is None:
-            return []
         return [
             Marker(finding, _place(stored, finding.span, document), stored)
-            for finding in stored.run.findings
-            if stored.paths[finding.span.file] == document.path
+            for stored, finding in self.runs.findings.get(document.path, ())
         ]
 
     def values(self, document: Document) -> list[tuple[Value, Place]]:

@@ -1,18 +1,29 @@
 """Giving the report when the program is told to stop, as a scheduler does with SIGTERM."""
 
+import contextlib
+import faulthandler
 import functools
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 _RETRY_SECONDS = 0.01
+_SECONDS_FOR_MAIN_THREAD = 1.0
 
 
-def on_terminate(is_good_moment: Callable[[], bool], last_words: Callable[[], object]) -> None:
-    """Python would die at once, with no `finally` and no exit handler. So do we, just later."""
+def on_terminate(
+    is_good_moment: Callable[[], bool],
+    last_words: Callable[[], object],
+    even_in_native_code: bool = False,
+) -> None:
+    """Python would die at once, with no `finally` and no exit handler. So do we, just later.
+
+    `even_in_native_code` costs a thread, which may call `last_words` a second time.
+    """
     if os.name != "posix" or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
     current_handler = signal.getsignal
@@ -22,7 +33,9 @@ def on_terminate(is_good_moment: Callable[[], bool], last_words: Callable[[], ob
         if current_handler(number) is not handle:
             return
         if not is_good_moment():
-            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), number)).start()
+            # Python refuses new threads while it shuts down.
+            with contextlib.suppress(RuntimeError):
+                threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), number)).start()
             return
         # A second signal ends it at once.
         signal.signal(number, signal.SIG_DFL)
@@ -36,10 +49,30 @@ def on_terminate(is_good_moment: Callable[[], bool], last_words: Callable[[], ob
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     signal.signal(signal.SIGTERM, handle)
+    if even_in_native_code:
+        _stand_in_for_main_thread(last_words)
     os.register_at_fork(after_in_child=restore_in_child)
     # A program may install its own handler, or die after it, only if it finds no other.
     signal.signal = _hiding(handle, signal.signal)
     signal.getsignal = _hiding(handle, signal.getsignal)
+
+
+def _stand_in_for_main_thread(last_words: Callable[[], object]) -> None:
+    """Python's handlers wait for the main thread, which may never come back from a hung call."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+
+    def wait() -> None:
+        if os.read(reading, 1):
+            time.sleep(_SECONDS_FOR_MAIN_THREAD)
+            try:
+                last_words()
+            finally:
+                die_of(signal.SIGTERM)
+
+    # Its handler writes at once. That of `set_wakeup_fd` would too, but asyncio wants that one.
+    faulthandler.register(signal.SIGTERM, writing, all_threads=False, chain=True)
+    threading.Thread(target=wait, name="jaxscope termination", daemon=True).start()
 
 
 def _hiding(handler: object, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,5 +86,10 @@ def _hiding(handler: object, function: Callable[..., Any]) -> Callable[..., Any]
 
 def die_of(number: int) -> None:
     """A shell or a scheduler tells a signal from an exit status."""
-    signal.signal(number, signal.SIG_DFL)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(number, signal.SIG_DFL)
+    else:
+        import ctypes
+
+        ctypes.CDLL(None).signal(number, None)
     os.kill(os.getpid(), number)
