@@ -4,6 +4,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from jaxscope.model.findings import Finding, Frame, Span
+from jaxscope.model.runs import Run
+from jaxscope.model.store import Store
 from programs import PRELUDE, jaxscope
 
 # The standard's schema, as Microsoft's SARIF tools ship it.
@@ -45,3 +48,23 @@ def test_sarif_follows_its_schema_and_points_at_the_expression(tmp_path):
     result["level"] = "info"
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(log, schema)
+
+
+def test_a_stack_and_a_gap_in_the_terminal_and_in_sarif(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    here = Span("m.py", 2, 4, 2, 9)
+    calls = Frame(Span("m.py", 9), "<module>"), Frame(Span("m.py", 5), "step"), Frame(here, "loss")
+    findings = (
+        Finding("nan", "error", here, "deep", stack=calls),
+        Finding("retrace", "warning", here, "shallow", stack=calls[-1:]),
+        Finding("unchecked", "info", Span("m.py", 1), "`f` has no statistics: it is too slow"),
+    )
+    Store(tmp_path).write(Run("0", status="finished", jax="0.6.2", calls=2, findings=findings))
+    lines = jaxscope(tmp_path, "report", "--sarif", "r.sarif").stdout.splitlines()
+    assert [line for line in lines if "from" in line] == ["from: m.py:5 in `step`, from m.py:9"]
+    assert lines[-1].endswith("in 2 calls; not everything was checked: `f` has no statistics")
+    log = json.loads((tmp_path / "r.sarif").read_text())
+    jsonschema.validate(log, json.loads(SCHEMA.read_text(encoding="utf-8")))
+    (stack,) = log["runs"][0]["results"][0]["stacks"]
+    names = [frame["location"]["logicalLocations"][0]["name"] for frame in stack["frames"]]
+    assert names == ["loss", "step", "<module>"]

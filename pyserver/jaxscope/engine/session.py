@@ -152,6 +152,10 @@ class Session:
         return os.getpid() == self._process
 
     @property
+    def is_in_a_job(self) -> bool:
+        return self._run.part is not None
+
+    @property
     def has_hooked_jax(self) -> bool:
         return self._watcher is not None
 

@@ -57,6 +57,17 @@ def on_terminate(
     signal.getsignal = _hiding(handle, signal.getsignal)
 
 
+def is_unclaimed() -> bool:
+    """Python does not know of a handler from native code, as that of `jax.distributed` is."""
+    import ctypes
+
+    if os.name != "posix":
+        return False
+    # The handler comes first in a `struct sigaction`, and the default is null.
+    action = (ctypes.c_void_p * 64)()
+    return ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action) == 0 and not action[0]
+
+
 def _stand_in_for_main_thread(last_words: Callable[[], object]) -> None:
     """Python's handlers wait for the main thread, which may never come back from a hung call."""
     reading, writing = os.pipe()

@@ -49,7 +49,7 @@ class Child:
             return
         self._has_called = True
         self._session.announce()
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and termination.is_unclaimed():
             termination.on_terminate(self._is_good_moment, self._end, even_in_native_code=True)
 
     def _is_good_moment(self) -> bool:
@@ -76,7 +76,7 @@ class Child:
                 return
             self._is_ending = True
             try:
-                if not self._has_called:
+                if not self._has_called and not self._session.is_in_a_job:
                     self._session.save_finished()
                 elif seconds is None:
                     self._session.finish()

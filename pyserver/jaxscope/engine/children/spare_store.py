@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 from jaxscope.model.runs import Run
@@ -17,6 +16,9 @@ class SpareStore:
 
     def path(self) -> str:
         """Made on first use. If even that fails, the children find no folder and write nothing."""
+        # Not at the top: it imports `random`, which the program may have a file named after.
+        import tempfile
+
         if self._store is None:
             with contextlib.suppress(OSError):
                 self._store = Store(Path(tempfile.mkdtemp(prefix="jaxscope-")))
