@@ -129,7 +129,7 @@ export class Server implements vscode.Disposable {
     // They may have changed while it started.
     this.sendSettings();
     this.learnt.fire();
-    this.history.fire({ selected: null });
+    this.history.fire({ selected: null, crash: null });
     if (lack) this.report(lack);
     else this.status.show(latest, interpreter);
   }
@@ -139,7 +139,7 @@ export class Server implements vscode.Disposable {
     this.client = undefined;
     this.notice?.dispose();
     this.markers.clear();
-    this.history.fire({ selected: null });
+    this.history.fire({ selected: null, crash: null });
     const process = client?.serverProcess;
     client?.diagnostics?.dispose();
     // One that is stuck, or never finished starting, cannot be asked to stop.

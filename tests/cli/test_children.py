@@ -181,3 +181,18 @@ def test_a_tests_children_are_its_own(project):
     assert "1 failed, 1 passed" in done.stdout, done.stdout
     assert "test: test_it.py::test_child" in done.stdout
     assert "found in a child process" in jaxscope(project, "report").stdout
+
+
+def test_a_block_has_its_fork_and_is_stored_at_a_sudden_end(project):
+    source = """\
+import multiprocessing, os, jax, jaxscope, work
+with jaxscope.watch():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(work.fault, ["fork"])
+    work.fault("watch")
+    os._exit(3)
+"""
+    assert python(project, "-c", source).returncode == 3
+    jaxscope(project, "report", "--json", "r.json")
+    notes = notes_by_function(json.loads((project / "r.json").read_text()))
+    assert notes.keys() == {"fork", "watch"} and notes["fork"] == "found in a child process"

@@ -20,7 +20,7 @@ from jaxscope.engine.children.spare_store import SpareStore
 from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.project import Project
 from jaxscope.engine.sudden_ends import PATIENCE_SECONDS
-from jaxscope.model.children import merge_family
+from jaxscope.model.children import with_children
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.jobs import awaits_origin
 from jaxscope.model.runs import Part, Run
@@ -239,9 +239,9 @@ class Session:
     def _whole(self, run: Run) -> Run:
         if self._link:
             return run
-        whole, children = self._store.whole(run), self.spare.read()
+        whole = with_children(self._store.whole(run), self.spare.read())
         self.spare.remove()
-        return merge_family([replace(whole, parent=None), *children]) or whole
+        return whole
 
     def is_overtaken(self) -> bool:
         """Whether the store has a run that started after this one."""

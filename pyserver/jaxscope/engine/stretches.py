@@ -10,13 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
-from jaxscope.engine import guard
+from jaxscope.engine import guard, sudden_ends
 from jaxscope.engine.children import inheritance
 from jaxscope.engine.children.inheritance import Link
 from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.session import Session
 from jaxscope.engine.watch.findings import Findings
-from jaxscope.model.children import merge_family
+from jaxscope.model.children import with_children
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.merging import merge_findings, mistake_of
 from jaxscope.model.runs import Run
@@ -37,7 +37,7 @@ class _HostedSession(Session):
 
     def __init__(self, root: Path, command: Sequence[str], is_stored: bool) -> None:
         super().__init__(root, command)
-        self._is_stored = is_stored
+        self.is_stored = is_stored
         self.is_idle = True
         self._childrens_calls = 0
         self.past: dict[Hashable, tuple[Finding, ...]] = {}
@@ -55,7 +55,7 @@ class _HostedSession(Session):
             self._save()
 
     def _save(self) -> Run:
-        return super()._save() if self._is_stored and self.is_own_process() else self._run
+        return super()._save() if self.is_stored and self.is_own_process() else self._run
 
     def snapshot(self) -> Run:
         if not self._link:
@@ -71,7 +71,7 @@ class _HostedSession(Session):
                 self._childrens_calls += child.calls
 
     def become_child(self, link: Link) -> None:
-        self._is_stored, self.past, self._childrens_calls = True, {}, 0
+        self.is_stored, self.past, self._childrens_calls = True, {}, 0
         super().become_child(link)
 
     def _findings(self) -> tuple[Finding, ...]:
@@ -123,7 +123,24 @@ class Stretches:
             self._link = session.link_to(session.spare.path())
             atexit.register(session.spare.remove)
             atexit.register(self._hosted.save)
+            sudden_ends.on_exit(self._before_exit, self._end_all, self._before_exec)
         when_imported("jax", self._attach)
+
+    def _before_exit(self, status: int) -> int:
+        self._end_all()
+        return status
+
+    def _before_exec(self, _: str, command: Sequence[str]) -> Sequence[str]:
+        self._end_all()
+        return command
+
+    def _end_all(self) -> None:
+        """The process is about to vanish, without leaving its blocks."""
+        if self._hosted and self._hosted.is_stored and self.session.can_finish_now():
+            for stretch in self._open[::-1]:
+                self.end(stretch)
+            self._hosted.save()
+        self.session.spare.remove()
 
     def _attach(self, jax: ModuleType) -> None:
         self._jax = jax.__version__
@@ -257,10 +274,10 @@ def _mistakes(children: list[Run]) -> _Told:
 
 def _news(children: list[Run], stretch: Stretch, status: Literal["running", "finished"]) -> Run:
     """What children have found since the stretch began. One that lives on is told of once."""
-    records = [Run("", status=status)]
+    records = []
     for child in children:
         if (told := stretch.told.get(child.id)) is not None:
             findings = tuple(f for f in child.findings if mistake_of(f) not in told)
             child = replace(child, findings=findings, status="finished", calls=0)
         records.append(child)
-    return merge_family(records) or records[0]
+    return with_children(Run("", status=status), records)

@@ -62,7 +62,10 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._is_worker():
             return
-        self._run = replace(self._run, status="finished")
+        # An error at collection, or an interruption, leaves tests that did not run.
+        has_run = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        ended_by = None if has_run else f"status {int(session.exitstatus)}"
+        self._run = replace(self._run, status="finished", ended_by=ended_by)
         # `--collect-only` says nothing of the tests, and must not clear their markers.
         if self._run.jax and not self._config.option.collectonly:
             with guard.guarded("writing the report"):

@@ -12,9 +12,10 @@ from jaxscope.model.runs import Run
 def merge_family(runs: Sequence[Run]) -> Run | None:
     """None if only children are left."""
     parents, children = [r for r in runs if not r.parent], [r for r in runs if r.parent]
-    if not parents:
-        return None
-    whole = merge_parts(parents)
+    return with_children(merge_parts(parents), children) if parents else None
+
+
+def with_children(whole: Run, children: Sequence[Run]) -> Run:
     if not children:
         return whole
     jobs: dict[str, list[Run]] = {}
@@ -54,7 +55,7 @@ def _merge_findings(parent: Run, children: list[Run]) -> list[Finding]:
     return merged
 
 
-def _unfinished(parent: Run, children: list[Run]) -> list[Finding]:
+def _unfinished(parent: Run, children: Sequence[Run]) -> list[Finding]:
     count = sum(child.status == "running" for child in children)
     if not count or parent.status == "running":
         return []
