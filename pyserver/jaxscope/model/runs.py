@@ -9,6 +9,8 @@ from jaxscope.model.programs import Program
 from jaxscope.model.timelines import Timeline
 from jaxscope.model.values import Value
 
+_STOPS = ("KeyboardInterrupt", "SIGTERM")
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -58,3 +60,26 @@ class Run:
     compiled: tuple[Compiled, ...] = ()
     timelines: tuple[Timeline, ...] = ()
     part: Part | None = None
+    script: str | None = None
+    """The file that was run, spelt as in a `Span`."""
+    ended_by: str | None = None
+    """An exception's class, a signal's name, or `status N`, unless the program ran to its end."""
+    parent: str | None = None
+    """In a child process's record, the id of the run that it belongs to."""
+    children: int = 0
+    """How many child processes' records have been merged into this."""
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        """The command without its arguments."""
+        return self.command[: 2 if self.command[:1] == ("-m",) else 1]
+
+    @property
+    def has_crashed(self) -> bool:
+        """As against being stopped, or choosing its exit status."""
+        ended_by = self.ended_by or "status 0"
+        return not ended_by.startswith("status ") and ended_by not in _STOPS
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status == "finished" and self.ended_by is None

@@ -1,15 +1,16 @@
 """`.jaxscope/`, where runs are kept. `docs/reference.md` gives the format."""
 
 import contextlib
-import itertools
 import json
 import os
+import stat
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
+from jaxscope.model.children import merge_family
 from jaxscope.model.codec import decode, encode
-from jaxscope.model.jobs import merge_parts
 from jaxscope.model.runs import Run
 
 FORMAT_VERSION = 1
@@ -60,8 +61,8 @@ class Store:
             return []
 
     def groups(self) -> list[list[Path]]:
-        """Each run's files, newest first. A job of several processes has one from each."""
-        return [list(parts) for _, parts in itertools.groupby(self.paths(), group_of)]
+        """Each run's files, newest first. A job's processes, and children, have one each."""
+        return group_paths(self.paths())
 
     def read(self, path: Path) -> Run:
         try:
@@ -82,38 +83,61 @@ class Store:
                 f"cannot read {path}: {error}. Run the program again to record a new run."
             ) from None
 
-    def read_group(self, parts: list[Path], *known: Run) -> tuple[Run | None, list[str]]:
+    def read_group(self, parts: list[Path]) -> tuple[Run | None, list[str]]:
         """The run, and why any of its files cannot be read."""
-        runs, problems = list(known), []
+        runs, problems = self._read_all(parts)
+        return merge_family(runs), problems
+
+    def _read_all(self, parts: list[Path]) -> tuple[list[Run], list[str]]:
+        runs, problems = [], []
         for path in parts:
             try:
                 runs.append(self.read(path))
             except StoreError as error:
                 problems.append(str(error))
-        return merge_parts(runs) if runs else None, problems
+        return runs, problems
 
     def whole(self, run: Run) -> Run:
-        """With what the other processes of its job have stored so far."""
+        """With what the other processes of its job, and children, have stored so far."""
         mine = self.path_of(run)
-        others = [p for p in self.paths() if p != mine and group_of(p) == group_of(mine)]
-        return self.read_group(others, run)[0] or run
+        names = {group_of(mine), run.id}
+        groups = (parts for parts in self.groups() if not names.isdisjoint(map(group_of, parts)))
+        others = self._read_all([path for parts in groups for path in parts if path != mine])[0]
+        if run.parent:
+            # It is a `jaxscope run` within another, whose other children are not its business.
+            peers = [o for o in others if o.part and run.part and o.part.job == run.part.job]
+            parents = {peer.id: replace(peer, parent=None) for peer in (run, *peers)}
+            run, *others = *parents.values(), *(o for o in others if o.parent in parents)
+        return merge_family([run, *others]) or run
 
     def path_of(self, run: Run) -> Path:
-        job = f"{run.part.job}{_PART_OF}" if run.part else ""
-        return self.runs_folder / f"{job}{run.id}.json"
+        group = run.parent or (run.part and run.part.job)
+        return self.runs_folder / (f"{group}{_PART_OF}{run.id}.json" if group else f"{run.id}.json")
+
+    def create(self, path: Path) -> BinaryIO:
+        """Open a new file in the store, which only its owner may read. Raises `OSError`."""
+        for folder in dict.fromkeys((self.folder, path.parent)):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            # An earlier release left it open. A folder of someone else's cannot be changed.
+            with contextlib.suppress(OSError):
+                if (mode := stat.S_IMODE(folder.stat().st_mode)) & 0o077:
+                    folder.chmod(mode & ~0o077)
+        ignore = self.folder / ".gitignore"
+        # A full disk leaves it empty.
+        if not ignore.exists() or not ignore.stat().st_size:
+            with _open_privately(ignore) as file:
+                file.write(b"*\n")
+        return _open_privately(path)
 
     def write(self, run: Run) -> None:
         """Replace the run's file in one step, so that a reader never sees half of it."""
         path = self.path_of(run)
-        draft, ignore = path.with_suffix(".tmp"), self.folder / ".gitignore"
+        draft = path.with_suffix(".tmp")
         try:
-            self.runs_folder.mkdir(parents=True, exist_ok=True)
-            # A full disk leaves it empty.
-            if not ignore.exists() or not ignore.stat().st_size:
-                ignore.write_text("*\n")
-            draft.write_text(run_to_json(run), encoding="ascii")
+            with self.create(draft) as file:
+                file.write(run_to_json(run).encode("ascii"))
             _replace(draft, path)
-            if run.part:
+            if run.part and not run.parent:
                 # What it saved before it joined the job.
                 self.path_of(replace(run, part=None)).unlink(missing_ok=True)
         except OSError as error:
@@ -123,7 +147,8 @@ class Store:
                 f"cannot save this run in {self.folder}: {error.strerror or error}. Earlier runs "
                 "are kept. Make the folder writable, or free some space, to see it in the editor."
             ) from None
-        self._prune(keep=path)
+        if not run.parent:
+            self._prune(keep=path)
 
     def _prune(self, keep: Path) -> None:
         total = 0
@@ -141,6 +166,10 @@ class Store:
                     draft.unlink()
 
 
+def _open_privately(path: Path) -> BinaryIO:
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
 def _replace(draft: Path, path: Path) -> None:
     """Windows refuses while a reader, such as the editor's server, has the file open."""
     for _ in range(20 if os.name == "nt" else 0):
@@ -150,8 +179,20 @@ def _replace(draft: Path, path: Path) -> None:
     os.replace(draft, path)
 
 
+def group_paths(paths: list[Path]) -> list[list[Path]]:
+    above = {id_of(path): group_of(path) for path in paths}
+    groups: dict[str, list[Path]] = {}
+    for path in paths:
+        # A child is filed under its parent, which may be filed under a job, or its own parent.
+        chain = [group_of(path)]
+        while above.get(chain[-1], chain[-1]) not in chain:
+            chain.append(above[chain[-1]])
+        groups.setdefault(chain[-1], []).append(path)
+    return [groups[name] for name in sorted(groups, reverse=True)]
+
+
 def group_of(path: Path) -> str:
-    """What the files of one run have in common."""
+    """The id of its run, or of the job or the parent that it belongs to."""
     return path.stem.partition(_PART_OF)[0]
 
 

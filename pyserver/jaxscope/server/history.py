@@ -1,6 +1,5 @@
 """The timeline's request, and the command that picks a run and a step."""
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
-from jaxscope.model.spelling import spell_count
+from jaxscope.model.outcomes import spell_ending, spell_gaps
+from jaxscope.model.spelling import spell_count, spell_time
 from jaxscope.server import plots
 from jaxscope.server.documents import path_of
 from jaxscope.server.explorer import Explorer
@@ -30,7 +30,8 @@ def register(
 
     def tell_client() -> None:
         if explorer.has_views:
-            server.protocol.notify("jaxscope/history", {"selected": _spell_selection(view)})
+            history = {"selected": _spell_selection(view), "crash": _spell_crash(view)}
+            server.protocol.notify("jaxscope/history", history)
 
     view.on_change.append(tell_client)
 
@@ -87,21 +88,21 @@ def _describe(stored: StoredRun) -> dict[str, str]:
         for severity in ("error", "warning")
         if (count := sum(finding.severity == severity for finding in run.findings))
     ]
-    unfinished = ["unfinished"] * (run.status == "running")
+    ending = "unfinished" if run.status == "running" else spell_ending(run)
+    if not counts and not (ending and run.status == "finished"):
+        counts = ["no findings"]
+    gaps = "not all checked" if spell_gaps(run) else None
     return {
         "command": " ".join(run.command) or "a run",
-        "started": _spell_time(run.started),
-        "outcome": ", ".join([*(counts or ["no findings"]), *unfinished]),
+        "started": spell_time(run.started),
+        "outcome": ", ".join(filter(None, [*counts, ending, gaps])),
     }
 
 
-def _spell_time(seconds: float) -> str:
-    try:
-        then = time.localtime(seconds)
-        is_today = then[:3] == time.localtime()[:3]
-        return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M", then)
-    except (OverflowError, OSError, ValueError):
-        return "an unknown time"
+def _spell_crash(view: View) -> str | None:
+    """Of the latest run, which may have left no marker to show for it."""
+    crashed = (stored.run for stored in view.runs.newest_first[:1] if stored.run.has_crashed)
+    return next((f"The last run {spell_ending(run)}" for run in crashed), None)
 
 
 def _spell_selection(view: View) -> str | None:
@@ -110,7 +111,7 @@ def _spell_selection(view: View) -> str | None:
         return None
     parts = []
     if stored is not view.runs.newest_first[0]:
-        parts.append(f"run of {_spell_time(stored.run.started)}")
+        parts.append(f"run of {spell_time(stored.run.started)}")
     if sample := view.sample(stored):
         parts.append(f"step {sample[0].steps[sample[1]]:,}")
     return ", ".join(parts) or None
