@@ -7,10 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Watch", "watch"]
+__all__ = ["Finding", "Stopped", "Watch", "watch"]
 
 if TYPE_CHECKING:
-    from jaxscope.hosts.api import Watch, watch
+    from jaxscope.hosts.api import Stopped, Watch, watch
     from jaxscope.model.findings import Finding
 else:
     _MODULES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jaxscope.cli.sarif import run_to_sarif
 from jaxscope.cli.terminal import write_file, write_json
-from jaxscope.model.findings import SEVERITIES
+from jaxscope.model.findings import SEVERITIES, is_at_least
 from jaxscope.model.runs import Run
 
 OPTIONS = ("--json", "--sarif", "--fail-on")
@@ -36,8 +36,7 @@ def write_files(options: argparse.Namespace, run: Run, root: Path) -> bool:
 
 
 def should_fail(options: argparse.Namespace, run: Run) -> bool:
-    failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1] if options.fail_on else ()
-    return any(finding.severity in failing for finding in run.findings)
+    return any(is_at_least(finding, options.fail_on) for finding in run.findings)
 
 
 def _file(text: str) -> Path:

@@ -6,18 +6,23 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from jaxscope.cli import launch, outputs, restarts
-from jaxscope.cli.terminal import RunPrinter
+from jaxscope.cli.terminal import RunPrinter, finding_text, has_colour
 from jaxscope.engine import guard, sudden_ends, termination
+from jaxscope.engine.live import Live
 from jaxscope.engine.session import Session
+from jaxscope.engine.stopping import Stopped
+from jaxscope.model.findings import SEVERITIES, Finding, is_at_least
 from jaxscope.model.runs import Run
 from jaxscope.model.store import find_root
 
 _USAGE = "jaxscope run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
-_TAKES_VALUE = (*outputs.OPTIONS, "--continues", "-m")
+_TAKES_VALUE = (*outputs.OPTIONS, "--stop-on", "--continues", "-m")
 # Schedulers send SIGKILL some 10 to 30 seconds after SIGTERM.
 _GRACE_SECONDS = 8
 
@@ -34,16 +39,24 @@ def main(argv: list[str]) -> int:
     session.start()
     session.adopt_children()
     session.own_the_process()
-    process, ending = os.getpid(), _Ending(session, options)
+    options.stop_on = options.stop_on or session.stop_on
+    live = Live(session, options.stop_on, partial(_spell, root))
+    process, ending = os.getpid(), _Ending(session, options, live)
     session.on_findings = ending.print_early
     termination.on_terminate(session.can_finish_now, ending.before_terminating)
     sudden_ends.on_exit(ending.before_exit, ending.before_abort, ending.before_exec)
     error = launch.run_main(options.script, options.module, arguments)
-    status = launch.exit_status(error)
+    live.close()
+    status = 1 if isinstance(error, Stopped) else launch.exit_status(error)
     if isinstance(error, Exception):
         session.died_of(error)
     has_raised = error is not None and not isinstance(error, SystemExit)
     session.note_ending(type(error).__name__ if has_raised else _spell_status(status))
+    if isinstance(error, Stopped):
+        guard.warn(f"stopped the program: {live.reason or error}")
+        session.note_ending("--stop-on")
+        # Its frames hold the state, whose memory the examination may need.
+        traceback.clear_frames(error.__traceback__)
     launch.shut_down()
     if os.getpid() != process:
         return status
@@ -57,8 +70,8 @@ def main(argv: list[str]) -> int:
 class _Ending:
     """Gives the report once, however the program ends."""
 
-    def __init__(self, session: Session, options: argparse.Namespace) -> None:
-        self._session, self._options = session, options
+    def __init__(self, session: Session, options: argparse.Namespace, live: Live) -> None:
+        self._session, self._options, self._live = session, options, live
         self._printer = RunPrinter(session.project.root)
         self._turn = threading.RLock()
         """Never released by a sudden end, so that the main thread cannot end in another way."""
@@ -96,6 +109,7 @@ class _Ending:
                 self._session.hand_over(),
             ]
             given += ["--trace-twice"] * self._options.trace_twice
+            given += ["--stop-on", self._options.stop_on] * bool(self._options.stop_on)
             return restarts.under_jaxscope(path, command, given) or command
         self._session.note_gap(
             f"the program replaced itself with `{os.path.basename(path)}`. "
@@ -109,6 +123,7 @@ class _Ending:
     ) -> int:
         """What the program has not flushed is lost, as it would be without us."""
         self._turn.acquire(timeout=seconds)
+        self._live.close()
         self._is_sudden = True
         if ended_by:
             self._session.note_ending(ended_by)
@@ -127,7 +142,12 @@ class _Ending:
                     "note: another run has started in this project meanwhile. Both are kept; "
                     "`jaxscope report` shows the later one."
                 )
-        return 1 if status == 0 and outputs.should_fail(self._options, run) else status
+        has_failed = any(is_at_least(finding, self._options.stop_on) for finding in run.findings)
+        return status or int(has_failed or outputs.should_fail(self._options, run))
+
+
+def _spell(root: Path, finding: Finding, run: Run) -> str:
+    return finding_text(finding, run, root, bool(sys.__stderr__ and has_colour(sys.__stderr__)))
 
 
 def _spell_status(status: int) -> str | None:
@@ -147,6 +167,12 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         "--trace-twice",
         action="store_true",
         help="trace each compiled function again, to find side effects that were frozen into it",
+    )
+    parser.add_argument(
+        "--stop-on",
+        choices=SEVERITIES,
+        metavar="LEVEL",
+        help="end the program at the first finding of this severity or worse, and exit with 1",
     )
     # The id of the run whose program has started Python again.
     parser.add_argument("--continues", help=argparse.SUPPRESS)

@@ -120,8 +120,8 @@ class _Report:
         if finding.fix:
             yield self._tagged("fix", finding.fix.title[:1].lower() + finding.fix.title[1:])
             for edit in finding.fix.edits:
-                yield f"  - {self._text(edit.span)}"
-                yield f"  + {printable(edit.text)}"
+                yield from [f"  - {old}"] if (old := self._text(edit.span)) else []
+                yield f"  + {printable(edit.text.strip())}"
 
     def _callers(self, finding: Finding) -> list[str]:
         """Innermost first."""

@@ -24,11 +24,32 @@ _warned: set[str] = set()
 
 
 def warn(text: str) -> None:
-    if is_silent:
+    _write(f"jaxscope: {text}\n", "")
+
+
+def interject(text: str) -> None:
+    """While the program runs, and may be in the middle of a line of its own."""
+    _write(f"{text}\n", "\n")
+
+
+def _write(text: str, lead: str) -> None:
+    # The program may have redirected `sys.stderr`, and may be reading what goes there.
+    stream, bars = sys.__stderr__, getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    if type(sys.stderr).__module__ == "rich.file_proxy":
+        stream, lead = sys.stderr, ""  # It prints above its live display.
+    if is_silent or stream is None:
         return
-    # The program may have closed or redirected `sys.stderr`, and may be reading what goes there.
-    with contextlib.suppress(OSError, ValueError):
-        print(f"jaxscope: {text}", file=sys.__stderr__, flush=True)
+    # Whatever a closed stream or a progress bar raises, the program must not see it.
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        if bars and any(
+            getattr(bar, "fp", None) in (stream, sys.stdout) for bar in list(bars._instances)
+        ):
+            # Their lock may be held by a thread that is waiting for us.
+            stack.enter_context(bars.external_write_mode(stream, nolock=True))
+            lead = ""
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write((lead + text).encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
 
 
 def describe_error(error: BaseException) -> str:

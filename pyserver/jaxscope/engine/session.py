@@ -21,7 +21,7 @@ from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.project import Project
 from jaxscope.engine.sudden_ends import PATIENCE_SECONDS
 from jaxscope.model.children import with_children
-from jaxscope.model.findings import Finding, Span
+from jaxscope.model.findings import Finding, Severity, Span
 from jaxscope.model.jobs import awaits_origin
 from jaxscope.model.runs import Part, Run
 from jaxscope.model.store import Store, StoreError, new_run_id
@@ -30,6 +30,7 @@ from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
     from jaxscope.engine.compat.distributed import Peers
+    from jaxscope.engine.live import Live
     from jaxscope.engine.watch.watcher import Watcher
 
 _WAIT_FOR_PARTS_SECONDS = 30
@@ -49,6 +50,8 @@ class Session:
     ) -> None:
         self._trace_twice = trace_twice
         self._settings, problems = read_settings(root)
+        self.stop_on: Severity | None = self._settings.stop_on
+        self._listeners: list[Live] = []
         for problem in problems:
             guard.warn(f"warning: {problem}")
         self.project = Project(root, self._settings.libraries)
@@ -107,8 +110,9 @@ class Session:
         self._run = Run(new_run_id(), started=time.time(), jax=self._run.jax, parent=link.run)
         self._process, self._saving = os.getpid(), threading.RLock()
         self._is_announced = self._may_release_arrays = False
-        self.on_findings = lambda _: None
+        self.on_findings, self._listeners = lambda _: None, []
         if self._watcher:
+            self._watcher.waits_for_origins = False
             self._watcher.captures.run = self._run.id
 
     def hand_over(self) -> str:
@@ -119,6 +123,31 @@ class Session:
         self.finish_within(PATIENCE_SECONDS)
         inheritance.pass_on(inheritance.inherited)
         return run_id
+
+    def listen(self, listener: "Live", is_on: bool = True) -> None:
+        self._listeners = [each for each in self._listeners if each is not listener]
+        self._listeners += [listener] * is_on
+        if self._watcher:
+            self._watcher.waits_for_origins = any(each.stops for each in self._listeners)
+
+    def _note_change(self) -> None:
+        run = self._save()
+        for listener in self._listeners:
+            listener.note_change(run)
+
+    def _note_line(self, line: str) -> None:
+        for listener in self._listeners:
+            listener.note_line(line)
+
+    def children_since(self, seen: set[object]) -> tuple[set[object], Run | None]:
+        """What children have stored, unless that is as it was when `seen` was given out."""
+        paths = [*self._store.runs_folder.glob(f"{self._run.id}+*.json"), *self.spare.paths()]
+        try:
+            stamps = {(path, path.stat().st_mtime_ns) for path in paths}
+            children = [self._store.read(path) for path, _ in stamps - seen]
+        except (OSError, StoreError):
+            return seen, None
+        return {*stamps}, with_children(Run(""), children) if children else None
 
     def note_gap(self, message: str) -> None:
         self._gaps.append(message)
@@ -182,7 +211,9 @@ class Session:
             from jaxscope.engine.compat import distributed
             from jaxscope.engine.watch.watcher import Watcher
 
-            watcher = Watcher(self.project, self._settings, self._save, self._trace_twice)
+            watcher = Watcher(self.project, self._settings, self._note_change, self._trace_twice)
+            watcher.alerts.on_line = self._note_line
+            watcher.waits_for_origins = any(each.stops for each in self._listeners)
             watcher.captures.run = self._run.id if self._uses_store else None
             watcher.start()
             self._watcher = watcher
@@ -279,7 +310,8 @@ class Session:
         return snapshots.with_sources(run, self.project, self._script)
 
     def _findings(self) -> tuple[Finding, ...]:
-        return self._watcher.findings.listed() if self._watcher else ()
+        watcher = self._watcher
+        return (*watcher.findings.listed(), *watcher.alerts.findings()) if watcher else ()
 
     def unchecked(self) -> list[Finding]:
         """What a reader would otherwise take for clean."""

@@ -55,6 +55,10 @@ def _notices(watcher: "Watcher | None") -> list[str]:
         return []
     failures = watcher.samples.failures
     notices = [f"`{name}` has no statistics: {why}" for name, why in failures.items()]
+    notices += [
+        f"`{name}` may have a NaN that no result shows: {why}"
+        for name, why in watcher.sinks.skipped.items()
+    ]
     if reason := watcher.samples.skipped:
         notices.append(
             f"the last calls have no statistics, and their gradients' sizes are unchecked: {reason}"

@@ -53,6 +53,8 @@ class Stopper:
     def close(self) -> None:
         """Nothing is raised from here on."""
         self._is_over.set()
+        if threading.get_ident() != self._thread:
+            return
         if self._has_tried:
             sys.settrace(self._trace)
         if self._signal and signal.getsignal(self._signal) == self._handle:

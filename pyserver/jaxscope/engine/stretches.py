@@ -152,6 +152,11 @@ class Stretches:
         self._link = None
         self._configure()
 
+    @property
+    def is_latest_within_another(self) -> bool:
+        """Whether the latest stretch lies in a run, a test, a cell or a block."""
+        return self.is_within_a_run or len(self._open) > 1
+
     def when_watching(self, action: Callable[["Watcher"], None]) -> None:
         """At once, or else when the program imports JAX."""
 

@@ -5,14 +5,16 @@ from pathlib import Path
 from types import TracebackType
 
 from jaxscope.cli.terminal import run_text
+from jaxscope.engine.live import Live, spell_reason
+from jaxscope.engine.stopping import Stopped
 from jaxscope.engine.stretches import Stretch, Stretches
-from jaxscope.model.findings import Finding
+from jaxscope.model.findings import SEVERITIES, Finding, Severity, is_at_least
 from jaxscope.model.runs import Run
 
-__all__ = ["Finding", "Watch", "watch"]
+__all__ = ["Finding", "Stopped", "Watch", "watch"]
 
 
-def watch(*, trace_twice: bool = False) -> "Watch":
+def watch(*, trace_twice: bool = False, stop_on: Severity | None = None) -> "Watch":
     """Watch the JAX calls of a `with` block, as `jaxscope run` watches a program's.
 
         with jaxscope.watch() as run:
@@ -21,15 +23,20 @@ def watch(*, trace_twice: bool = False) -> "Watch":
             print(finding.file, finding.line, finding.message)
 
     `trace_twice` also looks for side effects that were frozen into compiled functions.
+    `stop_on` ends the block with `jaxscope.Stopped` at the first finding of that severity or worse.
     """
-    return Watch(trace_twice)
+    return Watch(trace_twice, stop_on)
 
 
 class Watch:
     """One watched block. `str` gives its report."""
 
-    def __init__(self, trace_twice: bool = False) -> None:
+    def __init__(self, trace_twice: bool = False, stop_on: Severity | None = None) -> None:
+        if stop_on not in (None, *SEVERITIES):
+            raise ValueError(f"`stop_on` is {stop_on!r}. Choose from: {', '.join(SEVERITIES)}.")
         self._trace_twice = trace_twice
+        self._stop_on: Severity | None = stop_on
+        self._live: Live | None = None
         self._stretches: Stretches | None = None
         self._stretch: Stretch | None = None
         self._run: Run | None = None
@@ -39,6 +46,10 @@ class Watch:
             raise RuntimeError("this watch has been used. Call `jaxscope.watch()` for each block.")
         self._stretches = Stretches.of_process(Path.cwd(), sys.argv)
         self._stretch = self._stretches.begin(self._trace_twice, after_unwatched_calls=True)
+        session, is_inner = self._stretches.session, self._stretches.is_latest_within_another
+        self._stop_on = self._stop_on or (None if is_inner else session.stop_on)
+        spell = None if is_inner else lambda finding, _: f"jaxscope: {spell_reason(finding)}"
+        self._live = Live(session, self._stop_on, spell, self._stretch.findings.listed)
         return self
 
     def __exit__(
@@ -48,8 +59,14 @@ class Watch:
         traceback: TracebackType | None,
     ) -> None:
         stretch, self._stretch = self._stretch, None
-        assert self._stretches and stretch
+        assert self._stretches and stretch and self._live
+        self._live.close()
         self._run = self._stretches.end(stretch, error)
+        first = next((f for f in self._run.findings if is_at_least(f, self._stop_on)), None)
+        if isinstance(error, Stopped) and first:
+            error.args = (spell_reason(first),)
+        elif error is None and first:
+            raise Stopped(spell_reason(first))
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -62,8 +79,12 @@ class Watch:
         return run_text(run, self._stretches.session.project.root)
 
     def _account(self) -> Run:
-        if self._stretches and self._stretch:
-            return self._stretches.so_far(self._stretch)
+        if self._stretches and self._stretch and self._live:
+            self._live.is_muted = True
+            try:
+                return self._stretches.so_far(self._stretch)
+            finally:
+                self._live.is_muted = False
         if self._stretches is None:
             raise RuntimeError("nothing was watched. Write `with jaxscope.watch() as run:`.")
         if self._run is None:

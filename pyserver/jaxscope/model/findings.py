@@ -109,6 +109,8 @@ class Finding:
     moment: Moment | None = None
     related: tuple[Related, ...] = ()
     count: int = 1
+    pending: bool = False
+    """Its origin was still being looked for. Only a run that has not finished has such a one."""
     stack: tuple[Frame, ...] = ()
     """The user's calls that led to its line, outermost first. The last is that line itself."""
 
@@ -119,3 +121,7 @@ class Finding:
     @property
     def line(self) -> int:
         return self.span.line
+
+
+def is_at_least(finding: Finding, level: Severity | None) -> bool:
+    return level is not None and SEVERITIES.index(finding.severity) <= SEVERITIES.index(level)

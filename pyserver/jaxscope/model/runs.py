@@ -9,7 +9,7 @@ from jaxscope.model.programs import Program
 from jaxscope.model.timelines import Timeline
 from jaxscope.model.values import Value
 
-_STOPS = ("KeyboardInterrupt", "SIGTERM")
+_STOPS = ("--stop-on", "KeyboardInterrupt", "SIGTERM")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jaxscope.model.values import Summary
 from jaxscope.server import growth
 from jaxscope.server.growth import Growth
 from jaxscope.server.runs import StoredRun
-from jaxscope.server.timelines import Track
+from jaxscope.server.timelines import Row, Track, has_broken
 from jaxscope.server.view import View
 
 _MAX_LINES = 6
@@ -39,7 +39,7 @@ def plot(view: View, stored: StoredRun) -> dict[str, Any] | None:
                 "function": series.function,
                 "isGradient": series.is_gradient,
                 "isShown": series in plotted,
-                "samples": [summary and _sample(summary) for summary in row],
+                "samples": [summary and _sample(summary, row) for summary in row],
             }
             for series, row in track.rows
         ],
@@ -108,8 +108,11 @@ def _spell_steps(after: int, by: int) -> str:
     return f"at step {by:,}" if by == after + 1 else f"between steps {after:,} and {by:,}"
 
 
-def _sample(summary: Summary) -> list[float | None]:
-    return [summary.norm, summary.mean, summary.min, summary.max, summary.nan, summary.inf]
+def _sample(summary: Summary, row: Row) -> list[float | None]:
+    numbers = summary.norm, summary.mean, summary.min, summary.max
+    # The curve of the elements that are left would drop, as if it had recovered.
+    is_broken = has_broken(summary, next(filter(None, row)))
+    return [*([None] * 4 if is_broken else numbers), summary.nan, summary.inf]
 
 
 def _place(view: View, stored: StoredRun, span: Span) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.values import Summary, Value
 from jaxscope.server import markdown
-from jaxscope.server.timelines import Row, Track
+from jaxscope.server.timelines import Row, Track, has_broken
 
 _BARS = "▁▂▃▄▅▆▇█"
 _BROKEN = "×"
@@ -61,12 +61,9 @@ def _bars(heights: list[float]) -> tuple[str, bool]:
 
 
 def _norm(summary: Summary, first: Summary) -> float:
-    """NaNs and infinities that were there from the start are a mask, and leave the rest a norm."""
-    if summary.nan and (summary.norm is None or not first.nan):
-        return math.nan
-    if summary.norm is None or (summary.inf and not first.inf):
-        return math.inf
-    return summary.norm
+    if summary.norm is not None and not has_broken(summary, first):
+        return summary.norm
+    return math.nan if summary.nan and (summary.norm is None or not first.nan) else math.inf
 
 
 def _highest(points: list[tuple[int, float]]) -> list[float]:

@@ -65,6 +65,11 @@ class Track:
         return grouped
 
 
+def has_broken(summary: Summary, first: Summary) -> bool:
+    """NaNs and infinities that were there from the start are a mask, and leave the rest a norm."""
+    return bool((summary.nan and not first.nan) or (summary.inf and not first.inf))
+
+
 def _summary(entry: Any) -> Summary | None:
     if entry is None:
         return None

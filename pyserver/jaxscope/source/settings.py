@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxscope import bundle
-from jaxscope.model.findings import CODES
+from jaxscope.model.findings import CODES, SEVERITIES, Severity
 from jaxscope.source.text import read_source
 
 
@@ -17,6 +17,7 @@ class Settings:
     hold_megabytes: float = 256
     examine_seconds: float | None = None
     capture_megabytes: float = 256
+    stop_on: Severity | None = None
 
     @property
     def hold_bytes(self) -> int:
@@ -47,6 +48,8 @@ def _problem(key: str, value: Any) -> str | None:
     defaults = {field.name.replace("_", "-"): field.default for field in fields(Settings)}
     if key not in defaults:
         return f"is not one of {', '.join(defaults)}"
+    if key == "stop-on":
+        return None if value in SEVERITIES else f"must be one of {', '.join(SEVERITIES)}"
     if not isinstance(defaults[key], tuple):
         return (
             None if type(value) in (int, float) and 0 < value < 1e9 else "must be a positive number"

@@ -67,6 +67,10 @@ def _go_on() -> None:
     if _fork.is_over:
         _fork.is_over.set()
     _fork.is_over = None
+    # Python warns of a fork beside threads, which only `multiprocessing` has anyway.
+    is_followed = _fork.is_the_programs and "multiprocessing.popen_fork" in sys.modules
+    for listener in inheritance.on_child if is_followed else ():
+        listener()
 
 
 def _begin_child(session: "Session") -> None:

@@ -41,6 +41,8 @@ inherited: Link | None = None
 """From this process's parent."""
 link: Link | None = None
 """For this process's children."""
+on_child: list[Callable[[], None]] = []
+"""Told when the program starts a process."""
 _told: set[str] = set()
 _is_installed = False
 
@@ -207,6 +209,8 @@ def _starting(command_at: int, environment_at: int | None) -> Callable[[Any], An
 
 
 def _linked(args: list[Any], command_at: int, environment_at: int | None) -> tuple[Any, ...]:
+    for listener in on_child:
+        listener()
     obstacle = _obstacle(args[command_at])
     if obstacle:
         tell_unwatched(f"a child Python was not watched: it was started with {obstacle}", "info")

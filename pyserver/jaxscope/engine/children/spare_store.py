@@ -25,12 +25,15 @@ class SpareStore:
                 self._store.runs_folder.mkdir(parents=True)
         return str(self._store.root) if self._store else os.devnull
 
+    def paths(self) -> list[Path]:
+        return self._store.paths() if self._store and os.getpid() == self._process else []
+
     def read(self, consume: bool = False) -> list[Run]:
         """With `consume`, those of children that have ended are not read again."""
-        if self._store is None or os.getpid() != self._process:
+        if self._store is None:
             return []
         runs = []
-        for path in self._store.paths():
+        for path in self.paths():
             with contextlib.suppress(StoreError, OSError):
                 runs.append(self._store.read(path))
                 if consume and runs[-1].status == "finished":

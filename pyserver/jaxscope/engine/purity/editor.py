@@ -42,8 +42,7 @@ class _Checker:
     ) -> tuple[Finding, ...]:
         self._text_of, self._skips_next = text_of, not is_compiled
         try:
-            if self._follow:
-                self._follow()
+            self._follow()
             with traces.past_the_caches(_UNUSED_ATTEMPT):
                 trace_again()
             return tuple(self._findings.values())

@@ -71,7 +71,7 @@ class Alerts:
     def _raise(self, taint: Taint, line: str, seconds: float) -> Alert | None:
         if not (finding := origin_unknown(taint, self._project)):
             return None
-        alert = Alert(replace(finding, notes=(*finding.notes, _NOT_YET)), line)
+        alert = Alert(replace(finding, notes=(*finding.notes, _NOT_YET), pending=True), line)
         with self._lock:
             self._open.append(alert)
         self._on_raised()

@@ -141,9 +141,9 @@ class Faults:
         for taint in taints:
             found = None if self._announced else origin_unknown(taint, self._project)
             if found:
-                self._findings.add(found, (taint.call.serial, 0))
-                guard.warn(
-                    f"{describe(taint)}. There is no room to examine it "
+                self._findings.add(replace(found, pending=True), (taint.call.serial, 0))
+                guard.interject(
+                    f"jaxscope: {describe(taint)}. There is no room to examine it "
                     "beside the program, so its line is named when that ends."
                 )
             taint.is_reported = True
@@ -386,6 +386,16 @@ class Faults:
 
     def examine_failure(self, call: Call) -> None:
         """The program died of this call's run-time error, which a masked NaN may have caused."""
+        taints = (x.taint.root for x in call.inputs if type(x) is Slot and x.taint and x.taint.nans)
+        births = self._origins.births(taint.tags for taint in taints) & self._reported.keys()
+        if birth := min(births, key=lambda birth: birth.serial, default=None):
+            subject = unexamined.subject(call.function.own_name)
+            later = f"call {call.number} of {subject}" if call.name else subject
+            note = (
+                f"{later} was given this NaN and ended in an error, of which it is the likely cause"
+            )
+            self._findings.add_note(self._reported[birth], note)
+            return
         history = self.history(
             self._examiner.terms((self._examiner.examine_seconds or USUAL_SECONDS) / 4)
         )

@@ -69,6 +69,13 @@ class Findings:
                 mine = branch._entries.setdefault(_key(finding), _Entry(finding, order, None))
                 mine.repeats += 1
 
+    def add_note(self, finding: Finding, note: str) -> None:
+        with self._lock:
+            if entry := self._entries.get(_key(finding)):
+                entry.finding = replace(entry.finding, notes=(*entry.finding.notes, note))
+        for branch in self.branches:
+            branch.add_note(finding, note)
+
     def withdraw(self, finding: Finding) -> None:
         with self._lock:
             self._entries.pop(_key(finding), None)

@@ -157,8 +157,16 @@ class Function:
     def output_path(self, index: int) -> str | None:
         if self.sinks:
             return None
-        paths = getattr(jaxprs.opened(self.jaxpr)[0].debug_info, "result_paths", None)
-        return paths[index] or None if isinstance(paths, tuple) and index < len(paths) else None
+        info = jaxprs.opened(self.jaxpr)[0].debug_info
+        paths = getattr(info, "result_paths", None)
+        path = paths[index] if isinstance(paths, tuple) and index < len(paths) else ""
+        # Equinox's `filter_jit` returns the function's own result second.
+        if any(
+            name.startswith(("dynamic_donate[", "dynamic_nodonate["))
+            for name in info.arg_names or ()
+        ):
+            path = path.replace("result[1]", "result", 1)
+        return path or None
 
     def matching_argument(self, index: int) -> str | None:
         """`params['w']` for `result[1]['w']`, if no other argument has such a type and path."""
