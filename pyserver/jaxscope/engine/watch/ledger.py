@@ -312,7 +312,8 @@ class Ledger:
         if caller is None or not function.is_named or not marks.is_plain_context():
             return marks.current_source()
         code, offset, source = function.last_source
-        if code is not caller.f_code or offset != caller.f_lasti:
+        # A function's line may have been reached by other calls this time.
+        if code is not caller.f_code or offset != caller.f_lasti or code.co_name != "<module>":
             source = marks.current_source()
             if self._project.owner(caller.f_code.co_filename) == "user":
                 function.last_source = caller.f_code, caller.f_lasti, source
