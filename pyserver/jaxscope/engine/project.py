@@ -15,7 +15,7 @@ from typing import Literal
 from jaxscope.bundle import LIBS, PACKAGE, is_bundled
 from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name, is_cell
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Frame, Span
 from jaxscope.source.compiled import is_compiled_from
 from jaxscope.source.text import character_column, read_source
 
@@ -141,6 +141,11 @@ class Project:
                 )
                 return Span(file, line, column, end_line, end_column)
         return Span(file, line_at(code, offset))
+
+    def stack(self, frames: Iterable[tuple[CodeType, int]]) -> tuple[Frame, ...]:
+        """The user's own among `frames`, which come innermost first, and go outermost first."""
+        mine = [frame for frame in frames if self.owner(frame[0].co_filename) == "user"]
+        return tuple(Frame(self.span(code, offset), code.co_name) for code, offset in mine[::-1])
 
     def _column(self, file: str, line: int, byte: int) -> int:
         if file not in self._lines:

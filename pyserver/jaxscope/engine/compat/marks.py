@@ -99,6 +99,12 @@ def frames(traceback: Any) -> list[Frame]:
     return found
 
 
+def is_outside_traces(traceback: Any) -> bool:
+    """Whether its frames go all the way out, to the start of the program or of a thread."""
+    found = frames(traceback)
+    return bool(found) and found[-1][0].co_name in ("<module>", "_run_module_as_main", "_bootstrap")
+
+
 def hide_our_frames() -> None:
     """Keep our wrappers out of the user's tracebacks and of JAX's source locations."""
     traceback_util.register_exclusion(str(PACKAGE))

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from jaxscope.engine.examine.gains import BLOWUP, VANISH, Path, Suspect
 from jaxscope.engine.explain.moments import spell_moment
-from jaxscope.engine.ir.places import Place, locate
+from jaxscope.engine.ir.places import Place, locate, stack_of
 from jaxscope.engine.ir.program import Op
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
@@ -83,6 +83,7 @@ def explain(
         help=_HELP[suspect.code, repeats > 1],
         cause="blowup-and-vanish",
         moment=moment,
+        stack=stack_of(visits[0].op.place, visits[0].caller, project),
         related=(
             Related(
                 site.span,

@@ -16,7 +16,7 @@ from jaxscope.engine.explain.diagnoses import (
     spell_operation,
 )
 from jaxscope.engine.explain.moments import moment_of, spell_moment
-from jaxscope.engine.ir.places import Location, Phase, locate, phase_of
+from jaxscope.engine.ir.places import Location, Phase, locate, phase_of, stack_of
 from jaxscope.engine.ir.program import CONSTRAINT, Atom, Op, Var, is_inexact
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.ir.structure import Kernel, Opaque
@@ -108,6 +108,7 @@ def explain(
         else None,
         moment=moment,
         related=tuple(dict.fromkeys(place for place in related if place)),
+        stack=stack_of(birth.op.place, birth.call.caller, project),
     )
     return Explanation(finding, diagnosis.overflow)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxscope.engine.compat import marks
 from jaxscope.engine.project import Project
-from jaxscope.model.findings import Pass, Span
+from jaxscope.model.findings import Frame, Pass, Span
 
 _PLUMBING = ("reraise_with_filtered_traceback", "cache_miss", "deferring_binary_op", "op", "meth")
 
@@ -169,6 +169,23 @@ def locate(place: Place, caller: Place | None, project: Project) -> Location:
                 if _is_public(code.co_name, jax_files[-1]):
                     called = code.co_name
     return Location(None, None, library, library_function, called, tuple(jax_files), False)
+
+
+def stack_of(place: Place, caller: Place | None, project: Project) -> tuple[Frame, ...]:
+    """The user's calls that led to `place`, outermost first. The last is what `locate` gives.
+
+    Each trace supplies only the frames inside it, since JAX uses it again for other callers.
+    """
+    places = (*place.outwards(), *([caller] if caller else []))
+    parts = [project.stack(current.frames()) for current in places]
+    stack: tuple[Frame, ...] = ()
+    for current, part, around in zip(places, parts, [*parts[1:], ()]):
+        if caller and current is not caller and marks.is_outside_traces(current.traceback):
+            # A rule of JAX's lent it the source of whichever call was the first to need it.
+            part = () if stack else part[-1:]
+        if part != around[len(around) - len(part) :]:
+            stack = (*part, *stack)
+    return stack
 
 
 def _is_public(name: str, file: str) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 from jaxscope.engine import guard
 from jaxscope.engine.compat import entries, keys, leaks
@@ -31,7 +32,7 @@ class Border:
 
     def start(self) -> None:
         self.retraces.start()
-        entries.listen(LargeConstants(self._project, self._report))
+        entries.listen(LargeConstants(self._project, self._report, self.retraces.next_call))
         self._ledger.on_function.append(self._adopt)
         with guard.guarded(keys.FEATURE):
             self._keys.start()
@@ -45,7 +46,7 @@ class Border:
     def died_of(self, error: BaseException) -> None:
         with guard.guarded(_ERRORS):
             if finding := trace_errors.explain(error, self._project):
-                self._report(finding)
+                self._report(replace(finding, moment=self.retraces.failed_call(error)))
 
     def digest(self, is_last: bool = False) -> bool:
         """Put what was noticed in words, off the program's thread. True if there is news."""

@@ -1,5 +1,6 @@
 """A call of a compiled function as the user wrote it, beneath Equinox's or Flax's wrapper."""
 
+import ast
 import functools
 import inspect
 import sys
@@ -10,6 +11,9 @@ from typing import Any
 
 from jaxscope.engine.compat.entries import Entry
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch.records import Function
+from jaxscope.model.findings import Frame, Moment, Span
+from jaxscope.source.text import syntax_tree
 
 _MAX_WRAPPERS = 20
 _WRAPPERS = ("equinox.", "flax.nnx.")
@@ -37,6 +41,27 @@ def live_frames() -> Iterator[types.FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def live_stack(project: Project) -> tuple[Frame, ...]:
+    return project.stack((frame.f_code, frame.f_lasti) for frame in live_frames())
+
+
+def function_at(span: Span, project: Project) -> str:
+    """For a line of which no frame was seen."""
+    around = (
+        (node.lineno, node.name)
+        for node in ast.walk(syntax_tree(project.text(span.file)))
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        and node.lineno <= span.line <= (node.end_lineno or 0)
+    )
+    return max(around, default=(0, "<module>"))[1]
+
+
+def call_under_way(function: Function) -> Moment | None:
+    """For one of its `on_call` listeners, which hear of a call before it is numbered."""
+    number = function.counter[0] + 1 if function.is_recorded else function.calls[0]
+    return Moment(function.name, number) if function.is_named else None
 
 
 def as_written(entry: Entry, project: Project) -> Written:

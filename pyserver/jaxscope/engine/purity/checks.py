@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.compat import jaxprs, traces
 from jaxscope.engine.compat.traces import FEATURE, Request, Traced
 from jaxscope.engine.project import Project
+from jaxscope.engine.purity.call_sites import call_under_way, function_at, live_stack
 from jaxscope.engine.purity.frozen import child, wording
 from jaxscope.engine.purity.frozen.evidence import Evidence
 from jaxscope.engine.purity.frozen.observer import BRANCHES, Observer, Trace
@@ -23,7 +24,7 @@ from jaxscope.engine.purity.frozen.stale import Staleness
 from jaxscope.engine.purity.frozen.statements import Statement
 from jaxscope.engine.purity.frozen.verdict import Retracer, Verdict, judge_by_sight
 from jaxscope.engine.watch.records import Function
-from jaxscope.model.findings import Finding, Span
+from jaxscope.model.findings import Finding, Frame, Span
 
 MAX_REPEATS = 8
 """A function whose traces keep running the same lines, as in an eager loop, is then left alone."""
@@ -75,7 +76,7 @@ class Purity:
         with guard.guarded(FEATURE):
             if self._marked and (records := self._records_in(function.jaxpr)):
                 runs = itertools.count()
-                function.on_call += (lambda *_: self._ran(records, is_reused=next(runs) > 0),)
+                function.on_call += (lambda *_: self._ran(records, function, next(runs) > 0),)
 
     def _records_in(self, jaxpr: Any) -> list[_Record]:
         held = (self._marked.get(id(eqn.source_info.traceback)) for eqn in jaxprs.walk(jaxpr))
@@ -84,16 +85,25 @@ class Purity:
         self._latest = None
         return [record for record in records if record not in covered]
 
-    def _ran(self, records: list[_Record], is_reused: bool = False) -> None:
+    def _ran(
+        self, records: list[_Record], function: Function | None = None, is_reused: bool = False
+    ) -> None:
         try:
             for record in records:
                 while record.findings and (is_reused or not record.needs_reuse):
-                    self._report(record.findings.pop(0))
+                    self._report(self._in_call(record.findings.pop(0), function))
                 if record.staleness and (finding := record.staleness.check(self._caller)):
-                    self._report(finding)
+                    self._report(self._in_call(finding, function))
         except Exception as error:
             records.clear()
             guard.fail(FEATURE, error)
+
+    def _in_call(self, finding: Finding, function: Function | None) -> Finding:
+        """So far it knows only of the calls inside its trace."""
+        span = finding.span
+        inside = finding.stack or (Frame(span, function_at(span, self._project)),)
+        stack = (*live_stack(self._project), *inside)
+        return replace(finding, stack=stack, moment=function and call_under_way(function))
 
     def _new_trace(self, request: Request) -> Trace | None:
         if guard.thread.ours:

@@ -3,6 +3,7 @@
 import collections
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxscope.engine import guard
@@ -10,10 +11,11 @@ from jaxscope.engine.compat import jaxprs, keys, marks
 from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity import key_flow
+from jaxscope.engine.purity.call_sites import call_under_way
 from jaxscope.engine.purity.key_flow import Clash, Name, Root, Use
 from jaxscope.engine.purity.reuse_blame import explain
 from jaxscope.engine.watch.records import Function
-from jaxscope.model.findings import Finding
+from jaxscope.model.findings import Finding, Moment
 
 FREE_CALLS = 256
 """How many of each function's calls are followed without `--trace-twice`."""
@@ -28,7 +30,7 @@ class KeyReuse:
         self._project, self._is_thorough = project, is_thorough
         self._reader = key_flow.Reader(self._name)
         self._names: dict[int, tuple[weakref.ref[Any], Name]] = {}
-        self._pending: collections.deque[tuple[Clash, int]] = collections.deque()
+        self._pending: collections.deque[tuple[Clash, int, Moment | None]] = collections.deque()
         self._known: set[Any] = set()
         self._stretch = self._eager_calls = 0
 
@@ -43,9 +45,9 @@ class KeyReuse:
     def findings(self) -> Iterator[Finding]:
         """Those since it was last asked. It reads source, so ask off the program's thread."""
         while self._pending:
-            clash, stretch = self._pending.popleft()
+            clash, stretch, moment = self._pending.popleft()
             if stretch == self._stretch and (finding := explain(clash, self._project)):
-                yield finding
+                yield replace(finding, moment=moment)
 
     def adopt(self, function: Function) -> None:
         def first_call(arguments: list[Any], results: Sequence[Any]) -> None:
@@ -81,7 +83,7 @@ class KeyReuse:
                 return
             clashes = flow.clashes if calls == 1 else ()
             try:
-                self._follow(uses, clashes, passed_on, arguments, results)
+                self._follow(function, uses, clashes, passed_on, arguments, results)
             except Exception as error:
                 guard.fail(keys.FEATURE, error)
 
@@ -89,6 +91,7 @@ class KeyReuse:
 
     def _follow(
         self,
+        function: Function,
         uses: Sequence[tuple[Name, Use]],
         clashes: Sequence[Clash],
         passed_on: Sequence[tuple[int, Name]],
@@ -102,8 +105,8 @@ class KeyReuse:
 
         if (uses or clashes) and not key_flow.is_replay(source := marks.current_source()):
             for first, second, loop in clashes:
-                self._note(Clash(first.within(source), second.within(source), loop))
-            self._consume([(resolve(name), use.within(source)) for name, use in uses])
+                self._note(Clash(first.within(source), second.within(source), loop), function)
+            self._consume([(resolve(name), use.within(source)) for name, use in uses], function)
         for index, name in passed_on:
             self._give_name(jaxprs.buffers(results[index])[0], resolve(name))
 
@@ -126,20 +129,20 @@ class KeyReuse:
         self._eager_calls += 1
         return self._eager_calls <= 4 * FREE_CALLS or self._is_thorough()
 
-    def _consume(self, uses: list[tuple[Name, Use]]) -> None:
+    def _consume(self, uses: list[tuple[Name, Use]], function: Function | None = None) -> None:
         uses = [(name, use) for name, use in uses if type(name.root) is Root]
         for name, use in uses:
             earlier = name.root.uses and key_flow.earlier_use(name.root.uses, name.steps)
             if earlier and earlier[1] == self._stretch:
-                self._note(Clash(earlier[0], use))
+                self._note(Clash(earlier[0], use), function)
         for name, use in uses:
             key_flow.note_use(name.root.uses, name.steps, (use, self._stretch))
 
-    def _note(self, clash: Clash) -> None:
+    def _note(self, clash: Clash, function: Function | None = None) -> None:
         where = tuple(hash(s.traceback) for s in (*clash.first.sources, *clash.second.sources))
         if where not in self._known and len(self._known) < _MAX_KNOWN_CLASHES:
             self._known.add(where)
-            self._pending.append((clash, self._stretch))
+            self._pending.append((clash, self._stretch, function and call_under_way(function)))
 
     def _name(self, array: Any) -> Name:
         if type(array) is not ArrayImpl:

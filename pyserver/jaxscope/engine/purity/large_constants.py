@@ -3,18 +3,18 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.compat import entries, jaxprs, tap_removal
+from jaxscope.engine.compat import entries, jaxprs, marks, tap_removal
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.ir.places import Place, locate
+from jaxscope.engine.ir.places import Place, locate, stack_of
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.call_sites import as_written, unwrap
 from jaxscope.engine.purity.reaching import reach
-from jaxscope.model.findings import Finding, Related, Span
+from jaxscope.model.findings import Finding, Moment, Related, Span
 from jaxscope.model.spelling import spell_bytes, spell_type
 from jaxscope.source.stores import binding_of
 
@@ -34,8 +34,13 @@ class _Constant:
 class LargeConstants(entries.Listener):
     feature = "looking for large constants"
 
-    def __init__(self, project: Project, report: Callable[[Finding], None]) -> None:
-        self._project, self._report = project, report
+    def __init__(
+        self,
+        project: Project,
+        report: Callable[[Finding], None],
+        next_call: Callable[[entries.Entry], Moment],
+    ) -> None:
+        self._project, self._report, self._next_call = project, report, next_call
 
     def after_trace(self, entry: entries.Entry) -> None:
         # What is only lowered may be for export, where the weights are meant to be built in.
@@ -55,7 +60,7 @@ class LargeConstants(entries.Listener):
         for held in groups.values():
             is_large = sum(constant.size for _, constant in held) >= LARGE_BYTES
             if is_large and (finding := self._explain(held, function)):
-                self._report(finding)
+                self._report(replace(finding, moment=self._next_call(entry)))
 
     def _explain(self, held: list[tuple[str, _Constant]], function: Any) -> Finding | None:
         path, largest = max(held, key=lambda item: item[1].size)
@@ -87,6 +92,7 @@ class LargeConstants(entries.Listener):
             label=f"{size} compiled in",
             notes=("each compilation copies it, and XLA may spend long folding work on it",),
             help=advice,
+            stack=stack_of(largest.used_at, Place.of(marks.current_source()), self._project),
             related=(Related(Span(location.span.file, bound), f"`{variable}` is set here"),)
             if bound
             else (),

@@ -15,7 +15,7 @@ from jaxscope.engine.purity.call_sites import Written, as_written, live_frames, 
 from jaxscope.engine.purity.retrace_blame import Series, explain
 from jaxscope.engine.watch.records import Function
 from jaxscope.model.compilations import Compiled
-from jaxscope.model.findings import Finding, Span
+from jaxscope.model.findings import Finding, Moment, Span
 from jaxscope.source.statements import is_test_file
 
 _MAX_SERIES = 2000
@@ -44,6 +44,8 @@ class Retraces(entries.Listener):
         self._suspects: dict[Series, tuple[Any, Finding | None]] = {}
         """Each with the counts at which it was last judged, and the verdict."""
         self._thread = threading.local()
+        self._failure: tuple[Any, Moment | None] = None, None
+        """Not the error itself, whose traceback holds the program's arrays."""
 
     def start(self) -> None:
         entries.listen(self)
@@ -89,7 +91,19 @@ class Retraces(entries.Listener):
         if mine.func_src_info == entered.func_src_info:
             function.calls = self._totals_of(as_written(entry, self._project)).calls
 
+    def next_call(self, entry: entries.Entry) -> Moment:
+        """For an entry that has not run."""
+        totals = self._totals_of(as_written(entry, self._project))
+        return Moment(totals.name, totals.calls[0] + 1)
+
+    def failed_call(self, error: BaseException) -> Moment | None:
+        """The call that raised this error, if it was the latest to raise one."""
+        key, moment = self._failure
+        return moment if key == (id(error), type(error)) else None
+
     def after(self, entry: entries.Entry) -> None:
+        if entry.is_call and entry.error:
+            self._failure = (id(entry.error), type(entry.error)), self.next_call(entry)
         if not entry.is_call or not (entry.compiled or entry.traced) or entry.error:
             return
         call = as_written(entry, self._project)

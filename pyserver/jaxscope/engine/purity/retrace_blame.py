@@ -12,7 +12,7 @@ from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.compat import marks
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.cache_keys import Array, CacheKey, Change, Kind, Static
-from jaxscope.model.findings import Finding, Related, Span
+from jaxscope.model.findings import Finding, Moment, Related, Span
 from jaxscope.model.spelling import spell_count, spell_number
 from jaxscope.source.statements import Loop, Statement, is_test_file
 
@@ -65,6 +65,9 @@ class Series:
     definition: Span | None = None
     made_at: marks.Frame | None = None
     latest_call: object = None
+    repeated_by: Sequence[marks.Frame] = ()
+    repeated_in: int | None = None
+    """All of the user's frames at the second compilation, and the number of that call."""
     compilations: int = 0
     seconds: float = 0.0
     """Of all but the first."""
@@ -90,6 +93,8 @@ class Series:
 
     def keep_frames_shared_with(self, frames: Sequence[marks.Frame]) -> None:
         lines = list(map(_line, frames))
+        if self.compilations < 2:
+            self.repeated_by = frames
         self._has_moved, self._latest_lines = lines != self._latest_lines, lines
         pairs = enumerate(zip(self.frames, lines))
         differing = (n for n, (old, new) in pairs if _line(old) != new)
@@ -115,6 +120,8 @@ class Series:
             self._calls_before = max(self.counter[0] - 1, 0) if self.counter else 0
         else:
             self.seconds += seconds
+            if self.compilations == 2 and self.counter:
+                self.repeated_in = max(self.counter[0], 2)
             changes = key.changes_since(self._key)
             if any(old and old() != new for old, new in zip(self._functions, functions)):
                 old, new = (Static("function", "", self.compilations - n) for n in (1, 0))
@@ -229,6 +236,8 @@ def _finding(series: Series, site: Span, causes: list[_Cause], project: Project)
         label=f"{spell_number(series.seconds)} s lost",
         notes=tuple(notes),
         help=advice,
+        moment=Moment(series.name, series.repeated_in) if series.repeated_in else None,
+        stack=project.stack(series.repeated_by),
         related=tuple(
             place
             for place in related

@@ -8,7 +8,7 @@ from typing import Any
 from jaxscope.engine.compat import marks
 from jaxscope.engine.project import Project
 from jaxscope.engine.purity.key_flow import Clash, Use
-from jaxscope.model.findings import Finding, Related, Span
+from jaxscope.model.findings import Finding, Frame, Related, Span
 from jaxscope.source import key_intent as intent
 from jaxscope.source.statements import Statement, is_test_file
 
@@ -74,6 +74,10 @@ class _Stack:
 
     def from_(self, frame: _Frame) -> list[_Frame]:
         return self.mine[self.mine.index(frame) :]
+
+    def up_to(self, frame: _Frame) -> tuple[Frame, ...]:
+        callers = self.mine[: self.mine.index(frame) + 1]
+        return tuple(Frame(caller.span, caller.code.co_name) for caller in callers)
 
     @property
     def consumer(self) -> str:
@@ -141,6 +145,7 @@ def _in_two_places(
     where = "on this line" if line == now.span.line else f"on line {line}"
     related = [Related(before.span, f"first consumed here, by {first.consumer}")]
     return _finding(
+        second,
         now,
         f"{_key(now)} is consumed again: it already went to {first.consumer} {where}",
         f"consumed again, by {second.consumer}",
@@ -166,6 +171,7 @@ def _in_python_loop(first: _Stack, second: _Stack, use: Use) -> Finding | None:
     which = f"the loop on line {loop.line}" if is_sure else "a loop"
     unchanged = Related(Span(frame.span.file, loop.line), "the key does not change in this loop")
     return _finding(
+        second,
         frame,
         f"{_key(frame)} is consumed again on each pass of {which}",
         f"each pass gives {second.consumer} the same key",
@@ -189,11 +195,13 @@ def _in_compiled_loop(first: _Stack, second: _Stack, use: Use, depth: int) -> Fi
     if first.mine[-1].place == second.mine[-1].place:
         message = f"{_key(frame)} is consumed again in each iteration of a compiled loop"
         label = f"each iteration gives {second.consumer} the same key"
-        return _finding(frame, message, label, related, advice)
+        return _finding(second, frame, message, label, related, advice)
     message = f"{_key(frame)} is consumed again: the iteration before gave it to {first.consumer}"
     related.insert(0, Related(first.mine[-1].span, f"first consumed here, by {first.consumer}"))
     advice = "Carry on with a key that the body has not used."
-    return _finding(frame, message, f"consumed again, by {second.consumer}", related, advice)
+    return _finding(
+        second, frame, message, f"consumed again, by {second.consumer}", related, advice
+    )
 
 
 def _key(frame: _Frame) -> str:
@@ -211,7 +219,7 @@ def _draws(stack: _Stack, shown: _Frame) -> list[Related]:
 
 
 def _finding(
-    frame: _Frame, message: str, label: str, related: list[Related], advice: str
+    stack: _Stack, frame: _Frame, message: str, label: str, related: list[Related], advice: str
 ) -> Finding:
     return Finding(
         "key-reuse",
@@ -222,4 +230,5 @@ def _finding(
         notes=(_CORRELATED,),
         help=f"{advice} {_IF_MEANT}",
         related=tuple(dict.fromkeys(related)),
+        stack=stack.up_to(frame),
     )

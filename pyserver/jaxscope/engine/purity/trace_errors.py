@@ -10,9 +10,10 @@ import jax
 
 from jaxscope.engine.compat import leaks, marks
 from jaxscope.engine.project import Project
+from jaxscope.engine.purity.call_sites import function_at
 from jaxscope.engine.purity.reaching import reach
 from jaxscope.engine.trace.mistakes import Mistake, headline, recognise
-from jaxscope.model.findings import Finding, Related, Span
+from jaxscope.model.findings import Finding, Frame, Related, Span
 from jaxscope.model.spelling import spell_type
 from jaxscope.source.stores import Store, lasting_stores, names_set_on, returns_of_callee
 
@@ -33,11 +34,11 @@ def explain(error: BaseException, project: Project) -> Finding | None:
     for _ in range(_MAX_CAUSES):
         lines = [(frame, span) for frame, span in _lines(error, project) if span]
         if lines and (tracer := leaks.leaked_by(error)) is not None:
-            made = _birth(tracer, project)
+            made = [frame.span for frame in reversed(_birth(tracer, project))]
             store = _store_of(tracer, made, lines, project)
             # Only JAX's own word for it, or the line that stored it, proves a leak.
             if store or isinstance(error, jax.errors.UnexpectedTracerError):
-                return _leak(tracer, made, store, lines[-1][1])
+                return _leak(tracer, made, store, lines, project)
         if lines and (mistake := _mistake(error, project)):
             return _finding(error, mistake, lines, project)
         if error.__cause__ is None:
@@ -104,7 +105,12 @@ def _finding(
             *_returns(text, lines[-1][1], project),
             *callers[::-1][:_MAX_CALLERS],
         ),
+        stack=_stack(lines),
     )
+
+
+def _stack(lines: list[_Line]) -> tuple[Frame, ...]:
+    return tuple(Frame(span, frame.f_code.co_name) for frame, span in lines)
 
 
 def _makers(text: str, project: Project) -> list[Related]:
@@ -125,19 +131,36 @@ def _returns(text: str, loop: Span, project: Project) -> list[Related]:
     return [Related(Span(loop.file, line), "the body returns the carry here") for line in lines]
 
 
-def _birth(tracer: Any, project: Project) -> list[Span]:
-    frames = marks.frames(leaks.birth_of(tracer))
-    return [
-        project.span(*frame) for frame in frames if project.owner(frame[0].co_filename) == "user"
-    ]
+def _birth(tracer: Any, project: Project) -> tuple[Frame, ...]:
+    return project.stack(marks.frames(leaks.birth_of(tracer)))
 
 
-def _leak(tracer: Any, made: list[Span], stored: tuple[Span, Store] | None, used: Span) -> Finding:
+def _stack_of_store(
+    span: Span, store: Store, born: tuple[Frame, ...], project: Project
+) -> tuple[Frame, ...]:
+    """The calls that made the tracer, if they went through the function that stored it."""
+    function = function_at(span, project)
+    for depth, frame in enumerate(born):
+        is_there = frame.span.file == span.file and frame.span.line in store.function_lines
+        if is_there and frame.function == function:
+            return (*born[:depth], Frame(span, function))
+    return (Frame(span, function),)
+
+
+def _leak(
+    tracer: Any,
+    made: list[Span],
+    stored: tuple[Span, Store] | None,
+    lines: list[_Line],
+    project: Project,
+) -> Finding:
+    used, stack = lines[-1][1], _birth(tracer, project)
     aval = jax.typeof(tracer)
     kind = spell_type(aval.dtype.name, aval.shape) if hasattr(aval, "dtype") else "value"
     related = [Related(used, "used here, after its trace had ended")]
     if stored:
         span, store = stored
+        stack = _stack_of_store(span, store, stack, project)
         message = f"a traced `{kind}` is stored in `{store.target}`, and outlives its trace"
         related += [Related(at, "made here") for at in made[:1] if at.line != span.line]
     elif made:
@@ -152,6 +175,7 @@ def _leak(tracer: Any, made: list[Span], stored: tuple[Span, Store] | None, used
         notes=("while JAX traces a function its values are placeholders, which hold no numbers",),
         help="Return the value from the transformed function, and store it outside.",
         related=tuple(related),
+        stack=stack or _stack(lines),
     )
 
 

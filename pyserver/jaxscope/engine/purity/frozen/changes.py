@@ -65,7 +65,15 @@ def _blamed(changes: list[Change], depth: int) -> list[Suspect]:
     suspect = changes[0].suspect
     if stored := changes[0].new_tracers():
         culprit = [change for change in changes if not stored <= change.tracers_before][-1].suspect
-        return [Suspect("tracer", culprit.span, culprit.subject, in_loop=culprit.in_loop)]
+        return [
+            Suspect(
+                "tracer",
+                culprit.span,
+                culprit.subject,
+                in_loop=culprit.in_loop,
+                stack=culprit.stack,
+            )
+        ]
     # After `seed(0)` or `total = 0`, what follows is the same in every trace.
     suspect.is_plain &= suspect.kind != "store"
     suspect.others = [change.suspect.span for change in changes[1:]]

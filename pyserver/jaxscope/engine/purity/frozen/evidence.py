@@ -8,7 +8,7 @@ from jaxscope.engine.purity.frozen.clocks import Binding
 from jaxscope.engine.purity.frozen.places import Place
 from jaxscope.engine.purity.frozen.state import Snapshot
 from jaxscope.engine.purity.frozen.statements import File
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Frame, Span
 
 Kind = Literal[
     "clock",
@@ -48,6 +48,8 @@ class Suspect:
     """More lines that change the same thing."""
     iterated: tuple[File, ast.expr, dict[str, Any]] | None = None
     """For a set: its expression, and the globals that it is evaluated in."""
+    stack: tuple[Frame, ...] = ()
+    """The user's calls inside the trace, outermost first, up to its own function."""
 
     @property
     def key(self) -> tuple[Kind, Span]:
@@ -67,6 +69,8 @@ class Read:
     """The value, if it is short."""
     aspect: Aspect
     flows: bool = False
+    stack: tuple[Frame, ...] = ()
+    """As a suspect's."""
 
 
 @dataclass(eq=False)

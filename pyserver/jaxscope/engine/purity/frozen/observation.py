@@ -6,6 +6,7 @@ and is followed through local variables, to see whether it flows into a traced v
 
 import ast
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FrameType, ModuleType
 from typing import Any
@@ -26,6 +27,7 @@ from jaxscope.engine.purity.frozen.statements import (
     called_name,
     path_of,
 )
+from jaxscope.model.findings import Frame
 
 _MAX_PASSES = 64
 """Of one statement in one trace. A long Python loop repeats itself."""
@@ -51,13 +53,19 @@ class Activation:
     pending: list[Change] = field(default_factory=list)
     changes_before: int = 0
     consumes_iterator: bool = False
+    stack: tuple[Frame, ...] | None = None
     made: list[Suspect] = field(default_factory=list)
     """With those of the functions that it called."""
 
 
 class Observation:
-    def __init__(self, evidence: Evidence, roots: list[Any]) -> None:
-        self.evidence = evidence
+    def __init__(
+        self,
+        evidence: Evidence,
+        roots: list[Any],
+        stack_of: Callable[[FrameType], tuple[Frame, ...]],
+    ) -> None:
+        self.evidence, self._stack_of = evidence, stack_of
         self.reads: dict[tuple[Any, ...], Read] = {}
         self.read_log: list[Read] = []
         """In order, so that an inner trace can tell which were its own."""
@@ -171,7 +179,7 @@ class Observation:
             return
         key = (*place.key, reached.method)
         if key not in self.reads and (read := new_read(reached, path, activation.statement.file)):
-            self.reads[key] = read
+            self.reads[key], read.stack = read, self._stack(activation)
         if read := self.reads.get(key):
             self.read_log.append(read)
             activation.taint.add(read)
@@ -316,7 +324,13 @@ class Observation:
         self, activation: Activation, kind: Kind, node: ast.stmt | ast.expr, subject: str
     ) -> Suspect:
         assert activation.statement
-        return Suspect(kind, activation.statement.file.span(node), subject, in_loop=self._loops > 0)
+        span, stack = activation.statement.file.span(node), self._stack(activation)
+        return Suspect(kind, span, subject, in_loop=self._loops > 0, stack=stack)
+
+    def _stack(self, activation: Activation) -> tuple[Frame, ...]:
+        if activation.stack is None:
+            activation.stack = self._stack_of(activation.frame)
+        return activation.stack
 
 
 def _tests(activation: Activation, place: Place) -> bool:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FrameType
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from jaxscope.engine.compat.traces import FEATURE, Request, Traced
 from jaxscope.engine.purity.frozen.evidence import Evidence, Read, Suspect
 from jaxscope.engine.purity.frozen.observation import Observation
 from jaxscope.engine.purity.frozen.statements import File, Statement
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Frame, Span
 
 _LOOPS = ("scan", "fori_loop", "while_body", "while_cond")
 BRANCHES = ("cond", "switch")
@@ -43,6 +44,8 @@ class Trace:
 
     request: Request
     may_observe: Callable[[CodeType], bool] | None
+    callers: int = 0
+    """How many of the user's frames are outside it."""
     started: float = field(default_factory=time.monotonic)
     code: CodeType | None = None
     """Of the first of the user's functions that ran."""
@@ -86,7 +89,7 @@ class Observer:
     def observing(self, request: Request) -> Iterator[Trace]:
         """For a trace that we make ourselves, past JAX's entry point."""
         interrupted = self._thread.trace
-        trace = self._thread.trace = Trace(request, lambda _: True)
+        trace = self._thread.trace = Trace(request, lambda _: True, self._depth())
         try:
             yield trace
         finally:
@@ -99,8 +102,10 @@ class Observer:
             return False
         trace = self._thread.trace
         if trace is None:
-            self._thread.trace = self._new_trace(request)
-            return self._thread.trace is not None
+            trace = self._thread.trace = self._new_trace(request)
+            if trace:
+                trace.callers = self._depth()
+            return trace is not None
         observation = trace.observation
         trace.open.append((request, len(observation.read_log) if observation else 0))
         if observation and request.kind in _LOOPS:
@@ -160,13 +165,35 @@ class Observer:
     def _observe(self, trace: Trace, code: CodeType) -> Observation:
         request, file = trace.request, self.sources.read(code.co_filename)[0]
         evidence = Evidence(code.co_name, Span(file, code.co_firstlineno))
-        observation = Observation(evidence, [request.function, request.arguments])
+        observation = Observation(
+            evidence, [request.function, request.arguments], partial(self._stack, trace.callers)
+        )
         if request.kind in _LOOPS:
             observation.begin_loop(None)
         for inner, _ in trace.open:
             if inner.kind in _LOOPS:
                 observation.begin_loop([inner.function])
         return observation
+
+    def _depth(self) -> int:
+        return len(self._users_frames(sys._getframe(1)))
+
+    def _users_frames(self, frame: FrameType | None) -> list[tuple[CodeType, int]]:
+        """Outermost first."""
+        frames = []
+        while frame:
+            if self.wants(frame.f_code.co_filename):
+                frames.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return frames[::-1]
+
+    def _stack(self, callers: int, frame: FrameType) -> tuple[Frame, ...]:
+        """Inside the trace only, as later calls from elsewhere use it too."""
+        return tuple(
+            Frame(span, code.co_name)
+            for code, offset in self._users_frames(frame)[callers:]
+            if (span := self.sources.locate(code, max(offset, 0)))
+        )
 
     def _body_of(self, code: CodeType) -> dict[int, Statement] | None:
         if code.co_filename not in self._files:
@@ -189,7 +216,9 @@ class Observer:
             if not is_speller and self.wants(code.co_filename) and (body := self._body_of(code)):
                 if statement := _printing(body, frame.f_lineno):
                     span = statement.file.span(statement.node)
-                    trace.prints.setdefault(span, Suspect("print", span, "", in_loop=trace.in_loop))
+                    stack = self._stack(trace.callers, frame)
+                    suspect = Suspect("print", span, "", in_loop=trace.in_loop, stack=stack)
+                    trace.prints.setdefault(span, suspect)
                 return
             frame = frame.f_back
 

@@ -3,7 +3,7 @@
 from jaxscope.engine.purity.frozen import reads
 from jaxscope.engine.purity.frozen.evidence import Kind, Read, Suspect
 from jaxscope.engine.purity.frozen.listing import Difference
-from jaxscope.model.findings import Finding, Related, Span
+from jaxscope.model.findings import Finding, Frame, Related, Span
 
 CODE = "impure"
 _MAX_RELATED = 3
@@ -93,6 +93,7 @@ def finding(
         notes=(*traced, *_sides(difference, second)),
         help=advice,
         related=tuple(Related(span, "and here") for span in suspect.others[:_MAX_RELATED]),
+        stack=_ending_at(suspect.span, suspect.stack),
     )
 
 
@@ -108,6 +109,8 @@ def stale(
     subject = _code(read.subject)
     is_spelt = read.spelling and now and read.spelling != now
     change = f"it was `{_code(read.spelling or '')}`, and is now `{_code(now or '')}`"
+    # An inner function's trace outlives the one in which it was first called.
+    start = next((n for n, frame in enumerate(read.stack) if frame.function == function), 0)
     rebindings = reads.rebindings(read)
     related = [
         *(Related(span, "it is assigned again here") for span in rebindings if len(rebindings) < 3),
@@ -128,6 +131,7 @@ def stale(
         help="pass it as an argument, a static one if it is not an array"
         + ("; or make the class a pytree" if read.subject.startswith("self.") else ""),
         related=tuple(related),
+        stack=_ending_at(read.span, read.stack[start:]),
     )
 
 
@@ -155,6 +159,10 @@ def unconfirmed(read: Read, function: str, reason: str) -> Finding:
         f"`{_code(read.subject)}` has changed since {_named(function)} was traced, "
         f"and whether that matters is unchecked: {reason}",
     )
+
+
+def _ending_at(span: Span, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    return (*stack[:-1], Frame(span, stack[-1].function)) if stack else ()
 
 
 def _sides(difference: Difference | None, second: str) -> list[str]:
