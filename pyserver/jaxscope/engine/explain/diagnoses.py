@@ -24,6 +24,13 @@ class Facts:
     params: Any
     phase: Phase
     location: Location
+    order: int
+    """Of the derivative that it belongs to, if any."""
+
+    @property
+    def derivative(self) -> str:
+        nth = _ORDINALS.get(self.order, f"{self.order}th ")
+        return f"the {nth}derivative"
 
     @property
     def x(self) -> float:
@@ -70,6 +77,7 @@ _DOMAINS = {
     "erf_inv": "(-1, 1)",
     "acosh": "[1, inf)",
 }
+_ORDINALS = {1: "", 2: "second ", 3: "third ", 4: "fourth "}
 _TWO_WHERES = "put a safe value in before the operation, and choose the result after it"
 
 
@@ -97,6 +105,22 @@ def diagnose(facts: Facts) -> Diagnosis:
     return next(filter(None, (rule(facts) for rule in rules)), None) or _generic(facts)
 
 
+def help_for_discarded(f: Facts, diagnosis: Diagnosis) -> str:
+    """For a forward value that only a derivative shows. A mask after it is there already."""
+    if diagnosis.overflow or diagnosis.cause in ("masked-softmax", "not-positive-definite"):
+        return f"a discarded value is still differentiated, so it must be finite: {diagnosis.help}"
+    name = operation_name(f.primitive)
+    advice = f"a discarded value is still differentiated, so keep this input out of `{name}`: "
+    if (
+        f.primitive in ("sqrt", "log", "log2")
+        and not f.location.library
+        and f.location.called in (None, name)
+    ):
+        example = f"jnp.where(x > 0, jnp.{name}(jnp.where(x > 0, x, 1)), 0)"
+        return f"{advice}write `{example}`. Clamping it to 0 leaves an infinite slope"
+    return advice + _TWO_WHERES
+
+
 def _root_at_zero(f: Facts) -> Diagnosis | None:
     if (
         f.phase.derivative_of not in ("sqrt", "cbrt", "pow", "rsqrt", "abs")
@@ -105,31 +129,31 @@ def _root_at_zero(f: Facts) -> Diagnosis | None:
         return None
     if f.location.called in ("norm", "vector_norm", "matrix_norm", "std"):
         at = "a constant array" if f.location.called == "std" else "a zero vector"
-        message = f"the derivative of `{f.location.called}` is not defined at {at}"
+        message = f"{f.derivative} of `{f.location.called}` is not defined at {at}"
         return Diagnosis(
             message, "keep zero out of the square root inside it", "norm-at-zero", "zero"
         )
     name = operation_name(f.phase.derivative_of)
-    message = f"the derivative of `{name}` is infinite at 0"
+    message = f"{f.derivative} of `{name}` is infinite at 0"
     return Diagnosis(message, f"keep 0 out of `{name}`: {_TWO_WHERES}", "norm-at-zero", "zero")
 
 
 def _slope_at_edge(f: Facts) -> Diagnosis | None:
     of = f.phase.derivative_of
     if of in ("acos", "asin", "atanh", "acosh"):
-        message = f"the derivative of `{operation_name(of)}` is infinite at ±1"
+        message = f"{f.derivative} of `{operation_name(of)}` is infinite at ±1"
         advice = "keep the input strictly inside its range; clipping to exactly ±1 is not enough"
         return Diagnosis(message, advice, "arccos-at-one", "at ±1 or beyond")
     if of == "atan2" and f.divides_by_zero:
-        message = "the derivative of `arctan2` is not defined at (0, 0)"
+        message = f"{f.derivative} of `arctan2` is not defined at (0, 0)"
         return Diagnosis(message, f"keep the origin out: {_TWO_WHERES}", "double-where", "(0, 0)")
     if of in ("log", "log1p") and f.divides_by_zero:
-        message = f"the derivative of `{of}` is infinite at {0 if of == 'log' else -1}"
+        message = f"{f.derivative} of `{of}` is infinite at {0 if of == 'log' else -1}"
         return Diagnosis(
             message, f"keep that input out: {_TWO_WHERES}", "log-of-zero", "at the pole"
         )
     if of == "div" and f.divides_by_zero:
-        message = "the derivative of `/` divides by zero"
+        message = f"{f.derivative} of `/` divides by zero"
         return Diagnosis(
             message, f"keep 0 out of the divisor: {_TWO_WHERES}", "double-where", "divided by zero"
         )
@@ -141,7 +165,7 @@ def _repeated_eigenvalues(f: Facts) -> Diagnosis | None:
         return None
     kind = "singular values" if f.phase.derivative_of == "svd" else "eigenvalues"
     return Diagnosis(
-        f"the derivative of `{f.phase.derivative_of}` divides by the gap between equal {kind}",
+        f"{f.derivative} of `{f.phase.derivative_of}` divides by the gap between equal {kind}",
         f"split the {kind} with a small perturbation, or avoid differentiating the vectors",
         "repeated-eigenvalues",
     )
@@ -152,7 +176,11 @@ def _outside_domain(f: Facts) -> Diagnosis | None:
     if f.primitive in ("log", "log2", "log1p", "sqrt", "rsqrt") and f.nan and f.x < 0:
         what = "below -1" if f.primitive == "log1p" else "negative"
         source = "an input below -1" if f.primitive == "log1p" else "a negative input"
-        advice = f"find out why the input is {what}; if it is only rounding, clamp it"
+        edge = -1 if f.primitive == "log1p" else 0
+        advice = (
+            f"find out why the input is {what}; if it is only rounding, clamp it to just above "
+            f"{edge}, since the slope at {edge} is infinite"
+        )
         return Diagnosis(f"`{name}` produced NaN from {source}", advice, None, what)
     if f.primitive == "pow" and f.nan and f.x < 0:
         message = "`**` produced NaN from a negative base and a fractional power"
@@ -179,7 +207,7 @@ def _pole(f: Facts) -> Diagnosis | None:
         )
         return Diagnosis(
             message,
-            "find out why the divisor is zero, or guard against it",
+            "find out why the divisor is zero, or put a safe one in its place before dividing",
             None,
             "divided by zero",
         )
@@ -222,10 +250,11 @@ def _filled_in(f: Facts) -> Diagnosis | None:
 
 def _generic(f: Facts) -> Diagnosis:
     name = operation_name(f.phase.derivative_of or f.primitive)
-    subject = f"the derivative of `{name}`" if f.phase.derivative_of else f"`{name}`"
+    subject = f"{f.derivative} of `{name}`" if f.phase.derivative_of else f"`{name}`"
     if f.nan and not f.from_finite:
         advice = (
-            "an infinite mask cannot be multiplied by 0 or subtracted from itself: use `jnp.where`"
+            "an infinite mask cannot be multiplied by 0 or subtracted from itself: "
+            "replace it with `jnp.where` before the operation"
         )
         return Diagnosis(
             f"{subject} produced NaN from {spell_operation(f.primitive, f.operands, f.params)}",

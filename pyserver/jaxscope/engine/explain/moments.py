@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.ir.places import split_lanes
+from jaxscope.engine.compat import marks
+from jaxscope.engine.compat.jax_frames import is_jax_code
+from jaxscope.engine.ir.places import phase_of, split_lanes
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.model.findings import Moment
 
@@ -38,13 +40,28 @@ def _owner(
     return sorted(processes).index(mine), processes[mine], tuple(i % n for i, n in zip(index, size))
 
 
-def spell_moment(moment: Moment) -> str | None:
+def counting_note(birth: Birth) -> str | None:
+    """JAX cannot reverse a `while_loop`, so one in a backward pass is some rule's own."""
+    assert birth.op
+    for place in birth.op.place.outwards():
+        names = (code.co_name for code, _ in marks.frames(place.traceback) if is_jax_code(code))
+        is_loop = place is not birth.op.place and "while_loop" in names
+        phase = phase_of(birth.call.stack + place.full_stack, "")
+        if birth.iterations and is_loop and phase.custom_rule == "bwd":
+            return (
+                "the iterations are those of the backward pass's own loop, and not the forward "
+                "steps: a checkpointed loop starts from the last step, and repeats some"
+            )
+    return None
+
+
+def spell_moment(moment: Moment, unnamed: str = "this line") -> str | None:
     parts = []
     if moment.call is not None:
         which = (
             f"call {moment.call} of `{moment.function}`"
             if moment.function
-            else f"run {moment.call} of this line"
+            else f"run {moment.call} of {unnamed}"
         )
         parts.append(f"in {which}")
     for noun, numbers in (("loop iteration", moment.iterations), ("vmap lane", moment.lanes)):

@@ -1,34 +1,46 @@
 """The finding for a NaN or an infinity: its birth, and the chain of places around it."""
 
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxscope.engine.compat import primitives
+from jaxscope.engine.compat.marks import CustomRule
 from jaxscope.engine.explain.diagnoses import (
     Diagnosis,
     Facts,
     diagnose,
+    help_for_discarded,
     operation_name,
     spell,
     spell_operation,
 )
-from jaxscope.engine.explain.moments import moment_of, spell_moment
-from jaxscope.engine.ir.places import Location, Phase, locate, phase_of, stack_of
-from jaxscope.engine.ir.program import CONSTRAINT, Atom, Op, Var, is_inexact
+from jaxscope.engine.explain.handovers import handover_of
+from jaxscope.engine.explain.lost_epsilons import lost_epsilon
+from jaxscope.engine.explain.moments import counting_note, moment_of, spell_moment
+from jaxscope.engine.ir.places import (
+    Location,
+    Phase,
+    locate,
+    order_of_derivative,
+    phase_of,
+    stack_of,
+)
+from jaxscope.engine.ir.program import CONSTRAINT, Op, is_inexact
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.ir.structure import Kernel, Opaque
+from jaxscope.engine.ir.upstream import upstream
 from jaxscope.engine.nans import flow
 from jaxscope.engine.nans.origins import Birth, CallInfo, Step, Trail
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Pass, Related, Span
 from jaxscope.source import fixes
 
-_SEARCHED_OPS = 60
 _RESHAPES = {"reshape", "transpose", "squeeze", "broadcast_in_dim", CONSTRAINT}
 _MAX_SPELT_ARGUMENTS = 6
+_SOLVERS = {"diffrax", "optimistix", "jaxopt", "ode.py"}
 _DRIFTED = "the loop rounded differently when it was run again, so your run's iteration may differ"
 
 
@@ -58,7 +70,8 @@ def explain(
     birth = trail.birth
     assert birth.op
     location = _locate(birth.op, birth.call, project)
-    span = location.span or location.library
+    handover = handover_of(birth, project) if location.library else None
+    span = handover.stack[-1].span if handover else location.span or location.library
     if span is None:
         return None
     facts = _facts(birth, element, location)
@@ -67,17 +80,25 @@ def explain(
     came_from = _came_from(birth, facts, span, project)
     guard = _guarding_where(trail, project)
     pass_ = _pass_of(trail, facts.phase)
-    cause, advice = diagnosis.cause, diagnosis.help
-    if guard:
+    is_discarded = pass_ != "forward" and _is_of_forward_pass(birth)
+    lost = lost_epsilon(birth, facts, project) if birth.kind == "computed" else None
+    message, cause, advice = diagnosis.message, diagnosis.cause, diagnosis.help
+    if lost:
+        message, cause, advice = f"{message}: {lost.fact}", lost.cause or cause, lost.help
+    elif guard:
         cause = "double-where"
         advice = (
             "one `where` hides the value but not its derivative: put a safe input in with a second"
         )
+    elif is_discarded and birth.kind == "computed" and not _is_closed(birth.op):
+        advice = help_for_discarded(facts, diagnosis)
     related = [
-        came_from,
+        None if handover and came_from and came_from.span == location.span else came_from,
+        lost and lost.span.line != span.line and Related(lost.span, lost.fact),
         location.span
         and location.library
         and Related(location.library, f"born here, in `{location.library_function}`"),
+        handover and location.span and Related(location.span, "the library was called here"),
         guard,
         *(_tell(step, birth, span, project) for step in trail.steps),
         _tell_arrival(arrival),
@@ -85,10 +106,12 @@ def explain(
     notes = [
         _inputs_note(birth, facts),
         _inside_note(facts),
-        spell_moment(moment),
+        handover and handover.note,
+        spell_moment(moment, "the library's call" if handover else "this line"),
+        counting_note(birth),
         _DRIFTED if birth.has_drifted else None,
         _arguments_note(birth, location, moment.lanes),
-        _pass_note(trail, facts.phase, pass_),
+        _pass_note(birth, pass_) if is_discarded else None,
     ]
     at = came_from.span if came_from and cause == "masked-softmax" else span
     causes = [c for c in (cause, diagnosis.cause) if c] if birth.kind == "computed" else []
@@ -96,7 +119,7 @@ def explain(
         code="nan" if trail.nan else "inf",
         severity="error",
         span=span,
-        message=diagnosis.message,
+        message=message,
         pass_=pass_,
         operation=facts.phase.derivative_of or birth.op.name,
         label=_label(birth, diagnosis, facts),
@@ -104,11 +127,11 @@ def explain(
         help=advice,
         cause=cause,
         fix=fixes.suggest(causes, project.text_with_imports(at.file), at)
-        if location.span and _is_fixable(facts)
+        if location.span and _is_fixable(facts) and not (handover or lost)
         else None,
         moment=moment,
         related=tuple(dict.fromkeys(place for place in related if place)),
-        stack=stack_of(birth.op.place, birth.call.caller, project),
+        stack=handover.stack if handover else stack_of(birth.op.place, birth.call.caller, project),
     )
     return Explanation(finding, diagnosis.overflow)
 
@@ -128,7 +151,8 @@ def _facts(birth: Birth, element: int, location: Location) -> Facts:
     at = min(int(np.searchsorted(birth.elements, element)), len(birth.elements) - 1)
     operands = tuple(values[at] for values in birth.operands)
     nan = bool(np.isnan(birth.results[at]))
-    return Facts(birth.op.name, operands, nan, birth.dtype, birth.op.params, phase, location)
+    order = order_of_derivative(birth.call.stack + birth.op.place.full_stack, birth.op.name)
+    return Facts(birth.op.name, operands, nan, birth.dtype, birth.op.params, phase, location, order)
 
 
 def _diagnose(birth: Birth, facts: Facts) -> Diagnosis:
@@ -146,13 +170,17 @@ def _diagnose(birth: Birth, facts: Facts) -> Diagnosis:
             f"`{name}` produced a non-finite value, but only when compiled",
             "XLA fused the operations before it, which rounds differently: clamp its input",
         )
-    if birth.op and isinstance(birth.op.structure, Kernel | Opaque):
+    if birth.op and _is_closed(birth.op):
         return Diagnosis(
             f"{'a NaN' if facts.nan else 'an infinity'} came out of `{name}`, "
             "and jaxscope did not look inside",
             "run the code that it was made from in its place, to get the line",
         )
     return diagnose(facts)
+
+
+def _is_closed(op: Op) -> bool:
+    return isinstance(op.structure, Kernel | Opaque) or primitives.is_foreign(op.primitive)
 
 
 def _is_fixable(facts: Facts) -> bool:
@@ -185,7 +213,7 @@ def _label(birth: Birth, diagnosis: Diagnosis, facts: Facts) -> str | None:
 
 def _inputs_note(birth: Birth, facts: Facts) -> str | None:
     if facts.operands:
-        who = "the derivative" if facts.phase.derivative_of else "it"
+        who = facts.derivative if facts.phase.derivative_of else "it"
         if facts.primitive == "convert_element_type":
             return f"{who} converted {spell(facts.operands[0])} to {np.dtype(facts.dtype).name}"
         return f"{who} computed {spell_operation(facts.primitive, facts.operands, facts.params)}"
@@ -240,27 +268,26 @@ def _spell_array(value: Any) -> str:
     return f"[{', '.join(map(_spell_array, host))}]" if host.ndim else spell(host)
 
 
-def _pass_note(trail: Trail, phase: Phase, pass_: Pass) -> str | None:
-    if pass_ == "forward" or phase.pass_of_birth != "forward" or phase.custom_rule:
-        return None
+def _is_of_forward_pass(birth: Birth) -> bool:
+    """A checkpointed loop's backward rule runs the forward pass again, to differentiate it."""
+    assert birth.op
+    stack = birth.call.stack + birth.op.place.full_stack
+    rules = (
+        n for n, e in enumerate(stack) if isinstance(e, CustomRule) and e.rule in ("jvp", "bwd")
+    )
+    start = max(rules, default=-1) + 1
+    phase = phase_of(stack[start:], birth.op.name)
+    return phase.pass_of_birth == "forward" and (phase.differentiated or not start)
+
+
+def _pass_note(birth: Birth, pass_: Pass) -> str:
+    assert birth.op
     derivative = "the gradient" if pass_ == "backward" else "the tangent"
-    return f"it is born in the forward pass, but only {derivative} shows it"
-
-
-def _upstream(atoms: list[Atom], iterations: tuple[int, ...] = ()) -> Iterator[Var]:
-    """The variables that `atoms` were computed from, nearest first."""
-    pending, seen = deque(atoms), set()
-    while pending and len(seen) < _SEARCHED_OPS:
-        atom = pending.popleft()
-        if isinstance(atom, Var) and atom not in seen:
-            seen.add(atom)
-            yield atom
-            if atom.op:
-                pending.extend(atom.op.inputs)
-            elif atom.carried and iterations and iterations[-1] != atom.carried[1]:
-                pending.append(atom.carried[0])
-            elif atom.outer:
-                pending.append(atom.outer)
+    note = f"it is born in the forward pass, but only {derivative} shows it"
+    files = (code.co_filename for place in birth.op.place.outwards() for code, _ in place.frames())
+    if birth.iterations and any(_SOLVERS.intersection(Path(file).parts) for file in files):
+        return f"{note}, as when the solver has rejected and discarded this step"
+    return note
 
 
 def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Related | None:
@@ -285,7 +312,7 @@ def _came_from(birth: Birth, facts: Facts, span: Span, project: Project) -> Rela
         if facts.primitive == "div" and facts.divides_by_zero
         else birth.op.inputs
     )
-    for var in _upstream(operands, birth.iterations):
+    for var in upstream(operands, birth.iterations):
         if (
             var.op
             and var.op.name not in _RESHAPES
@@ -307,7 +334,7 @@ def _guarding_where(trail: Trail, project: Project) -> Related | None:
         if _phase(op, call).pass_ != "backward" or not any(operand == 0 for operand in operands):
             continue
         zero = [atom for atom, operand in zip(op.inputs, operands) if operand == 0]
-        for var in _upstream(zero):
+        for var in upstream(zero):
             if var.op and var.op.name == "select_n" and _phase(var.op, call).pass_ == "backward":
                 location = _locate(var.op, call, project)
                 if (

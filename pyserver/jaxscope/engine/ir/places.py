@@ -11,6 +11,17 @@ from jaxscope.model.findings import Frame, Pass, Span
 
 _PLUMBING = ("reraise_with_filtered_traceback", "cache_miss", "deferring_binary_op", "op", "meth")
 
+# Their rules differentiate another way to compute them, which leaves a second mark.
+_BY_AUTODIFF = (
+    "cumprod",
+    "cummax",
+    "cummin",
+    "cumlogsumexp",
+    "reduce",
+    "reduce_prod",
+    "reduce_window",
+)
+
 
 class Place:
     """An equation's source, which JAX gives relative to the equation around it."""
@@ -186,6 +197,17 @@ def stack_of(place: Place, caller: Place | None, project: Project) -> tuple[Fram
         if part != around[len(around) - len(part) :]:
             stack = (*part, *stack)
     return stack
+
+
+def order_of_derivative(stack: tuple[Any, ...], primitive: str) -> int:
+    """2 for the work of a second derivative. Each differentiation leaves one mark."""
+    found = [entry for entry in stack if isinstance(entry, marks.Derivative)]
+    under = [*(mark.primitive for mark in found[1:]), primitive]
+    order = 0
+    for mark, work in zip(found, under):
+        is_primal = mark.with_primal and mark.primitive == work
+        order += not is_primal and not (mark.primitive in _BY_AUTODIFF and mark is not found[-1])
+    return max(order, 1)
 
 
 def _is_public(name: str, file: str) -> bool:
