@@ -18,6 +18,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.compat import (
     calls,
+    distributions,
     early_work,
     entries,
     isolation,
@@ -127,6 +128,7 @@ class Watcher:
         self.programs.start()
         with guard.guarded("telling passes and lanes apart"):
             marks.install()
+            distributions.install()
         with guard.guarded(tap_primitives.FEATURE):
             tap_removal.install()
             tap_transposition.install()
