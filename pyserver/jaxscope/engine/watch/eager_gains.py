@@ -3,14 +3,14 @@
 import contextlib
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.examine import gains
+from jaxscope.engine.examine import gains, slopes
 from jaxscope.engine.examine.interpreter import Cell
 from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.explain import gradients
@@ -21,7 +21,7 @@ from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
-from jaxscope.engine.taps.tap import Tap
+from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.engine.watch.arrays import HostShards, to_host
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.findings import Findings
@@ -59,6 +59,8 @@ class EagerGains:
         self._examiner, self._on_finding = examiner, on_finding
         self.recording: _BackwardPass | None = None
         self._recorded: deque[_BackwardPass] = deque()
+        self._followed: set[tuple[Variable, str, str]] = set()
+        """Of the suspects that are not extreme, which are followed only once."""
 
     def note_term(self, array: Any, taps: tuple[Tap, ...], lanes: Any) -> None:
         """Only a tapped pass has terms, so the first of them starts the recording."""
@@ -100,14 +102,28 @@ class EagerGains:
                 total = sum(lanes_first(np.asarray(host), lanes, np) for host, lanes in hosts)
             observations.append((tap, True, Tally.of(total)))
         for suspect in gains.find_suspects(observations, self._board.magnitude):
+            if not (suspect.is_extreme or self._may_be_one_op(backward, suspect)):
+                continue
             last = backward.calls[-1][0]
             info = CallInfo(None, last.name, last.number, last.serial)
-            path = self._path(backward, suspect.tap)
-            finding = gradients.explain(suspect, path, info, self._project)
+            paths = self._paths(backward, suspect.sizes)
+            finding = gradients.explain(suspect, paths, info, self._project)
             if finding and self._findings.add(finding, (info.serial, 0), follows="its function"):
                 self._on_finding(Sample(last, info, []), finding)
 
-    def _path(self, backward: _BackwardPass, tap: Tap) -> gains.Path | None:
+    def _may_be_one_op(self, backward: _BackwardPass, suspect: gains.Suspect) -> bool:
+        key = suspect.tap.binding.variable, suspect.tap.path, suspect.code
+        if key in self._followed:
+            return False
+        self._followed.add(key)
+        test = slopes.may_have_pole if suspect.code == "blowup" else slopes.unit_of
+        for call, _, _ in backward.calls:
+            with precision_of(call.function):
+                if any(test(op, call.info()) for op in call.function.program.walk()):
+                    return True
+        return False
+
+    def _paths(self, backward: _BackwardPass, taps: Collection[Tap]) -> dict[Tap, gains.Path]:
         runner = Runner(self._examiner.terms().deadline)
         seed = next(iter(backward.terms.values()))[0][0]
         paths = {id(seed): gains.Path(gains.largest(seed))}
@@ -118,10 +134,13 @@ class EagerGains:
                     Cell(jaxprs.as_argument(_as_array(x, aval), aval), paths.get(id(x)))
                     for x, aval in zip(arguments, function.in_avals)
                 ]
-                outputs = gains.GainTracker(tap, call.info(), runner).run(function.program, cells)
+                outputs = gains.GainTracker((), call.info(), runner).run(function.program, cells)
             paths.update((id(y), cell.extra) for y, cell in zip(results, outputs) if cell.extra)
-        found = (paths[id(array)] for array, _ in backward.terms[tap] if id(array) in paths)
-        return max(found, key=lambda path: (path.size, path.hops), default=None)
+        return {
+            tap: max(found, key=lambda path: (path.size, path.hops))
+            for tap in taps
+            if (found := [paths[id(x)] for x, _ in backward.terms[tap] if id(x) in paths])
+        }
 
 
 def _as_array(value: Any, aval: Any) -> Any:

@@ -346,13 +346,19 @@ class Samples:
     def _examine_gains(self, sample: Sample, suspect: gains.Suspect, terms: Terms) -> None:
         program, info = sample.function.program, sample.info
         key = sample.function.sites, suspect.code
-        self._explained[key] = suspect.size
+        before = self._explained.get(key)
         # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
-        if suspect.size == 0 and not any(op.name == "scan" for op in program.walk()):
-            return
+        is_ordinary = suspect.size == 0 and not any(op.name == "scan" for op in program.walk())
+        if is_ordinary or not suspect.is_extreme:
+            is_new = before is None or _is_much_worse(suspect, before)
+            if not (is_new and gains.may_be_one_op(suspect, program, info)):
+                return
+        self._explained[key] = suspect.size
         runner = terms.runner(sample.call.executable)
-        path = attempt(lambda: gains.path_to(suspect.tap, program, sample.arguments, info, runner))
-        if finding := gradients.explain(suspect, path, info, self._project):
+        paths = attempt(
+            lambda: gains.paths_to(suspect.sizes, program, sample.arguments, info, runner)
+        )
+        if finding := gradients.explain(suspect, paths, info, self._project):
             self._blamed.add(key)
             if self._findings.add(finding, (info.serial, 0), follows="its function"):
                 self._on_finding(sample, finding)
