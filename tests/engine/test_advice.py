@@ -86,6 +86,7 @@ def test_orders_of_derivative_lost_epsilons_and_closed_operations(tmp_path):
             return x / sum([x, x])  # expect: nan
         print(shares(zeros))
 
+        from jax import export
         from jax.extend.core import Primitive
         from jax.interpreters import mlir
         special = Primitive("special")
@@ -96,7 +97,7 @@ def test_orders_of_derivative_lost_epsilons_and_closed_operations(tmp_path):
         def custom(x):
             return special.bind(x)  # expect: nan "`special`, and jaxscope did not look inside"
         print(custom(-jnp.ones(2)))
-        exported = jax.export.export(jax.jit(jnp.log))(jnp.ones(2))
+        exported = export.export(jax.jit(jnp.log))(jnp.ones(2))
         print(exported.call(-jnp.ones(2)))  # expect: nan "jaxscope did not look inside"
         """,
     )

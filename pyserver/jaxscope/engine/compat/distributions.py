@@ -38,17 +38,17 @@ def is_marking(frame: marks.Frame) -> bool:
 
 
 def _follow_distributions(module: ModuleType) -> None:
-    meta = type(module.Distribution)
-    construct = meta.__call__
+    base = module.Distribution
 
-    @functools.wraps(construct)
-    def build(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        distribution = construct(cls, *args, **kwargs)
-        if isinstance(distribution, module.Distribution):
+    # It has returned before the constructor checks its arguments, so it is in no traceback.
+    def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        distribution = super(base, cls).__new__(cls)
+        # A copy, or a pytree that is put together again, is made with no arguments.
+        if args or kwargs:
             _note(distribution)
         return distribution
 
-    meta.__call__ = build
+    base.__new__ = staticmethod(new)
 
 
 def _follow_divergences(module: Any) -> None:
