@@ -7,9 +7,20 @@ from typing import Any, NamedTuple
 
 from jaxscope.engine.compat import marks
 from jaxscope.engine.project import Project
-from jaxscope.model.findings import Pass, Span
+from jaxscope.model.findings import Frame, Pass, Span
 
 _PLUMBING = ("reraise_with_filtered_traceback", "cache_miss", "deferring_binary_op", "op", "meth")
+
+# Their rules differentiate another way to compute them, which leaves a second mark.
+_BY_AUTODIFF = (
+    "cumprod",
+    "cummax",
+    "cummin",
+    "cumlogsumexp",
+    "reduce",
+    "reduce_prod",
+    "reduce_window",
+)
 
 
 class Place:
@@ -169,6 +180,34 @@ def locate(place: Place, caller: Place | None, project: Project) -> Location:
                 if _is_public(code.co_name, jax_files[-1]):
                     called = code.co_name
     return Location(None, None, library, library_function, called, tuple(jax_files), False)
+
+
+def stack_of(place: Place, caller: Place | None, project: Project) -> tuple[Frame, ...]:
+    """The user's calls that led to `place`, outermost first. The last is what `locate` gives.
+
+    Each trace supplies only the frames inside it, since JAX uses it again for other callers.
+    """
+    places = (*place.outwards(), *([caller] if caller else []))
+    parts = [project.stack(current.frames()) for current in places]
+    stack: tuple[Frame, ...] = ()
+    for current, part, around in zip(places, parts, [*parts[1:], ()]):
+        if caller and current is not caller and marks.is_outside_traces(current.traceback):
+            # A rule of JAX's lent it the source of whichever call was the first to need it.
+            part = () if stack else part[-1:]
+        if part != around[len(around) - len(part) :]:
+            stack = (*part, *stack)
+    return stack
+
+
+def order_of_derivative(stack: tuple[Any, ...], primitive: str) -> int:
+    """2 for the work of a second derivative. Each differentiation leaves one mark."""
+    found = [entry for entry in stack if isinstance(entry, marks.Derivative)]
+    under = [*(mark.primitive for mark in found[1:]), primitive]
+    order = 0
+    for mark, work in zip(found, under):
+        is_primal = mark.with_primal and mark.primitive == work
+        order += not is_primal and not (mark.primitive in _BY_AUTODIFF and mark is not found[-1])
+    return max(order, 1)
 
 
 def _is_public(name: str, file: str) -> bool:

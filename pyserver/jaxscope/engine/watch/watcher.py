@@ -19,6 +19,7 @@ from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.compat import (
     callbacks,
     calls,
+    distributions,
     early_work,
     entries,
     isolation,
@@ -141,6 +142,7 @@ class Watcher:
         self.programs.start()
         with guard.guarded("telling passes and lanes apart"):
             marks.install()
+            distributions.install()
         with guard.guarded(tap_primitives.FEATURE):
             tap_removal.install()
             tap_transposition.install()
