@@ -301,8 +301,15 @@ def test_a_fault_is_dated_to_its_first_step(tmp_path):
         for _ in range(3):
             x = x - jax.grad(eager)(x)
         print(x)
+
+        def chain(w, rate):
+            return lax.scan(lambda h, _: (h * rate, None), w, length=40)[0].sum()  # expect: blowup
+        slope = jax.jit(jax.grad(chain))
+        for t in range(1, 600):
+            float(slope(jnp.zeros(()), 1.0 + (t >= 333)))
         """,
     )
+    assert outcome.finding("h * rate")["moment"]["call"] == 333
     # Four times the square of 1.05 ** 896 is the first past float32. The square alone comes later.
     assert outcome.finding("energy = 4")["moment"]["call"] == 896
     assert outcome.finding('w["a"] ** 2')["moment"]["output"] == "result[0]['a']"

@@ -113,7 +113,7 @@ class _Search:
                 return self._is_entry_spent(parent, _text(key), keys)
             case ast.Attribute(attr=name):
                 return self._is_attribute_spent(parent, name, keys)
-            case ast.Dict() if node in parent.values:
+            case ast.Dict() if isinstance(node, ast.expr) and node in parent.values:
                 return self.is_spent(
                     parent, self._under(parent.keys[parent.values.index(node)], keys)
                 )

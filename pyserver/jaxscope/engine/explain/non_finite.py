@@ -176,7 +176,9 @@ def _diagnose(birth: Birth, facts: Facts) -> Diagnosis:
         return Diagnosis(
             f"{'a NaN' if facts.nan else 'an infinity'} came out of `{name}`, "
             "and jaxscope did not look inside",
-            "run the code that it was made from in its place, to get the line",
+            "look for it in the function that is called back"
+            if birth.op.is_stand_in
+            else "run the code that it was made from in its place, to get the line",
         )
     return diagnose(facts)
 

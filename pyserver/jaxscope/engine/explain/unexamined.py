@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from jaxscope.engine.explain.moments import spell_moment
-from jaxscope.model.findings import Finding, Moment, Span
+from jaxscope.model.findings import Finding, Frame, Moment, Span
 
 
 def origin_unknown(
-    span: Span, function: str | None, moment: Moment, lead: Moment | None
+    span: Span, stack: tuple[Frame, ...], function: str | None, moment: Moment, lead: Moment | None
 ) -> Finding:
     """`moment` is where it came out, and `lead` where the examination first saw it."""
     notes = [f"it came out of call {moment.call}" if moment.call else None]
@@ -24,15 +24,21 @@ def origin_unknown(
         if lead and lead.function == moment.function
         else moment,
         notes=tuple(note for note in notes if note),
+        stack=stack,
     )
 
 
 def unchecked(
-    span: Span, function: str | None, moment: Moment, is_nan: bool, reason: str
+    span: Span,
+    stack: tuple[Frame, ...],
+    function: str | None,
+    moment: Moment,
+    is_nan: bool,
+    reason: str,
 ) -> Finding:
     what = "a NaN" if is_nan else "an infinity"
     message = f"{what} came out of {subject(function)}, and could not be examined: {reason}"
-    return Finding("unchecked", "warning", span, message, moment=replace(moment, output=None))
+    return Finding("unchecked", "warning", span, message, moment=moment, stack=stack)
 
 
 def subject(function: str | None) -> str:

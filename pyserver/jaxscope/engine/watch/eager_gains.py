@@ -25,10 +25,9 @@ from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.engine.watch.arrays import HostShards, to_host
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.findings import Findings
-from jaxscope.engine.watch.records import Call
+from jaxscope.engine.watch.records import Call, Sample
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import attempt
-from jaxscope.engine.watch.samples import Sample
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 

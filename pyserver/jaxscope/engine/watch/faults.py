@@ -10,7 +10,7 @@ from jaxscope.engine.explain import non_finite, unexamined
 from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.ir import decisions, stand_ins
 from jaxscope.engine.ir.memory import NoRoom
-from jaxscope.engine.ir.places import Place, locate, phase_of
+from jaxscope.engine.ir.places import Place, locate, phase_of, stack_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Tags, Trail
 from jaxscope.engine.project import Project
@@ -381,7 +381,14 @@ class Faults:
         if taint.nans and (found := origin_unknown(taint, self._project)):
             taint.is_reported = self._findings.add(found, (call.serial, 0))
         name, moment = call.function.own_name, Moment(call.name, call.number)
-        gap = unexamined.unchecked(span, name, moment, bool(taint.nans), taint.failure or "")
+        gap = unexamined.unchecked(
+            span,
+            stack_of(Place.of(call.source), None, self._project),
+            name,
+            moment,
+            bool(taint.nans),
+            taint.failure or "",
+        )
         self._findings.add(gap, (call.serial, 0))
 
     def examine_failure(self, call: Call) -> None:
@@ -419,7 +426,8 @@ def origin_unknown(taint: Taint, project: Project) -> Finding | None:
     call, function = taint.call, taint.call.function
     output = function.output_path(taint.index) if function.is_named and taint.index >= 0 else None
     span, moment = _span_of(call, project), Moment(call.name, call.number, output=output)
-    return span and unexamined.origin_unknown(span, function.own_name, moment, taint.lead)
+    stack = stack_of(Place.of(call.source), None, project)
+    return span and unexamined.origin_unknown(span, stack, function.own_name, moment, taint.lead)
 
 
 def describe(taint: Taint) -> str:

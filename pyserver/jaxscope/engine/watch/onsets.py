@@ -19,6 +19,7 @@ _EARLY_CALLS = 2**12
 """For a function that decides nothing, only the start of the run is kept: holding calls for long
 busies the garbage collector, which a small step would feel."""
 _SCAN_SECONDS = 1.0
+EARLIER = "this call was sampled, and it may have begun in an earlier one that was not kept"
 
 Test = Callable[[Call, list[Any]], bool]
 """Whether a call, with these arguments, has the fault."""
@@ -32,8 +33,7 @@ class Onset:
 
     @property
     def note(self) -> str | None:
-        earlier = "this call was sampled, and it may have begun in an earlier one that was not kept"
-        return None if self.is_first else earlier
+        return None if self.is_first else EARLIER
 
 
 class Onsets:
@@ -73,6 +73,9 @@ class Onsets:
         calls = (call for kept, _, _ in list(self._windows)[-2:] for call in kept)
         return list({call.function: call for call in calls}.values())
 
+    def arguments(self, call: Call) -> list[Any]:
+        return attempt(lambda: self._history().arguments(call))
+
     def first(self, faulty: Call, test: Test) -> Onset:
         """The faulty call itself is given back as it is kept, with its history, if it still is."""
         calls = [call for call in self.calls(faulty.function) if call.serial <= faulty.serial]
@@ -80,7 +83,7 @@ class Onsets:
             calls.append(faulty)
 
         def has_it(call: Call) -> bool:
-            return test(call, self._history().arguments(call))
+            return test(call, self.arguments(call))
 
         try:
             at = attempt(lambda: bisect.bisect_left(calls, True, hi=len(calls) - 1, key=has_it))

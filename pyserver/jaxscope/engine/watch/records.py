@@ -228,6 +228,24 @@ class Call:
         return CallInfo(Place.of(self.source), self.name, self.number, self.serial)
 
 
+@dataclass
+class Sample:
+    call: Call
+    info: CallInfo
+    arguments: list[Any]
+
+    @classmethod
+    def of(cls, call: Call, arguments: list[Any]) -> "Sample":
+        """It does not hold the calls before."""
+        bare = call.with_inputs([])
+        bare.invocation = call.invocation
+        return cls(bare, call.info(), arguments)
+
+    @property
+    def function(self) -> Function:
+        return self.call.function
+
+
 @dataclass(eq=False)
 class Tape:
     """An argument that is known only once the call has run. It may raise `CannotExamine`."""

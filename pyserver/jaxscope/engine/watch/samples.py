@@ -3,17 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.examine import gains, statistics
+from jaxscope.engine.examine import statistics
 from jaxscope.engine.examine.statistics import Observation
-from jaxscope.engine.explain import gradients
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.running import OutOfTime
-from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.watch import reruns
@@ -22,11 +20,12 @@ from jaxscope.engine.watch.decided import Decided
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Held
 from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.gradient_sizes import GradientSizes
 from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.large_states import move_to_host
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.onsets import Onsets
-from jaxscope.engine.watch.records import Call, Function
+from jaxscope.engine.watch.records import Call, Function, Sample
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
 from jaxscope.engine.watch.sinks import Sinks
@@ -45,24 +44,6 @@ _QUICK_SECONDS = 3.0
 """What one more step of a timeline may cost."""
 _LAST_SECONDS, _HEALTHY_SHARE, _FAULTY_SHARE = 8.0, 0.1, 0.5
 """By default, the last calls' statistics may take so long, or that share of the run's time."""
-
-
-@dataclass
-class Sample:
-    call: Call
-    info: CallInfo
-    arguments: list[Any]
-
-    @classmethod
-    def of(cls, call: Call, arguments: list[Any]) -> "Sample":
-        """It does not hold the calls before."""
-        bare = call.with_inputs([])
-        bare.invocation = call.invocation
-        return cls(bare, call.info(), arguments)
-
-    @property
-    def function(self) -> Function:
-        return self.call.function
 
 
 class Samples:
@@ -96,7 +77,7 @@ class Samples:
         """Why a function has no statistics, by its name."""
         self.skipped: str | None = None
         """Why the last calls were not examined."""
-        self._on_sample, self._on_finding = on_sample, on_finding
+        self._on_sample = on_sample
         self.chronicle = Chronicle(
             project,
             ledger,
@@ -108,10 +89,10 @@ class Samples:
         )
         self.onsets = Onsets(settings.hold_bytes // 8, self._history)
         self._decided = Decided(sinks, self.onsets, examiner, self._has_decided, self._is_quick)
+        self._sizes = GradientSizes(
+            project, board, findings, self.onsets, lambda *a: self._measure(*a)[0], on_finding
+        )
         board.on_eager = self.chronicle.timelines.note_eager
-        self._explained: dict[tuple[Any, str], float] = {}
-        """By a function's variables and a code, the size of the last suspect followed up."""
-        self._blamed: set[tuple[Any, str]] = set()
         self._measured: set[Any] = set()
         self._shown_faulty: set[Any] = set()
 
@@ -186,7 +167,7 @@ class Samples:
         self._candidates.restart()
         self._decided.restart()
         self.failures, self._last_seen = {}, {}
-        self._explained, self._blamed = {}, set()
+        self._sizes.restart()
         self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
         self.chronicle.timelines.restart()
 
@@ -325,21 +306,17 @@ class Samples:
                 self._board.post(observations, rank, info.number)
                 self._measured.add(function.sites)
                 self.failures.pop(function.name, None)
-                for suspect in self._suspects(observations):
-                    self._examine_gains(sample, suspect, terms)
+                self._sizes.check(sample, observations, terms, is_thorough=True)
         except CannotExamine as reason:
             self._note_failure(function, reason)
 
     def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
-        """For the timeline. Following a suspect is slow, so most of its repeats are passed over."""
+        """For the timeline."""
         sample, terms = Sample.of(call, arguments), self._examiner.terms(takes_turns=False)
         with precision_of(call.function):
-            for suspect in self._suspects(self._observe(sample, terms)):
-                key = call.function.sites, suspect.code
-                before = self._explained.get(key)
-                is_new = before is None or _is_much_worse(suspect, before)
-                if is_new and key not in self._blamed and self.chronicle.timelines.fault is None:
-                    self._examine_gains(sample, suspect, terms)
+            observations = self._observe(sample, terms)
+            if self.chronicle.timelines.fault is None:
+                self._sizes.check(sample, observations, terms, is_thorough=False)
 
     def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
         observations, has_decided = self._measure(sample, terms)
@@ -365,33 +342,6 @@ class Samples:
     def _has_decided(self, call: Call, arguments: list[Any]) -> bool:
         return self._measure(Sample.of(call, arguments), self._examiner.terms(takes_turns=False))[1]
 
-    def _suspects(self, observations: list[Observation]) -> list[gains.Suspect]:
-        # A backward call has no values of its own.
-        values = {tap: t.largest for tap, is_gradient, t in observations if not is_gradient}
-        return gains.find_suspects(
-            observations, lambda tap: values[tap] if tap in values else self._board.magnitude(tap)
-        )
-
-    def _examine_gains(self, sample: Sample, suspect: gains.Suspect, terms: Terms) -> None:
-        program, info = sample.function.program, sample.info
-        key = sample.function.sites, suspect.code
-        before = self._explained.get(key)
-        # An exact zero is ordinary, as under a layer that starts at zero, unless a loop led to it.
-        is_ordinary = suspect.size == 0 and not any(op.name == "scan" for op in program.walk())
-        if is_ordinary or not suspect.is_extreme:
-            is_new = before is None or _is_much_worse(suspect, before)
-            if not (is_new and gains.may_be_one_op(suspect, program, info)):
-                return
-        self._explained[key] = suspect.size
-        runner = terms.runner(sample.call.executable)
-        paths = attempt(
-            lambda: gains.paths_to(suspect.sizes, program, sample.arguments, info, runner)
-        )
-        if finding := gradients.explain(suspect, paths, info, self._project):
-            self._blamed.add(key)
-            if self._findings.add(finding, (info.serial, 0), follows="its function"):
-                self._on_finding(sample, finding)
-
 
 def _is_brief(function: Function) -> bool:
     """Whether it runs in no time, so that compiling is all of the cost."""
@@ -408,8 +358,3 @@ def _key(sample: Sample) -> Key:
     function, name = sample.function, sample.info.function
     place = function.definition if function.is_named else None if name else function.sites
     return name or function.name, _is_differentiated(sample), place
-
-
-def _is_much_worse(suspect: gains.Suspect, size: float) -> bool:
-    is_blowup = suspect.code == "blowup"
-    return suspect.size > 100 * size if is_blowup else 0 < suspect.size < (size or 1) / 100
