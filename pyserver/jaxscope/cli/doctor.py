@@ -16,7 +16,7 @@ from jaxscope.model.versions import OLDEST_JAX
 
 # Each line that ends in a name is one of the things that jaxscope assumes of JAX's internals.
 _PROGRAM = """\
-import jax, jax.numpy as jnp
+import jax, jax.experimental, jax.numpy as jnp
 @jax.jit
 def plain(x):
     return jnp.log1p(x)  # fast path
@@ -49,6 +49,14 @@ assert "jaxscope" not in str(jax.make_jaxpr(healthy)(3.0))
 def early(x):
     return jnp.arccos(x)  # ahead of time
 str(jax.jit(early).lower(2.0).compile()(2.0))
+def hosted(x):
+    jax.debug.callback(str, jnp.arcsin(x))  # callback
+    return jnp.log2(jax.pure_callback(abs, x, x) - 9)  # recorded
+str(jax.jit(hosted)(2.0))
+def mutate(cell):
+    cell[...] = jnp.log10(cell[...])  # ref
+cell = (getattr(jax, "new_ref", None) or jax.experimental.mutable_array)(jnp.array(0.5))
+[jax.jit(mutate)(cell) for _ in range(2)], str(cell[...])
 for n in range(4):
     jax.jit(lambda x, n: abs(x), static_argnums=1)(1.0, n)  # entries
 key = jax.random.key(0)
@@ -79,6 +87,10 @@ _CHECKS: dict[str, Callable[[Report], bool]] = {
     "pmap": lambda r: _at("pmap", r["findings"])["moment"]["call"] == 3,
     "loop iterations": lambda r: _at("loop", r["findings"])["moment"]["iterations"] == [1],
     "vmap lanes": lambda r: _at("loop", r["findings"])["moment"]["lanes"] == [1],
+    "callbacks": lambda r: all(
+        _at(n, r["findings"])["operation"] for n in ("callback", "recorded")
+    ),
+    "mutable arrays": lambda r: _at("ref", r["findings"])["moment"]["call"] == 2,
     "values and gradients": lambda r: _at("taps", r["values"])["grad"]["max"] == 12,
     "cache misses": lambda r: "4 times" in _at("entries", r["findings"])["message"],
     "PRNG keys": lambda r: _at("keys", r["findings"])["code"] == "key-reuse",
