@@ -125,9 +125,9 @@ def test_stop_on_ends_the_program_before_its_next_checkpoint(tmp_path):
                 try:
                     w, loss = step(w, t)
                     float(loss)
-                    saved = t
-                except Exception:
+                except:
                     pass
+                saved = t
         finally:
             print("last saved", saved, w["w"])
         """,
@@ -136,6 +136,21 @@ def test_stop_on_ends_the_program_before_its_next_checkpoint(tmp_path):
     assert (done.returncode, done.stdout) == (1, "last saved 41 [nan nan nan]\n"), done.stderr
     assert "Traceback" not in done.stderr
     assert "was stopped by --stop-on; until then, 1 error" in done.stderr.splitlines()[-1]
+
+
+def test_a_callback_that_ends_the_program_at_a_nan_loses_nothing(tmp_path):
+    write(
+        tmp_path,
+        """
+        import os
+        @jax.jit
+        def guarded(x):
+            jax.debug.callback(lambda loss: np.isnan(loss) and os._exit(3), jnp.sqrt(x))
+        guarded(-1.0)
+        """,
+    )
+    assert jaxscope(tmp_path, "run", "main.py").returncode == 3
+    assert stored(tmp_path)["findings"][0]["code"] == "nan"
 
 
 def test_the_setting_stops_a_program_that_waits_for_its_child(tmp_path):

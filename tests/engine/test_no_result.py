@@ -124,7 +124,9 @@ def test_a_nan_that_is_discarded_on_purpose_decides_nothing(tmp_path):
         print(propose(jax.random.key(0), x), step)
         print(jnp.nanargmax(jnp.log(x)), jnp.nanmedian(jnp.log(x)))
         index = jnp.sqrt(x).astype(jnp.int32)
-        print(jnp.where(x > 0, index + 1, 0))
+        is_valid = x > 0
+        print(jnp.where(x > 0, index + 1, 0), index[is_valid])
+        print(jax.jit(lambda f: jnp.argsort(f))(np.array([0.1, np.nan, 0.05])))
         """,
     )
 
@@ -256,6 +258,15 @@ def test_a_fault_hides_behind_no_marker_and_no_earlier_fault(tmp_path):
         print(np.isnan([np.asarray(in_its_place(t)) for t in range(1, 200)]).sum())
 
         @jax.jit
+        def now_and_then(t):
+            score = jnp.arcsin(t / 2600)  # expect: nan forward
+            return t + 1, jnp.where(t % 100 == 0, score, jnp.nan)
+        t = jnp.ones(())
+        for _ in range(3000):
+            t, score = now_and_then(t)
+            float(score)
+
+        @jax.jit
         def step(t, state):
             first = jnp.sqrt(jnp.abs(t - 20) - 0.5)  # expect: nan forward
             second = jnp.arccos(1.5 - jnp.minimum(jnp.abs(t - 300), 1))  # expect: nan forward
@@ -267,7 +278,7 @@ def test_a_fault_hides_behind_no_marker_and_no_earlier_fault(tmp_path):
             float(loss)
         """,
     )
-    assert [finding["moment"]["call"] for finding in outcome.findings] == [90, 20, 300, 401]
+    assert [finding["moment"]["call"] for finding in outcome.findings] == [90, 2700, 20, 300, 401]
 
 
 def test_a_fault_is_dated_to_its_first_step(tmp_path):
@@ -294,14 +305,6 @@ def test_a_fault_is_dated_to_its_first_step(tmp_path):
             w, value = train(w)
             print(value)
 
-        def eager(x):
-            gap = jnp.sqrt(x - x[0])  # expect: nan backward
-            return gap.sum()
-        x = jnp.arange(3.0)
-        for _ in range(3):
-            x = x - jax.grad(eager)(x)
-        print(x)
-
         def chain(w, rate):
             return lax.scan(lambda h, _: (h * rate, None), w, length=40)[0].sum()  # expect: blowup
         slope = jax.jit(jax.grad(chain))
@@ -313,5 +316,20 @@ def test_a_fault_is_dated_to_its_first_step(tmp_path):
     # Four times the square of 1.05 ** 896 is the first past float32. The square alone comes later.
     assert outcome.finding("energy = 4")["moment"]["call"] == 896
     assert outcome.finding('w["a"] ** 2')["moment"]["output"] == "result[0]['a']"
+
+
+def test_eager_hints_are_from_the_faulty_call(tmp_path):
+    outcome = check(
+        tmp_path,
+        """
+        def eager(x):
+            gap = jnp.sqrt(x - x[0])  # expect: nan backward
+            return gap.sum()
+        x = jnp.arange(3.0)
+        for _ in range(3):
+            x = x - jax.grad(eager)(x)
+        print(x)
+        """,
+    )
     gap, x = outcome.value("eager", "gap"), outcome.value("eager", "x")
     assert (gap["call"], gap["value"]["nan"], x["grad"]["nan"]) == (1, 0, 1)

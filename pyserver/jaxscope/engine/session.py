@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jaxscope.engine.watch.watcher import Watcher
 
 _WAIT_FOR_PARTS_SECONDS = 30
+_SECONDS_IN_CALLBACK = 20
 
 
 class Session:
@@ -256,6 +257,8 @@ class Session:
     def finish_within(self, seconds: float) -> Run:
         """For a sudden end, whose thread may hold locks that examining needs."""
         self._may_release_arrays = False
+        # The callback's own call cannot end meanwhile, and may be waited for.
+        seconds = min(seconds, _SECONDS_IN_CALLBACK) if guard.thread.is_in_callback else seconds
         if self._watcher and self._finisher is not threading.current_thread():
             try:
                 if self.can_finish_now():
@@ -264,6 +267,7 @@ class Session:
             except RuntimeError:  # Python refuses new threads while it shuts down.
                 self._finish_watching()
         if self._watcher and not self._is_checked.is_set():
+            self._watcher.report_alerts()
             self.note_gap("the program was told to stop, so its last calls may be unchecked")
         return self._whole(self.save_finished())
 

@@ -12,11 +12,13 @@ import linecache
 import signal
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import Any
 
 from jaxscope.bundle import PACKAGE
 from jaxscope.engine.project import Project
+from jaxscope.source.functions import last_name
 from jaxscope.source.text import syntax_tree
 
 _RETRY_SECONDS = 0.25
@@ -35,8 +37,9 @@ class Stopper:
 
     def __init__(self, project: Project) -> None:
         self._project, self._thread = project, threading.get_ident()
-        self._is_over, self._has_tried = threading.Event(), False
+        self._is_over, self._has_tried, self._is_raised = threading.Event(), False, False
         self.reason: str | None = None
+        self._waiting_at: tuple[int, int] | None = None
         self._trace = sys.gettrace()
         self._signal = _SIGNAL if threading.current_thread() is threading.main_thread() else None
         self._handler = self._signal and signal.signal(self._signal, self._handle)
@@ -65,7 +68,7 @@ class Stopper:
             self._poke()
 
     def _poke(self) -> None:
-        if self._is_over.is_set():
+        if self._is_over.is_set() or self._is_raised:
             return
         if self._signal:
             signal.pthread_kill(self._thread, self._signal)
@@ -75,26 +78,32 @@ class Stopper:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(*raising)
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
-        if self.reason is None or self._is_over.is_set():
+        if self.reason is None or self._is_over.is_set() or self._is_raised:
             return
         target, is_free = self._target(frame)
         # Its next line has not come since the last signal, so it is waiting for something.
-        if target and is_free and target.f_trace == self._at_next_line:
-            self._raise()
+        if target and is_free and self._waiting_at == (id(target), target.f_lasti):
+            self._waiting_at = None
+            raise self._exception()
         if target:
+            self._waiting_at = id(target), target.f_lasti
             self._has_tried, target.f_trace = True, self._at_next_line
             sys.settrace(sys.gettrace() or (lambda *_: None))
 
     def _at_next_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        cleaning, entering = _delicate_lines(frame.f_code.co_filename)
-        is_safe = event == "line" and frame.f_lineno not in cleaning | entering
-        if is_safe and not self._is_over.is_set():
-            self._raise()
+        self._waiting_at = None
+        is_safe = not any(
+            frame.f_lineno in lines for lines in _delicate_lines(frame.f_code.co_filename)
+        )
+        if event == "line" and is_safe and not (self._is_over.is_set() or self._is_raised):
+            raise self._exception()
         return self._at_next_line
 
-    def _raise(self) -> None:
-        self._is_over.set()
-        raise Stopped(self.reason)
+    def _exception(self) -> Stopped:
+        """If the program catches and drops it, another is raised."""
+        self._is_raised, stopped = True, Stopped(self.reason)
+        weakref.finalize(stopped, setattr, self, "_is_raised", False)
+        return stopped
 
     def _target(self, frame: FrameType | None) -> tuple[FrameType | None, bool]:
         """The program's innermost frame outside JAX, and whether it is not waiting for JAX."""
@@ -115,12 +124,26 @@ class Stopper:
 
 @functools.lru_cache(64)
 def _delicate_lines(file: str) -> tuple[set[int], set[int]]:
-    """Those of `finally` blocks, and the `with` lines, to which Python comes back to leave them."""
-    cleaning, entering = set(), set()
+    """Those of `finally` blocks, and others at which it would be lost or do harm."""
+    cleaning, others = set(), set()
     with contextlib.suppress(SyntaxError):
         for node in ast.walk(syntax_tree("".join(linecache.getlines(file)))):
-            if block := getattr(node, "finalbody", None):
-                cleaning.update(range(block[0].lineno, block[-1].end_lineno + 1))
+            if isinstance(node, ast.Try):
+                cleaning.update(_lines(node.finalbody))
+                catches = (
+                    h.type is None or last_name(h.type) == "BaseException" for h in node.handlers
+                )
+                others.update(_lines(node.body) if any(catches) and not _has_loop(node) else ())
             elif isinstance(node, ast.With):
-                entering.update(range(node.lineno, node.body[0].lineno))
-    return cleaning, entering
+                # Python comes back to this line to leave the block, which may be writing a file.
+                others.update(range(node.lineno, node.body[0].lineno))
+                others.update(() if _has_loop(node) else _lines(node.body))
+    return cleaning, others
+
+
+def _lines(block: list[ast.stmt]) -> range:
+    return range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else range(0)
+
+
+def _has_loop(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.For | ast.While) for part in ast.walk(node))

@@ -21,6 +21,7 @@ _KEEPING = frozenset(
     float float32 float64 get hstack item items list map ravel reshape round squeeze stack tolist
     transpose tree_map tuple values vstack zip""".split()  # noqa: SIM905
 )
+_CONTAINERS = ("list", "dict", "defaultdict", "deque", "zeros", "empty", "full", "ones")
 _STORING = ("append", "extend", "insert", "update")
 _DESCRIBING = ("shape", "size", "ndim", "dtype", "len", "keys")
 _CALLING_BACK = ("callback", "pure_callback", "io_callback")
@@ -34,8 +35,7 @@ Keys = tuple[str, ...]
 @dataclass(frozen=True)
 class Uses:
     skipped_by: str | None = None
-    """A function or an idiom that passes over its NaNs."""
-    is_left_in_dict: bool = False
+    """A function or an idiom that passes over its NaNs. Without one, it is left in a dict."""
 
 
 def of_operand(text: str, span: Span, function: str, other_keys: set[str]) -> Uses | None:
@@ -89,18 +89,19 @@ class _Search:
         self.parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
         self._seen: set[tuple[ast.AST, Keys]] = set()
         self.skipped_by: str | None = None
-        self._is_in_dict = False
+        self._is_in_dict = self._is_in_object = False
 
     def verdict(self, is_spent: bool) -> Uses | None:
-        is_meant = is_spent and (self.skipped_by or self._is_in_dict)
-        return Uses(self.skipped_by, self._is_in_dict) if is_meant else None
+        # Another file may read an object's attributes.
+        is_left = self._is_in_dict and not self._is_in_object
+        return Uses(self.skipped_by) if is_spent and (self.skipped_by or is_left) else None
 
     def is_spent(self, node: ast.AST, keys: Keys) -> bool:
         """Of the value of an expression."""
         if (node, keys := keys[:4]) in self._seen:
             return True
         self._seen.add((node, keys))
-        if self._is_filtered(node):
+        if self._is_filtered(node) or (self._is_in_jax and self._is_masked(node)):
             return True
         match parent := self.parents.get(node):
             case ast.Assign(targets=targets):
@@ -108,7 +109,10 @@ class _Search:
             case ast.AnnAssign(target=target) | ast.AugAssign(target=target):
                 return self.is_stored(target, keys)
             case ast.For(target=target) | ast.comprehension(target=target) if node is parent.iter:
-                return self.is_stored(target, keys)
+                is_pair = last_name(getattr(node, "func", node)) in ("items", "enumerate")
+                return self.is_stored(
+                    getattr(target, "elts", [target])[-1] if is_pair else target, keys
+                )
             case ast.Subscript(value=value, slice=key) if value is node:
                 return self._is_entry_spent(parent, _text(key), keys)
             case ast.Attribute(attr=name):
@@ -143,10 +147,10 @@ class _Search:
         if _SKIPPING.fullmatch(name) or (self._is_in_jax and name in _MASKING):
             self.skipped_by = self.skipped_by or f"`{ast.unparse(call.func)}`"
             return True
-        if name in _DESCRIBING or self._is_filtered(call):
+        if name in _DESCRIBING or (name in _TESTS and self._is_filtered(call)):
             return True
         if name in _STORING and isinstance(call.func, ast.Attribute):
-            return self.is_stored(call.func.value, keys)
+            return self._is_put_into(call.func.value, keys)
         if name in (*_CALLING_BACK, "map", "tree_map") and call.args:
             given = ast.Call(call.args[0], [], [])
             self.parents[given] = self.parents[call]
@@ -168,24 +172,44 @@ class _Search:
         match target:
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 return all(self.is_stored(part, keys) for part in parts)
-            case ast.Subscript(value=value, slice=key):
-                return self.is_stored(value, self._under(key, keys))
-            case ast.Call(func=ast.Attribute(attr="setdefault", value=value), args=[key, *_]):
-                return self.is_stored(value, self._under(key, keys))
-            case ast.Attribute(attr=name):
-                same = (n for n in self._nodes if isinstance(n, ast.Attribute) and n.attr == name)
-                loads = [n for n in same if isinstance(n.ctx, ast.Load)]
-                return bool(loads) and all(self.is_spent(n, keys) for n in loads)
-            case ast.Name(id=name) | ast.arg(arg=name):
-                return all(self.is_spent(n, keys) for n in self._loads(name, target))
+            case ast.Subscript():
+                return self._is_put_into(target, keys)
+            case ast.Attribute() | ast.Name() | ast.arg():
+                self._is_in_object |= isinstance(target, ast.Attribute)
+                mentions = self._mentions(target)
+                return all(self.is_spent(n, keys) for n in mentions if _is_load(n))
         return False
+
+    def _is_put_into(self, container: ast.AST, keys: Keys) -> bool:
+        """Only one that is made here has no other names."""
+        match container:
+            case ast.Subscript(value=value, slice=key):
+                return self._is_put_into(value, self._under(key, keys))
+            case ast.Call(func=ast.Attribute(attr="setdefault", value=value), args=[key, *_]):
+                return self._is_put_into(value, self._under(key, keys))
+        values = self._values_bound(container)
+        return bool(values) and all(map(_is_new, values)) and self.is_stored(container, keys)
+
+    def _values_bound(self, variable: ast.AST) -> list[ast.AST | None]:
+        """None for a binding that is no plain assignment."""
+        values = []
+        for target in (n for n in self._mentions(variable) if not _is_load(n)):
+            outer = self.parents[target]
+            if isinstance(outer, ast.Tuple):
+                given = getattr(getattr(self.parents[outer], "value", None), "elts", ())
+                is_paired = len(given) == len(outer.elts)
+                values.append(given[outer.elts.index(target)] if is_paired else None)  # type: ignore
+            elif not isinstance(outer, ast.AugAssign):
+                is_plain = isinstance(outer, ast.Assign | ast.AnnAssign)
+                values.append(outer.value if is_plain else None)  # type: ignore
+        return values
 
     def _under(self, key: ast.AST | None, keys: Keys) -> Keys:
         self._is_in_dict |= (text := _text(key)) is not None
         return keys if text is None else (text, *keys)
 
     def _is_entry_spent(self, entry: ast.AST, key: str | None, keys: Keys) -> bool:
-        if not isinstance(getattr(entry, "ctx", ast.Load()), ast.Load):
+        if not _is_load(entry):
             return True
         if key is not None and (key != keys[0] if keys else key in self._other_keys):
             self._is_in_dict = True
@@ -202,21 +226,34 @@ class _Search:
         )
 
     def _is_filtered(self, node: ast.AST) -> bool:
-        """As in `x[~np.isnan(x)]`, `np.where(np.isnan(x), 0, x)` and `... if np.isfinite(v)]`."""
+        """As in `x[~np.isnan(x)]`, `np.where(np.isnan(x), 0, x)` and `... if np.isfinite(x)]`."""
         for outer in self._outwards(node):
-            tests = getattr(outer, "generators", None) or []
-            tests = [test for generator in tests for test in generator.ifs]
-            if isinstance(outer, ast.Subscript):
-                tests = [outer.slice]
-            elif isinstance(outer, ast.Call) and last_name(outer.func) == "where":
-                tests = outer.args[:1]
-            calls = (n for test in tests for n in ast.walk(test) if isinstance(n, ast.Call))
-            if name := next(
-                (last_name(c.func) for c in calls if last_name(c.func) in _TESTS), None
-            ):
-                self.skipped_by = self.skipped_by or f"a filter with `{name}`"
-                return True
+            for test, holds, kept in _filters(outer):
+                operand = _finite_if(test, holds)
+                if operand is None:
+                    continue
+                is_tested = any(part is node for part in ast.walk(test))
+                is_kept = any(part is node for part in ast.walk(kept))
+                if is_tested or (is_kept and ast.dump(operand) == ast.dump(node)):
+                    self.skipped_by = self.skipped_by or "a filter for NaNs"
+                    return True
         return False
+
+    def _is_masked(self, node: ast.AST) -> bool:
+        """As in `x[valid]` and `x * valid`."""
+        match self.parents.get(node):
+            case ast.Subscript(value=value, slice=mask) if value is node:
+                pass
+            case ast.BinOp(op=ast.Mult(), left=left, right=right):
+                mask = left if right is node else right
+            case _:
+                return False
+        names = [part for part in ast.walk(mask) if isinstance(part, ast.Name)]
+        sources = [mask, *(value for name in names for value in self._values_bound(name) if value)]
+        parts = (part for source in sources for part in ast.walk(source))
+        if is_mask := any(isinstance(p, ast.Compare) or last_name(p) in _TESTS for p in parts):
+            self.skipped_by = self.skipped_by or "a mask"
+        return is_mask
 
     def _is_passed(
         self, function: ast.AST, call: ast.Call, argument: ast.AST | None, keys: Keys
@@ -237,10 +274,14 @@ class _Search:
     def _definitions(self, name: str) -> list[ast.AST]:
         return [n for n in self._nodes if isinstance(n, FunctionNode) and n.name == name]
 
-    def _loads(self, name: str, binding: ast.AST) -> list[ast.AST]:
-        scope = self._scope_of(binding, name)
-        same = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name)
-        return [n for n in same if type(n.ctx) is ast.Load and self._scope_of(n, name) is scope]
+    def _mentions(self, variable: ast.AST) -> list[ast.AST]:
+        """All attributes of one name are taken for the same."""
+        if isinstance(variable, ast.Attribute):
+            return [n for n in self._nodes if getattr(n, "attr", None) == variable.attr]
+        name = _name_of(variable)
+        scope = self._scope_of(variable, name)
+        same = (n for n in ast.walk(scope) if name and _name_of(n) == name)
+        return [n for n in same if self._scope_of(n, name) is scope]
 
     def _scope_of(self, node: ast.AST, name: str | None) -> ast.AST:
         """The one that binds `name`, or with none the innermost function."""
@@ -257,6 +298,38 @@ class _Search:
     def _outwards(self, node: ast.AST) -> Iterator[ast.AST]:
         while outer := self.parents.get(node):
             yield (node := outer)
+
+
+def _name_of(node: ast.AST) -> str:
+    return node.arg if isinstance(node, ast.arg) else getattr(node, "id", "")
+
+
+def _is_load(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load)
+
+
+def _is_new(value: ast.AST | None) -> bool:
+    """Whether it makes a container."""
+    is_display = isinstance(value, (ast.List, ast.Dict, *_COMPREHENSIONS))
+    return is_display or (isinstance(value, ast.Call) and last_name(value.func) in _CONTAINERS)
+
+
+def _filters(node: ast.AST) -> Iterator[tuple[ast.AST, bool, ast.AST]]:
+    """A test, an outcome of it, and what is kept only with that outcome."""
+    if isinstance(node, ast.Subscript):
+        yield node.slice, True, node.value
+    elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+        yield from ((test, True, node.elt) for each in node.generators for test in each.ifs)
+    elif isinstance(node, ast.Call) and last_name(node.func) == "where" and len(node.args) == 3:
+        yield from ((node.args[0], True, node.args[1]), (node.args[0], False, node.args[2]))
+
+
+def _finite_if(test: ast.AST, holds: bool) -> ast.AST | None:
+    """What is no NaN where the test has that outcome."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not | ast.Invert):
+        return _finite_if(test.operand, not holds)
+    is_call = isinstance(test, ast.Call) and len(test.args) == 1
+    return test.args[0] if is_call and last_name(test.func) == _TESTS[holds] else None  # type: ignore
 
 
 def _text(key: ast.AST | None) -> str | None:

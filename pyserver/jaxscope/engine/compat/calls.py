@@ -255,7 +255,10 @@ def _hook_slow_path(listener: Listener) -> None:
 
         def describe(result: Any) -> tuple[Executable, Any]:
             outputs, compiled, _, *constants = result
-            executable = _executable_of(function, compiled, constants[0] if constants else ())
+            executable = function.with_effects
+            if executable is None or executable.compiled is not compiled:
+                executable = _executable_of(function, compiled, constants[0] if constants else ())
+                function.with_effects = None if executable.rerun else executable
             described.append((compiled.xla_executable, executable))
             return executable, outputs
 

@@ -132,20 +132,27 @@ def that_matter(
         outputs, hits = rewrite.rewrite(runnable, values, _Altering(ops, shifts), runner.mesh)
         return (), ([_checksum(jnp.asarray(y)) for y in outputs], hits), None
 
-    def run(position: int, shift: int) -> tuple[np.ndarray, dict[int, Any]]:
-        shifts = (np.arange(len(ops)) == position).astype(np.int32) * np.int32(shift)
+    def run(positions: list[int], shift: int) -> tuple[np.ndarray, dict[int, Any]]:
+        shifts = np.isin(np.arange(len(ops)), positions).astype(np.int32) * np.int32(shift)
         key = "altering", tuple(ops)
         sums, hits = runner.launch(program.compiled, key, altering, shifts, *arguments)[1]
         return np.array(sums), hits
 
-    usual, hits = run(0, 0)
-    hit = [position for position in range(len(ops)) if hits.get(position)][:_MAX_TRIED]
+    usual, hits = run([], 0)
+    hit = [position for position in range(len(ops)) if hits.get(position)]
     if len(runnable.outputs) < len(program.outputs) or not program.outputs:
         return [ops[position] for position in hit]  # It goes to the host, which is not run again.
     # Some kernels add in no fixed order.
-    is_steady = usual == run(0, 0)[0] if hit else True
-    shifts = _SHIFTS[:: 5 if is_slow else 1]
-    return [ops[i] for i in hit if any((is_steady & (run(i, n)[0] != usual)).any() for n in shifts)]
+    is_steady = usual == run([], 0)[0] if hit else True
+
+    def matter(positions: list[int]) -> bool:
+        shifts = _SHIFTS[:: 5 if is_slow else 1]
+        return any((is_steady & (run(positions, shift)[0] != usual)).any() for shift in shifts)
+
+    if not hit or not matter(hit):
+        return []
+    alone = [position for position in hit[:_MAX_TRIED] if len(hit) > 1 and matter([position])]
+    return [ops[position] for position in alone or hit]
 
 
 class _Altering(rewrite.Rule):

@@ -14,7 +14,6 @@ from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import CALLBACK, STAND_IN, WITNESS, Op, Program, is_float
 
 _CALLBACKS = (CALLBACK, "pure_callback", "io_callback")
-MAX_SINKS = 64
 
 
 def tape_type(aval: Any) -> Any:
@@ -40,9 +39,7 @@ def with_recorded_results(program: Program, callbacks: Sequence[Any]) -> Program
 def sinks_of(program: Program, deciding: Sequence[Op]) -> list[Op]:
     """The ops at which a NaN has an effect that no result need show."""
     calling = (op for op in program.walk() if op.name in _CALLBACKS)
-    return [*deciding, *(op for op in calling if any(is_float(x.aval) for x in op.inputs))][
-        :MAX_SINKS
-    ]
+    return [*deciding, *(op for op in calling if any(is_float(x.aval) for x in op.inputs))]
 
 
 def is_callback(op: Op) -> bool:

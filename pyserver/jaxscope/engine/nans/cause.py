@@ -25,6 +25,7 @@ ELEMENT_MASK = (1 << ELEMENT_BITS) - 1
 _NUMBER_BITS = 11
 MAX_TRAILS = (1 << _NUMBER_BITS) - 1
 MAX_FOCUSED = 64
+_HANDS_ON = ("convert_element_type", "sort", WITNESS)
 
 
 class Kind(NamedTuple):
@@ -176,7 +177,7 @@ class Follower:
         """The trail that it goes on as, or None if a new one begins here."""
         kind, role, op = self.kinds[trail], self._role_of(m.op), m.op
         if kind.given and kind.nan:
-            is_moved = op.name in flow.MOVES or op.name in ("convert_element_type", WITNESS)
+            is_moved = op.name in flow.MOVES or op.name in _HANDS_ON
             is_failure = role.chooses_failure and kind.given == "literal"
             return trail if is_moved and not is_failure else None
         if kind.given:

@@ -71,7 +71,7 @@ class Alerts:
     def _raise(self, taint: Taint, line: str, seconds: float) -> Alert | None:
         if not (finding := origin_unknown(taint, self._project)):
             return None
-        alert = Alert(replace(finding, notes=(*finding.notes, _NOT_YET), pending=True), line)
+        alert = Alert(finding, line)
         with self._lock:
             self._open.append(alert)
         self._on_raised()
@@ -105,4 +105,10 @@ class Alerts:
 
     def findings(self) -> tuple[Finding, ...]:
         """For a run that is killed meanwhile."""
-        return tuple(alert.finding for alert in list(self._open) if alert.is_told)
+        told = (alert.finding for alert in list(self._open) if alert.is_told)
+        return tuple(replace(f, notes=(*f.notes, _NOT_YET), pending=True) for f in told)
+
+    def take_open(self) -> list[Finding]:
+        with self._lock:
+            alerts, self._open = self._open, []
+        return [alert.finding for alert in alerts]

@@ -16,11 +16,11 @@ import numpy as np
 
 from jaxscope.engine.compat.aliases import alias
 from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.ir.program import CannotExamine, is_float
+from jaxscope.engine.ir.program import CannotExamine, is_inexact
 from jaxscope.engine.ir.stand_ins import tape_type
 from jaxscope.engine.watch.records import SMALL_BYTES, Function, Tape
 
-_MAX_PENDING = 256
+_MAX_PENDING, _MAX_PATTERNS = 256, 32
 
 
 @dataclass(eq=False)
@@ -31,7 +31,8 @@ class _Recording:
     result: Callable[[], Any] = lambda: None
     """One of the call's, which is ready once it is over."""
     thread: int | None = None
-    rows: list[list[np.ndarray]] = field(default_factory=list)
+    columns: dict[int, bytearray] = field(default_factory=dict)
+    """For each of the callback's results, the bytes of all that it returned."""
     count: int = 0
     size: int = 0
     problem: str | None = None
@@ -57,13 +58,14 @@ class _Recording:
         # Few lengths, as each is compiled for.
         length = self.expected or 1 << self.count.bit_length()
         tape = np.zeros((length, *aval.shape), tape_type(aval).dtype)
-        for number, row in enumerate(self.rows):
-            tape[number] = np.asarray(row[position], aval.dtype).view(tape.dtype)
+        rows = np.frombuffer(bytes(self.columns.get(position, b"")), tape.dtype)
+        tape.reshape(-1)[: rows.size] = rows
         return tape
 
 
 @dataclass
 class _Log:
+    dtypes: list[Any]
     pending: deque[_Recording] = field(default_factory=lambda: deque(maxlen=_MAX_PENDING))
     early: _Recording = field(default_factory=_Recording)
     """Of the call that is being dispatched."""
@@ -77,16 +79,20 @@ class Callbacks:
         self._logs: dict[int, _Log] = {}
         self._lock = threading.RLock()
         self.is_on: Callable[[], bool] = lambda: True
+        self._infinities: set[Any] = set()
         self.last_non_finite = 0.0
-        """When a callback was last handed a NaN or an infinity."""
+        """When a callback was last handed a NaN, or infinities unlike any before."""
         self.on_nan: Callable[[bool], None] = lambda _: None
         """Told of one with no results that was handed a NaN, and whether that was a number."""
+
+    def restart(self) -> None:
+        self._infinities = set()
 
     def adopt(self, function: Function) -> None:
         for eqn, _ in function.callbacks:
             callback = eqn.params["callback"]
             if (key := id(callback)) not in self._logs:
-                self._logs[key] = _Log()
+                self._logs[key] = _Log([var.aval.dtype for var in eqn.outvars])
                 weakref.finalize(callback, self._logs.pop, key, None).atexit = False
 
     def tapes(self, function: Function, results: Sequence[Any]) -> list[Tape]:
@@ -107,24 +113,29 @@ class Callbacks:
             return
         if results and (log := self._logs.get(id(function))):
             with self._lock:
-                self._record(_running(log), results)
+                self._record(_running(log), list(map(np.asarray, results, log.dtypes)))
         # An eager print is given the program's own arrays, and reads them.
-        floats = [x for x in operands if isinstance(x, np.ndarray) and is_float(x)]
+        floats = [x for x in operands if isinstance(x, np.ndarray) and is_inexact(x)]
         if not all(np.isfinite(x).all() for x in floats):
             has_nan = any(np.isnan(x).any() for x in floats)
-            if has_nan or not results:
+            # The same infinities again are a mask, or a best loss that starts at one.
+            pattern = tuple((x.shape, int(np.isinf(x).sum())) for x in floats)
+            is_new = pattern not in self._infinities and len(self._infinities) < _MAX_PATTERNS
+            if has_nan or (is_new and not results):
                 self.last_non_finite = time.monotonic()
+                self._infinities.update([pattern] * is_new)
             if has_nan and not results:
                 self.on_nan(any(x.size == 1 and np.isnan(x) for x in floats))
 
     def _record(self, recording: _Recording, results: Sequence[Any]) -> None:
-        size = sum(np.asarray(y).nbytes for y in results)
+        size = sum(y.nbytes for y in results)
         recording.size += size
         if recording.size > self._max_bytes:
-            recording.rows = []
+            recording.columns = {}
             recording.problem = "its callback returned more than half of `hold-megabytes`"
         else:
-            recording.rows.append([np.array(y) for y in results])
+            for position, y in enumerate(results):
+                recording.columns.setdefault(position, bytearray()).extend(y.tobytes())
             self._on_bytes(size)
         recording.count += 1
 

@@ -23,6 +23,7 @@ from jaxscope.engine.watch.lineage import follow_reported
 from jaxscope.engine.watch.precedents import Precedents
 from jaxscope.engine.watch.records import Call, Function, Slot, Taint
 from jaxscope.engine.watch.releasing import release_all_but
+from jaxscope.engine.watch.repeats import Repeats
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
 from jaxscope.model.findings import Finding, Moment, Span
 
@@ -75,7 +76,9 @@ class Faults:
         """Forget all but the origins of the non-finite results that are still about."""
         self._budget = Budget(allowance=10.0, share=0.02)
         self._precedents = Precedents(self._call_span)
+        self._repeats = Repeats(self._origins)
         self._dated: set[tuple[Function, int]] = set()
+        self._seen: set[tuple[Function, int]] = set()
         self._firsts: dict[tuple[Function, int, Any], _First] = {}
         self.first_error: int | None = None
         """The serial of the earliest call that gave birth to one."""
@@ -85,7 +88,8 @@ class Faults:
         self._reported = {b: finding for b, finding in self._reported.items() if b in births}
 
     def history(self, terms: Terms) -> History:
-        return History(self._project, terms, self._origins)
+        self._repeats.spreads = 0
+        return History(self._project, terms, self._repeats)
 
     def examine(self, slots: list[Slot], at_exit: bool) -> None:
         follow_reported(slots)
@@ -285,6 +289,11 @@ class Faults:
                 slot.taint.ancestor = slot.taint.likely_ancestor
             if slot.taint and slot.taint.ancestor is None:
                 self._precedents.note(slot)
+                self._seen.add((slot.function, slot.index))
+
+    def has_seen(self, slot: Slot) -> bool:
+        """Whether an earlier NaN in this result of its function was examined."""
+        return (slot.function, slot.index) in self._seen
 
     def presume_if_late(self, slots: list[Slot]) -> list[Slot]:
         """Returns those that are left to examine."""

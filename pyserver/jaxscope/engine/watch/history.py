@@ -16,7 +16,7 @@ from jaxscope.engine.ir.program import CannotExamine, is_small
 from jaxscope.engine.ir.running import OutOfTime, Runner
 from jaxscope.engine.nans import stacks
 from jaxscope.engine.nans.blame import Blamer
-from jaxscope.engine.nans.origins import NO_TAG, Birth, Origins, Tagged, Tags
+from jaxscope.engine.nans.origins import NO_TAG, Birth, Tagged, Tags
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.arrays import count_non_finite, to_host
@@ -32,15 +32,15 @@ _NEEDS_CALLBACK = "it depends on a callback whose results could not be recorded"
 
 
 class History:
-    """One examination. With no `origins` it gives values alone."""
+    """One examination. With no `repeats`, which has the run's origins, it gives values alone."""
 
-    def __init__(self, project: Project, terms: Terms, origins: Origins | None = None) -> None:
-        self._project, self.terms, self._origins = project, terms, origins
+    def __init__(self, project: Project, terms: Terms, repeats: Repeats | None = None) -> None:
+        self._project, self.terms, self._repeats = project, terms, repeats
+        self._origins = repeats and repeats.origins
         self._held: dict[Slot, Any] = {}
         """The program's thread and the checker go on changing slots, so each is read once."""
         self._made: dict[Slot, Tagged | CannotExamine] = {}
         self._readers: Counter[Slot] = Counter()
-        self._repeats = origins and Repeats(origins)
         self._consequences: dict[Slot, Tags] = {}
         """What follows from a NaN in a large state, and is not computed."""
         self._may_use_up = self._has_used_up = False

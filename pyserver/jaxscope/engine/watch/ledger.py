@@ -69,6 +69,8 @@ class Ledger:
         self.callbacks.is_on = lambda: not self.is_stopped
         self.calling_back: Call | None = None
         """The latest call that hands floats to a callback, without its inputs."""
+        self.under_way: tuple[Function, list[Any]] | None = None
+        """That call's function and arguments, until it returns."""
         self.pause: Callable[[], None] | None = None
         """What the program is to wait for, after its next call."""
         self.failed_call: Call | None = None
@@ -129,6 +131,7 @@ class Ledger:
             # It may run for days before it returns.
             call = self.calling_back = Call(Executable(function), [], marks.current_source(), 0)
             call.name, call.number = function.own_name, function.counter[0] + 1
+            self.under_way = None if self.is_stopped else (function, arguments)
         is_large = not function.is_light or function.donated_bytes > self.max_window_bytes // 2
         if self.is_stopped or len(arguments) != function.arity:
             return None
@@ -216,7 +219,7 @@ class Ledger:
     def _note_sinks(self, call: Call, arguments: list[Any]) -> None:
         function, window = call.function, self.window
         if function.calls_back:
-            window.token = callbacks.latest_token()
+            window.token, self.under_way = callbacks.latest_token(), None
         # A function that has variables is sampled, and a NaN in its state comes out anyway.
         is_fed = function.may_decide and not (function.sites and any(function.floats))
         for source, argument in zip(call.inputs, arguments) if is_fed else ():
@@ -393,6 +396,7 @@ class Ledger:
         return function.has_assertion
 
     def call_raised(self, function: Function, arguments: list[Any], error: Exception) -> None:
+        self.under_way = None
         if isinstance(error, RuntimeError):
             arguments = [*arguments, *self.callbacks.tapes(function, ())]
             with self.lock:

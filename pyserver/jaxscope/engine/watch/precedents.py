@@ -37,7 +37,7 @@ class Precedents:
             place.counts.add((taint.nans, taint.infs))
 
     def of(self, slot: Slot) -> tuple[Taint, bool] | None:
-        """Its precedent, and whether all from that place have had the same counts as it has.
+        """Its precedent, and whether that can be relied on.
 
         A count that is new has none: a computed NaN may have joined those that mark missing data.
         """
@@ -49,4 +49,5 @@ class Precedents:
         # A state's count drifts as a buffer fills, and its pace tells more.
         if counts not in place.counts and len(place.counts) < _MAX_COUNTS and not taint.is_state:
             return None
-        return place.last, place.counts == {counts}
+        # A computed NaN may also stand just where a marker would.
+        return place.last, place.counts == {counts} and (taint.is_state or not taint.nans)

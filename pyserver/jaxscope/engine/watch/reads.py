@@ -13,6 +13,7 @@ from jaxscope.engine.compat import isolation, refs, transfers
 from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.records import Slot
 from jaxscope.source import uses
 
 _MAX_PLACES = 4
@@ -23,7 +24,7 @@ class Reads:
 
     def __init__(self, ledger: Ledger, project: Project) -> None:
         self._ledger, self._project = ledger, project
-        self.on_nan: Callable[[], None] = lambda: None
+        self.on_nan: Callable[[Slot], None] = lambda _: None
         """Told when the program reads a number that is NaN."""
         self._ends_loop: dict[Any, bool] = {}
         self._identities: dict[Any, Executable] = {}
@@ -39,9 +40,7 @@ class Reads:
                     self._note_read(array, is_finite)
                 is_number = array.size == 1 and slot.function.floats[slot.index]
                 if is_number and not is_finite and slot.read and np.isnan(host):
-                    self._ledger.close_soon = True
-                    self._ledger.large.hurry()
-                    self.on_nan()
+                    self.on_nan(slot)
         elif self._ledger.compared and array.dtype == bool and array.size == 1 and not np.any(host):
             with guard.guarded("noticing what the program reads"):
                 self._note_failed_comparison()

@@ -56,6 +56,8 @@ class Function:
         self.sinks: Sequence[Op] = ()
         """If it stands for another function's sinks, the one that each result witnesses."""
         self._set_results([v.aval for v in body.outvars])
+        self.with_effects: Executable | None = None
+        """Its latest executable, if that has effects, for then every call takes the slow path."""
         self.is_fed_back = False
         self.feed: Feed | None = None
         """While it has one, that part of its results is recorded in bundles."""

@@ -28,9 +28,9 @@ class _Precedent:
 
 class Repeats:
     def __init__(self, origins: Origins) -> None:
-        self._origins = origins
+        self.origins = origins
         self._handed_on: Counter[Function] = Counter()
-        self._spreads = 0
+        self.spreads = 0
         self._precedents: dict[Function, _Precedent] = {}
 
     def note(
@@ -46,7 +46,7 @@ class Repeats:
         self._handed_on[function] += 1
         if counts and function.is_named and self._handed_on[function] >= _CALLS_BEFORE_SHORTCUT:
             tags = [Tagged((), each.tags) for each in found]
-            births = (self._origins.trail(t).birth for f in tags if f.tags for t in f.tags.firsts)
+            births = (self.origins.trail(t).birth for f in tags if f.tags for t in f.tags.firsts)
             markers = frozenset(b.op for b in births if b.op and b.kind == "given")
             if known := self._precedents.get(function):
                 markers |= known.markers
@@ -62,7 +62,7 @@ class Repeats:
         results: list[Any] | None,
     ) -> list[Tagged] | None:
         """The origins of the precedent's results, unless these show something that they did not."""
-        precedent, births = self._precedents.get(call.function), self._origins.births
+        precedent, births = self._precedents.get(call.function), self.origins.births
         if not precedent or births(f.tags for f in precedent.found) != births(
             i.tags for i in inputs
         ):
@@ -72,9 +72,9 @@ class Repeats:
             if not is_explained or (not nans and infs > infs_before):
                 return None
         has_spread = any(now[0] > before[0] for now, before in zip(counts, precedent.counts))
-        is_patient = call.function.is_light and self._spreads < _MAX_SPREADS
+        is_patient = call.function.is_light and self.spreads < _MAX_SPREADS
         if has_spread and is_patient and births(i.tags for i in inputs):
-            self._spreads += 1
+            self.spreads += 1
             return None
         if self._own_nans(call, inputs, runner, counts, precedent.markers) > precedent.own_nans:
             return None
@@ -95,7 +95,7 @@ class Repeats:
         """Those that it makes when it is given none and writes none: one that is born where a
         placeholder was would otherwise pass for that placeholder."""
         program = call.function.program
-        if self._origins.births(each.tags for each in inputs):
+        if self.origins.births(each.tags for each in inputs):
             return 0
         has_nans = [bool(each.tags and each.tags.has_nan) for each in inputs]
         if any(has_nans) or (markers and any(nans for nans, _ in counts)):

@@ -63,6 +63,7 @@ from jaxscope.source.settings import Settings
 
 _WINDOW_SECONDS = 0.6
 _MAX_QUEUED_EXAMINATIONS = 8
+_BYTES_PER_CALL = 2**13
 _STATISTICS_PATIENCE_SECONDS = 1.0
 """If the last statistics take longer, the findings are given out ahead of them."""
 _SECONDS_FOR_STEPS = 1800.0
@@ -107,7 +108,7 @@ class Watcher:
         )
         self.ledger.large.is_examiner_busy = lambda: examiner.is_busy
         self.reads = Reads(self.ledger, project)
-        self.reads.on_nan = self._pause
+        self.reads.on_nan = self._hurry
         self.ledger.callbacks.on_nan = self._alert_from_callback
         self.board = Board()
         self.programs = Programs(project)
@@ -214,6 +215,10 @@ class Watcher:
         `on_findings` is called if the statistics keep the report waiting.
         """
         self.samples.ended = time.monotonic()
+        if self._callback_alert and self.ledger.under_way:
+            # A callback that saw a NaN is ending the program.
+            self.ledger.call_raised(*self.ledger.under_way, RuntimeError())
+            self._has_died = True
         try:
             with self.ledger.turns.waiting():
                 if self._finish_faults(0, is_last=True):
@@ -222,6 +227,7 @@ class Watcher:
             self._examiner.abandon()
             self._give_up("Ctrl+C was pressed")
             self.gaps.append("examining was interrupted, so the last calls are unchecked")
+        self.report_alerts()
         self.ledger.is_stopped = self._stopped = self._examiner.is_stopped = True
         self._to_check.put(lambda: None)
         self._examiner.jobs.put(lambda: None)
@@ -230,6 +236,13 @@ class Watcher:
             thread.join(TICK_SECONDS if self._examiner.is_abandoned or self.gaps else USUAL_SECONDS)
             if thread.is_alive():
                 exit_safely_beside(thread)
+
+    def report_alerts(self) -> None:
+        """What will not be examined any more is reported as it stands."""
+        self._callback_alert = None
+        for finding in self.alerts.take_open():
+            if not _count_errors(self.findings.listed()):
+                self.findings.add(finding, (self.ledger.serial, 0))
 
     def _finish_faults(self, survivors_since: int, is_last: bool) -> bool:
         if not self._check_all(lambda: self._reconsider_survivors(survivors_since)):
@@ -279,6 +292,12 @@ class Watcher:
             self._check_all()
             self._examiner.wait_for(self.faults.examine_deferred)
 
+    def _hurry(self, slot: Slot) -> None:
+        """The program has read a NaN, as it does at each step in a metric that is not due."""
+        self.ledger.large.hurry()
+        self.ledger.close_soon |= not self.faults.has_seen(slot)
+        self._pause()
+
     def _ask_to_pause(self) -> None:
         self.ledger.pause = self._pause if self.waits_for_origins else None
 
@@ -302,6 +321,7 @@ class Watcher:
                 if self._finish_faults(survivors_since, is_last=False):
                     self._examiner.wait_for(lambda: self._examine_last(is_thrifty=True))
         finally:
+            self.report_alerts()
             self._at_exit = self._has_died = False
             self.ledger.failed_call = None
 
@@ -315,7 +335,14 @@ class Watcher:
         self.findings.clear()
         self._told = ()
         parts = self.faults, self._tapper, self._numbering, self.eager_values, self.samples
-        for part in (*parts, self.captures, self.border, self.sinks, self.alerts):
+        for part in (
+            *parts,
+            self.captures,
+            self.border,
+            self.sinks,
+            self.alerts,
+            self.ledger.callbacks,
+        ):
             part.restart()
         self._purity.forget()
 
@@ -387,11 +414,16 @@ class Watcher:
         if self._job:
             slots = [slot for slot in slots if not self._job.is_awaited(slot)]
         if is_behind:
-            self.faults.presume(slots)
+            is_full = self._pending_bytes() > self.ledger.max_window_bytes // 2
+            self.faults.presume([s for s in slots if is_full or (s.taint and s.taint.is_state)])
         if slots and not (is_behind and all(s.taint and s.taint.is_presumed for s in slots)):
             self._pending.append(slots)
             alert = self.alerts.of_results(slots)
             self._examiner.jobs.put(lambda: self._examine(slots, alert, at_exit))
+
+    def _pending_bytes(self) -> int:
+        slots = (slot for queued in list(self._pending) for slot in queued)
+        return sum(slot.function.total_in_bytes + _BYTES_PER_CALL for slot in slots)
 
     def _alert_from_callback(self, is_number: bool) -> None:
         call = self.ledger.calling_back
@@ -415,7 +447,9 @@ class Watcher:
                 with progress("looking for the origin of a NaN that is in no result"):
                     self.sinks.examine(calls)
             finally:
-                self.alerts.close(self._alert, None if self.faults.first_error else False)
+                # If it could not be examined, the alert is all that is known.
+                if self.faults.first_error or not self.sinks.skipped:
+                    self.alerts.close(self._alert, None if self.faults.first_error else False)
                 self._alert = None
                 self._pending.popleft()
 
