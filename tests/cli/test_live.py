@@ -26,8 +26,8 @@ def write(folder, source, settings=""):
     (folder / "pyproject.toml").write_text(f"[tool.jaxscope]\n{settings}\n")
 
 
-def start(folder):
-    command = [sys.executable, "-m", "jaxscope", "run", "main.py"]
+def start(folder, *arguments):
+    command = [sys.executable, *(arguments or ("-m", "jaxscope", "run", "main.py"))]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, cwd=folder, **pipes)
 
@@ -210,4 +210,15 @@ def test_watch_stops_its_block(tmp_path):
     stopped = "main.py:6: error[nan]: `log` produced NaN from a negative input 41 True"
     refusal = "`stop_on` is 'nan'. Choose from: error, warning, info."
     assert done.stdout.splitlines() == [stopped, stopped, "not stopped", stopped, refusal]
-    assert "jaxscope: main.py:6: error[nan]" in done.stderr
+
+
+def test_a_block_that_goes_on_is_told_in_one_line(tmp_path):
+    write(
+        tmp_path, "import jaxscope\nwith jaxscope.watch(): float(step(w, 50)[0]['w'][0]), input()"
+    )
+    with start(tmp_path, "main.py") as process:
+        told = read_until(process, "from a negative input\n")
+        process.communicate(b"\n")
+    assert told.endswith(
+        "\njaxscope: main.py:6: error[nan]: `log` produced NaN from a negative input\n"
+    )

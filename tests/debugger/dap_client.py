@@ -150,7 +150,8 @@ class Client:
 def arrive(client, program, name, reason="breakpoint", **values):
     """The next stop, which must be on this line, and have these values."""
     stop = client.stop()
-    assert (stop.reason, stop.line) == (reason, program.line(name)), client.output("stderr")
+    where = stop.reason, stop.line
+    assert where == (reason, program.line(name)), (where, client.output("stderr"))
     stop.check(**values)
     return stop
 

@@ -79,7 +79,7 @@ def test_gradients_beside_values(client, write):
 def test_break_on_nan(client, write, tmp_path):
     program = write("""
         def masked(x):
-            jax.debug.print("{}", jnp.log(x))
+            jax.debug.print("{}", jnp.sqrt(x))  # @printed
             return jnp.where(x > 0, jnp.log(x), 0.0)
 
         def cell(level, drop):
@@ -129,6 +129,7 @@ def test_break_on_nan(client, write, tmp_path):
     client.launch(program, exceptions=["nan", "uncaught"])
     line = program.line
 
+    arrive(client, program, "printed", "exception", x=[-1, 2]).go()
     stop = arrive(client, program, "forward", "exception", level=-0.5, drop=1)
     assert stop.stack[1:] == [("drain", line("scan")), ("<module>", line("call"))]
     assert (stop.array("level", frame=1), stop.evaluate("level", frame=2)) == (2.5, "2.5")
@@ -160,4 +161,5 @@ def test_break_on_nan(client, write, tmp_path):
     assert client.output("stderr") == ""
     [path] = (tmp_path / ".jaxscope/runs").glob("*.json")
     marked = {finding["line"] for finding in json.loads(path.read_text())["findings"]}
-    assert marked == {line(n) for n in ("forward", "backward", "eager", "split", "lane", "plain")}
+    names = "printed", "forward", "backward", "eager", "split", "lane", "plain"
+    assert marked == set(map(line, names))

@@ -92,8 +92,8 @@ def test_a_late_nan_in_a_training_that_is_one_loop(tmp_path):
             def update(w, t):
                 w = lax.scan(minibatch, w, t + jnp.arange(3) / 4)[0]
                 return w, w.sum()
-            return lax.scan(update, jnp.zeros(2), jnp.arange(50_000.0))
-        print(jax.jit(jax.vmap(train))(jnp.array([1e6, 45_000.1, 40_000.3]))[1][:, -1])
+            return lax.scan(update, jnp.zeros(2), jnp.arange(50_000.0))[1]
+        print(jax.jit(jax.vmap(train))(jnp.array([1e6, 45_000.1, 40_000.3]))[:, -1])
         """,
     )
     moment = outcome.findings[0]["moment"]

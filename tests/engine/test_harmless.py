@@ -206,3 +206,27 @@ def test_objects_die_on_time_and_their_pickling_hooks_never_run(tmp_path):
         print(jax.jit(step, donate_argnums=0)(placed))
         """,
     )
+
+
+def test_a_call_that_runs_out_of_memory_fails_as_it_does_plainly(tmp_path):
+    source = """
+        import time
+        def loss(w, x):
+            h = jnp.tanh(x @ w)
+            return jnp.mean((jax.nn.softmax(h @ h.T) @ h) ** 2)
+        step = jax.jit(lambda w, x: (w - jax.grad(loss)(w, x), loss(w, x)))
+        import resource
+        resource.setrlimit(resource.RLIMIT_AS, (2**35, 2**35))
+        w, x = jnp.asarray(np.full((4, 4), 0.1, np.float32)), jnp.ones((1_000_000, 4))
+        for attempt in (lambda: step(step(w, x)[0], x), lambda: jax.grad(loss)(w, x)):
+            try:
+                results = attempt()
+                time.sleep(1)  # The checker looks at them meanwhile.
+                jax.block_until_ready(results)
+            except RuntimeError as error:
+                print("Out of memory" in str(error))
+        print(step(w, x))
+    """
+    outcome = run(tmp_path, source, status=1)
+    assert outcome.process.stdout == "True\nTrue\n"
+    assert "the program crashed with" in outcome.process.stderr.splitlines()[-1]

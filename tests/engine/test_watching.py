@@ -61,6 +61,8 @@ def test_a_large_state_is_not_held_again_while_its_check_lags(tmp_path):
     source = """
         import threading
         from jaxscope.engine.session import Session
+        from jaxscope.engine.watch import large_states
+        large_states._CHECKER_PATIENCE_SECONDS = 1
         step, w, most = jax.jit(lambda w: w + 1), jnp.zeros((512, 512)), 0
         with (busy := threading.Lock()):
             Session.current.watcher.ledger.hand_over(busy.acquire)  # The checker waits for it.

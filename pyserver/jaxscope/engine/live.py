@@ -1,7 +1,9 @@
 """Telling of findings while the program runs, and stopping it at one."""
 
 import contextlib
+import queue
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,6 +16,8 @@ from jaxscope.model.merging import mistake_of
 from jaxscope.model.runs import Run
 
 _POLL_SECONDS = 1.0
+_BLOCK_SECONDS = 3.0
+"""A block that ends so soon is left to tell of its findings itself."""
 
 
 class Live:
@@ -33,7 +37,9 @@ class Live:
         self._stopper = Stopper(session.project) if stop_on else None
         self._told: set[object] = set()
         self._lock = threading.RLock()
-        self._is_over, self._follows_children = threading.Event(), False
+        self._is_over = threading.Event()
+        self._started: list[Callable[[], None]] = []
+        self._queue: queue.SimpleQueue[tuple[float, str]] = queue.SimpleQueue()
         self.is_muted = False
         session.listen(self)
         inheritance.on_child.append(self._follow_children)
@@ -58,7 +64,28 @@ class Live:
 
     def note_line(self, line: str) -> None:
         if self._spell and not self.is_muted:
-            guard.interject(f"jaxscope: {line}")
+            self._print(f"jaxscope: {line}")
+
+    def _print(self, text: str) -> None:
+        if self._own is None:
+            guard.interject(text)
+        else:
+            self._queue.put((time.monotonic() + _BLOCK_SECONDS, text))
+            self._start(self._print_later)
+
+    def _print_later(self) -> None:
+        while not self._is_over.is_set():
+            with contextlib.suppress(queue.Empty):
+                when, text = self._queue.get(timeout=_POLL_SECONDS)
+                if not self._is_over.wait(when - time.monotonic()):
+                    guard.interject(text)
+
+    def _start(self, loop: Callable[[], None]) -> None:
+        if loop not in self._started and self._session.is_own_process():
+            self._started.append(loop)
+            # Python refuses new threads while it shuts down.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=loop, name="jaxscope live", daemon=True).start()
 
     def note_change(self, run: Run) -> None:
         """From any thread, once `run` has been stored."""
@@ -72,7 +99,7 @@ class Live:
             self._told.update(map(_identity, new))
             for finding in (f for f in new if f.severity != "info" and f.code != "unchecked"):
                 if self._spell and not self.is_muted:
-                    guard.interject(self._spell(finding, run))
+                    self._print(self._spell(finding, run))
         if self._stopper and self._stop_on and (reason := self._why_stop(new, self._stop_on)):
             self._stopper.stop(reason)
 
@@ -86,10 +113,7 @@ class Live:
 
     def _follow_children(self) -> None:
         """They print nothing themselves, as the program may be reading what they print."""
-        if not self._follows_children and self._session.is_own_process():
-            self._follows_children = True
-            with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._poll, name="jaxscope children", daemon=True).start()
+        self._start(self._poll)
 
     def _poll(self) -> None:
         seen: set[object] = set()

@@ -51,6 +51,7 @@ class _Alarm:
         self._watcher, self._project = watcher, project
         self._waiting: collections.deque[Fault] = collections.deque()
         self._replays = Replays(project, seconds)
+        self._printed = 0.0
         self._stopped_at: set[tuple[str, int]] = set()
         self._eager_cotangents: list[weakref.ref[Any]] = []
         self._residuals: dict[int, tuple[Any, Call]] = {}
@@ -119,8 +120,11 @@ class _Alarm:
         with warning_on_failure(_BREAKING):
             with isolation.ours():
                 tainted = [x for x in arrays if _has_nan(x)]
-            if not (tainted or self._waiting) or not _may_wait(sys._getframe()):
+            printed = self._watcher.ledger.callbacks.last_non_finite
+            is_due = tainted or self._waiting or printed > self._printed
+            if not is_due or not _may_wait(sys._getframe()):
                 return
+            self._printed = printed
             for array in tainted if are_results else ():
                 self._watcher.reads.take_as_read(array)
             self._watcher.catch_up()

@@ -16,6 +16,8 @@ from jaxscope.model.findings import Finding
 
 _SECONDS, _SECONDS_FOR_ARRAYS = 1.0, 5.0
 """In which the examination may clear it. An array may well have NaNs that mark missing data."""
+_SECONDS_AT_END = 3.0
+"""More, once the program has ended: the report is likely to come first."""
 _NOT_YET = "jaxscope was still looking for its origin"
 
 
@@ -23,6 +25,7 @@ _NOT_YET = "jaxscope was still looking for its origin"
 class Alert:
     finding: Finding
     line: str
+    is_stored: bool = False
     is_told: bool = False
 
 
@@ -34,6 +37,7 @@ class Alerts:
     ) -> None:
         self._project, self._on_change, self._on_raised = project, on_change, on_raised
         self.on_line: Callable[[str], None] = lambda _: None
+        self.has_ended = False
         self._lock = threading.RLock()
         self.restart()
 
@@ -75,19 +79,27 @@ class Alerts:
         with self._lock:
             self._open.append(alert)
         self._on_raised()
+        self._tell_after(seconds, alert)
+        return alert
+
+    def _tell_after(self, seconds: float, alert: Alert) -> None:
         timer = threading.Timer(seconds, self._tell_late, [alert])
         timer.name, timer.daemon = "jaxscope alert", True
         # Python refuses new threads while it shuts down.
         with contextlib.suppress(RuntimeError):
             timer.start()
-        return alert
 
     def _tell_late(self, alert: Alert) -> None:
         with guard.guarded("telling of a NaN"), self._lock:
-            if alert in self._open and not any(other.is_told for other in self._open):
+            if alert not in self._open or any(o.is_stored and o is not alert for o in self._open):
+                return
+            was_stored, alert.is_stored = alert.is_stored, True
+            # It is stored first: whoever reads the line may kill the run.
+            self._on_change()
+            if self.has_ended and not was_stored:
+                self._tell_after(_SECONDS_AT_END, alert)
+            else:
                 alert.is_told = True
-                # It is stored first: whoever reads the line may kill the run.
-                self._on_change()
                 self.on_line(f"{alert.line}. Looking for its origin")
 
     def close(self, alert: Alert | None, is_fault: bool | None) -> None:
@@ -98,14 +110,14 @@ class Alerts:
             self._open.remove(alert)
         if alert.is_told and is_fault is False:
             self.on_line("that NaN is no error")
-        elif is_fault and not alert.is_told:
+        elif is_fault and not (alert.is_told or self.has_ended):
             self.on_line(alert.line)
-        if alert.is_told:
+        if alert.is_stored:
             self._on_change()
 
     def findings(self) -> tuple[Finding, ...]:
         """For a run that is killed meanwhile."""
-        told = (alert.finding for alert in list(self._open) if alert.is_told)
+        told = (alert.finding for alert in list(self._open) if alert.is_stored)
         return tuple(replace(f, notes=(*f.notes, _NOT_YET), pending=True) for f in told)
 
     def take_open(self) -> list[Finding]:

@@ -214,7 +214,7 @@ class Watcher:
 
         `on_findings` is called if the statistics keep the report waiting.
         """
-        self.samples.ended = time.monotonic()
+        self.samples.ended, self.alerts.has_ended = time.monotonic(), True
         if self._callback_alert and self.ledger.under_way:
             # A callback that saw a NaN is ending the program.
             self.ledger.call_raised(*self.ledger.under_way, RuntimeError())
