@@ -78,6 +78,13 @@ def test_with_no_room_it_is_said_at_once_and_examined_at_the_end(tmp_path):
     assert outcome.findings[0]["moment"]["call"] == 8
 
 
+def test_with_no_room_a_nan_in_the_state_stops_the_program_and_is_examined_then(tmp_path):
+    source = f"\n        LIMIT = 28{LIMITED}{TRAINING}".replace("range(1, 13)", "range(1, 10**6)")
+    outcome = check(tmp_path, source, settings='hold-megabytes = 8\nstop-on = "error"', status=1)
+    assert "stopped the program: its state is NaN" in outcome.process.stderr
+    assert outcome.findings[0]["moment"]["call"] == 8
+
+
 def test_an_exit_handler_that_runs_later_keeps_its_arrays(tmp_path):
     prelude = "import atexit; atexit.register(lambda: print('saved', w.is_deleted()))\n" + PRELUDE
     source = f"\n        LIMIT = 28{LIMITED}{TRAINING}"

@@ -96,6 +96,17 @@ async def test_the_timeline_names_the_line_that_grew_first(editor, project, reco
 
 
 @in_one_loop
+async def test_a_curve_breaks_off_where_an_element_overflows(editor, project, record):
+    rows = [[[0, 0, 9, 1, 9, 5], [0, 1, 1, 1, 1, 1]], [[0, 1, 2, 2, 2, 2], [0, 1, 3, 3, 3, 3]]]
+    two = timeline({"total": float, "logits": float}, steps=(1, 2))
+    record(project, SOURCES, timelines=(replace(two, numbers=pack(json.dumps(rows))),))
+    editor.open(model := project / "model.py")
+    series = (await editor.ask("timeline", model)).plot.series
+    # The second has a mask from the start.
+    assert [[sample[0] for sample in each.samples] for each in series] == [[9, None], [2, 3]]
+
+
+@in_one_loop
 async def test_a_picked_step_shows_in_hints_until_the_next_run(editor, project, record):
     run = record(project, SOURCES, values=VALUES, timelines=(DIVERGING,))
     editor.open(model := project / "model.py")

@@ -197,6 +197,8 @@ class Captures:
         try:
             if isinstance(invocation, Invocation):
                 around, (call, named) = invocation.surroundings, _eager_call(invocation)
+            elif function and function.ref_positions:
+                raise CaptureError("it uses a mutable array, which a replay cannot make")
             elif function and function.template and invocation is not None:
                 if room is not None and function.total_in_bytes > room:
                     raise TooLarge
@@ -311,8 +313,6 @@ _Call = tuple[Any, dict[str, Any]]
 
 def _compiled_call(function: Function, callee: Any, values: list[Any]) -> _Call:
     template: Template = function.template
-    if function.ref_positions:
-        raise CaptureError("it takes a mutable array, which a replay cannot make")
     is_partial = any(s is not None and not s.is_fully_addressable for s in template.shardings)
     if is_partial or (template.is_pmap and jax.process_count() > 1):
         raise CaptureError("its arguments lie partly in other processes of the job")

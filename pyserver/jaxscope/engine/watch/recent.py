@@ -24,7 +24,8 @@ class Recent:
 
     def add(self, window: Window) -> bool:
         """Returns whether it has room."""
-        size, windows = held_bytes(window), self._windows
+        arguments = max((call.function.total_in_bytes for call in window.offered), default=0)
+        size, windows = held_bytes(window) + arguments, self._windows
         # Enough for a fault in this window's first call.
         while sum(closed.length for closed in list(windows)[1:]) >= LEAD_UP_STEPS:
             windows.popleft()
@@ -42,7 +43,6 @@ class Recent:
 
 
 def held_bytes(window: Window) -> int:
-    """What keeping its calls keeps alive."""
+    """What keeping its calls keeps alive, apart from arguments that every call is given."""
     size = window.input_bytes + sum(slot.nbytes for slot in window.slots)
-    size += sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
-    return size + max((call.function.total_in_bytes for call in window.offered), default=0)
+    return size + sum(getattr(slot.value, "nbytes", 0) for slot in window.copies)
