@@ -231,6 +231,13 @@ def test_a_nan_that_is_only_summarised_or_left_in_a_dict_is_no_error(tmp_path):
         values = (counts / counts).tolist()  # meant: filtered
         print([v for v in values if not np.isnan(v)])
 
+        def show(metrics):
+            print(metrics["loss"], np.nanmean(metrics["groups"]))
+        @jax.jit
+        def log(h, c):
+            jax.debug.callback(show, {"loss": h.sum(), "groups": 4 * h / c})  # meant: callback
+        log(hits, counts)
+
         shown = (3 * hits / counts).tolist()  # wrong: printed too
         print(np.nanmean(shown), shown)
 

@@ -1,6 +1,7 @@
 """Seeing what a compiled program hands to the host's callbacks, and what they return."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -58,6 +59,28 @@ def firings(jaxpr: Any, times: int | None = 1) -> Iterator[tuple[Any, int | None
             is_apart = is_test or name in ("shard_map", "xla_pmap")
             for found, count, kind in firings(body, None if name in ("cond", "while") else inner):
                 yield found, count, "apart" if is_apart else kind or "branch" * (name == "cond")
+
+
+def keys_of_operands(params: Any) -> list[set[str]]:
+    """For each of a callback's operands, the keys and fields that lead to it, if they are known."""
+    function = params.get("callback")
+    closed = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    tree = closed.get("in_tree", getattr(function, "in_tree", None))
+    leaves = enumerate(_keys_of_leaves(tree) if tree is not None else ())
+    return [keys for position, keys in leaves if position not in closed.get("static_args", ())]
+
+
+def _keys_of_leaves(tree: Any) -> list[set[str]]:
+    """Unflattening would run the user's code."""
+    if (node := tree.node_data()) is None:
+        return [set()]
+    children = tree.children()
+    names = node[1] if node[0] is dict else getattr(node[0], "_fields", [None] * len(children))
+    return [
+        keys | {name} if isinstance(name, str) else keys
+        for name, child in zip(names, children)
+        for keys in _keys_of_leaves(child)
+    ]
 
 
 def latest_token() -> Any:

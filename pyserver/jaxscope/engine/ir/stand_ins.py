@@ -2,7 +2,7 @@
 for what it hands to them or decides by."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,17 +36,21 @@ def with_recorded_results(program: Program, callbacks: Sequence[Any]) -> Program
     return _traced(replaying, program, avals, keeps_prints=True)
 
 
-def sinks_of(program: Program, deciding: Sequence[Op]) -> list[Op]:
-    """The ops at which a NaN has an effect that no result need show."""
+class Sink(NamedTuple):
+    """An op at which a NaN has an effect that no result need show."""
+
+    op: Op
+    operand: int | None = None
+    """Which of a callback's. None for a decision."""
+
+
+def sinks_of(program: Program, deciding: Sequence[Op]) -> list[Sink]:
     calling = (op for op in program.walk() if op.name in _CALLBACKS)
-    return [*deciding, *(op for op in calling if any(is_float(x.aval) for x in op.inputs))]
+    handed = (Sink(op, i) for op in calling for i, x in enumerate(op.inputs) if is_float(x.aval))
+    return [*map(Sink, deciding), *handed]
 
 
-def is_callback(op: Op) -> bool:
-    return op.name in _CALLBACKS
-
-
-def with_witnesses(program: Program, sinks: Sequence[Op]) -> Program:
+def with_witnesses(program: Program, sinks: Sequence[Sink]) -> Program:
     """Its results are a number for each sink, which is not finite if that sink was given one."""
 
     def witnessing(*arguments: Any) -> list[Any]:
@@ -113,36 +117,39 @@ class _Replaying(rewrite.Copying):
 
 
 class _Witnessing(rewrite.Copying):
-    def __init__(self, sinks: Sequence[Op]) -> None:
-        self._keys = {op: key for key, op in enumerate(sinks)}
+    def __init__(self, sinks: Sequence[Sink]) -> None:
+        self._keys: dict[Op, dict[int, int | None]] = {}
+        for key, (op, operand) in enumerate(sinks):
+            self._keys.setdefault(op, {})[key] = operand
 
     def keys(self, program: Program) -> list[int]:
-        return [self._keys[op] for op in program.walk() if op in self._keys]
+        return [key for op in program.walk() for key in self._keys.get(op, ())]
 
     def call_back(self, op: Op, inputs: list[Any], so_far: rewrite.Readings) -> list[Any]:
         return super().call_back(op, inputs, so_far) if op.outputs else []
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
-        if op not in self._keys:
-            return {}
-        if not is_callback(op):
-            operands = decisions.operands(op, inputs, outputs)
-            name = decisions.blamed_name(op) or WITNESS
-            return {self._keys[op]: _as_one_op(name, _nan_among, operands)}
-        operands = [jnp.asarray(x) for x, atom in zip(inputs, op.inputs) if is_float(atom.aval)]
-        if not op.outputs:
-            return {self._keys[op]: _as_one_op(WITNESS, _worst_among, operands)}
-        # A NaN that comes back from a pure callback is followed like any other.
-        returned = [y for y in outputs if is_float(y)] if op.name == "pure_callback" else []
-        is_back = jnp.isnan(_nan_among(returned))
-        lost = lambda xs, is_back: jnp.where(is_back, 0, _nan_among(xs))  # noqa: E731
-        return {self._keys[op]: _as_one_op(WITNESS, lost, operands, is_back)}
+        operands = self._keys.get(op, {}).items()
+        return {key: _witness(op, operand, inputs, outputs) for key, operand in operands}
 
     def blank(self) -> Any:
         return np.float32(0)
 
     def merge(self, first: Any, second: Any) -> Any:
         return _as_one_op(WITNESS, _worst_among, [first, second])
+
+
+def _witness(op: Op, operand: int | None, inputs: list[Any], outputs: list[Any]) -> Any:
+    if operand is None:
+        name = decisions.blamed_name(op) or WITNESS
+        return _as_one_op(name, _nan_among, decisions.operands(op, inputs, outputs))
+    handed = [jnp.asarray(inputs[operand])]
+    if not op.outputs:
+        return _as_one_op(WITNESS, _worst_among, handed)
+    # A NaN that comes back from a pure callback is followed like any other.
+    returned = [y for y in outputs if is_float(y)] if op.name == "pure_callback" else []
+    lost = lambda xs, is_back: jnp.where(is_back, 0, _nan_among(xs))  # noqa: E731
+    return _as_one_op(WITNESS, lost, handed, jnp.isnan(_nan_among(returned)))
 
 
 def _nan_among(arrays: Sequence[Any]) -> Any:

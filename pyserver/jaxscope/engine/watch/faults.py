@@ -8,7 +8,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.compat import early_work
 from jaxscope.engine.explain import non_finite, unexamined
 from jaxscope.engine.explain.non_finite import Arrival
-from jaxscope.engine.ir import decisions, stand_ins
+from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.places import Place, locate, phase_of, stack_of
 from jaxscope.engine.ir.program import CannotExamine
@@ -363,9 +363,8 @@ class Faults:
         assert slot.taint
         call, index, excuse = slot.taint.call, slot.index, intent.excuse(slot, trail, self._project)
         if sinks := call.function.sinks:
-            sink = sinks[index]
-            is_handed = stand_ins.is_callback(sink)
-            effect = "left through this callback" if is_handed else decisions.effect_of(sink)
+            sink, operand = sinks[index]
+            effect = decisions.effect_of(sink) if operand is None else "left through this callback"
             span = locate(sink.place, Place.of(call.source), self._project).span
             return Arrival(span, None, None, None, excuse, effect)
         # A spoilt state makes every result of the next call NaN, but it came out of this one.

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxscope.engine.ir import stand_ins
+from jaxscope.engine.compat import callbacks
 from jaxscope.engine.ir.places import Place, locate, phase_of
 from jaxscope.engine.nans.origins import Trail
 from jaxscope.engine.project import Project
@@ -44,7 +44,7 @@ def excuse(slot: Slot, trail: Trail, project: Project) -> str | None:
     if trail.pass_ == "forward" and (found := passed_over(slot, project)):
         return found
     if slot.function.sinks:
-        is_marker = birth.kind == "data" and stand_ins.is_callback(slot.function.sinks[slot.index])
+        is_marker = birth.kind == "data" and slot.function.sinks[slot.index].operand is not None
         is_own = birth.parent and birth.parent.name is None
         return _OWN if is_marker and is_own else None
     shape = slot.function.out_avals[slot.index].shape
@@ -92,11 +92,13 @@ def passed_over(slot: Slot, project: Project) -> str | None:
 
 
 def _at_sink(slot: Slot, project: Project) -> str | None:
-    sink = slot.function.sinks[slot.index]
-    own = locate(sink.place, None, project)
-    if stand_ins.is_callback(sink) and own.span and own.function:
-        return _spell(_of_operand(project.text(own.span.file), own.span, own.function, frozenset()))
-    return None
+    op, operand = slot.function.sinks[slot.index]
+    own = locate(op.place, None, project)
+    if operand is None or not (own.span and own.function):
+        return None
+    keys = callbacks.keys_of_operands(op.params)
+    others = frozenset(set().union(*keys) - keys[operand] if len(keys) == len(op.inputs) else ())
+    return _spell(_of_operand(project.text(own.span.file), own.span, own.function, others))
 
 
 def is_masked_later(call_source: object, project: Project) -> bool:

@@ -53,7 +53,7 @@ class Function:
         self.calls_back = any(_is_float(v.aval) for eqn in hosted for v in eqn.invars)
         self.may_decide = any(map(decisions.may_decide, eqns))
         self.has_sinks = self.calls_back or self.may_decide
-        self.sinks: Sequence[Op] = ()
+        self.sinks: Sequence[stand_ins.Sink] = ()
         """If it stands for another function's sinks, the one that each result witnesses."""
         self._set_results([v.aval for v in body.outvars])
         self.with_effects: Executable | None = None

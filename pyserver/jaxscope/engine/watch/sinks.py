@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jaxscope.engine.ir import decisions, stand_ins
+from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.program import CannotExamine, Op
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent, reruns
@@ -122,7 +122,7 @@ class Sinks:
         hit = [index for index in range(len(sinks)) if any(counts[index])]
         if any(index < len(function.deciding) for index in hit):
             ops = self.decides(call, values, terms)
-            hit = [i for i in hit if stand_ins.is_callback(sinks[i]) or function.deciding[i] in ops]
+            hit = [i for i in hit if sinks[i].operand is not None or function.deciding[i] in ops]
         slots = [Slot(twin, twin.function, i, runner.fetch(witnesses[i]), None) for i in hit]
         for slot in slots:
             slot.read = True
