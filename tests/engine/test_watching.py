@@ -219,6 +219,10 @@ def test_ways_of_reaching_the_user(tmp_path):
             return np.asarray(jnp.sqrt(-jnp.ones(2))).sum()  # expect: nan
         through_numpy()
 
+        def call_rule(x):
+            return jnp.log1p(x)  # expect: nan
+        print(jax.jit(lambda x: call_rule(x))(-2.0))
+
         def unread_gradient():
             loss, grads = jax.jit(jax.value_and_grad(lambda x: x**0.5))(0.0)  # expect: inf backward
             print(loss)

@@ -32,6 +32,12 @@ def test_eager_code_and_calls(tmp_path):
         a, b = normal(fold_in(key, 1)), normal(fold_in(key, 2))
         c = normal(fold_in(key, 1))  # expect: key-reuse
 
+        @jax.jit
+        def flips_until_heads(key):
+            is_tails = lambda flips: (uniform(key) < 0.9) & (flips < 5)  # expect: key-reuse
+            return lax.while_loop(is_tails, lambda flips: flips + 1, 0)
+        flips_until_heads(new(44))
+
         def layer(key, n):
             return normal(key, (n,))  # related: "`normal` takes it here"
         key = new(5)

@@ -32,14 +32,15 @@ FIX = "sqrt(gap)", "sqrt(jnp.abs(gap))"
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recorded")
+    folder = tmp_path_factory.mktemp("recorded") / "old-packages"
+    folder.mkdir()
     return folder, programs.run(folder, PROGRAM)
 
 
 @pytest.fixture
 def project(recorded, tmp_path):
     """A copy, somewhere else: a capture must not mind that its project has moved."""
-    return shutil.copytree(recorded[0], tmp_path / "my project")
+    return shutil.copytree(recorded[0], tmp_path / "my research-packages")
 
 
 def replay(folder, *options):

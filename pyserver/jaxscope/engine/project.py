@@ -17,12 +17,12 @@ from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name, is_cell
 from jaxscope.model.findings import Frame, Span
 from jaxscope.source.compiled import is_compiled_from
+from jaxscope.source.installed import INSTALL_FOLDERS, is_installed
 from jaxscope.source.text import character_column, read_source
 
 Owner = Literal["user", "library", "jax", "other"]
 
 _OURS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, *[LIBS] * is_bundled()))
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Project:
@@ -60,7 +60,7 @@ class Project:
         if path.startswith(_jax_folders()):
             return "jax"
         parts = path.split(os.sep)
-        installed = [i for i, part in enumerate(parts) if part in _INSTALL_FOLDERS]
+        installed = [i for i, part in enumerate(parts) if part in INSTALL_FOLDERS]
         if not installed:
             return "other" if path.startswith(self._standard_library) else "user"
         module = os.sep.join(parts[installed[-1] + 1 :]).removesuffix(".py") + os.sep
@@ -97,7 +97,7 @@ class Project:
         modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
         files = {module.__dict__.get("__file__") for module in modules}
         inside = (
-            f for f in files if isinstance(f, str) and f.endswith(".py") and "-packages" not in f
+            f for f in files if isinstance(f, str) and f.endswith(".py") and not is_installed(f)
         )
         mine = (self.display(file) for file in inside if self.owner(file) == "user")
         return {file for file in mine if not os.path.isabs(file)} | set(self.cells().values())

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxscope.model.programs import Flag, Program, Work
 from jaxscope.server.runs import StoredRun
+from jaxscope.source.installed import is_installed
 from jaxscope.source.listings import Instruction, Line, Listing, read_hlo, unpack
 from jaxscope.source.traces import Answer
 
@@ -114,7 +115,7 @@ def _of_packed(stored: StoredRun, packed: str, platform: str) -> Compiled | None
         moved = (f for f in spellings.values() if file.replace("\\", "/").endswith(f"/{f}"))
         if exact := spellings.get(Path(os.path.realpath(file))):
             return exact
-        return None if "-packages" in file else max(moved, key=len, default=None)
+        return None if is_installed(file) else max(moved, key=len, default=None)
 
     text = unpack(packed)
     return _read(text, users_file, platform) if text else None

@@ -29,6 +29,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.trace.places import is_library
 from jaxscope.model.captures import CaptureError, StoredArray
 from jaxscope.source.functions import Module, parse
+from jaxscope.source.installed import is_installed
 from jaxscope.source.roles import function_of
 from jaxscope.source.slicing import slice_body
 
@@ -356,8 +357,7 @@ class Freezer:
         return self._modules[file]
 
     def _is_users(self, path: str) -> bool:
-        is_installed = "-packages" in path
-        return not is_installed and self._project.owner(path) == "user"
+        return not is_installed(path) and self._project.owner(path) == "user"
 
     def _file_of(self, module: Any) -> str | None:
         """For a module of the user's."""

@@ -18,7 +18,11 @@ _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 def is_jax_code(code: CodeType) -> bool:
-    return code.co_filename.startswith(_JAX_FOLDER)
+    return is_jax_file(code.co_filename)
+
+
+def is_jax_file(path: str) -> bool:
+    return path.startswith(_JAX_FOLDER)
 
 
 def is_hidden_by_jax(code: CodeType) -> bool:

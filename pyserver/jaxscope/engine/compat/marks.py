@@ -17,6 +17,7 @@ from jax._src import linear_util, source_info_util, traceback_util
 from jax._src.interpreters import ad, batching
 
 from jaxscope.bundle import PACKAGE
+from jaxscope.engine.compat.jax_frames import is_jax_code
 
 Frame = tuple[CodeType, int]
 Scope: Any = source_info_util.Scope
@@ -93,7 +94,7 @@ def frames(traceback: Any) -> list[Frame]:
     """
     found = []
     for code, offset in zip(*traceback.raw_frames()) if traceback else ():
-        if code.co_name in _BOUNDARIES:
+        if code.co_name in _BOUNDARIES and (is_jax_code(code) or code.co_filename == __file__):
             break
         found.append((code, offset))
     return found

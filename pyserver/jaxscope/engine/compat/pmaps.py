@@ -6,6 +6,7 @@ from typing import Any
 from jax._src import api_util, util
 
 from jaxscope.engine.code_lines import defined_at
+from jaxscope.engine.compat.jax_frames import is_jax_file
 
 
 def old_parts(found: Any) -> tuple[Callable[..., Any], int]:
@@ -19,7 +20,8 @@ def old_with_call(found: Any, call: Callable[..., Any]) -> Any:
 
 def is_wrapper(debug_info: Any) -> bool:
     """From JAX 0.8, `pmap` compiles a function of its own around the user's."""
-    return defined_at(debug_info)[0].endswith(("pmap.py", "linear_util.py"))
+    path = defined_at(debug_info)[0]
+    return is_jax_file(path) and path.endswith(("pmap.py", "linear_util.py"))
 
 
 def name_and_definition(function: Callable[..., Any]) -> tuple[str, str]:

@@ -249,6 +249,10 @@ class _Scope:
         elif primitive == "while":
             start = params["cond_nconsts"]
             end = start + params["body_nconsts"]
+            # A key that the test closes over is the same in each iteration.
+            for again in (False, True):
+                carry = [Name(Root()) for _ in operands[end:]]
+                self._call([params["cond_jaxpr"]], [*operands[:start], *carry], source, again=again)
             return self._loop(params["body_jaxpr"], operands[start:end], operands[end:], [], source)
         elif primitive == "cond":
             return self._call(params["branches"], operands[1:], source)

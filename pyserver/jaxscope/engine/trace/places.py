@@ -8,8 +8,8 @@ from types import FrameType
 
 from jaxscope.bundle import PACKAGE
 from jaxscope.model.findings import Span
+from jaxscope.source.installed import is_installed
 
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARY_ROOTS = tuple(
     os.path.realpath(folder) + os.sep for folder in (sysconfig.get_path("stdlib"), PACKAGE)
 )
@@ -24,7 +24,7 @@ def is_library(file: str) -> bool:
     if file.startswith("<"):
         return True
     path = os.path.realpath(file)
-    return path.startswith(_LIBRARY_ROOTS) or any(f in path.split(os.sep) for f in _LIBRARY_FOLDERS)
+    return path.startswith(_LIBRARY_ROOTS) or is_installed(path)
 
 
 def users_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Span]:
