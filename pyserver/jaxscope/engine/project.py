@@ -99,6 +99,8 @@ class Project:
         inside = (
             f for f in files if isinstance(f, str) and f.endswith(".py") and not is_installed(f)
         )
+        # Resolving the paths of the standard library's modules would take a twentieth of a second.
+        inside = (file for file in inside if not file.startswith(self._standard_library))
         mine = (self.display(file) for file in inside if self.owner(file) == "user")
         return {file for file in mine if not os.path.isabs(file)} | set(self.cells().values())
 

@@ -6,9 +6,9 @@ prints as nothing, so `op_name` and profiles stay as they were.
 
 import contextlib
 import functools
-import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_stack
 from types import CodeType
 from typing import Any
 
@@ -110,7 +110,8 @@ def hide_our_frames() -> None:
     """Keep our wrappers out of the user's tracebacks and of JAX's source locations."""
     traceback_util.register_exclusion(str(PACKAGE))
     source_info_util.register_exclusion(str(PACKAGE) + os.sep)
-    launcher = inspect.stack(0)[-1].filename
+    *_, (outermost, _) = walk_stack(None)
+    launcher = outermost.f_code.co_filename
     if os.path.basename(launcher) == "jaxscope":
         traceback_util.register_exclusion(launcher)
 

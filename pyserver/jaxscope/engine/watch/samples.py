@@ -34,6 +34,7 @@ from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
 _IDLE_SECONDS = 1.0
+_STEPS_BEFORE_FIRST_LOOK = 8
 _FIRST_COST_SECONDS = 1.0
 """What the first examination of a function, which compiles, is taken to cost at least."""
 _MIN_COST_SECONDS = 0.2
@@ -102,6 +103,7 @@ class Samples:
         self._decided.tend()
         now = time.monotonic()
         self._detach_first_calls()
+        has_news |= self._examine_a_first_call()
         for call in self._candidates.latest():
             sites = call.function.sites
             serial, since = self._last_seen.get(sites, (None, now))
@@ -126,6 +128,15 @@ class Samples:
                     self.chronicle.work_for(_MIN_COST_SECONDS / 2)
                 return True
         return has_news
+
+    def _examine_a_first_call(self) -> bool:
+        """It is due at the end anyway. Beside a loop of steps, compiling keeps nobody waiting."""
+        for key, sample in self._waiting.items():
+            is_stepping = sample.function.counter[0] >= _STEPS_BEFORE_FIRST_LOOK
+            if key[1] and is_stepping and self._is_quick(sample.call):
+                self._examine(self._waiting.pop(key), self._examiner.terms(takes_turns=False))
+                return True
+        return False
 
     def can_afford(self, calls: list[Call]) -> bool:
         return self._examining.allows(sum(map(self._cost, calls)))
