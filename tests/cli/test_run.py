@@ -67,6 +67,19 @@ def test_what_is_shared_and_who_can_read_the_store(project):
     assert {path.stat().st_mode & 0o777 for path in stored} == {0o700, 0o600}
 
 
+def test_an_argument_that_a_finding_quotes_is_not_shared(project):
+    (project / "main.py").write_text(
+        PRELUDE + "import sys\ntag = jax.jit(lambda x, name: x, static_argnums=1)\n"
+        "for name in sys.argv[1:] * 2: tag(1.0, name)\n"
+    )
+    secrets = [f"hunter{n}" + "x" * 30 * (n % 2) for n in range(12)]
+    done = jaxscope(project, "run", "--json", "r.json", "--sarif", "r.sarif", "main.py", *secrets)
+    assert "'hunter" in done.stderr
+    for name in ("r.json", "r.sarif"):
+        text = (project / name).read_text()
+        assert "'...'" in text and "hunter" not in text and "xxx" not in text
+
+
 def test_the_demo(project):
     ran = jaxscope(project, "run", "--json", "r.json", EXAMPLES / "train_embeddings.py")
     (finding,) = json.loads((project / "r.json").read_text())["findings"]

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from jaxscope import __version__
 from jaxscope.model.findings import CODES, Finding, Fix, Frame, Span
 from jaxscope.model.runs import Run
+from jaxscope.model.sharing import shared_findings
 
 _LEVELS = {"error": "error", "warning": "warning", "info": "note"}
 _ROOT = "SRCROOT"
@@ -21,7 +22,9 @@ def run_to_sarif(run: Run, root: Path) -> str:
         "invocations": [{"executionSuccessful": run.status == "finished"}],
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
         "columnKind": "unicodeCodePoints",
-        "results": [_result(finding, codes.index(finding.code)) for finding in run.findings],
+        "results": [
+            _result(finding, codes.index(finding.code)) for finding in shared_findings(run)
+        ],
     }
     return json.dumps({"version": "2.1.0", "runs": [analysis]}, indent=2)
 

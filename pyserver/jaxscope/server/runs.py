@@ -81,7 +81,8 @@ class Runs:
         runs = [*filter(None, [self.chosen]), *self.newest_first]
         current: dict[Path, StoredRun] = {}
         for stored in runs:
-            is_whole = stored is self.chosen or stored.run.is_complete
+            is_under_way = stored is runs[0] and stored.run.status == "running" and stored.run.jax
+            is_whole = stored is self.chosen or stored.run.is_complete or is_under_way
             for file in stored.run.sources if is_whole else {f for f, _, _ in stored.exercises}:
                 current.setdefault(stored.paths[file], stored)
         for stored in runs:
