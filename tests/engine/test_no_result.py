@@ -11,12 +11,14 @@ def test_a_nan_that_leaves_through_a_callback(tmp_path):
     outcome = check(
         tmp_path,
         """
+        import time
         from jax.experimental import io_callback
         @jax.jit
         def printing(w):
             def body(w, t):
                 loss = jnp.log(w - t)  # expect: nan forward
                 jax.debug.print("{}", loss)  # related: "left through this callback"
+                jax.debug.callback(lambda: time.sleep(0.3))  # The call outlasts a window.
                 return w, None
             return lax.scan(body, w, jnp.arange(4.0))[0]
         printing(1.5)

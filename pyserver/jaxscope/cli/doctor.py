@@ -73,7 +73,7 @@ Report = dict[str, Any]
 
 def _at(name: str, items: list[Report]) -> Report:
     line = next(n for n, text in enumerate(_PROGRAM.split("\n"), 1) if text.endswith(f"# {name}"))
-    return next(item for item in items if item["line"] == line)
+    return {item["line"]: item for item in reversed(items)}[line]
 
 
 _CHECKS: dict[str, Callable[[Report], bool]] = {
@@ -140,5 +140,5 @@ def _jaxscope(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]
 def _passes(check: Callable[[Report], bool], report: Report) -> bool:
     try:
         return check(report)
-    except (KeyError, TypeError, StopIteration):
+    except (KeyError, TypeError):
         return False

@@ -51,7 +51,7 @@ class _Alarm:
         self._watcher, self._project = watcher, project
         self._waiting: collections.deque[Fault] = collections.deque()
         self._replays = Replays(project, seconds)
-        self._printed = 0.0
+        self._printed = 0
         self._stopped_at: set[tuple[str, int]] = set()
         self._eager_cotangents: list[weakref.ref[Any]] = []
         self._residuals: dict[int, tuple[Any, Call]] = {}
@@ -120,7 +120,7 @@ class _Alarm:
         with warning_on_failure(_BREAKING):
             with isolation.ours():
                 tainted = [x for x in arrays if _has_nan(x)]
-            printed = self._watcher.ledger.callbacks.last_non_finite
+            printed = self._watcher.ledger.callbacks.sightings
             is_due = tainted or self._waiting or printed > self._printed
             if not is_due or not _may_wait(sys._getframe()):
                 return

@@ -5,7 +5,6 @@ in order, so it belongs to the earliest one that is not over.
 """
 
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -80,8 +79,8 @@ class Callbacks:
         self._lock = threading.RLock()
         self.is_on: Callable[[], bool] = lambda: True
         self._infinities: set[Any] = set()
-        self.last_non_finite = 0.0
-        """When a callback was last handed a NaN, or infinities unlike any before."""
+        self.sightings = 0
+        """How often a callback was handed a NaN, or infinities unlike any before."""
         self.on_nan: Callable[[bool], None] = lambda _: None
         """Told of one with no results that was handed a NaN, and whether that was a number."""
 
@@ -122,7 +121,7 @@ class Callbacks:
             pattern = tuple((x.shape, int(np.isinf(x).sum())) for x in floats)
             is_new = pattern not in self._infinities and len(self._infinities) < _MAX_PATTERNS
             if has_nan or (is_new and not results):
-                self.last_non_finite = time.monotonic()
+                self.sightings += 1
                 self._infinities.update([pattern] * is_new)
             if has_nan and not results:
                 self.on_nan(any(x.size == 1 and np.isnan(x) for x in floats))

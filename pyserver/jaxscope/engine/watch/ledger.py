@@ -67,6 +67,7 @@ class Ledger:
         self.turns = Turns()
         self.callbacks = Callbacks(self.max_window_bytes, self._note_bytes)
         self.callbacks.is_on = lambda: not self.is_stopped
+        self._sightings = 0
         self.calling_back: Call | None = None
         """The latest call that hands floats to a callback, without its inputs."""
         self.under_way: tuple[Function, list[Any]] | None = None
@@ -220,6 +221,9 @@ class Ledger:
         function, window = call.function, self.window
         if function.calls_back:
             window.token, self.under_way = callbacks.latest_token(), None
+            # Its own callbacks may have fired already.
+            window.sightings = min(window.sightings, self._sightings)
+            self._sightings = self.callbacks.sightings
         # A function that has variables is sampled, and a NaN in its state comes out anyway.
         is_fed = function.may_decide and not (function.sites and any(function.floats))
         for source, argument in zip(call.inputs, arguments) if is_fed else ():

@@ -403,6 +403,8 @@ class Window:
     """The calls that hand floats to a callback, or decide by an earlier call's result."""
     token: Any = None
     """Of the last call that may print."""
+    sightings: float = math.inf
+    """How many non-finite values callbacks had been handed before the first such call began."""
     calls: int = 0
     input_bytes: int = 0
     """Of the arguments that came from outside."""

@@ -42,7 +42,7 @@ class Sinks:
         with contextlib.suppress(RuntimeError):
             if window.token:
                 window.token.block_until_ready()
-        was_handed = self._log.last_non_finite >= window.opened
+        was_handed = self._log.sightings > window.sightings
         return [
             call
             for call in window.with_sinks
