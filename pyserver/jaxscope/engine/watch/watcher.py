@@ -8,7 +8,6 @@ import itertools
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -43,9 +42,10 @@ from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.trace.programs import Programs
 from jaxscope.engine.watch import jobs, sampler
-from jaxscope.engine.watch.alerts import Alert, Alerts
-from jaxscope.engine.watch.checker import Checker, has_come_out
+from jaxscope.engine.watch.alerts import Alerts
+from jaxscope.engine.watch.checker import Checker
 from jaxscope.engine.watch.eager_gains import EagerGains
+from jaxscope.engine.watch.examinations import Examinations
 from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
 from jaxscope.engine.watch.faults import Faults, Held
 from jaxscope.engine.watch.findings import Findings
@@ -53,7 +53,7 @@ from jaxscope.engine.watch.leaving import exit_safely_beside
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.reads import Reads
-from jaxscope.engine.watch.records import Call, Slot, Window
+from jaxscope.engine.watch.records import Slot, Window
 from jaxscope.engine.watch.resources import Budget, progress
 from jaxscope.engine.watch.samples import Samples
 from jaxscope.engine.watch.sinks import Sinks
@@ -62,8 +62,6 @@ from jaxscope.model.runs import Signature
 from jaxscope.source.settings import Settings
 
 _WINDOW_SECONDS = 0.6
-_MAX_QUEUED_EXAMINATIONS = 8
-_BYTES_PER_CALL = 2**13
 _STATISTICS_PATIENCE_SECONDS = 1.0
 """If the last statistics take longer, the findings are given out ahead of them."""
 _SECONDS_FOR_STEPS = 1800.0
@@ -87,14 +85,9 @@ class Watcher:
         """Whether the program stands still while a NaN that it has met is examined."""
         self._pausing = Budget(allowance=10.0, share=0.02)
         self.alerts = Alerts(project, on_change, self._ask_to_pause)
-        self._callback_alert: Alert | None = None
-        self._alert: Alert | None = None
-        """Of the examination under way."""
         self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
         self._job: jobs.Job | None = None
         self._told: tuple[Finding, ...] = ()
-        self._pending: deque[list[Slot]] = deque()
-        """The results of each examination that is queued or under way."""
         self.gaps: list[str] = []
         """What was left unchecked at the end."""
         self._stopped = self._at_exit = self._has_died = self._has_news = False
@@ -109,7 +102,7 @@ class Watcher:
         self.ledger.large.is_examiner_busy = lambda: examiner.is_busy
         self.reads = Reads(self.ledger, project)
         self.reads.on_nan = self._hurry
-        self.ledger.callbacks.on_nan = self._alert_from_callback
+        self.ledger.callbacks.on_nan = self._note_handed
         self.board = Board()
         self.programs = Programs(project)
         self.eager_values = EagerValues(self.board)
@@ -122,6 +115,9 @@ class Watcher:
         self.faults = Faults(project, self.findings, examiner, captures.note_births)
         self.faults.on_conclusion = self._after_examination
         self.sinks = Sinks(project, self.faults, examiner, self.ledger.callbacks)
+        self._examinations = Examinations(
+            examiner, self.faults, self.sinks, self.alerts, max_bytes // 4
+        )
         self.samples = Samples(
             project,
             self.ledger,
@@ -215,7 +211,7 @@ class Watcher:
         `on_findings` is called if the statistics keep the report waiting.
         """
         self.samples.ended, self.alerts.has_ended = time.monotonic(), True
-        if self._callback_alert and self.ledger.under_way:
+        if self._examinations.from_callback and self.ledger.under_way:
             # A callback that saw a NaN is ending the program.
             self.ledger.call_raised(*self.ledger.under_way, RuntimeError())
             self._has_died = True
@@ -239,7 +235,7 @@ class Watcher:
 
     def report_alerts(self) -> None:
         """What will not be examined any more is reported as it stands."""
-        self._callback_alert = None
+        self._examinations.from_callback = None
         for finding in self.alerts.take_open():
             if not _count_errors(self.findings.listed()):
                 self.findings.add(finding, (self.ledger.serial, 0))
@@ -255,7 +251,7 @@ class Watcher:
                 time.monotonic() + _SECONDS_TO_END_JOB if is_last else self._examiner.end
             )
         # The examiner may be busy with statistics, for which the findings need not wait.
-        is_pending = self._pending or self.faults.has_deferred or self._has_died
+        is_pending = self._examinations.pending or self.faults.has_deferred or self._has_died
         if is_pending and not self._examiner.wait_for(self._examine_last_faults):
             if is_last:
                 self._examiner.abandon()
@@ -264,9 +260,9 @@ class Watcher:
         return True
 
     def _give_up(self, reason: str) -> None:
-        waiting = [slot for slots in list(self._pending) for slot in slots]
+        waiting = [slot for slots in list(self._examinations.pending) for slot in slots]
         self.faults.give_up([*waiting, *(self._job.unexamined() if self._job else ())], reason)
-        if not all(self._pending):
+        if not all(self._examinations.pending):
             self.gaps.append(f"a NaN that is in no result was not examined: {reason}")
 
     def _finish_statistics(self, on_findings: Callable[[], None]) -> None:
@@ -308,7 +304,7 @@ class Watcher:
             self.ledger.pause = None
             if self._pausing.allows() and not self._job and not self.ledger.is_stopped:
                 with self._pausing.spending(), self.ledger.turns.waiting():
-                    if self._check_all() and self._pending:
+                    if self._check_all() and self._examinations.pending:
                         self._examiner.wait_for(lambda: None)
 
     def settle(self, survivors_since: int) -> None:
@@ -382,7 +378,7 @@ class Watcher:
                     self.samples.onsets.note_window(item)
                 self._checker.check(item)
                 if item.with_sinks:
-                    self._queue_suspects(self.sinks.suspects(item))
+                    self._examinations.add_suspects(self.sinks.suspects(item))
             elif isinstance(item, Slot):
                 self._checker.reconsider([item])
             else:
@@ -404,66 +400,19 @@ class Watcher:
         self._checker.reconsider([s for s in held if s.taint and s.taint.call.serial > since], True)
 
     def _queue_examination(self, slots: list[Slot]) -> None:
-        at_exit = self._at_exit
         self.samples.chronicle.hold_lead_up()
-        is_behind = len(self._pending) >= _MAX_QUEUED_EXAMINATIONS
-        for slot in slots:
-            assert slot.taint
-            # What descends from it need not wait to be examined, and need not be held.
-            slot.taint.is_queued = is_behind or has_come_out(slot)
-        if self._job:
-            slots = [slot for slot in slots if not self._job.is_awaited(slot)]
-        if is_behind:
-            is_full = self._pending_bytes() > self.ledger.max_window_bytes // 2
-            self.faults.presume([s for s in slots if is_full or (s.taint and s.taint.is_state)])
-        if slots and not (is_behind and all(s.taint and s.taint.is_presumed for s in slots)):
-            self._pending.append(slots)
-            alert = self.alerts.of_results(slots)
-            self._examiner.jobs.put(lambda: self._examine(slots, alert, at_exit))
+        self._examinations.note_queued(slots)
+        own = [slot for slot in slots if not (self._job and self._job.is_awaited(slot))]
+        self._examinations.add_results(own, self._at_exit)
 
-    def _pending_bytes(self) -> int:
-        slots = (slot for queued in list(self._pending) for slot in queued)
-        return sum(slot.function.total_in_bytes + _BYTES_PER_CALL for slot in slots)
-
-    def _alert_from_callback(self, is_number: bool) -> None:
-        call = self.ledger.calling_back
-        if call and not (self._callback_alert or self.faults.first_error):
-            self._callback_alert = self.alerts.of_callback(call, is_number)
-
-    def _examine(self, slots: list[Slot], alert: Alert | None, at_exit: bool) -> None:
-        self._alert = alert
-        try:
-            with progress("looking for the origin of a non-finite result"):
-                self.faults.examine(slots, at_exit)
-        finally:
-            self.alerts.close(alert, None)
-            self._alert = None
-            self._pending.popleft()
-
-    def _queue_suspects(self, calls: list[Call]) -> None:
-        def examine() -> None:
-            self._alert, self._callback_alert = self._callback_alert, None
-            try:
-                with progress("looking for the origin of a NaN that is in no result"):
-                    self.sinks.examine(calls)
-            finally:
-                # If it could not be examined, the alert is all that is known.
-                if self.faults.first_error or not self.sinks.skipped:
-                    self.alerts.close(self._alert, None if self.faults.first_error else False)
-                self._alert = None
-                self._pending.popleft()
-
-        if len(self._pending) >= 2 * _MAX_QUEUED_EXAMINATIONS:
-            self.sinks.skip(calls)
-        elif calls:
-            self._pending.append([])
-            self._examiner.jobs.put(examine)
+    def _note_handed(self, is_number: bool) -> None:
+        self._examinations.note_handed(self.ledger.calling_back, is_number)
 
     def _after_examination(self, births: list[Held]) -> None:
         before, self._told = self._told, self.findings.listed()
         is_fault = _count_errors(self._told) > _count_errors(before)
         is_clear = not self.faults.has_deferred and (is_fault or not _count_errors(before))
-        self.alerts.close(self._alert, is_fault if is_clear else None)
+        self.alerts.close(self._examinations.under_way, is_fault if is_clear else None)
         if _uncounted(self._told) == _uncounted(before):
             return
         self._on_change()
