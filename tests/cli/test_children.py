@@ -81,7 +81,9 @@ if __name__ == "__main__":
         "with 6 child processes; not everything was checked: "
         "the last calls of a child process are unchecked; a child Python was not watched\n"
     )
-    assert jaxscope(project, "report").stdout == done.stderr
+    again = jaxscope(project, "report").stdout
+    assert again.startswith("\nerror[nan]") and done.stderr.endswith(again)
+    assert "found in a child process" in done.stderr.removesuffix(again), "told while it ran"
     assert "log" in jaxscope(project, "replay").stdout
 
 

@@ -184,4 +184,4 @@ def test_doctor(project):
     done = jaxscope(project, "doctor")
     assert done.returncode == 0, done.stdout
     assert sys.executable in done.stdout
-    assert done.stdout.count("\nok ") == 16
+    assert done.stdout.count("\nok ") == 18
