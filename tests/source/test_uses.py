@@ -68,3 +68,17 @@ def test_it_is_left_in_a_dict():
 )
 def test_any_other_use_counts(source):
     assert fate(source) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "is_skipped"),
+    [
+        ("print('mean', np.nanmean(np.asarray(evaluate(x))))", True),
+        ("rows.append(jax.device_get(evaluate(x)))", True),
+        ("print(x, np.nanmean(x))", False),
+        ("print(float(x), np.nanmean(x))", False),
+    ],
+)
+def test_with_only_a_line_to_go_by(line, is_skipped):
+    text = f"rows = []\n{line}\nprint(np.nanmean(rows))"
+    assert bool(uses.of_operand(text, Span("main.py", 2), "<module>", set())) == is_skipped

@@ -43,8 +43,22 @@ def of_operand(text: str, span: Span, function: str, other_keys: set[str]) -> Us
 
     `other_keys` lead to the other entries of a dict that it came in.
     """
-    search = _Search(Statement.at(text, span, function), other_keys, False)
-    return search.verdict(search.is_taken(search.start, ()))
+    statement = Statement.at(text, span, function)
+    search = _Search(statement, other_keys, False)
+    readers = [search.start] if span.column is not None else _readers(statement.node)
+    return search.verdict(bool(readers) and all(search.is_taken(call, ()) for call in readers))
+
+
+def _readers(node: ast.AST) -> list[ast.AST]:
+    """Python 3.10 gives only a line. These are its calls that may have read an array, and its
+    variables that anything else may have."""
+    name = last_name(node.func) if isinstance(node, ast.Call) else ""
+    if name in _KEEPING or name in _CALLING_BACK or _SKIPPING.fullmatch(name):
+        return [node]
+    if isinstance(node, ast.Name):
+        return [node] * _is_load(node)
+    parts = (part for part in ast.iter_child_nodes(node) if part is not getattr(node, "func", None))
+    return [reader for part in parts for reader in _readers(part)]
 
 
 def of_result(
