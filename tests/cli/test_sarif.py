@@ -61,7 +61,7 @@ def test_a_stack_and_a_gap_in_the_terminal_and_in_sarif(tmp_path):
     )
     Store(tmp_path).write(Run("0", status="finished", jax="0.6.2", calls=2, findings=findings))
     lines = jaxscope(tmp_path, "report", "--sarif", "r.sarif").stdout.splitlines()
-    assert [line for line in lines if "from" in line] == ["from: m.py:5 in `step`, from m.py:9"]
+    assert [line for line in lines if "from" in line] == ["from: m.py:5 in `step`", "from: m.py:9"]
     assert lines[-1].endswith("in 2 calls; not everything was checked: `f` has no statistics")
     log = json.loads((tmp_path / "r.sarif").read_text())
     jsonschema.validate(log, json.loads(SCHEMA.read_text(encoding="utf-8")))

@@ -111,8 +111,8 @@ class _Report:
         )
         for fact in (*facts, *self._staleness(finding.span)):
             yield self._tagged("note", fact)
-        if callers := self._callers(finding):
-            yield self._tagged("from", ", from ".join(callers))
+        for caller in self._callers(finding):
+            yield self._tagged("from", caller)
         for related in finding.related:
             yield self._tagged("see", f"{self._place(related.span)}: {related.message}")
         if finding.help:

@@ -30,7 +30,7 @@ def purified(jaxpr: Any) -> tuple[Any, list[Any], list[int]]:
     positions = [position for position, var in enumerate(invars) if is_ref(var.aval)]
     pure = jaxprs.discharged(hoisted)
     own = info.arg_names or [""] * (len(invars) - len(closed_over))
-    names = (*own, *["a ref that it closes over"] * len(closed_over))
+    names = (*own, *["<closed-over ref>"] * len(closed_over))
     count = len(jaxprs.opened(jaxpr)[0].outvars)
     results = info.result_paths if isinstance(info.result_paths, tuple) else [""] * count
     paths = (*results, *(names[position] for position in positions))

@@ -386,7 +386,7 @@ def _tell_arrival(arrival: Arrival | None) -> Related | None:
     if not arrival.function:
         return Related(arrival.span, "it came out here")
     path = f" in `{arrival.path}`" if arrival.path and arrival.path != "result" else ""
-    like = f", which matches `{arrival.like}`" if arrival.like else ""
+    like = f", which matches `{arrival.like}`" if arrival.like not in (None, arrival.path) else ""
     return Related(
         arrival.span, f"it came out of `{arrival.function}` here{path and ',' + path}{like}"
     )
