@@ -20,8 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 
-from jaxscope.engine.purity.frozen.reordering import _Wrapper
-from jaxscope.engine.purity.frozen.statements import File
+from jaxscope.engine.checks.impure.reordering import _Wrapper
+from jaxscope.engine.checks.impure.statements import File
 from jaxscope.model.findings import Span
 from jaxscope.source import calls, changes, fixes, reach, roles, stores, work
 from jaxscope.source.definitions import definition_of

@@ -7,7 +7,7 @@ import sys
 def test_every_assumption_holds_on_this_jax():
     # In another process, because one of the tests leaves its hooks in JAX.
     check = (
-        "from jaxscope.engine.compat import callback_origins, jax_frames, self_tests, trace_chain\n"
+        "from jaxscope.engine.jax_internals import callback_origins, jax_frames, self_tests, trace_chain\n"
         "tests = jax_frames.SELF_TESTS + trace_chain.SELF_TESTS + callback_origins.SELF_TESTS\n"
         "print([test.__name__ for test in tests if not self_tests.holds(test)])"
     )

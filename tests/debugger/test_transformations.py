@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from debugger.dap_client import arrive
-from jaxscope.engine.compat import stop_collectives
+from jaxscope.engine.stops import collectives
 
 X = np.array([1.0, 2.0])
 
@@ -222,7 +222,7 @@ def test_several_devices(client, write):
 
 
 def test_the_other_devices_wait_out_a_long_stop(client, write):
-    if not stop_collectives.known_flags():
+    if not collectives.known_flags():
         pytest.skip("this XLA has no way to change how long a collective waits")
     # XLA's own limit of 40 seconds is cut to one, so that a short stop is too long.
     program = write(

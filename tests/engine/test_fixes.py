@@ -129,7 +129,7 @@ def test_no_fix_where_the_rewrite_is_not_safe(tmp_path):
 
 def test_every_cause_has_its_page():
     explanations = "".join(
-        p.read_text() for p in (ROOT / "pyserver/jaxscope/engine/explain").glob("*.py")
+        p.read_text() for p in (ROOT / "pyserver/jaxscope/engine/nans/explanation").glob("*.py")
     )
     named = set(re.findall(r'"([a-z0-9]+(?:-[a-z]+)+)"', explanations))
     assert named == {page.stem for page in (ROOT / "docs/causes").glob("*.md")}

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxscope.engine.compat import isolation
 from jaxscope.engine.graph import running
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import Const
+from jaxscope.engine.jax_internals import isolation
 
 ORDINARY = np.random.default_rng(0).uniform(0.5, 2, (2, 2, 3, 4)).astype(np.float32)
 EXTREME = np.resize(

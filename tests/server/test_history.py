@@ -12,8 +12,8 @@ from jaxscope.model.findings import Finding, Moment, Span
 from jaxscope.model.runs import Part
 from jaxscope.model.timelines import Series, Timeline
 from jaxscope.model.values import Summary, Value
-from jaxscope.server.growth import find_growth, tied_for_first
-from jaxscope.server.timelines import Track
+from jaxscope.server.history.growth import find_growth, tied_for_first
+from jaxscope.server.runs.timelines import Track
 from jaxscope.source.listings import pack
 
 MODEL = """def loss(w):

@@ -10,7 +10,7 @@ import sys
 import pytest
 from lsprotocol import types
 
-from jaxscope.server import tracer
+from jaxscope.server.tracing import tracer
 from jaxscope.source.traces import Limits, Request
 
 SCRIPT = """import os, time, jax, jax.numpy as jnp

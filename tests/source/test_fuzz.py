@@ -17,15 +17,15 @@ from lsprotocol import converters
 
 from jaxscope.cli.terminal import print_run
 from jaxscope.model.store import Store, StoreError, run_to_json
-from jaxscope.server import findings
-from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Documents
-from jaxscope.server.explorer import Explorer
 from jaxscope.server.hints import hints
 from jaxscope.server.hover import hover
-from jaxscope.server.runs import Poller
+from jaxscope.server.runs import findings
+from jaxscope.server.runs.stored import Poller
+from jaxscope.server.runs.view import View
 from jaxscope.server.settings import Settings as ClientSettings
-from jaxscope.server.view import View
+from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.tracing.explorer import Explorer
 from jaxscope.source.functions import parse
 from jaxscope.source.listings import read_hlo, read_stablehlo, unpack
 from jaxscope.source.settings import Settings, read_settings
@@ -73,9 +73,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def read_arguments():
-    from jaxscope.engine.trace.explicit import read_arguments
-    from jaxscope.engine.trace.scopes import Scope
-    from jaxscope.engine.trace.vetting import Vetter
+    from jaxscope.engine.hover.explicit import read_arguments
+    from jaxscope.engine.loading.scopes import Scope
+    from jaxscope.engine.loading.vetting import Vetter
 
     module = parse("def f(x, *rest, y=1, **more): pass")
     scope = Scope(module.tree, "m.py", {}, Vetter({}))
@@ -85,7 +85,7 @@ def read_arguments():
 @fuzz
 @given(soup("f32[", "key[", "key<a>[", "]", "[", "(", ")", "), (", "1", "-", ", ", "x=", "*", "'", "\\", "#", "\n", "\0", "{", "}"))  # fmt: skip
 def test_any_arguments(read_arguments, text):
-    from jaxscope.engine.trace.explicit import BadArguments
+    from jaxscope.engine.hover.explicit import BadArguments
 
     with contextlib.suppress(BadArguments):
         assert read_arguments(text).keys() <= {"x", "rest", "y", "more"}
@@ -101,7 +101,7 @@ def test_arguments_mean_what_they_say(read_arguments, shape, text):
 
 @pytest.mark.parametrize("text", ["1), (2", "-" * 100_000 + "1", "[" * 1000], ids=len)
 def test_arguments_that_escape_the_list(read_arguments, text):
-    from jaxscope.engine.trace.explicit import BadArguments
+    from jaxscope.engine.hover.explicit import BadArguments
 
     with pytest.raises(BadArguments, match="not a list of arguments"):
         read_arguments(text)

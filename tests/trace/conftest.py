@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from jaxscope.server.worker import Worker
+from jaxscope.server.tracing.worker import Worker
 from jaxscope.source.functions import parse
 from jaxscope.source.traces import Request
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxscope.engine.trace.rebuilding import rebuild
-from jaxscope.engine.trace.recorded import describe
-from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.engine.hover.rebuilding import rebuild
+from jaxscope.engine.hover.recorded import describe
+from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.traces import Request
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxscope.engine.trace.equations import Reader
+from jaxscope.engine.hover.equations import Reader
 
 
 def marked(x):

@@ -5,7 +5,7 @@ import importlib
 import sys
 
 from jaxscope import __version__, bundle
-from jaxscope.engine.children import inheritance
+from jaxscope.engine.session.children import inheritance
 
 _COMMANDS = {
     "run": ("jaxscope.cli.run", "run a program, and say where its NaNs were born"),

@@ -15,15 +15,15 @@ from jaxscope.cli.targets import Unusable, fail, find_subject, parse_options, re
 from jaxscope.drawing.page import to_html
 from jaxscope.drawing.svg import to_svg
 from jaxscope.engine.guard import describe_error
+from jaxscope.engine.loading import harmless
 from jaxscope.engine.project import Project
-from jaxscope.engine.trace import guard
 from jaxscope.model.captures import Capture, CaptureError, Shelf
 from jaxscope.model.codec import encode
 from jaxscope.model.graph import Graph
 from jaxscope.model.spelling import spell_count
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
 from jaxscope.replay.trials import environment_of
-from jaxscope.server.subjects import Subject
+from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.settings import read_settings
 from jaxscope.source.traces import Request
 
@@ -116,7 +116,7 @@ def _draw(subject: Subject, options: argparse.Namespace) -> int:
     from jaxscope.engine.graph.from_source import NoGraph
     from jaxscope.engine.ir.program import CannotExamine
 
-    guard.install()
+    harmless.install()
     folder = Path.cwd()
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -195,7 +195,7 @@ def _graph(
 def _write(graph: Graph, path: Path) -> int:
     text = _FORMATS[path.suffix.lower()](graph)
     try:
-        with guard.lifted():
+        with harmless.lifted():
             path.write_text(text, encoding="utf-8", newline="\n")
     except OSError as error:
         return fail(f"cannot write {path}: {error.strerror}", "Name another file.", code=1)

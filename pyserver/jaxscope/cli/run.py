@@ -13,10 +13,11 @@ from pathlib import Path
 
 from jaxscope.cli import launch, outputs, restarts
 from jaxscope.cli.terminal import RunPrinter, finding_text, has_colour
-from jaxscope.engine import guard, sudden_ends, termination
-from jaxscope.engine.live import Live
-from jaxscope.engine.session import Session
-from jaxscope.engine.stopping import Stopped
+from jaxscope.engine import guard
+from jaxscope.engine.session import sudden_ends, termination
+from jaxscope.engine.session.live import Live
+from jaxscope.engine.session.session import Session
+from jaxscope.engine.session.stopping import Stopped
 from jaxscope.model.findings import SEVERITIES, Finding, is_at_least
 from jaxscope.model.runs import Run
 from jaxscope.model.store import find_root

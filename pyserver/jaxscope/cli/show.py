@@ -8,8 +8,8 @@ import sys
 from dataclasses import replace
 
 from jaxscope.cli.targets import Unusable, find_subject, parse_options, report_failure
-from jaxscope.server.listings import heading, listing_of
-from jaxscope.server.worker import Worker
+from jaxscope.server.explorer.listings import heading, listing_of
+from jaxscope.server.tracing.worker import Worker
 from jaxscope.source.traces import Answer, Request
 
 

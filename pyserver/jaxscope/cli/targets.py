@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxscope.model.store import Store, StoreError, find_root
-from jaxscope.server.runs import StoredRun, read_run
-from jaxscope.server.subjects import Subject
+from jaxscope.server.runs.stored import StoredRun, read_run
+from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.functions import Function, Module, read_module
 from jaxscope.source.traces import Answer, Failure, spell_origins, spell_signature, syntax_error
 

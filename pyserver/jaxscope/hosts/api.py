@@ -5,9 +5,9 @@ from pathlib import Path
 from types import TracebackType
 
 from jaxscope.cli.terminal import run_text
-from jaxscope.engine.live import Live, spell_reason
-from jaxscope.engine.stopping import Stopped
-from jaxscope.engine.stretches import Stretch, Stretches
+from jaxscope.engine.session.live import Live, spell_reason
+from jaxscope.engine.session.stopping import Stopped
+from jaxscope.engine.session.stretches import Stretch, Stretches
 from jaxscope.model.findings import SEVERITIES, Finding, Severity, is_at_least
 from jaxscope.model.runs import Run
 

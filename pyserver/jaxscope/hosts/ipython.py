@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
-from jaxscope.engine.stretches import Stretch, Stretches
+from jaxscope.engine.session.stretches import Stretch, Stretches
 from jaxscope.hosts import timed_cells
 from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Run
@@ -158,8 +158,8 @@ class _Kernel:
         return self._shell.ev(ast.unparse(function)), *self._shell.ev(ast.unparse(node))
 
     def _draw(self, function: Any, args: Any, kwargs: Any, options: Any = None) -> None:
-        from jaxscope.engine.compat.rebuilding import using_options
         from jaxscope.engine.ir.program import CannotExamine
+        from jaxscope.engine.jax_internals.rebuilding import using_options
         from jaxscope.hosts.cell_graphs import Call, draw
 
         try:

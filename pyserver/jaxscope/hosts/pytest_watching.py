@@ -8,7 +8,7 @@ import pytest
 
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
-from jaxscope.engine.stretches import Stretch, Stretches
+from jaxscope.engine.session.stretches import Stretch, Stretches
 from jaxscope.hosts.pytest_summary import Summary
 from jaxscope.model.codec import encode
 from jaxscope.model.findings import CODES

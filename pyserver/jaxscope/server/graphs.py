@@ -6,9 +6,9 @@ from lsprotocol import types
 
 from jaxscope.model.captures import CAPTURED_CODES
 from jaxscope.server import markdown
-from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Document
-from jaxscope.server.view import Marker
+from jaxscope.server.runs.view import Marker
+from jaxscope.server.tracing.checks import Checks
 from jaxscope.source.functions import Module
 
 SHOW_GRAPH = "jaxscope.showGraph"

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from jaxscope.model.spelling import spell_bytes
-from jaxscope.server import facts, markdown, values
-from jaxscope.server.checks import Checks
+from jaxscope.server import markdown
 from jaxscope.server.documents import Document
-from jaxscope.server.explorer import Explorer
-from jaxscope.server.facts import Facts
-from jaxscope.server.lines import spell_cost
-from jaxscope.server.values import MAX_HINT_CHARACTERS
+from jaxscope.server.explorer import facts
+from jaxscope.server.explorer.facts import Facts
+from jaxscope.server.explorer.lines import spell_cost
+from jaxscope.server.runs import values
+from jaxscope.server.runs.values import MAX_HINT_CHARACTERS
+from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.tracing.explorer import Explorer
 from jaxscope.source.text import character_column
 from jaxscope.source.traces import spell_origins
 

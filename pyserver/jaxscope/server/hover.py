@@ -5,10 +5,12 @@ import re
 
 from lsprotocol import types
 
-from jaxscope.server import findings, functions, graphs, lines, markdown, values
-from jaxscope.server.checks import Checks
+from jaxscope.server import graphs, markdown
 from jaxscope.server.documents import Document, Point
-from jaxscope.server.explorer import Explorer
+from jaxscope.server.explorer import functions, lines
+from jaxscope.server.runs import findings, values
+from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.tracing.explorer import Explorer
 from jaxscope.source.functions import parse
 from jaxscope.source.traces import Answer, syntax_error
 

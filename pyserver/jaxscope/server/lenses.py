@@ -6,11 +6,11 @@ from typing import Any
 from lsprotocol import types
 
 from jaxscope.model.spelling import spell_count, spell_number
-from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Document
-from jaxscope.server.signatures import spell_recorded
-from jaxscope.server.subjects import Subject
-from jaxscope.server.view import View
+from jaxscope.server.runs.signatures import spell_recorded
+from jaxscope.server.runs.view import View
+from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.functions import Module
 from jaxscope.source.traces import Answer, spell_signature
 

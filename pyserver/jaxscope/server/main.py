@@ -12,22 +12,25 @@ from pygls.lsp.server import LanguageServer
 from pygls.protocol import lsp_method
 
 from jaxscope import __version__
-from jaxscope.server import exploring, findings, history, notebooks
-from jaxscope.server.cell_messages import CellMessages, CellProtocol
-from jaxscope.server.cell_runs import CellRuns
-from jaxscope.server.checks import Checks
 from jaxscope.server.documents import Documents, path_of
-from jaxscope.server.explorer import Explorer
-from jaxscope.server.functions import UNTRUSTED
+from jaxscope.server.explorer import exploring
+from jaxscope.server.explorer.functions import UNTRUSTED
 from jaxscope.server.hints import hints
+from jaxscope.server.history import requests
 from jaxscope.server.hover import hover
+from jaxscope.server.notebooks import joining
+from jaxscope.server.notebooks.cell_messages import CellMessages, CellProtocol
+from jaxscope.server.notebooks.cell_runs import CellRuns
 from jaxscope.server.progress import progress
 from jaxscope.server.publisher import Publisher
 from jaxscope.server.replaying import Replays
-from jaxscope.server.runs import Poller, Runs
+from jaxscope.server.runs import findings
+from jaxscope.server.runs.stored import Poller, Runs
+from jaxscope.server.runs.view import View
 from jaxscope.server.settings import Settings, interpreters_by_folder, member
-from jaxscope.server.tracer import State, Tracer
-from jaxscope.server.view import View
+from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.tracing.tracer import State, Tracer
 
 _POLL_SECONDS = 0.3
 
@@ -60,13 +63,13 @@ class _Protocol(CellProtocol):
 class Server(LanguageServer):
     def __init__(self) -> None:
         super().__init__(
-            "jaxscope", __version__, protocol_cls=_Protocol, notebook_document_sync=notebooks.SYNC
+            "jaxscope", __version__, protocol_cls=_Protocol, notebook_document_sync=joining.SYNC
         )
         self.documents = Documents()
-        opened = notebooks.Notebooks(self.documents)
+        opened = joining.Notebooks(self.documents)
         self._cell_runs = CellRuns(opened)
         cast(_Protocol, self.protocol).cells = CellMessages(opened)
-        notebooks.register(self, opened, self._notebook_changed)
+        joining.register(self, opened, self._notebook_changed)
         self.view = View(self.documents)
         self.explorer = Explorer(self.view)
         self.checks = Checks(self.explorer, self._show_checks)
@@ -80,7 +83,7 @@ class Server(LanguageServer):
         self.replays = Replays(self, self.explorer, self._refresh_lenses)
         _register_features(self)
         exploring.register(self, self.explorer, self.checks, self.catch_up, self.replays.lenses)
-        history.register(self, self.explorer, self.catch_up, self._show_checks)
+        requests.register(self, self.explorer, self.catch_up, self._show_checks)
 
     def configure(self, params: types.InitializeParams) -> None:
         options = params.initialization_options

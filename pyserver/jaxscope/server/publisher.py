@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from jaxscope.server.checks import Checks
-from jaxscope.server.findings import diagnostic
-from jaxscope.server.view import View
+from jaxscope.server.runs.findings import diagnostic
+from jaxscope.server.runs.view import View
+from jaxscope.server.tracing.checks import Checks
 
 
 class Publisher:

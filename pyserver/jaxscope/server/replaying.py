@@ -18,12 +18,12 @@ from pygls.lsp.server import LanguageServer
 from jaxscope.bundle import PACKAGE
 from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf
 from jaxscope.replay.export import export, test_name
-from jaxscope.server import findings
 from jaxscope.server.documents import Document, path_of
-from jaxscope.server.explorer import Explorer
 from jaxscope.server.progress import progress
+from jaxscope.server.runs import findings
+from jaxscope.server.runs.view import Marker
 from jaxscope.server.stamps import stamp_of
-from jaxscope.server.view import Marker
+from jaxscope.server.tracing.explorer import Explorer
 from jaxscope.source.changes import current_texts
 
 REPLAY, CHECK_FIX, EXPORT = "jaxscope.replay", "jaxscope.checkFix", "jaxscope.exportTest"

@@ -12,7 +12,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import isolation
+from jaxscope.engine.jax_internals import isolation
 from jaxscope.model.spelling import spell_number, spell_type
 
 _ELEMENTS_IN_LINE = 16

@@ -10,11 +10,12 @@ from types import FrameType
 from jaxscope.debugger.runtime import frames, stepping, stopping
 from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.debugger.runtime.view import View
-from jaxscope.engine.compat import isolation, marks, stop_primitive
-from jaxscope.engine.compat.callback_origins import Call
-from jaxscope.engine.compat.stop_primitive import Route, Visit
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.jax_internals import isolation, marks
+from jaxscope.engine.jax_internals.callback_origins import Call
+from jaxscope.engine.stops import stop_primitive
+from jaxscope.engine.stops.stop_primitive import Route, Visit
 
 
 @dataclasses.dataclass(frozen=True)

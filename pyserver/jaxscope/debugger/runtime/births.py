@@ -16,19 +16,19 @@ from jaxscope.debugger.runtime.snapshot import Unavailable
 from jaxscope.debugger.runtime.trail import Statement
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine import guard
-from jaxscope.engine.compat import marks
-from jaxscope.engine.examine.interpreter import Body, Cell, Interpreter
+from jaxscope.engine.gradients.interpreter import Body, Cell, Interpreter
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CannotExamine, Op, Program
 from jaxscope.engine.ir.running import Deadline
+from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.watch import reruns
-from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Call
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Terms, attempt
+from jaxscope.engine.watch.roll_forward import History
 from jaxscope.model.findings import Finding
 
 Key = tuple[Tap, bool]

@@ -11,16 +11,10 @@ from jaxscope.debugger.runtime import console, frames, stepping, stopping
 from jaxscope.debugger.runtime.arrival import StackOptions
 from jaxscope.debugger.runtime.capture import capture
 from jaxscope.debugger.runtime.points import Point
-from jaxscope.engine.compat import (
-    callback_origins,
-    stop_gradients,
-    stop_guards,
-    stop_routing,
-    stop_self_test,
-    trace_chain,
-)
-from jaxscope.engine.compat.stop_primitive import Route, Visit
 from jaxscope.engine.guard import warning_on_failure
+from jaxscope.engine.jax_internals import callback_origins, trace_chain
+from jaxscope.engine.stops import gradient_stops, lane_guards, routing, stop_self_test
+from jaxscope.engine.stops.stop_primitive import Route, Visit
 
 
 def install() -> None:
@@ -55,12 +49,12 @@ def install() -> None:
         return token
 
     jax.debug.breakpoint = breakpoint
-    callback_origins.rewrites.append(stop_routing.route)
+    callback_origins.rewrites.append(routing.route)
     stopping.on_any_stop(stepping.cancel)
     with warning_on_failure("under `vmap`, breakpoints stop in branches that are not taken"):
-        stop_guards.install()
+        lane_guards.install()
     with warning_on_failure("breakpoints will not stop in the backward pass"):
-        stop_gradients.install()
+        gradient_stops.install()
 
 
 def can_stage() -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxscope.debugger.runtime import frames, snapshot
 from jaxscope.debugger.runtime.frames import RecordedFrame
 from jaxscope.debugger.runtime.snapshot import Snapshot
-from jaxscope.engine.compat import jax_frames, trace_chain
+from jaxscope.engine.jax_internals import jax_frames, trace_chain
 from jaxscope.model.spelling import spell_type
 
 

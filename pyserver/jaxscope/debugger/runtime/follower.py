@@ -17,10 +17,10 @@ from jaxscope.debugger.runtime.points import AwaitedPoint, Point
 from jaxscope.debugger.runtime.statements import Lines, Statements
 from jaxscope.debugger.runtime.trail import Trail
 from jaxscope.engine import guard
-from jaxscope.engine.compat import tapping
-from jaxscope.engine.compat.stop_gradients import Note
 from jaxscope.engine.guard import warning_on_failure
+from jaxscope.engine.jax_internals import tapping
 from jaxscope.engine.project import Project
+from jaxscope.engine.stops.gradient_stops import Note
 from jaxscope.engine.taps import frame_events
 
 # For one compiled program. Past these, only a statement that has a breakpoint gets a point.

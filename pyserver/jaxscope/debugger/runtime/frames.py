@@ -17,7 +17,7 @@ from typing import Any
 from jaxscope import bundle
 from jaxscope.debugger.runtime import snapshot
 from jaxscope.debugger.runtime.snapshot import Snapshot, Unavailable
-from jaxscope.engine.compat import jax_frames
+from jaxscope.engine.jax_internals import jax_frames
 from jaxscope.model.spelling import spell_type
 
 _OUR_FOLDER = str(bundle.PACKAGE) + os.sep

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.core
 
-from jaxscope.engine.compat import trace_chain
+from jaxscope.engine.jax_internals import trace_chain
 
 
 class Gradients(dict[str, Any]):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscope.engine.compat.stop_primitive import Lanes, Visit
+from jaxscope.engine.stops.stop_primitive import Lanes, Visit
 
 Lane = tuple[int, ...]
 """An index for each `vmap`, outermost first."""

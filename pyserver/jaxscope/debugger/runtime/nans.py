@@ -13,20 +13,14 @@ from jaxscope.debugger.runtime.arrival import leave_traced_code
 from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, view_of
 from jaxscope.debugger.runtime.options import options
 from jaxscope.engine import guard
-from jaxscope.engine.compat import (
-    isolation,
-    jax_frames,
-    marks,
-    stop_gradients,
-    tap_primitives,
-    tapping,
-)
-from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import is_inexact
+from jaxscope.engine.jax_internals import isolation, jax_frames, marks, tap_primitives, tapping
+from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
+from jaxscope.engine.stops import gradient_stops
 from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.examiner import USUAL_SECONDS
 from jaxscope.engine.watch.faults import Held
@@ -62,7 +56,7 @@ class _Alarm:
         self._watcher.ledger.on_return = self._on_return
         self._watcher.reads.on_read = lambda array: self._check([array], are_results=False)
         self._watcher.faults.on_new_nan = self._on_new_nan
-        stop_gradients.on_pass_end.append(self._after_backward_pass)
+        gradient_stops.on_pass_end.append(self._after_backward_pass)
 
     def _on_new_nan(self, birth: Birth, element: int, finding: Finding, held: list[Held]) -> None:
         """On the examiner's thread. The program's own will stop for it."""

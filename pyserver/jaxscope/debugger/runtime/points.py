@@ -24,9 +24,9 @@ from jaxscope.debugger.runtime.frames import Frame, RecordedFrame
 from jaxscope.debugger.runtime.gradients import Layout
 from jaxscope.debugger.runtime.lanes import Lane
 from jaxscope.debugger.runtime.view import View
-from jaxscope.engine.compat import stop_primitive
-from jaxscope.engine.compat.stop_primitive import Lanes, Role, Route, Visit, Wish
 from jaxscope.engine.guard import warning_on_failure
+from jaxscope.engine.stops import stop_primitive
+from jaxscope.engine.stops.stop_primitive import Lanes, Role, Route, Visit, Wish
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from jaxscope.engine.guard import warning_on_failure
-from jaxscope.engine.session import Session
+from jaxscope.engine.session.session import Session
 from jaxscope.model.store import find_root
 
 
@@ -33,7 +33,7 @@ class DebugSession(Session):
             display.install()
         with warning_on_failure("`jax.debug.print` has no links"):
             from jaxscope.debugger.runtime import console
-            from jaxscope.engine.compat import debug_prints
+            from jaxscope.engine.jax_internals import debug_prints
 
             debug_prints.install(console.print_with_link)
         with warning_on_failure("breakpoints will not stop in compiled code"):
@@ -42,9 +42,9 @@ class DebugSession(Session):
             breakpoints.install()
             follower.install(self.project)
         with warning_on_failure("a long stop in sharded code may end the program"):
-            from jaxscope.engine.compat import stop_collectives
+            from jaxscope.engine.stops import collectives
 
-            stop_collectives.install()
+            collectives.install()
         super()._attach(jax)
         _hide_our_threads()
         if self._watcher:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.core
 
-from jaxscope.engine.compat import trace_chain
+from jaxscope.engine.jax_internals import trace_chain
 
 # A variable may lead to the whole heap. What lies past these limits is kept as it is.
 _MAX_DEPTH = 16

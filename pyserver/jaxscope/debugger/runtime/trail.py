@@ -12,7 +12,7 @@ from typing import Any
 from jaxscope.debugger.runtime import gradients, snapshot
 from jaxscope.debugger.runtime.gradients import Layout
 from jaxscope.debugger.runtime.snapshot import Snapshot
-from jaxscope.engine.compat import marks
+from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.taps.tap import Tap
 
 

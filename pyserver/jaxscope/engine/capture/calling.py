@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.restoring import Restorer
-from jaxscope.engine.compat import isolation, jaxprs
-from jaxscope.engine.session import Session
-from jaxscope.engine.trace import guard as refusals
-from jaxscope.engine.trace import places
+from jaxscope.engine.jax_internals import isolation, jaxprs
+from jaxscope.engine.loading import frames
+from jaxscope.engine.loading import harmless as refusals
+from jaxscope.engine.session.session import Session
 from jaxscope.engine.watch.arrays import finish_count, start_count
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.captures import CAPTURED_CODES, CaptureError
@@ -58,7 +58,7 @@ def _call(session: Session, restorer: Restorer) -> Trial:
             raise
         except (Exception, SystemExit) as error:
             guard.show_traceback(error)
-            lines = places.users_lines(traceback.walk_tb(error.__traceback__))
+            lines = frames.users_lines(traceback.walk_tb(error.__traceback__))
             place = Span(session.project.display(lines[-1].file), lines[-1].line) if lines else None
             session.died_of(RuntimeError(error))
             return Trial(session.finish(), f"the call raised {guard.describe_error(error)}", place)

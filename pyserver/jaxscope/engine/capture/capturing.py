@@ -25,13 +25,13 @@ from jaxscope.engine.capture.invocations import (
     Template,
     parameters_of,
 )
-from jaxscope.engine.compat import jaxprs, rebuilding
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.jax_internals import jaxprs, rebuilding
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Function, Sample
 from jaxscope.engine.watch.resources import Budget, attempt
+from jaxscope.engine.watch.roll_forward import History
 from jaxscope.model.captures import AUTOMATIC_PLATFORMS, CODE, Capture, CaptureError, Shelf
 from jaxscope.model.findings import Finding, Span
 from jaxscope.source.settings import Settings

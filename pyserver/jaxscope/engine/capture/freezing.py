@@ -25,8 +25,8 @@ from jaxscope.engine.capture.holding import Held, Leaf, host_copy, sharding_of
 from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents
 from jaxscope.engine.capture.stored import Code, Definition
 from jaxscope.engine.code_lines import with_inner
+from jaxscope.engine.loading.frames import is_library
 from jaxscope.engine.project import Project
-from jaxscope.engine.trace.places import is_library
 from jaxscope.model.captures import CaptureError, StoredArray
 from jaxscope.source.functions import Module, parse
 from jaxscope.source.installed import is_installed

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscope.engine.compat import rebuilding
-from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.jax_internals import rebuilding
+from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch.arrays import to_host
 from jaxscope.model.captures import CaptureError
 

@@ -18,7 +18,7 @@ import jax
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.holding import Copier, Holder, sharding_of
-from jaxscope.engine.compat import entries, jaxprs, marks, rebuilding
+from jaxscope.engine.jax_internals import entries, jaxprs, marks, rebuilding
 from jaxscope.engine.project import Project
 from jaxscope.source import roles
 from jaxscope.source.functions import parse

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxscope.engine.capture import pickles
 from jaxscope.engine.capture.invocations import contents
-from jaxscope.engine.compat import aliases, jaxprs
-from jaxscope.engine.trace import places
+from jaxscope.engine.jax_internals import aliases, jaxprs
+from jaxscope.engine.loading import frames
 
 
 def is_alike(one: Any, other: Any) -> bool:
@@ -29,7 +29,7 @@ def _fingerprint(value: Any) -> bytes:
             if isinstance(obj, FunctionType):
                 code, cells = obj.__code__, map(contents, obj.__closure__ or ())
                 # The user's own have their variables in scopes, and not in cells.
-                is_users = code.co_filename in places.sliced_files
+                is_users = code.co_filename in frames.sliced_files
                 held = () if is_users else [content for content in cells if content is not obj]
                 return code.co_filename, code.co_firstlineno, held
             if isinstance(obj, type | ModuleType):

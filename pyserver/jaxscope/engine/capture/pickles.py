@@ -20,7 +20,7 @@ import jax
 
 from jaxscope import bundle
 from jaxscope.engine.capture.invocations import EMPTY, contents
-from jaxscope.engine.compat import rebuilding
+from jaxscope.engine.jax_internals import rebuilding
 from jaxscope.model.captures import CaptureError
 
 _CLOUDPICKLE = "jaxscope._cloudpickle"

@@ -29,10 +29,10 @@ from jaxscope.engine.capture.likeness import is_alike
 from jaxscope.engine.capture.marking import Marks, marked
 from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope, explain
 from jaxscope.engine.capture.stored import Code, Definition
-from jaxscope.engine.compat import rebuilding
-from jaxscope.engine.trace.guard import Refused
-from jaxscope.engine.trace.scopes import Broken, NotRun, Unbound
-from jaxscope.engine.trace.workspace import Workspace
+from jaxscope.engine.jax_internals import rebuilding
+from jaxscope.engine.loading.harmless import Refused
+from jaxscope.engine.loading.scopes import Broken, NotRun, Unbound
+from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.model.captures import CODE, Capture, CaptureError, opened, read_capture
 from jaxscope.model.replays import Order
 from jaxscope.source import changes, influence

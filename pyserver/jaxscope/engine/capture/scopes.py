@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.marking import Marks
-from jaxscope.engine.trace.guard import Refused
-from jaxscope.engine.trace.scopes import Broken, NotRun, Scope, Unbound
-from jaxscope.engine.trace.vetting import Vetter
+from jaxscope.engine.loading.harmless import Refused
+from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
+from jaxscope.engine.loading.vetting import Vetter
 from jaxscope.model.captures import CaptureError
 from jaxscope.source.functions import FunctionNode
 

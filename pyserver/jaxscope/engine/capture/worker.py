@@ -8,7 +8,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from jaxscope.engine.session import Session
+from jaxscope.engine.session.session import Session
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import Order, Trial
 from jaxscope.model.runs import Run

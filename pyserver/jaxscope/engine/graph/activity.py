@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.graph.rules import CUSTOM
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, is_inexact
+from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.nans import flow
 
 _CONSTANT = frozenset({"stop_gradient", "nondifferentiable", "floor", "ceil", "round", "sign"})

@@ -4,12 +4,12 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 
-from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.graph.births import with_births_from_given
 from jaxscope.engine.graph.drafts import EdgeDraft, GroupDraft, NodeDraft, ancestors
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.records import Record, is_faulty
 from jaxscope.engine.graph.sweep import Sweep
+from jaxscope.engine.taps.statistics import Tally
 from jaxscope.model.graph import Edge, Graph, Group, Loop, Node, Reading, Share, gain
 from jaxscope.model.values import Summary
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import decisions, isolation
 from jaxscope.engine.graph import births, regions
 from jaxscope.engine.graph.activity import Cotangents, activate, is_whole, loop_arity
 from jaxscope.engine.graph.assembly import assemble
@@ -22,6 +21,7 @@ from jaxscope.engine.graph.rules import insides_of
 from jaxscope.engine.graph.seeds import seed
 from jaxscope.engine.graph.sweep import StepFailed, Sweep
 from jaxscope.engine.ir.program import Atom, CannotExamine, Program
+from jaxscope.engine.jax_internals import decisions, isolation
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Graph

@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import decisions, isolation
 from jaxscope.engine.graph import invention
 from jaxscope.engine.graph.build import MAX_BYTES, graph_of_jaxpr, tracing
 from jaxscope.engine.graph.marking import Focus
+from jaxscope.engine.hover import meshes
+from jaxscope.engine.hover.abstract import abstract, is_traced
+from jaxscope.engine.hover.arguments import Candidate, Given, Sources
+from jaxscope.engine.hover.explicit import BadArguments, read_arguments
+from jaxscope.engine.hover.failures import explain, lines_of
+from jaxscope.engine.hover.staging import Staged
+from jaxscope.engine.hover.targets import Script
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.jax_internals import decisions, isolation
+from jaxscope.engine.loading.scopes import Scope
+from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.engine.project import Project
-from jaxscope.engine.trace import meshes
-from jaxscope.engine.trace.abstract import abstract, is_traced
-from jaxscope.engine.trace.arguments import Candidate, Given, Sources
-from jaxscope.engine.trace.explicit import BadArguments, read_arguments
-from jaxscope.engine.trace.failures import explain, lines_of
-from jaxscope.engine.trace.scopes import Scope
-from jaxscope.engine.trace.staging import Staged
-from jaxscope.engine.trace.targets import Script
-from jaxscope.engine.trace.workspace import Workspace
 from jaxscope.model.graph import Graph, magnitude
 from jaxscope.model.spelling import spell_bytes
 from jaxscope.source.functions import Function, parse

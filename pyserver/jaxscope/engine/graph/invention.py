@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.jax_internals import jaxprs
 
 NORMAL = "normal, scaled by 1/√rows for a matrix"
 POSITIVE = "uniform between 0.1 and 0.9"

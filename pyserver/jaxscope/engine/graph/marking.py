@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxscope.engine.compat import marks, pullbacks, tapping
+from jaxscope.engine.jax_internals import marks, pullbacks, tapping
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events
 from jaxscope.model.findings import Span

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.compat import marks
 from jaxscope.engine.graph.activity import is_elementwise, loop_arity
 from jaxscope.engine.graph.drafts import EdgeDraft, GroupDraft, NodeDraft, adopt, ancestors
 from jaxscope.engine.graph.marking import Activation, Execution, Name
@@ -19,6 +18,7 @@ from jaxscope.engine.graph.rules import Inside, function_name
 from jaxscope.engine.graph.tidying import MAX_INPUTS, bundled_inputs, simplified
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Const, Op, Program
+from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import NodeKind

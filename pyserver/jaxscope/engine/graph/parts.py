@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.graph import regions
 from jaxscope.engine.graph.activity import is_whole
 from jaxscope.engine.graph.marking import Focus, Name
 from jaxscope.engine.graph.visits import Visit, visit
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program, is_inexact
+from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.model.findings import Span
 
 

@@ -10,8 +10,8 @@ from jaxscope.engine.graph.from_source import read_cotangent
 from jaxscope.engine.graph.marking import Focus
 from jaxscope.engine.graph.parts import NotReached
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.loading.harmless import Refused
 from jaxscope.engine.project import Project
-from jaxscope.engine.trace.guard import Refused
 from jaxscope.model.captures import Capture
 from jaxscope.model.graph import Graph
 

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.ir.program import (
     Op,
 )
+from jaxscope.engine.taps.statistics import Tally
 
 INITIAL, CARRIED = 0, 1
 """The two operands of a carry."""

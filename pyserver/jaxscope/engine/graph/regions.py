@@ -17,11 +17,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.compat import jaxprs, marks, pullbacks, tap_removal, tapping
 from jaxscope.engine.graph.marking import Activation, Name
 from jaxscope.engine.graph.rules import function_name
 from jaxscope.engine.ir.places import Place, phase_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var, is_inexact
+from jaxscope.engine.jax_internals import jaxprs, marks, pullbacks, tap_removal, tapping
 from jaxscope.model.findings import Span
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program
+from jaxscope.engine.jax_internals import jaxprs
 
 _LINEAX = "linear_solve"
 CUSTOM = frozenset(

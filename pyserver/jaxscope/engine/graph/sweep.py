@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.examine.statistics import Tally
 from jaxscope.engine.graph.activity import (
     Cotangents,
     carries_with_cotangents,
@@ -32,6 +31,7 @@ from jaxscope.engine.ir.program import (
     Op,
     Program,
 )
+from jaxscope.engine.taps.statistics import Tally
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.examine.interpreter import Cell, Interpreter
+from jaxscope.engine.gradients.interpreter import Cell, Interpreter
 from jaxscope.engine.graph.regions import Region
 from jaxscope.engine.ir.program import Atom, CannotExamine, Op, Program
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import aliases, callbacks, jaxprs, tap_primitives
 from jaxscope.engine.ir import shards
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.ir.program import (
@@ -24,6 +23,7 @@ from jaxscope.engine.ir.program import (
     is_small,
 )
 from jaxscope.engine.ir.structure import Branch, Call, Kernel, Loop, Map, Opaque, structure
+from jaxscope.engine.jax_internals import aliases, callbacks, jaxprs, tap_primitives
 
 MAX_OPS = 500_000
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jaxscope.engine.compat import marks
+from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Frame, Pass, Span
 

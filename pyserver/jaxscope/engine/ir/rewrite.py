@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jaxscope.engine.compat import jaxprs, marks, tap_primitives
 from jaxscope.engine.ir.places import Copied
 from jaxscope.engine.ir.program import (
     CALLBACK,
@@ -23,6 +22,7 @@ from jaxscope.engine.ir.program import (
     Program,
 )
 from jaxscope.engine.ir.structure import Branch, Loop
+from jaxscope.engine.jax_internals import jaxprs, marks, tap_primitives
 
 Readings = dict[int, Any]
 """What a rule measured, by keys of its own choosing."""

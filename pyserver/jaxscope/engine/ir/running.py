@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxscope.engine.compat import jaxprs
-from jaxscope.engine.compat.aliases import read, sharding_on
-from jaxscope.engine.compat.calls import scratch_bytes
 from jaxscope.engine.ir.memory import NoRoom, Room
 from jaxscope.engine.ir.program import CannotExamine, is_inexact, is_key, is_small
+from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals.aliases import read, sharding_on
+from jaxscope.engine.jax_internals.calls import scratch_bytes
 
 # For a program that runs once on small arrays, compiling is all of the cost.
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}

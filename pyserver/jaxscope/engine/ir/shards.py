@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.ir.places import Shards
 from jaxscope.engine.ir.program import CannotExamine, Program
 from jaxscope.engine.ir.rewrite import retrace
+from jaxscope.engine.jax_internals import jaxprs
 
 
 def shardings(params: Mapping[str, Any], specs: str) -> list[Any] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxscope.engine.compat import jaxprs, kernels
+from jaxscope.engine.jax_internals import jaxprs, kernels
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,9 @@ class Loop:
     test_consts: int
     consts: int
     carry: int
+    length: int | None = None
+    """None if `test` decides."""
+    reverse: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,8 @@ def _linear_solve(eqn: Any) -> Structure:
 
 
 def _scan(eqn: Any) -> Structure:
-    return Loop(eqn.params["jaxpr"], None, 0, *jaxprs.scan_arity(eqn.params))
+    p = eqn.params
+    return Loop(p["jaxpr"], None, 0, *jaxprs.scan_arity(p), p["length"], p["reverse"])
 
 
 def _while(eqn: Any) -> Structure:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import jaxprs
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import (
     OBSERVATION,
@@ -22,6 +21,7 @@ from jaxscope.engine.ir.program import (
     on_host,
 )
 from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.nans import census as censuses
 from jaxscope.engine.nans.cause import (
     ELEMENT_MASK,

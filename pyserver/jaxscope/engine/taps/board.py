@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from jaxscope.engine.examine.statistics import Observation, Tally
+from jaxscope.engine.taps.statistics import Observation, Tally
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.model.values import Leaf, Value
 

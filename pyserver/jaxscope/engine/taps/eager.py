@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxscope.engine.compat.aliases import read
-from jaxscope.engine.examine.statistics import Observation, Tally
 from jaxscope.engine.ir.rewrite import lanes_first
+from jaxscope.engine.jax_internals.aliases import read
 from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.statistics import Observation, Tally
 from jaxscope.engine.taps.tap import Tap
 
 _MAX_PENDING_BYTES = 256 * 2**20

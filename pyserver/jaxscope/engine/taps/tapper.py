@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import tapping
-from jaxscope.engine.compat.tap_primitives import FEATURE
+from jaxscope.engine.hover.recorded import describe
+from jaxscope.engine.jax_internals import tapping
+from jaxscope.engine.jax_internals.tap_primitives import FEATURE
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.tap import Binding, Repeat, Tap, Variable
-from jaxscope.engine.trace.recorded import describe
 from jaxscope.model.runs import Signature
 from jaxscope.model.spelling import spell_type
 from jaxscope.source.sites import FileSites, FunctionSites, Site, Statement

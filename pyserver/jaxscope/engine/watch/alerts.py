@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.explain import unexamined
+from jaxscope.engine.nans.explanation import unexamined
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent
 from jaxscope.engine.watch.faults import describe, origin_unknown

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat.aliases import bounds, local_shards, read
-from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.ir.memory import Room
 from jaxscope.engine.ir.running import count, shard_bytes
+from jaxscope.engine.jax_internals.aliases import bounds, local_shards, read
+from jaxscope.engine.jax_internals.calls import ArrayImpl
 
 # A window has a loss from each of its calls, and a launch for each would cost as much as a step.
 _SMALL_ELEMENTS, _SMALL_ARRAYS_PER_LAUNCH = 4096, 16

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.compat.aliases import alias
-from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.ir.program import CannotExamine, is_inexact
 from jaxscope.engine.ir.stand_ins import tape_type
+from jaxscope.engine.jax_internals.aliases import alias
+from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch.records import SMALL_BYTES, Function, Tape
 
 _MAX_PENDING, _MAX_PATTERNS = 256, 32

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxscope.engine.compat.calls import ArrayImpl
-from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
+from jaxscope.engine.jax_internals.calls import ArrayImpl
+from jaxscope.engine.jax_internals.transfers import SEES_NUMPY_READS
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.lineage import Lineage

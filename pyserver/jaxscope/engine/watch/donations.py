@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxscope.engine.compat import isolation
+from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.watch.arrays import copy_on_device, has_room_for, to_host
 from jaxscope.engine.watch.records import Call, Function, Slot, Window
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import isolation
 from jaxscope.engine.ir.running import Deadline
+from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.watch.resources import Terms
 from jaxscope.engine.watch.turns import Turns
 

@@ -5,26 +5,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import early_work
-from jaxscope.engine.explain import non_finite, unexamined
-from jaxscope.engine.explain.non_finite import Arrival
 from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.places import Place, locate, phase_of, stack_of
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.jax_internals import early_work
+from jaxscope.engine.nans.explanation import non_finite, unexamined
+from jaxscope.engine.nans.explanation.non_finite import Arrival
 from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Tags, Trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent
 from jaxscope.engine.watch.checker import has_come_out
 from jaxscope.engine.watch.examiner import USUAL_SECONDS, Examiner
 from jaxscope.engine.watch.findings import Findings, Follows
-from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.lineage import follow_reported
 from jaxscope.engine.watch.precedents import Precedents
 from jaxscope.engine.watch.records import Call, Function, Slot, Taint
 from jaxscope.engine.watch.releasing import release_all_but
 from jaxscope.engine.watch.repeats import Repeats
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.roll_forward import History
 from jaxscope.model.findings import Finding, Moment, Span
 
 _MAX_TRAILS_PER_RESULT = 64

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxscope.engine.compat import callbacks
 from jaxscope.engine.ir.places import Place, locate, phase_of
+from jaxscope.engine.jax_internals import callbacks
 from jaxscope.engine.nans.origins import Trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function, Slot

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat.distributed import Peers
+from jaxscope.engine.history.samples import Samples
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.jax_internals.distributed import Peers
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
@@ -22,7 +23,6 @@ from jaxscope.engine.watch.large_states import CHECK_SHARE
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Slot, Taint
 from jaxscope.engine.watch.resources import progress
-from jaxscope.engine.watch.samples import Samples
 
 MEETING_SECONDS, _VOTE_SECONDS = 30.0, 120.0
 """How long a process waits for the others. Before a vote, each has a program to compile."""

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxscope.engine.compat.calls import ArrayImpl
+from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.large_states import move_to_host
 from jaxscope.engine.watch.records import Call, Slot, Taint

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxscope.engine.compat import isolation
-from jaxscope.engine.compat.calls import ArrayImpl
 from jaxscope.engine.ir.memory import host_has
+from jaxscope.engine.jax_internals import isolation
+from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
 

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.capture.invocations import Invocations
-from jaxscope.engine.compat import callbacks, marks
-from jaxscope.engine.compat.calls import ArrayImpl, Executable
+from jaxscope.engine.jax_internals import callbacks, marks
+from jaxscope.engine.jax_internals.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import arrays, donations
 from jaxscope.engine.watch.bundles import Bundle, Feed

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxscope.engine.compat import marks
 from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Call, Function
 

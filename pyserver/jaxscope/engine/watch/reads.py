@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat import isolation, refs, transfers
-from jaxscope.engine.compat.calls import Executable
+from jaxscope.engine.jax_internals import isolation, refs, transfers
+from jaxscope.engine.jax_internals.calls import Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Slot

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from jaxscope.engine.code_lines import defined_at
-from jaxscope.engine.compat import callbacks, entries, jaxprs, pmaps, tap_primitives
-from jaxscope.engine.compat.calls import Executable
-from jaxscope.engine.compat.transfers import SEES_NUMPY_READS
 from jaxscope.engine.ir import decisions, stand_ins
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.places import Place, locate
 from jaxscope.engine.ir.program import EMPTY, Op, Program, is_inexact
+from jaxscope.engine.jax_internals import callbacks, entries, jaxprs, pmaps, tap_primitives
+from jaxscope.engine.jax_internals.calls import Executable
+from jaxscope.engine.jax_internals.transfers import SEES_NUMPY_READS
 from jaxscope.engine.nans.origins import CallInfo, Tags
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Moment

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxscope.engine.compat import jaxprs
+from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot
 
 

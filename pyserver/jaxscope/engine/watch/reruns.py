@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.compat import isolation, jaxprs
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import (
     CannotExamine,
@@ -20,6 +19,7 @@ from jaxscope.engine.ir.program import (
     is_small,
 )
 from jaxscope.engine.ir.running import Runner, count, place, shard_bytes
+from jaxscope.engine.jax_internals import isolation, jaxprs
 from jaxscope.engine.watch.arrays import HostShards, copy_on_device, to_host
 from jaxscope.engine.watch.records import Call, Function, Slot
 

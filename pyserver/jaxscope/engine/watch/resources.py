@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from jaxscope.engine import guard
-from jaxscope.engine.compat.calls import Executable
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.running import Deadline, Runner
+from jaxscope.engine.jax_internals.calls import Executable
 from jaxscope.engine.watch.turns import Turns
 
 T = TypeVar("T")

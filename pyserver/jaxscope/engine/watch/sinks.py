@@ -16,9 +16,9 @@ from jaxscope.engine.watch import intent, reruns
 from jaxscope.engine.watch.callbacks import Callbacks
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
-from jaxscope.engine.watch.history import History
 from jaxscope.engine.watch.records import Call, Function, Slot, Taint, Window
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.roll_forward import History
 
 _SLOW_SECONDS, _LONG_SECONDS = 0.05, 2.0
 

@@ -15,7 +15,14 @@ from typing import Any
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
-from jaxscope.engine.compat import (
+from jaxscope.engine.checks.border import Border
+from jaxscope.engine.checks.impure.running import Purity
+from jaxscope.engine.history import sampler
+from jaxscope.engine.history.eager_gains import EagerGains
+from jaxscope.engine.history.samples import Samples
+from jaxscope.engine.hover.programs import Programs
+from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.jax_internals import (
     callbacks,
     calls,
     distributions,
@@ -25,26 +32,19 @@ from jaxscope.engine.compat import (
     marks,
     tap_primitives,
     tap_removal,
-    tap_self_test,
-    tap_transposition,
     tapping,
     traces,
     transfers,
 )
-from jaxscope.engine.compat.distributed import Peers
-from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.jax_internals.distributed import Peers
 from jaxscope.engine.project import Project
-from jaxscope.engine.purity.border import Border
-from jaxscope.engine.purity.checks import Purity
-from jaxscope.engine.taps import frame_events
+from jaxscope.engine.taps import frame_events, tap_self_test, tap_transposition
 from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
-from jaxscope.engine.trace.programs import Programs
-from jaxscope.engine.watch import jobs, sampler
+from jaxscope.engine.watch import jobs
 from jaxscope.engine.watch.alerts import Alerts
 from jaxscope.engine.watch.checker import Checker
-from jaxscope.engine.watch.eager_gains import EagerGains
 from jaxscope.engine.watch.examinations import Examinations
 from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
 from jaxscope.engine.watch.faults import Faults, Held
@@ -55,7 +55,6 @@ from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.reads import Reads
 from jaxscope.engine.watch.records import Slot, Window
 from jaxscope.engine.watch.resources import Budget, progress
-from jaxscope.engine.watch.samples import Samples
 from jaxscope.engine.watch.sinks import Sinks
 from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Signature

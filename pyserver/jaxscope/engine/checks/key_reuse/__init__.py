@@ -1,0 +1,1 @@
+"""`key-reuse`: a PRNG key that is consumed twice."""

@@ -1,0 +1,1 @@
+"""`retrace`: a function that is compiled again and again."""

@@ -1,1 +1,0 @@
-"""The only place that touches JAX's private API."""

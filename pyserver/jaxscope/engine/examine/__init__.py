@@ -1,1 +1,0 @@
-"""Running a held call again, to learn what happened inside it."""

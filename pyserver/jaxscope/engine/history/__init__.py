@@ -1,0 +1,1 @@
+"""Statistics of sampled calls, step by step."""

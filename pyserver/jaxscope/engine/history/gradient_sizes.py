@@ -1,0 +1,117 @@
+"""Following up a sampled call's gradient that is out of all proportion, back to its first step."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jaxscope.engine.gradients import explanation, gains
+from jaxscope.engine.gradients.gains import Suspect
+from jaxscope.engine.history.onsets import EARLIER, Onsets
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.statistics import Observation
+from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.records import Call, Sample
+from jaxscope.engine.watch.resources import Terms, attempt
+from jaxscope.model.findings import Finding
+
+_QUICK_PATH_SECONDS = 0.3
+"""If following a path takes longer, an earlier call is judged by its gradient's size alone."""
+
+
+class GradientSizes:
+    def __init__(
+        self,
+        project: Project,
+        board: Board,
+        findings: Findings,
+        onsets: Onsets,
+        measure: Callable[[Sample, Terms], list[Observation]],
+        on_finding: Callable[[Sample, Finding], None],
+    ) -> None:
+        self._project, self._board, self._findings = project, board, findings
+        self._onsets, self._measure, self._on_finding = onsets, measure, on_finding
+        self.restart()
+
+    def restart(self) -> None:
+        self._followed: dict[tuple[Any, str], float] = {}
+        """By a function's variables and a code, the size of the last suspect followed up."""
+        self._blamed: set[tuple[Any, str]] = set()
+
+    def check(
+        self, sample: Sample, observations: list[Observation], terms: Terms, is_thorough: bool
+    ) -> None:
+        """Following a suspect is slow, so unless it `is_thorough` most repeats are passed over."""
+        program = sample.function.program
+        for suspect in self._suspects(observations):
+            key = sample.function.sites, suspect.code
+            before = self._followed.get(key)
+            is_new = before is None or _is_much_worse(suspect, before)
+            if not is_thorough and (key in self._blamed or not is_new):
+                continue
+            # An exact zero is ordinary, as under a layer that starts at zero, but for a loop's.
+            is_ordinary = suspect.size == 0 and not any(op.name == "scan" for op in program.walk())
+            is_faint = is_ordinary or not suspect.is_extreme
+            if not is_faint or (is_new and gains.may_be_one_op(suspect, program, sample.info)):
+                self._followed[key] = suspect.size
+                self._follow(sample, suspect, terms)
+
+    def _suspects(self, observations: list[Observation]) -> list[Suspect]:
+        # A backward call has no values of its own.
+        values = {tap: t.largest for tap, is_gradient, t in observations if not is_gradient}
+        return gains.find_suspects(
+            observations, lambda tap: values[tap] if tap in values else self._board.magnitude(tap)
+        )
+
+    def _follow(self, sample: Sample, suspect: Suspect, terms: Terms) -> None:
+        key, start = (sample.function.sites, suspect.code), time.monotonic()
+        if not (finding := self._explain(sample, suspect, terms)):
+            return
+        if key not in self._blamed and (sample.call.number or 1) > 1:
+            is_quick = time.monotonic() - start < _QUICK_PATH_SECONDS
+            sample, finding = self._first(sample, suspect, finding, terms, is_quick)
+        self._blamed.add(key)
+        if self._findings.add(finding, (sample.info.serial, 0), follows="its function"):
+            self._on_finding(sample, finding)
+
+    def _explain(self, sample: Sample, suspect: Suspect, terms: Terms) -> Finding | None:
+        program, runner = sample.function.program, terms.runner(sample.call.executable)
+        paths = attempt(
+            lambda: gains.paths_to(suspect.sizes, program, sample.arguments, sample.info, runner)
+        )
+        return explanation.explain(suspect, paths, sample.info, self._project)
+
+    def _first(
+        self, sample: Sample, suspect: Suspect, finding: Finding, terms: Terms, is_quick: bool
+    ) -> tuple[Sample, Finding]:
+        def like(earlier: Sample, explains: bool) -> Finding | None:
+            for other in self._suspects(self._measure(earlier, terms)):
+                if other.code == suspect.code and other.is_extreme >= suspect.is_extreme:
+                    found = self._explain(earlier, other, terms) if explains else finding
+                    return found if found and found.line == finding.line else None
+            return None
+
+        def has_it(call: Call, arguments: list[Any]) -> bool:
+            return like(Sample.of(call, arguments), is_quick) is not None
+
+        with contextlib.suppress(CannotExamine):
+            onset = self._onsets.first(sample.call, has_it)
+            first, found = sample, finding
+            if onset.call.serial != sample.call.serial:
+                first = Sample.of(onset.call, self._onsets.arguments(onset.call))
+                found = like(first, True)
+            if found:
+                return first, _with_note(found, onset.note)
+        return sample, _with_note(finding, EARLIER)
+
+
+def _with_note(finding: Finding, note: str | None) -> Finding:
+    return replace(finding, notes=(*finding.notes, note)) if note else finding
+
+
+def _is_much_worse(suspect: Suspect, size: float) -> bool:
+    is_blowup = suspect.code == "blowup"
+    return suspect.size > 100 * size if is_blowup else 0 < suspect.size < (size or 1) / 100

@@ -1,0 +1,105 @@
+"""Going back from a sampled call that has a fault to the first call that had it."""
+
+import bisect
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from jaxscope.engine.history.recent import held_bytes
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.watch.records import Call, Function, Window
+from jaxscope.engine.watch.resources import attempt
+from jaxscope.engine.watch.roll_forward import History
+
+_MAX_CALLS = 2**14
+_EARLY_CALLS = 2**12
+"""For a function that decides nothing, only the start of the run is kept: holding calls for long
+busies the garbage collector, which a small step would feel."""
+_SCAN_SECONDS = 1.0
+EARLIER = "this call was sampled, and it may have begun in an earlier one that was not kept"
+
+Test = Callable[[Call, list[Any]], bool]
+"""Whether a call, with these arguments, has the fault."""
+
+
+@dataclass(frozen=True)
+class Onset:
+    call: Call
+    is_first: bool
+    """False if calls before it may have had the fault too."""
+
+    @property
+    def note(self) -> str | None:
+        return None if self.is_first else EARLIER
+
+
+class Onsets:
+    def __init__(self, max_bytes: int, history: Callable[[], History]) -> None:
+        self._max_bytes, self._history = max_bytes, history
+        self._windows: deque[tuple[list[Call], int, int]] = deque()
+        """The calls of interest in each, the bytes that they hold, and the number of all calls."""
+        self._bytes = self._calls = 0
+
+    def note_window(self, window: Window) -> None:
+        """On the checker's thread."""
+        offered = window.offered
+        is_early = bool(offered) and offered[-1].serial <= _EARLY_CALLS
+        wanted = {
+            function
+            for function in {call.function for call in offered}
+            if function.may_decide or (is_early and function.has_gradients)
+        }
+        if wanted:
+            size = held_bytes(window)
+            self._windows.append(([c for c in offered if c.function in wanted], size, window.calls))
+            self._bytes, self._calls = self._bytes + size, self._calls + window.calls
+        while self._bytes > self._max_bytes or self._calls > _MAX_CALLS:
+            _, size, calls = self._windows.popleft()
+            self._bytes, self._calls = self._bytes - size, self._calls - calls
+
+    def clear(self) -> None:
+        self._windows, self._bytes, self._calls = deque(), 0, 0
+
+    def calls(self, function: Function | None = None) -> list[Call]:
+        """Those that are kept, of any signature of the function."""
+        calls = (call for kept, _, _ in list(self._windows) for call in kept)
+        return [call for call in calls if not function or call.function.sites == function.sites]
+
+    def latest(self) -> list[Call]:
+        """Of each function in the last two windows."""
+        calls = (call for kept, _, _ in list(self._windows)[-2:] for call in kept)
+        return list({call.function: call for call in calls}.values())
+
+    def arguments(self, call: Call) -> list[Any]:
+        return attempt(lambda: self._history().arguments(call))
+
+    def first(self, faulty: Call, test: Test) -> Onset:
+        """The faulty call itself is given back as it is kept, with its history, if it still is."""
+        calls = [call for call in self.calls(faulty.function) if call.serial <= faulty.serial]
+        if not calls or calls[-1].serial < faulty.serial:
+            calls.append(faulty)
+
+        def has_it(call: Call) -> bool:
+            return test(call, self.arguments(call))
+
+        try:
+            at = attempt(lambda: bisect.bisect_left(calls, True, hi=len(calls) - 1, key=has_it))
+        except CannotExamine:
+            return Onset(faulty, faulty.number == 1)
+        # It may have come and gone before.
+        call = next(self.scan(calls[:at], test, _SCAN_SECONDS), calls[at])
+        before = calls[calls.index(call) - 1] if call is not calls[0] else None
+        return Onset(call, (call.number or 1) - 1 <= ((before and before.number) or 0))
+
+    def scan(self, calls: list[Call], test: Test, seconds: float) -> Iterator[Call]:
+        """Those that have the fault, in order, for as long as there is time."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(CannotExamine):
+            for call, arguments in self._history().each_with_arguments(calls):
+                if time.monotonic() > deadline:
+                    return
+                if attempt(lambda call=call, arguments=arguments: test(call, arguments())):
+                    yield call

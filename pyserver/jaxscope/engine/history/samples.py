@@ -1,0 +1,371 @@
+"""Statistics of healthy calls: each function's first and latest, and others as time allows."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jaxscope.engine.history.chronicle import Chronicle
+from jaxscope.engine.history.decided import Decided
+from jaxscope.engine.history.gradient_sizes import GradientSizes
+from jaxscope.engine.history.onsets import Onsets
+from jaxscope.engine.history.timelines import Key
+from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.jax_internals.calls import ArrayImpl
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps import statistics
+from jaxscope.engine.taps.board import Board
+from jaxscope.engine.taps.statistics import Observation
+from jaxscope.engine.watch import reruns
+from jaxscope.engine.watch.examiner import Examiner
+from jaxscope.engine.watch.faults import Held
+from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.large_states import move_to_host
+from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.records import Call, Function, Sample
+from jaxscope.engine.watch.reruns import precision_of
+from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.sinks import Sinks
+from jaxscope.model.findings import Finding
+from jaxscope.source.settings import Settings
+
+_IDLE_SECONDS = 1.0
+_STEPS_BEFORE_FIRST_LOOK = 8
+_FIRST_COST_SECONDS = 1.0
+"""What the first examination of a function, which compiles, is taken to cost at least."""
+_MIN_COST_SECONDS = 0.2
+_TIMES_OWN_SECONDS = 3
+_SECONDS_PER_REDUCTION = {False: 0.025, True: 0.005}
+"""To compile, by whether the program is brief."""
+_QUICK_SECONDS = 3.0
+"""What one more step of a timeline may cost."""
+_LAST_SECONDS, _HEALTHY_SHARE, _FAULTY_SHARE = 8.0, 0.1, 0.5
+"""By default, the last calls' statistics may take so long, or that share of the run's time."""
+
+
+class Samples:
+    def __init__(
+        self,
+        project: Project,
+        ledger: Ledger,
+        board: Board,
+        findings: Findings,
+        settings: Settings,
+        examiner: Examiner,
+        sinks: Sinks,
+        on_checker: Callable[[Callable[[], None]], None],
+        on_sample: Callable[[Sample], None],
+        on_finding: Callable[[Sample, Finding], None],
+    ) -> None:
+        """`on_sample` is told of each healthy call that is examined for the hints."""
+        self._project, self._candidates, self._board = project, ledger.candidates, board
+        self._findings, self._examiner, self._max_bytes = findings, examiner, settings.hold_bytes
+        self._started = time.monotonic()
+        self.ended: float | None = None
+        """When the program did."""
+        self._faulty: Sample | None = None
+        self._detaching = Budget(allowance=3.0, share=0.01)
+        self._examining = Budget(allowance=0.0, share=0.02)
+        self._settling = Budget(allowance=5.0, share=0.02)
+        self._waiting: dict[tuple[Any, bool], Sample] = {}
+        self._last_seen: dict[Any, tuple[int, float]] = {}
+        self._examined: set[Any] = set()
+        self.failures: dict[str, str] = {}
+        """Why a function has no statistics, by its name."""
+        self.skipped: str | None = None
+        """Why the last calls were not examined."""
+        self._on_sample = on_sample
+        self.chronicle = Chronicle(
+            project,
+            ledger,
+            examiner,
+            settings.hold_bytes,
+            on_checker,
+            self._examine_in_passing,
+            self._is_quick,
+        )
+        self.onsets = Onsets(settings.hold_bytes // 8, self._history)
+        self._decided = Decided(sinks, self.onsets, examiner, self._has_decided, self._is_quick)
+        self._sizes = GradientSizes(
+            project, board, findings, self.onsets, lambda *a: self._measure(*a)[0], on_finding
+        )
+        board.on_eager = self.chronicle.timelines.note_eager
+        self._measured: set[Any] = set()
+        self._shown_faulty: set[Any] = set()
+
+    def tend(self) -> bool:
+        """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
+        has_news = self._examine_faulty() | self.chronicle.tend()
+        self._decided.tend()
+        now = time.monotonic()
+        self._detach_first_calls()
+        has_news |= self._examine_a_first_call()
+        for call in self._candidates.latest():
+            sites = call.function.sites
+            serial, since = self._last_seen.get(sites, (None, now))
+            self._last_seen[sites] = call.serial, since if serial == call.serial else now
+            is_idle = serial == call.serial and now - since >= _IDLE_SECONDS
+            is_due = not self._waiting and self.can_afford([call])
+            if self._is_large(call):
+                has_news |= self._tend_large(call, is_due, is_idle)
+                continue
+            if is_due:
+                with self._examining.spending():
+                    self._detach(call, first=False)
+            elif is_idle and (self._detaching.allows() or sites not in self._examined):
+                self._detach(call, first=False)
+            if is_due or is_idle:
+                self._candidates.withdraw(call)
+        for key in sorted(self._waiting, key=lambda key: key[1]):
+            size = sum(x.nbytes for s in self._waiting.values() for x in s.arguments)
+            if size > self._max_bytes // 2 or self.can_afford([self._waiting[key].call]):
+                with self._examining.spending(at_least=_MIN_COST_SECONDS):
+                    self._examine(self._waiting.pop(key), self._examiner.terms(takes_turns=False))
+                    self.chronicle.work_for(_MIN_COST_SECONDS / 2)
+                return True
+        return has_news
+
+    def _examine_a_first_call(self) -> bool:
+        """It is due at the end anyway. Beside a loop of steps, compiling keeps nobody waiting."""
+        for key, sample in self._waiting.items():
+            is_stepping = sample.function.counter[0] >= _STEPS_BEFORE_FIRST_LOOK
+            if key[1] and is_stepping and self._is_quick(sample.call):
+                self._examine(self._waiting.pop(key), self._examiner.terms(takes_turns=False))
+                return True
+        return False
+
+    def can_afford(self, calls: list[Call]) -> bool:
+        return self._examining.allows(sum(map(self._cost, calls)))
+
+    def _tend_large(self, call: Call, is_due: bool, is_idle: bool) -> bool:
+        """It is examined from what the ledger holds anyway, on its own devices."""
+        if is_due and not (is_idle and call.executable.is_spread):
+            self._candidates.withdraw(call)
+            with self._examining.spending():
+                self._examine_held(call, self._examiner.terms())
+            return True
+        if is_idle:
+            move_to_host(
+                [(call.inputs, i) for i, x in enumerate(call.inputs) if type(x) is ArrayImpl]
+            )
+        return False
+
+    def _is_large(self, call: Call) -> bool:
+        """Too large for a copy of its own, or to be gathered on one device."""
+        function, executable = call.function, call.executable
+        is_wide = executable.is_spread and executable.scratch_bytes > self._max_bytes // 8
+        return not function.is_light or function.total_in_bytes > self._max_bytes // 4 or is_wide
+
+    def finish(self, is_thrifty: bool = False) -> None:
+        """Examine all that waits. Thrift limits the time for calls that can give no finding."""
+        self._examine_faulty()
+        calls = (*self._candidates.latest(), *self._candidates.first(), *self._waiting.values())
+        if not is_thrifty or any(c.function.has_gradients or c.function.may_decide for c in calls):
+            self._examine_all()
+        elif self._settling.allows():
+            with self._settling.spending():
+                self._examine_all()
+        self._waiting.clear()
+        self.chronicle.let_go()
+        self.onsets.clear()
+        self._candidates.clear()
+
+    def restart(self) -> None:
+        self._candidates.restart()
+        self._decided.restart()
+        self.failures, self._last_seen = {}, {}
+        self._sizes.restart()
+        self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
+        self.chronicle.timelines.restart()
+
+    def _examine_all(self) -> None:
+        end = time.monotonic() + self._allowance(_HEALTHY_SHARE)
+        self._detach_first_calls()
+        large = [call for call in self._candidates.latest() if self._is_large(call)]
+        for call in (call for call in self._candidates.latest() if call not in large):
+            self._detach(call, first=False)
+        waiting: dict[int, Sample | Call] = {s.info.serial: s for s in self._waiting.values()}
+        waiting.pop(self.chronicle.timelines.fault or 0, None)
+        waiting |= {call.serial: call for call in large if not self._is_overtaken(call)}
+        # In the order of the calls, so that a backward call finds its forward call's values.
+        for _, held in sorted(waiting.items()):
+            call = held if isinstance(held, Call) else held.call
+            start, known = time.monotonic(), len(self._findings.listed())
+            terms = self._terms_within(call, end - start)
+            if terms and isinstance(held, Sample):
+                self._examine(held, terms)
+            elif terms:
+                self._examine_held(call, terms)
+            # Following one function's fault must not leave the next one unchecked.
+            if len(self._findings.listed()) > known:
+                end += time.monotonic() - start
+        self.chronicle.finish()
+        self._decided.finish()
+
+    def _is_overtaken(self, call: Call) -> bool:
+        """The faulty call of its function is the one that is shown."""
+        return call.function.sites in self._shown_faulty
+
+    def _allowance(self, share: float) -> float:
+        default = max(_LAST_SECONDS, share * ((self.ended or time.monotonic()) - self._started))
+        return self._examiner.examine_seconds or default
+
+    def _terms_within(self, call: Call, seconds: float) -> Terms | None:
+        """None for work that would not fit. What is begun may take longer than was reckoned."""
+        if (cost := self._estimate(call.function)) <= seconds:
+            return self._examiner.terms(takes_turns=self._is_large(call))
+        if call.function.sites not in self._measured:
+            self.failures[call.function.name] = (
+                f"they would take about {max(cost, 1):.0f} s more. To wait for them, "
+                "raise `examine-seconds` in [tool.jaxscope]"
+            )
+        return None
+
+    def note_faulty(self, call: Call, arguments: list[Any]) -> None:
+        """Its statistics wait until the findings are out."""
+        self.chronicle.note_fault(call)
+        self._faulty = Sample.of(call, arguments)
+        self._shown_faulty.add(call.function.sites)
+
+    def _examine_faulty(self) -> bool:
+        sample, self._faulty = self._faulty, None
+        if sample and (terms := self._terms_within(sample.call, self._allowance(_FAULTY_SHARE))):
+            self._examine(sample, terms, faulty=True)
+        return sample is not None
+
+    def examine_jointly(
+        self,
+        calls: list[Call],
+        faulty: Held | None,
+        agree: Callable[[str], list[str]],
+        is_last: bool,
+    ) -> None:
+        """Calls that span processes, all of which are here too."""
+        end = time.monotonic() + self._allowance(_FAULTY_SHARE if faulty else _HEALTHY_SHARE)
+        for call in [faulty[0]] if faulty else calls:
+            if (faulty or is_last) and not self._terms_within(call, end - time.monotonic()):
+                return
+            terms = replace(self._examiner.terms(), agree=agree)
+            with self._examining.spending():
+                if faulty:
+                    self._examine(Sample.of(*faulty), terms, faulty=True)
+                else:
+                    self._examine_held(call, terms)
+
+    def _is_quick(self, call: Call) -> bool:
+        return self._estimate(call.function) <= min(self._allowance(0), _QUICK_SECONDS)
+
+    def _cost(self, call: Call) -> float:
+        is_compiled = call.function.sites in self._examined
+        return max(
+            self._estimate(call.function), _MIN_COST_SECONDS if is_compiled else _FIRST_COST_SECONDS
+        )
+
+    def _estimate(self, function: Function) -> float:
+        """The seconds that its statistics would take."""
+        seconds = _TIMES_OWN_SECONDS * function.seconds
+        if function.sites in self._examined:
+            return seconds
+        with contextlib.suppress(CannotExamine), precision_of(function):
+            reductions = attempt(lambda: statistics.count_reductions(function.program))
+            seconds += reductions * _SECONDS_PER_REDUCTION[_is_brief(function)]
+        return seconds + function.compile_seconds
+
+    def _detach_first_calls(self) -> None:
+        for call in self._candidates.take_first():
+            if not self._is_large(call):
+                self._detach(call, first=True)
+
+    def _history(self) -> History:
+        return History(self._project, self._examiner.terms(takes_turns=False))
+
+    def _detach(self, call: Call, first: bool) -> None:
+        history = self._history()
+        with contextlib.suppress(CannotExamine), self._detaching.spending():
+            arguments = attempt(lambda: reruns.off_devices(call, history.arguments(call)))
+            self._waiting[call.function.sites, first] = Sample.of(call, arguments)
+
+    def _examine_held(self, call: Call, terms: Terms) -> None:
+        try:
+            if self.ended and not call.executable.spans_processes:
+                attempt(lambda: reruns.move_to_devices(call, terms.runner(call.executable)))
+            arguments = attempt(lambda: History(self._project, terms).arguments(call))
+        except CannotExamine as reason:
+            self._note_failure(call.function, reason)
+        else:
+            self._examine(Sample.of(call, arguments), terms)
+
+    def _note_failure(self, function: Function, reason: CannotExamine) -> None:
+        if function.sites not in self._measured:
+            self.failures[function.name] = (
+                "time ran out" if isinstance(reason, OutOfTime) else str(reason)
+            )
+
+    def _examine(self, sample: Sample, terms: Terms, faulty: bool = False) -> None:
+        function, info = sample.function, sample.info
+        terms.deadline.allow_for(function.seconds + function.compile_seconds)
+        if not faulty:
+            self._on_sample(sample)
+        try:
+            with precision_of(function):
+                observations = self._observe(sample, terms)
+                rank = faulty, _is_differentiated(sample), info.serial
+                self._board.post(observations, rank, info.number)
+                self._measured.add(function.sites)
+                self.failures.pop(function.name, None)
+                self._sizes.check(sample, observations, terms, is_thorough=True)
+        except CannotExamine as reason:
+            self._note_failure(function, reason)
+
+    def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
+        """For the timeline."""
+        sample, terms = Sample.of(call, arguments), self._examiner.terms(takes_turns=False)
+        with precision_of(call.function):
+            observations = self._observe(sample, terms)
+            if self.chronicle.timelines.fault is None:
+                self._sizes.check(sample, observations, terms, is_thorough=False)
+
+    def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
+        observations, has_decided = self._measure(sample, terms)
+        info = sample.info
+        if info.number and observations:
+            self.chronicle.timelines.record(_key(sample), info.number, info.serial, observations)
+        if has_decided:
+            self._decided.follow_up(sample.call, sample.arguments, terms)
+        return observations
+
+    def _measure(self, sample: Sample, terms: Terms) -> tuple[list[Observation], bool]:
+        function, runner = sample.function, terms.runner(sample.call.executable)
+        self._examined.add(function.sites)
+
+        def measure() -> tuple[list[Observation], bool]:
+            values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)
+            program, deciding = function.program, function.deciding
+            return statistics.observe(program, deciding, values, runner, _is_brief(function))
+
+        with precision_of(function):
+            return attempt(measure)
+
+    def _has_decided(self, call: Call, arguments: list[Any]) -> bool:
+        return self._measure(Sample.of(call, arguments), self._examiner.terms(takes_turns=False))[1]
+
+
+def _is_brief(function: Function) -> bool:
+    """Whether it runs in no time, so that compiling is all of the cost."""
+    program = function.program
+    return program.is_small and not function.seconds and not program.has_long_loop
+
+
+def _is_differentiated(sample: Sample) -> bool:
+    return sample.function.has_gradients or phase_of(sample.info.stack, "").differentiated
+
+
+def _key(sample: Sample) -> Key:
+    """A loop that runs outside `jit` belongs with the eager function that called it, if any."""
+    function, name = sample.function, sample.info.function
+    place = function.definition if function.is_named else None if name else function.sites
+    return name or function.name, _is_differentiated(sample), place

@@ -1,0 +1,78 @@
+"""Arguments for a trace: pytrees whose `ShapeDtypeStruct` leaves are traced, and the rest not."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine.hover.meshes import axes_of
+from jaxscope.engine.hover.recipes import Recipe
+from jaxscope.model.spelling import spell_type
+
+_MAX_ITEMS = 4
+_MAX_CHARACTERS = 80
+
+
+def is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def abstract(value: Any, scalars: tuple[type, ...] = (float, complex)) -> Any:
+    """Replace arrays, and Python numbers of the types in `scalars`, by their types."""
+
+    def replace(leaf: Any) -> Any:
+        if type(leaf) in scalars:
+            return jax.ShapeDtypeStruct((), jnp.result_type(leaf), weak_type=type(leaf) is not bool)
+        if isinstance(leaf, jax.Array):
+            weak = getattr(leaf, "weak_type", False)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=weak)
+        if isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.kind in "biufc":
+            return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return leaf
+
+    return jax.tree.map(replace, value)
+
+
+def spell_argument(name: str, value: Any) -> str:
+    is_typed = any(map(is_traced, jax.tree.leaves(value)))
+    return f"{name}{': ' if is_typed else '='}{spell(value)}"
+
+
+def spell(value: Any) -> str:
+    """As `--args` takes it, while that is short."""
+    if is_traced(value):
+        return spell_type(str(value.dtype), _sharded_sizes(value))
+    if value is None or type(value) in (bool, int, float, complex, str):
+        return repr(value)[:_MAX_CHARACTERS]
+    if (text := _spell_container(value)) and len(text) <= _MAX_CHARACTERS:
+        return text
+    title = value.title if type(value) is Recipe else type(value).__name__
+    if arrays := sum(map(is_traced, jax.tree.leaves(value))):
+        return f"{title}[{arrays}]"
+    name = getattr(value, "__name__", None)
+    return name if isinstance(name, str) else f"{title}(…)"
+
+
+def _sharded_sizes(leaf: jax.ShapeDtypeStruct) -> list[str]:
+    """`8@data` for a dimension that is split along that axis of the mesh, as JAX prints it."""
+    axes = axes_of(getattr(leaf.sharding, "spec", ()))
+    axes += [[]] * (leaf.ndim - len(axes))
+    marks = [f"@({','.join(a)})" if len(a) > 1 else "".join(f"@{n}" for n in a) for a in axes]
+    return [f"{size}{mark}" for size, mark in zip(leaf.shape, marks)]
+
+
+def _spell_container(value: Any) -> str | None:
+    if not isinstance(value, dict | list | tuple) or len(value) > _MAX_ITEMS:
+        return None
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {spell(item)}" for key, item in value.items()) + "}"
+    if fields := getattr(value, "_fields", None):
+        items = ", ".join(f"{field}={spell(item)}" for field, item in zip(fields, value))
+        return f"{type(value).__name__}({items})"
+    items = ", ".join(map(spell, value))
+    return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"

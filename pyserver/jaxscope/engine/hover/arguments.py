@@ -1,0 +1,200 @@
+"""The sets of arguments to try for a function, from the most trustworthy source down."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxscope.engine.hover import meshes
+from jaxscope.engine.hover.abstract import abstract, is_traced, spell_argument
+from jaxscope.engine.hover.annotations import Annotations
+from jaxscope.engine.hover.explicit import BadArguments, read_arguments
+from jaxscope.engine.hover.guessing import Feedback, guesses
+from jaxscope.engine.hover.rebuilding import NotRecorded, rebuild
+from jaxscope.engine.hover.targets import Script
+from jaxscope.engine.loading.harmless import Refused
+from jaxscope.engine.loading.scopes import Broken, NotRun
+from jaxscope.engine.loading.workspace import Workspace
+from jaxscope.source.calls import Call, call_at, calls_of
+from jaxscope.source.functions import Function
+from jaxscope.source.traces import Argument, Origin, Request
+
+MAX_BLIND_GUESSES = 150
+_MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS = 50
+_MAX_SIZES = 4
+_MAX_CALLS = 3
+_UNAVAILABLE = (Exception, SystemExit, NotRun, Broken, Refused)
+
+
+@dataclass(frozen=True)
+class Given:
+    value: Any
+    origin: Origin
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Parameters that are left out take their defaults."""
+
+    given: dict[str, Given]
+    notes: tuple[str, ...] = ()
+    made_up_sizes: tuple[int, ...] = ()
+
+    @property
+    def origins(self) -> set[Origin]:
+        return {given.origin for given in self.given.values()}
+
+    @property
+    def as_called(self) -> bool:
+        """Whether these are what a caller passes, as against what the body sees."""
+        return "recorded" not in self.origins and bool(self.origins & {"explicit", "call"})
+
+    def describe(self, function: Function) -> tuple[Argument, ...]:
+        order = [parameter.arg for parameter in function.parameters]
+        names = [name for name in order if name in self.given]
+        names += [name for name in self.given if name not in order]
+        return tuple(
+            Argument(name, spell_argument(name, given.value), given.origin, given.line)
+            for name, given in ((name, self.given[name]) for name in names)
+        )
+
+
+class Sources:
+    def __init__(
+        self, script: Script, function: Function, workspace: Workspace, request: Request
+    ) -> None:
+        self._script, self._function = script, function
+        self._workspace, self._request = workspace, request
+        self.feedback = Feedback()
+        self._required = [p.arg for p in function.parameters if p.arg not in function.defaults]
+
+    def chosen(self, text: str) -> Iterator[Candidate]:
+        values = read_arguments(text, self._function, self._script.scope_around(self._function))
+        if missing := [name for name in self._required if name not in values]:
+            raise BadArguments(f"the arguments `{text}` leave out `{'`, `'.join(missing)}`")
+        _enable_64_bits_for(values)
+        yield Candidate({n: Given(self._as_passed(n, v), "explicit") for n, v in values.items()})
+        if not self._function.is_jitted:
+            # A number may be a setting that the body branches on.
+            yield Candidate({n: Given(abstract(v, ()), "explicit") for n, v in values.items()})
+
+    def found(self, recorded: tuple[dict[str, Any], ...]) -> Iterator[Candidate]:
+        for signature in recorded:
+            if known := self._recorded(signature):
+                if any(p.arg not in known for p in self._function.parameters):
+                    known = next(self._calls(), {}) | known
+                yield from self._completed(known)
+        annotations = Annotations(self._script.source, self._function)
+        if annotated := {n: Given(v, "annotation") for n, v in annotations.values.items()}:
+            sizes = ", ".join(f"`{name}` = {size}" for name, size in annotations.sizes.items())
+            notes = (f"Sizes are made up: {sizes}.",) if sizes else ()
+            is_whole = all(name in annotated for name in self._required)
+            if not is_whole:
+                # Made-up sizes would not agree with those of a real call.
+                for known in self._calls():
+                    yield from self._completed(known)
+            made_up = tuple(annotations.sizes.values())
+            for candidate in self._completed(annotated):
+                yield replace(candidate, notes=notes, made_up_sizes=made_up)
+        for known in self._calls():
+            yield from self._completed(known)
+        yield from self._completed({}, MAX_BLIND_GUESSES)
+
+    def _completed(
+        self, known: dict[str, Given], limit: int = _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS
+    ) -> Iterator[Candidate]:
+        known = self._receiver(known) | self._defaults() | known
+        missing = [name for name in self._required if name not in known]
+        if missing and not self._request.may_guess:
+            return
+        leaves = _traced_leaves([given.value for given in known.values()])
+        sizes = list(dict.fromkeys(size for leaf in leaves for size in leaf.shape))[:_MAX_SIZES]
+        search = guesses(self._script.source, self._function, missing, sizes, self.feedback)
+        for guess in itertools.islice(search, limit):
+            yield Candidate(known | {name: Given(value, "guess") for name, value in guess.items()})
+
+    def _recorded(self, signature: dict[str, Any]) -> dict[str, Given]:
+        spec = self._function.node.args
+        names = [p.arg for p in (*self._function.parameters, spec.vararg, spec.kwarg) if p]
+        values, layout = {}, self._request.layout
+        for name in (name for name in names if name in signature):
+            with contextlib.suppress(NotRecorded):
+                value = rebuild(signature[name], self._workspace, meshes.mesh_for(layout))
+                values[name] = meshes.with_shardings(name, value, layout)
+        _enable_64_bits_for(values)
+        if not _traced_leaves(values):
+            values = {name: self._as_passed(name, value) for name, value in values.items()}
+        return {name: Given(value, "recorded") for name, value in values.items()}
+
+    def _calls(self) -> Iterator[dict[str, Given]]:
+        for script, call in itertools.islice(self._call_sites(), _MAX_CALLS):
+            known = {}
+            for name, node in call.arguments.items():
+                with contextlib.suppress(*_UNAVAILABLE), script.vetter.only_for_types():
+                    value = script.scope_in(call.caller).evaluate(node)
+                    known[name] = Given(self._as_passed(name, value), "call", call.line)
+            if known:
+                yield known
+
+    def _call_sites(self) -> Iterator[tuple[Script, Call]]:
+        """The call that the user points at, which may be in another file, comes first."""
+        if (site := self._request.call) is not None:
+            script = self._script
+            if site.file != self._request.file:
+                top = self._workspace.load_caller(Path(site.file))
+                script = Script(self._workspace.sources[top.file], top, script.vetter)
+            if call := call_at(script.source, site.line, site.column or 0, self._function):
+                yield script, call
+        yield from ((self._script, call) for call in calls_of(self._script.source, self._function))
+
+    def _defaults(self) -> dict[str, Given]:
+        """Only when there is nothing else to trace: otherwise Python fills them in."""
+        if self._required:
+            return {}
+        scope = self._script.scope_around(self._function)
+        known = {}
+        for name, node in self._function.defaults.items():
+            with contextlib.suppress(*_UNAVAILABLE):
+                known[name] = Given(abstract(scope.evaluate(node), ()), "default")
+        return known
+
+    def _receiver(self, known: dict[str, Given]) -> dict[str, Given]:
+        """`cls`, or a `self` if the class can be made from nothing."""
+        function = self._function
+        if (
+            not (function.is_method and function.positional)
+            or "staticmethod" in function.decorators
+            or function.positional[0] in known
+        ):
+            return {}
+        cls = self._script.class_of(function)
+        if "classmethod" in function.decorators:
+            return {function.positional[0]: Given(cls, "default")}
+        if not self._request.may_guess:
+            return {}
+        with contextlib.suppress(*_UNAVAILABLE), self._script.vetter.vetting(function.node.args):
+            return {function.positional[0]: Given(abstract(cls(), ()), "guess")}
+        return {}
+
+    def _as_passed(self, name: str, value: Any) -> Any:
+        """Floats are traced. Integers are more often sizes, unless `jit` says otherwise."""
+        if name in self._function.static:
+            return value
+        if {"jit", "pjit"} & set(self._function.decorators):
+            return abstract(value, (float, complex, int, bool))
+        return abstract(value)
+
+
+def _traced_leaves(value: Any) -> list[Any]:
+    return list(filter(is_traced, jax.tree.leaves(value)))
+
+
+def _enable_64_bits_for(values: dict[str, Any]) -> None:
+    wide = ("float64", "int64", "uint64", "complex128")
+    if any(str(leaf.dtype) in wide for leaf in _traced_leaves(values)):
+        jax.config.update("jax_enable_x64", True)

@@ -1,0 +1,110 @@
+"""A jaxpr's equations, summed up by source line."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxscope.engine.hover import costs, flags
+from jaxscope.engine.hover.equations import MAX_EQUATIONS, Body, Equation, Line
+from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.model.programs import Profile, Saved, Work
+
+_MAX_TYPES = 4
+_CAVEATS = {
+    "while": "A `while_loop` counts as one iteration.",
+    "cond": "Every branch of a `cond` is counted.",
+    "shard_map": "Work inside `shard_map` is counted for one device.",
+    "xla_pmap": "Work inside `pmap` is counted for one device.",
+}
+
+
+@dataclass
+class _Tally:
+    primitives: Counter[str] = field(default_factory=Counter)
+    avals: list[Any] = field(default_factory=list)
+    flops: int = 0
+    bytes: int = 0
+
+
+def profile(top: Body, text_of: Callable[[str], str]) -> Profile:
+    tallies: dict[tuple[Line, str, bool, bool], _Tally] = defaultdict(_Tally)
+    count = total_flops = total_bytes = 0
+    caveats: dict[str, None] = {}
+    uncounted: set[str] = set()
+    for equation in top.walk():
+        count += 1
+        eqn, flops, moved = equation.eqn, 0, 0
+        if equation.name in _CAVEATS:
+            caveats[_CAVEATS[equation.name]] = None
+        if not equation.bodies:
+            if (once := costs.flops_of(eqn)) is None:
+                uncounted.add(equation.name)
+            flops, moved = (once or 0) * equation.repeats, costs.bytes_of(eqn) * equation.repeats
+        total_flops, total_bytes = total_flops + flops, total_bytes + moved
+        if equation.bodies and equation.name not in ("scan", "while", "cond"):
+            continue
+        for depth, line in enumerate(dict.fromkeys(equation.lines)):
+            tally = tallies[line, equation.stack, equation.backward, depth == 0]
+            tally.primitives[equation.name] += 1
+            tally.avals += [v.aval for v in eqn.outvars]
+            tally.flops, tally.bytes = tally.flops + flops, tally.bytes + moved
+    if uncounted:
+        caveats[f"FLOPs leave out `{'`, `'.join(sorted(uncounted))}`."] = None
+    if count >= MAX_EQUATIONS:
+        caveats[f"Only the first {MAX_EQUATIONS:,} equations are counted."] = None
+    work = tuple(
+        Work(*line, stack, backward, is_own, dict(t.primitives), _types(t.avals), t.flops, t.bytes)
+        for (line, stack, backward, is_own), t in tallies.items()
+    )
+    found = (*flags.promotions(top, text_of), *flags.unrolled_loops(top, text_of))
+    return Profile(work, _saved(top), found, count, total_flops, total_bytes, tuple(caveats))
+
+
+def spell_aval(aval: Any) -> str:
+    """With its sharding, where the type has one."""
+    return aval.str_short(short_dtypes=True).replace("~", "")
+
+
+def _types(avals: list[Any]) -> tuple[str, ...]:
+    latest = list(dict.fromkeys(reversed(avals[-50:])))[:_MAX_TYPES]
+    return tuple(dict.fromkeys(map(spell_aval, reversed(latest))))
+
+
+def _saved(top: Body) -> tuple[Saved, ...]:
+    kept: dict[tuple[Line, bool], list[Any]] = defaultdict(list)
+    for body in top.bodies():
+        for producer, aval in _residuals(body):
+            for depth, line in enumerate(dict.fromkeys(producer.lines)):
+                kept[line, depth == 0].append(aval)
+    return tuple(
+        Saved(*line, is_own, sum(map(costs.size_in_bytes, avals)), _types(avals))
+        for (line, is_own), avals in kept.items()
+    )
+
+
+def _residuals(body: Body) -> Iterator[tuple[Equation, Any]]:
+    """The values that the forward pass makes and the backward pass reads."""
+    read = {id(v) for e in body.equations if e.backward for v in e.eqn.invars}
+    for equation in body.equations if read else ():
+        if equation.differentiated and not equation.backward:
+            for index, variable in enumerate(equation.eqn.outvars):
+                if id(variable) in read:
+                    yield _producer(equation, index), variable.aval
+
+
+def _producer(equation: Equation, index: int) -> Equation:
+    """Looks into a call or a loop for the equation behind one of its results."""
+    found = [equation]
+    for body in equation.bodies:
+        results = body.jaxpr.outvars
+        if len(results) != len(equation.eqn.outvars) or isinstance(results[index], jaxprs.Literal):
+            continue
+        found += [
+            _producer(inner, position)
+            for inner in body.equations
+            for position, variable in enumerate(inner.eqn.outvars)
+            if variable is results[index]
+        ]
+    # The other branches of a `cond` only pad with zeros, and have no line of their own.
+    return max(found, key=lambda candidate: len(candidate.lines))

@@ -1,0 +1,146 @@
+"""One function with one set of arguments, traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscope.engine.hover import linen
+from jaxscope.engine.hover.abstract import abstract, is_traced, spell
+from jaxscope.engine.hover.recipes import build
+from jaxscope.source.functions import Function
+
+
+class NothingToShow(Exception):
+    """The function ran, and there is no IR in it. The message says why."""
+
+
+class Staged:
+    def __init__(
+        self, target: Callable[..., Any], function: Function, values: dict[str, Any], grad: bool
+    ) -> None:
+        self.name = function.node.name
+        self.notes: list[str] = []
+        self.result = ""
+        self._target, self._function, self._given, self._grad = target, function, values, grad
+        modules = [name for name, value in values.items() if linen.is_module(value)]
+        receiver = function.positional[0] if function.is_method and function.positional else "self"
+        try:
+            self._stage(receiver if receiver in modules else None)
+        except Exception as error:
+            if not modules or receiver in modules or not linen.is_unbound_error(error):
+                raise
+            self._stage(modules[0])
+        if not self.jaxpr.eqns and not self.jaxpr.out_avals:
+            raise NothingToShow("it returns no array and computes nothing with JAX")
+
+    @property
+    def input_names(self) -> list[str]:
+        return [
+            name + jax.tree_util.keystr(path)
+            for name, value in self._values.items()
+            for path, leaf in jax.tree_util.tree_flatten_with_path(value)[0]
+            if is_traced(leaf)
+        ]
+
+    def differentiated(self) -> "Staged":
+        return Staged(self._target, self._function, self._given, grad=True)
+
+    def trace_again(self) -> None:
+        function, inputs = self._flattened(self._outputs)
+        jax.make_jaxpr(function)(*inputs)
+
+    def lower(self) -> Any:
+        function, inputs = self._flattened(self._outputs)
+        return jax.jit(function, keep_unused=True).lower(*inputs)
+
+    def _stage(self, module: str | None) -> None:
+        """`module` names an argument that is a linen module, to be called inside `apply`."""
+        self._values, self._module = self._given, module
+        if module is not None:
+
+            def initialise(values: dict[str, Any]) -> Any:
+                built = {name: build(value) for name, value in values.items()}
+                return linen.variables_of(built[module], self._body(built, module))
+
+            function, inputs = self._flattened(initialise)
+            bound = linen.with_variables(self._given[module], jax.eval_shape(function, *inputs))
+            self._values = self._given | {module: bound}
+        function, inputs = self._flattened(self._outputs)
+        self.jaxpr = jax.make_jaxpr(function)(*inputs)
+
+    def _flattened(self, body: Callable[[dict[str, Any]], Any]) -> tuple[Any, list[Any]]:
+        """`body` as a function of the arrays among the values, and those arrays."""
+        names = list(self._values)
+        leaves, structure = jax.tree.flatten(list(self._values.values()))
+
+        def flat(*inputs: Any) -> Any:
+            tracers = iter(inputs)
+            filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
+            return body(dict(zip(names, structure.unflatten(filled))))
+
+        flat.__name__ = flat.__qualname__ = self.name
+        return flat, list(filter(is_traced, leaves))
+
+    def _outputs(self, values: dict[str, Any]) -> list[Any]:
+        result = self._gradient(values) if self._grad else self._call(values)
+        self.result = spell(abstract(result, ()))
+        return list(filter(_is_numeric, jax.tree.leaves(result)))
+
+    def _call(self, values: dict[str, Any]) -> Any:
+        built = {name: build(value) for name, value in values.items()}
+        if self._module is None:
+            return self._invoke(built)
+        return built[self._module].apply(self._body(built, self._module))
+
+    def _body(self, built: dict[str, Any], name: str) -> Callable[[Any], Any]:
+        def body(module: Any) -> Any:
+            return self._invoke(built | {name: module})
+
+        is_entry = self.name == "__call__" or "compact" in self._function.decorators
+        return body if is_entry else linen.inside_compact(body)
+
+    def _invoke(self, values: dict[str, Any]) -> Any:
+        spec, kwargs, args = self._function.node.args, dict(values), []
+        for name in self._function.positional:
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+        args += kwargs.pop(spec.vararg.arg, ()) if spec.vararg else ()
+        kwargs |= kwargs.pop(spec.kwarg.arg, {}) if spec.kwarg else {}
+        return self._target(*args, **kwargs)
+
+    def _gradient(self, values: dict[str, Any]) -> Any:
+        """With respect to the first argument that has floats, as `jax.grad` would by default."""
+        order = [*(p.arg for p in self._function.parameters if p.arg in values), *values]
+        name = next((n for n in order if any(map(_is_float, jax.tree.leaves(values[n])))), None)
+        if name is None:
+            raise NothingToShow("it has no floating-point argument to differentiate")
+        leaves, structure = jax.tree.flatten(values[name])
+        subject = "its result"
+
+        def scalar(floats: list[Any]) -> Any:
+            nonlocal subject
+            merged = [leaf if new is None else new for leaf, new in zip(leaves, floats)]
+            outputs = jax.tree.leaves(self._call(values | {name: structure.unflatten(merged)}))
+            if (output := next(filter(_is_float, outputs), None)) is None:
+                raise NothingToShow("it has no floating-point result to differentiate")
+            subject = "its first floating-point result" if len(outputs) > 1 else subject
+            subject = f"the sum of {subject}" if output.ndim else subject
+            return output.sum() if output.ndim else output
+
+        gradients = jax.grad(scalar)([leaf if _is_float(leaf) else None for leaf in leaves])
+        self.notes[:1] = [f"The gradient of {subject}, with respect to `{name}`."]
+        return structure.unflatten(gradients)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "biufc"
+    return isinstance(leaf, jax.Array | bool | int | float | complex)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)

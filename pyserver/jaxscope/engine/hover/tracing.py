@@ -1,0 +1,142 @@
+"""Answers one request: loads what the function needs, finds arguments, and traces it."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from jaxscope.engine.checks.impure.editor import side_effects
+from jaxscope.engine.hover import meshes
+from jaxscope.engine.hover.arguments import Candidate, Sources
+from jaxscope.engine.hover.failures import explain, lines_of
+from jaxscope.engine.hover.guessing import Feedback
+from jaxscope.engine.hover.mistakes import recognise
+from jaxscope.engine.hover.recorded import arrays_in
+from jaxscope.engine.hover.rendering import TextOf, render
+from jaxscope.engine.hover.staging import Staged
+from jaxscope.engine.hover.targets import Script
+from jaxscope.engine.loading import frames
+from jaxscope.engine.loading.workspace import Workspace
+from jaxscope.source.calls import is_always_compiled
+from jaxscope.source.functions import Function
+from jaxscope.source.traces import Answer, Failure, Request
+from jaxscope.source.work import is_driver
+
+_SHARE_OF_TIME_FOR_GUESSING = 0.25
+
+_IS_DRIVER = Failure(
+    "arguments",
+    "it looks like the program's entry point or training loop, which jaxscope does not run",
+    "Pick a function that it calls, such as the step or the loss.",
+)
+_NO_ARGUMENTS = Failure("arguments", "nothing says what its arguments are")
+
+
+@dataclass(frozen=True)
+class _Miss:
+    candidate: Candidate
+    failure: Failure
+    progress: list[int]
+    """The lines that the trace had reached, outermost first."""
+
+
+def answer(request: Request) -> Answer:
+    workspace = Workspace(request)
+    with workspace.entered():
+        try:
+            with meshes.entered(request.layout):
+                result = _answer(request, workspace)
+        except BaseException as error:
+            result = Answer(failure=explain(error, request.limits))
+    return replace(result, files=tuple(frames.sliced_files))
+
+
+def _answer(request: Request, workspace: Workspace) -> Answer:
+    top = workspace.load_script()
+    script = Script(workspace.sources[top.file], top, workspace.vetter)
+    function = script.source.function_at(request.line, request.column)
+    if function is None:
+        return Answer(failure=Failure("source", "the file changed meanwhile", "Try again."))
+    chosen = request.arguments
+    chosen = script.source.chosen_arguments(function) if chosen is None else chosen
+    seen = request.recorded[0] if request.recorded and chosen is None else {}
+    function = script.with_closure_lifted(function, seen)
+    sources = Sources(script, function, workspace, request)
+    if chosen is None and not request.recorded and is_driver(function):
+        return Answer(failure=_IS_DRIVER)
+    found = sources.found(request.recorded) if chosen is None else sources.chosen(chosen)
+    return _first_that_traces(found, sources.feedback, script, function, request, workspace.text_of)
+
+
+def _first_that_traces(
+    candidates: Iterable[Candidate],
+    feedback: Feedback,
+    script: Script,
+    function: Function,
+    request: Request,
+    text_of: TextOf,
+) -> Answer:
+    misses: list[_Miss] = []
+    deadline = None
+    for candidate in candidates:
+        target = script.callable_for(function, candidate.as_called)
+        values = {name: given.value for name, given in candidate.given.items()}
+        try:
+            staged = Staged(target, function, values, request.grad)
+        except Exception as error:
+            failure = explain(error, request.limits)
+            if failure.kind != "arguments":
+                return Answer(failure=failure)
+            if _is_mistake(error, candidate, script, function, request):
+                failure = replace(failure, is_mistake=True)
+            feedback.progress = [span.line for span in lines_of(error)]
+            feedback.message = str(error).split("\n\n")[0]
+            misses.append(_Miss(candidate, failure, feedback.progress))
+            # The first attempt pays for imports, so the clock starts after it.
+            now = time.monotonic()
+            deadline = deadline or now + request.limits.seconds * _SHARE_OF_TIME_FOR_GUESSING
+            if now > deadline:
+                break
+            continue
+        if request.ir == "purity":
+            return Answer(findings=side_effects(staged.trace_again, request.was_compiled, text_of))
+        shown = render(staged, request.ir, text_of)
+        notes = [*shown.notes, *candidate.notes, *script.vetter.notes]
+        if "guess" in candidate.origins:
+            notes += _why_real_arguments_failed(misses, function)
+        return replace(shown, arguments=candidate.describe(function), notes=tuple(notes))
+    if not misses:
+        return Answer(failure=_NO_ARGUMENTS)
+    # Real arguments tell the truth. Among guesses, the one that got furthest is nearest to it.
+    real = (miss for miss in misses if "guess" not in miss.candidate.origins)
+    best = next(real, None) or max(misses, key=lambda miss: miss.progress)
+    failure = best.failure
+    if function.is_method and "guess" in best.candidate.origins:
+        advice = (
+            f"A method's first argument is an instance, as in `{function.parents[-1].name}(3)`."
+        )
+        failure = replace(failure, help=advice)
+    return Answer(failure=failure, arguments=best.candidate.describe(function))
+
+
+def _is_mistake(
+    error: Exception, candidate: Candidate, script: Script, function: Function, request: Request
+) -> bool:
+    if (mistake := recognise(error)) is None or "guess" in candidate.origins:
+        return False
+    if set(candidate.made_up_sizes) & set(map(int, re.findall(r"\b\d+\b", mistake.message))):
+        return False
+    if not mistake.only_if_compiled or is_always_compiled(script.source, function):
+        return True
+    arrays = list(arrays_in(list(request.recorded)))
+    were_traced = bool(arrays) and not any(array.get("concrete") for array in arrays)
+    return request.was_compiled and were_traced and candidate.origins == {"recorded"}
+
+
+def _why_real_arguments_failed(misses: list[_Miss], function: Function) -> list[str]:
+    """A guess that happens to trace must not hide an error that the program will meet."""
+    for miss in misses:
+        if miss.candidate.origins <= {"recorded", "call", "default"}:
+            arguments = ", ".join(a.spelling for a in miss.candidate.describe(function))
+            return [f"With the program's own `{arguments}`, {miss.failure.message}."]
+    return []

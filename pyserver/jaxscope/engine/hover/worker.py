@@ -1,0 +1,92 @@
+"""The tracing worker: a warm process that answers one request at a time on standard streams."""
+
+import os
+import queue
+import sys
+import threading
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+from jaxscope.engine.hover.limits import Watchdog
+from jaxscope.engine.hover.memory import Growth
+from jaxscope.engine.loading import harmless
+from jaxscope.model.codec import decode
+from jaxscope.model.versions import OLDEST_JAX, is_too_old
+from jaxscope.source.traces import CANCEL, Answer, Greeting, Request, frame, unframe
+
+
+def serve() -> None:
+    requests, answers = _take_standard_streams()
+    sending = threading.Lock()
+
+    def send(message: Answer | Greeting) -> None:
+        with sending:
+            answers.write(frame(message))
+            answers.flush()
+
+    greeting = _load_jax()
+    send(greeting)
+    if greeting.problem:
+        return
+    from jaxscope.engine.hover.tracing import answer
+
+    # Nobody is there to close a plot's window, or to answer a debugger.
+    os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0")
+    watchdog, growth, inbox = Watchdog(send), Growth(), queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    harmless.install()
+    while True:
+        data, cancelled = inbox.get()
+        request = decode(Request, data)
+        with watchdog.watching(request.limits, cancelled), growth.measuring():
+            result = answer(request)
+        send(replace(result, is_last=growth.is_too_much))
+
+
+def _listen(requests: BinaryIO, inbox: "queue.SimpleQueue[tuple[Any, threading.Event]]") -> None:
+    """On a thread of its own, so that a cancellation or the server's end is heard in a trace."""
+    cancelled = threading.Event()
+    try:
+        for line in requests:
+            if line == CANCEL:
+                cancelled.set()
+            elif (data := unframe(line)) is not None:
+                cancelled = threading.Event()
+                inbox.put((data, cancelled))
+    finally:
+        # The user's code may have left threads or exit handlers behind.
+        os._exit(0)
+
+
+def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
+    """Keep the pipes to ourselves. The user's code, native or not, gets the null device."""
+    streams = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    return streams
+
+
+def _load_jax() -> Greeting:
+    # A hover must never take the accelerator from a training job, nor fill its cache.
+    os.environ.pop("JAX_PLATFORM_NAME", None)
+    os.environ.pop("JAX_DISABLE_JIT", None)
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+    try:
+        import jax
+
+        if is_too_old(jax.__version__):
+            return Greeting(
+                problem=f"it has JAX {jax.__version__}, and jaxscope needs {OLDEST_JAX} or newer. "
+                "Upgrade it with `pip install -U jax`"
+            )
+        jax.devices()
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "jax":
+            return Greeting(problem="JAX is not installed there. Run `pip install jax`")
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        return Greeting(problem=f"its JAX does not load ({cause}). Reinstall JAX")
+    # Until here, standard error has been the only way to explain a crash.
+    sys.stderr.flush()
+    os.dup2(1, 2)
+    return Greeting(jax=jax.__version__)

@@ -1,0 +1,88 @@
+"""Seeing what a compiled program hands to the host's callbacks, and what they return."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from jax._src import callback, core, debugging, dispatch
+
+from jaxscope.engine import guard
+from jaxscope.engine.jax_internals import jaxprs
+
+FEATURE = "following callbacks"
+WITH_RESULTS = ("pure_callback", "io_callback")
+ALL = (*WITH_RESULTS, "buffer_callback", "debug_callback", "debug_print")
+
+
+class Listener(Protocol):
+    def called_back(self, function: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        """On any thread. `function` is the equation's `callback`, or None for a print."""
+
+
+def install(listener: Listener) -> None:
+    def telling(call: Callable[..., Any], has_results: bool) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def call_and_tell(*operands: Any, **params: Any) -> Any:
+            if not has_results:
+                # First, as the callback may well end the program when it sees a NaN.
+                with guard.guarded(FEATURE):
+                    listener.called_back(None, operands, ())
+            before, guard.thread.is_in_callback = guard.thread.is_in_callback, True
+            results = ()
+            try:
+                return (results := call(*operands, **params))
+            finally:
+                guard.thread.is_in_callback = before
+                if has_results:
+                    with guard.guarded(FEATURE):
+                        listener.called_back(params["callback"], operands, results)
+
+        return call_and_tell
+
+    callback.pure_callback_impl = telling(callback.pure_callback_impl, True)
+    callback.io_callback_impl = telling(callback.io_callback_impl, True)
+    debugging.debug_callback_p.def_impl(telling(debugging.debug_callback_p.impl, False))
+
+
+def firings(jaxpr: Any, times: int | None = 1) -> Iterator[tuple[Any, int | None, str]]:
+    """Each callback that has results: its equation, how often one call fires it if that is always
+    the same, and `branch` or `apart`, if it is in a `cond` or has no place in one order of events.
+    """
+    for eqn in jaxprs.opened(jaxpr)[0].eqns:
+        name = eqn.primitive.name
+        if name in WITH_RESULTS and eqn.outvars:
+            yield eqn, times, ""
+        inner = times and times * eqn.params.get("length", 1) if name == "scan" else times
+        for body in core.jaxprs_in_params(eqn.params):
+            is_test = name == "while" and body is jaxprs.opened(eqn.params["cond_jaxpr"])[0]
+            is_apart = is_test or name in ("shard_map", "xla_pmap")
+            for found, count, kind in firings(body, None if name in ("cond", "while") else inner):
+                yield found, count, "apart" if is_apart else kind or "branch" * (name == "cond")
+
+
+def keys_of_operands(params: Any) -> list[set[str]]:
+    """For each of a callback's operands, the keys and fields that lead to it, if they are known."""
+    function = params.get("callback")
+    closed = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    tree = closed.get("in_tree", getattr(function, "in_tree", None))
+    leaves = enumerate(_keys_of_leaves(tree) if tree is not None else ())
+    return [keys for position, keys in leaves if position not in closed.get("static_args", ())]
+
+
+def _keys_of_leaves(tree: Any) -> list[set[str]]:
+    """Unflattening would run the user's code."""
+    if (node := tree.node_data()) is None:
+        return [set()]
+    children = tree.children()
+    names = node[1] if node[0] is dict else getattr(node[0], "_fields", [None] * len(children))
+    return [
+        keys | {name} if isinstance(name, str) else keys
+        for name, child in zip(names, children)
+        for keys in _keys_of_leaves(child)
+    ]
+
+
+def latest_token() -> Any:
+    """Of this thread's latest call that has effects, which may have no result to wait for."""
+    return next(reversed(dispatch.runtime_tokens.output_runtime_tokens.values()), None)

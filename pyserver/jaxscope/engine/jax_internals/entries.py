@@ -1,0 +1,410 @@
+"""Hearing of each call of a `jit` or `pmap` that enters JAX's Python dispatcher.
+
+That is each top-level cache miss, and each call that JAX cannot cache. Nothing here runs on the
+C++ fast path. JAX's own jitted functions, and calls inside another trace, are left out.
+"""
+
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, Literal
+
+import jax
+from jax._src import api, core, dispatch, pjit
+from jax._src.interpreters import partial_eval as pe
+from jax._src.interpreters import pxla
+
+from jaxscope.engine import guard
+from jaxscope.engine.jax_internals import pmaps, tapping
+
+FEATURE = "following calls into JAX"
+_PMAP = "jax._src.pmap"
+_CONSTRUCTORS = {
+    *("make_jit", "jit", "pjit", "pmap"),
+    *("<lambda>", "wrapped", "reraise_with_filtered_traceback"),
+}
+
+
+@dataclass(eq=False)
+class Entry:
+    """One call. It holds the user's arguments, so it must not be kept."""
+
+    kind: Literal["jit", "pmap"]
+    function: Callable[..., Any]
+    """What was given to `jit` or `pmap`."""
+    jitted: Any
+    """What `jit` or `pmap` returned."""
+    made_at: tuple[CodeType, int]
+    """The code and the offset that called `jit` or `pmap`."""
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    static_argnums: frozenset[int]
+    """Positions in `args`, none negative."""
+    static_argnames: frozenset[str]
+    is_call: bool = True
+    """False for `.lower()`, `.trace()` and `.eval_shape()`."""
+    is_transformed: bool = False
+    """Whether it is under an eager `grad` or `vmap`, so that its arguments may be tracers."""
+    traced: bool = False
+    """Whether the function's Python ran."""
+    jaxpr: Any = None
+    """With its constants and our taps. The old `pmap` has one only when it traced."""
+    compiled: bool = False
+    trace_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    """Lowering and compiling."""
+    result: Any = None
+    """What the call returned. The old `pmap` gives its leaves."""
+    error: BaseException | None = None
+    notes: dict[Any, Any] = field(default_factory=dict)
+    """For a listener to carry something from one event to the next."""
+
+
+class Listener:
+    """Each method runs on the program's thread. One that fails switches its listener off."""
+
+    feature: str = FEATURE
+
+    def before(self, entry: Entry) -> None:
+        """JAX has not yet looked in its cache of traces."""
+
+    def before_trace(self, entry: Entry) -> None:
+        """The function's Python is about to run."""
+
+    def after_trace(self, entry: Entry) -> None:
+        """Follows each `before_trace`. Either `jaxpr` or `error` is set."""
+
+    def before_run(self, entry: Entry) -> None:
+        """There is a jaxpr, new or cached, and donated arguments still exist."""
+
+    def after(self, entry: Entry) -> None:
+        """Follows each `before`."""
+
+
+class _ThreadState(threading.local):
+    current: Entry | None = None
+    is_tracing = False
+    handed_on: Entry | None = None
+    """Between the two halves of JAX's dispatcher."""
+    is_telling = False
+    trace_began = 0.0
+    shard_map_call: object | None = None
+
+
+_thread = _ThreadState()
+_listeners: list[Listener] = []
+_made: dict[int, tuple[weakref.ref[Any], tuple[CodeType, int]]] = {}
+"""By the identity of something that the jitted object owns, and that its dispatcher is given."""
+on_compile: list[Callable[[float, bool, Entry | None], None]] = []
+"""Each hears of every lowering and compilation for the program, eager ones too: the
+seconds, whether it is the compilation, and the entry under way."""
+
+
+def listen(listener: Listener) -> None:
+    _listeners.append(listener)
+
+
+def current() -> Entry | None:
+    """The entry under way on this thread."""
+    return _thread.current
+
+
+def eager_shard_map() -> object | None:
+    """A token for the call of `shard_map` outside `jit` that is under way on this thread."""
+    return _thread.shard_map_call
+
+
+@functools.cache
+def install() -> None:
+    """Call this before the program makes its jitted functions, and after `calls.install`."""
+    _hook_jit()
+    _hook_stages()
+    with guard.guarded("following calls of pmap"):
+        _hook_new_pmap()
+        if hasattr(api, "_cpp_pmap"):
+            _hook_old_pmap()
+    with guard.guarded("following calls of shard_map"):
+        _hook_eager_shard_map()
+
+
+def _tell(event: str, entry: Entry) -> None:
+    was_telling, _thread.is_telling = _thread.is_telling, True
+    try:
+        for listener in _listeners:
+            if listener.feature not in guard.failures:
+                with guard.guarded(listener.feature):
+                    getattr(listener, event)(entry)
+    finally:
+        _thread.is_telling = was_telling
+
+
+def _is_heard() -> bool:
+    return not (guard.thread.ours or _thread.is_telling or _thread.is_tracing)
+
+
+def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """The replacement takes the original first. It keeps its name, by which it is pickled."""
+    original = getattr(owner, name)
+
+    def put(replacement: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, hooked)
+
+    return put
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _remember(jitted: Any, token: Callable[[], Any]) -> Any:
+    with guard.guarded(FEATURE):
+        frame = sys._getframe()
+        while frame.f_back and (
+            _module(frame) == __name__
+            or (_module(frame).startswith("jax._src") and frame.f_code.co_name in _CONSTRUCTORS)
+        ):
+            frame = frame.f_back
+        if not _module(frame).startswith("jax._src"):
+            key, forget = id(token()), _made.pop
+            reference = weakref.ref(jitted, lambda _: forget(key, None))
+            _made[key] = reference, (frame.f_code, frame.f_lasti)
+    return jitted
+
+
+def _entry(
+    kind: Any, token: Any, function: Any, args: Any, kwargs: Any, numbers: Any, names: Any = ()
+) -> Entry | None:
+    made = _made.get(id(token))
+    if made is None or tapping.current_staging() is not None:
+        return None
+    positions = frozenset(n % len(args) for n in numbers if -len(args) <= n < len(args))
+    entry = Entry(kind, function, made[0](), made[1], args, kwargs, positions, frozenset(names))
+    entry.is_transformed = tapping.is_tracing()
+    return entry
+
+
+def _jit_entry(fun: Any, info: Any, args: Any, kwargs: Any) -> Entry | None:
+    if not _is_heard():
+        return None
+    if id(info) in _made:
+        with guard.guarded(FEATURE):
+            return _entry("jit", info, fun, args, kwargs, info.static_argnums, info.static_argnames)
+    elif getattr(fun, "__module__", None) in (_PMAP, "jax._src.linear_util"):
+        with guard.guarded(FEATURE):
+            return _new_pmap_entry()
+    return None
+
+
+def _stage(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
+    """Do part of a call. If that fails, the entry is over."""
+    outer = _thread.current, _thread.is_tracing
+    _thread.current, _thread.is_tracing = entry, is_trace
+    try:
+        try:
+            return work()
+        finally:
+            _thread.current, _thread.is_tracing = outer
+    except BaseException as error:
+        entry.error = error
+        if entry.traced and entry.jaxpr is None:
+            _tell("after_trace", entry)
+        _tell("after", entry)
+        # The error's traceback holds this frame, and so the entry.
+        entry.error = None
+        raise
+
+
+def _end_trace(entry: Entry, jaxpr: Any) -> None:
+    entry.jaxpr = jaxpr
+    if entry.traced:
+        entry.trace_seconds = time.perf_counter() - _thread.trace_began
+        _tell("after_trace", entry)
+
+
+def _hook_jit() -> None:
+    # The function that runs a call held the one that traces it, until JAX 0.9 or so.
+    is_nested = hasattr(pjit, "_python_pjit_helper")
+
+    @_replace(pjit, "_cpp_pjit")
+    def _(make: Any, fun: Any, info: Any) -> Any:
+        return _remember(make(fun, info), lambda: info)
+
+    infer_params = pjit._infer_params
+
+    @functools.wraps(infer_params)
+    def infer(fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
+        _thread.handed_on = None
+        entry = _jit_entry(fun, info, args, kwargs)
+        if entry is None:
+            result = infer_params(fun, info, args, kwargs)
+            _thread.handed_on = None
+            return result
+        entry.is_call = sys._getframe(1).f_code.co_name in ("cache_miss", "_python_pjit_helper")
+        _tell("before", entry)
+        result = _stage(entry, lambda: infer_params(fun, info, args, kwargs), is_trace=True)
+        with guard.guarded(FEATURE):
+            _end_trace(entry, result[0].params["jaxpr"])
+        _tell("before_run" if entry.is_call else "after", entry)
+        if entry.is_call and is_nested:
+            _thread.current = entry
+        elif entry.is_call:
+            _thread.handed_on = entry
+        return result
+
+    name = "_python_pjit_helper" if is_nested else "_run_python_pjit"
+    run_pjit = getattr(pjit, name)
+
+    @functools.wraps(run_pjit)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outer = _thread.current
+        if _thread.handed_on is not None:
+            _thread.current, _thread.handed_on = _thread.handed_on, None
+        try:
+            result = run_pjit(*args, **kwargs)
+        except BaseException as error:
+            _end_run(outer, None, error)
+            raise
+        if _thread.current is not outer:
+            _end_run(outer, result[0], None)
+        return result
+
+    pjit._infer_params = infer
+    setattr(pjit, name, run)
+
+
+def _end_run(outer: Entry | None, result: Any, error: BaseException | None) -> None:
+    entry, _thread.current = _thread.current, outer
+    if entry is not None and entry is not outer:
+        entry.result, entry.error = result, error
+        _tell("after", entry)
+        entry.error = None
+
+
+def _hook_stages() -> None:
+    start_trace = pe.DynamicJaxprTrace.__init__
+    timer: Any = dispatch.LogElapsedTimeContextManager
+    stop_timer = timer.__exit__
+    events = (dispatch.JAXPR_TO_MLIR_MODULE_EVENT, dispatch.BACKEND_COMPILE_EVENT)
+
+    # `frame_events` knows a trace's constructors by this name.
+    def __init__(trace: Any, *args: Any, **kwargs: Any) -> None:
+        entry = _thread.current
+        if entry is not None and _thread.is_tracing and not entry.traced:
+            entry.traced = True
+            _tell("before_trace", entry)
+            _thread.trace_began = time.perf_counter()
+        start_trace(trace, *args, **kwargs)
+
+    def stop(self: Any, kind: Any, error: Any, traceback: Any) -> Any:
+        if kind is None and self.event in events and _is_heard():
+            with guard.guarded(FEATURE):
+                seconds, entry = time.time() - self.start_time, _thread.current
+                is_compilation = self.event == dispatch.BACKEND_COMPILE_EVENT
+                if entry is not None:
+                    entry.compile_seconds += seconds
+                    entry.compiled |= is_compilation
+                for listener in on_compile:
+                    listener(seconds, is_compilation, entry)
+        return stop_timer(self, kind, error, traceback)
+
+    pe.DynamicJaxprTrace.__init__ = __init__  # type: ignore
+    timer.__exit__ = stop
+
+
+def _hook_eager_shard_map() -> None:
+    @_replace(core.EvalTrace, "process_shard_map")
+    def _(evaluate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = _thread.shard_map_call
+        _thread.shard_map_call = outer or object()
+        try:
+            return evaluate(*args, **kwargs)
+        finally:
+            _thread.shard_map_call = outer
+
+
+def _hook_new_pmap() -> None:
+    """From JAX 0.8, `pmap` flattens its arguments and calls a `jit` of its own."""
+    module: Any = sys.modules.get(_PMAP)
+    if module is None and jax.__version_info__ >= (0, 8):
+        module = __import__(_PMAP, fromlist=["pmap"])
+    if module is None:
+        return
+    is_public = jax.pmap is module.pmap
+
+    @_replace(module, "pmap")
+    def _(make: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mapped = make(*args, **kwargs)
+        return _remember(mapped, lambda: _captured(mapped)["infer_params"])
+
+    if is_public:
+        jax.pmap = module.pmap
+
+
+def _captured(function: Any) -> Mapping[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def _new_pmap_entry() -> Entry | None:
+    frame: Any = sys._getframe()
+    while frame and _module(frame) != _PMAP:
+        frame = frame.f_back
+    if frame is None or "infer_params" not in frame.f_locals:
+        return None
+    call = frame.f_locals
+    made = _captured(call["infer_params"])
+    function = made["wrapped_fun"].f if "wrapped_fun" in made else made.get("fun", made.get("f"))
+    static = made["static_broadcasted_tuple"]
+    return _entry("pmap", call["infer_params"], function, call["args"], call["kwargs"], static)
+
+
+def _hook_old_pmap() -> None:
+    @_replace(api, "_cpp_pmap")
+    def _(make: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mapped = make(*args, **kwargs)
+        return _remember(mapped, lambda: mapped._prepare_pmap)
+
+    @_replace(api, "_prepare_pmap")
+    def _(prepare: Any, fun: Any, in_axes: Any, out_axes: Any, static: Any, *rest: Any) -> Any:
+        prepared = prepare(fun, in_axes, out_axes, static, *rest)
+        _thread.handed_on = None
+        caller = sys._getframe(2)
+        if _is_heard() and core.trace_state_clean() and caller.f_code.co_name == "cache_miss":
+            with guard.guarded(FEATURE):
+                token = caller.f_locals["prepare_pmap_fn"]
+                _thread.handed_on = _entry("pmap", token, fun, rest[-2], rest[-1], static)
+        return prepared
+
+    @_replace(pxla, "get_pmap_jaxpr")
+    def _(get: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result, entry = get(*args, **kwargs), _thread.current
+        if entry is not None and entry.kind == "pmap" and tapping.current_staging() is None:
+            _thread.is_tracing = False
+            _end_trace(entry, result[0])
+        return result
+
+    @_replace(pxla, "xla_pmap_impl_lazy")
+    def _(get_callable: Any, /, *args: Any, **params: Any) -> Any:
+        entry, _thread.handed_on = _thread.handed_on, None
+        if entry is None:
+            return get_callable(*args, **params)
+        _tell("before", entry)
+        found = _stage(entry, lambda: get_callable(*args, **params), is_trace=True)
+        call, _ = pmaps.old_parts(found)
+        _tell("before_run", entry)
+
+        def run(*flat: Any) -> Any:
+            entry.result = _stage(entry, lambda: call(*flat), is_trace=False)
+            _tell("after", entry)
+            return entry.result
+
+        return pmaps.old_with_call(found, run)

@@ -1,0 +1,59 @@
+"""Seeing each reverse-mode differentiation that a trace makes, with its function still whole."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import api, api_util, core, linear_util
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxscope.engine.jax_internals import jaxprs, tap_primitives
+
+Vjp = Callable[..., tuple[Any, ...]]
+"""With the signature of `jax.vjp`."""
+
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def intercepted(replacement: Callable[..., tuple[Any, ...]]) -> Iterator[None]:
+    """`grad`, `vjp` and `jacrev` call `replacement(vjp, function, *primals, **options)`."""
+    name = "_vjp" if hasattr(api, "_vjp") else "vjp"
+    original, public = getattr(api, name), jax.vjp
+
+    def vjp(function: Any, *primals: Any, **options: Any) -> Any:
+        if not isinstance(function, linear_util.WrappedFun):
+            return replacement(original, function, *primals, **options)
+        return replacement(wrapping, function.call_wrapped, *primals, **options)
+
+    def wrapping(function: Any, *primals: Any, **options: Any) -> Any:
+        info = api_util.debug_info("vjp", function, primals, {})
+        return original(linear_util.wrap_init(function, debug_info=info), *primals, **options)
+
+    setattr(api, name, vjp)
+    jax.vjp = api.vjp
+    try:
+        yield
+    finally:
+        setattr(api, name, original)
+        jax.vjp = public
+
+
+def past_the_caches() -> contextlib.AbstractContextManager[Any]:
+    """Inside, every function is traced anew, and the program's own traces stay as they are."""
+    return set_xla_metadata(jaxscope_graph=str(next(_numbers)))
+
+
+def evaluate(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
+    return core.eval_jaxpr(*jaxprs.opened(jaxpr), *arguments)
+
+
+def label(array: Any, name: Any) -> None:
+    """Observe it in the current trace, even if it is a constant."""
+    tap_primitives.observe_p.bind(array, taps=(name,), transposition=None, lanes=())
+
+
+def traced_for(staging: Any) -> str:
+    return getattr(staging.frame.debug_info, "traced_for", None) or ""

@@ -1,0 +1,201 @@
+"""Hearing of each function that JAX traces to a jaxpr, and tracing it again.
+
+This is below `jit`, `pmap`, `shard_map` and the loops, which all come here with the function and
+its abstract arguments. Tracing again from here runs the user's Python and nothing else.
+"""
+
+import contextlib
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+import jax
+import numpy as np
+from jax._src import checkify, config, core, dtypes, linear_util, xla_bridge
+from jax._src.interpreters import partial_eval as pe
+
+from jaxscope.engine import guard
+from jaxscope.engine.jax_internals import jaxprs
+
+FEATURE = "looking for side effects"
+Tracer: Any = core.Tracer
+
+_ENTRY_POINTS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+_FIRST_UNUSED_VERSION = 1_000_000
+
+
+@dataclass(frozen=True)
+class Traced:
+    jaxpr: Any
+    """Without its constants."""
+    constants: Sequence[Any]
+
+
+@dataclass
+class Request:
+    """One call of JAX's tracer."""
+
+    kind: str
+    """What it is traced for, as in `jit` or `scan`."""
+    function: Any
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    entry_point: Callable[..., Any]
+
+    def repeater(self) -> Callable[[], Traced]:
+        """A way to make the request again. JAX's caches count on the function being free to die."""
+        entry_point, arguments, options = self.entry_point, self.arguments, self.options
+        rebuild, axes = _weakly(self.function), core.trace_ctx.axis_env
+
+        def repeat() -> Traced:
+            before = core.trace_ctx.axis_env
+            core.trace_ctx.set_axis_env(axes)
+            try:
+                return _traced(entry_point(rebuild(), *arguments, **options))
+            finally:
+                core.trace_ctx.set_axis_env(before)
+
+        return repeat
+
+
+class Listener(Protocol):
+    def begin(self, request: Request) -> bool:
+        """Whether to be told of its end."""
+        ...
+
+    def end(self, traced: Traced | None) -> None:
+        """None if tracing raised."""
+
+
+def install(listener: Listener) -> None:
+    for name in _ENTRY_POINTS:
+        if hasattr(pe, name):
+            setattr(pe, name, _Announcing(getattr(pe, name), listener))
+
+
+class _Announcing:
+    """Stands for a function, or for a cache whose methods JAX calls."""
+
+    def __init__(self, original: Any, listener: Listener) -> None:
+        self._original, self._listener = original, listener
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __call__(self, *given: Any, **kwargs: Any) -> Any:
+        args, is_heard = list(given), False
+        if args and FEATURE not in guard.failures:
+            with guard.guarded(FEATURE):
+                info = args[2] if len(args) > 2 else kwargs.get("debug_info")
+                kind = getattr(info or getattr(args[0], "debug_info", None), "traced_for", "")
+                request = Request(kind, args[0], given[1:], kwargs, self._original)
+                is_heard = self._listener.begin(request)
+        if not is_heard:
+            return self._original(*args, **kwargs)
+        result = None
+        try:
+            result = self._original(*args, **kwargs)
+            return result
+        finally:
+            with guard.guarded(FEATURE):
+                self._listener.end(result and _traced(result))
+
+
+def _traced(result: Sequence[Any]) -> Traced:
+    jaxpr, constants = jaxprs.opened(result[0])
+    return Traced(jaxpr, result[2] if len(result) > 2 else constants)
+
+
+def _weakly(function: Any) -> Callable[[], Any]:
+    if not isinstance(function, linear_util.WrappedFun):
+        return _reference(function)
+    inner, info, params = _reference(function.f), function.debug_info, dict(function.params)
+    layers = [
+        (*layer, bool(store is not None))
+        for layer, store in zip(function.transforms, function.stores)
+    ]
+
+    def rebuild() -> Any:
+        # Each layer's store can be filled only once.
+        rebuilt = linear_util.wrap_init(inner(), params, debug_info=info)
+        for transform, static, has_store in reversed(layers):
+            rebuilt = rebuilt.wrap(transform, static, linear_util.Store() if has_store else None)
+        return rebuilt
+
+    return rebuild
+
+
+def _reference(function: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(function)
+    except TypeError:
+        return lambda: function
+
+
+@contextlib.contextmanager
+def past_the_caches(attempt: int) -> Iterator[None]:
+    """Inner functions are traced anew too, and nothing is evicted."""
+    # An older checkify numbers its errors with a counter, which would tell any two traces apart.
+    numbering: Any = checkify
+    next_code = getattr(checkify, "next_code", None)
+    numbering.next_code = itertools.count(1).__next__
+    try:
+        # This setting is in the key of every cache of traces, and means nothing to tracing.
+        with config.jax_xla_profile_version(_FIRST_UNUSED_VERSION + attempt):
+            yield
+    finally:
+        numbering.next_code = next_code
+
+
+def forbid_computing(give_up: Callable[[], NoReturn]) -> None:
+    """For a forked child, where XLA's threads are missing and it would wait for them for ever."""
+    core.EvalTrace.process_primitive = lambda *_, **__: give_up()  # type: ignore
+
+
+def convert_anew(array: np.ndarray) -> None:
+    """For a forked child. JAX remembers its float32 copy of an array that has changed in place."""
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        copy = np.asarray(getattr(dtypes, "canonicalize_value")(array))  # noqa: B009
+        if not np.may_share_memory(copy, array):
+            owner = copy
+            while isinstance(owner.base, np.ndarray):
+                owner = owner.base
+            owner.setflags(write=True)
+            owner[...] = array
+
+
+def accelerator() -> str | None:
+    """A platform other than the CPU that this process has opened."""
+    return next((name for name in xla_bridge._backends if name != "cpu"), None)
+
+
+def fingerprints(jaxpr: Any) -> list[Any]:
+    """Objects that are unique to one trace, and that its transformed jaxprs still hold."""
+    return [eqn.source_info.traceback for eqn in jaxpr.eqns if eqn.source_info.traceback]
+
+
+def on_tracer_spelt(listener: Callable[[FrameType], None]) -> None:
+    """Call `listener` with the frame that turns a tracer into text."""
+
+    def announcing(spell: Callable[[Any], str]) -> Callable[[Any], str]:
+        @functools.wraps(spell)
+        def announce_and_spell(tracer: Any) -> str:
+            with guard.guarded(FEATURE):
+                listener(sys._getframe(1))
+            return spell(tracer)
+
+        return announce_and_spell
+
+    for kind in (Tracer, *Tracer.__subclasses__()):
+        for name in {"__repr__", "__str__"} & vars(kind).keys():
+            setattr(kind, name, announcing(vars(kind)[name]))
+
+
+def is_array(value: object) -> bool:
+    """Unlike `isinstance`, this asks nothing of an object that may be the user's."""
+    return issubclass(type(value), jax.Array) and not issubclass(type(value), Tracer)

@@ -1,0 +1,1 @@
+"""Running only as much of the user's files as one function needs, and doing no harm."""

@@ -1,0 +1,78 @@
+"""When a birth happened, and in which part of the data."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxscope.engine.ir.places import phase_of, split_lanes
+from jaxscope.engine.jax_internals import marks
+from jaxscope.engine.jax_internals.jax_frames import is_jax_code
+from jaxscope.engine.nans.origins import Birth
+from jaxscope.model.findings import Moment
+
+
+def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
+    assert birth.op
+    index = birth.index or tuple(int(i) for i in np.unravel_index(element, birth.shape))
+    call = birth.call
+    lanes, shard, inner = split_lanes(call.stack + birth.op.place.full_stack, index, birth.shape)
+    process = None
+    if birth.sharding is not None and not birth.sharding.is_fully_replicated:
+        owner, process, within = _owner(birth.sharding, birth.shape, index)
+        if shard is None:
+            shard, inner = owner, within if not lanes else inner
+    moment = Moment(
+        call.function, call.number, birth.iterations, lanes, shard, inner or None, output
+    )
+    return replace(moment, process=process)
+
+
+def _owner(
+    sharding: Any, shape: tuple[int, ...], index: tuple[int, ...]
+) -> tuple[int, int, tuple[int, ...]]:
+    """The shard that has this element, its process, and the element's index in it."""
+    size = sharding.shard_shape(shape)
+    mine = tuple(i - i % n for i, n in zip(index, size))
+    processes: dict[tuple[int, ...], int] = {}
+    for device, slices in sharding.devices_indices_map(shape).items():
+        processes.setdefault(tuple(part.start or 0 for part in slices), device.process_index)
+    return sorted(processes).index(mine), processes[mine], tuple(i % n for i, n in zip(index, size))
+
+
+def counting_note(birth: Birth) -> str | None:
+    """JAX cannot reverse a `while_loop`, so one in a backward pass is some rule's own."""
+    assert birth.op
+    for place in birth.op.place.outwards():
+        names = (code.co_name for code, _ in marks.frames(place.traceback) if is_jax_code(code))
+        is_loop = place is not birth.op.place and "while_loop" in names
+        phase = phase_of(birth.call.stack + place.full_stack, "")
+        if birth.iterations and is_loop and phase.custom_rule == "bwd":
+            return (
+                "the iterations are those of the backward pass's own loop, and not the forward "
+                "steps: a checkpointed loop starts from the last step, and repeats some"
+            )
+    return None
+
+
+def spell_moment(moment: Moment, unnamed: str = "this line") -> str | None:
+    parts = []
+    if moment.call is not None:
+        which = (
+            f"call {moment.call} of `{moment.function}`"
+            if moment.function
+            else f"run {moment.call} of {unnamed}"
+        )
+        parts.append(f"in {which}")
+    for noun, numbers in (("loop iteration", moment.iterations), ("vmap lane", moment.lanes)):
+        if numbers:
+            parts.append(
+                f"{noun} {', '.join(map(str, numbers))}"
+                if len(numbers) == 1
+                else f"{noun}s {list(numbers)}"
+            )
+    if moment.shard is not None:
+        parts.append(f"shard {moment.shard}")
+    if moment.index:
+        parts.append(f"element {list(moment.index)}")
+    return ", ".join(parts) or None

@@ -1,0 +1,1 @@
+"""Places in compiled code where the debugger can stop."""

@@ -1,0 +1,114 @@
+"""What is known of each line of a file, from a run's compiled programs or from a trace."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+from jaxscope.model.findings import Span
+from jaxscope.model.programs import Flag, Profile, Program, Saved, Work
+from jaxscope.server.documents import Document
+from jaxscope.server.explorer import compiled
+from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.runs.view import View
+from jaxscope.source.edits import follow
+from jaxscope.source.traces import Answer
+
+Locate = Callable[[str, int], int | None]
+"""From a line as it was traced to its number in the document now."""
+
+
+@dataclass
+class Facts:
+    """One line in one program or trace."""
+
+    work: list[Work] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    flags: list[Flag] = field(default_factory=list)
+    caveats: tuple[str, ...] = ()
+    program: Program | None = None
+    is_hypothetical: bool = False
+    """The backward pass is the one that differentiating the function would give."""
+
+    def __add__(self, other: "Facts") -> "Facts":
+        return Facts(
+            self.work + other.work,
+            self.saved + other.saved,
+            self.flags + other.flags,
+            other.caveats,
+            other.program,
+            other.is_hypothetical,
+        )
+
+    def flops(self, backward: bool) -> int:
+        return sum(work.flops for work in self.work if work.backward == backward)
+
+    def bytes(self, backward: bool) -> int:
+        return sum(work.bytes for work in self.work if work.backward == backward)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(saved.bytes for saved in self.saved)
+
+    @property
+    def has_backward(self) -> bool:
+        return any(work.backward for work in self.work)
+
+
+def of_the_run(view: View, document: Document) -> tuple[StoredRun | None, list[dict[int, Facts]]]:
+    """One table for each program that has lines of this file. Ask off the event loop."""
+    if (stored := view.runs.current.get(document.path)) is None:
+        return None, []
+
+    @cache
+    def locate(file: str, line: int) -> int | None:
+        if stored.paths.get(file) != document.path or file not in stored.run.sources:
+            return None
+        followed = follow(Span(file, line), stored.run.sources[file], document.text)
+        return None if followed.stale else followed.span.line
+
+    tables = []
+    for program in stored.run.programs:
+        lines = program.profile
+        table = _tabulate(lines, lines.work, lines.saved, locate)
+        hlo = compiled.of_program(stored, program) if table and program.layout.devices > 1 else None
+        for flag in hlo.collectives if hlo else ():
+            if line := locate(flag.file, flag.line):
+                table.setdefault(line, Facts()).flags.append(flag)
+        for facts in table.values():
+            facts.program = program
+        tables += [table] if table else []
+    return stored, tables
+
+
+def of_a_trace(answer: Answer, locate: Locate) -> dict[int, Facts]:
+    if answer.profile is None:
+        return {}
+    saved = (answer.gradient or answer.profile).saved
+    table = _tabulate(answer.profile, both_passes(answer), saved, cache(locate))
+    for facts in table.values():
+        facts.is_hypothetical = answer.gradient is not None
+    return table
+
+
+def both_passes(answer: Answer) -> list[Work]:
+    backward = [work for work in (answer.gradient or Profile()).work if work.backward]
+    return [*(answer.profile or Profile()).work, *backward]
+
+
+def weightiest(candidates: Iterable[Facts]) -> Facts:
+    """The training step, as against the evaluation or the initialisation."""
+    return max(candidates, key=lambda facts: (facts.has_backward, facts.flops(backward=False)))
+
+
+def _tabulate(
+    profile: Profile, work: Iterable[Work], saved: Iterable[Saved], locate: Locate
+) -> dict[int, Facts]:
+    table: dict[int | None, Facts] = defaultdict(lambda: Facts(caveats=profile.caveats))
+    for item in work:
+        table[locate(item.file, item.line)].work.append(item)
+    for kept in saved:
+        table[locate(kept.file, kept.line)].saved.append(kept)
+    for flag in profile.flags:
+        table[locate(flag.file, flag.line)].flags.append(flag)
+    return {line: facts for line, facts in table.items() if line is not None}

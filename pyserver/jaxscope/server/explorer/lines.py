@@ -1,0 +1,164 @@
+"""The hover on a traced line: its name stacks, its cost, and what XLA made of it."""
+
+import ast
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxscope.model.programs import Work
+from jaxscope.model.spelling import spell_bytes, spell_flops
+from jaxscope.server import markdown
+from jaxscope.server.documents import Document
+from jaxscope.server.explorer import compiled, facts
+from jaxscope.server.explorer.compiled import Compiled
+from jaxscope.server.explorer.facts import Facts
+from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.tracing.subjects import Subject
+from jaxscope.source.calls import callers_of, is_always_compiled
+from jaxscope.source.functions import Module
+from jaxscope.source.traces import spell_origins, spell_signature
+from jaxscope.source.work import is_driver
+
+_MAX_STACKS = 12
+_MAX_PRIMITIVES = 6
+_MAX_CALLERS = 3
+_FATAL = ("time", "memory", "crash", "interpreter")
+_WAIT_FOR_HLO_SECONDS = 1.5
+
+
+async def from_the_run(explorer: Explorer, document: Document, line: int) -> str | None:
+    stored, tables = await asyncio.to_thread(facts.of_the_run, explorer.view, document)
+    module = explorer.module(document.path)
+    found = [f for table in tables if (f := _facts_on(table, line, module))]
+    if stored is None or not found:
+        return None
+    main = facts.weightiest(found)
+    assert main.program
+    hlo = await asyncio.to_thread(compiled.of_program, stored, main.program)
+    others = [work for other in found if other is not main for work in other.work]
+    source = f"In `{main.program.name}`, as the latest run compiled it."
+    return _render(main, others, hlo and _fate(hlo, main), source)
+
+
+async def from_a_trace(explorer: Explorer, document: Document, line: int) -> str | None:
+    tracer, module = explorer.tracer, explorer.module(document.path)
+    if tracer is None or module is None or not _statement_on(module, line):
+        return None
+    lambdas = (f for f in module.lambdas if f.node.lineno <= line <= (f.node.end_lineno or 0))
+    if (function := module.function_around(line) or next(lambdas, None)) is None:
+        return None
+    for subject, may_guess in _vantage_points(explorer.subject(document.path, module, function)):
+        if not await asyncio.to_thread(getattr, subject, "is_traceable"):
+            continue
+        request = subject.request(ir="profile", may_guess=may_guess)
+        answer = await tracer.trace(request, subject.key)
+        if answer.failure and (answer.failure.is_mistake or answer.failure.kind in _FATAL):
+            return None
+        table = facts.of_a_trace(answer, lambda f, at: at if f == str(document.path) else None)
+        if (found := _facts_on(table, line, module)) is None:
+            continue
+        compiling = tracer.trace_to_the_end(replace(request, ir="hlo"), subject.key)
+        fate = "HLO: still compiling. Hover again in a moment."
+        try:
+            result = await asyncio.wait_for(compiling, _WAIT_FOR_HLO_SECONDS)
+        except asyncio.TimeoutError:
+            pass
+        else:
+            hlo = None if result.failure else await asyncio.to_thread(compiled.of_answer, result)
+            fate = hlo and _fate(hlo, found)
+            here = (str(document.path), line)
+            found.flags += [f for f in hlo.collectives if (f.file, f.line) == here] if hlo else []
+        signature = spell_signature(subject.function.node.name, replace(answer, result=""))
+        return _render(found, [], fate, f"In `{signature}`. {spell_origins(answer.arguments)}")
+    return None
+
+
+def spell_cost(found: Facts, backward: bool) -> str:
+    return f"{spell_flops(found.flops(backward))}, {spell_bytes(found.bytes(backward))}"
+
+
+def _vantage_points(subject: Subject) -> Iterator[tuple[Subject, bool]]:
+    """The functions to trace for a line, and whether to guess. Outer ones give fuller stacks."""
+    module, function = subject.module, subject.function
+    callers = [f for f in callers_of(module, function) if f.parameters and not is_driver(f)]
+    outer = [f for f in callers if f.node in function.parents or is_always_compiled(module, f)]
+    rest = [f for f in reversed(callers) if f not in outer]
+    outer, rest = (list(map(subject.sibling, fs[:_MAX_CALLERS])) for fs in (outer, rest))
+    yield from ((candidate, False) for candidate in (*outer, subject, *rest))
+    yield from ((candidate, True) for candidate in (*outer, subject))
+
+
+def _statement_on(module: Module, line: int) -> range:
+    """The lines of the statement, or of the header of a compound one, that has `line`."""
+    found = range(0)
+    for node in ast.walk(module.tree):
+        if isinstance(node, ast.stmt) and not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            body = getattr(node, "body", None)
+            last = max(body[0].lineno - 1, node.lineno) if body else node.end_lineno or node.lineno
+            found = range(node.lineno, last + 1) if node.lineno <= line <= last else found
+    return found
+
+
+def _facts_on(table: dict[int, Facts], line: int, module: Module | None) -> Facts | None:
+    """A line that only continues a statement speaks for all of it."""
+    lines = [line] if line in table or module is None else _statement_on(module, line)
+    found = [table[at] for at in lines if at in table]
+    return sum(found, Facts()) if found else None
+
+
+def _fate(hlo: Compiled, found: Facts) -> str | None:
+    if not found.work:
+        return None
+    lines = {(work.file, work.line) for work in found.work}
+    return f"HLO ({hlo.platform}): {hlo.fate(lines, found.work)}"
+
+
+def _render(found: Facts, others: list[Work], fate: str | None, source: str) -> str:
+    stacks: dict[tuple[str, bool], list[Work]] = {}
+    for work in (*sorted(found.work, key=lambda work: work.backward), *others):
+        stacks.setdefault((work.stack, work.backward), []).append(work)
+    # Both passes must show, even when one has more stacks than there is room for.
+    forward = [key for key in stacks if not key[1]]
+    backward = [key for key in stacks if key[1]][
+        : max(_MAX_STACKS - len(forward), _MAX_STACKS // 2)
+    ]
+    shown = forward[: _MAX_STACKS - len(backward)] + backward
+    hidden = len(stacks) - len(shown)
+    return markdown.markup(
+        markdown.lines(*(f"⚠ {markdown.prose(flag.message)}" for flag in found.flags)),
+        markdown.lines(
+            *(_stack(stacks[key], found.work) for key in shown),
+            f"and {hidden:,} more name stacks" if hidden else None,
+        ),
+        markdown.lines(
+            _cost(found) if found.work else None,
+            _saved(found) if found.has_backward or found.saved else None,
+            fate and markdown.prose(fate),
+            markdown.prose(" ".join([source.strip(), *found.caveats])),
+        ),
+    ).value
+
+
+def _stack(work: list[Work], main: list[Work]) -> str:
+    work = [item for item in work if item in main] or work[:1]
+    counts: Counter[str] = sum((Counter(item.primitives) for item in work), Counter())
+    names = [f"{name} ×{count:,}" if count > 1 else name for name, count in counts.items()]
+    listed = ", ".join(names[:_MAX_PRIMITIVES] + ["…"] * (len(names) > _MAX_PRIMITIVES))
+    result = f" → {markdown.code(work[-1].types[-1])}" if work[-1].types else ""
+    stack = "∇ " * work[0].backward + markdown.code(work[0].stack)
+    return f"{stack}: {markdown.escape(listed)}{result}"
+
+
+def _cost(found: Facts) -> str:
+    forward = f"Forward: {spell_cost(found, backward=False)}."
+    title = "Backward, if differentiated" if found.is_hypothetical else "Backward"
+    return forward + f" {title}: {spell_cost(found, backward=True)}." * found.has_backward
+
+
+def _saved(found: Facts) -> str:
+    if not found.saved:
+        return "None of its results is saved for the backward pass."
+    kinds = list(dict.fromkeys(kind for saved in found.saved for kind in saved.types))[:4]
+    listed = ", ".join(map(markdown.code, kinds))
+    return f"Saves **{spell_bytes(found.saved_bytes)}** for the backward pass: {listed}."

@@ -1,0 +1,117 @@
+"""The timeline's request, and the command that picks a run and a step."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from lsprotocol import types
+from pygls.exceptions import JsonRpcInvalidParams
+from pygls.lsp.server import LanguageServer
+
+from jaxscope.model.outcomes import spell_ending, spell_gaps
+from jaxscope.model.spelling import spell_count, spell_time
+from jaxscope.server.documents import path_of
+from jaxscope.server.history import plots
+from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.runs.view import Selection, View
+from jaxscope.server.tracing.explorer import Explorer
+
+SHOW_RUN = "jaxscope.showRun"
+
+_LATEST = "The latest"
+
+
+def register(
+    server: LanguageServer,
+    explorer: Explorer,
+    catch_up: Callable[[], Awaitable[None]],
+    refresh: Callable[[], None],
+) -> None:
+    view = explorer.view
+
+    def tell_client() -> None:
+        if explorer.has_views:
+            history = {"selected": _spell_selection(view), "crash": _spell_crash(view)}
+            server.protocol.notify("jaxscope/history", history)
+
+    view.on_change.append(tell_client)
+
+    @server.feature("jaxscope/timeline")
+    async def timeline(params: Any) -> dict[str, Any]:
+        await catch_up()
+        runs, uri = view.runs, getattr(params, "uri", None)
+        path = path_of(uri) if isinstance(uri, str) else None
+        of_the_file = path and runs.current.get(path.resolve())
+        stored = runs.chosen or of_the_file or next(iter(runs.newest_first), None)
+        if stored is None:
+            return {"problem": "There is no run yet. Record one with Run with jaxscope."}
+        return {
+            "runs": [{"id": run.key, **_describe(run)} for run in runs.newest_first],
+            "run": stored.key,
+            "functions": [track.function for track in stored.tracks],
+            "track": view.selection.track,
+            "plot": plots.plot(view, stored),
+        }
+
+    # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
+    @server.command(SHOW_RUN)
+    async def show_run(*arguments) -> None:  # noqa: ANN002
+        await catch_up()
+        given: Sequence[Any] = arguments or [await _ask(server, view)]
+        key, step, track = (*given, None, None)[:3]
+        track = 0 if track is None else track
+        if type(step) not in (int, type(None)) or type(track) is not int or track < 0:
+            raise JsonRpcInvalidParams(
+                "expected a run's id or null, a step, and a timeline's index"
+            )
+        if key is not None and not view.runs.find(key):
+            raise JsonRpcInvalidParams(f"there is no run {key!r} in the store. Pick another")
+        view.select(Selection(key, track, step))
+        refresh()
+
+
+async def _ask(server: LanguageServer, view: View) -> str | None:
+    keys: dict[str, str | None] = {_LATEST: None}
+    for number, stored in enumerate(view.runs.newest_first, 1):
+        keys[f"{number}: {', '.join(_describe(stored).values())}"] = stored.key
+    picked = await server.window_show_message_request_async(
+        types.ShowMessageRequestParams(
+            types.MessageType.Info, "Which run?", [types.MessageActionItem(title) for title in keys]
+        )
+    )
+    return keys.get(picked.title if picked else "", view.selection.run)
+
+
+def _describe(stored: StoredRun) -> dict[str, str]:
+    run = stored.run
+    counts = [
+        spell_count(count, severity)
+        for severity in ("error", "warning")
+        if (count := sum(finding.severity == severity for finding in run.findings))
+    ]
+    ending = "unfinished" if run.status == "running" else spell_ending(run)
+    if not counts and not (ending and run.status == "finished"):
+        counts = ["no findings"]
+    gaps = "not all checked" if spell_gaps(run) else None
+    return {
+        "command": " ".join(run.command) or "a run",
+        "started": spell_time(run.started),
+        "outcome": ", ".join(filter(None, [*counts, ending, gaps])),
+    }
+
+
+def _spell_crash(view: View) -> str | None:
+    """Of the latest run, which may have left no marker to show for it."""
+    crashed = (stored.run for stored in view.runs.newest_first[:1] if stored.run.has_crashed)
+    return next((f"The last run {spell_ending(run)}" for run in crashed), None)
+
+
+def _spell_selection(view: View) -> str | None:
+    """None when the editor shows what it would with nothing selected."""
+    if (stored := view.runs.chosen) is None:
+        return None
+    parts = []
+    if stored is not view.runs.newest_first[0]:
+        parts.append(f"run of {spell_time(stored.run.started)}")
+    if sample := view.sample(stored):
+        parts.append(f"step {sample[0].steps[sample[1]]:,}")
+    return ", ".join(parts) or None

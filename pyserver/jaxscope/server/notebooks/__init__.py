@@ -1,0 +1,1 @@
+"""Notebooks, which the rest of the server takes for one Python document."""

@@ -1,0 +1,1 @@
+"""Stored runs, laid over the files as they are now."""

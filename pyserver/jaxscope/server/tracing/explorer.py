@@ -1,0 +1,41 @@
+"""What every request about a function needs: the files, the runs, the settings and the workers."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxscope.model.store import find_root
+from jaxscope.server.runs.view import View
+from jaxscope.server.settings import Settings
+from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.tracer import Tracer
+from jaxscope.source.functions import Function, Module, read_module
+
+
+@dataclass
+class Explorer:
+    view: View
+    settings: Settings = field(default_factory=Settings)
+    tracer: Tracer | None = None
+    """None in a workspace that is not trusted."""
+    has_views: bool = False
+    """Whether the client has the commands that open the linked views."""
+
+    def subject(self, path: Path, module: Module, function: Function) -> Subject:
+        texts, runs = self.view.documents.texts(), self.view.runs.newest_first
+        return Subject(
+            path, module, function, self.root_of(path), runs, texts, self.settings.limits
+        )
+
+    def module(self, path: Path) -> Module | None:
+        """None if the file is missing or does not parse."""
+        try:
+            return read_module(path, self.view.documents.texts())
+        except (OSError, SyntaxError):
+            return None
+
+    def root_of(self, path: Path) -> Path:
+        """The project's root or, where nothing marks one, the workspace folder."""
+        root = find_root(path.parent)
+        is_marked = any((root / marker).exists() for marker in ("pyproject.toml", ".git"))
+        folders = (folder.resolve() for folder in self.view.documents.folders)
+        return root if is_marked else next((f for f in folders if f in path.parents), root)

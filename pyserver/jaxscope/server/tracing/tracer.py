@@ -1,0 +1,217 @@
+"""Shares a few workers among traces, remembers their answers, and reports their state."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from jaxscope.server.stamps import stamp_of
+from jaxscope.server.tracing.worker import Worker
+from jaxscope.source.traces import Answer, Failure, Request
+
+T = TypeVar("T")
+State = Literal["ready", "tracing", "untrusted", "error"]
+
+_REMEMBER_SECONDS = 60
+"""Only so long, since an answer may rest on data files and packages that are not watched."""
+_MAX_REMEMBERED = 200
+_MAX_WORKERS = 3
+_PATIENCE_SECONDS = 0.5
+"""How long a trace waits for a busy worker before another is started."""
+_SPARE_SECONDS = 60
+"""How long that other worker is kept."""
+_ABANDONED_SECONDS = 3
+"""How long a trace runs on when nobody waits for it. Stopping one costs a warm worker."""
+
+
+@dataclass(frozen=True)
+class _Remembered:
+    request: Request
+    answer: Answer
+    stamps: list[object]
+    expires: float
+
+
+@dataclass(eq=False)
+class _Running:
+    request: Request
+    worker: Worker
+    task: asyncio.Task[Answer]
+    waiters: int = 0
+    stopping: asyncio.Task[None] | None = None
+
+
+class Tracer:
+    def __init__(
+        self,
+        interpreter: str,
+        report: Callable[[State, str], None],
+        by_folder: Mapping[Path, str] | None = None,
+    ) -> None:
+        """`by_folder` has the interpreters of those workspace folders that have their own."""
+        self._interpreter, self._by_folder, self._report = interpreter, by_folder or {}, report
+        self._workers = [Worker(interpreter)]
+        self._busy: dict[Worker, str | None] = {}
+        """With the name of the function, if the user is waiting for it."""
+        self._starting: set[Worker] = set()
+        self._freed = asyncio.Event()
+        self._waiting = 0
+        self.is_wanted = False
+        """Whether anything has called for a worker yet."""
+        self._running: list[_Running] = []
+        self._remembered: list[_Remembered] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def warm_up(self, file: Path) -> None:
+        """Start the first worker, unless that has been done."""
+        if not self.is_wanted:
+            self.is_wanted = True
+            self._start_in_background(self._workers[0], 1, self.interpreter_for(file))
+
+    async def trace(self, request: Request, name: str | None) -> Answer:
+        """With no `name`, nobody is waiting: the trace gives way to others, and is not reported."""
+        if answer := self._recall(request):
+            return answer
+        self.is_wanted = True
+        running = next((other for other in self._running if other.request == request), None)
+        if running is None:
+            worker = await self._take_worker(request, name)
+            running = _Running(request, worker, self._keep(self._trace(worker, request)))
+            self._running.append(running)
+        running.waiters += 1
+        if running.stopping:
+            running.stopping.cancel()
+        try:
+            return await asyncio.shield(running.task)
+        finally:
+            running.waiters -= 1
+            if not running.waiters and not running.task.done():
+                running.stopping = self._keep(self._stop_soon(running))
+
+    def trace_to_the_end(self, request: Request, name: str) -> Awaitable[Answer]:
+        """Even if the caller gives up, so that the answer is there when it asks again."""
+        return asyncio.shield(self._keep(self.trace(request, name)))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(worker.stop() for worker in self._workers))
+
+    async def _stop_soon(self, running: _Running) -> None:
+        while not (await asyncio.wait([running.task], timeout=_ABANDONED_SECONDS))[0]:
+            if running.worker.cancel():
+                self._running.remove(running)
+                return
+
+    def interpreter_for(self, file: Path) -> str:
+        folders = (folder for folder in file.parents if folder in self._by_folder)
+        return next((self._by_folder[folder] for folder in folders), self._interpreter)
+
+    async def _take_worker(self, request: Request, name: str | None) -> Worker:
+        devices, interpreter = request.layout.devices, self.interpreter_for(Path(request.file))
+        since = time.monotonic()
+        self._waiting += bool(name)
+        try:
+            while True:
+                gives_way = not name and (self._waiting or None in self._busy.values())
+                if not gives_way and (worker := self._idle_worker(devices, interpreter)):
+                    self._busy[worker] = name
+                    return worker
+                is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
+                if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
+                    self._start_in_background(spare := self._add_worker(), devices, interpreter)
+                    self._keep(self._dismiss_later(spare))
+                self._freed.clear()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._freed.wait(), _PATIENCE_SECONDS / 2)
+        finally:
+            self._waiting -= bool(name)
+
+    async def _dismiss_later(self, spare: Worker) -> None:
+        await asyncio.sleep(_SPARE_SECONDS)
+        while spare in self._busy or spare in self._starting:
+            await asyncio.sleep(_SPARE_SECONDS)
+        self._workers.remove(spare)
+        await spare.stop()
+
+    def _idle_worker(self, devices: int, interpreter: str) -> Worker | None:
+        idle = [w for w in self._workers if w not in self._busy and w not in self._starting]
+        suited = [worker for worker in idle if worker.is_running_with(devices, interpreter)]
+        if suited or not idle:
+            return next(iter(suited), None)
+        stopped = [worker for worker in idle if not worker.is_running]
+        if stopped or len(self._workers) == _MAX_WORKERS:
+            return (stopped or idle)[-1]
+        return self._add_worker()
+
+    def _add_worker(self) -> Worker:
+        self._workers.append(Worker(self._interpreter))
+        return self._workers[-1]
+
+    def _start_in_background(self, worker: Worker, devices: int, interpreter: str) -> None:
+        self._starting.add(worker)
+        self._keep(self._start(worker, devices, interpreter))
+
+    async def _start(self, worker: Worker, devices: int, interpreter: str) -> Failure | None:
+        self._starting.add(worker)
+        try:
+            failure = await worker.start(devices, interpreter)
+        finally:
+            self._starting.discard(worker)
+            self._freed.set()
+        self._report_state(worker, failure)
+        return failure
+
+    async def _trace(self, worker: Worker, request: Request) -> Answer:
+        interpreter = self.interpreter_for(Path(request.file))
+        try:
+            if answer := self._recall(request):
+                return answer
+            if failure := await self._start(worker, request.layout.devices, interpreter):
+                return Answer(failure=failure)
+            answer = await worker.trace(request)
+            was_cancelled = not any(running.worker is worker for running in self._running)
+        finally:
+            self._running = [running for running in self._running if running.worker is not worker]
+            del self._busy[worker]
+            self._freed.set()
+        self._report_state(worker, None)
+        kind = answer.failure and answer.failure.kind
+        if not worker.is_running and kind != "interpreter":
+            self._start_in_background(worker, worker.devices, interpreter)
+        # A failed import is quick to try again, and the user may just have installed the package.
+        if kind not in ("source", "interpreter") and not (was_cancelled and kind == "crash"):
+            now = time.monotonic()
+            kept = [old for old in self._remembered[-_MAX_REMEMBERED:] if now < old.expires]
+            new = _Remembered(request, answer, stamps_of(answer), now + _REMEMBER_SECONDS)
+            self._remembered = [*kept, new]
+        return answer
+
+    def _recall(self, request: Request) -> Answer | None:
+        for old in self._remembered:
+            is_fresh = old.request == request and time.monotonic() < old.expires
+            if is_fresh and old.stamps == stamps_of(old.answer):
+                return old.answer
+        return None
+
+    def _report_state(self, worker: Worker, failure: Failure | None) -> None:
+        if failure is not None:
+            self._report("error", f"{failure.message}.")
+        elif names := [name for name in self._busy.values() if name]:
+            self._report("tracing", f"Tracing {names[-1]}")
+        else:
+            self._report("ready", f"JAX {worker.jax}")
+
+    def _keep(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def stamps_of(answer: Answer) -> list[object]:
+    return [stamp_of(Path(file)) for file in answer.files]
