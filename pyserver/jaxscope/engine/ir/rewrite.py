@@ -212,7 +212,7 @@ class _Rewriter:
             with rule.around(op):
                 outputs, inner = self._run_op(op, inputs, readings)
                 readings.update(inner)
-                if not op.bodies or op.name == "while":
+                if not op.bodies or (isinstance(op.structure, Loop) and op.structure.test):
                     outputs = rule.results(op, inputs, outputs)
                     for key, new in rule.read(op, inputs, outputs, before is not None).items():
                         readings[key] = rule.merge(readings[key], new) if key in readings else new
@@ -258,9 +258,7 @@ class _Rewriter:
             return (outputs[: loop.carry], readings), outputs[loop.carry :]
 
         start, xs = (rest[: loop.carry], before), rest[loop.carry :]
-        (carry, readings), ys = lax.scan(
-            step, start, xs, length=op.params["length"], reverse=op.params["reverse"]
-        )
+        (carry, readings), ys = lax.scan(step, start, xs, length=loop.length, reverse=loop.reverse)
         return [*carry, *ys], readings
 
     def _while(self, op: Op, inputs: list[Any], before: Readings) -> tuple[list[Any], Readings]:
@@ -289,7 +287,10 @@ class _Rewriter:
 
 
 def split_while(op: Op, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    first, second = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
+    """The constants of a loop's test, those of its body, and the carry."""
+    loop = op.structure
+    assert isinstance(loop, Loop)
+    first, second = loop.test_consts, loop.test_consts + loop.consts
     return list(inputs[:first]), list(inputs[first:second]), list(inputs[second:])
 
 
