@@ -1,4 +1,4 @@
-"""Replays many edits in one go: each trial is a fork of this process, which saves the imports.
+"""Replays many edits in one go: each call is a fork of this process, which saves the imports.
 
 Reads `{name: [capture, {file: text}]}` on stdin, and prints each replay as JSON.
 """
@@ -15,7 +15,7 @@ from jaxscope.engine.capture import calling, worker  # noqa: F401
 from jaxscope.engine.watch import watcher  # noqa: F401
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import Trial
-from jaxscope.replay import trials
+from jaxscope.replay import calls
 from jaxscope.replay.replaying import replay
 
 known = {}
@@ -29,9 +29,9 @@ def forked(order, capture):
         if not (child := os.fork()):
             try:
                 os.dup2(2, 1)
-                os.environ.update(trials.environment_of(capture))
+                os.environ.update(calls.environment_of(capture))
                 with open(writing, "w") as answer:
-                    json.dump(encode(worker.carry_out(order)), answer)
+                    json.dump(encode(worker.replay_call(order)), answer)
             except BaseException:
                 traceback.print_exc()
             os._exit(0)
@@ -45,7 +45,7 @@ def forked(order, capture):
 if __name__ == "__main__":
     for library in sys.argv[1:]:
         importlib.import_module(library)
-    trials.started, root, results = forked, Path.cwd(), {}
+    calls.started, root, results = forked, Path.cwd(), {}
     for name, (capture, texts) in json.load(sys.stdin).items():
         texts = {str(root / file): text for file, text in texts.items()}
         results[name] = encode(replay(Path(capture), root, texts))

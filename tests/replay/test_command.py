@@ -12,7 +12,7 @@ from debugger.dap_client import Client
 from jaxscope.model.captures import Capture, Shelf, read_capture
 from jaxscope.model.runs import Run
 from jaxscope.model.store import MAX_RUNS, Store, new_run_id
-from jaxscope.replay.trials import environment_of
+from jaxscope.replay.calls import environment_of
 
 PROGRAM = """
     print("the script ran")

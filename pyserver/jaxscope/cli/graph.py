@@ -22,7 +22,7 @@ from jaxscope.model.codec import encode
 from jaxscope.model.graph import Graph
 from jaxscope.model.spelling import spell_count
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
-from jaxscope.replay.trials import environment_of
+from jaxscope.replay.calls import environment_of
 from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.settings import read_settings
 from jaxscope.source.traces import Request

@@ -13,7 +13,7 @@ from jaxscope.model.captures import CaptureError, read_capture
 from jaxscope.model.replays import Order, Replay
 from jaxscope.model.sharing import report_json
 from jaxscope.model.store import find_root
-from jaxscope.replay import trials
+from jaxscope.replay import calls
 from jaxscope.replay.export import export
 from jaxscope.replay.replaying import is_from_an_earlier_run, latest_capture, replay
 
@@ -77,7 +77,7 @@ def _to_json(result: Replay) -> str:
 
 def _call_here(path: Path, root: Path) -> int:
     """Under the debugger, which watches the call itself."""
-    os.environ.update(trials.environment_of(read_capture(path)))
+    os.environ.update(calls.environment_of(read_capture(path)))
     from jaxscope.engine.capture.worker import call_here
 
     call_here(Order(str(path), str(root)))
@@ -86,11 +86,11 @@ def _call_here(path: Path, root: Path) -> int:
 
 def check(path: Path, root: Path) -> int:
     """What an exported test runs. Later edits are no longer news, so only the call is judged."""
-    order = Order(str(path), str(root), any_version=True)
-    with trials.started(order, read_capture(path)) as wait:
-        trial = wait()
-    faults = [finding for finding in trial.run.findings if finding.severity != "info"]
-    blocks = [terminal.finding_text(finding, trial.run, root) for finding in faults]
-    blocks += filter(None, [trial.failure, "a NaN came out" * (trial.nans > 0 and not faults)])
+    request = Order(str(path), str(root), any_version=True)
+    with calls.started(request, read_capture(path)) as wait:
+        result = wait()
+    faults = [finding for finding in result.run.findings if finding.severity != "info"]
+    blocks = [terminal.finding_text(finding, result.run, root) for finding in faults]
+    blocks += filter(None, [result.failure, "a NaN came out" * (result.nans > 0 and not faults)])
     terminal.print_text("\n\n".join(blocks), sys.stdout)
     return int(bool(blocks))

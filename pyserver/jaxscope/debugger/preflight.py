@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
+from jaxscope import workers
 from jaxscope.debugger import probe
 from jaxscope.debugger.proxy import Refusal
-from jaxscope.model.versions import OLDEST_JAX
 
 _PROBE_SECONDS = 30
 
@@ -43,12 +42,11 @@ def checked(launch: dict[str, Any]) -> dict[str, Any]:
 def _ask_interpreter(launch: dict[str, Any], kind: str, cwd: str | None) -> None:
     python = _words(launch.get("python") or launch.get("pythonPath") or sys.executable)
     target = "" if kind == "code" else launch[kind]
-    source = Path(probe.__file__).read_text(encoding="utf-8")
     next_step = 'Select another interpreter, or correct "python" in the launch configuration.'
     flags = _words(launch.get("pythonArgs") or [])
     try:
         answer = subprocess.run(
-            [*python, *flags, "-c", source, kind, target, OLDEST_JAX],
+            workers.command("debugger.probe:report", kind, target, python=[*python, *flags]),
             cwd=cwd,
             env=_environment(launch.get("env") or {}),
             stdin=subprocess.DEVNULL,
@@ -64,6 +62,8 @@ def _ask_interpreter(launch: dict[str, Any], kind: str, cwd: str | None) -> None
     if not marker:
         last_words = answer.stderr.decode(errors="replace").strip().splitlines()[-1:]
         reason = last_words[0] if last_words else f"exit code {answer.returncode}"
+        if answer.returncode == workers.TOO_OLD:
+            raise Refusal(f"{reason}. Select another interpreter.")
         raise Refusal(f"{python[0]} is not a working Python interpreter ({reason}). {next_step}")
     if problem := verdict.partition("\n")[0].strip():
         raise Refusal(problem)

@@ -1,35 +1,30 @@
-"""Run with `-c` by the user's interpreter, to say why the program cannot start.
+"""A worker in the user's interpreter, which says why the program cannot start.
 
-It imports neither JAX nor the program, and its syntax must suit a Python that is too old.
+It imports neither JAX nor the program.
 """
 
+import importlib.metadata
+import importlib.util
+import os
 import sys
 
+from jaxscope.model.versions import OLDEST_JAX, is_too_old
+
 MARKER = "jaxscope-probe:"
-_OLDEST_PYTHON = (3, 10)
 _NOT_SOURCE = (".pyc", ".pyz", ".pyzw", ".zip")
 
 
-def _problem(kind: str, target: str, oldest_jax: str) -> str:
-    if sys.version_info < _OLDEST_PYTHON:
-        return (
-            f"{sys.executable} is Python {sys.version.split()[0]}, and jaxscope needs 3.10 or "
-            "newer. Select another interpreter."
-        )
-    # The working directory may hold a `random.py` of the user's, so import before it counts.
-    searches_own_folder = sys.path[0] == ""
-    if searches_own_folder:
-        del sys.path[0]
-    import importlib.metadata
-    import importlib.util
-    import os
-    import re
+def report(kind: str, target: str) -> None:
+    sys.stdout.buffer.write(f"{MARKER}{_problem(kind, target)}\n".encode(errors="replace"))
 
+
+def _problem(kind: str, target: str) -> str:
     try:
         jax_version = importlib.metadata.version("jax")
     except importlib.metadata.PackageNotFoundError:
         jax_version = None  # a source checkout has no metadata
-    if searches_own_folder:
+    # Only now, since the program's folder may hold a `random.py` of the user's.
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path.insert(0, os.path.dirname(target) if kind == "program" else "")
 
     if importlib.util.find_spec("jax") is None:
@@ -37,10 +32,9 @@ def _problem(kind: str, target: str, oldest_jax: str) -> str:
             f"JAX is missing from {sys.executable}. "
             "Install it there (pip install jax), or select another interpreter."
         )
-    found, oldest = (list(map(int, re.findall(r"\d+", v or ""))) for v in (jax_version, oldest_jax))
-    if jax_version and found < oldest:
+    if jax_version and is_too_old(jax_version):
         return (
-            f"{sys.executable} has JAX {jax_version}, and jaxscope needs {oldest_jax} or newer. "
+            f"{sys.executable} has JAX {jax_version}, and jaxscope needs {OLDEST_JAX} or newer. "
             "Upgrade it (pip install -U jax), or select another interpreter."
         )
     if (kind, target) == ("module", "jaxscope"):
@@ -65,8 +59,3 @@ def _syntax_problem(path: str) -> str:
     except (OSError, ValueError) as error:
         return f"Cannot read {path}: {error}. Choose a Python file to debug."
     return ""
-
-
-if __name__ == "__main__":
-    verdict = f"{MARKER}{_problem(*sys.argv[1:])}\n"
-    sys.stdout.buffer.write(verdict.encode(errors="replace"))

@@ -10,8 +10,8 @@ from pathlib import Path
 from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf, read_capture
 from jaxscope.model.replays import Order, Replay, Trial
 from jaxscope.model.store import Store, id_of
-from jaxscope.replay import trials
-from jaxscope.replay.verdicts import Judge, cannot_tell
+from jaxscope.replay import calls
+from jaxscope.replay.verdicts import Comparison, cannot_tell
 from jaxscope.source import changes, influence
 
 _MAX_CONCURRENT_ELEMENTS = 2**25
@@ -56,27 +56,27 @@ def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:
     except SyntaxError as error:
         return cannot_tell(capture, changes.describe_syntax_error(error))
     stale = influence.stale_names(edits)
-    order = Order(str(path), str(root), dict(texts), tuple(sorted(stale)))
+    request = Order(str(path), str(root), dict(texts), tuple(sorted(stale)))
     if not edits.changes:
-        return Judge(capture, now, edits, _try(capture, order)[0], None).decide()
+        return Comparison(capture, now, edits, _make_calls(capture, request)[0], None).decide()
     old = {os.path.realpath(root / file): text for file, text in capture.sources.items()}
-    watched = replace(order, texts=old, is_control=True)
+    watched = replace(request, texts=old, is_control=True)
     is_quick = capture.findings[0].severity == "error"
-    trial, control = _try(capture, order, replace(watched, is_watched=not is_quick))
-    if unfaithful := set(control.kept) & set(trial.recomputed):
+    result, control = _make_calls(capture, request, replace(watched, is_watched=not is_quick))
+    if unfaithful := set(control.kept) & set(result.recomputed):
         # Computing these alone does not give what the program had, so they come from the capture.
-        (trial,) = _try(capture, replace(order, stale=tuple(stale - unfaithful)))
-        trial = replace(trial, kept=(*trial.kept, *unfaithful))
-    if is_quick and Judge(capture, now, edits, trial, control).needs_findings_of_control():
-        (control,) = _try(capture, watched)
-    return Judge(capture, now, edits, trial, control).decide()
+        (result,) = _make_calls(capture, replace(request, stale=tuple(stale - unfaithful)))
+        result = replace(result, kept=(*result.kept, *unfaithful))
+    if is_quick and Comparison(capture, now, edits, result, control).needs_findings_of_control():
+        (control,) = _make_calls(capture, watched)
+    return Comparison(capture, now, edits, result, control).decide()
 
 
-def _try(capture: Capture, *orders: Order) -> list[Trial]:
+def _make_calls(capture: Capture, *requests: Order) -> list[Trial]:
     """A TPU takes one process at a time, and a real model fills any device."""
     is_small = sum(math.prod(array.shape) for array in capture.arrays) <= _MAX_CONCURRENT_ELEMENTS
-    if len(orders) > 1 and not (capture.platform == "cpu" and is_small):
-        return [trial for order in orders for trial in _try(capture, order)]
+    if len(requests) > 1 and not (capture.platform == "cpu" and is_small):
+        return [result for request in requests for result in _make_calls(capture, request)]
     with contextlib.ExitStack() as stack:
-        waits = [stack.enter_context(trials.started(order, capture)) for order in orders]
+        waits = [stack.enter_context(calls.started(request, capture)) for request in requests]
         return [wait() for wait in waits]

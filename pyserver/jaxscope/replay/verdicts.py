@@ -32,32 +32,32 @@ def cannot_tell(
     return Replay("unknown", message, run, unchecked.notes)
 
 
-class Judge:
+class Comparison:
     def __init__(
         self,
         capture: Capture,
         now: Mapping[str, str],
         edits: Changes,
-        trial: Trial,
+        result: Trial,
         control: Trial | None,
     ) -> None:
         """There is a control whenever there are edits."""
-        self._capture, self._now, self._trial, self._control = capture, now, trial, control
+        self._capture, self._now, self._result, self._control = capture, now, result, control
         self._fault = capture.findings[0]
-        self._ran, self._ran_before = set(trial.ran), set(control.ran if control else ())
+        self._ran, self._ran_before = set(result.ran), set(control.ran if control else ())
         self._entered = {(u.span.file, u.owner) for u in edits.units if u.start in self._ran}
         self._read = frozenset().union(*(u.reads for u in edits.units if u.kind != "import"))
         stack = [self._follow(span) for span in capture.stack]
-        self._sources = Sources(edits.units, stack, self._ran, trial.kept)
+        self._sources = Sources(edits.units, stack, self._ran, result.kept)
         self._edits = [change for change in edits.changes if self._matters(change)]
         self._effective = [change for change in self._edits if self._took_effect(change)]
-        self._idle = [change for change in self._edits if not self._took_effect(change)]
+        self._skipped = [change for change in self._edits if not self._took_effect(change)]
 
     def needs_findings_of_control(self) -> bool:
         """Most often it is enough to count what the old code's results have that is not finite."""
         if faults := self._faults():
             return not all(map(self._is_captured, faults))
-        return not self._trial.failure and not self._is_reproduced()
+        return not self._result.failure and not self._is_reproduced()
 
     def decide(self) -> Replay:
         faults = self._faults()
@@ -69,17 +69,17 @@ class Judge:
         return replace(replay, run=run)
 
     def _verdict(self, old: Finding | None, new: list[Finding]) -> Replay:
-        trial = self._trial
-        if trial.failure and not old:
+        result = self._result
+        if result.failure and not old:
             return self._failure()
-        if trial.doubts:
-            return self._unknown(f"the call is not quite the program's. {' '.join(trial.doubts)}")
+        if result.doubts:
+            return self._unknown(f"the call is not quite the program's. {' '.join(result.doubts)}")
         return self._with_fault(old) if old else self._without_fault(new)
 
     def _with_fault(self, first: Finding) -> Replay:
         seen = f"with the captured arguments, there is still {_spell(first, 'a')}"
-        if idle := self._idle:
-            return self._unknown(self._why_idle(idle), idle[0], seen)
+        if skipped := self._skipped:
+            return self._unknown(self._why_skipped(skipped), skipped[0], seen)
         if feeding := [change for change in self._effective if self._feeds(change)]:
             reason = (
                 f"{_spell_edits(feeding)} may also change the call's data or initial state, "
@@ -98,8 +98,8 @@ class Judge:
         return Replay("remains", message, self._report(), tuple(notes))
 
     def _without_fault(self, new: list[Finding]) -> Replay:
-        trial, control = self._trial, self._control
-        gaps = (f for f in trial.run.findings if (f.code, f.severity) == ("unchecked", "warning"))
+        result, control = self._result, self._control
+        gaps = (f for f in result.run.findings if (f.code, f.severity) == ("unchecked", "warning"))
         if gap := next(gaps, None):
             return self._unknown(gap.message)
         if not self._is_reproduced():
@@ -110,93 +110,95 @@ class Judge:
                 "may depend on a callback, on the device, or on an object that has since changed"
             )
         seen = f"with the captured arguments, there is no {_NOUNS[self._fault.code]}"
-        if new and self._is_spoilt():
+        if new and self._is_hidden_by_new_nan():
             return self._unknown("a new NaN reaches that line, and would hide it. Cure that first")
         if new:
             seen = f"with the captured arguments, {_spell(self._fault)} is not there"
-        elif trial.nans and not self._bystanders():
+        elif result.nans and not self._unreported():
             return self._unknown("a NaN still comes out of the call, and its origin is unknown")
-        idle = self._idle
-        feeding = [change for change in idle if self._feeds(change)]
-        if feeding or (idle and not self._effective):
-            return self._unknown(self._why_idle(feeding or idle), (feeding or idle)[0], seen)
+        skipped = self._skipped
+        feeding = [change for change in skipped if self._feeds(change)]
+        if feeding or (skipped and not self._effective):
+            return self._unknown(
+                self._why_skipped(feeding or skipped), (feeding or skipped)[0], seen
+            )
         if not self._effective:
             return self._unknown("it does not come every time, and no edit explains that")
-        notes = [f"{_spell_edits(idle)} did not run"] if idle else []
+        notes = [f"{_spell_edits(skipped)} did not run"] if skipped else []
         if any(map(self._feeds, self._effective)) or (self._capture.number or 1) > 1:
             notes.append("the old code made the arguments, and a new run may reach others")
-        if not trial.has_statistics:
+        if not result.has_statistics:
             notes.append("the call is large, so the sizes of its gradients were not looked at")
         message = f"{_spell(self._fault)} is gone from {self._capture.title}"
         if new:
             message += f", but it now has {' and '.join(_spell(fault, 'a') for fault in new)}"
         return Replay("gone", message, self._report(), tuple(notes))
 
-    def _is_spoilt(self) -> bool:
+    def _is_hidden_by_new_nan(self) -> bool:
         """Whether the fault's line is as it was, and computes with a NaN from elsewhere."""
         place = self._follow(self._fault.span)
         if line_text(place, self._now) != line_text(self._fault.span, self._capture.sources):
             return False
-        values = (v.value for v in self._trial.run.values if _line(v.span) == _line(place))
+        values = (v.value for v in self._result.run.values if _line(v.span) == _line(place))
         is_born_there = any(_line(fault.span) == _line(place) for fault in self._faults())
         return not is_born_there and any(value and value.nan for value in values)
 
     def _is_reproduced(self) -> bool:
-        trial, control = self._trial, self._control
+        result, control = self._result, self._control
         if control is None or control.run.jax:
             return any(map(self._is_like_fault, control.run.findings if control else ()))
-        return control.nans + control.infs > trial.nans + trial.infs
+        return control.nans + control.infs > result.nans + result.infs
 
     def _failure(self) -> Replay:
-        trial, feeding = self._trial, [change for change in self._edits if self._feeds(change)]
+        result, feeding = self._result, [change for change in self._edits if self._feeds(change)]
         note = f"{_spell_edits(feeding)} may change the arguments, which come from the capture"
-        notes = [*[note] * bool(feeding), *trial.setbacks]
-        return cannot_tell(self._capture, trial.failure or "", trial.failed_at, notes, self._now)
+        notes = [*[note] * bool(feeding), *result.setbacks]
+        return cannot_tell(self._capture, result.failure or "", result.failed_at, notes, self._now)
 
     def _unknown(self, reason: str, edit: Change | None = None, seen: str | None = None) -> Replay:
         span = edit.unit.span if edit else self._follow(self._fault.span)
         span = self._follow(span) if edit and edit.is_removal else span
-        notes = [*filter(None, [seen]), *self._trial.setbacks]
+        notes = [*filter(None, [seen]), *self._result.setbacks]
         place = Span(span.file, span.line)
         return cannot_tell(
             self._capture, f"{reason.rstrip('.')}. {_RUN_AGAIN}", place, notes, self._now
         )
 
-    def _why_idle(self, idle: list[Change]) -> str:
-        if feeding := [change for change in idle if self._feeds(change)]:
+    def _why_skipped(self, skipped: list[Change]) -> str:
+        if feeding := [change for change in skipped if self._feeds(change)]:
             return (
                 f"{_spell_edits(feeding)} cannot take effect in a replay, which takes the call's "
                 "data, its initial state and the structure of its arguments from the capture"
             )
-        return f"{_spell_edits(idle)} did not run, since a replay makes only {self._capture.title}"
+        return f"{edits} did not run, since a replay makes only {self._capture.title}"
 
     def _report(self) -> Run:
-        bystanders = self._bystanders()
+        unreported = self._unreported()
         note = "the program did not report this when it ran, so it may mask it later"
         findings = (
-            replace(f, severity="info", notes=(*f.notes, note)) if f in bystanders else f
-            for f in self._trial.run.findings
+            replace(f, severity="info", notes=(*f.notes, note)) if f in unreported else f
+            for f in self._result.run.findings
         )
-        sources = {**self._trial.run.sources, **self._now}
-        return replace(self._trial.run, findings=tuple(findings), sources=sources)
+        sources = {**self._result.run.sources, **self._now}
+        return replace(self._result.run, findings=tuple(findings), sources=sources)
 
     def _faults(self) -> list[Finding]:
-        bystanders = self._bystanders()
+        unreported = self._unreported()
         return [
             finding
-            for finding in self._trial.run.findings
+            for finding in self._result.run.findings
             if finding.severity == "error" or self._is_like_fault(finding)
-            if finding not in bystanders
+            if finding not in unreported
         ]
 
-    def _bystanders(self) -> list[Finding]:
+    def _unreported(self) -> list[Finding]:
         """What came out of the old code's call too, and was no fault of the run."""
-        findings = (self._control or self._trial).run.findings
+        findings = (self._control or self._result).run.findings
         if not any(map(self._capture.has, findings)):
             return []
         others = (f.span for f in findings if not self._capture.has(f) and f.severity == "error")
         lines = {_line(self._follow(span) if self._control else span) for span in others}
-        return [finding for finding in self._trial.run.findings if _line(finding.span) in lines]
+        return [finding for finding in self._result.run.findings if _line(finding.span) in lines]
 
     def _is_like_fault(self, finding: Finding) -> bool:
         codes = ("nan", "inf") if self._fault.severity == "error" else (self._fault.code,)
@@ -222,13 +224,13 @@ class Judge:
     def _took_effect(self, change: Change) -> bool:
         unit = change.unit
         is_old_field = unit.kind == "field" and not change.is_addition
-        if is_old_field and unit.owner[-1] in self._trial.classes:
+        if is_old_field and unit.owner[-1] in self._result.classes:
             return False  # The captured instances have the old fields, with the old values.
         if not change.is_removal:
             return unit.start in self._ran
         if unit.locals and unit.start in self._ran_before:
             return (unit.span.file, unit.owner) in self._entered
-        return not unit.binds.isdisjoint(self._trial.recomputed)
+        return not unit.binds.isdisjoint(self._result.recomputed)
 
     def _feeds(self, change: Change) -> bool:
         unit = change.unit

@@ -15,7 +15,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
-from jaxscope.bundle import PACKAGE
+from jaxscope import workers
 from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf
 from jaxscope.replay.export import export, test_name
 from jaxscope.server.documents import Document, path_of
@@ -225,7 +225,7 @@ async def _replay(interpreter: str, fault: _Fault, texts: dict[str, str]) -> dic
         unsaved.write_text(json.dumps(texts), encoding="ascii")
         options = ("--capture", fault.path, "--texts", unsaved, "--json", report)
         process = await asyncio.create_subprocess_exec(
-            *(interpreter, PACKAGE, "replay", *options),
+            *workers.cli_command("replay", *options, python=interpreter),
             cwd=fault.marker.stored.root,
             stdin=DEVNULL,
             stdout=DEVNULL,

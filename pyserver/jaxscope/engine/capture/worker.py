@@ -14,33 +14,30 @@ from jaxscope.model.replays import Order, Trial
 from jaxscope.model.runs import Run
 
 
-class _Rehearsal(Session):
+class _ReplaySession(Session):
     """It silences nothing, since a fault that is hidden is not gone."""
 
-    def __init__(self, order: Order) -> None:
-        super().__init__(Path(order.root), ())
+    def __init__(self, request: Order) -> None:
+        super().__init__(Path(request.root), ())
         self._settings = replace(self._settings, ignore=())
         read = self.project.text
 
         def text(file: str) -> str:
-            found = order.texts.get(os.path.realpath(os.path.join(order.root, file))) or read(file)
+            found = request.texts.get(os.path.realpath(os.path.join(request.root, file))) or read(
+                file
+            )
             return re.sub(r"(jaxscope:\s*)ignore", r"\1IGNORE", found)
 
         self.project.text = text
         self.leave_store_alone()
 
 
-def serve() -> None:
-    """The command line names the file that has the order, and the one that gets the trial."""
-    order = decode(Order, json.loads(Path(sys.argv[1]).read_bytes()))
+def serve(request_file: str, result_file: str) -> None:
+    request = decode(Order, json.loads(Path(request_file).read_bytes()))
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with open(sys.argv[2], "w", encoding="ascii") as answer:
-        json.dump(encode(carry_out(order)), answer)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # The user's code may have left threads or exit handlers behind.
-    os._exit(0)
+    with open(result_file, "w", encoding="ascii") as result:
+        json.dump(encode(replay_call(request)), result)
 
 
 def _end_with_parent(pipe: int) -> None:
@@ -48,26 +45,26 @@ def _end_with_parent(pipe: int) -> None:
     os._exit(1)
 
 
-def carry_out(order: Order) -> Trial:
+def replay_call(request: Order) -> Trial:
     """Once in a process, since JAX can be hooked only once."""
-    session = _Rehearsal(order)
-    if order.is_watched:
+    session = _ReplaySession(request)
+    if request.is_watched:
         session.start()
     try:
         from jaxscope.engine.capture.calling import make_call
     except ModuleNotFoundError as error:
         return Trial(Run(""), f"{error.name} is missing from {sys.executable}. Install it there")
-    if order.is_watched and session.watcher is None:
+    if request.is_watched and session.watcher is None:
         return Trial(Run(""), "JAX cannot be watched here. Run `jaxscope doctor`")
-    return make_call(order, session)
+    return make_call(request, session)
 
 
-def call_here(order: Order) -> None:
+def call_here(request: Order) -> None:
     """Make the call and no more, for a debugger that is watching this process."""
     if Session.current:
         # A run of its own would take the place of the one that has the capture.
         Session.current.leave_store_alone()
     from jaxscope.engine.capture.restoring import Restorer
 
-    with Restorer(order).restored() as call:
+    with Restorer(request).restored() as call:
         print(call.function(*call.args, **call.kwargs))

@@ -8,7 +8,7 @@ import signal
 from asyncio.subprocess import PIPE, STDOUT, Process
 from typing import Any
 
-from jaxscope.bundle import PACKAGE
+from jaxscope import workers
 from jaxscope.model.codec import decode
 from jaxscope.source.traces import (
     CANCEL,
@@ -21,7 +21,6 @@ from jaxscope.source.traces import (
     unframe,
 )
 
-_LAUNCHER = PACKAGE / "engine" / "hover" / "launch.py"
 _START_SECONDS = 120
 _GRACE_SECONDS = 2
 """The worker gets this long to report its own timeout, since it knows the line."""
@@ -112,8 +111,7 @@ class Worker:
         self._output.clear()
         try:
             self._process = await asyncio.create_subprocess_exec(
-                self.interpreter,
-                os.fspath(_LAUNCHER),
+                *workers.command("engine.hover.worker:serve", python=self.interpreter),
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=STDOUT,
@@ -128,7 +126,10 @@ class Worker:
         except asyncio.TimeoutError:
             return f"it did not load JAX in {_START_SECONDS} s. Check that `import jax` works there"
         if data is None:
-            cause = next(iter(self._output), None) or _spell_exit(await self._exit_code())
+            code = await self._exit_code()
+            cause = next(iter(self._output), None) or _spell_exit(code)
+            if code == workers.TOO_OLD:
+                return f"{cause}. Upgrade it"
             return f"it stopped before it loaded JAX ({cause}). Check that `import jax` works there"
         greeting = decode(Greeting, data)
         self.jax = greeting.jax

@@ -4,29 +4,18 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxscope.bundle import PACKAGE
+from jaxscope import workers
 from jaxscope.model.captures import AUTOMATIC_PLATFORMS, Capture
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import Order, Trial
 from jaxscope.model.runs import Run
 
-# The working directory must not stand in for a module, and jaxscope may not be installed.
-_START = (
-    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
-    "runpy.run_path(sys.argv.pop())['_load_own_package'](); "
-    "from jaxscope.engine.capture.worker import serve; serve()"
-)
-_ENVIRONMENT = {
-    # A training job may have the GPU, and nobody is there to close a plot's window.
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "MPLBACKEND": "agg",
-    "PYTHONBREAKPOINT": "0",
-}
+# A training job may have the GPU.
+_ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _CAPTURED_VARIABLES = ("XLA_FLAGS", "JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES")
 
 
@@ -41,13 +30,13 @@ def environment_of(capture: Capture) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def started(order: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
-    """Yields a function that waits for the trial. What a control prints is thrown away."""
-    output = subprocess.DEVNULL if order.is_control else None
+def started(request: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
+    """Yields a function that waits for the result. What a control prints is thrown away."""
+    output = subprocess.DEVNULL if request.is_control else None
     with tempfile.TemporaryDirectory(prefix="jaxscope-") as folder:
-        question, answer = Path(folder, "order.json"), Path(folder, "trial.json")
-        question.write_text(json.dumps(encode(order)), encoding="ascii")
-        command = [sys.executable, "-c", _START, question, answer, PACKAGE / "__main__.py"]
+        request_file, result_file = Path(folder, "request.json"), Path(folder, "result.json")
+        request_file.write_text(json.dumps(encode(request)), encoding="ascii")
+        command = workers.command("engine.capture.worker:serve", request_file, result_file)
         environment = {**os.environ, **_ENVIRONMENT, **environment_of(capture)}
         # It ends when this pipe closes, and so cannot outlive us.
         process = subprocess.Popen(
@@ -57,7 +46,7 @@ def started(order: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
         def wait() -> Trial:
             status = process.wait()
             try:
-                return decode(Trial, json.loads(answer.read_bytes()))
+                return decode(Trial, json.loads(result_file.read_bytes()))
             except (OSError, ValueError):
                 return Trial(Run(""), f"the process that made the call ended with status {status}")
 
