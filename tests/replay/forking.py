@@ -11,7 +11,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from jaxscope.engine.capture import calling, worker  # noqa: F401
+from jaxscope.engine.session import (
+    replay_worker,
+)
 from jaxscope.engine.watch import watcher  # noqa: F401
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import Trial
@@ -31,7 +33,7 @@ def forked(order, capture):
                 os.dup2(2, 1)
                 os.environ.update(calls.environment_of(capture))
                 with open(writing, "w") as answer:
-                    json.dump(encode(worker.replay_call(order)), answer)
+                    json.dump(encode(replay_worker.replay_call(order)), answer)
             except BaseException:
                 traceback.print_exc()
             os._exit(0)

@@ -78,7 +78,7 @@ def _to_json(result: Replay) -> str:
 def _call_here(path: Path, root: Path) -> int:
     """Under the debugger, which watches the call itself."""
     os.environ.update(calls.environment_of(read_capture(path)))
-    from jaxscope.engine.capture.worker import call_here
+    from jaxscope.engine.session.replay_worker import call_here
 
     call_here(Order(str(path), str(root)))
     return 0

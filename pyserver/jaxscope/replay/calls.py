@@ -36,7 +36,7 @@ def started(request: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
     with tempfile.TemporaryDirectory(prefix="jaxscope-") as folder:
         request_file, result_file = Path(folder, "request.json"), Path(folder, "result.json")
         request_file.write_text(json.dumps(encode(request)), encoding="ascii")
-        command = workers.command("engine.capture.worker:serve", request_file, result_file)
+        command = workers.command("engine.session.replay_worker:serve", request_file, result_file)
         environment = {**os.environ, **_ENVIRONMENT, **environment_of(capture)}
         # It ends when this pipe closes, and so cannot outlive us.
         process = subprocess.Popen(

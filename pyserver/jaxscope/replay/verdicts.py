@@ -170,6 +170,7 @@ class Comparison:
                 f"{_spell_edits(feeding)} cannot take effect in a replay, which takes the call's "
                 "data, its initial state and the structure of its arguments from the capture"
             )
+        edits = _spell_edits(skipped)
         return f"{edits} did not run, since a replay makes only {self._capture.title}"
 
     def _report(self) -> Run:

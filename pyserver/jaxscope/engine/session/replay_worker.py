@@ -51,7 +51,7 @@ def replay_call(request: Order) -> Trial:
     if request.is_watched:
         session.start()
     try:
-        from jaxscope.engine.capture.calling import make_call
+        from jaxscope.engine.session.replay_call import make_call
     except ModuleNotFoundError as error:
         return Trial(Run(""), f"{error.name} is missing from {sys.executable}. Install it there")
     if request.is_watched and session.watcher is None:
