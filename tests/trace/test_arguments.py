@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxscope.engine.hover.rebuilding import rebuild
-from jaxscope.engine.hover.recorded import describe
+from jaxscope.engine.loading.descriptions import describe
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.traces import Request
 

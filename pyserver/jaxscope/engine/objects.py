@@ -48,19 +48,22 @@ class Part:
     """What `walk` found it in."""
 
     @property
+    def step(self) -> str:
+        """What an expression adds to its owner's to give it, such as `.w` or `[0]`."""
+        return f"[{self.key!r}]" if self.kind == "item" else f".{self.key}"
+
+    @property
     def path(self) -> str:
         """Such as `model.tables['x']`, or empty. An object that has no name is called `self`."""
-        steps: list[Part] = []
+        inwards: list[Part] = []
         part: Part | None = self
         while part and part.kind not in ("variable", "unnamed"):
-            steps.append(part)
+            inwards.append(part)
             part = part.owner
         path = part.key if part and part.kind == "variable" else ""
-        for step in reversed(steps):
-            if step.kind == "attribute":
-                path = f"{path or 'self'}.{step.key}"
-            elif path:
-                path += f".{step.key}" if step.kind == "field" else f"[{step.key!r}]"
+        for part in reversed(inwards):
+            if path or part.kind == "attribute":
+                path = (path or "self") + part.step
         return path
 
 

@@ -1,36 +1,27 @@
 """Which files are the user's own, and what they said when they ran."""
 
-import importlib.util
 import itertools
 import linecache
 import os
 import sys
-import sysconfig
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Literal
 
-from jaxscope.bundle import LIBS, PACKAGE, is_bundled
 from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name, is_cell
 from jaxscope.model.findings import Frame, Span
 from jaxscope.source.compiled import is_compiled_from
-from jaxscope.source.installed import INSTALL_FOLDERS, is_installed
+from jaxscope.source.installed import Owner, is_installed, owner_of, standard_library
 from jaxscope.source.text import character_column, read_source
-
-Owner = Literal["user", "library", "jax", "other"]
-
-_OURS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, *[LIBS] * is_bundled()))
 
 
 class Project:
     def __init__(self, root: Path, libraries: Iterable[str] = ()) -> None:
         """`libraries` names installed packages that count as the user's code."""
         self.root = root
-        self._libraries = [name.replace(".", os.sep) for name in libraries]
-        self._standard_library = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+        self._libraries = tuple(libraries)
         self._owners: dict[str, Owner] = {}
         self._texts: dict[str, str] = {}
         self._lines: dict[str, list[str]] = {}
@@ -52,20 +43,13 @@ class Project:
     def _classify(self, filename: str) -> Owner:
         if self._cell(filename):
             return "user"
-        if not os.path.isfile(filename):
-            return "other"
-        path = os.path.realpath(filename)
-        if path.startswith(_OURS):
-            return "other"
-        if path.startswith(_jax_folders()):
-            return "jax"
-        parts = path.split(os.sep)
-        installed = [i for i, part in enumerate(parts) if part in INSTALL_FOLDERS]
-        if not installed:
-            return "other" if path.startswith(self._standard_library) else "user"
-        module = os.sep.join(parts[installed[-1] + 1 :]).removesuffix(".py") + os.sep
-        adopted = any(module.startswith(name + os.sep) for name in self._libraries)
-        return "user" if adopted else "library"
+        return owner_of(filename, self._libraries) if os.path.isfile(filename) else "other"
+
+    def is_source(self, filename: str) -> bool:
+        """Whether it is the user's and not installed, so that they may edit it."""
+        # Resolving the paths of the standard library's modules would take a twentieth of a second.
+        is_elsewhere = is_installed(filename) or filename.startswith(standard_library())
+        return not is_elsewhere and self.owner(filename) == "user"
 
     def _cell(self, filename: str) -> str | None:
         if filename not in self._cells and _is_ipython_cell(filename):
@@ -96,12 +80,8 @@ class Project:
         """The files inside the root that have been imported, and the cells that have run."""
         modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
         files = {module.__dict__.get("__file__") for module in modules}
-        inside = (
-            f for f in files if isinstance(f, str) and f.endswith(".py") and not is_installed(f)
-        )
-        # Resolving the paths of the standard library's modules would take a twentieth of a second.
-        inside = (file for file in inside if not file.startswith(self._standard_library))
-        mine = (self.display(file) for file in inside if self.owner(file) == "user")
+        python = (file for file in files if isinstance(file, str) and file.endswith(".py"))
+        mine = (self.display(file) for file in python if self.is_source(file))
         return {file for file in mine if not os.path.isabs(file)} | set(self.cells().values())
 
     def display(self, filename: str) -> str:
@@ -162,9 +142,3 @@ def _is_ipython_cell(filename: str) -> bool:
         getattr(get_shell(), "compile", None), "format_code_name", None
     )
     return bool(describe and describe(filename))
-
-
-def _jax_folders() -> tuple[str, ...]:
-    specs = (importlib.util.find_spec(name) for name in ("jax", "jaxlib"))
-    folders = (folder for spec in specs if spec for folder in spec.submodule_search_locations or ())
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders)

@@ -25,11 +25,10 @@ from jaxscope.engine.capture.holding import Held, Leaf, host_copy, sharding_of
 from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents
 from jaxscope.engine.capture.stored import Code, Definition
 from jaxscope.engine.code_lines import with_inner
-from jaxscope.engine.loading.frames import is_library
 from jaxscope.engine.project import Project
 from jaxscope.model.captures import CaptureError, StoredArray
 from jaxscope.source.functions import Module, parse
-from jaxscope.source.installed import is_installed
+from jaxscope.source.installed import is_users
 from jaxscope.source.roles import function_of
 from jaxscope.source.slicing import slice_body
 
@@ -82,7 +81,7 @@ class Freezer:
             except CaptureError as error:
                 self.code.values[position] = str(error)
         folders = (os.path.realpath(entry) for entry in sys.path if os.path.isdir(entry or "."))
-        theirs = (f for f in folders if not is_library(f + os.sep + "_") and f != _OUR_FOLDER)
+        theirs = (f for f in folders if is_users(f) and f != _OUR_FOLDER)
         self.code.path = [self._project.display(folder) for folder in theirs]
 
     def _pickle(self, value: Any, label: str) -> bytes:
@@ -158,7 +157,7 @@ class Freezer:
         kind = type(obj)
         hooks = (getattr(kind, name, None) for name in pickles.HOOKS)
         written = (hook for hook in hooks if type(hook) is FunctionType)
-        hook = next((h for h in written if self._is_users(h.__code__.co_filename)), None)
+        hook = next((h for h in written if self._project.is_source(h.__code__.co_filename)), None)
         if hook is None or isinstance(obj, type):
             return None
         if not pickles.is_only_attributes(kind):
@@ -210,7 +209,7 @@ class Freezer:
         elif id(obj) in self._definitions:
             self._visit(obj)
             return "name", *self._definitions[id(obj)]
-        elif kind is FunctionType and self._is_users(obj.__code__.co_filename):
+        elif kind is FunctionType and self._project.is_source(obj.__code__.co_filename):
             return "definition", self._define_function(obj)
         elif issubclass(kind, type) and (file := self._file_of(sys.modules.get(obj.__module__))):
             return self._class(obj, file)
@@ -276,7 +275,7 @@ class Freezer:
                 continue
             self._visited.add(id(obj))
             self._alive.append(obj)
-            if type(obj) is FunctionType and self._is_users(obj.__code__.co_filename):
+            if type(obj) is FunctionType and self._project.is_source(obj.__code__.co_filename):
                 self._note_reads(obj, definition)
             if depth < 6:
                 pending += [(inner, depth + 1) for inner in self._inside(obj)]
@@ -327,7 +326,7 @@ class Freezer:
 
     def _note_module(self, namespace: dict[str, Any]) -> str:
         path = namespace.get("__file__")
-        if not isinstance(path, str) or not self._is_users(path):
+        if not isinstance(path, str) or not self._project.is_source(path):
             raise CaptureError("its code is in a notebook's cell, and a replay reads only files")
         file = self._project.display(path)
         self.code.modules[file] = namespace.get("__name__", "")
@@ -356,13 +355,10 @@ class Freezer:
             self._modules[file] = parse(self._project.text(file))
         return self._modules[file]
 
-    def _is_users(self, path: str) -> bool:
-        return not is_installed(path) and self._project.owner(path) == "user"
-
     def _file_of(self, module: Any) -> str | None:
         """For a module of the user's."""
         path = module.__dict__.get("__file__") if type(module) is ModuleType else None
-        is_mine = isinstance(path, str) and path.endswith(".py") and self._is_users(path)
+        is_mine = isinstance(path, str) and path.endswith(".py") and self._project.is_source(path)
         return self._note_module(vars(module)) if is_mine else None
 
     def _is_library(self, module: ModuleType) -> bool:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.hover.meshes import axes_of
 from jaxscope.engine.hover.recipes import Recipe
+from jaxscope.engine.loading.descriptions import axes_of
 from jaxscope.model.spelling import spell_type
 
 _MAX_ITEMS = 4

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxscope.engine.code_lines import line_at
-from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.places import Place, UserLines
 from jaxscope.engine.jax_internals import jaxprs, name_stacks
 from jaxscope.engine.jax_internals.name_stacks import Stack
+from jaxscope.source.listings import Line
 
 MAX_EQUATIONS = 300_000
-
-Line = tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -53,9 +51,7 @@ class Body:
 class Reader:
     def __init__(self, users_file: Callable[[str], str | None]) -> None:
         """`users_file` spells a code object's file, or gives None if it is not the user's."""
-        self._users_file = users_file
-        self._files: dict[str, str | None] = {}
-        self._lines: dict[tuple[int, int], Line] = {}
+        self._lines = UserLines(users_file)
         self._left = MAX_EQUATIONS
 
     @property
@@ -67,17 +63,6 @@ class Reader:
         backward = name_stacks.is_under("transpose", caller_stack)
         caller = Equation(None, "", (), (), backward, False, 1)
         return self._body(jaxpr, name_stacks.root(name), caller, 1)
-
-    def lines_of(self, eqn: Any) -> tuple[Line, ...]:
-        lines = []
-        for code, offset in Place.of(eqn.source_info).frames():
-            if (filename := code.co_filename) not in self._files:
-                self._files[filename] = self._users_file(filename)
-            if file := self._files[filename]:
-                if (key := (id(code), offset)) not in self._lines:
-                    self._lines[key] = file, line_at(code, offset)
-                lines.append(self._lines[key])
-        return tuple(lines)
 
     def _body(self, jaxpr: Any, start: Stack, parent: Equation, repeats: int) -> Body:
         body = Body(jaxprs.opened(jaxpr)[0], [])
@@ -96,7 +81,7 @@ class Reader:
                     parent.differentiated or name_stacks.is_under("jvp", entries),
                 )
             stack, text, backward, differentiated = spelt[key]
-            own = self.lines_of(eqn)
+            own = self._lines.of(Place.of(eqn.source_info))
             equation = Equation(
                 eqn, text, own + parent.lines, own, backward, differentiated, repeats
             )

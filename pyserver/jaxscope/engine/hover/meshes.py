@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxscope.engine.loading.descriptions import axes_of
 from jaxscope.model.programs import Layout
 
 
@@ -29,12 +30,6 @@ def layout_of(names: Sequence[str], shardings: Sequence[Any], ambient: Any) -> L
             if sharding.mesh.shape == mesh.shape and any(axes := axes_of(sharding.spec))
         },
     )
-
-
-def axes_of(spec: Any) -> list[list[str]]:
-    """The mesh axes along which each dimension is split."""
-    parts = (part if isinstance(part, tuple) else (part,) for part in spec)
-    return [[axis for axis in part if isinstance(axis, str)] for part in parts]
 
 
 def mesh_for(layout: Layout) -> Mesh | None:

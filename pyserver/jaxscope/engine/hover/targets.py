@@ -6,7 +6,7 @@ import copy
 import inspect
 from typing import Any
 
-from jaxscope.engine.hover.recorded import arrays_in
+from jaxscope.engine.loading.descriptions import arrays_in
 from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.loading.vetting import Vetter
 from jaxscope.model.findings import Span

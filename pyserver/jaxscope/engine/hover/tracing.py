@@ -11,11 +11,11 @@ from jaxscope.engine.hover.arguments import Candidate, Sources
 from jaxscope.engine.hover.failures import explain, lines_of
 from jaxscope.engine.hover.guessing import Feedback
 from jaxscope.engine.hover.mistakes import recognise
-from jaxscope.engine.hover.recorded import arrays_in
 from jaxscope.engine.hover.rendering import TextOf, render
 from jaxscope.engine.hover.staging import Staged
 from jaxscope.engine.hover.targets import Script
 from jaxscope.engine.loading import frames
+from jaxscope.engine.loading.descriptions import arrays_in
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.calls import is_always_compiled
 from jaxscope.source.functions import Function

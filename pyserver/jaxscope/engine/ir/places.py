@@ -1,13 +1,16 @@
 """Where an equation came from: its source line, its pass, and its `vmap` lanes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.jax_internals import marks
+from jaxscope.engine.jax_internals.core import SourceInfo, Traceback
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Frame, Pass, Span
+from jaxscope.source.listings import Line
 
 _PLUMBING = ("reraise_with_filtered_traceback", "cache_miss", "deferring_binary_op", "op", "meth")
 
@@ -29,7 +32,7 @@ class Place:
     def __init__(
         self,
         parent: "Place | None",
-        traceback: Any,
+        traceback: Traceback | None,
         stack: tuple[Any, ...],
         call: str | None = None,
     ) -> None:
@@ -38,11 +41,13 @@ class Place:
         """The name of the `jit` that this equation calls."""
 
     @classmethod
-    def of(cls, source: Any, parent: "Place | None" = None, call: str | None = None) -> "Place":
+    def of(
+        cls, source: SourceInfo, parent: "Place | None" = None, call: str | None = None
+    ) -> "Place":
         stack = source.name_stack.stack
         for position in reversed(range(len(stack))):
-            if isinstance(stack[position], Copied):
-                return cls(stack[position].place, None, stack[position + 1 :], call)
+            if isinstance(entry := stack[position], Copied):
+                return cls(entry.place, None, stack[position + 1 :], call)
         return cls(parent, source.traceback, stack, call)
 
     @cached_property
@@ -55,7 +60,13 @@ class Place:
             yield place
             place = place.parent
 
+    def all_frames(self) -> Iterator[marks.Frame]:
+        """Its own, and then those of the equations around it."""
+        for place in self.outwards():
+            yield from place.frames()
+
     def frames(self) -> Iterator[marks.Frame]:
+        """Those inside the trace that made it, innermost first."""
         yield from marks.frames(self.traceback)
         for entry in reversed(self.stack):
             if isinstance(entry, marks.CustomRule):
@@ -71,7 +82,7 @@ class Copied(marks.Mark):
 class Shards(marks.Mark):
     """The `vmap`s over these axes stand for devices."""
 
-    sizes: dict[Any, int]
+    sizes: dict[Hashable, int]
 
 
 class Element(NamedTuple):
@@ -197,6 +208,25 @@ def stack_of(place: Place, caller: Place | None, project: Project) -> tuple[Fram
         if part != around[len(around) - len(part) :]:
             stack = (*part, *stack)
     return stack
+
+
+class UserLines:
+    """The user's lines behind each of many places. It reads no file, where `stack_of` does."""
+
+    def __init__(self, users_file: Callable[[str], str | None]) -> None:
+        """`users_file` spells a code object's file, or gives None if it is not the user's."""
+        self._users_file = cache(users_file)
+        self._lines: dict[tuple[int, int], Line] = {}
+
+    def of(self, place: Place) -> tuple[Line, ...]:
+        """Those inside the trace that made it, innermost first."""
+        lines = []
+        for code, offset in place.frames():
+            if file := self._users_file(code.co_filename):
+                if (key := (id(code), offset)) not in self._lines:
+                    self._lines[key] = file, line_at(code, offset)
+                lines.append(self._lines[key])
+        return tuple(lines)
 
 
 def order_of_derivative(stack: tuple[Any, ...], primitive: str) -> int:

@@ -1,30 +1,17 @@
-"""Which files and frames are the user's own."""
+"""The user's files that are loaded on demand, and their frames."""
 
-import os
-import sysconfig
 from collections.abc import Iterable
-from functools import cache
 from types import FrameType
 
-from jaxscope.bundle import PACKAGE
 from jaxscope.model.findings import Span
-from jaxscope.source.installed import is_installed
-
-_LIBRARY_ROOTS = tuple(
-    os.path.realpath(folder) + os.sep for folder in (sysconfig.get_path("stdlib"), PACKAGE)
-)
+from jaxscope.source.installed import is_users
 
 sliced_files: set[str] = set()
 """The files that the current request has loaded on demand."""
 
 
-@cache
 def is_library(file: str) -> bool:
-    """Whether the file is installed, or is part of Python or of jaxscope."""
-    if file.startswith("<"):
-        return True
-    path = os.path.realpath(file)
-    return path.startswith(_LIBRARY_ROOTS) or is_installed(path)
+    return not is_users(file)
 
 
 def users_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Span]:

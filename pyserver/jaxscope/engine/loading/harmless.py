@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from jaxscope.engine.loading.frames import is_library, sliced_files
+from jaxscope.engine.loading.frames import sliced_files
+from jaxscope.source.installed import is_users
 
 _DEEDS = {
     "delete": "os.remove os.rmdir shutil.rmtree",
@@ -82,7 +83,7 @@ def _is_importing_a_library(frame: FrameType | None) -> bool:
         file = frame.f_code.co_filename
         if file.startswith("<frozen importlib"):
             return True
-        if file in sliced_files or not is_library(file):
+        if file in sliced_files or is_users(file):
             return False
         frame = frame.f_back
     return False

@@ -21,6 +21,7 @@ from jaxscope.engine.loading import frames, scopes
 from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.loading.vetting import Vetter
 from jaxscope.source.functions import Module, read_module, read_text
+from jaxscope.source.installed import is_users
 from jaxscope.source.reach import import_folders
 from jaxscope.source.traces import Request
 
@@ -94,7 +95,7 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         parts = path.relative_to(top).with_suffix("").parts
         name = ".".join(parts).removesuffix(".__init__")
         package = name if parts[-1] == "__init__" else ".".join(parts[:-1])
-        if name in sys.modules or frames.is_library(file) or "." in parts[-1]:
+        if name in sys.modules or not is_users(file) or "." in parts[-1]:
             name = "__jaxscope_script__" if path == self._file else "__jaxscope_caller__"
         loader: Any = self
         spec = importlib.util.spec_from_file_location(
@@ -177,7 +178,7 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             Path(entry).resolve() for entry in sys.path if entry not in self._interpreters_path
         )
         path = Path(file).resolve()
-        return not frames.is_library(file) and any(
+        return is_users(file) and any(
             path.is_relative_to(folder) for folder in (*self._folders, *added)
         )
 
