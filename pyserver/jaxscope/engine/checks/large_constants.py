@@ -11,8 +11,11 @@ import numpy as np
 from jaxscope.engine.checks.call_sites import as_written, unwrap
 from jaxscope.engine.checks.reaching import reach
 from jaxscope.engine.ir.places import Place, locate, stack_of
+from jaxscope.engine.ir.program import shaped
+from jaxscope.engine.ir.structure import bodies
 from jaxscope.engine.jax_internals import entries, jaxprs, marks, tap_removal
 from jaxscope.engine.jax_internals.calls import ArrayImpl
+from jaxscope.engine.jax_internals.core import Jaxpr, Var
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Moment, Related, Span
 from jaxscope.model.spelling import spell_bytes, spell_type
@@ -123,7 +126,7 @@ def _is_candidate(value: Any) -> bool:
     return type(value) is ArrayImpl or issubclass(type(value), np.ndarray)
 
 
-def _used(jaxpr: Any, around: Place | None, seen: set[int]) -> Iterator[_Constant]:
+def _used(jaxpr: Jaxpr, around: Place | None, seen: set[int]) -> Iterator[_Constant]:
     body, consts = jaxprs.opened(jaxpr)
     if id(body) in seen:
         return
@@ -133,28 +136,23 @@ def _used(jaxpr: Any, around: Place | None, seen: set[int]) -> Iterator[_Constan
             size = min(_size(array), variable.aval.size * variable.aval.dtype.itemsize)
             yield _Constant(array, variable.aval, size, place)
     for eqn in body.eqns:
-        for nested in _nested(eqn):
+        for nested, _ in bodies(eqn):
             yield from _used(nested, Place.of(eqn.source_info, around), seen)
 
 
-def _nested(eqn: Any) -> list[Any]:
-    values = (v for p in eqn.params.values() for v in (p if isinstance(p, tuple) else (p,)))
-    return [value for value in values if jaxprs.is_jaxpr(value)]
-
-
-def _first_use(body: Any, variable: Any, around: Place | None) -> Place | None:
+def _first_use(body: Jaxpr, variable: Var, around: Place | None) -> Place | None:
     """Inside the loop or the function that it is handed to, if it is."""
     eqn = next((eqn for eqn in body.eqns if any(v is variable for v in eqn.invars)), None)
     if eqn is None:
         return None
-    place = Place.of(eqn.source_info, around)
-    from_end = next(n for n, v in enumerate(eqn.invars) if v is variable) - len(eqn.invars)
-    for nested in _nested(eqn):
+    place, shape = Place.of(eqn.source_info, around), shaped(variable).shape
+    for nested, operands in bodies(eqn):
         inner = jaxprs.opened(nested)[0]
-        taken = inner.invars[from_end] if -from_end <= len(inner.invars) else None
-        is_same = taken is not None and getattr(taken.aval, "shape", None) == variable.aval.shape
-        if is_same and (found := _first_use(inner, taken, place)):
-            return found
+        for taken, position in zip(inner.invars, operands):
+            # What a loop or a map takes in parts is used by that loop or map itself.
+            is_whole = eqn.invars[position] is variable and shaped(taken).shape == shape
+            if is_whole and (found := _first_use(inner, taken, place)):
+                return found
     return place
 
 

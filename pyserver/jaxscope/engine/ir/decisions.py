@@ -17,6 +17,8 @@ from jax import lax
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import Atom, Op, Program, Var, is_float, is_key
 from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.structure import Branch, Call, Loop, structure
+from jaxscope.engine.jax_internals.core import AbstractValue, JaxprEqn
 
 _EFFECTS = {
     "argmax": "won this `argmax`",
@@ -39,18 +41,25 @@ _SHIFTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 100, -1)
 _MAX_TRIED = 8
 
 
-def may_decide(eqn: Any) -> bool:
+def may_decide(eqn: JaxprEqn) -> bool:
     """A quick test of an equation. `find` has the last word."""
     name = eqn.primitive.name
-    if name not in _EFFECTS and name != "while":
-        return name in ("jit", "pjit") and eqn.params["name"] in _SAMPLERS
-    avals = [var.aval for var in eqn.invars if hasattr(var.aval, "dtype")]
-    if name == "while":
-        return any(map(is_float, avals))
-    return bool(avals) and _decides(name, avals, eqn.params)
+    if name in _EFFECTS:
+        return bool(avals := _array_avals(eqn)) and _decides(name, avals, eqn.params)
+    match structure(eqn):
+        case Call(name=name):
+            return name in _SAMPLERS
+        case Loop(test=test):
+            return test is not None and any(map(is_float, _array_avals(eqn)))
+        case _:
+            return False
 
 
-def _decides(name: str, avals: Sequence[Any], params: Any) -> bool:
+def _array_avals(eqn: JaxprEqn) -> list[AbstractValue]:
+    return [var.aval for var in eqn.invars if hasattr(var.aval, "dtype")]
+
+
+def _decides(name: str, avals: Sequence[AbstractValue], params: Any) -> bool:
     if name == "convert_element_type" and not jnp.issubdtype(params["new_dtype"], np.integer):
         return False
     # With nothing sorted along, a NaN stays a NaN.
@@ -62,7 +71,7 @@ def find(program: Program, is_users: Callable[[Op], bool]) -> list[Op]:
     """Libraries' loops are left out: they end on a NaN on purpose, and report it their own way."""
     found = []
     for op in program.walk():
-        if op.name == "while":
+        if op.is_while:
             in_test, in_body = _loop_tests(op)
             found += [op] * any(map(is_users, in_test)) + list(filter(is_users, in_body))
         elif _is_sampling(op):
@@ -81,7 +90,8 @@ def _only_chooses(draw: Op, program: Program) -> bool:
     """Whether a coin picks between two values, as it does to accept or reject a proposal."""
     flags: set[Atom] = set(draw.outputs)
     for op in program.walk() if draw.name == "lt" else ():
-        if op.inputs and op.inputs[0] in flags and op.name in ("select_n", "cond"):
+        chooses = op.name == "select_n" or isinstance(op.structure, Branch)
+        if chooses and op.inputs[0] in flags:
             return True
         if op.name in _BOOLEAN and not flags.isdisjoint(op.inputs):
             flags.update(op.outputs)
@@ -108,7 +118,7 @@ def blamed_name(op: Op) -> str | None:
 
 def operands(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     """The arrays in which a NaN decides. A loop's are those of its last test."""
-    if op.name == "while":
+    if op.is_while:
         test = op.bodies[0]
         compared = [x for comparison in _loop_tests(op)[0] for x in comparison.inputs]
         consts = rewrite.split_while(op, inputs)[0]
@@ -168,7 +178,7 @@ class _Altering(rewrite.Rule):
         if op not in self._keys:
             return outputs
         shift, nans = self._shifts[self._keys[op]], map(jnp.isnan, operands(op, inputs, outputs))
-        if op.name == "while":
+        if op.is_while:
             lanes = op.bodies[0].outputs[0].aval.shape
             ended = reduce(jnp.logical_or, [_in_lanes(mask, lanes) for mask in nans])
             return [rewrite.keep_finished(ended, y, _shifted(y, shift)) for y in outputs]

@@ -21,9 +21,21 @@ from jaxscope.engine.ir.program import (
     Program,
     Var,
     is_small,
+    shape_dtype,
+    shaped,
 )
-from jaxscope.engine.ir.structure import Branch, Call, Kernel, Loop, Map, Opaque, structure
+from jaxscope.engine.ir.structure import (
+    Branch,
+    Call,
+    Kernel,
+    Loop,
+    Map,
+    Opaque,
+    Structure,
+    structure,
+)
 from jaxscope.engine.jax_internals import aliases, callbacks, jaxprs, tap_primitives
+from jaxscope.engine.jax_internals.core import Jaxpr, JaxprEqn, Literal
 
 MAX_OPS = 500_000
 
@@ -36,11 +48,13 @@ _IDENTITIES = {
 _CHECKS = {"check", "inspect_sharding"}
 _CONSTRAINTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
 
-_Test = Callable[[Any], bool]
+_LIBRARIES = ("equinox.", "lineax.")
+
+_Test = Callable[[JaxprEqn], bool]
 
 
 def flatten(
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     copies: Mapping[int, Any] | None = None,
     is_whole: _Test = lambda eqn: False,
     place: Place | None = None,
@@ -68,7 +82,7 @@ class _Flattener:
         self._copies, self._is_whole, self._count = copies, is_whole, 0
         self._keeps_shardings, self._is_in_map = keeps_shardings, False
 
-    def program(self, jaxpr: Any, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
+    def program(self, jaxpr: Jaxpr, place: Place | None, outer: Sequence[Atom] = ()) -> Program:
         program = Program([Var(v.aval) for v in jaxprs.opened(jaxpr)[0].invars])
         for var, source in zip(program.inputs, outer):
             var.outer = source
@@ -76,7 +90,7 @@ class _Flattener:
         return program
 
     def _inline(
-        self, program: Program, jaxpr: Any, inputs: Sequence[Atom], parent: Place | None
+        self, program: Program, jaxpr: Jaxpr, inputs: Sequence[Atom], parent: Place | None
     ) -> list[Atom]:
         body, consts = jaxprs.opened(jaxpr)
         atoms: dict[Any, Atom] = dict(zip(body.invars, inputs))
@@ -86,14 +100,15 @@ class _Flattener:
         )
 
         def read(v: Any) -> Atom:
-            return Const(v.aval, _typed(v)) if isinstance(v, jaxprs.Literal) else atoms[v]
+            return Const(v.aval, _typed(v)) if isinstance(v, Literal) else atoms[v]
 
         gradients: dict[Any, Op] = {}
         for eqn in body.eqns:
             self._count += 1
             if self._count > MAX_OPS:
                 raise CannotExamine(f"it has more than {MAX_OPS:,} equations")
-            call = eqn.params["name"] if eqn.primitive.name in ("jit", "pjit") else None
+            kind = structure(eqn)
+            call = kind.name if isinstance(kind, Call) else None
             operands = [read(v) for v in eqn.invars]
             if call and call.startswith(STAND_IN):
                 place = Place.of(eqn.source_info, parent)
@@ -103,7 +118,7 @@ class _Flattener:
                 continue
             place = Place.of(eqn.source_info, parent, call)
             if eqn.primitive is not tap_primitives.observe_p:
-                atoms.update(zip(eqn.outvars, self._add(program, eqn, operands, place)))
+                atoms.update(zip(eqn.outvars, self._add(program, eqn, kind, operands, place)))
                 continue
             transposition = eqn.params["transposition"]
             for tap in eqn.params["taps"]:
@@ -121,7 +136,9 @@ class _Flattener:
         program.ops += gradients.values()
         return [read(v) for v in body.outvars]
 
-    def _add(self, program: Program, eqn: Any, operands: list[Atom], place: Place) -> list[Atom]:
+    def _add(
+        self, program: Program, eqn: JaxprEqn, kind: Structure, operands: list[Atom], place: Place
+    ) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
         op = Op(name, eqn.primitive, params, operands, [], place, context=eqn.ctx)
         if self._is_whole(eqn):
@@ -130,7 +147,7 @@ class _Flattener:
             return [self._constrain(program, operands[0], params[_CONSTRAINTS[name]], place)]
         if name in _IDENTITIES and len(operands) == len(eqn.outvars):
             return operands
-        op.params, op.structure = _unsharded(params), structure(eqn)
+        op.params, op.structure = _unsharded(params), _expansion(eqn) or kind
         match op.structure:
             case Call(jaxpr, positions):
                 return self._inline(program, jaxpr, [operands[i] for i in positions], place)
@@ -139,7 +156,7 @@ class _Flattener:
             case Kernel(interpreted) if self._is_in_map:
                 # XLA cannot split a kernel over devices, as it can the equations that stand for it.
                 return self._inline(program, interpreted(), operands, place)
-            case _ if name in _CHECKS or not (eqn.outvars or self._is_kept_print(eqn)):
+            case _ if name in _CHECKS or not (eqn.outvars or self._is_kept_print(op)):
                 return []
             case Branch(branches):
                 op.bodies = tuple(self.program(body, place, operands[1:]) for body in branches)
@@ -152,18 +169,18 @@ class _Flattener:
             return results
         return [self._constrain(program, var, var.aval.sharding, place) for var in results]
 
-    def _is_kept_print(self, eqn: Any) -> bool:
-        has_body = eqn.primitive.name in ("cond", "scan", "while")
-        return self._keeps_prints and (has_body or eqn.primitive.name in callbacks.ALL)
+    def _is_kept_print(self, op: Op) -> bool:
+        has_body = isinstance(op.structure, Branch | Loop)
+        return self._keeps_prints and (has_body or op.name in callbacks.ALL)
 
     def _add_bodies(self, op: Op, loop: Loop) -> None:
         body = self.program(loop.body, op.place, op.inputs[loop.test_consts :])
         op.bodies = (self.program(loop.test, op.place), body) if loop.test else (body,)
-        first = op.params["length"] - 1 if op.params.get("reverse") else 0
+        first = loop.length - 1 if loop.reverse and loop.length else 0
         for var, result in zip(body.inputs[loop.consts :][: loop.carry], body.outputs):
             var.carried = result, first
 
-    def _map(self, program: Program, op: Op, jaxpr: Any) -> list[Atom]:
+    def _map(self, program: Program, op: Op, jaxpr: Jaxpr) -> list[Atom]:
         def constrained(atoms: list[Atom], specs: str) -> list[Atom]:
             pairs = zip(atoms, shards.shardings(op.params, specs) or [None] * len(atoms))
             return [self._constrain(program, *pair, op.place) for pair in pairs]
@@ -186,13 +203,29 @@ class _Flattener:
         return op.outputs[0]
 
 
-def _append(program: Program, op: Op, eqn: Any) -> list[Atom]:
+def _expansion(eqn: JaxprEqn) -> Structure | None:
+    """A library's own primitive, such as Equinox's or Lineax's, in terms of JAX's."""
+    primitive = eqn.primitive
+    if not getattr(primitive.impl, "__module__", "").startswith(_LIBRARIES):
+        return None
+    shapes = [shape_dtype(v.aval) for v in eqn.invars]
+    try:
+        jaxpr = jax.make_jaxpr(lambda *args: primitive.impl(*args, **eqn.params))(*shapes)
+    except Exception:
+        return Opaque()
+    is_circular = any(inner.primitive is primitive for inner in jaxprs.walk(jaxpr))
+    if is_circular or len(jaxpr.out_avals) != len(eqn.outvars):
+        return Opaque()
+    return Call(jaxpr, tuple(range(len(eqn.invars))))
+
+
+def _append(program: Program, op: Op, eqn: JaxprEqn) -> list[Atom]:
     op.outputs = [Var(v.aval, op) for v in eqn.outvars]
     program.ops.append(op)
     return list(op.outputs)
 
 
-def _reaches_host(eqn: Any) -> bool:
+def _reaches_host(eqn: JaxprEqn) -> bool:
     nested = (e for p in eqn.params.values() if jaxprs.is_jaxpr(p) for e in jaxprs.walk(p))
     return any(
         e.primitive.name in callbacks.ALL or e.params.get("has_side_effect") for e in (eqn, *nested)
@@ -204,8 +237,8 @@ def _unsharded(params: Any) -> Any:
     return {**params, **dict.fromkeys(sharded)} if sharded else params
 
 
-def _typed(literal: Any) -> Any:
-    return np.asarray(literal.val, literal.aval.dtype)
+def _typed(literal: Literal) -> np.ndarray:
+    return np.asarray(literal.val, shaped(literal).dtype)
 
 
 def _small_on_host(constant: Any) -> Any:

@@ -1,6 +1,6 @@
 """A jaxpr in the form that examination needs: flat and pure.
 
-Calls are inlined. Only `scan`, `while` and `cond` keep bodies. Printing is gone, a callback's
+Calls are inlined. Only loops and branches keep bodies. Printing is gone, a callback's
 result is unknown, and `shard_map` and `pmap` have become a `vmap` whose axis is sharded.
 """
 
@@ -8,14 +8,15 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.ir.places import Place
-from jaxscope.engine.ir.structure import Leaf, Structure
+from jaxscope.engine.ir.structure import Branch, Leaf, Loop, Structure
+from jaxscope.engine.jax_internals import core
 
 OBSERVATION = "observation"
 """An op whose inputs add up to the value of its `tap`, or to the gradient if `is_gradient`."""
@@ -56,6 +57,16 @@ def is_float(typed: Any) -> bool:
 
 def is_key(typed: Any) -> bool:
     return jnp.issubdtype(typed.dtype, jax.dtypes.prng_key)
+
+
+def shaped(atom: core.Var | core.Literal) -> core.ShapedArray:
+    """The type of a jaxpr's atom that is known to be an array, and no token."""
+    return cast(core.ShapedArray, atom.aval)
+
+
+def shape_dtype(typed: Any) -> jax.ShapeDtypeStruct:
+    """With no sharding, and no weak type."""
+    return jax.ShapeDtypeStruct(typed.shape, typed.dtype)
 
 
 def on_host(value: Any) -> Any:
@@ -103,8 +114,19 @@ class Op:
     is_stand_in: bool = False
 
     @property
+    def is_while(self) -> bool:
+        """Whether it is a loop that a test ends. Its bodies are that test, and then the body."""
+        return isinstance(self.structure, Loop) and self.structure.test is not None
+
+    @property
+    def length(self) -> int:
+        """Of a loop that runs so many times. 0 for any other op."""
+        return (isinstance(self.structure, Loop) and self.structure.length) or 0
+
+    @property
     def always_calls_back(self) -> bool:
-        in_loop = self.name != "cond" and any(body.always_calls_back for body in self.bodies)
+        is_sure = not isinstance(self.structure, Branch)
+        in_loop = is_sure and any(body.always_calls_back for body in self.bodies)
         return (self.name == CALLBACK and bool(self.outputs)) or in_loop
 
 
@@ -128,7 +150,7 @@ class Program:
 
     @cached_property
     def has_while(self) -> bool:
-        return any(op.name == "while" for op in self.walk())
+        return any(op.is_while for op in self.walk())
 
     @cached_property
     def is_small(self) -> bool:
@@ -136,7 +158,7 @@ class Program:
 
     @cached_property
     def has_long_loop(self) -> bool:
-        return any(op.params.get("length", 0) > LONG_LOOP for op in self.walk())
+        return any(op.length > LONG_LOOP for op in self.walk())
 
     def without_callbacks(self) -> "Program":
         """The ops that can run with no callback. A loop fed with made-up values may never end."""

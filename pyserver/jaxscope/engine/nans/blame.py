@@ -133,7 +133,7 @@ class Blamer:
         if op.name == CALLBACK or any(each.value is None for each in inputs):
             return unknown
         match op.structure:
-            case Branch() if op.params.get("branches_platforms"):
+            case Branch(_, platforms) if platforms:
                 return self.run(rewrite.platform_branch(op), inputs[1:], wants_values=True)
             case Branch():
                 index = min(max(int(self.runner.fetch(inputs[0].value)), 0), len(op.bodies) - 1)

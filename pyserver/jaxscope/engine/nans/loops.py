@@ -53,23 +53,18 @@ class _State(NamedTuple):
 
 def follow(blamer: "Blamer", op: Op, loop: Loop, inputs: list[Tagged]) -> list[Tagged] | None:
     """None if its results depend on a callback."""
-    if op.params.get("length") == 0:
+    if loop.length == 0:
         empty = [Tagged(jnp.zeros(v.aval.shape, v.aval.dtype)) for v in op.outputs[loop.carry :]]
-        return [*inputs[loop.consts :][: loop.carry], *empty]
+        return [*loop.split(inputs)[2], *empty]
     return _Loop(blamer, op, loop, inputs).run()
 
 
 class _Loop:
     def __init__(self, blamer: "Blamer", op: Op, loop: Loop, inputs: list[Tagged]) -> None:
         self._blamer, self._runner, self._op, self._body = blamer, blamer.runner, op, op.bodies[-1]
-        fixed = loop.test_consts + loop.consts
-        self._test_consts, self._consts = (
-            inputs[: loop.test_consts],
-            inputs[loop.test_consts : fixed],
-        )
-        self._carry, self._xs = inputs[fixed:][: loop.carry], inputs[fixed + loop.carry :]
-        self._length: int = op.params.get("length", _ANY)
-        self._is_reversed = bool(op.params.get("reverse"))
+        self._test_consts, self._consts, self._carry, self._xs = loop.split(inputs)
+        self._length: int = loop.length or _ANY
+        self._is_reversed = loop.reverse
         self._entered = 0
         self._limits = np.zeros((len(op.outputs), 3), np.int32)
         """For each output, the `counts` up to which an iteration is like the last one entered."""

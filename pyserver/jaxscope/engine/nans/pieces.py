@@ -67,7 +67,7 @@ def split(program: Program) -> list[Piece | Op]:
                 parts.append(replace(piece, precedes_long_loop=has_long_loop))
             else:
                 parts.append(run)
-                has_long_loop |= run.name == "while" or run.params.get("length", 0) > LONG_LOOP
+                has_long_loop |= run.is_while or run.length > LONG_LOOP
             later.update(x for op in (run if isinstance(run, list) else [run]) for x in op.inputs)
         program.compiled["pieces"] = parts[::-1]
     return program.compiled["pieces"]

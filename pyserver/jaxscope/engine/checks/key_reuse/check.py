@@ -11,6 +11,7 @@ from jaxscope.engine.checks.call_sites import call_under_way
 from jaxscope.engine.checks.key_reuse import key_flow
 from jaxscope.engine.checks.key_reuse.key_flow import Clash, Name, Root, Use
 from jaxscope.engine.checks.key_reuse.reuse_blame import explain
+from jaxscope.engine.ir import structure
 from jaxscope.engine.jax_internals import jaxprs, keys, marks
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.project import Project
@@ -121,8 +122,9 @@ class KeyReuse:
     def differentiating_scan(self, params: Mapping[str, Any]) -> None:
         source = marks.current_source()
         if self._follows_eager_call() and not key_flow.is_replay(source):
-            is_random = key_flow.consumes_keys(params["jaxpr"])
-            for clash in self._reader.read_scan(params, source) if is_random else ():
+            loop = structure.scan(params)
+            is_random = key_flow.consumes_keys(loop.body)
+            for clash in self._reader.read_loop(loop, source) if is_random else ():
                 self._note(clash)
 
     def _follows_eager_call(self) -> bool:

@@ -13,7 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxscope.engine.ir.program import shaped
+from jaxscope.engine.ir.structure import Branch, Call, Loop, Map, bodies, structure
 from jaxscope.engine.jax_internals import jaxprs, marks, tap_primitives
+from jaxscope.engine.jax_internals.core import Jaxpr, JaxprEqn, Literal, SourceInfo, Var
 
 _MAX_NAME_SIZE = 24
 _MAX_USES_PER_ROOT = 1024
@@ -29,7 +32,6 @@ _ARITHMETIC = {
     *("random_fold_in", "add", "sub", "mul", "rem", "lt", "select_n", "iota", "axis_index"),
     *("reshape", "slice", "dynamic_slice"),
 }
-_CALLEES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
 PART = "part"
 """A step to some of an array's keys."""
 
@@ -60,12 +62,12 @@ class Name(NamedTuple):
 
 
 class Use(NamedTuple):
-    sources: tuple[Any, ...]
+    sources: tuple[SourceInfo, ...]
     """Of the equation that consumes the key, and then of each one around it."""
     is_captured: bool = False
     """Whether a compiled function has the key as a constant."""
 
-    def within(self, source: Any) -> "Use":
+    def within(self, source: SourceInfo) -> "Use":
         return Use((*self.sources, source), self.is_captured)
 
 
@@ -98,7 +100,7 @@ def is_counter(aval: Any) -> bool:
     return getattr(aval, "shape", None) == () and getattr(aval.dtype, "kind", "") in ("i", "u")
 
 
-def consumes_keys(jaxpr: Any) -> bool:
+def consumes_keys(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive.name in _CONSUMERS for eqn in jaxprs.walk(jaxpr))
 
 
@@ -110,7 +112,7 @@ def constant(value: Any) -> Name | None:
     return Name((int(value),)) if is_whole else None
 
 
-def is_replay(source: Any) -> bool:
+def is_replay(source: SourceInfo) -> bool:
     """Whether it belongs to a derivative, which must draw what the forward pass drew."""
     stack = source.name_stack.stack
     return bool(stack) and any(
@@ -171,21 +173,21 @@ class Reader:
     def __init__(self, name_array: Callable[[Any], Name]) -> None:
         """`name_array` names an array of the running program."""
         self._name_array = name_array
-        self._flows: weakref.WeakKeyDictionary[Any, Flow] = weakref.WeakKeyDictionary()
+        self._flows: weakref.WeakKeyDictionary[Jaxpr, Flow] = weakref.WeakKeyDictionary()
 
-    def read(self, jaxpr: Any) -> Flow:
+    def read(self, jaxpr: Jaxpr) -> Flow:
         if jaxpr not in self._flows:
             self._flows[jaxpr] = self._read(jaxpr)
         return self._flows[jaxpr]
 
-    def read_scan(self, params: Mapping[str, Any], source: Any) -> list[Clash]:
+    def read_loop(self, loop: Loop, source: SourceInfo) -> list[Clash]:
         """The clashes that a loop has whatever it is given."""
         scope = _Scope(self)
-        count = len(jaxprs.opened(params["jaxpr"])[0].invars)
-        scope.scan(params, [Name(position) for position in range(count)], source)
+        count = len(jaxprs.opened(loop.body)[0].invars)
+        scope.loop(loop, [Name(position) for position in range(count)], source)
         return scope.flow.clashes
 
-    def _read(self, jaxpr: Any) -> Flow:
+    def _read(self, jaxpr: Jaxpr) -> Flow:
         body, consts = jaxprs.opened(jaxpr)
         scope = _Scope(self)
         for variable, value in zip(body.constvars, consts):
@@ -214,58 +216,47 @@ class _Scope:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self.names: dict[Any, Name] = {}
+        self.names: dict[Var, Name] = {}
         self.flow = Flow()
         self._uses: dict[Any, dict[tuple[Any, ...], Use]] = {}
 
-    def name(self, atom: Any) -> Name:
-        if isinstance(atom, jaxprs.Literal):
+    def name(self, atom: Var | Literal) -> Name:
+        if isinstance(atom, Literal):
             return constant(atom.val) or Name(Root())
         if atom not in self.names:
             self.names[atom] = Name(Root())
         return self.names[atom]
 
-    def evaluate(self, eqn: Any) -> None:
+    def evaluate(self, eqn: JaxprEqn) -> None:
         if eqn.outvars and not eqn.params.get("differentiated"):
             self.names.update(zip(eqn.outvars, self._results(eqn)))
 
-    def _results(self, eqn: Any) -> Sequence[Name]:
-        primitive, params, source = eqn.primitive.name, eqn.params, eqn.source_info
+    def _results(self, eqn: JaxprEqn) -> Sequence[Name]:
+        primitive, source = eqn.primitive.name, eqn.source_info
         if primitive in _SAME_VALUE:
             return [self.name(atom) for atom in eqn.invars]
         if primitive in _ARITHMETIC or primitive in ("unstack", "split"):
             return self._derive(eqn)
-        callee = next((params[key] for key in _CALLEES if jaxprs.is_jaxpr(params.get(key))), None)
-        is_relevant = (
-            callee is not None or primitive in _CONSUMERS or primitive in ("while", "cond")
-        )
+        kind = structure(eqn)
+        is_relevant = primitive in _CONSUMERS or isinstance(kind, Call | Branch | Loop | Map)
         if not is_relevant or is_replay(source):
             return ()
         operands = [self.name(atom) for atom in eqn.invars]
         if primitive in _CONSUMERS:
             self._consume([(operands[0], Use((source,), _is_concrete(operands[0])))])
-        elif primitive == "scan":
-            return self.scan(params, operands, source)
-        elif primitive == "while":
-            start = params["cond_nconsts"]
-            end = start + params["body_nconsts"]
-            # A key that the test closes over is the same in each iteration.
-            for again in (False, True):
-                carry = [Name(Root()) for _ in operands[end:]]
-                self._call([params["cond_jaxpr"]], [*operands[:start], *carry], source, again=again)
-            return self._loop(params["body_jaxpr"], operands[start:end], operands[end:], [], source)
-        elif primitive == "cond":
-            return self._call(params["branches"], operands[1:], source)
-        elif len(jaxprs.opened(callee)[0].invars) == len(operands) and primitive != "pallas_call":
-            return self._call([callee], operands, source)
-        return ()
+            return ()
+        if isinstance(kind, Loop):
+            return self.loop(kind, operands, source)
+        callees = bodies(eqn)
+        given = [operands[position] for position in callees[0].operands]
+        return self._call([callee.jaxpr for callee in callees], given, source)
 
-    def _derive(self, eqn: Any) -> Sequence[Name]:
-        primitive, params, aval = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+    def _derive(self, eqn: JaxprEqn) -> Sequence[Name]:
+        primitive, params, aval = eqn.primitive.name, eqn.params, shaped(eqn.outvars[0])
         if getattr(aval.dtype, "kind", "") in ("f", "c", "V") and not is_keylike(aval):
             return ()
         name, *others = [self.name(atom) for atom in eqn.invars] or [Name(())]
-        whole = eqn.invars[0].aval.shape if eqn.invars else ()
+        whole = shaped(eqn.invars[0]).shape if eqn.invars else ()
         if primitive in ("unstack", "split"):
             axis, sizes = params["axis"], params.get("sizes") or [1] * len(eqn.outvars)
             starts = np.cumsum([0, *sizes]).tolist()
@@ -296,7 +287,11 @@ class _Scope:
             self.flow.clashes.append(clash)
 
     def _call(
-        self, branches: Sequence[Any], operands: Sequence[Name], source: Any, again: bool = False
+        self,
+        branches: Sequence[Jaxpr],
+        operands: Sequence[Name],
+        source: SourceInfo,
+        again: bool = False,
     ) -> list[Name]:
         uses, results = [], []
         for flow in map(self._reader.read, branches):
@@ -310,18 +305,27 @@ class _Scope:
         self._consume(uses, loop=again)
         return [names[0] if len(set(names)) == 1 else Name(Root()) for names in zip(*results)]
 
-    def scan(self, params: Mapping[str, Any], operands: list[Name], source: Any) -> list[Name]:
-        consts, carried = jaxprs.scan_arity(params)
-        end, body = consts + carried, params["jaxpr"]
-        rows = [name.then(PART, "each") for name in operands[end:]]
-        if params["length"] == 0:
+    def loop(self, loop: Loop, operands: list[Name], source: SourceInfo) -> list[Name]:
+        test_consts, consts, carry, xs = loop.split(operands)
+        rows = [name.then(PART, "each") for name in xs]
+        if loop.test is not None:
+            # A key that the test closes over is the same in each iteration.
+            for again in (False, True):
+                any_carry = [Name(Root()) for _ in carry]
+                self._call([loop.test], [*test_consts, *any_carry], source, again=again)
+        if loop.length == 0:
             return []
-        if params["length"] == 1:
-            return self._call([body], [*operands[:end], *rows], source)[:carried]
-        return self._loop(body, operands[:consts], operands[consts:end], rows, source)
+        if loop.length == 1:
+            return self._call([loop.body], [*consts, *carry, *rows], source)[: loop.carry]
+        return self._iterate(loop.body, consts, carry, rows, source)
 
-    def _loop(
-        self, body: Any, consts: list[Name], carry: list[Name], rows: list[Name], source: Any
+    def _iterate(
+        self,
+        body: Jaxpr,
+        consts: list[Name],
+        carry: list[Name],
+        rows: list[Name],
+        source: SourceInfo,
     ) -> list[Name]:
         """Two iterations show whatever one of them repeats of the one before."""
         once = self._call([body], [*consts, *carry, *rows], source)[: len(carry)]
