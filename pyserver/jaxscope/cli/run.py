@@ -14,7 +14,7 @@ from pathlib import Path
 from jaxscope.cli import launch, outputs, restarts
 from jaxscope.cli.terminal import RunPrinter, finding_text, has_colour
 from jaxscope.engine import guard
-from jaxscope.engine.session import sudden_ends, termination
+from jaxscope.engine.session import forks, sudden_ends, termination
 from jaxscope.engine.session.live import Live
 from jaxscope.engine.session.session import Session
 from jaxscope.engine.session.stopping import Stopped
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
     command = [*target, *arguments]
     root = find_root(Path.cwd())
     session = Session(root, command, options.script, options.trace_twice, options.continues)
-    session.start()
+    forks.start_following(session)
     session.adopt_children()
     session.own_the_process()
     options.stop_on = options.stop_on or session.stop_on

@@ -6,8 +6,8 @@ from types import TracebackType
 
 from jaxscope.cli.terminal import run_text
 from jaxscope.engine.session.live import Live, spell_reason
+from jaxscope.engine.session.sections import Section, Sections
 from jaxscope.engine.session.stopping import Stopped
-from jaxscope.engine.session.stretches import Stretch, Stretches
 from jaxscope.model.findings import SEVERITIES, Finding, Severity, is_at_least
 from jaxscope.model.runs import Run
 
@@ -37,19 +37,19 @@ class Watch:
         self._trace_twice = trace_twice
         self._stop_on: Severity | None = stop_on
         self._live: Live | None = None
-        self._stretches: Stretches | None = None
-        self._stretch: Stretch | None = None
+        self._sections: Sections | None = None
+        self._section: Section | None = None
         self._run: Run | None = None
 
     def __enter__(self) -> "Watch":
-        if self._stretches:
+        if self._sections:
             raise RuntimeError("this watch has been used. Call `jaxscope.watch()` for each block.")
-        self._stretches = Stretches.of_process(Path.cwd(), sys.argv)
-        self._stretch = self._stretches.begin(self._trace_twice, after_unwatched_calls=True)
-        session, is_inner = self._stretches.session, self._stretches.is_latest_within_another
+        self._sections = Sections.of_process(Path.cwd(), sys.argv)
+        self._section = self._sections.begin(self._trace_twice, after_unwatched_calls=True)
+        session, is_inner = self._sections.session, self._sections.is_latest_within_another
         self._stop_on = self._stop_on or (None if is_inner else session.stop_on)
         spell = None if is_inner else lambda finding, _: f"jaxscope: {spell_reason(finding)}"
-        self._live = Live(session, self._stop_on, spell, self._stretch.findings.listed)
+        self._live = Live(session, self._stop_on, spell, self._section.findings.listed)
         return self
 
     def __exit__(
@@ -58,10 +58,10 @@ class Watch:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        stretch, self._stretch = self._stretch, None
-        assert self._stretches and stretch and self._live
+        section, self._section = self._section, None
+        assert self._sections and section and self._live
         self._live.close()
-        self._run = self._stretches.end(stretch, error)
+        self._run = self._sections.end(section, error)
         first = next((f for f in self._run.findings if is_at_least(f, self._stop_on)), None)
         if isinstance(error, Stopped) and first:
             error.args = (spell_reason(first),)
@@ -75,17 +75,17 @@ class Watch:
 
     def __str__(self) -> str:
         run = self._account()
-        assert self._stretches
-        return run_text(run, self._stretches.session.project.root)
+        assert self._sections
+        return run_text(run, self._sections.session.project.root)
 
     def _account(self) -> Run:
-        if self._stretches and self._stretch and self._live:
+        if self._sections and self._section and self._live:
             self._live.is_muted = True
             try:
-                return self._stretches.so_far(self._stretch)
+                return self._sections.so_far(self._section)
             finally:
                 self._live.is_muted = False
-        if self._stretches is None:
+        if self._sections is None:
             raise RuntimeError("nothing was watched. Write `with jaxscope.watch() as run:`.")
         if self._run is None:
             raise RuntimeError("examining this block was interrupted, so its findings are unknown.")

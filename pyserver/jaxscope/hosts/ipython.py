@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
-from jaxscope.engine.session.stretches import Stretch, Stretches
+from jaxscope.engine.session.sections import Section, Sections
 from jaxscope.hosts import timed_cells
 from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Run
@@ -19,7 +19,7 @@ from jaxscope.source.text import read_source
 
 if TYPE_CHECKING:
     from jaxscope.engine.capture.capturing import LiveCall
-    from jaxscope.engine.watch.watcher import Watcher
+    from jaxscope.engine.session.features import Features
 
 _USAGE = """\
 %jaxscope graph FUNCTION(ARGUMENTS)   draw the gradient graph of that call
@@ -48,14 +48,14 @@ def unload_ipython_extension(shell: Any) -> None:
 class _Kernel:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._stretches = Stretches.of_process(Path.cwd(), [_notebook_name(shell)])
-        self._project = self._stretches.session.project
+        self._sections = Sections.of_process(Path.cwd(), [_notebook_name(shell)])
+        self._project = self._sections.session.project
         self._switches = {"graph": True, "trace-twice": False}
         self._faulty_call: LiveCall | None = None
         self._cell: Any = None
         """IPython's account of the cell under way. None for the one that loaded us."""
-        self._stretch: Stretch | None = self._stretches.begin(after_unwatched_calls=True)
-        self._stretches.when_watching(self._attach)
+        self._section: Section | None = self._sections.begin(after_unwatched_calls=True)
+        self._sections.when_watching(self._attach)
         self._restore_timing = timed_cells.install(shell, self._raw_text)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -69,12 +69,12 @@ class _Kernel:
         self._shell.events.unregister("post_run_cell", self._after_cell)
         del self._shell.magics_manager.magics["line"]["jaxscope"]
 
-    def _attach(self, watcher: "Watcher") -> None:
-        watcher.captures.saves_samples = False
-        watcher.captures.on_fault.append(self._keep_call)
+    def _attach(self, features: "Features") -> None:
+        features.captures.saves_samples = False
+        features.captures.on_fault.append(self._keep_call)
 
     def _keep_call(self, call: "LiveCall") -> None:
-        if self._stretch:
+        if self._section:
             self._faulty_call = self._faulty_call or call
 
     def _raw_text(self) -> str:
@@ -82,27 +82,27 @@ class _Kernel:
 
     def _before_cell(self, cell: Any) -> None:
         # `%%capture` and `%run` run cells within a cell.
-        if self._stretch:
+        if self._section:
             return
         # It holds arrays, which the next step may need room for.
         if not cell.raw_cell.lstrip().startswith("%jaxscope"):
             self._faulty_call = None
         with guard.guarded("watching a cell"):
             self._cell = cell
-            self._stretch = self._stretches.begin(self._switches["trace-twice"])
+            self._section = self._sections.begin(self._switches["trace-twice"])
 
     def _after_cell(self, result: Any) -> None:
         is_inner = result is not None and self._cell is not None and result.info is not self._cell
-        if self._stretch is None or is_inner:
+        if self._section is None or is_inner:
             return
         key = getattr(self._cell, "cell_id", None) or self._raw_text()
         try:
             with guard.guarded("showing a cell's findings"):
-                self._show(self._stretches.end(self._stretch, result and result.error_in_exec, key))
+                self._show(self._sections.end(self._section, result and result.error_in_exec, key))
         except KeyboardInterrupt:
             self._say("jaxscope was interrupted, so some of this cell may be unchecked.")
         finally:
-            self._stretch = None
+            self._section = None
 
     def _show(self, run: Run) -> None:
         if not run.findings:

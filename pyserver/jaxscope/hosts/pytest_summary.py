@@ -10,7 +10,7 @@ import pytest
 from jaxscope.cli.terminal import finding_text, summary_text
 from jaxscope.engine import guard
 from jaxscope.model.codec import decode
-from jaxscope.model.findings import SEVERITIES, Severity
+from jaxscope.model.findings import Severity, is_at_least
 from jaxscope.model.merging import merge_runs, mistake_of
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError, find_root, new_run_id
@@ -21,7 +21,7 @@ _MAX_TESTS_NAMED = 5
 class Summary:
     def __init__(self, config: pytest.Config, fail_on: Severity | None) -> None:
         self._config = config
-        self._failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
+        self._fail_on: Severity | None = fail_on
         self.root = find_root(config.invocation_params.dir)
         self.command = ("-m", "pytest", *map(str, config.invocation_params.args))
         self._run = Run(new_run_id(), self.command, time.time())
@@ -33,7 +33,7 @@ class Summary:
         """`jaxscope run` or the debugger then stores all that this process sees."""
 
     def fails(self, run: Run) -> bool:
-        return any(finding.severity in self._failing for finding in run.findings)
+        return any(is_at_least(finding, self._fail_on) for finding in run.findings)
 
     def add_parts(self, parts: list[Run]) -> None:
         """What one process saw besides its tests' findings."""

@@ -8,7 +8,7 @@ import pytest
 
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
-from jaxscope.engine.session.stretches import Stretch, Stretches
+from jaxscope.engine.session.sections import Section, Sections
 from jaxscope.hosts.pytest_summary import Summary
 from jaxscope.model.codec import encode
 from jaxscope.model.findings import CODES
@@ -18,14 +18,14 @@ Wrapper = Generator[None, Any, None]
 
 
 class Watching:
-    """A test's setup and call are one stretch, as a fixture's values are for the call to use."""
+    """A test's setup and call are one section, as a fixture's values are for the call to use."""
 
     def __init__(self, config: pytest.Config, summary: Summary, trace_twice: bool) -> None:
         self._config, self._summary, self._trace_twice = config, summary, trace_twice
-        self._stretches = Stretches.of_process(summary.root, summary.command, stored=False)
-        summary.is_within_a_run = self._stretches.is_within_a_run
-        self._stretches.when_watching(lambda w: setattr(w.captures, "saves_samples", False))
-        self._stretch: Stretch | None = self._stretches.begin(trace_twice)
+        self._sections = Sections.of_process(summary.root, summary.command, stored=False)
+        summary.is_within_a_run = self._sections.is_within_a_run
+        self._sections.when_watching(lambda w: setattr(w.captures, "saves_samples", False))
+        self._section: Section | None = self._sections.begin(trace_twice)
         self._is_phase_over = False
         self._outside_tests: list[Run] = []
         config.add_cleanup(self._end_outside_test)
@@ -33,7 +33,7 @@ class Watching:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         if self._config.pluginmanager.has_plugin("dsession"):
-            self._stretches.leave_children_alone()
+            self._sections.leave_children_alone()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
@@ -49,7 +49,7 @@ class Watching:
         yield from self._watch_phase()
 
     def _watch_phase(self) -> Wrapper:
-        self._stretch = self._stretch or self._stretches.begin(self._trace_twice)
+        self._section = self._section or self._sections.begin(self._trace_twice)
         # Subtests are reported from the midst of a phase.
         self._is_phase_over = False
         yield
@@ -84,7 +84,7 @@ class Watching:
     def pytest_sessionfinish(self) -> None:
         with guard.guarded("writing the report"):
             self._end_outside_test()
-            parts = [*self._outside_tests, replace(self._stretches.session.snapshot(), findings=())]
+            parts = [*self._outside_tests, replace(self._sections.session.snapshot(), findings=())]
             if (output := getattr(self._config, "workeroutput", None)) is not None:
                 output["jaxscope"] = encode(parts)
             else:
@@ -95,8 +95,8 @@ class Watching:
             self._outside_tests.append(replace(run, calls=0))
 
     def _end(self, error: BaseException | None = None) -> Run | None:
-        stretch, self._stretch = self._stretch, None
-        return stretch and self._stretches.end(stretch, error)
+        section, self._section = self._section, None
+        return section and self._sections.end(section, error)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         for item in items:

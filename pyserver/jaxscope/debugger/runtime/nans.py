@@ -23,8 +23,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.stops import gradient_stops
 from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.examiner import USUAL_SECONDS
-from jaxscope.engine.watch.faults import Held
-from jaxscope.engine.watch.records import Call, Function
+from jaxscope.engine.watch.records import Call, Function, Held
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
@@ -53,9 +52,10 @@ class _Alarm:
         """In this backward pass, each call with the forward calls that fed it."""
 
     def install(self) -> None:
-        self._watcher.ledger.on_return = self._on_return
-        self._watcher.reads.on_read = lambda array: self._check([array], are_results=False)
-        self._watcher.faults.on_new_nan = self._on_new_nan
+        events = self._watcher.events
+        events.call_returned.append(self._on_return)
+        events.array_read.append(lambda array: self._check([array], are_results=False))
+        events.new_nan.append(self._on_new_nan)
         gradient_stops.on_pass_end.append(self._after_backward_pass)
 
     def _on_new_nan(self, birth: Birth, element: int, finding: Finding, held: list[Held]) -> None:

@@ -18,15 +18,14 @@ from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.statistics import Tally
 from jaxscope.engine.taps.tap import Tap, Variable
+from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.arrays import HostShards, to_host
-from jaxscope.engine.watch.examiner import Examiner
-from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.records import Call, Sample
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import attempt
+from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
@@ -46,15 +45,15 @@ class EagerGains:
     def __init__(
         self,
         project: Project,
-        board: Board,
-        findings: Findings,
         settings: Settings,
-        examiner: Examiner,
+        watcher: Watcher,
+        values: ValueTable,
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
-        self._project, self._board, self._findings = project, board, findings
+        self._project, self._values, self._findings = project, values, watcher.findings
         self._max_bytes = settings.hold_bytes // _MAX_WAITING_PASSES
-        self._examiner, self._on_finding = examiner, on_finding
+        self._examiner, self._on_finding = watcher.examiner, on_finding
+        self._call_recorded = watcher.events.call_recorded
         self.recording: _BackwardPass | None = None
         self._recorded: deque[_BackwardPass] = deque()
         self._followed: set[tuple[Variable, str, str]] = set()
@@ -62,12 +61,15 @@ class EagerGains:
 
     def note_term(self, array: Any, taps: tuple[Tap, ...], lanes: Any) -> None:
         """Only a tapped pass has terms, so the first of them starts the recording."""
+        # A program with no eager gradient pays nothing for each call.
+        if self._note_call not in self._call_recorded:
+            self._call_recorded.append(self._note_call)
         backward = self.recording = self.recording or _BackwardPass(threading.get_ident())
         if backward.thread == threading.get_ident() and backward.held_bytes <= self._max_bytes:
             for tap in taps:
                 backward.terms[tap].append((array, lanes))
 
-    def note_call(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+    def _note_call(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
         backward = self.recording
         if backward is None or backward.thread != threading.get_ident():
             return
@@ -83,8 +85,8 @@ class EagerGains:
         if backward and is_whole and len(self._recorded) < _MAX_WAITING_PASSES:
             self._recorded.append(backward)
 
-    def digest(self) -> None:
-        """Call this once the board has the values of the same passes."""
+    def examine_pending(self) -> None:
+        """Call this once the table has the values of the same passes."""
         while self._recorded:
             backward = self._recorded.popleft()
             with contextlib.suppress(CannotExamine):
@@ -99,7 +101,7 @@ class EagerGains:
             with np.errstate(all="ignore"):
                 total = sum(lanes_first(np.asarray(host), lanes, np) for host, lanes in hosts)
             observations.append((tap, True, Tally.of(total)))
-        for suspect in gains.find_suspects(observations, self._board.magnitude):
+        for suspect in gains.find_suspects(observations, self._values.magnitude):
             if not (suspect.is_extreme or self._may_be_one_op(backward, suspect)):
                 continue
             last = backward.calls[-1][0]

@@ -11,8 +11,8 @@ from jaxscope.engine.gradients.gains import Suspect
 from jaxscope.engine.history.onsets import EARLIER, Onsets
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.statistics import Observation
+from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.records import Call, Sample
 from jaxscope.engine.watch.resources import Terms, attempt
@@ -26,13 +26,13 @@ class GradientSizes:
     def __init__(
         self,
         project: Project,
-        board: Board,
+        values: ValueTable,
         findings: Findings,
         onsets: Onsets,
         measure: Callable[[Sample, Terms], list[Observation]],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
-        self._project, self._board, self._findings = project, board, findings
+        self._project, self._values, self._findings = project, values, findings
         self._onsets, self._measure, self._on_finding = onsets, measure, on_finding
         self.restart()
 
@@ -63,7 +63,7 @@ class GradientSizes:
         # A backward call has no values of its own.
         values = {tap: t.largest for tap, is_gradient, t in observations if not is_gradient}
         return gains.find_suspects(
-            observations, lambda tap: values[tap] if tap in values else self._board.magnitude(tap)
+            observations, lambda tap: values[tap] if tap in values else self._values.magnitude(tap)
         )
 
     def _follow(self, sample: Sample, suspect: Suspect, terms: Terms) -> None:

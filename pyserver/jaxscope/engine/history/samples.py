@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jaxscope.engine.history.chronicle import Chronicle
-from jaxscope.engine.history.decided import Decided
+from jaxscope.engine import guard
+from jaxscope.engine.history import sampler
+from jaxscope.engine.history.deciding_nans import DecidingNans
 from jaxscope.engine.history.gradient_sizes import GradientSizes
 from jaxscope.engine.history.onsets import Onsets
+from jaxscope.engine.history.timeline_recorder import TimelineRecorder
 from jaxscope.engine.history.timelines import Key
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
@@ -17,19 +19,15 @@ from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import statistics
-from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.statistics import Observation
+from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch import reruns
-from jaxscope.engine.watch.examiner import Examiner
-from jaxscope.engine.watch.faults import Held
-from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.large_states import move_to_host
-from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Call, Function, Sample
+from jaxscope.engine.watch.records import Call, Function, Held, Sample, Window
 from jaxscope.engine.watch.reruns import precision_of
-from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.resources import Budget, Terms, Vote, attempt
 from jaxscope.engine.watch.roll_forward import History
-from jaxscope.engine.watch.sinks import Sinks
+from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
@@ -51,22 +49,19 @@ class Samples:
     def __init__(
         self,
         project: Project,
-        ledger: Ledger,
-        board: Board,
-        findings: Findings,
         settings: Settings,
-        examiner: Examiner,
-        sinks: Sinks,
-        on_checker: Callable[[Callable[[], None]], None],
+        watcher: Watcher,
+        values: ValueTable,
         on_sample: Callable[[Sample], None],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
         """`on_sample` is told of each healthy call that is examined for the hints."""
-        self._project, self._candidates, self._board = project, ledger.candidates, board
+        ledger, findings, examiner = watcher.ledger, watcher.findings, watcher.examiner
+        self._project, self._candidates, self._values = project, ledger.candidates, values
         self._findings, self._examiner, self._max_bytes = findings, examiner, settings.hold_bytes
         self._started = time.monotonic()
-        self.ended: float | None = None
-        """When the program did."""
+        self._ended: float | None = None
+        """When the program ended."""
         self._faulty: Sample | None = None
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
@@ -76,31 +71,39 @@ class Samples:
         self._examined: set[Any] = set()
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
-        self.skipped: str | None = None
-        """Why the last calls were not examined."""
         self._on_sample = on_sample
-        self.chronicle = Chronicle(
+        self.recorder = TimelineRecorder(
             project,
             ledger,
             examiner,
             settings.hold_bytes,
-            on_checker,
+            watcher.on_checker,
             self._examine_in_passing,
             self._is_quick,
         )
         self.onsets = Onsets(settings.hold_bytes // 8, self._history)
-        self._decided = Decided(sinks, self.onsets, examiner, self._has_decided, self._is_quick)
-        self._sizes = GradientSizes(
-            project, board, findings, self.onsets, lambda *a: self._measure(*a)[0], on_finding
+        self._deciding_nans = DecidingNans(
+            watcher.sinks, self.onsets, examiner, self._has_decided, self._is_quick
         )
-        board.on_eager = self.chronicle.timelines.note_eager
+        self._sizes = GradientSizes(
+            project, values, findings, self.onsets, lambda *a: self._measure(*a)[0], on_finding
+        )
         self._measured: set[Any] = set()
         self._shown_faulty: set[Any] = set()
 
-    def tend(self) -> bool:
+    def note_window(self, window: Window) -> None:
+        """On the checker's thread."""
+        with guard.guarded(sampler.FEATURE):
+            self.recorder.note_window(window)
+            self.onsets.note_window(window)
+
+    def note_end(self) -> None:
+        self._ended = time.monotonic()
+
+    def use_idle_time(self) -> bool:
         """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
-        has_news = self._examine_faulty() | self.chronicle.tend()
-        self._decided.tend()
+        has_news = self._examine_faulty() | self.recorder.use_idle_time()
+        self._deciding_nans.tend()
         now = time.monotonic()
         self._detach_first_calls()
         has_news |= self._examine_a_first_call()
@@ -111,7 +114,7 @@ class Samples:
             is_idle = serial == call.serial and now - since >= _IDLE_SECONDS
             is_due = not self._waiting and self.can_afford([call])
             if self._is_large(call):
-                has_news |= self._tend_large(call, is_due, is_idle)
+                has_news |= self._see_to_large(call, is_due, is_idle)
                 continue
             if is_due:
                 with self._examining.spending():
@@ -124,8 +127,8 @@ class Samples:
             size = sum(x.nbytes for s in self._waiting.values() for x in s.arguments)
             if size > self._max_bytes // 2 or self.can_afford([self._waiting[key].call]):
                 with self._examining.spending(at_least=_MIN_COST_SECONDS):
-                    self._examine(self._waiting.pop(key), self._examiner.terms(takes_turns=False))
-                    self.chronicle.work_for(_MIN_COST_SECONDS / 2)
+                    self._examine(self._waiting.pop(key), self._examiner.terms(locks_devices=False))
+                    self.recorder.work_for(_MIN_COST_SECONDS / 2)
                 return True
         return has_news
 
@@ -134,14 +137,14 @@ class Samples:
         for key, sample in self._waiting.items():
             is_stepping = sample.function.counter[0] >= _STEPS_BEFORE_FIRST_LOOK
             if key[1] and is_stepping and self._is_quick(sample.call):
-                self._examine(self._waiting.pop(key), self._examiner.terms(takes_turns=False))
+                self._examine(self._waiting.pop(key), self._examiner.terms(locks_devices=False))
                 return True
         return False
 
     def can_afford(self, calls: list[Call]) -> bool:
         return self._examining.allows(sum(map(self._cost, calls)))
 
-    def _tend_large(self, call: Call, is_due: bool, is_idle: bool) -> bool:
+    def _see_to_large(self, call: Call, is_due: bool, is_idle: bool) -> bool:
         """It is examined from what the ledger holds anyway, on its own devices."""
         if is_due and not (is_idle and call.executable.is_spread):
             self._candidates.withdraw(call)
@@ -170,17 +173,17 @@ class Samples:
             with self._settling.spending():
                 self._examine_all()
         self._waiting.clear()
-        self.chronicle.let_go()
+        self.recorder.let_go()
         self.onsets.clear()
         self._candidates.clear()
 
     def restart(self) -> None:
         self._candidates.restart()
-        self._decided.restart()
+        self._deciding_nans.restart()
         self.failures, self._last_seen = {}, {}
         self._sizes.restart()
         self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
-        self.chronicle.timelines.restart()
+        self.recorder.timelines.restart()
 
     def _examine_all(self) -> None:
         end = time.monotonic() + self._allowance(_HEALTHY_SHARE)
@@ -189,7 +192,7 @@ class Samples:
         for call in (call for call in self._candidates.latest() if call not in large):
             self._detach(call, first=False)
         waiting: dict[int, Sample | Call] = {s.info.serial: s for s in self._waiting.values()}
-        waiting.pop(self.chronicle.timelines.fault or 0, None)
+        waiting.pop(self.recorder.timelines.fault or 0, None)
         waiting |= {call.serial: call for call in large if not self._is_overtaken(call)}
         # In the order of the calls, so that a backward call finds its forward call's values.
         for _, held in sorted(waiting.items()):
@@ -203,21 +206,21 @@ class Samples:
             # Following one function's fault must not leave the next one unchecked.
             if len(self._findings.listed()) > known:
                 end += time.monotonic() - start
-        self.chronicle.finish()
-        self._decided.finish()
+        self.recorder.finish()
+        self._deciding_nans.finish()
 
     def _is_overtaken(self, call: Call) -> bool:
         """The faulty call of its function is the one that is shown."""
         return call.function.sites in self._shown_faulty
 
     def _allowance(self, share: float) -> float:
-        default = max(_LAST_SECONDS, share * ((self.ended or time.monotonic()) - self._started))
+        default = max(_LAST_SECONDS, share * ((self._ended or time.monotonic()) - self._started))
         return self._examiner.examine_seconds or default
 
     def _terms_within(self, call: Call, seconds: float) -> Terms | None:
         """None for work that would not fit. What is begun may take longer than was reckoned."""
         if (cost := self._estimate(call.function)) <= seconds:
-            return self._examiner.terms(takes_turns=self._is_large(call))
+            return self._examiner.terms(locks_devices=self._is_large(call))
         if call.function.sites not in self._measured:
             self.failures[call.function.name] = (
                 f"they would take about {max(cost, 1):.0f} s more. To wait for them, "
@@ -227,7 +230,7 @@ class Samples:
 
     def note_faulty(self, call: Call, arguments: list[Any]) -> None:
         """Its statistics wait until the findings are out."""
-        self.chronicle.note_fault(call)
+        self.recorder.note_fault(call)
         self._faulty = Sample.of(call, arguments)
         self._shown_faulty.add(call.function.sites)
 
@@ -241,7 +244,7 @@ class Samples:
         self,
         calls: list[Call],
         faulty: Held | None,
-        agree: Callable[[str], list[str]],
+        agree: Vote,
         is_last: bool,
     ) -> None:
         """Calls that span processes, all of which are here too."""
@@ -281,7 +284,7 @@ class Samples:
                 self._detach(call, first=True)
 
     def _history(self) -> History:
-        return History(self._project, self._examiner.terms(takes_turns=False))
+        return History(self._project, self._examiner.terms(locks_devices=False))
 
     def _detach(self, call: Call, first: bool) -> None:
         history = self._history()
@@ -291,7 +294,7 @@ class Samples:
 
     def _examine_held(self, call: Call, terms: Terms) -> None:
         try:
-            if self.ended and not call.executable.spans_processes:
+            if self._ended and not call.executable.spans_processes:
                 attempt(lambda: reruns.move_to_devices(call, terms.runner(call.executable)))
             arguments = attempt(lambda: History(self._project, terms).arguments(call))
         except CannotExamine as reason:
@@ -314,7 +317,7 @@ class Samples:
             with precision_of(function):
                 observations = self._observe(sample, terms)
                 rank = faulty, _is_differentiated(sample), info.serial
-                self._board.post(observations, rank, info.number)
+                self._values.post(observations, rank, info.number)
                 self._measured.add(function.sites)
                 self.failures.pop(function.name, None)
                 self._sizes.check(sample, observations, terms, is_thorough=True)
@@ -323,19 +326,19 @@ class Samples:
 
     def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
         """For the timeline."""
-        sample, terms = Sample.of(call, arguments), self._examiner.terms(takes_turns=False)
+        sample, terms = Sample.of(call, arguments), self._examiner.terms(locks_devices=False)
         with precision_of(call.function):
             observations = self._observe(sample, terms)
-            if self.chronicle.timelines.fault is None:
+            if self.recorder.timelines.fault is None:
                 self._sizes.check(sample, observations, terms, is_thorough=False)
 
     def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
         observations, has_decided = self._measure(sample, terms)
         info = sample.info
         if info.number and observations:
-            self.chronicle.timelines.record(_key(sample), info.number, info.serial, observations)
+            self.recorder.timelines.record(_key(sample), info.number, info.serial, observations)
         if has_decided:
-            self._decided.follow_up(sample.call, sample.arguments, terms)
+            self._deciding_nans.follow_up(sample.call, sample.arguments, terms)
         return observations
 
     def _measure(self, sample: Sample, terms: Terms) -> tuple[list[Observation], bool]:
@@ -351,7 +354,9 @@ class Samples:
             return attempt(measure)
 
     def _has_decided(self, call: Call, arguments: list[Any]) -> bool:
-        return self._measure(Sample.of(call, arguments), self._examiner.terms(takes_turns=False))[1]
+        return self._measure(Sample.of(call, arguments), self._examiner.terms(locks_devices=False))[
+            1
+        ]
 
 
 def _is_brief(function: Function) -> bool:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jaxscope.engine import guard
 from jaxscope.engine.import_hook import when_imported
 from jaxscope.engine.project import Project
 from jaxscope.engine.session import snapshots
-from jaxscope.engine.session.children import forks, inheritance
+from jaxscope.engine.session.children import inheritance
 from jaxscope.engine.session.children.inheritance import Link
 from jaxscope.engine.session.children.spare_store import SpareStore
 from jaxscope.engine.session.sudden_ends import PATIENCE_SECONDS
@@ -31,11 +31,23 @@ from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
     from jaxscope.engine.jax_internals.distributed import Peers
-    from jaxscope.engine.session.live import Live
+    from jaxscope.engine.session.features import Features
     from jaxscope.engine.watch.watcher import Watcher
 
 _WAIT_FOR_PARTS_SECONDS = 30
 _SECONDS_IN_CALLBACK = 20
+
+
+class Listener(Protocol):
+    @property
+    def stops(self) -> bool:
+        """Whether it ends the program at a finding."""
+        ...
+
+    def note_change(self, run: Run) -> None:
+        """From any thread, once `run` has been stored."""
+
+    def note_line(self, line: str) -> None: ...
 
 
 class Session:
@@ -53,7 +65,7 @@ class Session:
         self._trace_twice = trace_twice
         self._settings, problems = read_settings(root)
         self.stop_on: Severity | None = self._settings.stop_on
-        self._listeners: list[Live] = []
+        self._listeners: list[Listener] = []
         for problem in problems:
             guard.warn(f"warning: {problem}")
         self.project = Project(root, self._settings.libraries)
@@ -63,7 +75,7 @@ class Session:
         self._link: Link | None = None
         """Set if this is a child, whose parent gives the report."""
         self.spare = SpareStore()
-        self._watcher: Watcher | None = None
+        self._features: Features | None = None
         self._process = os.getpid()
         self._saving = threading.RLock()
         self._has_failed_to_save = False
@@ -81,7 +93,13 @@ class Session:
         if self._script:
             self.project.text(self._script)
         when_imported("jax", self._attach)
-        forks.follow(self)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._leave_fork_unwatched)
+
+    def _leave_fork_unwatched(self) -> None:
+        if self._features and not self.is_own_process():
+            # On every thread, since our locks may be held for ever.
+            guard.thread.ours = type(guard.thread).ours = True
 
     def announce(self) -> None:
         """Store the run now, so that there is a record of it however it ends."""
@@ -113,9 +131,9 @@ class Session:
         self._process, self._saving = os.getpid(), threading.RLock()
         self._is_announced = self._may_release_arrays = False
         self.on_findings, self._listeners = lambda _: None, []
-        if self._watcher:
-            self._watcher.waits_for_origins = False
-            self._watcher.captures.run = self._run.id
+        if self._features:
+            self._features.watcher.waits_for_origins = False
+            self._features.captures.run = self._run.id
 
     def hand_over(self) -> str:
         """Python is about to start again in this process, and go on with the run of this id."""
@@ -126,7 +144,7 @@ class Session:
         inheritance.pass_on(inheritance.inherited)
         return run_id
 
-    def listen(self, listener: "Live", is_on: bool = True) -> None:
+    def listen(self, listener: Listener, is_on: bool = True) -> None:
         self._listeners = [each for each in self._listeners if each is not listener]
         self._listeners += [listener] * is_on
         if self._watcher:
@@ -175,8 +193,8 @@ class Session:
     def leave_store_alone(self) -> None:
         self._uses_store = False
         inheritance.disown()
-        if self._watcher:
-            self._watcher.captures.run = None
+        if self._features:
+            self._features.captures.run = None
 
     def is_own_process(self) -> bool:
         """False in a fork that has not become a child."""
@@ -191,15 +209,24 @@ class Session:
         return self._watcher is not None
 
     @property
-    def watcher(self) -> "Watcher | None":
+    def features(self) -> "Features | None":
         """None until JAX is imported, once finished, and in a fork that is not watched."""
-        return self._watcher if self.is_own_process() and not self._is_finished else None
+        return self._features if self.is_own_process() and not self._is_finished else None
+
+    @property
+    def watcher(self) -> "Watcher | None":
+        """None whenever `features` is."""
+        return self._watcher if self.features else None
+
+    @property
+    def _watcher(self) -> "Watcher | None":
+        return self._features and self._features.watcher
 
     def died_of(self, error: Exception) -> None:
         """The program, or a test or a cell of it, ended in this error."""
         if self._watcher and self.is_own_process():
             with guard.guarded("explaining the program's error"):
-                self._watcher.died_of(error)
+                self._watcher.note_uncaught(error)
 
     def _attach(self, jax: ModuleType) -> None:
         self._run = replace(self._run, jax=jax.__version__)
@@ -211,14 +238,16 @@ class Session:
             return
         with guard.guarded("watching JAX"):
             from jaxscope.engine.jax_internals import distributed
-            from jaxscope.engine.watch.watcher import Watcher
+            from jaxscope.engine.session.features import Features
 
-            watcher = Watcher(self.project, self._settings, self._note_change, self._trace_twice)
-            watcher.alerts.on_line = self._note_line
+            features = Features(self.project, self._settings, self._trace_twice)
+            watcher = features.watcher
+            watcher.events.changed.append(self._note_change)
+            watcher.events.message.append(self._note_line)
             watcher.waits_for_origins = any(each.stops for each in self._listeners)
-            watcher.captures.run = self._run.id if self._uses_store else None
-            watcher.start()
-            self._watcher = watcher
+            features.captures.run = self._run.id if self._uses_store else None
+            features.start()
+            self._features = features
             distributed.install(self._run.id, self._join)
             # Handlers run last first: after the program's own, and before JAX shuts down. The
             # one of `weakref.finalize` must come later too, as it would wreck a trace under way.
@@ -310,7 +339,7 @@ class Session:
                 self._has_failed_to_save = True
 
     def snapshot(self) -> Run:
-        run = snapshots.with_results(self._run, self._watcher) if self._watcher else self._run
+        run = self._features.with_results(self._run) if self._features else self._run
         run = replace(run, findings=(*self._findings(), *self.unchecked()))
         return snapshots.with_sources(run, self.project, self._script)
 
@@ -322,4 +351,6 @@ class Session:
         """What a reader would otherwise take for clean."""
         if "unchecked" in self._settings.ignore:
             return []
-        return snapshots.unchecked(Span(self._script or "", 1), self._gaps, self._watcher)
+        gaps = [*self._gaps, *(self._watcher.gaps if self._watcher else ())]
+        notices = self._features.notices() if self._features else []
+        return snapshots.unchecked(Span(self._script or "", 1), gaps, notices)

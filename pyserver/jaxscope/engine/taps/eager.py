@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.jax_internals.aliases import read
-from jaxscope.engine.taps.board import Board
 from jaxscope.engine.taps.statistics import Observation, Tally
 from jaxscope.engine.taps.tap import Tap
+from jaxscope.engine.taps.value_table import ValueTable
 
 _MAX_PENDING_BYTES = 256 * 2**20
 _MAX_SUSPECTS = 16
@@ -25,8 +26,11 @@ class _Held(NamedTuple):
 
 
 class EagerValues:
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(
+        self, values: ValueTable, on_observation: Callable[[Observation, int], None]
+    ) -> None:
+        """`on_observation` is told of each value and gradient, with its call's serial."""
+        self._values, self._on_observation = values, on_observation
         self._pending: deque[_Held] = deque()
         self._pending_bytes = 0
         self._sums: dict[Tap, tuple[object, Any]] = {}
@@ -61,7 +65,7 @@ class EagerValues:
         self._serials.clear()
         self._incomplete.clear()
 
-    def digest(self) -> bool:
+    def read_pending(self) -> bool:
         """Read what is held. Returns whether there was anything."""
         had_any = bool(self._pending)
         while self._pending:
@@ -71,7 +75,7 @@ class EagerValues:
             if not is_gone and getattr(held.array, "is_fully_addressable", True):
                 # Its call may have failed.
                 with contextlib.suppress(RuntimeError):
-                    self._digest(held, np.array(read(held.array)))
+                    self._observe(held, np.array(read(held.array)))
         return had_any
 
     def show_call_around(self, serial: int) -> None:
@@ -81,7 +85,7 @@ class EagerValues:
             if first <= serial <= last + 1:
                 binding = observations[0][0].binding
                 rank = True, binding.differentiated, first
-                self._board.post(observations, rank, binding.call)
+                self._values.post(observations, rank, binding.call)
                 self._suspects = []
                 return
 
@@ -91,7 +95,7 @@ class EagerValues:
             # The first stay: a mask makes every call a suspect, but a fault spoils all after it.
             self._suspects[_MAX_SUSPECTS - 1 :] = [(self._span, observations)]
 
-    def _digest(self, held: _Held, array: np.ndarray) -> None:
+    def _observe(self, held: _Held, array: np.ndarray) -> None:
         for tap in held.taps:
             binding = tap.binding
             if binding.trace_number > self._trace_number:
@@ -108,7 +112,8 @@ class EagerValues:
                 binding.differentiated,
                 self._serials.setdefault(binding.trace_number, held.serial),
             )
-            self._board.post([observation], rank, binding.call, pool=False)
+            self._values.post([observation], rank, binding.call, pool=False)
+            self._on_observation(observation, rank[2])
             self._latest[observation[:2]] = observation
             self._span = self._span[0], held.serial
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.nans.explanation import unexamined
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.faults import describe, origin_unknown
 from jaxscope.engine.watch.records import Call, Slot, Taint
 from jaxscope.model.findings import Finding
@@ -32,11 +32,8 @@ class Alert:
 class Alerts:
     """There is one for each result of a function, the first time that it is NaN."""
 
-    def __init__(
-        self, project: Project, on_change: Callable[[], object], on_raised: Callable[[], None]
-    ) -> None:
-        self._project, self._on_change, self._on_raised = project, on_change, on_raised
-        self.on_line: Callable[[str], None] = lambda _: None
+    def __init__(self, project: Project, events: Events) -> None:
+        self._project, self._events = project, events
         self.has_ended = False
         self._lock = threading.RLock()
         self.restart()
@@ -78,7 +75,7 @@ class Alerts:
         alert = Alert(finding, line)
         with self._lock:
             self._open.append(alert)
-        self._on_raised()
+        self._events.alert_raised.emit()
         self._tell_after(seconds, alert)
         return alert
 
@@ -95,12 +92,12 @@ class Alerts:
                 return
             was_stored, alert.is_stored = alert.is_stored, True
             # It is stored first: whoever reads the line may kill the run.
-            self._on_change()
+            self._events.changed.emit()
             if self.has_ended and not was_stored:
                 self._tell_after(_SECONDS_AT_END, alert)
             else:
                 alert.is_told = True
-                self.on_line(f"{alert.line}. Looking for its origin")
+                self._events.message.emit(f"{alert.line}. Looking for its origin")
 
     def close(self, alert: Alert | None, is_fault: bool | None) -> None:
         """With no verdict, something else has told of it."""
@@ -109,11 +106,11 @@ class Alerts:
                 return
             self._open.remove(alert)
         if alert.is_told and is_fault is False:
-            self.on_line("that NaN is no error")
+            self._events.message.emit("that NaN is no error")
         elif is_fault and not (alert.is_told or self.has_ended):
-            self.on_line(alert.line)
+            self._events.message.emit(alert.line)
         if alert.is_stored:
-            self._on_change()
+            self._events.changed.emit()
 
     def findings(self) -> tuple[Finding, ...]:
         """For a run that is killed meanwhile."""

@@ -17,6 +17,7 @@ from jaxscope.engine.ir.program import CannotExamine, is_inexact
 from jaxscope.engine.ir.stand_ins import tape_type
 from jaxscope.engine.jax_internals.aliases import alias
 from jaxscope.engine.jax_internals.calls import ArrayImpl
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.records import SMALL_BYTES, Function, Tape
 
 _MAX_PENDING, _MAX_PATTERNS = 256, 32
@@ -73,16 +74,20 @@ class _Log:
 class Callbacks:
     """A `callbacks.Listener`."""
 
-    def __init__(self, max_bytes: int, on_bytes: Callable[[int], None]) -> None:
-        self._max_bytes, self._on_bytes = max_bytes, on_bytes
+    def __init__(
+        self,
+        max_bytes: int,
+        events: Events,
+        is_on: Callable[[], bool],
+        on_bytes: Callable[[int], None],
+    ) -> None:
+        self._max_bytes, self._events = max_bytes, events
+        self._is_on, self._on_bytes = is_on, on_bytes
         self._logs: dict[int, _Log] = {}
         self._lock = threading.RLock()
-        self.is_on: Callable[[], bool] = lambda: True
         self._infinities: set[Any] = set()
         self.sightings = 0
         """How often a callback was handed a NaN, or infinities unlike any before."""
-        self.on_nan: Callable[[bool], None] = lambda _: None
-        """Told of one with no results that was handed a NaN, and whether that was a number."""
 
     def restart(self) -> None:
         self._infinities = set()
@@ -108,7 +113,7 @@ class Callbacks:
         return tapes
 
     def called_back(self, function: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        if not self.is_on():
+        if not self._is_on():
             return
         if results and (log := self._logs.get(id(function))):
             with self._lock:
@@ -124,7 +129,7 @@ class Callbacks:
                 self.sightings += 1
                 self._infinities.update([pattern] * is_new)
             if has_nan and not results:
-                self.on_nan(any(x.size == 1 and np.isnan(x) for x in floats))
+                self._events.nan_in_callback.emit(any(x.size == 1 and np.isnan(x) for x in floats))
 
     def _record(self, recording: _Recording, results: Sequence[Any]) -> None:
         size = sum(y.nbytes for y in results)

@@ -10,6 +10,7 @@ import jax
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.jax_internals.transfers import SEES_NUMPY_READS
 from jaxscope.engine.watch import arrays
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.lineage import Lineage
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Taint, Window, fed_back
@@ -23,12 +24,12 @@ _VIEWED_BYTES = 2**22
 
 class Checker:
     def __init__(
-        self, ledger: Ledger, max_bytes: int, examine: Callable[[list[Slot]], None]
+        self, ledger: Ledger, max_bytes: int, events: Events, examine: Callable[[list[Slot]], None]
     ) -> None:
         self._ledger, self._max_bytes, self._examine = ledger, max_bytes, examine
         self._checks = 0
         self._lineage = Lineage()
-        self.on_tainted: Callable[[list[Slot]], None] = lambda _: None
+        self._events = events
 
     def check(self, window: Window) -> None:
         self._checks += 1
@@ -44,7 +45,7 @@ class Checker:
             for slot in filter(_is_spent, tainted):
                 slot.value = slot.recipe = None
             self._keep_siblings(tainted, window.slots, calls)
-            self.on_tainted(tainted)
+            self._events.non_finite_found.emit(tainted)
             with self._ledger.lock:
                 for slot in window.slots:
                     self._ledger.settle(slot)

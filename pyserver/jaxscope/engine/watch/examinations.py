@@ -42,7 +42,7 @@ class Examinations:
         if not all(slot.taint and slot.taint.is_presumed for slot in slots):
             self.pending.append(slots)
             alert = self._alerts.of_results(slots)
-            self._examiner.jobs.put(lambda: self._examine_results(slots, alert, at_exit))
+            self._examiner.tasks.put(lambda: self._examine_results(slots, alert, at_exit))
 
     def _examine_results(self, slots: list[Slot], alert: Alert | None, at_exit: bool) -> None:
         self.under_way = alert
@@ -64,7 +64,7 @@ class Examinations:
             self._sinks.skip(calls)
         elif calls:
             self.pending.append([])
-            self._examiner.jobs.put(lambda: self._examine_suspects(calls))
+            self._examiner.tasks.put(lambda: self._examine_suspects(calls))
 
     def _examine_suspects(self, calls: list[Call]) -> None:
         if any(call.function.calls_back for call in calls):

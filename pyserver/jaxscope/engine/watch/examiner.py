@@ -10,19 +10,20 @@ from collections.abc import Callable
 from jaxscope.engine import guard
 from jaxscope.engine.ir.running import Deadline
 from jaxscope.engine.jax_internals import isolation
+from jaxscope.engine.watch.device_lock import DeviceLock
 from jaxscope.engine.watch.resources import Terms
-from jaxscope.engine.watch.turns import Turns
 
 TICK_SECONDS = 0.2
 USUAL_SECONDS = 120.0
 
-Job = Callable[[], None]
+Task = Callable[[], None]
 
 
 class Examiner:
-    def __init__(self, examine_seconds: float | None, turns: Turns, when_idle: Job) -> None:
-        self.examine_seconds, self._turns, self._when_idle = examine_seconds, turns, when_idle
-        self.jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    def __init__(self, examine_seconds: float | None, when_idle: Task) -> None:
+        self.examine_seconds, self._when_idle = examine_seconds, when_idle
+        self.device_lock = DeviceLock()
+        self.tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self.is_stopped = False
         self.end = math.inf
         """No deadline lies beyond it."""
@@ -31,20 +32,20 @@ class Examiner:
 
     @property
     def is_busy(self) -> bool:
-        return self._deadline is not None or not self.jobs.empty()
+        return self._deadline is not None or not self.tasks.empty()
 
     @property
     def is_abandoned(self) -> bool:
         return self.end == -math.inf
 
-    def terms(self, seconds: float | None = None, takes_turns: bool = True) -> Terms:
+    def terms(self, seconds: float | None = None, locks_devices: bool = True) -> Terms:
         """The setting is firm. The default grows with the calls that are examined."""
         seconds = self.examine_seconds if seconds is None else seconds
         deadline = Deadline(USUAL_SECONDS if seconds is None else seconds, grows=seconds is None)
         if self.end < math.inf:
             deadline.limit(self.end - time.monotonic())
         self._deadline = deadline
-        return Terms(deadline, self._turns if takes_turns else None)
+        return Terms(deadline, self.device_lock if locks_devices else None)
 
     def run_forever(self) -> None:
         with isolation.ours():
@@ -53,21 +54,21 @@ class Examiner:
                     self._run_next()
 
     def _run_next(self) -> None:
-        job = self._when_idle
+        task = self._when_idle
         with contextlib.suppress(queue.Empty):
-            job = self.jobs.get(timeout=TICK_SECONDS)
+            task = self.tasks.get(timeout=TICK_SECONDS)
         try:
             with isolation.steady_precision():
-                job()
+                task()
         finally:
             self._deadline = None
-            self._turns.give_back()
+            self.device_lock.release()
 
-    def wait_for(self, job: Job, meanwhile: Callable[[float], None] = lambda _: None) -> bool:
+    def wait_for(self, task: Task, meanwhile: Callable[[float], None] = lambda _: None) -> bool:
         """False if a launch has outlasted its deadline. `meanwhile` is told the seconds so far."""
         done, start = threading.Event(), time.monotonic()
-        self.jobs.put(job)
-        self.jobs.put(done.set)
+        self.tasks.put(task)
+        self.tasks.put(done.set)
         # In slices, since Ctrl+C does not interrupt a lock on Windows.
         while not done.wait(TICK_SECONDS):
             meanwhile(time.monotonic() - start)

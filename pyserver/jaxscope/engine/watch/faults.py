@@ -1,6 +1,6 @@
 """From non-finite results to findings. Runs on the examiner's thread."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,11 +16,12 @@ from jaxscope.engine.nans.origins import ELEMENT_MASK, Birth, Origins, Tags, Tra
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent
 from jaxscope.engine.watch.checker import has_come_out
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.examiner import USUAL_SECONDS, Examiner
 from jaxscope.engine.watch.findings import Findings, Follows
 from jaxscope.engine.watch.lineage import follow_reported
 from jaxscope.engine.watch.precedents import Precedents
-from jaxscope.engine.watch.records import Call, Function, Slot, Taint
+from jaxscope.engine.watch.records import Call, Function, Held, Slot, Taint
 from jaxscope.engine.watch.releasing import release_all_but
 from jaxscope.engine.watch.repeats import Repeats
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
@@ -37,9 +38,6 @@ _NOT_EVERY_CALL = (
     "so one of them may have computed a NaN in place of the one that was written"
 )
 
-Held = tuple[Call, list[Any]]
-"""A call, with its arguments."""
-
 
 @dataclass(eq=False)
 class _First:
@@ -51,19 +49,10 @@ class _First:
 
 class Faults:
     def __init__(
-        self,
-        project: Project,
-        findings: Findings,
-        examiner: Examiner,
-        on_births: Callable[[History, list[tuple[int, Finding]]], None],
+        self, project: Project, findings: Findings, examiner: Examiner, events: Events
     ) -> None:
-        """`on_births` is told of each examination's new findings, with their calls' serials."""
         self._project, self._findings, self._examiner = project, findings, examiner
-        self.on_new_nan: Callable[[Birth, int, Finding, list[Held]], None] | None = None
-        """Told of an examination's first new NaN: its birth, element and finding, and its call."""
-        self._on_births = on_births
-        self.on_conclusion: Callable[[list[Held]], None] = lambda _: None
-        """Told of the calls that gave birth to new faults, with their arguments."""
+        self._events = events
         self.may_release_arrays = False
         self._deferred: dict[Any, Slot] = {}
         self._announced: list[tuple[Taint, Finding | None]] = []
@@ -152,7 +141,7 @@ class Faults:
                 )
             taint.is_reported = True
             self._announced.append((taint, found))
-        self.on_conclusion([])
+        self._events.examination_ended.emit([])
 
     def give_up(self, slots: list[Slot], reason: str) -> None:
         """From another thread, which cannot wait for these results' examination any longer."""
@@ -197,12 +186,12 @@ class Faults:
             slot.taint.root.is_reported |= bool(births) and births <= self._reported.keys()
             slot.taint.is_queued = False
         self._tell_births(history, known)
-        if new_nans and self.on_new_nan:
+        if new_nans:
             birth, element = new_nans[0]
             held = history.birth_calls.get(birth.call.serial)
-            self.on_new_nan(birth, element, self._reported[birth], [held] if held else [])
+            self._events.new_nan.emit(birth, element, self._reported[birth], [held] if held else [])
         serials = {birth.call.serial for birth in self._reported.keys() - known}
-        self.on_conclusion(
+        self._events.examination_ended.emit(
             [held for serial, held in history.birth_calls.items() if serial in serials]
         )
 
@@ -243,7 +232,7 @@ class Faults:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
         # Writing a large capture is no part of the examination, and must not be cut short.
         with history.terms.deadline.paused():
-            self._on_births(history, new)
+            self._events.births_found.emit(history, new)
 
     def explain(self, history: History, slots: list[Slot], may_defer: bool) -> None:
         """Give each result its tags or a reason. Raises `NoRoom` if it may be deferred."""

@@ -28,11 +28,16 @@ _CHECKER_PATIENCE_SECONDS = 60.0
 
 
 class LargeState:
-    def __init__(self, max_bytes: int, before_snapshot: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        max_bytes: int,
+        before_snapshot: Callable[[], None],
+        is_examiner_busy: Callable[[], bool],
+    ) -> None:
         """`before_snapshot` lets go of whatever else holds the last one."""
         self._max_bytes, self._before_snapshot = max_bytes, before_snapshot
         self.snapshots = 0
-        self.is_examiner_busy: Callable[[], bool] = lambda: False
+        self._is_examiner_busy = is_examiner_busy
         self.due: Window | None = None
         """A window that has just closed, and whose state is to be the next snapshot."""
         self.next_check = 0.0
@@ -68,7 +73,7 @@ class LargeState:
         self._batch_bytes += window.input_bytes
         size = self._size = sum(slot.nbytes for slot in slots if slot.recipe)
         self._functions = {slot.function for slot in slots}
-        is_possible = size and is_between_calls and not self.is_examiner_busy()
+        is_possible = size and is_between_calls and not self._is_examiner_busy()
         if is_possible and self.is_due(size, self._batch_bytes):
             self.due = window
 

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.capture.invocations import Invocations
 from jaxscope.engine.jax_internals import callbacks, marks
 from jaxscope.engine.jax_internals.calls import ArrayImpl, Executable
 from jaxscope.engine.project import Project
@@ -25,10 +24,11 @@ from jaxscope.engine.watch import arrays, donations
 from jaxscope.engine.watch.bundles import Bundle, Feed
 from jaxscope.engine.watch.callbacks import Callbacks
 from jaxscope.engine.watch.candidates import Candidates
+from jaxscope.engine.watch.events import Events
+from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.large_states import LargeState
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
-from jaxscope.engine.watch.turns import Turns
 
 _WINDOW_CALLS = ((4096, 384), (1024, 128), (0, 32))
 """From so many calls on, so many in a window. A check costs as much as twenty quick steps."""
@@ -44,11 +44,16 @@ class Ledger:
         project: Project,
         numbering: Numbering,
         max_bytes: int,
+        events: Events,
+        examiner: Examiner,
         hand_over: Callable[[Window | Slot], None],
+        invocation_of: Callable[[Function], object],
     ) -> None:
         """`hand_over` takes closed windows, and checked results that were read or dropped."""
         self._project, self._numbering, self.hand_over = project, numbering, hand_over
-        self.invocations = Invocations(project)
+        self._events, self._invocation_of = events, invocation_of
+        self._recorded, self._returned = events.call_recorded, events.call_returned
+        self.on_function = events.new_function
         self.max_window_bytes = max_bytes // 2
         # Re-entrant, because a finaliser may call JAX at any allocation.
         self.lock = threading.RLock()
@@ -63,30 +68,25 @@ class Ledger:
         """How many closed windows the checker has yet to finish."""
         self.serial = 0
         self.candidates = Candidates(self.lock, max_bytes // 4)
-        self.large = LargeState(max_bytes, self.candidates.withdraw_large)
-        self.turns = Turns()
-        self.callbacks = Callbacks(self.max_window_bytes, self._note_bytes)
-        self.callbacks.is_on = lambda: not self.is_stopped
+        self.large = LargeState(max_bytes, self.candidates.withdraw_large, lambda: examiner.is_busy)
+        self._device_lock = examiner.device_lock
+        self.callbacks = Callbacks(
+            self.max_window_bytes, events, lambda: not self.is_stopped, self._note_bytes
+        )
         self._sightings = 0
         self.calling_back: Call | None = None
         """The latest call that hands floats to a callback, without its inputs."""
         self.under_way: tuple[Function, list[Any]] | None = None
         """That call's function and arguments, until it returns."""
-        self.pause: Callable[[], None] | None = None
-        """What the program is to wait for, after its next call."""
+        self._is_wait_due = False
         self.failed_call: Call | None = None
         self.compared: Sequence[Any] = ()
         """The small arrays of the latest comparison, until something else is computed."""
         self.donated_types: set[Any] = set()
-        self.on_record: Callable[[Call, list[Any], Sequence[Any]], None] | None = None
-        """Told of each recorded call, with the lock held."""
-        self.on_return: Callable[[Function, list[Any], Sequence[Any]], None] | None = None
-        """Told of every call, with the lock free, so that it may wait for the checker."""
-        self.on_due: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
-        """Told of a call when its function's `calls_until_sample` is 1 or less."""
-        self.on_joint_call: Callable[[Call, list[Any], Sequence[Any]], None] = lambda *_: None
-        """Told of a call that spans processes, with the lock free."""
-        self.on_function: list[Callable[[Function], None]] = []
+
+    def ask_to_wait(self) -> None:
+        """Have `between_calls` emitted after the program's next call."""
+        self._is_wait_due = True
 
     def is_locked_by_this_thread(self) -> bool:
         try:
@@ -100,11 +100,9 @@ class Ledger:
         function = Function(jaxpr, name, donated, self._project)
         self.donated_types |= function.donated_types
         function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
-        function.template = self.invocations.template_of(jaxpr)
         self._numbering.adopt(function)
         self.callbacks.adopt(function)
-        for listener in self.on_function:
-            listener(function)
+        self._events.new_function.emit(function)
         return function
 
     def viewing(self, array: Any) -> contextlib.AbstractContextManager[Any]:
@@ -180,12 +178,12 @@ class Ledger:
         for listener in function.on_call:
             listener(arguments, results)
         if not function.is_recorded:
-            self.invocations.of(function)  # Before `key, _ = split(key)` rebinds an argument.
+            self._invocation_of(function)  # Before `key, _ = split(key)` rebinds an argument.
             with self.lock:
                 self.serial += 1
                 self._note_predicate(executable, arguments, results)
-            if self.on_return:
-                self.on_return(function, arguments, results)
+            if self._returned:
+                self._returned.emit(function, arguments, results)
             return
         with self.lock:
             self.serial += 1
@@ -196,26 +194,31 @@ class Ledger:
                 self._note_sinks(call, arguments)
             first_slot = len(window.slots)
             self._note_results(call, results)
-            if self.on_record:
-                self.on_record(call, arguments, results)
+            if self._recorded:
+                self._recorded.emit(call, arguments, results)
             if not function.is_replayable and function.is_light:
                 self._pin(window.slots[first_slot:])
             if function.sites and not executable.spans_processes:
                 self.candidates.offer(call, window)
                 function.calls_until_sample -= 1
                 if function.calls_until_sample <= 1:
-                    self.on_due(call, arguments, results)
+                    self._events.sample_due.emit(call, arguments, results)
             window.calls += 1
             window.bytes_added += function.total_out_bytes
             is_due = window.calls >= self._window_calls or self.close_soon
             if is_due or window.bytes_added > self.max_window_bytes:
                 self._close_if_possible(window, is_due)
-        if executable.spans_processes or self.turns.is_wanted or self.large.due or self.pause:
+        if (
+            executable.spans_processes
+            or self._device_lock.is_wanted
+            or self.large.due
+            or self._is_wait_due
+        ):
             # The call leads to the snapshot before, so only a job's record is given it.
             joint, call = call if executable.spans_processes else None, None
             self._wait_between_calls(executable, joint, arguments, results)
-        if self.on_return:
-            self.on_return(function, arguments, results)
+        if self._returned:
+            self._returned.emit(function, arguments, results)
 
     def _note_sinks(self, call: Call, arguments: list[Any]) -> None:
         function, window = call.function, self.window
@@ -237,13 +240,14 @@ class Ledger:
     ) -> None:
         try:
             if joint:
-                self.on_joint_call(joint, arguments, results)
+                self._events.joint_call.emit(joint, arguments, results)
             # Another thread may be a callback's, for which the devices are waiting.
             elif executable.is_spread or threading.current_thread() is threading.main_thread():
-                self.turns.stand_still()
+                self._device_lock.stand_still()
             self.large.refresh(self._state_to_copy)
-            if pause := self.pause:
-                pause()
+            if self._is_wait_due:
+                self._is_wait_due = False
+                self._events.between_calls.emit()
         except KeyboardInterrupt:
             # The call has donated the old state, so the program must first be given the new.
             threading.Timer(_INTERRUPT_DELAY_SECONDS, signal.raise_signal, [signal.SIGINT]).start()
@@ -334,7 +338,7 @@ class Ledger:
         if function.first_call is None:
             function.first_call = time.monotonic(), function.counter[0]
         call = Call(executable, inputs, self._source(function, caller), self.serial)
-        call.fed_by, call.invocation = bundle, self.invocations.of(function)
+        call.fed_by, call.invocation = bundle, self._invocation_of(function)
         self._numbering.number(call)
         return call
 

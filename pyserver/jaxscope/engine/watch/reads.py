@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +11,8 @@ from jaxscope.engine import guard
 from jaxscope.engine.jax_internals import isolation, refs, transfers
 from jaxscope.engine.jax_internals.calls import Executable
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Slot
 from jaxscope.source import uses
 
 _MAX_PLACES = 4
@@ -22,13 +21,11 @@ _MAX_PLACES = 4
 class Reads:
     """A `transfers.Listener`."""
 
-    def __init__(self, ledger: Ledger, project: Project) -> None:
+    def __init__(self, ledger: Ledger, project: Project, events: Events) -> None:
         self._ledger, self._project = ledger, project
-        self.on_nan: Callable[[Slot], None] = lambda _: None
-        """Told when the program reads a number that is NaN."""
+        self._nan_read, self._array_read = events.nan_read, events.array_read
         self._ends_loop: dict[Any, bool] = {}
         self._identities: dict[Any, Executable] = {}
-        self.on_read: Callable[[Any], None] | None = None
 
     def host_read(self, array: Any, host: Any) -> None:
         contents = refs.contents_of(array)
@@ -40,12 +37,12 @@ class Reads:
                     self._note_read(array, is_finite)
                 is_number = array.size == 1 and slot.function.floats[slot.index]
                 if is_number and not is_finite and slot.read and np.isnan(host):
-                    self.on_nan(slot)
+                    self._nan_read.emit(slot)
         elif self._ledger.compared and array.dtype == bool and array.size == 1 and not np.any(host):
             with guard.guarded("noticing what the program reads"):
                 self._note_failed_comparison()
-        if self.on_read:
-            self.on_read(array)
+        if self._array_read:
+            self._array_read.emit(array)
 
     def _note_read(self, array: Any, is_finite: bool) -> None:
         slot = self._ledger.find(array)

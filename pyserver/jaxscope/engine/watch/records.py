@@ -27,6 +27,9 @@ from jaxscope.model.findings import Moment
 if TYPE_CHECKING:
     from jaxscope.engine.watch.bundles import Bundle, Feed
 
+Value = Any
+"""An argument: a `jax.Array`, a key, a number, a copy on the host, or a callback's `Tape`."""
+
 SMALL_BYTES = 2**16
 _MAX_CONSTANT_BYTES = 2**24
 _CONTROL_FLOW = ("while", "scan", "cond")
@@ -228,6 +231,10 @@ class Call:
 
     def info(self) -> CallInfo:
         return CallInfo(Place.of(self.source), self.name, self.number, self.serial)
+
+
+Held = tuple[Call, list[Value]]
+"""A call, with its arguments."""
 
 
 @dataclass

@@ -12,9 +12,12 @@ from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.running import Deadline, Runner
 from jaxscope.engine.jax_internals.calls import Executable
-from jaxscope.engine.watch.turns import Turns
+from jaxscope.engine.watch.device_lock import DeviceLock
 
 T = TypeVar("T")
+
+Vote = Callable[[str], list[str]]
+"""Tells the processes of a job this one's vote, and returns all of theirs."""
 
 _PROGRESS_SECONDS = 10.0
 
@@ -48,23 +51,23 @@ class Terms:
     """What one examination may use."""
 
     deadline: Deadline
-    turns: Turns | None = None
-    """With these it runs on the program's own devices. Without, it gathers a call on one."""
-    agree: Callable[[str], list[str]] | None = None
+    device_lock: DeviceLock | None = None
+    """With this it runs on the program's own devices. Without, it gathers a call on one."""
+    agree: Vote | None = None
     """For the processes of a job, which examine together."""
     _runners: dict[Executable, Runner] = field(default_factory=dict)
 
     def runner(self, executable: Executable) -> Runner:
         if executable not in self._runners:
-            if executable.spans_processes and not (self.agree and self.turns):
+            if executable.spans_processes and not (self.agree and self.device_lock):
                 raise CannotExamine("the job's other processes did not come to examine it")
-            turns, shardings = self.turns, executable.all_shardings
-            if turns and executable.is_spread:
+            device_lock, shardings = self.device_lock, executable.all_shardings
+            if device_lock and executable.is_spread:
                 with self.deadline.paused():
-                    turns.take(self.deadline)
+                    device_lock.acquire(self.deadline)
             elif executable.is_spread:
                 shardings = []
-            is_beside = not (turns and turns.is_program_waiting)
+            is_beside = not (device_lock and device_lock.is_program_waiting)
             agree = self.agree if executable.spans_processes else None
             self._runners[executable] = Runner(self.deadline, shardings, is_beside, agree)
         return self._runners[executable]

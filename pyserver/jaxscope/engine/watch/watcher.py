@@ -1,63 +1,39 @@
-"""Putting the hooks in place, and running the two threads behind them.
+"""Watching the program's calls, on the two threads behind the ledger.
 
 The checker's thread is quick, and frees what the ledger holds. The examiner's may take seconds.
 """
 
 import contextlib
-import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.capture.capturing import Captures
-from jaxscope.engine.checks.border import Border
-from jaxscope.engine.checks.impure.running import Purity
-from jaxscope.engine.history import sampler
-from jaxscope.engine.history.eager_gains import EagerGains
-from jaxscope.engine.history.samples import Samples
-from jaxscope.engine.hover.programs import Programs
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.jax_internals import (
-    callbacks,
-    calls,
-    distributions,
-    early_work,
-    entries,
     isolation,
-    marks,
-    tap_primitives,
-    tap_removal,
-    tapping,
-    traces,
-    transfers,
 )
 from jaxscope.engine.jax_internals.distributed import Peers
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps import frame_events, tap_self_test, tap_transposition
-from jaxscope.engine.taps.board import Board
-from jaxscope.engine.taps.eager import EagerValues
-from jaxscope.engine.taps.tapper import Tapper
-from jaxscope.engine.watch import jobs
 from jaxscope.engine.watch.alerts import Alerts
 from jaxscope.engine.watch.checker import Checker
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.examinations import Examinations
-from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Job
-from jaxscope.engine.watch.faults import Faults, Held
+from jaxscope.engine.watch.examiner import TICK_SECONDS, USUAL_SECONDS, Examiner, Task
+from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.leaving import exit_safely_beside
 from jaxscope.engine.watch.ledger import Ledger
+from jaxscope.engine.watch.meetings import Meetings
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.reads import Reads
-from jaxscope.engine.watch.records import Slot, Window
+from jaxscope.engine.watch.records import Function, Held, Slot, Window
 from jaxscope.engine.watch.resources import Budget, progress
 from jaxscope.engine.watch.sinks import Sinks
 from jaxscope.model.findings import Finding
-from jaxscope.model.runs import Signature
 from jaxscope.source.settings import Settings
 
 _WINDOW_SECONDS = 0.6
@@ -71,99 +47,56 @@ _SECONDS_FOR_PEERS_AFTER_ERROR = 10.0
 
 
 class Watcher:
+    """It finds the NaNs and infinities that come out of calls. All else listens to `events`."""
+
     def __init__(
         self,
         project: Project,
         settings: Settings,
-        on_change: Callable[[], object],
-        trace_twice: bool = False,
+        latest_eager_call: Callable[[], tuple[str | None, int | None]],
+        invocation_of: Callable[[Function], object],
     ) -> None:
-        self.trace_twice = trace_twice
-        self._on_change = on_change
+        """`latest_eager_call` names and numbers the user's function that is running op by op.
+        What `invocation_of` gives at a call is kept as its `invocation`."""
+        self.events = events = Events()
         self.waits_for_origins = False
         """Whether the program stands still while a NaN that it has met is examined."""
-        self._pausing = Budget(allowance=10.0, share=0.02)
-        self.alerts = Alerts(project, on_change, self._ask_to_pause)
-        self._to_check: queue.SimpleQueue[Window | Slot | Job] = queue.SimpleQueue()
-        self._job: jobs.Job | None = None
-        self._told: tuple[Finding, ...] = ()
+        self.is_settling = False
+        """Whether results that are merely held count, as they do when the program ends."""
         self.gaps: list[str] = []
         """What was left unchecked at the end."""
-        self._stopped = self._at_exit = self._has_died = self._has_news = False
+        self._cut_short: str | None = None
+        """Why the listeners to `settling` were not waited for."""
+        self._pausing = Budget(allowance=10.0, share=0.02)
+        self._to_check: queue.SimpleQueue[Window | Slot | Task] = queue.SimpleQueue()
+        self._meetings: Meetings | None = None
+        self._told: tuple[Finding, ...] = ()
+        self._stopped = self._has_raised = self._is_pause_due = False
         self._threads: list[threading.Thread] = []
         max_bytes = settings.hold_bytes
-        self._tapper = Tapper(project)
-        self._numbering = numbering = Numbering(project, self._tapper.latest_eager_call)
-        self.ledger = Ledger(project, numbering, max_bytes, self._to_check.put)
-        self._examiner = examiner = Examiner(
-            settings.examine_seconds, self.ledger.turns, self._use_idle_time
-        )
-        self.ledger.large.is_examiner_busy = lambda: examiner.is_busy
-        self.reads = Reads(self.ledger, project)
-        self.reads.on_nan = self._hurry
-        self.ledger.callbacks.on_nan = self._note_handed
-        self.board = Board()
-        self.programs = Programs(project)
-        self.eager_values = EagerValues(self.board)
         self.findings = Findings(project, settings)
-        self._checker = Checker(self.ledger, max_bytes, self._queue_examination)
-        self.captures = captures = Captures(project, self.ledger.invocations, settings)
-        self._eager_gains = EagerGains(
-            project, self.board, self.findings, settings, examiner, captures.note_gradient
+        self.alerts = Alerts(project, events)
+        self.examiner = examiner = Examiner(settings.examine_seconds, self._use_idle_time)
+        self._numbering = Numbering(project, latest_eager_call)
+        self.ledger = Ledger(
+            project, self._numbering, max_bytes, events, examiner, self._to_check.put, invocation_of
         )
-        self.faults = Faults(project, self.findings, examiner, captures.note_births)
-        self.faults.on_conclusion = self._after_examination
+        self.reads = Reads(self.ledger, project, events)
+        self._checker = Checker(self.ledger, max_bytes, events, self._queue_examination)
+        self.faults = Faults(project, self.findings, examiner, events)
         self.sinks = Sinks(project, self.faults, examiner, self.ledger.callbacks)
         self._examinations = Examinations(
             examiner, self.faults, self.sinks, self.alerts, max_bytes // 4
         )
-        self.samples = Samples(
-            project,
-            self.ledger,
-            self.board,
-            self.findings,
-            settings,
-            examiner,
-            self.sinks,
-            on_checker=self._to_check.put,
-            on_sample=captures.note_sample,
-            on_finding=captures.note_gradient,
-        )
-        self.border = Border(project, self.ledger, self.findings, lambda: self.trace_twice)
-        self._purity = Purity(project, self.report, lambda: self.trace_twice)
-
-    def start(self) -> None:
-        marks.hide_our_frames()
-        isolation.install()
-        self.programs.start()
-        with guard.guarded("telling passes and lanes apart"):
-            marks.install()
-            distributions.install()
-        with guard.guarded(tap_primitives.FEATURE):
-            tap_removal.install()
-            tap_transposition.install()
-            tap_primitives.on_concrete.append(self._hold)
-            followers = frame_events.Both(self._tapper, self._purity.observer)
-            tapping.install(frame_events.follow(followers))
-            tap_self_test.run()
-        with guard.guarded(traces.FEATURE):
-            self._purity.observer.install()
-            self.ledger.on_function.append(self._purity.adopt)
-        self.start_threads()
-        calls.install(self.ledger)
-        transfers.install(self.reads)
-        with guard.guarded(callbacks.FEATURE):
-            callbacks.install(self.ledger.callbacks)
-        with guard.guarded(entries.FEATURE):
-            entries.install()
-            entries.listen(self.ledger.invocations)
-        self.border.start()
-        with guard.guarded("watching functions that were compiled earlier"):
-            early_work.adopt()
+        events.nan_read.append(self._hurry)
+        events.nan_in_callback.append(self._note_handed)
+        events.alert_raised.append(self._ask_to_pause)
+        events.between_calls.append(self._pause_if_due)
+        events.examination_ended.append(self._after_examination)
 
     def start_threads(self) -> None:
         """A forked child, which has none of them, calls this again."""
-        loops = {"checker": self._check_forever, "examiner": self._examiner.run_forever}
+        loops = {"checker": self._check_forever, "examiner": self.examiner.run_forever}
         self._threads = [
             threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
             for name, loop in loops.items()
@@ -171,64 +104,75 @@ class Watcher:
         for thread in self._threads:
             thread.start()
 
-    def on_both_threads(self, job: Job) -> None:
-        self._to_check.put(job)
-        self._examiner.jobs.put(job)
+    def on_checker(self, task: Task) -> None:
+        """It runs once the windows that have closed so far are checked."""
+        self._to_check.put(task)
+
+    def on_both_threads(self, task: Task) -> None:
+        self._to_check.put(task)
+        self.examiner.tasks.put(task)
 
     def join(self, peers: Peers) -> None:
-        self._job = jobs.Job(
-            peers,
-            self.ledger,
-            self._examiner,
-            self.faults,
-            self.samples,
-            partial(self._check_all, seconds=_SECONDS_FOR_STEPS),
-        )
-        self.ledger.on_joint_call, self._checker.on_tainted = (
-            self._job.note_call,
-            self._job.note_tainted,
-        )
+        """This process has become one of a `jax.distributed` job."""
+        events, check_all = self.events, partial(self._check_all, seconds=_SECONDS_FOR_STEPS)
+        if earlier := self._meetings:
+            events.joint_call.remove(earlier.note_call)
+            events.non_finite_found.remove(earlier.note_tainted)
+        self._meetings = Meetings(peers, self.ledger, self.examiner, self.faults, events, check_all)
+        events.joint_call.append(self._meetings.note_call)
+        events.non_finite_found.append(self._meetings.note_tainted)
 
-    def signatures(self) -> tuple[Signature, ...]:
-        return tuple(itertools.chain.from_iterable(list(self._tapper.signatures.values())))
-
-    def report(self, finding: Finding) -> None:
-        """Add a finding from any thread. The store is written on the examiner's."""
-        if self.findings.add(finding, (self.ledger.serial, 0)):
-            self._has_news = True
-
-    def died_of(self, error: Exception) -> None:
-        self._has_died = True
+    def note_uncaught(self, error: Exception) -> None:
+        self._has_raised = True
         # A comparison most often makes a mask, but not in `assert jnp.allclose(x, y)`.
         for array in self.ledger.compared if isinstance(error, AssertionError) else ():
             self.reads.take_as_read(array)
-        self.border.died_of(error)
+        self.events.uncaught_error.emit(error)
+
+    def notices(self) -> list[str]:
+        """What was passed over to save time."""
+        notices = [
+            f"`{name}` may have a NaN that no result shows: {why}"
+            for name, why in self.sinks.skipped.items()
+        ]
+        if reason := self._cut_short:
+            notices.append(
+                "the last calls have no statistics, "
+                f"and their gradients' sizes are unchecked: {reason}"
+            )
+        if count := self.faults.presumed_benign:
+            notices.append(
+                f"{count} non-finite results were taken for masks, "
+                "as earlier ones from the same places were"
+            )
+        return notices
 
     def finish(self, on_findings: Callable[[], None] = lambda: None) -> None:
         """Check and examine all that is pending, then stop. The program is not watched again.
 
         `on_findings` is called if the statistics keep the report waiting.
         """
-        self.samples.ended, self.alerts.has_ended = time.monotonic(), True
+        self.alerts.has_ended = True
+        self.events.program_ended.emit()
         if self._examinations.from_callback and self.ledger.under_way:
             # A callback that saw a NaN is ending the program.
             self.ledger.call_raised(*self.ledger.under_way, RuntimeError())
-            self._has_died = True
+            self._has_raised = True
         try:
-            with self.ledger.turns.waiting():
+            with self.examiner.device_lock.waiting():
                 if self._finish_faults(0, is_last=True):
                     self._finish_statistics(on_findings)
         except KeyboardInterrupt:
-            self._examiner.abandon()
+            self.examiner.abandon()
             self._give_up("Ctrl+C was pressed")
             self.gaps.append("examining was interrupted, so the last calls are unchecked")
         self.report_alerts()
-        self.ledger.is_stopped = self._stopped = self._examiner.is_stopped = True
+        self.ledger.is_stopped = self._stopped = self.examiner.is_stopped = True
         self._to_check.put(lambda: None)
-        self._examiner.jobs.put(lambda: None)
+        self.examiner.tasks.put(lambda: None)
         for thread in self._threads:
             # Only what was given up may still be under way.
-            thread.join(TICK_SECONDS if self._examiner.is_abandoned or self.gaps else USUAL_SECONDS)
+            thread.join(TICK_SECONDS if self.examiner.is_abandoned or self.gaps else USUAL_SECONDS)
             if thread.is_alive():
                 exit_safely_beside(thread)
 
@@ -243,24 +187,26 @@ class Watcher:
         if not self._check_all(lambda: self._reconsider_survivors(survivors_since)):
             self.gaps.append("the last calls had not finished, so they are unchecked")
             return False
-        if self._job:
-            patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_died else None
-            self._job.meet(is_last, patience)
-            self._examiner.end = (
-                time.monotonic() + _SECONDS_TO_END_JOB if is_last else self._examiner.end
+        if self._meetings:
+            patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_raised else None
+            self._meetings.meet(is_last, patience)
+            self.examiner.end = (
+                time.monotonic() + _SECONDS_TO_END_JOB if is_last else self.examiner.end
             )
         # The examiner may be busy with statistics, for which the findings need not wait.
-        is_pending = self._examinations.pending or self.faults.has_deferred or self._has_died
-        if is_pending and not self._examiner.wait_for(self._examine_last_faults):
+        is_pending = self._examinations.pending or self.faults.has_deferred or self._has_raised
+        if is_pending and not self.examiner.wait_for(self._examine_last_faults):
             if is_last:
-                self._examiner.abandon()
+                self.examiner.abandon()
             self._give_up(str(OutOfTime()))
             return False
         return True
 
     def _give_up(self, reason: str) -> None:
         waiting = [slot for slots in list(self._examinations.pending) for slot in slots]
-        self.faults.give_up([*waiting, *(self._job.unexamined() if self._job else ())], reason)
+        self.faults.give_up(
+            [*waiting, *(self._meetings.unexamined() if self._meetings else ())], reason
+        )
         if not all(self._examinations.pending):
             self.gaps.append(f"a NaN that is in no result was not examined: {reason}")
 
@@ -273,19 +219,21 @@ class Watcher:
 
         try:
             reason = (
-                None if self._examiner.wait_for(self._examine_last, meanwhile) else "time ran out"
+                None
+                if self.examiner.wait_for(self._settle_listeners, meanwhile)
+                else "time ran out"
             )
         except KeyboardInterrupt:
             reason = "Ctrl+C was pressed"
         if reason:
-            self._examiner.abandon()
-            self.samples.skipped = reason
+            self.examiner.abandon()
+            self._cut_short = reason
 
     def catch_up(self) -> None:
         """Wait until every call so far has been checked, and examined if need be."""
-        with self.ledger.turns.waiting():
+        with self.examiner.device_lock.waiting():
             self._check_all()
-            self._examiner.wait_for(self.faults.examine_deferred)
+            self.examiner.wait_for(self.faults.examine_deferred)
 
     def _hurry(self, slot: Slot) -> None:
         """The program has read a NaN, as it does at each step in a metric that is not due."""
@@ -294,17 +242,25 @@ class Watcher:
         self._pause()
 
     def _ask_to_pause(self) -> None:
-        self.ledger.pause = self._pause if self.waits_for_origins else None
+        self._is_pause_due = self.waits_for_origins
+        if self._is_pause_due:
+            self.ledger.ask_to_wait()
+
+    def _pause_if_due(self) -> None:
+        if self._is_pause_due:
+            self._pause()
+        if self._is_pause_due:
+            self._ask_to_pause()
 
     def _pause(self) -> None:
         """So that a program that is to stop at a fault does not go on to save a checkpoint."""
         is_free = not guard.thread.is_in_callback and not self.ledger.is_locked_by_this_thread()
         if self.waits_for_origins and is_free:
-            self.ledger.pause = None
-            if self._pausing.allows() and not self._job and not self.ledger.is_stopped:
-                with self._pausing.spending(), self.ledger.turns.waiting():
+            self._is_pause_due = False
+            if self._pausing.allows() and not self._meetings and not self.ledger.is_stopped:
+                with self._pausing.spending(), self.examiner.device_lock.waiting():
                     if self._check_all() and self._examinations.pending:
-                        self._examiner.wait_for(lambda: None)
+                        self.examiner.wait_for(lambda: None)
 
     def settle(self, survivors_since: int) -> None:
         """Examine all that is pending, as `finish` does, and go on watching.
@@ -312,46 +268,28 @@ class Watcher:
         Results that are merely held count only if they were made after that many calls.
         """
         try:
-            with self.ledger.turns.waiting():
+            with self.examiner.device_lock.waiting():
                 if self._finish_faults(survivors_since, is_last=False):
-                    self._examiner.wait_for(lambda: self._examine_last(is_thrifty=True))
+                    self.examiner.wait_for(lambda: self._settle_listeners(is_last=False))
         finally:
             self.report_alerts()
-            self._at_exit = self._has_died = False
+            self.is_settling = self._has_raised = False
             self.ledger.failed_call = None
 
     def restart(self) -> None:
         """Take what comes next for a program of its own. Call this once settled."""
         self.gaps = []
-        with self.ledger.turns.waiting():
-            self._examiner.wait_for(self._restart)
+        with self.examiner.device_lock.waiting():
+            self.examiner.wait_for(self._restart)
 
     def _restart(self) -> None:
         self.findings.clear()
         self._told = ()
-        parts = self.faults, self._tapper, self._numbering, self.eager_values, self.samples
-        for part in (
-            *parts,
-            self.captures,
-            self.border,
-            self.sinks,
-            self.alerts,
-            self.ledger.callbacks,
-        ):
+        for part in (self.faults, self._numbering, self.sinks, self.alerts, self.ledger.callbacks):
             part.restart()
-        self._purity.forget()
+        self.events.restart.emit()
 
-    def _hold(self, array: Any, **params: Any) -> None:
-        if not guard.thread.ours and not self.ledger.is_stopped:
-            with guard.guarded(tap_primitives.FEATURE):
-                self.eager_values.hold(array, self.ledger.serial, **params)
-                if params["transposition"]:
-                    self._eager_gains.note_term(array, params["taps"], params["lanes"])
-                    self.ledger.on_record = self._eager_gains.note_call
-                else:
-                    self._eager_gains.end_recording()
-
-    def _check_all(self, then: Job = lambda: None, seconds: float = USUAL_SECONDS) -> bool:
+    def _check_all(self, then: Task = lambda: None, seconds: float = USUAL_SECONDS) -> bool:
         """False if the devices do not finish, as when a peer has died in a collective."""
         self.ledger.close()
         done, end = threading.Event(), time.monotonic() + seconds
@@ -372,9 +310,7 @@ class Watcher:
         with contextlib.suppress(queue.Empty):
             item = self._to_check.get(timeout=TICK_SECONDS)
             if isinstance(item, Window):
-                with guard.guarded(sampler.FEATURE):
-                    self.samples.chronicle.note_window(item)
-                    self.samples.onsets.note_window(item)
+                self.events.window_closed.emit(item)
                 self._checker.check(item)
                 if item.with_sinks:
                     self._examinations.add_suspects(self.sinks.suspects(item))
@@ -394,15 +330,15 @@ class Watcher:
                 self.ledger.close_soon = True
 
     def _reconsider_survivors(self, since: int = 0) -> None:
-        self._at_exit = True
+        self.is_settling = True
         held = list(self.ledger.tainted.values())
         self._checker.reconsider([s for s in held if s.taint and s.taint.call.serial > since], True)
 
     def _queue_examination(self, slots: list[Slot]) -> None:
-        self.samples.chronicle.hold_lead_up()
+        self.events.examination_queued.emit()
         self._examinations.note_queued(slots)
-        own = [slot for slot in slots if not (self._job and self._job.is_awaited(slot))]
-        self._examinations.add_results(own, self._at_exit)
+        own = [slot for slot in slots if not (self._meetings and self._meetings.is_awaited(slot))]
+        self._examinations.add_results(own, self.is_settling)
 
     def _note_handed(self, is_number: bool) -> None:
         self._examinations.note_handed(self.ledger.calling_back, is_number)
@@ -414,40 +350,25 @@ class Watcher:
         self.alerts.close(self._examinations.under_way, is_fault if is_clear else None)
         if _uncounted(self._told) == _uncounted(before):
             return
-        self._on_change()
-        self.eager_values.digest()
-        self.eager_values.frozen = any(finding.severity == "error" for finding in self._told)
-        if self.faults.first_error:
-            self.eager_values.show_call_around(self.faults.first_error)
+        self.events.changed.emit()
         is_first = not any(finding.severity == "error" and finding.operation for finding in before)
-        for call, arguments in births[:is_first]:
-            if not call.executable.spans_processes:
-                self.samples.note_faulty(call, arguments)
+        has_call = is_first and births and not births[0][0].executable.spans_processes
+        self.events.faults_changed.emit(self._told, births[0] if has_call else None)
 
     def _examine_last_faults(self) -> None:
         with progress("looking for the origin of a non-finite result"):
             self.faults.examine_deferred()
-            if self._has_died and self.ledger.failed_call:
+            if self._has_raised and self.ledger.failed_call:
                 self.faults.examine_failure(self.ledger.failed_call)
 
-    def _examine_last(self, is_thrifty: bool = False) -> None:
+    def _settle_listeners(self, is_last: bool = True) -> None:
         with progress("computing the last calls' statistics, which Ctrl+C skips"):
-            self.border.digest(is_last=True)
-            self.programs.digest()
-            self.eager_values.digest()
-            self.samples.finish(is_thrifty)
-            self.captures.tend(is_last=not is_thrifty)
-            self._eager_gains.end_recording()
-            self._eager_gains.digest()
+            self.events.settling.emit(is_last)
 
     def _use_idle_time(self) -> None:
-        self.captures.tend()
-        has_news, self._has_news = self._has_news, False
-        if self.programs.digest() | self.border.digest() or has_news:
-            self._on_change()
-        if not self._at_exit and (self.eager_values.digest() | self.samples.tend()):
-            self._eager_gains.digest()
-            self._on_change()
+        for listener in self.events.idle:
+            if listener():
+                self.events.changed.emit()
 
 
 def _count_errors(findings: tuple[Finding, ...]) -> int:

@@ -1,1 +1,1 @@
-"""Watching the processes that the program starts. Each stores its own part of the run."""
+"""What a run passes on to the processes that the program starts, and where they store theirs."""

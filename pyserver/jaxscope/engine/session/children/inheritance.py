@@ -44,14 +44,16 @@ link: Link | None = None
 on_child: list[Callable[[], None]] = []
 """Told when the program starts a process."""
 _told: set[str] = set()
+_start: Callable[[Link], None] | None = None
 _is_installed = False
 
 
-def receive(text: str) -> None:
-    global inherited
+def receive(text: str, start: Callable[[Link], None]) -> None:
+    """`start` begins this child's session, once that is due."""
+    global inherited, _start
     fields = text.split(_SEPARATOR)
     if len(fields) == 5:
-        inherited = Link(*fields)
+        inherited, _start = Link(*fields), start
         pass_on(inherited)
         sys.meta_path.insert(0, _AwaitingJax)  # type: ignore
 
@@ -100,7 +102,7 @@ def begin_watching() -> None:
     """Start this child's session, unless it has one."""
     # A new list, because another thread's import may be walking the old one.
     sys.meta_path = [finder for finder in sys.meta_path if finder is not _AwaitingJax]
-    if inherited is None:
+    if inherited is None or _start is None:
         return
     try:
         if sys.version_info[:2] < (3, 10):  # noqa: UP036
@@ -109,9 +111,7 @@ def begin_watching() -> None:
             import runpy
 
             runpy.run_path(os.path.join(_PACKAGE, "__main__.py"))["_load_own_package"]()
-        from jaxscope.engine.session.children.child import start_session
-
-        start_session(inherited)
+        _start(inherited)
     except Exception as error:
         tell_unwatched(f"a child process was not watched: {error}, in {sys.executable}")
 

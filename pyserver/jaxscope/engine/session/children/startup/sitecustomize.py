@@ -24,7 +24,13 @@ def _inherit(link):  # noqa: ANN001, ANN202
     module = sys.modules[_INHERITANCE] = type(sys)(_INHERITANCE)
     module.__file__ = path
     type(__loader__)(_INHERITANCE, path).exec_module(module)  # type: ignore
-    module.receive(link)
+    module.receive(link, _start_session)
+
+
+def _start_session(link):  # noqa: ANN001, ANN202
+    from jaxscope.engine.session.forks import start_child
+
+    start_child(link)
 
 
 _link = _cover_tracks()

@@ -16,7 +16,7 @@ _MIN_COST_SECONDS = 0.02
 _LAST_SCAN_SECONDS = 0.3
 
 
-class Decided:
+class DecidingNans:
     def __init__(
         self,
         sinks: Sinks,
@@ -64,7 +64,7 @@ class Decided:
 
     def _scan(self, calls: list[Call], seconds: float) -> None:
         def look(call: Call, arguments: list[Any]) -> bool:
-            terms = self._examiner.terms(takes_turns=False)
+            terms = self._examiner.terms(locks_devices=False)
             return self._has_decided(call, arguments) and self.follow_up(call, arguments, terms)
 
         next(self._onsets.scan(calls, look, seconds), None)
@@ -88,7 +88,9 @@ class Decided:
             def has_it(earlier: Call, given: list[Any]) -> bool:
                 if not self._has_decided(earlier, given):
                     return False
-                found = self._sinks.decides(earlier, given, self._examiner.terms(takes_turns=False))
+                found = self._sinks.decides(
+                    earlier, given, self._examiner.terms(locks_devices=False)
+                )
                 return bool(found) and (
                     earlier.function is not function or not ops.isdisjoint(found)
                 )

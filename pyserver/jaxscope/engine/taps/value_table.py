@@ -1,7 +1,7 @@
 """The numbers to show for each variable, chosen from all that the run observed."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jaxscope.engine.taps.statistics import Observation, Tally
@@ -20,12 +20,12 @@ class _Entry:
     """One for each time that tracing passed the site."""
 
 
-class Board:
+class ValueTable:
+    """Each leaf of a variable has the numbers of one call: the highest in `Rank` that saw it."""
+
     def __init__(self) -> None:
         self._entries: dict[Variable, dict[tuple[str, bool], _Entry]] = {}
         self._lock = threading.Lock()
-        self.on_eager: Callable[[Observation, int], None] = lambda *_: None
-        """Told of each observation that is not pooled, with its call's serial."""
 
     def post(
         self, observations: Iterable[Observation], rank: Rank, call: int | None, pool: bool = True
@@ -39,8 +39,6 @@ class Board:
                     entry = entries[tap.path, is_gradient] = _Entry(rank, call, {})
                 if entry.rank == rank:
                     entry.tallies[tap] = entry.tallies.get(tap, Tally()) + tally if pool else tally
-                if not pool:
-                    self.on_eager((tap, is_gradient, tally), rank[2])
 
     def age(self) -> None:
         """Let later numbers take the place of a fault's, which a notebook's user goes on to fix."""
@@ -60,7 +58,7 @@ class Board:
             tally = entry and sum(entry.tallies.values(), Tally())
         return tally.largest if tally and tally.finite else None
 
-    def values(self) -> list[Value]:
+    def listed(self) -> list[Value]:
         with self._lock:
             values = [_value(variable, entries) for variable, entries in self._entries.items()]
         return sorted(values, key=lambda v: (v.span.file, v.span.line, v.span.column))

@@ -1,4 +1,4 @@
-"""Cutting a process's one session into stretches: tests, cells and `watch()` blocks."""
+"""Cutting a process's one session into sections: tests, cells and `watch()` blocks."""
 
 import atexit
 import sys
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jaxscope.engine import guard
 from jaxscope.engine.import_hook import when_imported
-from jaxscope.engine.session import sudden_ends
+from jaxscope.engine.session import forks, sudden_ends
 from jaxscope.engine.session.children import inheritance
 from jaxscope.engine.session.children.inheritance import Link
 from jaxscope.engine.session.session import Session
@@ -25,7 +25,7 @@ from jaxscope.model.store import find_root
 from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
-    from jaxscope.engine.watch.watcher import Watcher
+    from jaxscope.engine.session.features import Features
 
 _SAVE_SECONDS = 1.0
 
@@ -34,7 +34,7 @@ _Told = dict[str, set[object]]
 
 
 class _HostedSession(Session):
-    """A session with no program of its own. It watches only while a stretch is open."""
+    """A session with no program of its own. It watches only while a section is open."""
 
     def __init__(self, root: Path, command: Sequence[str], is_stored: bool) -> None:
         super().__init__(root, command)
@@ -42,14 +42,14 @@ class _HostedSession(Session):
         self.is_idle = True
         self._childrens_calls = 0
         self.past: dict[Hashable, tuple[Finding, ...]] = {}
-        """The findings of stretches that have ended, by their keys."""
+        """The findings of sections that have ended, by their keys."""
         self.project.on_reload.append(self._forget)
 
     def _forget(self, file: str) -> None:
         past = list(self.past.items())
         self.past = {key: tuple(f for f in found if f.file != file) for key, found in past}
-        if self.watcher:
-            self.watcher.board.forget(file)
+        if self.features:
+            self.features.values.forget(file)
 
     def save(self) -> None:
         with guard.guarded("saving the run"):
@@ -81,7 +81,7 @@ class _HostedSession(Session):
 
 
 @dataclass(eq=False)
-class Stretch:
+class Section:
     findings: Findings
     since: int
     """How many calls came before it."""
@@ -91,14 +91,14 @@ class Stretch:
     """What children had found before it."""
 
 
-class Stretches:
-    """Stretches may nest, and may lie within a `jaxscope run` or a debug session."""
+class Sections:
+    """Sections may nest, and may lie within a `jaxscope run` or a debug session."""
 
-    _instance: "Stretches | None" = None
+    _instance: "Sections | None" = None
     _lock = threading.RLock()
 
     @classmethod
-    def of_process(cls, folder: Path, command: Sequence[str], stored: bool = True) -> "Stretches":
+    def of_process(cls, folder: Path, command: Sequence[str], stored: bool = True) -> "Sections":
         """The arguments count only if nothing is watching this process yet."""
         with cls._lock:
             if cls._instance is None:
@@ -111,7 +111,7 @@ class Stretches:
         self.session = session
         self._hosted = session if isinstance(session, _HostedSession) else None
         self.is_within_a_run = self._hosted is None
-        self._open: list[Stretch] = []
+        self._open: list[Section] = []
         self._always_twice = False
         self._jax: str | None = None
         self._settings = read_settings(session.project.root)[0]
@@ -119,8 +119,8 @@ class Stretches:
         self._told: _Told = {}
         self._link: Link | None = None
         if self._hosted:
-            session.start()
-            # Its children's findings go to the stretch under way, and are stored with that.
+            forks.start_following(session)
+            # Its children's findings go to the section under way, and are stored with that.
             self._link = session.link_to(session.spare.path())
             atexit.register(session.spare.remove)
             atexit.register(self._hosted.save)
@@ -138,14 +138,14 @@ class Stretches:
     def _end_all(self) -> None:
         """The process is about to vanish, without leaving its blocks."""
         if self._hosted and self._hosted.is_stored and self.session.can_finish_now():
-            for stretch in self._open[::-1]:
-                self.end(stretch)
+            for section in self._open[::-1]:
+                self.end(section)
             self._hosted.save()
         self.session.spare.remove()
 
     def _attach(self, jax: ModuleType) -> None:
         self._jax = jax.__version__
-        self._always_twice = bool((watcher := self.session.watcher) and watcher.trace_twice)
+        self._always_twice = bool((features := self.session.features) and features.trace_twice)
         self._configure()
 
     def leave_children_alone(self) -> None:
@@ -155,19 +155,19 @@ class Stretches:
 
     @property
     def is_latest_within_another(self) -> bool:
-        """Whether the latest stretch lies in a run, a test, a cell or a block."""
+        """Whether the latest section lies in a run, a test, a cell or a block."""
         return self.is_within_a_run or len(self._open) > 1
 
-    def when_watching(self, action: Callable[["Watcher"], None]) -> None:
+    def when_watching(self, action: Callable[["Features"], None]) -> None:
         """At once, or else when the program imports JAX."""
 
         def act(_: ModuleType) -> None:
-            if watcher := self.session.watcher:
-                action(watcher)
+            if features := self.session.features:
+                action(features)
 
         when_imported("jax", act)
 
-    def begin(self, trace_twice: bool = False, after_unwatched_calls: bool = False) -> Stretch:
+    def begin(self, trace_twice: bool = False, after_unwatched_calls: bool = False) -> Section:
         with self._lock:
             session, watcher = self.session, self.session.watcher
             if watcher:
@@ -179,69 +179,70 @@ class Stretches:
 
                         # Only on the slow path can a donated argument be copied in time.
                         early_work.forget_fast_paths()
-            stretch = Stretch(
+            section = Section(
                 Findings(session.project, self._settings),
                 watcher.ledger.serial if watcher else 0,
                 session.unchecked() if watcher else [],
                 trace_twice,
                 _mistakes(session.spare.read()) if self._open else self._told,
             )
-            self._open.append(stretch)
+            self._open.append(section)
             self._configure()
-            return stretch
+            return section
 
-    def so_far(self, stretch: Stretch) -> Run:
+    def so_far(self, section: Section) -> Run:
         """What has come out by now. A result that is merely held may yet be masked."""
         with self._lock:
             if watcher := self.session.watcher:
                 with guard.guarded("examining the last calls"):
                     watcher.settle(survivors_since=watcher.ledger.serial)
-            return self._account(stretch, _news(self.session.spare.read(), stretch, "running"))
+            return self._account(section, _news(self.session.spare.read(), section, "running"))
 
-    def end(self, stretch: Stretch, error: object = None, key: Hashable = None) -> Run:
+    def end(self, section: Section, error: object = None, key: Hashable = None) -> Run:
         """Examine it as if the program ended here.
 
-        In the store, it takes the place of an earlier stretch with the same `key`, if it has one.
+        In the store, it takes the place of an earlier section with the same `key`, if it has one.
         """
         with self._lock:
             children = self.session.spare.read(consume=len(self._open) == 1)
-            news = _news(children, stretch, "finished")
+            news = _news(children, section, "finished")
             try:
                 if isinstance(error, Exception):
                     self.session.died_of(error)
                 if watcher := self.session.watcher:
                     with guard.guarded("examining the last calls"):
-                        watcher.settle(survivors_since=stretch.since)
-                return self._account(stretch, news)
+                        watcher.settle(survivors_since=section.since)
+                return self._account(section, news)
             finally:
-                self._open.remove(stretch)
+                self._open.remove(section)
                 self._configure()
                 with guard.guarded("keeping findings"):
-                    self._put_away(stretch, key, children, news)
+                    self._put_away(section, key, children, news)
 
     def _configure(self) -> None:
         if self._hosted:
             self._hosted.is_idle = not self._open
             inheritance.pass_on(self._link if self._open else None)
-        if watcher := self.session.watcher:
-            watcher.findings.branches = [stretch.findings for stretch in self._open]
-            watcher.trace_twice = self._always_twice or any(s.trace_twice for s in self._open)
+        if features := self.session.features:
+            watcher = features.watcher
+            watcher.findings.branches = [section.findings for section in self._open]
+            features.trace_twice = self._always_twice or any(s.trace_twice for s in self._open)
             watcher.ledger.is_stopped = bool(self._hosted) and not self._open
 
-    def _account(self, stretch: Stretch, children: Run) -> Run:
+    def _account(self, section: Section, children: Run) -> Run:
         session, watcher = self.session, self.session.watcher
-        calls = watcher.ledger.serial - stretch.since if watcher else 0
+        calls = watcher.ledger.serial - section.since if watcher else 0
         # A feature that failed earlier may be off for these calls too.
         gaps = [
             gap
             for gap in session.unchecked()
-            if gap not in stretch.known_gaps or (calls and gap.severity == "warning")
+            if gap not in section.known_gaps or (calls and gap.severity == "warning")
         ]
         if watcher is None and not gaps and "jax" in sys.modules:
             why = "is exiting" if session.is_own_process() else "was forked from a watched one"
             message = f"nothing was watched: this process {why}"
             gaps.append(Finding("unchecked", "warning", Span("", 1), message))
-        findings = (*merge_findings((*stretch.findings.listed(), *children.findings)), *gaps)
+        findings = (*merge_findings((*section.findings.listed(), *children.findings)), *gaps)
         files = {finding.span.file for finding in findings} - {""}
         return Run(
             "",
@@ -252,7 +253,7 @@ class Stretches:
             sources={file: session.project.text(file) for file in files},
         )
 
-    def _put_away(self, stretch: Stretch, key: Hashable, children: list[Run], news: Run) -> None:
+    def _put_away(self, section: Section, key: Hashable, children: list[Run], news: Run) -> None:
         hosted, watcher = self._hosted, self.session.watcher
         if hosted is None or self._open or not (watcher or children):
             return
@@ -262,7 +263,7 @@ class Stretches:
         found = (*(watcher.findings.listed() if watcher else ()), *news.findings, *notices)
         before = hosted.past.pop(key, ())
         hosted.past[key] = merge_findings((*before, *found)) if key is None else found
-        has_calls = bool(children or (watcher and watcher.ledger.serial > stretch.since))
+        has_calls = bool(children or (watcher and watcher.ledger.serial > section.since))
         if watcher and (has_calls or found):
             watcher.restart()
         # A block in a hot loop must not write the store each time round.
@@ -270,19 +271,19 @@ class Stretches:
         if found or (key is not None and before) or (has_calls and is_due):
             hosted.save()
             self._saved = time.monotonic()
-        if watcher and found and key is not None:
-            watcher.board.age()
+        if found and key is not None and (features := self.session.features):
+            features.values.age()
 
 
 def _mistakes(children: list[Run]) -> _Told:
     return {child.id: set(map(mistake_of, child.findings)) for child in children}
 
 
-def _news(children: list[Run], stretch: Stretch, status: Literal["running", "finished"]) -> Run:
-    """What children have found since the stretch began. One that lives on is told of once."""
+def _news(children: list[Run], section: Section, status: Literal["running", "finished"]) -> Run:
+    """What children have found since the section began. One that lives on is told of once."""
     records = []
     for child in children:
-        if (told := stretch.told.get(child.id)) is not None:
+        if (told := section.told.get(child.id)) is not None:
             findings = tuple(f for f in child.findings if mistake_of(f) not in told)
             child = replace(child, findings=findings, status="finished", calls=0)
         records.append(child)

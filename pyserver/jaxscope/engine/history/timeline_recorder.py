@@ -21,7 +21,7 @@ from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.engine.watch.roll_forward import History
 
 _IDLE_SECONDS = 1.0
-_STRETCH_SECONDS, _ROLLING_SECONDS = 2.0, 30.0
+_STEPS_SECONDS, _ROLLING_SECONDS = 2.0, 30.0
 _SECONDS_PER_LOOK = 7e-4
 """What looking for a leap costs. For a very small step, every window would be too often."""
 _FINISHING_SECONDS, _FINISHING_SHARE, _MAX_FINISHING_SECONDS = 1.0, 0.05, 3.0
@@ -30,7 +30,7 @@ _SHARE_OF_CAP = 8
 """Samples on their way to the host may take this fraction of the cap, and recent calls another."""
 
 
-class Chronicle:
+class TimelineRecorder:
     """Calls are set aside as they come, and wait for the examiner's thread."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Chronicle:
         self._is_affordable = is_affordable
         self.timelines = Timelines()
         self._backlog = Backlog()
-        self._sampler = Sampler(ledger, self._backlog, max_bytes // _SHARE_OF_CAP, on_checker)
+        self.sampler = Sampler(ledger, self._backlog, max_bytes // _SHARE_OF_CAP, on_checker)
         self._recent = Recent(max_bytes // _SHARE_OF_CAP)
         self._detaching = Budget(allowance=1.0, share=0.005)
         self._detached: dict[Any, int] = {}
@@ -61,7 +61,6 @@ class Chronicle:
         self._fault: Call | None = None
         self._started = time.monotonic()
         self._last_seen = 0, self._started
-        ledger.on_due = self._sampler.offer
 
     def note_window(self, window: Window) -> None:
         """On the checker's thread, before the window's check."""
@@ -78,9 +77,9 @@ class Chronicle:
         if self.timelines.fault is None:
             self.timelines.fault = call.serial
             # The steps before it are computed again on one device, beside the faulty one.
-            self._fault = call if self._sampler.can_take(call.function) else None
+            self._fault = call if self.sampler.can_take(call.function) else None
 
-    def tend(self) -> bool:
+    def use_idle_time(self) -> bool:
         """Returns whether there are new steps to show."""
         had_fault = self._fault is not None
         has_news = self._examine_events()
@@ -128,11 +127,11 @@ class Chronicle:
         return min(_FINISHING_SECONDS + share, _MAX_FINISHING_SECONDS)
 
     def _release(self) -> None:
-        self._sampler.release()
+        self.sampler.release()
         self._on_checker(self._recent.clear)
 
     def _history(self) -> History:
-        return History(self._project, self._examiner.terms(_ROLLING_SECONDS, takes_turns=False))
+        return History(self._project, self._examiner.terms(_ROLLING_SECONDS, locks_devices=False))
 
     def _arguments(self, call: Call) -> list[Any]:
         return attempt(lambda: reruns.off_devices(call, self._history().arguments(call)))
@@ -141,7 +140,7 @@ class Chronicle:
         """What the sampler has no room for is taken from the copy that the ledger holds anyway."""
         for call in self._ledger.candidates.latest():
             sites, size = call.function.sites, call.function.total_in_bytes
-            is_ours = size <= MAX_BYTES and not self._sampler.can_take(call.function)
+            is_ours = size <= MAX_BYTES and not self.sampler.can_take(call.function)
             # Rolling forward would put one more state on the device.
             is_ours &= all(type(x) is not Slot or x.value is not None for x in call.inputs)
             if is_ours and self._detached.get(sites) != call.serial and self._detaching.allows():
@@ -155,15 +154,15 @@ class Chronicle:
         leap, self._leap = self._leap, []
         if fault and self._is_affordable(fault):
             ends = [call for call in earlier if call.serial < fault.serial]
-            self._examine_stretch([fault, *ends], LEAD_UP_STEPS, {fault.serial})
+            self._examine_steps([fault, *ends], LEAD_UP_STEPS, {fault.serial})
         if leap:
             with self._leaping.spending():
-                self._examine_stretch(leap, len(leap), set())
+                self._examine_steps(leap, len(leap), set())
         return bool(fault or leap)
 
-    def _examine_stretch(self, ends: list[Call], steps: int, seen: set[int]) -> None:
+    def _examine_steps(self, ends: list[Call], steps: int, seen: set[int]) -> None:
         """These calls and those that led to them, so many steps back, but for `seen` serials."""
-        deadline = time.monotonic() + _STRETCH_SECONDS
+        deadline = time.monotonic() + _STEPS_SECONDS
         last, *earlier = sorted(ends, key=lambda call: -call.serial)
 
         def is_wanted(call: Call) -> bool:

@@ -4,14 +4,14 @@ import contextlib
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from jaxscope.bundle import PACKAGE
 from jaxscope.engine import guard
+from jaxscope.engine.session.child import Child
 from jaxscope.engine.session.children import inheritance
-
-if TYPE_CHECKING:
-    from jaxscope.engine.session.session import Session
+from jaxscope.engine.session.children.inheritance import Link
+from jaxscope.engine.session.session import Session
 
 _SECONDS_TO_STAND_STILL = 10.0
 _UNWATCHED = (
@@ -28,16 +28,28 @@ class _Fork(threading.local):
 _fork = _Fork()
 
 
-def follow(session: "Session") -> None:
+def start_following(session: Session) -> None:
+    """Start a session whose forks are watched too."""
+    # This handler comes first: the session's own leaves a fork alone that has become a child.
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=lambda: _prepare(session, sys._getframe().f_back),
             after_in_parent=_go_on,
             after_in_child=lambda: _begin_child(session),
         )
+    session.start()
 
 
-def _prepare(session: "Session", caller: object) -> None:
+def start_child(link: Link) -> None:
+    """For a child that was started afresh, and has imported JAX or begun to `watch()`."""
+    if Session.current is None:
+        guard.is_silent = True
+        session = Session(Path(link.root), (), None, "trace-twice" in link.options)
+        start_following(session)
+        Child(session, link)
+
+
+def _prepare(session: Session, caller: object) -> None:
     # Ours are that of `--trace-twice`, and that of `subprocess` on its way to `exec`.
     file = getattr(getattr(caller, "f_code", None), "co_filename", "")
     _fork.is_the_programs = bool(inheritance.link) and not file.startswith(f"{PACKAGE}{os.sep}")
@@ -73,20 +85,15 @@ def _go_on() -> None:
         listener()
 
 
-def _begin_child(session: "Session") -> None:
+def _begin_child(session: Session) -> None:
     _fork.is_over = None
     with guard.guarded("watching a forked child"):
         if _fork.can_be_watched and inheritance.link:
-            from jaxscope.engine.session.children.child import Child
-
             Child(session, inheritance.link)
             if watcher := session.watcher:
                 watcher.findings.clear()
                 watcher.start_threads()
-        elif session.has_hooked_jax:
-            # On every thread, since our locks may be held for ever.
-            guard.thread.ours = type(guard.thread).ours = True
-            if _fork.is_the_programs:
-                from jaxscope.engine.jax_internals.forks import on_next_call
+        elif session.has_hooked_jax and _fork.is_the_programs:
+            from jaxscope.engine.jax_internals.forks import on_next_call
 
-                on_next_call(lambda: inheritance.tell_unwatched(_UNWATCHED))
+            on_next_call(lambda: inheritance.tell_unwatched(_UNWATCHED))

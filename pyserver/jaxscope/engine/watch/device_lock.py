@@ -1,4 +1,4 @@
-"""Taking turns with the program on its devices.
+"""Keeping the program off its devices while the examiner uses them.
 
 Collectives that two threads launch can reach the devices in different orders, and then wait for
 each other for good. So the examiner launches them only while the program's thread stands still.
@@ -13,7 +13,9 @@ from jaxscope.engine.ir.running import Deadline
 _POLL_SECONDS = 0.1
 
 
-class Turns:
+class DeviceLock:
+    """The examiner holds it only while the program's thread is inside `waiting`."""
+
     def __init__(self) -> None:
         self.is_wanted = False
         self._changed = threading.Condition()
@@ -24,13 +26,13 @@ class Turns:
     def is_program_waiting(self) -> bool:
         return self._waiting > 0
 
-    def take(self, deadline: Deadline) -> None:
+    def acquire(self, deadline: Deadline) -> None:
         """On the examiner's thread. It waits for the program's next step, or for its end."""
         with self._changed:
             self.is_wanted, self._deadline = True, deadline
             self._changed.wait_for(lambda: self._waiting)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         with self._changed:
             self.is_wanted = False
             self._changed.notify_all()

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 from jaxscope.engine import guard
-from jaxscope.engine.history.samples import Samples
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.jax_internals.distributed import Peers
 from jaxscope.engine.watch import arrays
+from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.joint_calls import JointCalls, Report
@@ -31,19 +31,21 @@ _MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS, _INTERVAL_SHARE = 2.0, 30.0, 0.05
 _NOT_MET = "the job's other processes did not come to examine it, or made other calls"
 
 
-class Job:
+class Meetings:
+    """Every process has the same `JointCalls`, which changes only by a call or at a meeting."""
+
     def __init__(
         self,
         peers: Peers,
         ledger: Ledger,
         examiner: Examiner,
         faults: Faults,
-        samples: Samples,
+        events: Events,
         check_all: Callable[[], bool],
     ) -> None:
         """`check_all` has every call so far checked, and says whether that was done in time."""
         self._peers, self._ledger, self._examiner = peers, ledger, examiner
-        self._faults, self._samples, self._check_all = faults, samples, check_all
+        self._faults, self._events, self._check_all = faults, events, check_all
         self._calls = JointCalls()
         self._count = self._missed = self._batch_bytes = 0
         self._stride = self._next_meeting = _FIRST_STRIDE
@@ -118,11 +120,12 @@ class Job:
         growth = min(_MAX_GROWTH, interval / (now - self._met), room)
         self._batch_bytes += fresh
         state = sum(arrays.local_bytes(array) for _, array in self._calls.state())
+        sampled = list(self._calls.sampled.values())
         return {
             "at": [self._count, is_last, is_checked],
             "stride": max(1, int(self._stride * growth)),
             "snapshot": large.is_due(state, self._batch_bytes),
-            "samples": self._samples.can_afford(list(self._calls.sampled.values())),
+            "samples": all(can_afford(sampled) for can_afford in self._events.can_afford_samples),
             "tainted": list(map(self._calls.report, own)),
         }
 
@@ -164,7 +167,7 @@ class Job:
         if faulty or samples:
             calls, self._calls.sampled = list(self._calls.sampled.values()), {}
             with _Votes(self._peers) as votes:
-                self._samples.examine_jointly(calls, faulty, votes.agree, is_last)
+                self._events.joint_samples_due.emit(calls, faulty, votes.agree, is_last)
 
     def _go_on(self, told: list[Any]) -> None:
         takes_snapshot = any(news["snapshot"] for news in told)

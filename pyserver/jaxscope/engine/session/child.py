@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 
 from jaxscope.engine import guard
@@ -16,15 +15,6 @@ from jaxscope.engine.session.session import Session
 
 # `Pool` ends its healthy workers with SIGTERM, all at once, and waits for them.
 _GRACE_SECONDS = 60
-
-
-def start_session(link: Link) -> None:
-    """For a child that was started afresh, and has imported JAX or begun to `watch()`."""
-    if Session.current is None:
-        guard.is_silent = True
-        session = Session(Path(link.root), (), None, "trace-twice" in link.options)
-        session.start()
-        Child(session, link)
 
 
 class Child:
@@ -42,7 +32,7 @@ class Child:
 
     def _attach(self, _: ModuleType) -> None:
         if os.getpid() == self._process and (watcher := self._session.watcher):
-            watcher.ledger.on_function.append(self._on_function)
+            watcher.events.new_function.append(self._on_function)
 
     def _on_function(self, _: object) -> None:
         """Until now it had nothing to lose, as a data loader's worker never has."""
