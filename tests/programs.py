@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PRELUDE = "import jax, jax.numpy as jnp, numpy as np; from jax import lax\n"
+WAITING = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import waiting; {PRELUDE}"
+"""A prelude that also imports `waiting.py`."""
 _EXPECT = re.compile(r'# expect: ([\w-]+)(?: (forward|backward|tangent))?(?: "(.*)")?')
 _RELATED = re.compile(r'# related: "(.*)"')
 

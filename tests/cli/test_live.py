@@ -85,11 +85,8 @@ def test_the_line_and_the_finding_come_above_a_progress_bar(tmp_path):
 def test_a_run_that_is_killed_before_the_line_is_found_keeps_that_a_nan_came_out(tmp_path, leaves):
     ending = {
         "result": """
-        import threading
-        from jaxscope.engine.session import Session
-        Session.current.watcher.on_both_threads(
-            lambda: "examiner" in threading.current_thread().name and sys.stdin.read()
-        )
+        from jaxscope.engine.session.session import Session
+        Session.current.watcher.examiner.tasks.put(sys.stdin.read)
         for t in range(1, 42):
             w, loss = step(w, t)
         sys.stdin.read()

@@ -9,13 +9,13 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError
 from programs import PRELUDE, jaxscope
+from waiting import until
 
 NAN = PRELUDE + "def loss(x):\n    return jnp.log(x - 2).sum()\nprint(jax.jit(loss)(jnp.ones(3)))\n"
 TRAINING_ON = """
@@ -103,10 +103,9 @@ time.sleep(600)
 
 def test_a_run_that_is_killed_leaves_its_finding(project):
     (project / "main.py").write_text(NAN + "print('ready'); input()")
-    with started(project, "-m", "jaxscope", "run", "main.py") as process:
+    with started(project, "-m", "jaxscope", "run", "main.py"):
         store = Store(project)
-        while process.poll() is None and not any(store.read(p).findings for p in store.paths()):
-            time.sleep(0.1)
+        until(lambda: any(store.read(path).findings for path in store.paths()))
     shown = jaxscope(project, "report").stdout
     assert "main.py:3" in shown
     assert "still going, or was killed" in shown

@@ -174,10 +174,10 @@ def test_weights_that_are_sharded_across_processes(tmp_path):
 
 def test_a_process_that_does_not_come_holds_up_no_other(tmp_path):
     source = """
-from jaxscope.engine.session import Session
-from jaxscope.engine.watch import jobs
-jobs.MEETING_SECONDS = 0.5
-Session.current.watcher._job.is_over = me == 1
+from jaxscope.engine.session.session import Session
+from jaxscope.engine.watch import meetings
+meetings.MEETING_SECONDS = 0.5
+Session.current.watcher._meetings.is_over = me == 1
 step = jax.jit(lambda x: jnp.log(x).sum())
 for n in range(30):
     print(f"<{step(shared(np.full(2, 20.5 - n, np.float32), 'data'))}>")

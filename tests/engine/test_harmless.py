@@ -1,6 +1,6 @@
 """A watched program prints what it would have printed."""
 
-from programs import check_unchanged, run
+from programs import WAITING, check_unchanged, run
 
 
 def test_debug_nans_can_be_switched_on_in_the_middle_of_a_run(tmp_path):
@@ -116,7 +116,7 @@ def test_strict_settings_caches_and_listeners(tmp_path):
     check_unchanged(
         tmp_path,
         """
-        import atexit, os, tempfile, threading, time
+        import atexit, os, tempfile, threading
         cache, events, traces = tempfile.mkdtemp(dir="."), [], []
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -136,7 +136,7 @@ def test_strict_settings_caches_and_listeners(tmp_path):
             jax.jit(jax.grad(recur))(w)
             for _ in range(300):
                 w, loss = step(w)
-        time.sleep(2)
+        waiting.for_idle_work()
         print(loss, len(traces), len(os.listdir(cache)), sum("backend_compile" in name for name in events))
 
         log = jax.jit(lambda x: jnp.log(x))
@@ -156,6 +156,7 @@ def test_strict_settings_caches_and_listeners(tmp_path):
         [thread.start() for thread in threads]
         atexit.register(lambda: print(sorted(results.items()), log(2.0)))
         """,
+        prelude=WAITING,
     )
 
 
@@ -210,7 +211,6 @@ def test_objects_die_on_time_and_their_pickling_hooks_never_run(tmp_path):
 
 def test_a_call_that_runs_out_of_memory_fails_as_it_does_plainly(tmp_path):
     source = """
-        import time
         def loss(w, x):
             h = jnp.tanh(x @ w)
             return jnp.mean((jax.nn.softmax(h @ h.T) @ h) ** 2)
@@ -221,12 +221,12 @@ def test_a_call_that_runs_out_of_memory_fails_as_it_does_plainly(tmp_path):
         for attempt in (lambda: step(step(w, x)[0], x), lambda: jax.grad(loss)(w, x)):
             try:
                 results = attempt()
-                time.sleep(1)  # The checker looks at them meanwhile.
+                waiting.for_checker()
                 jax.block_until_ready(results)
             except RuntimeError as error:
                 print("Out of memory" in str(error))
         print(step(w, x))
     """
-    outcome = run(tmp_path, source, status=1)
+    outcome = run(tmp_path, source, prelude=WAITING, status=1)
     assert outcome.process.stdout == "True\nTrue\n"
     assert "the program crashed with" in outcome.process.stderr.splitlines()[-1]

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from jaxscope.engine.ir import memory
-from programs import PRELUDE, check, run
+from programs import PRELUDE, WAITING, check, run
 
 # The CPU reports no limit, so this gives it one, and the use that its live arrays add up to.
 LIMITED = """
@@ -40,17 +40,16 @@ def test_a_tpus_temporaries_count_as_used():
 def test_a_large_state_has_no_copy_on_the_device_and_one_on_the_host(tmp_path, how):
     source = f"""
         import tracemalloc
-        from jaxscope.engine.session import Session
         from jaxscope.engine.watch import large_states
         large_states.CHECK_SHARE = large_states.SNAPSHOT_SHARE = 0.5
-        from jaxscope.engine.watch import chronicle
-        chronicle.MAX_BYTES = 0
-        large = Session.current.watcher.ledger.large
+        from jaxscope.engine.history import timeline_recorder
+        timeline_recorder.MAX_BYTES = 0
+        large = waiting.watcher().ledger.large
         state = [jnp.zeros(2**20, jnp.float32) for _ in range(4)]
         step = jax.jit(lambda state, t: [w + 1 for w in state], donate_argnums=0)
         step, on_device = {how}, 0
         tracemalloc.start()
-        Session.current.watcher.samples._examining.spend(1e6)
+        waiting.features().samples._examining.spend(1e6)
         for t in range(10_000):
             state = jax.block_until_ready(step(state, t))
             live = (a for a in jax.live_arrays() if a.size == 2**20 and not a.is_deleted())
@@ -59,20 +58,17 @@ def test_a_large_state_has_no_copy_on_the_device_and_one_on_the_host(tmp_path, h
                 break
         print(large.snapshots, on_device, tracemalloc.get_traced_memory()[1] // 2**22)
     """
-    outcome = check(tmp_path, source, settings="hold-megabytes = 8")
+    outcome = check(tmp_path, source, prelude=WAITING, settings="hold-megabytes = 8")
     assert outcome.process.stdout.split() == ["5", "4", "4"]
 
 
 def test_with_no_room_it_is_said_at_once_and_examined_at_the_end(tmp_path):
     source = f"""
         LIMIT = 28{LIMITED}{TRAINING}
-        import sys, time
-        from jaxscope.engine.session import Session
-        while not Session.current.watcher.findings.listed():
-            time.sleep(0.05)
+        waiting.until(waiting.watcher().findings.listed)
         print("the end", w[0], file=sys.stderr)
     """
-    outcome = check(tmp_path, source, settings="hold-megabytes = 8")
+    outcome = check(tmp_path, source, prelude=WAITING, settings="hold-megabytes = 8")
     before, _ = outcome.process.stderr.split("the end nan")
     assert "a NaN came out of `update`" in before and "when that ends" in before
     assert outcome.findings[0]["moment"]["call"] == 8
@@ -98,7 +94,7 @@ def test_an_offloaded_array_stays_off_the_device(tmp_path):
     check(
         tmp_path,
         """
-        from jaxscope.engine.compat import isolation
+        from jaxscope.engine.jax_internals import isolation
         from jaxscope.engine.watch import arrays
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         kinds = {memory.kind for memory in jax.devices()[0].addressable_memories()}
@@ -131,7 +127,8 @@ def test_no_cpu_backend_is_needed(tmp_path):
             print(jax.devices("cpu"))
         except RuntimeError:
             print("none")
-        from jaxscope.engine.compat import isolation, stop_primitive
+        from jaxscope.engine.jax_internals import isolation
+        from jaxscope.engine.stops import stop_primitive
         with isolation.ours():
             stop_primitive.on_host(lambda: print(jnp.ones(2).sum()))
         def shifted(x):
@@ -172,22 +169,23 @@ def test_when_time_runs_out_what_is_known_is_told(tmp_path):
 
 
 SLOW = """
-        from jaxscope.engine.session import Session
         from jaxscope.engine.watch import examiner
         examiner.USUAL_SECONDS = 1e-9
-        Session.current.watcher.ledger.on_function.append(lambda f: setattr(f, "seconds", 100.0))
+        waiting.watcher().events.new_function.append(lambda f: setattr(f, "seconds", 100.0))
         def shifted(x):
             return jnp.log(x - 2).sum()
 """
 
 
 def test_the_default_budget_grows_with_the_calls_own_time(tmp_path):
-    outcome = run(tmp_path, SLOW + "        print(jax.jit(shifted)(np.ones(3)))")
+    outcome = run(tmp_path, SLOW + "        print(jax.jit(shifted)(np.ones(3)))", prelude=WAITING)
     assert outcome.findings[0]["operation"] == "log"
 
 
 def test_statistics_that_cannot_fit_are_not_started(tmp_path):
-    outcome = run(tmp_path, SLOW + "        print(jax.jit(shifted)(np.full(3, 3.0)))")
+    outcome = run(
+        tmp_path, SLOW + "        print(jax.jit(shifted)(np.full(3, 3.0)))", prelude=WAITING
+    )
     (notice,) = outcome.findings
     assert notice["severity"] == "info" and "would take about 300 s" in notice["message"]
     assert outcome.report["values"] == []
@@ -197,7 +195,7 @@ def test_findings_come_before_statistics_which_ctrl_c_skips(tmp_path):
     source = """
         import signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-        from jaxscope.engine.examine import statistics
+        from jaxscope.engine.taps import statistics
         statistics.observe = lambda *_: threading.Event().wait()
         def shifted(x):
             return jnp.log(x - 2).sum()
@@ -221,20 +219,20 @@ def test_findings_come_before_statistics_which_ctrl_c_skips(tmp_path):
 def test_slow_steps_get_new_snapshots_too(tmp_path):
     source = """
         import time
-        from jaxscope.engine.session import Session
-        large = Session.current.watcher.ledger.large
+        large = waiting.watcher().ledger.large
         step, w = jax.jit(lambda w: w + 1, donate_argnums=0), jax.device_put(np.zeros(2**20, np.float32))
         for _ in range(4):
             w = step(w)
-            time.sleep(1.2)  # Longer than a window stays open.
+            time.sleep(1.2)  # A slow step, which outlasts a window.
         print(large.snapshots)
     """
-    assert int(check(tmp_path, source, settings="hold-megabytes = 1").process.stdout) >= 2
+    outcome = check(tmp_path, source, prelude=WAITING, settings="hold-megabytes = 1")
+    assert int(outcome.process.stdout) >= 2
 
 
 def test_ctrl_c_during_a_snapshot_loses_no_state(tmp_path):
     source = """
-        import signal, time
+        import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
         from jaxscope.engine.watch import large_states
         large_states.CHECK_SHARE = large_states.SNAPSHOT_SHARE = 1e3
@@ -246,12 +244,12 @@ def test_ctrl_c_during_a_snapshot_loses_no_state(tmp_path):
         try:
             while large_states.SNAPSHOT_SHARE:
                 w = step(w)
-            for _ in range(600):
-                time.sleep(0.1)
+            waiting.until(lambda: False)
         except KeyboardInterrupt:
             print("saved", w[0] > 0)
     """
-    assert check(tmp_path, source, settings="hold-megabytes = 1").process.stdout == "saved True\n"
+    outcome = check(tmp_path, source, prelude=WAITING, settings="hold-megabytes = 1")
+    assert outcome.process.stdout == "saved True\n"
 
 
 def test_a_launch_that_outlasts_its_deadline_is_not_waited_for(tmp_path):

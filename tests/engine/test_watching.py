@@ -2,7 +2,7 @@
 
 import pytest
 
-from programs import check, run
+from programs import WAITING, check, run
 
 TRAINING = """
 from functools import partial
@@ -60,18 +60,18 @@ def test_state_past_the_cap_waits_on_the_host(tmp_path):
 def test_a_large_state_is_not_held_again_while_its_check_lags(tmp_path):
     source = """
         import threading
-        from jaxscope.engine.session import Session
         from jaxscope.engine.watch import large_states
         large_states._CHECKER_PATIENCE_SECONDS = 1
         step, w, most = jax.jit(lambda w: w + 1), jnp.zeros((512, 512)), 0
         with (busy := threading.Lock()):
-            Session.current.watcher.ledger.hand_over(busy.acquire)  # The checker waits for it.
+            waiting.watcher().on_checker(busy.acquire)  # The checker waits for it.
             for _ in range(900):
                 w = step(w).block_until_ready()
                 most = max(most, sum(a.shape == w.shape for a in jax.live_arrays()))
         print(most)
     """
-    assert int(check(tmp_path, source, settings="hold-megabytes = 1").process.stdout) <= 3
+    outcome = check(tmp_path, source, prelude=WAITING, settings="hold-megabytes = 1")
+    assert int(outcome.process.stdout) <= 3
 
 
 def test_a_state_of_several_arrays_is_followed_whatever_else_touches_it(tmp_path):
@@ -151,7 +151,6 @@ def test_a_nan_that_is_written_over_a_placeholder_is_found(tmp_path):
 
 def test_a_nan_in_one_part_of_the_state_hides_none_in_another(tmp_path):
     source = """
-        import time
         @jax.jit
         def step(t, metric, w):
             metric = metric + jnp.sqrt(abs(t - 100) - 0.5)  # expect: nan
@@ -169,10 +168,11 @@ def test_a_nan_in_one_part_of_the_state_hides_none_in_another(tmp_path):
         state = jnp.ones(()), jnp.zeros(20_000), jnp.zeros(20_000)
         for t in range(1000):
             state = spread(*state)
-            time.sleep(2 * (t == 500))
+            if t == 500:
+                waiting.for_examiner()
         print(state[2][0])
     """
-    findings = check(tmp_path, source).findings
+    findings = check(tmp_path, source, prelude=WAITING).findings
     assert [(f["moment"]["call"], f["count"]) for f in findings] == [(100, 1), (700, 1), (100, 1)]
 
 
@@ -208,7 +208,6 @@ def test_ways_of_reaching_the_user(tmp_path):
     outcome = check(
         tmp_path,
         """
-        import time
         def guard():
             loss = jax.jit(lambda x: jnp.log(x))(-1.0)  # expect: nan
             if not jnp.isfinite(loss):
@@ -230,7 +229,7 @@ def test_ways_of_reaching_the_user(tmp_path):
 
         def dropped_result():
             raw, safe = jax.jit(lambda x: (jnp.log(x), x))(-1.0)
-            time.sleep(1.5)  # Long enough for both to be checked first.
+            waiting.for_checker()
             print(safe)
         dropped_result()
 
@@ -254,6 +253,7 @@ def test_ways_of_reaching_the_user(tmp_path):
         for w in (2.0, 1.0, 0.0):
             print(jax.grad(loss)(w))
         """,
+        prelude=WAITING,
     )
     assert outcome.finding("5.0 - i")["moment"]["call"] == 5
     repeated = outcome.finding("arccos")
@@ -451,14 +451,15 @@ def test_a_donated_argument_of_a_call_that_is_slow_to_start(tmp_path):
     check(
         tmp_path,
         """
-        import time
+        import threading
         def slow(name, *_, **__):
-            if "backend_compile" in name:
-                time.sleep(1.5)
+            if "backend_compile" in name and "jaxscope" not in threading.current_thread().name:
+                waiting.for_checker()
         w = jnp.zeros(3) - 1
         jax.monitoring.register_event_duration_secs_listener(slow)
         print(jax.jit(lambda w: jnp.log(w), donate_argnums=0)(w))  # expect: nan forward "`log`"
         """,
+        prelude=WAITING,
     )
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from jaxscope.bundle import PACKAGE
+from jaxscope import workers
 
 
 def under_jaxscope(path: str, command: Sequence[str], options: Sequence[str]) -> list[str] | None:
@@ -23,4 +23,4 @@ def under_jaxscope(path: str, command: Sequence[str], options: Sequence[str]) ->
     if os.path.basename(program[name]) == "jaxscope":
         head, rest = program[: name + 2], program[name + 2 :]
         return [*python, *head, *options, *rest] if head[-1] == "run" else None
-    return [*python, str(PACKAGE), "run", *options, *program]
+    return workers.cli_command("run", *options, *program, python=list(python))

@@ -89,7 +89,7 @@ class Meetings:
         """On the program's thread, between two calls."""
         if self.is_over or not (self._calls or (is_last and self._count)):
             return
-        with self._ledger.turns.waiting():
+        with self._examiner.device_lock.waiting():
             is_checked = self._check_all()
             own = list(self._tainted)
             self._faults.presume_if_late(own)

@@ -114,7 +114,7 @@ class Watcher:
 
     def join(self, peers: Peers) -> None:
         """This process has become one of a `jax.distributed` job."""
-        events, check_all = self.events, partial(self._check_all, seconds=_SECONDS_FOR_STEPS)
+        events, check_all = self.events, partial(self.check_all, seconds=_SECONDS_FOR_STEPS)
         if earlier := self._meetings:
             events.joint_call.remove(earlier.note_call)
             events.non_finite_found.remove(earlier.note_tainted)
@@ -184,7 +184,7 @@ class Watcher:
                 self.findings.add(finding, (self.ledger.serial, 0))
 
     def _finish_faults(self, survivors_since: int, is_last: bool) -> bool:
-        if not self._check_all(lambda: self._reconsider_survivors(survivors_since)):
+        if not self.check_all(lambda: self._reconsider_survivors(survivors_since)):
             self.gaps.append("the last calls had not finished, so they are unchecked")
             return False
         if self._meetings:
@@ -232,7 +232,7 @@ class Watcher:
     def catch_up(self) -> None:
         """Wait until every call so far has been checked, and examined if need be."""
         with self.examiner.device_lock.waiting():
-            self._check_all()
+            self.check_all()
             self.examiner.wait_for(self.faults.examine_deferred)
 
     def _hurry(self, slot: Slot) -> None:
@@ -259,7 +259,7 @@ class Watcher:
             self._is_pause_due = False
             if self._pausing.allows() and not self._meetings and not self.ledger.is_stopped:
                 with self._pausing.spending(), self.examiner.device_lock.waiting():
-                    if self._check_all() and self._examinations.pending:
+                    if self.check_all() and self._examinations.pending:
                         self.examiner.wait_for(lambda: None)
 
     def settle(self, survivors_since: int) -> None:
@@ -289,7 +289,7 @@ class Watcher:
             part.restart()
         self.events.restart.emit()
 
-    def _check_all(self, then: Task = lambda: None, seconds: float = USUAL_SECONDS) -> bool:
+    def check_all(self, then: Task = lambda: None, seconds: float = USUAL_SECONDS) -> bool:
         """False if the devices do not finish, as when a peer has died in a collective."""
         self.ledger.close()
         done, end = threading.Event(), time.monotonic() + seconds
