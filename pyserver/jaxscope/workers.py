@@ -23,7 +23,7 @@ Word = str | os.PathLike[str]
 def cli_command(*arguments: Word, python: str | list[str] | None = None) -> list[str]:
     """The command line of `jaxscope ARGUMENTS`. `python` may come with options."""
     interpreter = python if isinstance(python, list) else [python or sys.executable]
-    return [*interpreter, _PACKAGE, *map(os.fspath, arguments)]
+    return [*interpreter, _PACKAGE, *(os.fspath(word) for word in arguments)]
 
 
 def command(entry: str, *arguments: Word, python: str | list[str] | None = None) -> list[str]:

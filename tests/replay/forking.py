@@ -11,9 +11,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from jaxscope.engine.session import (
-    replay_worker,
-)
+from jaxscope.engine.session import replay_call, replay_worker  # noqa: F401
 from jaxscope.engine.watch import watcher  # noqa: F401
 from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import Trial
@@ -24,8 +22,8 @@ known = {}
 
 
 @contextlib.contextmanager
-def forked(order, capture):
-    key = json.dumps(encode(order))
+def forked(request, capture):
+    key = json.dumps(encode(request))
     if key not in known:
         reading, writing = os.pipe()
         if not (child := os.fork()):
@@ -33,7 +31,7 @@ def forked(order, capture):
                 os.dup2(2, 1)
                 os.environ.update(calls.environment_of(capture))
                 with open(writing, "w") as answer:
-                    json.dump(encode(replay_worker.replay_call(order)), answer)
+                    json.dump(encode(replay_worker.replay_call(request)), answer)
             except BaseException:
                 traceback.print_exc()
             os._exit(0)
