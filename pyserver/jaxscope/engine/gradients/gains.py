@@ -7,18 +7,20 @@ Failing that, one operation must show the fault itself: a pole, or a saturated u
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxscope.engine.gradients import slopes
-from jaxscope.engine.gradients.interpreter import Cell, Interpreter
+from jaxscope.engine.gradients.interpreter import Cell
 from jaxscope.engine.ir.places import Phase, Place, phase_of
 from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_inexact, is_small
+from jaxscope.engine.ir.rewrite import EagerRule, rewrite
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.taps.statistics import Observation, Tally
@@ -152,17 +154,50 @@ def parameters_of(observations: Sequence[Observation]) -> list[tuple[Tap, Tally]
 def paths_to(
     taps: Collection[Tap],
     program: Program,
-    arguments: Sequence[Any],
+    arguments: Sequence[ArrayLike],
     call: CallInfo,
     runner: Runner,
 ) -> dict[Tap, Path]:
     """The path by which the cotangent came to each."""
-    tracker = GainTracker(taps, call, runner)
-    tracker.run(program, [Cell(value) for value in arguments])
+    tracker = _PathTracker(taps, call, runner)
+    rewrite(program, arguments, tracker)
     return tracker.found
 
 
-class GainTracker(Interpreter[Path]):
+def paths_through(
+    program: Program,
+    arguments: Sequence[ArrayLike],
+    paths: Sequence[Path | None],
+    call: CallInfo,
+    runner: Runner,
+) -> list[Path | None]:
+    """The path of each result, given that of each argument. Only a cotangent has one."""
+    given = [_with_path(*pair) for pair in zip(arguments, paths)]
+    results, _ = rewrite(program, given, _PathTracker((), call, runner))
+    return [_path_of(result) for result in results]
+
+
+def strongest(paths: Iterable[Path | None]) -> Path | None:
+    return max(filter(None, paths), key=lambda path: (path.size, path.hops), default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Cotangent:
+    array: Any
+    path: Path
+
+
+def _with_path(array: object, path: Path | None) -> object:
+    return array if path is None else _Cotangent(array, path)
+
+
+def _path_of(value: object) -> Path | None:
+    return value.path if isinstance(value, _Cotangent) else None
+
+
+class _PathTracker(EagerRule):
+    """Each array of the backward pass is a `_Cotangent`."""
+
     def __init__(self, taps: Collection[Tap], call: CallInfo, runner: Runner) -> None:
         super().__init__(runner.permit)
         self._taps, self._call = taps, call
@@ -171,36 +206,49 @@ class GainTracker(Interpreter[Path]):
         self._ends = slopes.Ends()
         self.found: dict[Tap, Path] = {}
 
-    def observation(self, op: Op, inputs: list[Cell[Path]]) -> None:
+    def array(self, value: object) -> Any:
+        return value.array if isinstance(value, _Cotangent) else value
+
+    def take(self, value: object, index: int) -> object:
+        return _with_path(super().take(self.array(value), index), _path_of(value))
+
+    def stack(self, values: Sequence[object]) -> object:
+        stacked = super().stack([self.array(value) for value in values])
+        return _with_path(stacked, strongest(map(_path_of, values)))
+
+    def keep_finished(self, running: np.ndarray, old: object, new: object) -> object:
+        kept = super().keep_finished(running, self.array(old), self.array(new))
+        path = strongest(map(_path_of, (old, new)))
+        return _with_path(kept, path and replace(path, size=largest(kept)))
+
+    def observe(self, op: Op, inputs: list[object]) -> None:
         is_wanted = op.params["tap"] in self._taps and op.params["is_gradient"]
-        if is_wanted and (path := self.stack(inputs)):
+        if is_wanted and (path := strongest(map(_path_of, inputs))):
             self.found[op.params["tap"]] = path
 
-    def stack(self, cells: Sequence[Cell[Path]]) -> Path | None:
-        paths = [cell.extra for cell in cells if cell.extra]
-        return max(paths, key=lambda path: (path.size, path.hops), default=None)
-
-    def track(self, op: Op, inputs: list[Cell[Path]], outputs: list[Any]) -> list[Cell[Path]]:
+    def apply(self, op: Op, inputs: list[object]) -> list[object]:
         if op not in self._phases:
             self._phases[op] = phase_of(self._call.stack + op.place.full_stack, op.name)
             self._units[op] = slopes.unit_of(op, self._call)
-        self._ends.note(op, [cell.value for cell in inputs], outputs)
+        arrays = [self.array(value) for value in inputs]
+        outputs = super().apply(op, arrays)
+        self._ends.note(op, arrays, outputs)
         if self._phases[op].pass_ != "backward":
-            return [Cell(output) for output in outputs]
-        paths = [cell.extra for cell in inputs if cell.extra]
+            return outputs
+        paths = [path for value in inputs if (path := _path_of(value))]
         source = (
             max(paths, key=lambda path: path.hops)
             if paths and op.name in slopes.PRODUCTS
-            else self.stack(inputs)
+            else strongest(paths)
         )
         if source is None and any(_is_seed(atom) for atom in op.inputs):
             source = Path(1.0)
         return [
-            Cell(y, self._extend(source, op, inputs, y) if is_inexact(y) and y.size else None)
+            _Cotangent(y, self._extend(source, op, inputs, y)) if is_inexact(y) and y.size else y
             for y in outputs
         ]
 
-    def _extend(self, source: Path | None, op: Op, inputs: list[Cell[Path]], output: Any) -> Path:
+    def _extend(self, source: Path | None, op: Op, inputs: list[object], output: jax.Array) -> Path:
         size = largest(output)
         if source is None:
             return Path(size)
@@ -212,8 +260,10 @@ class GainTracker(Interpreter[Path]):
         path = Path(
             size, source.hops + 1, op, gain, tuple(self.iterations), source, self._call.caller
         )
-        cotangents = [cell.value for cell in inputs if cell.extra is source]
-        factors = [(c.value, x) for c, x in zip(inputs, op.inputs) if c.extra is not source]
+        cotangents = [self.array(x) for x in inputs if _path_of(x) is source]
+        factors = [
+            (self.array(x), atom) for x, atom in zip(inputs, op.inputs) if _path_of(x) is not source
+        ]
         if unit := self._units[op]:
             is_product = op.name == "mul" and cotangents and factors
             pull = self._ends.pull(unit, cotangents[0], *factors[0]) if is_product else 0.0
@@ -224,7 +274,7 @@ class GainTracker(Interpreter[Path]):
         return path
 
 
-def largest(array: Any) -> float:
+def largest(array: jax.Array | np.ndarray) -> float:
     if is_small(array) and getattr(array, "is_fully_addressable", True):
         return float(np.abs(np.asarray(array)).max(initial=0))
     return float(_largest_on_device(array))
@@ -236,3 +286,15 @@ _largest_on_device = jax.jit(lambda x: jnp.abs(x).max())
 def _is_seed(atom: Atom) -> bool:
     """The 1 with which `grad` begins."""
     return isinstance(atom, Const) and np.ndim(atom.value) == 0 and atom.value == 1
+
+
+class GainTracker:
+    """Until `history/eager_gains.py` calls `paths_through`."""
+
+    def __init__(self, taps: Collection[Tap], call: CallInfo, runner: Runner) -> None:
+        self._call, self._runner = call, runner
+
+    def run(self, program: Program, cells: Sequence[Cell[Path]]) -> list[Cell[Path]]:
+        arrays, paths = [cell.value for cell in cells], [cell.extra for cell in cells]
+        found = paths_through(program, arrays, paths, self._call, self._runner)
+        return [Cell(None, path) for path in found]

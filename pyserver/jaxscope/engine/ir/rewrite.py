@@ -1,15 +1,20 @@
-"""Tracing a `Program` back into JAX, with a rule that acts at each of its ops."""
+"""The one way through a `Program`, with a rule that acts at each of its ops.
+
+A `Rule` is traced: loops and branches become JAX's own again, and the result is compiled whole.
+An `EagerRule` is given arrays, op by op, and Python takes the branches and runs the loops.
+"""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jaxscope.engine.ir.places import Copied
 from jaxscope.engine.ir.program import (
@@ -20,6 +25,9 @@ from jaxscope.engine.ir.program import (
     Const,
     Op,
     Program,
+    Var,
+    is_key,
+    is_small,
 )
 from jaxscope.engine.ir.structure import Branch, Loop
 from jaxscope.engine.jax_internals import jaxprs, marks, tap_primitives
@@ -39,7 +47,7 @@ class Rule:
     max_iterations: int | None = None
     """Of each `while_loop`."""
 
-    def around(self, op: Op) -> contextlib.AbstractContextManager[Any]:
+    def around(self, op: Op) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def call_back(self, op: Op, inputs: list[Any], so_far: Readings) -> list[Any]:
@@ -67,14 +75,76 @@ class Rule:
         raise NotImplementedError
 
 
+class Iteration(NamedTuple):
+    number: int
+    """Its index into what is scanned."""
+    inputs: list[Any]
+    """Of the loop's body."""
+    running: np.ndarray | None
+    """Under `vmap`, the lanes whose `while_loop` goes on, once some have ended."""
+
+
+class EagerRule(Rule):
+    """This one only runs each op. What depends on a callback is None, and no method is given it.
+
+    A rule may pass values of its own in place of arrays, if it says how `array`, `take`, `stack`
+    and `keep_finished` treat them.
+    """
+
+    def __init__(self, permit: Callable[[], None] = lambda: None) -> None:
+        self.permit = permit
+        """Asked before each op and each iteration. It raises `CannotExamine` to stop."""
+        self.iterations: list[int] = []
+        """Of the loops that are under way, outermost first."""
+
+    def call_back(self, op: Op, inputs: list[Any], so_far: Readings) -> list[Any]:
+        """`op` is a callback, or a loop that came to one."""
+        return [None] * len(op.outputs)
+
+    def apply(self, op: Op, inputs: list[Any]) -> list[Any]:
+        """Run an op that has no bodies."""
+        return apply(op, inputs)
+
+    def ran(self, op: Op, inputs: list[Any], outputs: list[Any]) -> None:
+        """Told after each op, loops and branches included."""
+
+    def observe(self, op: Op, inputs: list[Any]) -> None:
+        """`op` is an `OBSERVATION`."""
+
+    def branch(self, op: Op, taken: Program, inputs: list[Any]) -> list[Any]:
+        return rewrite(taken, inputs, self)[0]
+
+    def iterate(self, op: Op, iteration: Iteration) -> list[Any]:
+        """Run a loop's body once. One that is of no interest is quicker with `run_compiled`."""
+        return rewrite(op.bodies[-1], iteration.inputs, self)[0]
+
+    def array(self, value: Any) -> Any:
+        return value
+
+    def take(self, value: Any, index: int) -> Any:
+        return (np.asarray(value) if _suits_host(value) else value)[index]
+
+    def stack(self, values: Sequence[Any]) -> Any:
+        if all(map(_suits_host, values)):
+            return np.stack([np.asarray(value) for value in values])
+        return jnp.stack(values)
+
+    def keep_finished(self, running: np.ndarray, old: Any, new: Any) -> Any:
+        return keep_finished(running, old, new)
+
+
 def rewrite(
-    program: Program, arguments: Sequence[Any], rule: Rule, mesh: Any = None
+    program: Program, arguments: Sequence[Any], rule: Rule, mesh: Mesh | None = None
 ) -> tuple[list[Any], Readings]:
-    """Call this while JAX traces. With a `mesh`, the program's sharding constraints hold on it."""
-    return _Rewriter(rule, mesh).run(program, arguments, None)
+    """Call this while JAX traces, unless the rule is eager.
+
+    With a `mesh`, the program's sharding constraints hold on it.
+    """
+    rewriter = _EagerRewriter(rule) if isinstance(rule, EagerRule) else _Rewriter(rule, mesh)
+    return rewriter.run(program, arguments, None)
 
 
-def evaluate(program: Program, arguments: Sequence[Any], mesh: Any = None) -> list[Any]:
+def evaluate(program: Program, arguments: Sequence[Any], mesh: Mesh | None = None) -> list[Any]:
     return rewrite(program, arguments, Rule(), mesh)[0]
 
 
@@ -86,7 +156,7 @@ def retrace(program: Program, arguments: Sequence[Any]) -> list[Any]:
 def evaluate_checked(
     program: Program,
     arguments: Sequence[Any],
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     rule: "NotingCallbacks | None" = None,
 ) -> tuple[list[Any], Any]:
     """Its results, and whether it reached a callback, which makes them unreliable."""
@@ -114,7 +184,7 @@ def apply(op: Op, inputs: Sequence[Any]) -> list[Any]:
     return jaxprs.bind(op.primitive, inputs, op.params)
 
 
-def _permute(inputs: Sequence[Any], params: Any) -> list[Any]:
+def _permute(inputs: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
     """`vmap` has a rule only for a `ppermute` that leaves no device out."""
     axis = params["axis_name"]
     sources = np.full(lax.axis_size(axis), -1, np.int32)
@@ -158,7 +228,7 @@ def lanes_first(x: Any, lanes: Sequence[int | None], xp: Any) -> Any:
 class Copying(Rule):
     """What it traces keeps its places and observations when it is flattened."""
 
-    def around(self, op: Op) -> contextlib.AbstractContextManager[Any]:
+    def around(self, op: Op) -> contextlib.AbstractContextManager[object]:
         return marks.marked(Copied(place=op.place))
 
     def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
@@ -193,7 +263,7 @@ class NotingCallbacks(Rule):
 
 
 class _Rewriter:
-    def __init__(self, rule: Rule, mesh: Any) -> None:
+    def __init__(self, rule: Rule, mesh: Mesh | None) -> None:
         self._rule, self._mesh = rule, mesh
 
     def run(
@@ -212,23 +282,29 @@ class _Rewriter:
             with rule.around(op):
                 outputs, inner = self._run_op(op, inputs, readings)
                 readings.update(inner)
-                if not op.bodies or (isinstance(op.structure, Loop) and op.structure.test):
+                if not op.bodies or op.is_while:
                     outputs = rule.results(op, inputs, outputs)
                     for key, new in rule.read(op, inputs, outputs, before is not None).items():
                         readings[key] = rule.merge(readings[key], new) if key in readings else new
             values.update(zip(op.outputs, outputs))
+            for var in self._dead_after(program, op):
+                del values[var]
         return [read(atom) for atom in program.outputs], readings
+
+    def _dead_after(self, program: Program, op: Op) -> Sequence[Var]:
+        """A tracer holds no memory."""
+        return ()
 
     def _run_op(self, op: Op, inputs: list[Any], readings: Readings) -> tuple[list[Any], Readings]:
         match op.structure:
-            case Branch() if op.params.get("branches_platforms"):
+            case Branch() as branch if branch.platforms:
                 return self.run(platform_branch(op), inputs[1:], readings)
             case Branch():
                 return self._cond(op, inputs, self._carried(readings, *op.bodies))
             case Loop(test=None) as loop:
                 return self._scan(op, loop, inputs, self._carried(readings, *op.bodies))
-            case Loop():
-                return self._while(op, inputs, self._carried(readings, op.bodies[1]))
+            case Loop() as loop:
+                return self._while(op, loop, inputs, self._carried(readings, op.bodies[1]))
             case _ if op.name == CALLBACK:
                 return self._rule.call_back(op, inputs, readings), {}
             case _:
@@ -251,19 +327,21 @@ class _Rewriter:
     def _scan(
         self, op: Op, loop: Loop, inputs: list[Any], before: Readings
     ) -> tuple[list[Any], Readings]:
-        consts, rest = inputs[: loop.consts], inputs[loop.consts :]
+        _, consts, carry, xs = loop.split(inputs)
 
         def step(state: Any, xs: Any) -> Any:
             outputs, readings = self.run(op.bodies[0], [*consts, *state[0], *xs], state[1])
             return (outputs[: loop.carry], readings), outputs[loop.carry :]
 
-        start, xs = (rest[: loop.carry], before), rest[loop.carry :]
+        start = carry, before
         (carry, readings), ys = lax.scan(step, start, xs, length=loop.length, reverse=loop.reverse)
         return [*carry, *ys], readings
 
-    def _while(self, op: Op, inputs: list[Any], before: Readings) -> tuple[list[Any], Readings]:
+    def _while(
+        self, op: Op, loop: Loop, inputs: list[Any], before: Readings
+    ) -> tuple[list[Any], Readings]:
         (test, body), limit = op.bodies, self._rule.max_iterations
-        test_consts, body_consts, carry = split_while(op, inputs)
+        test_consts, body_consts, carry, _ = loop.split(inputs)
 
         def predicate(carry: list[Any]) -> Any:
             return self.run(test, [*test_consts, *carry], {})[0][0]
@@ -286,6 +364,93 @@ class _Rewriter:
         return lax.switch(inputs[0], branches)
 
 
+class _EagerRewriter(_Rewriter):
+    _rule: EagerRule
+
+    def __init__(self, rule: EagerRule) -> None:
+        super().__init__(rule, None)
+
+    def _dead_after(self, program: Program, op: Op) -> Sequence[Var]:
+        return program.last_uses.get(op, ())
+
+    def _run_op(self, op: Op, inputs: list[Any], readings: Readings) -> tuple[list[Any], Readings]:
+        self._rule.permit()
+        if _has_unknown(inputs):
+            return [None] * len(op.outputs), {}
+        outputs = self._run_known(op, inputs)
+        if outputs is None:
+            outputs = self._rule.call_back(op, inputs, readings)
+        elif not _has_unknown(outputs):
+            self._rule.ran(op, inputs, outputs)
+        return outputs, {}
+
+    def _run_known(self, op: Op, inputs: list[Any]) -> list[Any] | None:
+        """None if it needs a callback."""
+        match op.structure:
+            case Branch() as branch if branch.platforms:
+                return self._rule.branch(op, platform_branch(op), inputs[1:])
+            case Branch():
+                index = min(max(int(inputs[0]), 0), len(op.bodies) - 1)
+                return self._rule.branch(op, op.bodies[index], inputs[1:])
+            case Loop() as loop:
+                return self._loop(op, loop, inputs)
+            case _ if op.name == CALLBACK:
+                return None
+            case _ if op.name == OBSERVATION:
+                self._rule.observe(op, inputs)
+                return []
+            case _:
+                return self._rule.apply(op, inputs)
+
+    def _loop(self, op: Op, loop: Loop, inputs: list[Any]) -> list[Any] | None:
+        rule, rows = self._rule, []
+        test_consts, consts, carry, xs = loop.split(inputs)
+        direction = -1 if loop.reverse else 1
+        for number in itertools.count() if op.is_while else range(op.length)[::direction]:
+            running = self._test(op, [*test_consts, *carry]) if op.is_while else np.array(True)
+            if running is None:
+                return None
+            if not running.any():
+                break
+            lanes = None if running.all() else running
+            slices = [rule.take(x, number) for x in xs]
+            outputs = self._iterate(op, Iteration(number, [*consts, *carry, *slices], lanes))
+            if _has_unknown(outputs):
+                return None
+            if lanes is not None:
+                outputs = [rule.keep_finished(lanes, *pair) for pair in zip(carry, outputs)]
+            carry = outputs[: loop.carry]
+            if ys := outputs[loop.carry :]:
+                rows.append(ys)
+        if not rows:
+            empty = op.outputs[loop.carry :]
+            return [*carry, *(jnp.zeros(var.aval.shape, var.aval.dtype) for var in empty)]
+        return [*carry, *map(rule.stack, zip(*rows[::direction]))]
+
+    def _test(self, op: Op, inputs: list[Any]) -> np.ndarray | None:
+        verdict = run_compiled(op.bodies[0], [self._rule.array(x) for x in inputs])
+        return None if verdict is None else np.asarray(verdict[0])
+
+    def _iterate(self, op: Op, iteration: Iteration) -> list[Any]:
+        self._rule.permit()
+        self._rule.iterations.append(iteration.number)
+        try:
+            return self._rule.iterate(op, iteration)
+        finally:
+            self._rule.iterations.pop()
+
+
+def _has_unknown(values: Sequence[object]) -> bool:
+    return any(value is None for value in values)
+
+
+def _suits_host(value: Any) -> bool:
+    """On the host, indexing and stacking need no compiling."""
+    if isinstance(value, np.ndarray):
+        return True
+    return is_small(value) and not is_key(value) and getattr(value, "is_fully_addressable", True)
+
+
 def split_while(op: Op, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The constants of a loop's test, those of its body, and the carry."""
     loop = op.structure
@@ -302,10 +467,11 @@ def keep_finished(running: Any, old: Any, new: Any) -> Any:
 
 def platform_branch(op: Op) -> Program:
     """The branch of a `platform_dependent` that this device takes."""
+    assert isinstance(op.structure, Branch) and op.structure.platforms
     device = jax.config.jax_default_device or jax.devices()[0]
     platform = getattr(device, "platform", device)
     names = ("cuda", "rocm") if platform == "gpu" else (platform,)
-    for platforms, body in zip(op.params["branches_platforms"], op.bodies):
+    for platforms, body in zip(op.structure.platforms, op.bodies):
         if platforms is None or any(name in platforms for name in names):
             return body
     return op.bodies[-1]
