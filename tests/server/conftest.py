@@ -3,6 +3,7 @@ import contextlib
 import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ class Editor:
     def __init__(self, root):
         self.root = root
         self.statuses = []
-        self.hint_refreshes = 0
+        self.hint_refreshes = self.lens_refreshes = 0
         self.client = make_test_lsp_client()
         self._opened = set()
         self._versions = itertools.count(1)
@@ -35,12 +36,17 @@ class Editor:
         def refresh(params):
             self.hint_refreshes += 1
 
-    async def start(self, encoding, options):
+        @self.client.feature(types.WORKSPACE_CODE_LENS_REFRESH)
+        def refresh_lenses(params):
+            self.lens_refreshes += 1
+
+    async def start(self, encoding, refreshes_lenses, options):
         await self.client.start_io(sys.executable, "-m", "jaxscope", "lsp")
         capabilities = types.ClientCapabilities(
             general=types.GeneralClientCapabilities(position_encodings=[encoding]),
             workspace=types.WorkspaceClientCapabilities(
-                inlay_hint=types.InlayHintWorkspaceClientCapabilities(refresh_support=True)
+                inlay_hint=types.InlayHintWorkspaceClientCapabilities(refresh_support=True),
+                code_lens=types.CodeLensWorkspaceClientCapabilities(refreshes_lenses),
             ),
         )
         folders = [types.WorkspaceFolder(self.root.as_uri(), "workspace")]
@@ -129,11 +135,19 @@ class Editor:
         return current()
 
     async def wait_until(self, condition):
-        for _ in range(PATIENCE_SECONDS * 20):
-            if condition():
-                return
-            await asyncio.sleep(0.05)
-        pytest.fail(f"still waiting; diagnostics are {self.client.diagnostics}")
+        await _wait_until(condition, lambda: f"diagnostics are {self.client.diagnostics}")
+
+
+async def _wait_until(condition, describe=lambda: "the condition is false"):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting; {describe()}"
+        await asyncio.sleep(0.02)
+
+
+@pytest.fixture
+def wait_until():
+    return _wait_until
 
 
 def _identify(path):
@@ -145,9 +159,9 @@ def _lines(first, last):
 
 
 @contextlib.asynccontextmanager
-async def _editor(root, encoding="utf-16", **options):
+async def _editor(root, encoding="utf-16", refreshes_lenses=False, **options):
     editor = Editor(root)
-    await editor.start(encoding, options)
+    await editor.start(encoding, refreshes_lenses, options)
     try:
         yield editor
     finally:

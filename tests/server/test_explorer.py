@@ -35,8 +35,11 @@ def write(editor, project):
 
 
 async def line_hover(editor, path, text):
-    while "still compiling" in (hover := await editor.hover_on(path, text)):
-        pass
+    """The first hover starts XLA's compilation, and does not wait long for it."""
+    await editor.hover_on(path, text)
+    await editor.wait_until(lambda: editor.statuses[-1][0] == "ready")
+    hover = await editor.hover_on(path, text)
+    assert "still compiling" not in hover
     return hover
 
 

@@ -38,6 +38,7 @@ def script(editor, project):
 
 
 async def test_jaxpr_of_unsaved_text(editor, script):
+    await editor.wait_until(lambda: editor.statuses)
     hover = await editor.hover(script, 2, 5)
     assert hover.startswith("`wave(x: f32[4]) -> f32[4]`") and "guessed" in hover
     assert "```jaxpr\n{ lambda ; x:f32[4]. let\n    a:f32[4] = sin x\n  in (a,) }\n```" in hover
@@ -75,13 +76,10 @@ async def test_a_syntax_error(editor, script):
     assert "syntax error" in hover and "train.py:11" in hover
 
 
-async def test_the_server_goes_on_during_and_after_a_fatal_function(editor, script):
+async def test_the_server_goes_on_after_a_fatal_function(editor, script):
     editor.configure({"trace": {"timeoutSeconds": 2}})
-    endless = asyncio.create_task(editor.hover(script, 4, 5))
-    await editor.wait_until(lambda: ("tracing", "Tracing forever") in editor.statuses)
-    assert await editor.hints(script) == []
-    assert not endless.done()
-    hover = await endless
+    hover = await editor.hover(script, 4, 5)
+    assert ("tracing", "Tracing forever") in editor.statuses
     assert "stopped after 2 s" in hover and "timeoutSeconds" in hover and "train.py:" in hover
     editor.configure({})
     assert "exit code 1" in await editor.hover(script, 7, 5)
@@ -102,7 +100,9 @@ async def test_a_slow_function_does_not_hold_up_another(editor, project):
     editor.open(project / "m.py", source)
     slow = asyncio.create_task(editor.hover(project / "m.py", 1, 5))
     await editor.wait_until(lambda: ("tracing", "Tracing slow") in editor.statuses)
+    assert await editor.hints(project / "m.py") == []
     assert "sin x" in await editor.hover(project / "m.py", 5, 5)
+    assert not slow.done()
     (project / "go").touch()
     assert "cos x" in await slow
     editor.configure({})
@@ -132,7 +132,7 @@ async def test_leaving_during_a_trace_ends_the_worker_quietly(start_editor, tmp_
         editor.open(path, SCRIPT.replace("jnp.sin(x)", "jnp.ones(os.getpid(), bool)"))
         worker = int(re.search(r"bool\[(\d+)", await editor.hover(path, 2, 5))[1])
         endless = asyncio.create_task(editor.hover(path, 4, 5))
-        await editor.wait_until(lambda: editor.statuses[-1][0] == "tracing")
+        await editor.wait_until(lambda: ("tracing", "Tracing forever") in editor.statuses)
     await asyncio.gather(endless, return_exceptions=True)
     with pytest.raises(ProcessLookupError):
         os.kill(worker, 0)

@@ -10,7 +10,7 @@ import sys
 import pytest
 from lsprotocol import types
 
-from jaxscope.server.tracing import tracer
+from jaxscope.server.tracing import pool
 from jaxscope.source.traces import Limits, Request
 
 SCRIPT = """import os, time, jax, jax.numpy as jnp
@@ -28,6 +28,14 @@ def leaking(x):
 
 def pid_in(hover):
     return int(re.search(r"bool\[(\d+)", hover)[1])
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def workers_of(editor):
@@ -87,10 +95,10 @@ async def test_a_worker_that_has_grown_is_replaced_after_it_answers(editor, scri
     assert first not in workers_of(editor)
 
 
-async def test_a_spare_worker_is_dismissed(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracer, "_SPARE_SECONDS", 1)
+async def test_a_spare_worker_is_dismissed(tmp_path, monkeypatch, wait_until):
+    monkeypatch.setattr(pool, "_SPARE_SECONDS", 1)
     (path := tmp_path / "m.py").write_text(SCRIPT)
-    workers = tracer.Tracer(sys.executable, lambda state, message: None)
+    workers = pool.WorkerPool(sys.executable, lambda state, message: None)
 
     def trace(line):
         request = Request(str(path), line, str(tmp_path), limits=Limits(seconds=600))
@@ -99,11 +107,21 @@ async def test_a_spare_worker_is_dismissed(tmp_path, monkeypatch):
     slow, quick = trace(4), trace(2)
     try:
         spare = pid_in((await quick).result)
-        with pytest.raises(ProcessLookupError):
-            for _ in range(900):
-                os.kill(spare, 0)
-                await asyncio.sleep(0.1)
+        await wait_until(lambda: not is_running(spare))
         (tmp_path / "go").touch()
         assert pid_in((await slow).result) != spare
     finally:
         await workers.close()
+
+
+async def test_the_status_is_never_ready_while_a_trace_waits_for_its_worker(tmp_path):
+    (path := tmp_path / "m.py").write_text(SCRIPT)
+    messages = []
+    workers = pool.WorkerPool(sys.executable, lambda status, message: messages.append(message))
+    try:
+        workers.warm_up(path)
+        await workers.trace(Request(str(path), 2, str(tmp_path)), "pid")
+    finally:
+        await workers.close()
+    *before, last = dict.fromkeys(messages)
+    assert before == ["Waiting to trace pid", "Tracing pid"] and last.startswith("JAX 0.")

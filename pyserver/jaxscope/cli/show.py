@@ -17,13 +17,13 @@ def main(argv: list[str]) -> int:
     options = _parse_options(argv)
     name = options.target.rpartition(":")[2]
     try:
-        subject = find_subject(options.target)
+        target = find_subject(options.target)
     except Unusable as error:
         return error.report()
-    request = subject.request(ir=options.ir, grad=options.grad)
+    request = target.request(ir=options.ir, grad=options.grad)
     request = request if options.args is None else replace(request, arguments=options.args)
     try:
-        return _report(name, asyncio.run(listing_of(subject, request, _trace)))
+        return _report(name, asyncio.run(listing_of(target, request, _trace)))
     except KeyboardInterrupt:
         return 130
 

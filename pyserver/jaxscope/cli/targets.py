@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxscope.model.store import Store, StoreError, find_root
-from jaxscope.server.runs.stored import StoredRun, read_run
+from jaxscope.server.runs.stored_run import StoredRun, read_run
 from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.functions import Function, Module, read_module
 from jaxscope.source.traces import Answer, Failure, spell_origins, spell_signature, syntax_error

@@ -10,8 +10,8 @@ from lsprotocol import types
 from pygls import uris
 
 from jaxscope.model.findings import Span
-from jaxscope.server.stamps import stamp_of
-from jaxscope.source.edits import split_lines
+from jaxscope.server.stamps import FileVersion, stamp_of
+from jaxscope.source.edits import follow, split_lines
 from jaxscope.source.text import read_source
 
 _CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
@@ -67,6 +67,19 @@ class Document:
         start, end = self.ends(span)
         return types.Range(start=self.position(*start), end=self.position(*end))
 
+    def lens(self, line: int, command: types.Command) -> types.CodeLens:
+        start = self.position(line, 0)
+        return types.CodeLens(types.Range(start, start), command)
+
+    def related(self, span: Span, message: str) -> types.DiagnosticRelatedInformation:
+        location = types.Location(self.uri, self.range(span))
+        return types.DiagnosticRelatedInformation(location, message)
+
+    def follow(self, span: Span, earlier_text: str) -> Span | None:
+        """Where a span of an earlier text is now, unless its lines have been edited."""
+        followed = follow(span, earlier_text, self.text)
+        return None if followed.stale else followed.span
+
     def edited(self, change: types.TextDocumentContentChangeEvent) -> "Document":
         text = change.text
         if isinstance(change, types.TextDocumentContentChangePartial):
@@ -106,9 +119,9 @@ class Documents:
         """The open document, or else the file on disk."""
         if document := self._open_at(path):
             return document
-        if (stamp := stamp_of(path)) is None or not path.is_file():
+        if (version := stamp_of(path)) is None or not path.is_file():
             return None
-        text = _text_on_disk(path, stamp)
+        text = _text_on_disk(path, version)
         return None if text is None else Document(path, self.uri_of(path), text, self.encoding)
 
     def uri_of(self, path: Path) -> str:
@@ -121,6 +134,9 @@ class Documents:
                 break
         return path.absolute().as_uri()
 
+    def paths(self) -> list[Path]:
+        return [document.path for document in self.open.values()]
+
     def texts(self) -> dict[str, str]:
         return {str(document.path): document.text for document in self.open.values()}
 
@@ -129,7 +145,7 @@ class Documents:
 
 
 @lru_cache(maxsize=64)
-def _text_on_disk(path: Path, stamp: object) -> str | None:
+def _text_on_disk(path: Path, version: FileVersion) -> str | None:
     return read_source(path)
 
 

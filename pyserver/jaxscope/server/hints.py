@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from jaxscope.model.spelling import spell_bytes
-from jaxscope.server import markdown
 from jaxscope.server.documents import Document
-from jaxscope.server.explorer import facts
-from jaxscope.server.explorer.facts import Facts
-from jaxscope.server.explorer.lines import spell_cost
+from jaxscope.server.explorer import line_profiles
+from jaxscope.server.explorer.line_profiles import LineProfile
+from jaxscope.server.lsp import markdown
 from jaxscope.server.runs import values
 from jaxscope.server.runs.values import MAX_HINT_CHARACTERS
 from jaxscope.server.tracing.checks import Checks
@@ -21,18 +20,20 @@ from jaxscope.source.text import character_column
 from jaxscope.source.traces import spell_origins
 
 
-async def hints(explorer: Explorer, checks: Checks, document: Document) -> list[types.InlayHint]:
-    mode, found = explorer.settings.hint_mode, []
+async def hints(state: Explorer, traces: Checks, document: Document) -> list[types.InlayHint]:
+    mode, found = state.settings.hint_mode, []
     if mode in ("shapes", "statistics"):
-        recorded = explorer.view.values(document)
-        found = [values.hint(explorer, *placed, mode == "statistics") for placed in recorded]
+        recorded = state.view.values(document)
+        for value, place in recorded:
+            history = values.history(state.view, value, place, with_link=state.has_views)
+            found.append(values.hint(value, place, history, with_mean=mode == "statistics"))
         known = {(place.span.line, value.name) for value, place in recorded}
-        found += _traced_types(explorer, checks, document, known)
-    for line, line_facts in sorted((await _facts_by_line(explorer, checks, document)).items()):
+        found += _traced_types(state, traces, document, known)
+    for line, profile in sorted((await _profiles_by_line(state, traces, document)).items()):
         end = document.position(line, len(document.line(line).rstrip()))
-        labels = {f"⚠ {flag.label}": markdown.prose(flag.message) for flag in line_facts.flags}
-        if mode in ("scopes", "cost") and line_facts.work:
-            labels = dict([_scope(line_facts) if mode == "scopes" else _cost(line_facts)]) | labels
+        labels = {f"⚠ {flag.label}": markdown.prose(flag.message) for flag in profile.flags}
+        if mode in ("scopes", "cost") and profile.work:
+            labels = dict([_scope(profile) if mode == "scopes" else _cost(profile)]) | labels
         found += [
             types.InlayHint(end, label, tooltip=markdown.markup(tooltip), padding_left=True)
             for label, tooltip in labels.items()
@@ -40,51 +41,51 @@ async def hints(explorer: Explorer, checks: Checks, document: Document) -> list[
     return found
 
 
-async def _facts_by_line(
-    explorer: Explorer, checks: Checks, document: Document
-) -> dict[int, Facts]:
+async def _profiles_by_line(
+    state: Explorer, traces: Checks, document: Document
+) -> dict[int, LineProfile]:
     """A run speaks for the lines that have not changed since, and a trace for the rest."""
-    _, recorded = await asyncio.to_thread(facts.of_the_run, explorer.view, document)
+    _, recorded = await asyncio.to_thread(line_profiles.of_the_run, state.view, document)
     traced = [
-        facts.of_a_trace(check.answer, functools.partial(check.locate, document=document))
-        for check in checks
-        if not check.answer.is_guess
+        line_profiles.of_a_trace(trace.answer, functools.partial(trace.locate, document=document))
+        for trace in traces
+        if not trace.answer.is_guess
     ]
-    found: dict[int, Facts] = {}
+    found: dict[int, LineProfile] = {}
     for tables in (traced, recorded):
         for line in {line for table in tables for line in table}:
-            found[line] = facts.weightiest(table[line] for table in tables if line in table)
+            found[line] = line_profiles.heaviest(table[line] for table in tables if line in table)
     return found
 
 
 def _traced_types(
-    explorer: Explorer, checks: Checks, document: Document, known: set[tuple[int, str]]
+    state: Explorer, traces: Checks, document: Document, known: set[tuple[int, str]]
 ) -> Iterator[types.InlayHint]:
-    if (module := explorer.module(document.path)) is None:
+    if (module := state.module(document.path)) is None:
         return
     targets = {
         (node.lineno, node.id): node.end_col_offset or 0
         for node in ast.walk(module.tree)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     }
-    for check in checks:
-        source = f"From a trace of `{check.subject.key}`. {spell_origins(check.answer.arguments)}"
-        tooltip = markdown.markup(markdown.prose(" ".join([source, *check.answer.notes])))
-        for variable in () if check.answer.is_guess else check.answer.variables:
-            line = check.locate(variable.file, variable.line, document) or 0
+    for trace in traces:
+        source = f"From a trace of `{trace.target.key}`. {spell_origins(trace.answer.arguments)}"
+        tooltip = markdown.markup(markdown.prose(" ".join([source, *trace.answer.notes])))
+        for variable in () if trace.answer.is_guess else trace.answer.variables:
+            line = trace.locate(variable.file, variable.line, document) or 0
             if (key := (line, variable.name)) in targets and key not in known:
                 known.add(key)
                 end = document.position(line, character_column(document.line(line), targets[key]))
                 yield types.InlayHint(end, variable.type, tooltip=tooltip, padding_left=True)
 
 
-def _scope(found: Facts) -> tuple[str, str]:
+def _scope(found: LineProfile) -> tuple[str, str]:
     stack = min(found.work, key=lambda work: (work.backward, len(work.stack))).stack
     is_long = len(stack) > MAX_HINT_CHARACTERS
     return f"…{stack[1 - MAX_HINT_CHARACTERS :]}" if is_long else stack, markdown.code(stack)
 
 
-def _cost(found: Facts) -> tuple[str, str]:
+def _cost(found: LineProfile) -> tuple[str, str]:
     saved = f", saves {spell_bytes(found.saved_bytes)}" * bool(found.saved)
     tooltip = "Arithmetic and memory traffic in the forward pass, and memory kept for the backward."
-    return spell_cost(found, backward=False) + saved, tooltip
+    return found.spell_cost(backward=False) + saved, tooltip

@@ -1,20 +1,18 @@
-"""Code lenses: each traced function's signature, and how often a run compiled each function."""
+"""Code lenses: how often a run compiled a function, its gradient graph, and its signature."""
 
 from dataclasses import replace
-from typing import Any
 
 from lsprotocol import types
 
 from jaxscope.model.spelling import spell_count, spell_number
+from jaxscope.server import graphs
 from jaxscope.server.documents import Document
-from jaxscope.server.runs.signatures import spell_recorded
+from jaxscope.server.explorer.arguments import SET_ARGUMENTS
 from jaxscope.server.runs.view import View
 from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.tracing.explorer import Explorer
 from jaxscope.server.tracing.subjects import Subject
-from jaxscope.source.functions import Module
 from jaxscope.source.traces import Answer, spell_signature
-
-SET_ARGUMENTS = "jaxscope.setArguments"
 
 _MAX_TITLE_CHARACTERS = 110
 _ORIGINS = {
@@ -27,54 +25,58 @@ _ORIGINS = {
 }
 
 
-def lenses(checks: Checks, document: Document, module: Module) -> list[types.CodeLens]:
-    found = []
-    for key, check in checks.of(document.path).items():
-        function, answer = module.by_key.get(key), check.answer
-        is_shown = answer.failure is None or answer.arguments or check.subject.choice is not None
-        if function and is_shown and not function.is_lambda:
-            start = document.position(function.first_line, 0)
-            command = types.Command(
-                _title(check.subject, answer), SET_ARGUMENTS, arguments=[document.uri, key]
-            )
-            found.append(types.CodeLens(types.Range(start, start), command))
+async def lenses(state: Explorer, traces: Checks, document: Document) -> list[types.CodeLens]:
+    found = _compilations(state.view, document)
+    if (module := state.module(document.path)) is None:
+        return found
+    # A row of lenses pushes the lines below it down. So one that a trace will fill is there from
+    # the start, or a run's lenses would move from under the pointer when the trace ends.
+    pending = await traces.pending(document.path, module)
+    rows: dict[str, tuple[Subject, Answer | None]] = {t.key: (t, None) for t in pending}
+    rows |= {key: (trace.target, trace.answer) for key, trace in traces.of(document.path).items()}
+    has_graphs = state.has_views and graphs.can_draw(document.path)
+    for key, (target, answer) in rows.items():
+        function = module.by_key.get(key)
+        if function is None or function.is_lambda:
+            continue
+        has_failed = answer is not None and answer.failure is not None
+        if has_graphs and not has_failed:
+            # First, as a signature may fill the line.
+            found.append(document.lens(function.first_line, graphs.command_for(document, key)))
+        if not has_failed or (answer and answer.arguments) or target.choice is not None:
+            title = "tracing…" if answer is None else _signature(target, answer)
+            command = types.Command(title, SET_ARGUMENTS, arguments=[document.uri, key])
+            found.append(document.lens(function.first_line, command))
     return found
 
 
-def compilations(view: View, document: Document) -> list[types.CodeLens]:
+def _compilations(overlay: View, document: Document) -> list[types.CodeLens]:
     """From the latest run, for the functions whose first line is as it ran."""
-    if (stored := view.runs.current.get(document.path)) is None:
+    if (stored := overlay.runs.current.get(document.path)) is None:
         return []
     found = []
     for function in stored.run.compiled:
         is_here = stored.paths.get(function.span.file) == document.path
-        place = view.locate(stored, function.span) if is_here else None
+        place = overlay.locate(stored, function.span) if is_here else None
         if place and not place.stale:
-            start = document.position(place.span.line, 0)
             title = (
                 f"{spell_count(function.calls, 'call')} · "
                 f"{spell_count(function.compilations, 'compilation')} · "
                 f"{spell_number(function.seconds)} s compiling"
             )
-            found.append(types.CodeLens(types.Range(start, start), types.Command(title, "")))
+            found.append(document.lens(place.span.line, types.Command(title, "")))
     return found
 
 
-def signatures(subject: Subject) -> dict[str, Any]:
-    """What the user may choose from, and has chosen."""
-    spelt = [spell_recorded(arguments, subject.function) for arguments in subject.signatures]
-    return {"signatures": spelt, "choice": subject.choice}
-
-
-def _title(subject: Subject, answer: Answer) -> str:
+def _signature(target: Subject, answer: Answer) -> str:
     signature = spell_signature("", answer)
     if len(signature) > _MAX_TITLE_CHARACTERS:
         signature = spell_signature("", replace(answer, result=""))
     if len(signature) > _MAX_TITLE_CHARACTERS:
         signature = signature[: _MAX_TITLE_CHARACTERS - 2] + "…)"
     origins = list(dict.fromkeys(_ORIGINS[argument.origin] for argument in answer.arguments))
-    if "recorded" in origins and len(subject.signatures) > 1:
-        origins.append(f"one of {len(subject.signatures)} signatures")
+    if "recorded" in origins and len(target.signatures) > 1:
+        origins.append(f"one of {len(target.signatures)} signatures")
     if answer.failure:
         origins.append("does not trace")
     # VS Code would take `$(name)` in a string argument for an icon.

@@ -10,27 +10,31 @@ from typing import Any, cast
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 from pygls.protocol import lsp_method
+from pygls.protocol.json_rpc import RPCMessage
 
 from jaxscope import __version__
+from jaxscope.server.diagnostics import Diagnostics
 from jaxscope.server.documents import Documents, path_of
-from jaxscope.server.explorer import exploring
-from jaxscope.server.explorer.functions import UNTRUSTED
+from jaxscope.server.explorer import requests as explorer_requests
+from jaxscope.server.explorer.lookup import UNTRUSTED
 from jaxscope.server.hints import hints
-from jaxscope.server.history import requests
+from jaxscope.server.history import requests as history_requests
 from jaxscope.server.hover import hover
+from jaxscope.server.lenses import lenses
+from jaxscope.server.lsp import messages
 from jaxscope.server.notebooks import joining
 from jaxscope.server.notebooks.cell_messages import CellMessages, CellProtocol
-from jaxscope.server.notebooks.cell_runs import CellRuns
+from jaxscope.server.notebooks.kernel_runs import KernelRuns
 from jaxscope.server.progress import progress
-from jaxscope.server.publisher import Publisher
 from jaxscope.server.replaying import Replays
 from jaxscope.server.runs import findings
-from jaxscope.server.runs.stored import Poller, Runs
+from jaxscope.server.runs.snapshot import Runs
+from jaxscope.server.runs.stored import Poller
 from jaxscope.server.runs.view import View
 from jaxscope.server.settings import Settings, interpreters_by_folder, member
 from jaxscope.server.tracing.checks import Checks
 from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.tracer import State, Tracer
+from jaxscope.server.tracing.pool import Status, WorkerPool
 
 _POLL_SECONDS = 0.3
 
@@ -53,7 +57,7 @@ class _Protocol(CellProtocol):
         # pygls takes a form feed for the end of a line, and then misplaces edits.
         yield self.fm.features[types.TEXT_DOCUMENT_DID_CHANGE], (params,), None
 
-    def handle_message(self, message: Any) -> None:
+    def handle_message(self, message: RPCMessage) -> None:
         super().handle_message(message)
         # pygls would keep a future for every notification, and so for every keystroke.
         for key in [key for key, future in self._request_futures.items() if future.done()]:
@@ -67,39 +71,41 @@ class Server(LanguageServer):
         )
         self.documents = Documents()
         opened = joining.Notebooks(self.documents)
-        self._cell_runs = CellRuns(opened)
+        self._kernel_runs = KernelRuns(opened)
         cast(_Protocol, self.protocol).cells = CellMessages(opened)
         joining.register(self, opened, self._notebook_changed)
-        self.view = View(self.documents)
-        self.explorer = Explorer(self.view)
-        self.checks = Checks(self.explorer, self._show_checks)
-        self._publisher = Publisher(self.view, self.checks, self.text_document_publish_diagnostics)
+        self.overlay = View(self.documents)
+        self.state = Explorer(self.overlay)
+        self.traces = Checks(self.state, self._refresh_all)
+        self._diagnostics = Diagnostics(
+            self.overlay, self.traces, self.text_document_publish_diagnostics
+        )
         self._poller = Poller()
         self._polling_turn = asyncio.Lock()
         self._background: asyncio.Task[None] | None = None
-        self._status: tuple[State, str] | None = None
+        self._status: tuple[Status, str] | None = None
         self._polled: list[Path] | None = None
-        self._checked_against: object = None
-        self.replays = Replays(self, self.explorer, self._refresh_lenses)
+        self._traced_with: list[tuple[str, int, int]] | None = None
+        self.replays = Replays(self, self.state, self._refresh_lenses)
         _register_features(self)
-        exploring.register(self, self.explorer, self.checks, self.catch_up, self.replays.lenses)
-        requests.register(self, self.explorer, self.catch_up, self._show_checks)
+        explorer_requests.register(self, self.state, self.catch_up, self.traces.schedule)
+        history_requests.register(self, self.state, self.catch_up, self._refresh_all)
 
     def configure(self, params: types.InitializeParams) -> None:
         options = params.initialization_options
-        self.explorer.settings = Settings.read(member(options, "settings"))
-        self.explorer.has_views = member(options, "views") is True
+        self.state.settings = Settings.read(member(options, "settings"))
+        self.state.has_views = member(options, "views") is True
         encoding = self.workspace.position_encoding or "utf-16"
         self.documents.encoding = getattr(encoding, "value", encoding)
         self.read_folders()
         if member(options, "trusted") is not False:
             interpreter = str(member(options, "interpreter") or sys.executable)
             by_folder = interpreters_by_folder(options)
-            self.explorer.tracer = Tracer(interpreter, self._report, by_folder)
+            self.state.tracer = WorkerPool(interpreter, self._report, by_folder)
 
     def begin(self) -> None:
         self._background = asyncio.create_task(self._run_in_background())
-        if self.explorer.tracer is None:
+        if self.state.tracer is None:
             self._report("untrusted", UNTRUSTED)
 
     def read_folders(self) -> None:
@@ -107,12 +113,17 @@ class Server(LanguageServer):
         self.documents.folders = [path for uri in uris if (path := path_of(uri))]
 
     def publish(self) -> None:
-        self._publisher.publish()
+        self._diagnostics.publish()
 
     async def catch_up(self) -> None:
         """A request that follows `didOpen` at once must see the runs for that file."""
-        if self._polled != self._open_paths():
+        if self._polled != self.documents.paths():
             await asyncio.shield(self._poll())
+
+    @property
+    def can_refresh_lenses(self) -> bool:
+        workspace = self.client_capabilities.workspace
+        return bool(workspace and workspace.code_lens and workspace.code_lens.refresh_support)
 
     def refresh_hints(self) -> None:
         workspace = self.client_capabilities.workspace
@@ -120,18 +131,17 @@ class Server(LanguageServer):
             self.workspace_inlay_hint_refresh(None)
 
     def _notebook_changed(self) -> None:
-        self.view.runs = self._cell_runs.retold()
+        self.overlay.runs = self._kernel_runs.mapped()
         self.publish()
-        self.checks.schedule()
+        self.traces.schedule()
 
-    def _show_checks(self) -> None:
+    def _refresh_all(self) -> None:
         self.publish()
         self.refresh_hints()
         self._refresh_lenses()
 
     def _refresh_lenses(self) -> None:
-        workspace = self.client_capabilities.workspace
-        if workspace and workspace.code_lens and workspace.code_lens.refresh_support:
+        if self.can_refresh_lenses:
             self.workspace_code_lens_refresh(None)
 
     async def _run_in_background(self) -> None:
@@ -139,10 +149,10 @@ class Server(LanguageServer):
         try:
             await self._poll_for_ever()
         finally:
-            self.checks.cancel()
+            self.traces.cancel()
             self.replays.cancel()
-            if self.explorer.tracer is not None:
-                await self.explorer.tracer.close()
+            if self.state.tracer is not None:
+                await self.state.tracer.close()
 
     async def _poll_for_ever(self) -> None:
         while True:
@@ -154,47 +164,41 @@ class Server(LanguageServer):
 
     async def _poll(self) -> None:
         async with self._polling_turn:
-            opened = self._open_paths()
+            opened = self.documents.paths()
             runs, problems = await asyncio.to_thread(
                 self._poller.poll, self.documents.folders, opened
             )
             self._polled = opened
             if runs is not None:
-                self._cell_runs.stored = runs
-                self.view.runs = self._cell_runs.retold()
+                self._kernel_runs.stored = runs
+                self.overlay.runs = self._kernel_runs.mapped()
                 self.refresh_hints()
                 self._refresh_lenses()
-                self._check_against(runs)
-            self.checks.notice_changes_on_disk()
+                self._retrace_if_new(runs)
+            self.traces.notice_changes_on_disk()
             if problems:
                 more = f" {len(problems) - 1} more runs cannot be read." * (len(problems) > 1)
-                message = f"jaxscope: {problems[0]}{more}"
-                self.window_show_message(
-                    types.ShowMessageParams(types.MessageType.Warning, message)
-                )
+                messages.show(self, types.MessageType.Warning, f"jaxscope: {problems[0]}{more}")
             # Even with no new run: a closed file may have changed on disk.
-            self._publisher.publish()
+            self._diagnostics.publish()
 
-    def _check_against(self, runs: Runs) -> None:
+    def _retrace_if_new(self, runs: Runs) -> None:
         """A run that is under way saves often, and seldom has anything new for a trace."""
         known = [(s.run.id, len(s.run.signatures), len(s.run.programs)) for s in runs.newest_first]
-        if known != self._checked_against:
-            self._checked_against = known
-            if self.explorer.has_views:
+        if known != self._traced_with:
+            self._traced_with = known
+            if self.state.has_views:
                 self.protocol.notify("jaxscope/runs")
-            self.checks.schedule()
+            self.traces.schedule()
 
-    def _open_paths(self) -> list[Path]:
-        return [document.path for document in self.documents.open.values()]
-
-    def _report(self, state: State, message: str) -> None:
-        if (state, message) != self._status:
-            self._status = state, message
-            self.protocol.notify("jaxscope/status", {"state": state, "message": message})
+    def _report(self, status: Status, message: str) -> None:
+        if (status, message) != self._status:
+            self._status = status, message
+            self.protocol.notify("jaxscope/status", {"state": status, "message": message})
 
 
 def _register_features(server: Server) -> None:
-    documents, view = server.documents, server.view
+    documents, overlay = server.documents, server.overlay
 
     @server.feature(types.INITIALIZE)
     def initialize(params: types.InitializeParams) -> None:
@@ -211,15 +215,15 @@ def _register_features(server: Server) -> None:
     @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
     def configuration_changed(params: types.DidChangeConfigurationParams) -> None:
         if (settings := member(params.settings, "jaxscope")) is not None:
-            server.explorer.settings = Settings.read(settings)
+            server.state.settings = Settings.read(settings)
             server.refresh_hints()
-            server.checks.schedule()
+            server.traces.schedule()
 
     @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
     def opened(params: types.DidOpenTextDocumentParams) -> None:
         documents.did_open(params.text_document.uri, params.text_document.text)
         server.publish()
-        server.checks.schedule()
+        server.traces.schedule()
 
     @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
     def changed(params: types.DidChangeTextDocumentParams) -> None:
@@ -227,13 +231,13 @@ def _register_features(server: Server) -> None:
             for change in params.content_changes:
                 documents.open[uri] = documents.open[uri].edited(change)
             server.publish()
-            server.checks.schedule(first=documents.open[uri].path)
+            server.traces.schedule(first=documents.open[uri].path)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
     def closed(params: types.DidCloseTextDocumentParams) -> None:
         documents.open.pop(params.text_document.uri, None)
         server.publish()
-        server.checks.schedule()
+        server.traces.schedule()
 
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     async def hovered(params: types.HoverParams) -> types.Hover | None:
@@ -242,17 +246,28 @@ def _register_features(server: Server) -> None:
             return None
         point = document.point(params.position)
         # The client that has the views shows `jaxscope/status` instead.
-        async with progress(server, "Tracing", is_wanted=not server.explorer.has_views):
-            return await hover(server.explorer, server.checks, document, point)
+        async with progress(server, "Tracing", is_wanted=not server.state.has_views):
+            return await hover(server.state, server.traces, document, point)
 
     @server.feature(types.TEXT_DOCUMENT_INLAY_HINT)
     async def inlay_hints(params: types.InlayHintParams) -> list[types.InlayHint]:
         await server.catch_up()
         document = documents.open.get(params.text_document.uri)
-        if document is None or not server.explorer.settings.hints:
+        if document is None or not server.state.settings.hints:
             return []
-        found = await hints(server.explorer, server.checks, document)
+        found = await hints(server.state, server.traces, document)
         return [hint for hint in found if params.range.start <= hint.position <= params.range.end]
+
+    @server.feature(types.TEXT_DOCUMENT_CODE_LENS)
+    async def code_lenses(params: types.CodeLensParams) -> list[types.CodeLens]:
+        await server.catch_up()
+        if not server.can_refresh_lenses:
+            # This client would not ask again when the traces are done.
+            await server.traces.settled()
+        if (document := documents.open.get(params.text_document.uri)) is None:
+            return []
+        found = await lenses(server.state, server.traces, document)
+        return [*found, *server.replays.lenses(document)]
 
     @server.feature(
         types.TEXT_DOCUMENT_CODE_ACTION,
@@ -264,9 +279,9 @@ def _register_features(server: Server) -> None:
             return []
         return [
             action
-            for marker in view.markers(document)
+            for marker in overlay.markers(document)
             if (lines := document.range(marker.place.span)).start.line <= params.range.end.line
             and params.range.start.line <= lines.end.line
-            for action in (findings.quick_fix(view, marker), *server.replays.actions(marker))
+            for action in (findings.quick_fix(overlay, marker), *server.replays.actions(marker))
             if action
         ]

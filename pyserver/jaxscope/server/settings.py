@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from jaxscope.server.documents import path_of
 from jaxscope.source.traces import Limits
@@ -19,11 +18,11 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
 
     @staticmethod
-    def read(data: Any) -> "Settings":
+    def read(data: object) -> "Settings":
         trace, mode = member(data, "trace"), member(member(data, "inlayHints"), "show")
         return Settings(
             hints=member(member(data, "inlayHints"), "enabled") is not False,
-            hint_mode=mode if mode in HINT_MODES else HINT_MODES[0],
+            hint_mode=str(mode) if mode in HINT_MODES else HINT_MODES[0],
             traces_on_type=member(trace, "onType") is not False,
             limits=Limits(
                 seconds=_positive(member(trace, "timeoutSeconds"), Limits.seconds),
@@ -32,7 +31,7 @@ class Settings:
         )
 
 
-def interpreters_by_folder(options: Any) -> dict[Path, str]:
+def interpreters_by_folder(options: object) -> dict[Path, str]:
     given = member(options, "interpreters")
     return {
         Path(os.path.realpath(folder)): interpreter
@@ -41,9 +40,11 @@ def interpreters_by_folder(options: Any) -> dict[Path, str]:
     }
 
 
-def member(data: Any, name: str) -> Any:
+def member(data: object, name: str) -> object:
     return data.get(name) if isinstance(data, dict) else None
 
 
-def _positive(number: Any, default: float) -> float:
-    return number if type(number) in (int, float) and 0 < number < 1e9 else default
+def _positive(number: object, default: float) -> float:
+    if isinstance(number, int | float) and not isinstance(number, bool) and 0 < number < 1e9:
+        return number
+    return default

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+FileVersion = tuple[int, int, int] | None
 
-def stamp_of(path: Path) -> tuple[int, int, int] | None:
+
+def stamp_of(path: Path) -> FileVersion:
     """Differs whenever the file's content does. None if it is missing."""
     try:
         status = path.stat()

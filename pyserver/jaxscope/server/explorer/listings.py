@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from jaxscope.model.spelling import spell_count
-from jaxscope.server.explorer import compiled
-from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.explorer.hlo import hlo_of_answer, hlo_of_program
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.edits import split_lines
 from jaxscope.source.functions import read_text
@@ -14,11 +14,11 @@ from jaxscope.source.traces import Answer, Request, spell_origins, spell_signatu
 
 
 async def listing_of(
-    subject: Subject, request: Request, trace: Callable[[Request], Awaitable[Answer]]
+    target: Subject, request: Request, trace: Callable[[Request], Awaitable[Answer]]
 ) -> Answer:
-    is_free = request.arguments is None and not subject.has_typed_arguments
+    is_free = request.arguments is None and not target.has_typed_arguments
     if request.ir == "hlo" and is_free:
-        recorded = await asyncio.to_thread(_from_the_run, subject, request.grad)
+        recorded = await asyncio.to_thread(_from_the_run, target, request.grad)
         if recorded is not None:
             return recorded
     answer = await trace(request)
@@ -29,11 +29,11 @@ async def listing_of(
     if request.ir == "stablehlo":
         return replace(answer, notes=(*answer.notes, f"Lowered for {platform}."))
     notes = [*answer.notes, f"Compiled for {platform}."]
-    if others := {program.platform for program in subject.programs} - {"cpu"}:
+    if others := {program.platform for program in target.programs} - {"cpu"}:
         notes.append(
             f"The run was on {min(others)}, where fusion differs. Run it again to see that."
         )
-    listing = (await asyncio.to_thread(compiled.of_answer, answer)).listing
+    listing = (await asyncio.to_thread(hlo_of_answer, answer)).listing
     return replace(
         answer, text=listing.text, sources=listing.sources, rows=listing.rows, notes=tuple(notes)
     )
@@ -45,36 +45,36 @@ def heading(name: str, answer: Answer) -> list[str]:
     return [line for line in (signature, spell_origins(answer.arguments), *answer.notes) if line]
 
 
-def _from_the_run(subject: Subject, grad: bool) -> Answer | None:
-    stored = subject.run
-    own = [p for p in subject.programs if subject.is_defined_here(p) and p.is_gradient == grad]
-    if isinstance(subject.choice, int):
+def _from_the_run(target: Subject, grad: bool) -> Answer | None:
+    stored = target.run
+    own = [p for p in target.programs if target.is_defined_here(p) and p.is_gradient == grad]
+    if isinstance(target.choice, int):
         # Programs and signatures are both kept in the order in which they were first seen.
-        matched = len(own) == len(subject.signatures)
-        own = own[subject.choice : subject.choice + 1] if matched else []
+        matched = len(own) == len(target.signatures)
+        own = own[target.choice : target.choice + 1] if matched else []
     # On an accelerator, the program around the function tells more than the CPU would.
     around = [
         program
-        for program in subject.programs
+        for program in target.programs
         if program.platform != "cpu" and (not grad or any(w.backward for w in program.profile.work))
     ]
     program = next((p for p in (*own, *around) if p.hlo), None)
-    if stored is None or program is None or not _is_unchanged(stored, subject):
+    if stored is None or program is None or not _is_unchanged(stored, target):
         return None
-    if (hlo := compiled.of_program(stored, program)) is None:
+    if (hlo := hlo_of_program(stored, program)) is None:
         return None
     devices = f", on {spell_count(program.layout.devices, 'device')}" * (program.layout.devices > 1)
     notes = [f"`{program.name}` as the latest run compiled it for {program.platform}{devices}."]
-    if not subject.is_defined_here(program):
-        notes.append(f"`{subject.function.node.name}` is a part of it.")
+    if not target.is_defined_here(program):
+        notes.append(f"`{target.function.node.name}` is a part of it.")
     sources = [[(str(stored.paths[f]), line) for f, line in chain] for chain in hlo.listing.sources]
     return Answer(hlo.listing.text, sources=sources, rows=hlo.listing.rows, notes=tuple(notes))
 
 
-def _is_unchanged(stored: StoredRun, subject: Subject) -> bool:
+def _is_unchanged(stored: StoredRun, target: Subject) -> bool:
     try:
         return all(
-            split_lines(read_text(stored.paths[file], subject.texts)) == split_lines(text)
+            split_lines(read_text(stored.paths[file], target.texts)) == split_lines(text)
             for file, text in stored.run.sources.items()
         )
     except (OSError, SyntaxError):

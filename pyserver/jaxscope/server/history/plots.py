@@ -1,14 +1,12 @@
 """One timeline, as the editor's page draws it."""
 
-from typing import Any
-
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.timelines import Series
 from jaxscope.model.values import Summary
 from jaxscope.server.history import growth
 from jaxscope.server.history.growth import Growth
-from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.runs.timelines import Row, Track, has_broken
 from jaxscope.server.runs.view import View
 
@@ -20,21 +18,21 @@ _CAVEAT = (
 )
 
 
-def plot(view: View, stored: StoredRun) -> dict[str, Any] | None:
-    if (track := view.track(stored)) is None:
+def plot(overlay: View, stored: StoredRun) -> dict[str, object] | None:
+    if (track := overlay.track(stored)) is None:
         return None
     finding, step = _finding_in(stored, track)
     is_fault = finding is not None and finding.severity == "error"
     grown = growth.find_growth(track, step if is_fault else None)
     listed = grown[:_MAX_LINES]
-    sample = view.sample(stored)
+    sample = overlay.sample(stored)
     plotted = _plotted_at_first(track, listed)
     return {
         "steps": track.steps,
         "picked": sample and sample[1],
         "series": [
             {
-                **_place(view, stored, series.span),
+                **_place(overlay, stored, series.span),
                 "name": series.name + series.path,
                 "function": series.function,
                 "isGradient": series.is_gradient,
@@ -44,11 +42,11 @@ def plot(view: View, stored: StoredRun) -> dict[str, Any] | None:
             for series, row in track.rows
         ],
         "finding": finding
-        and {**_place(view, stored, finding.span), "step": step, "text": finding.message},
+        and {**_place(overlay, stored, finding.span), "step": step, "text": finding.message},
         "growth": {
             "verdict": _verdict(grown),
             "caveat": _CAVEAT if grown else "",
-            "lines": [{**_place(view, stored, g.series.span), **_onset(g)} for g in listed],
+            "lines": [{**_place(overlay, stored, g.series.span), **_onset(g)} for g in listed],
         },
     }
 
@@ -89,7 +87,7 @@ def _verdict(grown: list[Growth]) -> str:
     return f"{line} started to grow first, {when}: {_spell(first.series)}."
 
 
-def _onset(item: Growth) -> dict[str, Any]:
+def _onset(item: Growth) -> dict[str, object]:
     text = f"{_spell(item.series)} {_spell_steps(item.after, item.by)}"
     return {"step": item.by, "text": f"{text}, ×{spell_number(item.factor)} in all"}
 
@@ -115,9 +113,9 @@ def _sample(summary: Summary, row: Row) -> list[float | None]:
     return [*([None] * 4 if is_broken else numbers), summary.nan, summary.inf]
 
 
-def _place(view: View, stored: StoredRun, span: Span) -> dict[str, Any]:
+def _place(overlay: View, stored: StoredRun, span: Span) -> dict[str, object]:
     """`line` is where it is now, from 0, and `where` says where it was when it ran."""
-    place = view.locate(stored, span)
+    place = overlay.locate(stored, span)
     return {
         "where": _spell_line(span),
         "uri": place and place.document.uri,

@@ -1,9 +1,7 @@
 """The timeline's request, and the command that picks a run and a step."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
-from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
@@ -11,7 +9,8 @@ from jaxscope.model.outcomes import spell_ending, spell_gaps
 from jaxscope.model.spelling import spell_count, spell_time
 from jaxscope.server.documents import path_of
 from jaxscope.server.history import plots
-from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.lsp import messages
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.runs.view import Selection, View
 from jaxscope.server.tracing.explorer import Explorer
 
@@ -22,23 +21,23 @@ _LATEST = "The latest"
 
 def register(
     server: LanguageServer,
-    explorer: Explorer,
+    state: Explorer,
     catch_up: Callable[[], Awaitable[None]],
     refresh: Callable[[], None],
 ) -> None:
-    view = explorer.view
+    overlay = state.view
 
     def tell_client() -> None:
-        if explorer.has_views:
-            history = {"selected": _spell_selection(view), "crash": _spell_crash(view)}
+        if state.has_views:
+            history = {"selected": _spell_selection(overlay), "crash": _spell_crash(overlay)}
             server.protocol.notify("jaxscope/history", history)
 
-    view.on_change.append(tell_client)
+    overlay.on_change.append(tell_client)
 
     @server.feature("jaxscope/timeline")
-    async def timeline(params: Any) -> dict[str, Any]:
+    async def timeline(params: messages.Params) -> dict[str, object]:
         await catch_up()
-        runs, uri = view.runs, getattr(params, "uri", None)
+        runs, uri = overlay.runs, getattr(params, "uri", None)
         path = path_of(uri) if isinstance(uri, str) else None
         of_the_file = path and runs.current.get(path.resolve())
         stored = runs.chosen or of_the_file or next(iter(runs.newest_first), None)
@@ -48,37 +47,31 @@ def register(
             "runs": [{"id": run.key, **_describe(run)} for run in runs.newest_first],
             "run": stored.key,
             "functions": [track.function for track in stored.tracks],
-            "track": view.selection.track,
-            "plot": plots.plot(view, stored),
+            "track": overlay.selection.track,
+            "plot": plots.plot(overlay, stored),
         }
 
-    # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
-    @server.command(SHOW_RUN)
-    async def show_run(*arguments) -> None:  # noqa: ANN002
+    @messages.command(server, SHOW_RUN)
+    async def show_run(given: Sequence[object]) -> None:
         await catch_up()
-        given: Sequence[Any] = arguments or [await _ask(server, view)]
-        key, step, track = (*given, None, None)[:3]
+        key, step, track = (*(given or [await _ask(server, overlay)]), None, None)[:3]
         track = 0 if track is None else track
-        if type(step) not in (int, type(None)) or type(track) is not int or track < 0:
+        if not (step is None or type(step) is int) or type(track) is not int or track < 0:
             raise JsonRpcInvalidParams(
                 "expected a run's id or null, a step, and a timeline's index"
             )
-        if key is not None and not view.runs.find(key):
+        if not (key is None or (isinstance(key, str) and overlay.runs.find(key))):
             raise JsonRpcInvalidParams(f"there is no run {key!r} in the store. Pick another")
-        view.select(Selection(key, track, step))
+        overlay.select(Selection(key, track, step))
         refresh()
 
 
-async def _ask(server: LanguageServer, view: View) -> str | None:
-    keys: dict[str, str | None] = {_LATEST: None}
-    for number, stored in enumerate(view.runs.newest_first, 1):
-        keys[f"{number}: {', '.join(_describe(stored).values())}"] = stored.key
-    picked = await server.window_show_message_request_async(
-        types.ShowMessageRequestParams(
-            types.MessageType.Info, "Which run?", [types.MessageActionItem(title) for title in keys]
-        )
-    )
-    return keys.get(picked.title if picked else "", view.selection.run)
+async def _ask(server: LanguageServer, overlay: View) -> str | None:
+    runs = overlay.runs.newest_first
+    titles = [f"{n}: {', '.join(_describe(stored).values())}" for n, stored in enumerate(runs, 1)]
+    picked = await messages.pick(server, "Which run?", [_LATEST, *titles])
+    keys = [None, *(stored.key for stored in runs)]
+    return overlay.selection.run if picked is None else keys[picked]
 
 
 def _describe(stored: StoredRun) -> dict[str, str]:
@@ -99,19 +92,19 @@ def _describe(stored: StoredRun) -> dict[str, str]:
     }
 
 
-def _spell_crash(view: View) -> str | None:
+def _spell_crash(overlay: View) -> str | None:
     """Of the latest run, which may have left no marker to show for it."""
-    crashed = (stored.run for stored in view.runs.newest_first[:1] if stored.run.has_crashed)
+    crashed = (stored.run for stored in overlay.runs.newest_first[:1] if stored.run.has_crashed)
     return next((f"The last run {spell_ending(run)}" for run in crashed), None)
 
 
-def _spell_selection(view: View) -> str | None:
+def _spell_selection(overlay: View) -> str | None:
     """None when the editor shows what it would with nothing selected."""
-    if (stored := view.runs.chosen) is None:
+    if (stored := overlay.runs.chosen) is None:
         return None
     parts = []
-    if stored is not view.runs.newest_first[0]:
+    if stored is not overlay.runs.newest_first[0]:
         parts.append(f"run of {spell_time(stored.run.started)}")
-    if sample := view.sample(stored):
+    if sample := overlay.sample(stored):
         parts.append(f"step {sample[0].steps[sample[1]]:,}")
     return ", ".join(parts) or None

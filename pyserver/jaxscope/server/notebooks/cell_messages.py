@@ -22,10 +22,10 @@ _LINK = re.compile(r"\[(?:\\.|[^\]\\])*\]\((file:[^()#\s]*)#L(\d+)\)")
 class CellProtocol(LanguageServerProtocol):
     cells: "CellMessages"
 
-    def structure_message(self, data: Json) -> Any:
+    def structure_message(self, data: Json) -> object:
         return super().structure_message(self.cells.incoming(data) if "jsonrpc" in data else data)
 
-    def _send_data(self, data: Any) -> None:
+    def _send_data(self, data: object) -> None:
         if self.cells.is_needed():
             plain = json.loads(json.dumps(data, default=self._serialize_message))
             for message in self.cells.outgoing(plain):

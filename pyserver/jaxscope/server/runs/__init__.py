@@ -1,1 +1,1 @@
-"""Stored runs, laid over the files as they are now."""
+"""Stored runs: finding and reading them, and showing them on the files as they are now."""

@@ -1,33 +1,15 @@
 """When a later run clears an earlier one's marker: only if it could have had that finding too."""
 
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING
 
-from jaxscope.model.findings import Finding, Pass
+from jaxscope.model.findings import Finding
 from jaxscope.model.merging import mistake_of
 from jaxscope.model.runs import Run
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.source.edits import follow
 
-if TYPE_CHECKING:
-    from jaxscope.server.runs.stored import StoredRun
 
-Exercise = tuple[str, int, Pass]
-"""A file, a line, and a pass in which it ran."""
-
-
-def exercises_of(run: Run) -> set[Exercise]:
-    found: set[Exercise] = set()
-    for work in (work for program in run.programs for work in program.profile.work):
-        found.add((work.file, work.line, "backward" if work.backward else "forward"))
-        if "jvp(" in work.stack:
-            found.add((work.file, work.line, "tangent"))
-    for value in run.values:
-        passes: tuple[Pass, ...] = ("forward", "backward") if value.grad else ("forward",)
-        found |= {(value.span.file, value.span.line, pass_) for pass_ in passes}
-    return found
-
-
-def clears(later: "StoredRun", earlier: "StoredRun", finding: Finding) -> bool:
+def clears(later: StoredRun, earlier: StoredRun, finding: Finding) -> bool:
     new, old, span = later.run, earlier.run, finding.span
     pass_ = finding.pass_ or "forward"
     is_same_program = _name(new) == _name(old)
@@ -40,7 +22,7 @@ def clears(later: "StoredRun", earlier: "StoredRun", finding: Finding) -> bool:
     then, now = old.sources.get(span.file), new.sources.get(file)
     found = follow(span, then, now) if then is not None and now is not None else None
     line = found.span.line if found else span.line
-    if (file, line, pass_) in later.exercises:
+    if (file, line, pass_) in later.executed:
         return True
     kind, _, _, reason = mistake_of(finding)
     if any(mistake_of(other) == (kind, file, line, reason) for other in new.findings):
@@ -53,7 +35,7 @@ def clears(later: "StoredRun", earlier: "StoredRun", finding: Finding) -> bool:
     # A run that was stopped by hand speaks for an edited line, unless it computed nothing.
     has_run = new.is_complete or (new.status == "finished" and new.calls and not new.has_crashed)
     # Eager code leaves no record by line, so there the program's name has to do.
-    is_recorded = (span.file, span.line, pass_) in earlier.exercises
+    is_recorded = (span.file, span.line, pass_) in earlier.executed
     return bool(has_run and ((found and found.stale) or (is_same_program and not is_recorded)))
 
 

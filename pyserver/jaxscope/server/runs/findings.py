@@ -3,8 +3,8 @@
 from lsprotocol import types
 
 from jaxscope.model.findings import Related
-from jaxscope.server import markdown
-from jaxscope.server.runs.view import Marker, Place, View
+from jaxscope.server.lsp import markdown
+from jaxscope.server.runs.view import CurrentSpan, Marker, View
 
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
@@ -14,14 +14,10 @@ _SEVERITIES = {
 _STALE = " (stale: this line has changed since the run)"
 
 
-def diagnostic(view: View, marker: Marker) -> types.Diagnostic:
+def diagnostic(overlay: View, marker: Marker) -> types.Diagnostic:
     finding, place = marker.finding, marker.place
     related = [
-        types.DiagnosticRelatedInformation(
-            location=types.Location(uri=there.document.uri, range=there.document.range(there.span)),
-            message=message,
-        )
-        for there, message in _related(view, marker)
+        there.document.related(there.span, text) for there, text in _related(overlay, marker)
     ]
     return types.Diagnostic(
         range=place.document.range(place.span),
@@ -34,7 +30,7 @@ def diagnostic(view: View, marker: Marker) -> types.Diagnostic:
     )
 
 
-def explanation(view: View, marker: Marker) -> str:
+def explanation(overlay: View, marker: Marker) -> str:
     """Leaves out the message, related places and calls, which an editor shows just above."""
     finding = marker.finding
     heading = [
@@ -52,13 +48,13 @@ def explanation(view: View, marker: Marker) -> str:
     ).value
 
 
-def quick_fix(view: View, marker: Marker) -> types.CodeAction | None:
+def quick_fix(overlay: View, marker: Marker) -> types.CodeAction | None:
     """Only while the finding's lines, and all that the fix rewrites, are as they ran."""
     if (fix := marker.finding.fix) is None or marker.place.stale:
         return None
     changes: dict[str, list[types.TextEdit]] = {}
     for edit in fix.edits:
-        place = view.locate(marker.stored, edit.span)
+        place = overlay.locate(marker.stored, edit.span)
         if place is None or place.stale or edit.span.file not in marker.stored.run.sources:
             return None
         change = types.TextEdit(range=place.document.range(place.span), new_text=edit.text)
@@ -66,13 +62,13 @@ def quick_fix(view: View, marker: Marker) -> types.CodeAction | None:
     return types.CodeAction(
         title=fix.title,
         kind=types.CodeActionKind.QuickFix,
-        diagnostics=[diagnostic(view, marker)],
+        diagnostics=[diagnostic(overlay, marker)],
         edit=types.WorkspaceEdit(changes=changes),
         is_preferred=True,
     )
 
 
-def _related(view: View, marker: Marker) -> list[tuple[Place, str]]:
+def _related(overlay: View, marker: Marker) -> list[tuple[CurrentSpan, str]]:
     callers = [
         Related(frame.span, f"called from {_spell_function(frame.function)}")
         for frame in reversed(marker.finding.stack[:-1])
@@ -80,7 +76,7 @@ def _related(view: View, marker: Marker) -> list[tuple[Place, str]]:
     return [
         (place, related.message + _STALE * place.stale)
         for related in (*marker.finding.related, *callers)
-        if (place := view.locate(marker.stored, related.span))
+        if (place := overlay.locate(marker.stored, related.span))
     ]
 
 

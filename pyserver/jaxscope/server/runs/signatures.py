@@ -6,11 +6,12 @@ from typing import Any
 
 from jaxscope.model.findings import Span
 from jaxscope.model.spelling import spell_type
-from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.source.edits import follow
 from jaxscope.source.functions import LAMBDA, Function
 
 Arguments = dict[str, Any]
+"""JSON, as a run recorded it."""
 
 _MAX_ITEMS = 3
 
@@ -53,7 +54,7 @@ def spell_recorded(arguments: Arguments, function: Function) -> str:
         return ", ".join(names)
 
 
-def _spell(data: Any, depth: int) -> str:
+def _spell(data: dict[str, Any], depth: int) -> str:
     kind = data["kind"]
     if kind in ("array", "key"):
         return spell_type(data["dtype"], data["shape"])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.values import Summary, Value
-from jaxscope.server import markdown
+from jaxscope.server.lsp import markdown
 from jaxscope.server.runs.timelines import Row, Track, has_broken
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from jaxscope.model.findings import Span
 from jaxscope.model.timelines import Series, Timeline
@@ -70,7 +69,7 @@ def has_broken(summary: Summary, first: Summary) -> bool:
     return bool((summary.nan and not first.nan) or (summary.inf and not first.inf))
 
 
-def _summary(entry: Any) -> Summary | None:
+def _summary(entry: list[float] | None) -> Summary | None:
     if entry is None:
         return None
     nan, inf, *numbers = entry

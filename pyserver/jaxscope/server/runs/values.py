@@ -4,10 +4,9 @@ from lsprotocol import types
 
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.values import Summary, Value
-from jaxscope.server import markdown
+from jaxscope.server.lsp import markdown
 from jaxscope.server.runs.sparklines import sparklines
-from jaxscope.server.runs.view import Place
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.runs.view import CurrentSpan, View
 
 MAX_HINT_CHARACTERS = 43
 """VS Code cuts a longer hint, and would cut off the gradient."""
@@ -15,16 +14,16 @@ SHOW_TIMELINE = "jaxscope.showTimeline"
 _MAX_LEAVES = 100
 
 
-def hint(explorer: Explorer, value: Value, place: Place, with_mean: bool) -> types.InlayHint:
+def hint(value: Value, place: CurrentSpan, history: str | None, with_mean: bool) -> types.InlayHint:
     return types.InlayHint(
         position=place.document.range(place.span).end,
-        label=label(value, with_mean),
-        tooltip=markdown.markup(statistics(value, history(explorer, value, place))),
+        label=_label(value, with_mean),
+        tooltip=markdown.markup(statistics(value, history)),
         padding_left=True,
     )
 
 
-def label(value: Value, with_mean: bool) -> str:
+def _label(value: Value, with_mean: bool) -> str:
     numbers = ""
     if value.value and (mean := _headline(value.value, value.value.mean)):
         numbers += f" μ {mean}" if with_mean else f" {mean}" * _is_faulty(value.value)
@@ -34,12 +33,12 @@ def label(value: Value, with_mean: bool) -> str:
     return (value.type if len(value.type) <= room else value.type[: room - 2] + "…]") + numbers
 
 
-def history(explorer: Explorer, value: Value, place: Place) -> str | None:
-    track = explorer.view.track_of(value, place.document)
+def history(overlay: View, value: Value, place: CurrentSpan, with_link: bool) -> str | None:
+    track = overlay.track_of(value, place.document)
     if not (drawn := track and sparklines(track, value)):
         return None
     link = markdown.command("Timeline", SHOW_TIMELINE, place.document.uri)
-    return f"{drawn} · {link}" if explorer.has_views else drawn
+    return f"{drawn} · {link}" if with_link else drawn
 
 
 def statistics(value: Value, history: str | None = None) -> str:

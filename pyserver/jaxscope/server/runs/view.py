@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.values import Value
 from jaxscope.server.documents import Document, Documents, Point
-from jaxscope.server.runs.stored import Runs, StoredRun
+from jaxscope.server.runs.snapshot import Runs
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.runs.timelines import Track
 from jaxscope.source.edits import follow
 
 
 @dataclass(frozen=True)
-class Place:
+class CurrentSpan:
     document: Document
     span: Span
     stale: bool
@@ -25,7 +26,7 @@ class Place:
 @dataclass(frozen=True)
 class Marker:
     finding: Finding
-    place: Place
+    place: CurrentSpan
     stored: StoredRun
 
 
@@ -87,7 +88,7 @@ class View:
             for stored, finding in self.runs.findings.get(document.path, ())
         ]
 
-    def values(self, document: Document) -> list[tuple[Value, Place]]:
+    def values(self, document: Document) -> list[tuple[Value, CurrentSpan]]:
         """Only those whose text is unchanged: old numbers beside new code would mislead."""
         if (stored := self.runs.current.get(document.path)) is None:
             return []
@@ -98,14 +99,14 @@ class View:
         placed = ((value, _place(stored, value.span, document)) for value in values)
         return [(value, place) for value, place in placed if not place.stale]
 
-    def locate(self, stored: StoredRun, span: Span) -> Place | None:
+    def locate(self, stored: StoredRun, span: Span) -> CurrentSpan | None:
         """None if the file is gone."""
         document = self.documents.at(stored.paths[span.file])
         return document and _place(stored, span, document)
 
 
-def _place(stored: StoredRun, span: Span, document: Document) -> Place:
+def _place(stored: StoredRun, span: Span, document: Document) -> CurrentSpan:
     if (then := stored.run.sources.get(span.file)) is None:
-        return Place(document, span, stale=False)
+        return CurrentSpan(document, span, stale=False)
     followed = follow(span, then, document.text)
-    return Place(document, followed.span, followed.stale)
+    return CurrentSpan(document, followed.span, followed.stale)

@@ -1,1 +1,1 @@
-"""Tracing the open files' functions in workers, on request and as the user types."""
+"""What to ask about a function, and the workers that trace it."""

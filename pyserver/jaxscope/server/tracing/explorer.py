@@ -1,13 +1,14 @@
-"""What every request about a function needs: the files, the runs, the settings and the workers."""
+"""What every feature shares: the files, the runs, the settings and the workers."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxscope.model.store import find_root
+from jaxscope.server.documents import Documents
 from jaxscope.server.runs.view import View
 from jaxscope.server.settings import Settings
+from jaxscope.server.tracing.pool import WorkerPool
 from jaxscope.server.tracing.subjects import Subject
-from jaxscope.server.tracing.tracer import Tracer
 from jaxscope.source.functions import Function, Module, read_module
 
 
@@ -15,13 +16,17 @@ from jaxscope.source.functions import Function, Module, read_module
 class Explorer:
     view: View
     settings: Settings = field(default_factory=Settings)
-    tracer: Tracer | None = None
+    tracer: WorkerPool | None = None
     """None in a workspace that is not trusted."""
     has_views: bool = False
     """Whether the client has the commands that open the linked views."""
 
-    def subject(self, path: Path, module: Module, function: Function) -> Subject:
-        texts, runs = self.view.documents.texts(), self.view.runs.newest_first
+    @property
+    def documents(self) -> Documents:
+        return self.view.documents
+
+    def target(self, path: Path, module: Module, function: Function) -> Subject:
+        texts, runs = self.documents.texts(), self.view.runs.newest_first
         return Subject(
             path, module, function, self.root_of(path), runs, texts, self.settings.limits
         )
@@ -29,7 +34,7 @@ class Explorer:
     def module(self, path: Path) -> Module | None:
         """None if the file is missing or does not parse."""
         try:
-            return read_module(path, self.view.documents.texts())
+            return read_module(path, self.documents.texts())
         except (OSError, SyntaxError):
             return None
 
@@ -37,5 +42,5 @@ class Explorer:
         """The project's root or, where nothing marks one, the workspace folder."""
         root = find_root(path.parent)
         is_marked = any((root / marker).exists() for marker in ("pyproject.toml", ".git"))
-        folders = (folder.resolve() for folder in self.view.documents.folders)
+        folders = (folder.resolve() for folder in self.documents.folders)
         return root if is_marked else next((f for f in folders if f in path.parents), root)

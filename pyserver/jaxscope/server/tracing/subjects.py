@@ -1,17 +1,17 @@
 """A function that the user asks about, with everything that is known of how it is called."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from jaxscope.model.findings import Span
 from jaxscope.model.programs import Layout, Program
 from jaxscope.server.runs.signatures import Arguments, recorded_arguments
-from jaxscope.server.runs.stored import StoredRun
-from jaxscope.server.tracing.choices import Choice, read_choice
+from jaxscope.server.runs.stored_run import StoredRun
+from jaxscope.server.tracing.chosen_arguments import ArgumentChoice, read_choice
 from jaxscope.source.edits import follow
 from jaxscope.source.functions import Function, Module
 from jaxscope.source.reach import reaches_jax
@@ -41,7 +41,7 @@ class Subject:
         return self.module.key_of(self.function)
 
     @cached_property
-    def choice(self) -> Choice:
+    def choice(self) -> ArgumentChoice:
         return read_choice(self.root, self.path, self.key)
 
     @property
@@ -59,13 +59,22 @@ class Subject:
             isinstance(self.choice, str) or self.module.chosen_arguments(self.function) is not None
         )
 
+    @property
+    def has_given_arguments(self) -> bool:
+        """By a run or by the user, as against found in the source or guessed."""
+        return bool(self.signatures) or self.has_typed_arguments
+
     @cached_property
     def is_traceable(self) -> bool:
         """Reads files, so ask off the event loop."""
         if self.function.is_method and self.function.node.name in _CONSTRUCTORS:
             return False
-        is_known = bool(self.signatures) or self.has_typed_arguments
-        return is_known or reaches_jax(self.function, self.module, self.path, self.root, self.texts)
+        if self.has_given_arguments:
+            return True
+        return reaches_jax(self.function, self.module, self.path, self.root, self.texts)
+
+    async def can_trace(self) -> bool:
+        return await asyncio.to_thread(lambda: self.is_traceable)
 
     @cached_property
     def programs(self) -> list[Program]:
@@ -87,7 +96,7 @@ class Subject:
     def sibling(self, function: Function) -> "Subject":
         return replace(self, function=function)
 
-    def request(self, **options: Any) -> Request:
+    def request(self, **options: object) -> Request:
         node, choice, recorded = self.function.node, self.choice, self.signatures
         if isinstance(choice, int) and 0 <= choice < len(recorded):
             recorded = (recorded[choice],)

@@ -1,4 +1,4 @@
-"""What is known of each line of a file, from a run's compiled programs or from a trace."""
+"""What each line of a file computes and saves, from a run's compiled programs or from a trace."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,11 +7,11 @@ from functools import cache
 
 from jaxscope.model.findings import Span
 from jaxscope.model.programs import Flag, Profile, Program, Saved, Work
+from jaxscope.model.spelling import spell_bytes, spell_flops
 from jaxscope.server.documents import Document
-from jaxscope.server.explorer import compiled
-from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.explorer.hlo import hlo_of_program
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.runs.view import View
-from jaxscope.source.edits import follow
 from jaxscope.source.traces import Answer
 
 Locate = Callable[[str, int], int | None]
@@ -19,7 +19,7 @@ Locate = Callable[[str, int], int | None]
 
 
 @dataclass
-class Facts:
+class LineProfile:
     """One line in one program or trace."""
 
     work: list[Work] = field(default_factory=list)
@@ -30,8 +30,8 @@ class Facts:
     is_hypothetical: bool = False
     """The backward pass is the one that differentiating the function would give."""
 
-    def __add__(self, other: "Facts") -> "Facts":
-        return Facts(
+    def __add__(self, other: "LineProfile") -> "LineProfile":
+        return LineProfile(
             self.work + other.work,
             self.saved + other.saved,
             self.flags + other.flags,
@@ -46,6 +46,9 @@ class Facts:
     def bytes(self, backward: bool) -> int:
         return sum(work.bytes for work in self.work if work.backward == backward)
 
+    def spell_cost(self, backward: bool) -> str:
+        return f"{spell_flops(self.flops(backward))}, {spell_bytes(self.bytes(backward))}"
+
     @property
     def saved_bytes(self) -> int:
         return sum(saved.bytes for saved in self.saved)
@@ -55,39 +58,41 @@ class Facts:
         return any(work.backward for work in self.work)
 
 
-def of_the_run(view: View, document: Document) -> tuple[StoredRun | None, list[dict[int, Facts]]]:
+def of_the_run(
+    overlay: View, document: Document
+) -> tuple[StoredRun | None, list[dict[int, LineProfile]]]:
     """One table for each program that has lines of this file. Ask off the event loop."""
-    if (stored := view.runs.current.get(document.path)) is None:
+    if (stored := overlay.runs.current.get(document.path)) is None:
         return None, []
 
     @cache
     def locate(file: str, line: int) -> int | None:
         if stored.paths.get(file) != document.path or file not in stored.run.sources:
             return None
-        followed = follow(Span(file, line), stored.run.sources[file], document.text)
-        return None if followed.stale else followed.span.line
+        span = document.follow(Span(file, line), stored.run.sources[file])
+        return span and span.line
 
     tables = []
     for program in stored.run.programs:
         lines = program.profile
         table = _tabulate(lines, lines.work, lines.saved, locate)
-        hlo = compiled.of_program(stored, program) if table and program.layout.devices > 1 else None
+        hlo = hlo_of_program(stored, program) if table and program.layout.devices > 1 else None
         for flag in hlo.collectives if hlo else ():
             if line := locate(flag.file, flag.line):
-                table.setdefault(line, Facts()).flags.append(flag)
-        for facts in table.values():
-            facts.program = program
+                table.setdefault(line, LineProfile()).flags.append(flag)
+        for line_profile in table.values():
+            line_profile.program = program
         tables += [table] if table else []
     return stored, tables
 
 
-def of_a_trace(answer: Answer, locate: Locate) -> dict[int, Facts]:
+def of_a_trace(answer: Answer, locate: Locate) -> dict[int, LineProfile]:
     if answer.profile is None:
         return {}
     saved = (answer.gradient or answer.profile).saved
     table = _tabulate(answer.profile, both_passes(answer), saved, cache(locate))
-    for facts in table.values():
-        facts.is_hypothetical = answer.gradient is not None
+    for line_profile in table.values():
+        line_profile.is_hypothetical = answer.gradient is not None
     return table
 
 
@@ -96,19 +101,19 @@ def both_passes(answer: Answer) -> list[Work]:
     return [*(answer.profile or Profile()).work, *backward]
 
 
-def weightiest(candidates: Iterable[Facts]) -> Facts:
+def heaviest(candidates: Iterable[LineProfile]) -> LineProfile:
     """The training step, as against the evaluation or the initialisation."""
-    return max(candidates, key=lambda facts: (facts.has_backward, facts.flops(backward=False)))
+    return max(candidates, key=lambda line: (line.has_backward, line.flops(backward=False)))
 
 
 def _tabulate(
     profile: Profile, work: Iterable[Work], saved: Iterable[Saved], locate: Locate
-) -> dict[int, Facts]:
-    table: dict[int | None, Facts] = defaultdict(lambda: Facts(caveats=profile.caveats))
+) -> dict[int, LineProfile]:
+    table: dict[int | None, LineProfile] = defaultdict(lambda: LineProfile(caveats=profile.caveats))
     for item in work:
         table[locate(item.file, item.line)].work.append(item)
     for kept in saved:
         table[locate(kept.file, kept.line)].saved.append(kept)
     for flag in profile.flags:
         table[locate(flag.file, flag.line)].flags.append(flag)
-    return {line: facts for line, facts in table.items() if line is not None}
+    return {line: line_profile for line, line_profile in table.items() if line is not None}

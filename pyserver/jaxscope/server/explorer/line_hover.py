@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxscope.model.programs import Work
-from jaxscope.model.spelling import spell_bytes, spell_flops
-from jaxscope.server import markdown
+from jaxscope.model.spelling import spell_bytes
 from jaxscope.server.documents import Document
-from jaxscope.server.explorer import compiled, facts
-from jaxscope.server.explorer.compiled import Compiled
-from jaxscope.server.explorer.facts import Facts
+from jaxscope.server.explorer import line_profiles
+from jaxscope.server.explorer.hlo import CompiledHlo, hlo_of_answer, hlo_of_program
+from jaxscope.server.explorer.line_profiles import LineProfile
+from jaxscope.server.lsp import markdown
 from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.tracing.pool import ENDS_THE_WORKER
 from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.calls import callers_of, is_always_compiled
 from jaxscope.source.functions import Module
@@ -23,70 +24,70 @@ from jaxscope.source.work import is_driver
 _MAX_STACKS = 12
 _MAX_PRIMITIVES = 6
 _MAX_CALLERS = 3
-_FATAL = ("time", "memory", "crash", "interpreter")
+_FATAL = (*ENDS_THE_WORKER, "interpreter")
 _WAIT_FOR_HLO_SECONDS = 1.5
 
 
-async def from_the_run(explorer: Explorer, document: Document, line: int) -> str | None:
-    stored, tables = await asyncio.to_thread(facts.of_the_run, explorer.view, document)
-    module = explorer.module(document.path)
-    found = [f for table in tables if (f := _facts_on(table, line, module))]
+async def from_the_run(state: Explorer, document: Document, line: int) -> str | None:
+    stored, tables = await asyncio.to_thread(line_profiles.of_the_run, state.view, document)
+    module = state.module(document.path)
+    found = [f for table in tables if (f := _profile_of(table, line, module))]
     if stored is None or not found:
         return None
-    main = facts.weightiest(found)
+    main = line_profiles.heaviest(found)
     assert main.program
-    hlo = await asyncio.to_thread(compiled.of_program, stored, main.program)
+    hlo = await asyncio.to_thread(hlo_of_program, stored, main.program)
     others = [work for other in found if other is not main for work in other.work]
     source = f"In `{main.program.name}`, as the latest run compiled it."
-    return _render(main, others, hlo and _fate(hlo, main), source)
+    return _render(main, others, hlo and _instructions(hlo, main), source)
 
 
-async def from_a_trace(explorer: Explorer, document: Document, line: int) -> str | None:
-    tracer, module = explorer.tracer, explorer.module(document.path)
-    if tracer is None or module is None or not _statement_on(module, line):
+async def from_a_trace(state: Explorer, document: Document, line: int) -> str | None:
+    workers, module = state.tracer, state.module(document.path)
+    if workers is None or module is None or not _statement_on(module, line):
         return None
     lambdas = (f for f in module.lambdas if f.node.lineno <= line <= (f.node.end_lineno or 0))
     if (function := module.function_around(line) or next(lambdas, None)) is None:
         return None
-    for subject, may_guess in _vantage_points(explorer.subject(document.path, module, function)):
-        if not await asyncio.to_thread(getattr, subject, "is_traceable"):
+    for target, may_guess in _functions_to_trace(state.target(document.path, module, function)):
+        if not await target.can_trace():
             continue
-        request = subject.request(ir="profile", may_guess=may_guess)
-        answer = await tracer.trace(request, subject.key)
+        request = target.request(ir="profile", may_guess=may_guess)
+        answer = await workers.trace(request, target.key)
         if answer.failure and (answer.failure.is_mistake or answer.failure.kind in _FATAL):
             return None
-        table = facts.of_a_trace(answer, lambda f, at: at if f == str(document.path) else None)
-        if (found := _facts_on(table, line, module)) is None:
+        table = line_profiles.of_a_trace(
+            answer, lambda f, at: at if f == str(document.path) else None
+        )
+        if (found := _profile_of(table, line, module)) is None:
             continue
-        compiling = tracer.trace_to_the_end(replace(request, ir="hlo"), subject.key)
-        fate = "HLO: still compiling. Hover again in a moment."
+        compiling = workers.trace_to_the_end(replace(request, ir="hlo"), target.key)
+        instructions = "HLO: still compiling. Hover again in a moment."
         try:
             result = await asyncio.wait_for(compiling, _WAIT_FOR_HLO_SECONDS)
         except asyncio.TimeoutError:
             pass
         else:
-            hlo = None if result.failure else await asyncio.to_thread(compiled.of_answer, result)
-            fate = hlo and _fate(hlo, found)
+            hlo = None if result.failure else await asyncio.to_thread(hlo_of_answer, result)
+            instructions = hlo and _instructions(hlo, found)
             here = (str(document.path), line)
             found.flags += [f for f in hlo.collectives if (f.file, f.line) == here] if hlo else []
-        signature = spell_signature(subject.function.node.name, replace(answer, result=""))
-        return _render(found, [], fate, f"In `{signature}`. {spell_origins(answer.arguments)}")
+        signature = spell_signature(target.function.node.name, replace(answer, result=""))
+        return _render(
+            found, [], instructions, f"In `{signature}`. {spell_origins(answer.arguments)}"
+        )
     return None
 
 
-def spell_cost(found: Facts, backward: bool) -> str:
-    return f"{spell_flops(found.flops(backward))}, {spell_bytes(found.bytes(backward))}"
-
-
-def _vantage_points(subject: Subject) -> Iterator[tuple[Subject, bool]]:
-    """The functions to trace for a line, and whether to guess. Outer ones give fuller stacks."""
-    module, function = subject.module, subject.function
+def _functions_to_trace(target: Subject) -> Iterator[tuple[Subject, bool]]:
+    """Each with whether to guess its arguments. Outer ones give fuller stacks."""
+    module, function = target.module, target.function
     callers = [f for f in callers_of(module, function) if f.parameters and not is_driver(f)]
     outer = [f for f in callers if f.node in function.parents or is_always_compiled(module, f)]
     rest = [f for f in reversed(callers) if f not in outer]
-    outer, rest = (list(map(subject.sibling, fs[:_MAX_CALLERS])) for fs in (outer, rest))
-    yield from ((candidate, False) for candidate in (*outer, subject, *rest))
-    yield from ((candidate, True) for candidate in (*outer, subject))
+    outer, rest = (list(map(target.sibling, fs[:_MAX_CALLERS])) for fs in (outer, rest))
+    yield from ((candidate, False) for candidate in (*outer, target, *rest))
+    yield from ((candidate, True) for candidate in (*outer, target))
 
 
 def _statement_on(module: Module, line: int) -> range:
@@ -100,21 +101,23 @@ def _statement_on(module: Module, line: int) -> range:
     return found
 
 
-def _facts_on(table: dict[int, Facts], line: int, module: Module | None) -> Facts | None:
+def _profile_of(
+    table: dict[int, LineProfile], line: int, module: Module | None
+) -> LineProfile | None:
     """A line that only continues a statement speaks for all of it."""
     lines = [line] if line in table or module is None else _statement_on(module, line)
     found = [table[at] for at in lines if at in table]
-    return sum(found, Facts()) if found else None
+    return sum(found, LineProfile()) if found else None
 
 
-def _fate(hlo: Compiled, found: Facts) -> str | None:
+def _instructions(hlo: CompiledHlo, found: LineProfile) -> str | None:
     if not found.work:
         return None
     lines = {(work.file, work.line) for work in found.work}
-    return f"HLO ({hlo.platform}): {hlo.fate(lines, found.work)}"
+    return f"HLO ({hlo.platform}): {hlo.describe(lines, found.work)}"
 
 
-def _render(found: Facts, others: list[Work], fate: str | None, source: str) -> str:
+def _render(found: LineProfile, others: list[Work], instructions: str | None, source: str) -> str:
     stacks: dict[tuple[str, bool], list[Work]] = {}
     for work in (*sorted(found.work, key=lambda work: work.backward), *others):
         stacks.setdefault((work.stack, work.backward), []).append(work)
@@ -134,7 +137,7 @@ def _render(found: Facts, others: list[Work], fate: str | None, source: str) -> 
         markdown.lines(
             _cost(found) if found.work else None,
             _saved(found) if found.has_backward or found.saved else None,
-            fate and markdown.prose(fate),
+            instructions and markdown.prose(instructions),
             markdown.prose(" ".join([source.strip(), *found.caveats])),
         ),
     ).value
@@ -150,13 +153,13 @@ def _stack(work: list[Work], main: list[Work]) -> str:
     return f"{stack}: {markdown.escape(listed)}{result}"
 
 
-def _cost(found: Facts) -> str:
-    forward = f"Forward: {spell_cost(found, backward=False)}."
+def _cost(found: LineProfile) -> str:
+    forward = f"Forward: {found.spell_cost(backward=False)}."
     title = "Backward, if differentiated" if found.is_hypothetical else "Backward"
-    return forward + f" {title}: {spell_cost(found, backward=True)}." * found.has_backward
+    return forward + f" {title}: {found.spell_cost(backward=True)}." * found.has_backward
 
 
-def _saved(found: Facts) -> str:
+def _saved(found: LineProfile) -> str:
     if not found.saved:
         return "None of its results is saved for the backward pass."
     kinds = list(dict.fromkeys(kind for saved in found.saved for kind in saved.types))[:4]

@@ -5,26 +5,27 @@ from pathlib import Path
 
 from lsprotocol import types
 
+from jaxscope.server.on_type import diagnostics as on_type
 from jaxscope.server.runs.findings import diagnostic
 from jaxscope.server.runs.view import View
 from jaxscope.server.tracing.checks import Checks
 
 
-class Publisher:
+class Diagnostics:
     def __init__(
-        self, view: View, checks: Checks, send: Callable[[types.PublishDiagnosticsParams], None]
+        self, overlay: View, traces: Checks, send: Callable[[types.PublishDiagnosticsParams], None]
     ) -> None:
-        self._view, self._checks, self._send = view, checks, send
+        self._overlay, self._traces, self._send = overlay, traces, send
         self._published: dict[str, list[types.Diagnostic]] = {}
 
     def publish(self) -> None:
         """Sends only what differs from last time, so it is cheap to call often."""
         wanted: dict[str, list[types.Diagnostic]] = {}
         for path in self._blamed_files():
-            if document := self._view.documents.at(path):
-                markers = self._view.markers(document)
-                wanted[document.uri] = [diagnostic(self._view, marker) for marker in markers]
-        for uri, errors in self._checks.diagnostics().items():
+            if document := self._overlay.documents.at(path):
+                markers = self._overlay.markers(document)
+                wanted[document.uri] = [diagnostic(self._overlay, marker) for marker in markers]
+        for uri, errors in on_type.by_uri(self._traces, self._overlay.documents).items():
             ran_into = {(d.code, d.range.start.line) for d in wanted.get(uri, ())}
             wanted.setdefault(uri, []).extend(
                 e for e in errors if (e.code, e.range.start.line) not in ran_into
@@ -37,9 +38,9 @@ class Publisher:
 
     def _blamed_files(self) -> set[Path]:
         """A store above the workspace also has its neighbours' findings, which are left out."""
-        documents, findings = self._view.documents, self._view.runs.findings
+        documents, findings = self._overlay.documents, self._overlay.runs.findings
         folders = [folder.resolve() for folder in documents.folders]
-        opened = {document.path for document in documents.open.values()}
+        opened = set(documents.paths())
         ours = {
             stored
             for stored in {stored for standing in findings.values() for stored, _ in standing}

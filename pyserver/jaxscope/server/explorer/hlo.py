@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from jaxscope.model.programs import Flag, Program, Work
-from jaxscope.server.runs.stored import StoredRun
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.source.installed import is_installed
 from jaxscope.source.listings import Instruction, Line, Listing, read_hlo, unpack
 from jaxscope.source.traces import Answer
@@ -34,16 +34,16 @@ _MAX_GROUPS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Compiled:
+class CompiledHlo:
     listing: Listing
     instructions: list[Instruction]
     platform: str
 
-    def fate(self, lines: Iterable[Line], work: Iterable[Work]) -> str:
-        """Plain text with `backticks`."""
+    def describe(self, lines: Iterable[Line], work: Iterable[Work]) -> str:
+        """The instructions that these lines became, as plain text with `backticks`."""
         wanted = set(lines)
         op_names = {f"{item.stack}/{name}" for item in work for name in item.primitives}
-        unclaimed = self._unclaimed({name.rpartition("/")[2] for name in op_names})
+        without_source = self._without_source({name.rpartition("/")[2] for name in op_names})
         # An old XLA keeps one frame, which may be in a library.
         found = [
             instruction
@@ -51,8 +51,8 @@ class Compiled:
             if wanted.intersection(instruction.lines)
             or (not instruction.lines and instruction.op_name in op_names)
         ]
-        if not found and unclaimed:
-            return unclaimed
+        if not found and without_source:
+            return without_source
         if not found and any(i.op_name in op_names for i in self.instructions):
             return "no instruction of its own: optimised away, or counted under another line"
         if not found:
@@ -67,9 +67,9 @@ class Compiled:
             for name, opcodes in groups.items()
         ]
         more = f" and {len(parts) - _MAX_GROUPS:,} more" * (len(parts) > _MAX_GROUPS)
-        return ", ".join(parts[:_MAX_GROUPS]) + more + f"; {unclaimed}" * bool(unclaimed)
+        return ", ".join(parts[:_MAX_GROUPS]) + more + f"; {without_source}" * bool(without_source)
 
-    def _unclaimed(self, primitives: set[str]) -> str:
+    def _without_source(self, primitives: set[str]) -> str:
         """XLA drops the metadata of some heavy instructions as it rewrites them."""
         opcodes = {opcode for name in primitives for opcode in _REWRITTEN.get(name, ())}
         names = [f"`%{i.name}`" for i in self.instructions if i.opcode in opcodes and not i.op_name]
@@ -89,23 +89,23 @@ class Compiled:
         return [Flag(*line, opcode, message.format(opcode)) for line, opcode in found]
 
 
-def of_answer(answer: Answer) -> Compiled:
+def hlo_of_answer(answer: Answer) -> CompiledHlo:
     """Its files are absolute paths."""
     return _of_text(answer.text or "", frozenset(answer.files))
 
 
-def of_program(stored: StoredRun, program: Program) -> Compiled | None:
+def hlo_of_program(stored: StoredRun, program: Program) -> CompiledHlo | None:
     """Its files are spelt as in the run. Slow the first time, so ask off the event loop."""
     return _of_packed(stored, program.hlo, program.platform) if program.hlo else None
 
 
 @lru_cache(maxsize=8)
-def _of_text(text: str, files: frozenset[str]) -> Compiled:
+def _of_text(text: str, files: frozenset[str]) -> CompiledHlo:
     return _read(text, lambda file: file if file in files else None, "cpu")
 
 
 @lru_cache(maxsize=16)
-def _of_packed(stored: StoredRun, packed: str, platform: str) -> Compiled | None:
+def _of_packed(stored: StoredRun, packed: str, platform: str) -> CompiledHlo | None:
     spellings = {stored.paths[file]: file for file in stored.run.sources}
 
     def users_file(file: str) -> str | None:
@@ -121,5 +121,5 @@ def _of_packed(stored: StoredRun, packed: str, platform: str) -> Compiled | None
     return _read(text, users_file, platform) if text else None
 
 
-def _read(text: str, users_file: Callable[[str], str | None], platform: str) -> Compiled:
-    return Compiled(*read_hlo(text, users_file), platform)
+def _read(text: str, users_file: Callable[[str], str | None], platform: str) -> CompiledHlo:
+    return CompiledHlo(*read_hlo(text, users_file), platform)

@@ -1,33 +1,35 @@
-"""A kernel's run names cells by their text. Here it is retold as a run of the open notebook."""
+"""A kernel's run names cells by their text. This maps it onto the open notebook's lines."""
 
 import dataclasses
 import re
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar, cast
 
 from jaxscope.model.cells import is_cell
 from jaxscope.model.runs import Run
 from jaxscope.server.notebooks.joining import Notebook, Notebooks, divider
-from jaxscope.server.runs.stored import Runs, StoredRun
+from jaxscope.server.runs.snapshot import Runs
+from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.source.cells import essence
 
+T = TypeVar("T")
 Pairs = tuple[tuple[str, str], ...]
 """Each cell's URI with the run's name for it, in the notebook's order."""
 
 
-class CellRuns:
+class KernelRuns:
     def __init__(self, notebooks: Notebooks) -> None:
         self._notebooks = notebooks
         self.stored = Runs()
-        self._retold: dict[str, tuple[StoredRun, Pairs, StoredRun]] = {}
+        self._mapped: dict[str, tuple[StoredRun, Pairs, StoredRun]] = {}
         """By the run's id: it as stored, how it was matched, and the result."""
 
-    def retold(self) -> Runs:
-        before, self._retold = self._retold, {}
-        runs = tuple(self._retell(s, before.get(s.run.id)) for s in self.stored.newest_first)
-        return replace(self.stored, newest_first=runs) if self._retold else self.stored
+    def mapped(self) -> Runs:
+        before, self._mapped = self._mapped, {}
+        runs = tuple(self._map(s, before.get(s.run.id)) for s in self.stored.newest_first)
+        return replace(self.stored, newest_first=runs) if self._mapped else self.stored
 
-    def _retell(
+    def _map(
         self, stored: StoredRun, before: tuple[StoredRun, Pairs, StoredRun] | None
     ) -> StoredRun:
         names = {essence(text): f for f, text in stored.run.sources.items() if is_cell(f)}
@@ -42,11 +44,11 @@ class CellRuns:
         if not pairs or notebook is None:
             return stored
         if before and before[0] is stored and before[1] == pairs:
-            retold = before[2]
+            mapped = before[2]
         else:
-            retold = replace(stored, run=_moved_to(notebook, stored.run, pairs))
-        self._retold[stored.run.id] = stored, pairs, retold
-        return retold
+            mapped = replace(stored, run=_moved_to(notebook, stored.run, pairs))
+        self._mapped[stored.run.id] = stored, pairs, mapped
+        return mapped
 
 
 def _may_be_of(stored: StoredRun, notebook: Notebook) -> bool:
@@ -76,18 +78,18 @@ def _moved_to(notebook: Notebook, run: Run, pairs: Pairs) -> Run:
         shifts[name] = len(lines)
         lines += run.sources[name].removesuffix("\n").split("\n")
 
-    def move(item: Any) -> Any:
+    def move(item: T) -> T:
         if isinstance(item, tuple):
-            return tuple(map(move, item))
+            return cast(T, tuple(map(move, item)))
         if not dataclasses.is_dataclass(item) or isinstance(item, type):
             return item
         fields = {field.name: move(getattr(item, field.name)) for field in dataclasses.fields(item)}
-        if shift := shifts.get(fields.get("file")):
+        if shift := shifts.get(fields.get("file", "")):
             fields |= {k: fields[k] + shift for k in ("line", "end_line") if fields.get(k)}
             fields["file"] = file
         return type(item)(**fields)
 
-    moved: Run = move(run)
+    moved = move(run)
     return replace(
         moved,
         sources={f: t for f, t in run.sources.items() if not is_cell(f)} | {file: "\n".join(lines)},

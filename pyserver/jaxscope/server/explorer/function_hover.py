@@ -1,6 +1,7 @@
 """The hover on a function's name: which function it is, and its jaxpr as Markdown."""
 
 import ast
+import asyncio
 import itertools
 import os
 import re
@@ -11,22 +12,44 @@ from pathlib import Path
 from jaxscope.model.findings import Span
 from jaxscope.model.programs import Profile
 from jaxscope.model.spelling import spell_bytes, spell_count, spell_flops
-from jaxscope.server import markdown
 from jaxscope.server.documents import Document, Point
+from jaxscope.server.explorer.arguments import SET_ARGUMENTS
+from jaxscope.server.explorer.lookup import UNTRUSTED, how_to_allow_more
 from jaxscope.server.graphs import SHOW_GRAPH, can_draw
+from jaxscope.server.lsp import markdown
+from jaxscope.server.tracing.checks import Checks
 from jaxscope.server.tracing.explorer import Explorer
 from jaxscope.server.tracing.subjects import Subject
 from jaxscope.source.definitions import definition_of
-from jaxscope.source.functions import Module
-from jaxscope.source.traces import Answer, Failure, spell_origins, spell_signature
+from jaxscope.source.functions import Module, parse
+from jaxscope.source.traces import Answer, spell_origins, spell_signature, syntax_error
 
 _MAX_SIGNATURE_CHARACTERS = 200
 _MAX_FLAGS = 2
 _VIEWS = {"jaxpr": "showJaxpr", "StableHLO": "showStableHlo", "HLO": "showHlo"}
 _DEFINITION = re.compile(r"\s*(?:async\s+)?def\s+([^\s(\[:]+)")
-_SETTINGS = {"time": "jaxscope.trace.timeoutSeconds", "memory": "jaxscope.trace.memoryMegabytes"}
 
-UNTRUSTED = "Tracing runs your code, so it is off until you trust this workspace."
+
+async def section(state: Explorer, traces: Checks, document: Document, point: Point) -> str | None:
+    try:
+        module = parse(document.text)
+    except SyntaxError as error:
+        name = name_defined_at(document, point)
+        if name is None or not re.search(r"\b(import|from)\s+jax", document.text):
+            return None
+        answer = Answer(failure=syntax_error(error, str(document.path)))
+        return _render_failure(state, name, answer)
+    found = await asyncio.to_thread(_function_at, state, module, document, point)
+    if found is None:
+        return None
+    target, call = found
+    if not await target.can_trace():
+        return None
+    if state.tracer is None:
+        return UNTRUSTED
+    answer = await state.tracer.trace(target.request(ir="preview", call=call), target.key)
+    traces.follow(target, answer)
+    return _render(state, target, answer)
 
 
 def name_defined_at(document: Document, point: Point) -> str | None:
@@ -35,27 +58,27 @@ def name_defined_at(document: Document, point: Point) -> str | None:
     return match[1] if match and match.start(1) <= point[1] <= match.end(1) else None
 
 
-def function_at(
-    explorer: Explorer, module: Module, document: Document, point: Point
+def _function_at(
+    state: Explorer, module: Module, document: Document, point: Point
 ) -> tuple[Subject, Span | None] | None:
     """The function named at `point` and, where it is called there, the end of the callee."""
     path, (line, column) = document.path, point
     if name_defined_at(document, point):
         function = module.function_on(line)
-        return function and (explorer.subject(path, module, function), None)
+        return function and (state.target(path, module, function), None)
     start, end = _word_around(document.line(line), column)
     node = next((n for n in ast.walk(module.tree) if _is_named_by(n, line, start, end)), None)
     if isinstance(node, ast.alias):
         node = ast.copy_location(ast.Name(node.asname or node.name), node)
     if not isinstance(node, ast.expr):
         return None
-    texts = explorer.view.documents.texts()
-    if (found := definition_of(node, module, path, explorer.root_of(path), texts)) is None:
+    texts = state.documents.texts()
+    if (found := definition_of(node, module, path, state.root_of(path), texts)) is None:
         return None
     is_called = any(isinstance(n, ast.Call) and n.func is node for n in ast.walk(module.tree))
     is_direct = is_called and not found.is_adapted
     call = Span(str(path), line, node.end_col_offset) if is_direct else None
-    return explorer.subject(found.path, found.module, found.function), call
+    return state.target(found.path, found.module, found.function), call
 
 
 def _word_around(text: str, column: int) -> tuple[int, int]:
@@ -76,12 +99,12 @@ def _is_named_by(node: ast.AST, line: int, start: int, end: int) -> bool:
     return False
 
 
-def render(explorer: Explorer, subject: Subject, answer: Answer) -> str:
+def _render(state: Explorer, target: Subject, answer: Answer) -> str:
     if answer.failure is not None:
-        return render_failure(explorer, subject.function.qualified_name, answer, subject)
-    signature = spell_signature(subject.function.node.name, answer)
+        return _render_failure(state, target.function.qualified_name, answer, target)
+    signature = spell_signature(target.function.node.name, answer)
     if len(signature) > _MAX_SIGNATURE_CHARACTERS:
-        signature = spell_signature(subject.function.node.name, replace(answer, result="…"))
+        signature = spell_signature(target.function.node.name, replace(answer, result="…"))
     totals = answer.profile or Profile()
     size = spell_count(totals.equations, "equation")
     cost = f"{size}, {spell_flops(totals.flops)}, {spell_bytes(totals.bytes)}."
@@ -91,56 +114,56 @@ def render(explorer: Explorer, subject: Subject, answer: Answer) -> str:
             markdown.prose(f"{cost} {spell_origins(answer.arguments)}".strip()),
             *map(markdown.prose, answer.notes),
             *(
-                f"⚠ {_link(explorer, flag.file, flag.line)}: {markdown.escape(flag.label)}"
+                f"⚠ {_link(state, flag.file, flag.line)}: {markdown.escape(flag.label)}"
                 for flag in totals.flags[:_MAX_FLAGS]
             ),
-            _links(explorer, subject) if explorer.has_views else None,
+            _links(state, target) if state.has_views else None,
         ),
         markdown.fence(answer.text or "", "jaxpr"),
         markdown.lines(
             markdown.prose(" ".join(totals.caveats)),
-            None if explorer.has_views else _how_to_see_all(subject),
+            None if state.has_views else _how_to_see_all(target),
             _how_to_give_arguments("To replace the guess")
-            if answer.is_guess and not explorer.has_views
+            if answer.is_guess and not state.has_views
             else None,
         ),
     ).value
 
 
-def _links(explorer: Explorer, subject: Subject) -> str:
-    target = {"uri": explorer.view.documents.uri_of(subject.path), "function": subject.key}
-    links = [markdown.command(title, f"jaxscope.{name}", target) for title, name in _VIEWS.items()]
-    links.append(markdown.command("gradient", "jaxscope.showJaxpr", target | {"grad": True}))
-    links += [markdown.command("∇ graph", SHOW_GRAPH, target)] * can_draw(subject.path)
-    return " · ".join([*links, _arguments_link(explorer, subject)])
+def _links(state: Explorer, target: Subject) -> str:
+    address = {"uri": state.documents.uri_of(target.path), "function": target.key}
+    links = [markdown.command(title, f"jaxscope.{name}", address) for title, name in _VIEWS.items()]
+    links.append(markdown.command("gradient", "jaxscope.showJaxpr", address | {"grad": True}))
+    links += [markdown.command("∇ graph", SHOW_GRAPH, address)] * can_draw(target.path)
+    return " · ".join([*links, _arguments_link(state, target)])
 
 
-def _arguments_link(explorer: Explorer, subject: Subject) -> str:
-    count = len(subject.signatures)
+def _arguments_link(state: Explorer, target: Subject) -> str:
+    count = len(target.signatures)
     title = f"{count} signatures…" if count > 1 else "set arguments…"
-    uri = explorer.view.documents.uri_of(subject.path)
-    return markdown.command(title, "jaxscope.setArguments", uri, subject.key)
+    uri = state.documents.uri_of(target.path)
+    return markdown.command(title, SET_ARGUMENTS, uri, target.key)
 
 
-def _how_to_see_all(subject: Subject) -> str | None:
-    if subject.path.suffix == ".ipynb":
+def _how_to_see_all(target: Subject) -> str | None:
+    if target.path.suffix == ".ipynb":
         return None
-    target = shlex.quote(f"{os.path.relpath(subject.path, subject.root)}:{subject.key}")
-    return f"In full: {markdown.code(f'jaxscope show {target}')}"
+    address = shlex.quote(f"{os.path.relpath(target.path, target.root)}:{target.key}")
+    return f"In full: {markdown.code(f'jaxscope show {address}')}"
 
 
-def _link(explorer: Explorer, file: str, line: int) -> str:
-    return markdown.link(Path(file).name, explorer.view.documents.uri_of(Path(file)), line)
+def _link(state: Explorer, file: str, line: int) -> str:
+    return markdown.link(Path(file).name, state.documents.uri_of(Path(file)), line)
 
 
-def render_failure(
-    explorer: Explorer, name: str, answer: Answer, subject: Subject | None = None
+def _render_failure(
+    state: Explorer, name: str, answer: Answer, target: Subject | None = None
 ) -> str:
     failure = answer.failure
     assert failure
     headline = f"**Cannot trace** {markdown.code(name)}: {markdown.prose(failure.message)}"
     if failure.place and Path(failure.place.file).is_absolute():
-        headline += f" ({_link(explorer, failure.place.file, failure.place.line)})"
+        headline += f" ({_link(state, failure.place.file, failure.place.line)})"
     tried = f"Tried `{spell_signature(name, answer)}`. {spell_origins(answer.arguments)}"
     return markdown.markup(
         f"{headline}.",
@@ -149,14 +172,9 @@ def render_failure(
             failure.help and markdown.prose(failure.help),
             markdown.prose(how_to_allow_more(failure)),
             _how_to_give_arguments("To give it arguments") if failure.kind == "arguments" else None,
-            _arguments_link(explorer, subject) if subject and explorer.has_views else None,
+            _arguments_link(state, target) if target and state.has_views else None,
         ),
     ).value
-
-
-def how_to_allow_more(failure: Failure) -> str:
-    setting = _SETTINGS.get(failure.kind)
-    return f"If it just needs more, raise `{setting}`." if setting else ""
 
 
 def _how_to_give_arguments(purpose: str) -> str:

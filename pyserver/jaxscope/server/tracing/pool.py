@@ -1,4 +1,4 @@
-"""Shares a few workers among traces, remembers their answers, and reports their state."""
+"""Shares a few workers among traces, caches their answers, and reports their state."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,21 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from jaxscope.server.stamps import stamp_of
+from jaxscope.server.stamps import FileVersion, stamp_of
 from jaxscope.server.tracing.worker import Worker
 from jaxscope.source.traces import Answer, Failure, Request
 
 T = TypeVar("T")
-State = Literal["ready", "tracing", "untrusted", "error"]
+Status = Literal["ready", "tracing", "untrusted", "error"]
 
-_REMEMBER_SECONDS = 60
+ENDS_THE_WORKER = ("time", "memory", "crash")
+"""The kinds of failure after which a worker has to be started again."""
+
+_CACHE_SECONDS = 60
 """Only so long, since an answer may rest on data files and packages that are not watched."""
-_MAX_REMEMBERED = 200
+_MAX_CACHED = 200
 _MAX_WORKERS = 3
 _PATIENCE_SECONDS = 0.5
 """How long a trace waits for a busy worker before another is started."""
@@ -28,10 +31,10 @@ _ABANDONED_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class _Remembered:
+class _Cached:
     request: Request
     answer: Answer
-    stamps: list[object]
+    versions: list[FileVersion]
     expires: float
 
 
@@ -44,11 +47,11 @@ class _Running:
     stopping: asyncio.Task[None] | None = None
 
 
-class Tracer:
+class WorkerPool:
     def __init__(
         self,
         interpreter: str,
-        report: Callable[[State, str], None],
+        report: Callable[[Status, str], None],
         by_folder: Mapping[Path, str] | None = None,
     ) -> None:
         """`by_folder` has the interpreters of those workspace folders that have their own."""
@@ -58,28 +61,29 @@ class Tracer:
         """With the name of the function, if the user is waiting for it."""
         self._starting: set[Worker] = set()
         self._freed = asyncio.Event()
-        self._waiting = 0
-        self.is_wanted = False
+        self._waiting: list[str] = []
+        """The functions for which the user is waiting, and which have no worker yet."""
+        self.has_started = False
         """Whether anything has called for a worker yet."""
         self._running: list[_Running] = []
-        self._remembered: list[_Remembered] = []
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._cache: list[_Cached] = []
+        self._tasks: set[asyncio.Task[object]] = set()
 
     def warm_up(self, file: Path) -> None:
         """Start the first worker, unless that has been done."""
-        if not self.is_wanted:
-            self.is_wanted = True
+        if not self.has_started:
+            self.has_started = True
             self._start_in_background(self._workers[0], 1, self.interpreter_for(file))
 
     async def trace(self, request: Request, name: str | None) -> Answer:
         """With no `name`, nobody is waiting: the trace gives way to others, and is not reported."""
-        if answer := self._recall(request):
+        if answer := self._cached(request):
             return answer
-        self.is_wanted = True
+        self.has_started = True
         running = next((other for other in self._running if other.request == request), None)
         if running is None:
             worker = await self._take_worker(request, name)
-            running = _Running(request, worker, self._keep(self._trace(worker, request)))
+            running = _Running(request, worker, self._spawn(self._trace(worker, request)))
             self._running.append(running)
         running.waiters += 1
         if running.stopping:
@@ -89,11 +93,11 @@ class Tracer:
         finally:
             running.waiters -= 1
             if not running.waiters and not running.task.done():
-                running.stopping = self._keep(self._stop_soon(running))
+                running.stopping = self._spawn(self._stop_soon(running))
 
     def trace_to_the_end(self, request: Request, name: str) -> Awaitable[Answer]:
         """Even if the caller gives up, so that the answer is there when it asks again."""
-        return asyncio.shield(self._keep(self.trace(request, name)))
+        return asyncio.shield(self._spawn(self.trace(request, name)))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -114,22 +118,26 @@ class Tracer:
     async def _take_worker(self, request: Request, name: str | None) -> Worker:
         devices, interpreter = request.layout.devices, self.interpreter_for(Path(request.file))
         since = time.monotonic()
-        self._waiting += bool(name)
+        if name:
+            self._waiting.append(name)
         try:
             while True:
                 gives_way = not name and (self._waiting or None in self._busy.values())
                 if not gives_way and (worker := self._idle_worker(devices, interpreter)):
                     self._busy[worker] = name
                     return worker
+                if name and not any(self._busy.values()):
+                    self._report_waiting()
                 is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
                 if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
                     self._start_in_background(spare := self._add_worker(), devices, interpreter)
-                    self._keep(self._dismiss_later(spare))
+                    self._spawn(self._dismiss_later(spare))
                 self._freed.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._freed.wait(), _PATIENCE_SECONDS / 2)
         finally:
-            self._waiting -= bool(name)
+            if name:
+                self._waiting.remove(name)
 
     async def _dismiss_later(self, spare: Worker) -> None:
         await asyncio.sleep(_SPARE_SECONDS)
@@ -154,7 +162,7 @@ class Tracer:
 
     def _start_in_background(self, worker: Worker, devices: int, interpreter: str) -> None:
         self._starting.add(worker)
-        self._keep(self._start(worker, devices, interpreter))
+        self._spawn(self._start(worker, devices, interpreter))
 
     async def _start(self, worker: Worker, devices: int, interpreter: str) -> Failure | None:
         self._starting.add(worker)
@@ -163,13 +171,13 @@ class Tracer:
         finally:
             self._starting.discard(worker)
             self._freed.set()
-        self._report_state(worker, failure)
+        self._report_status(worker, failure)
         return failure
 
     async def _trace(self, worker: Worker, request: Request) -> Answer:
         interpreter = self.interpreter_for(Path(request.file))
         try:
-            if answer := self._recall(request):
+            if answer := self._cached(request):
                 return answer
             if failure := await self._start(worker, request.layout.devices, interpreter):
                 return Answer(failure=failure)
@@ -179,39 +187,44 @@ class Tracer:
             self._running = [running for running in self._running if running.worker is not worker]
             del self._busy[worker]
             self._freed.set()
-        self._report_state(worker, None)
+        self._report_status(worker, None)
         kind = answer.failure and answer.failure.kind
         if not worker.is_running and kind != "interpreter":
             self._start_in_background(worker, worker.devices, interpreter)
         # A failed import is quick to try again, and the user may just have installed the package.
         if kind not in ("source", "interpreter") and not (was_cancelled and kind == "crash"):
             now = time.monotonic()
-            kept = [old for old in self._remembered[-_MAX_REMEMBERED:] if now < old.expires]
-            new = _Remembered(request, answer, stamps_of(answer), now + _REMEMBER_SECONDS)
-            self._remembered = [*kept, new]
+            kept = [old for old in self._cache[-_MAX_CACHED:] if now < old.expires]
+            new = _Cached(request, answer, versions_of(answer), now + _CACHE_SECONDS)
+            self._cache = [*kept, new]
         return answer
 
-    def _recall(self, request: Request) -> Answer | None:
-        for old in self._remembered:
+    def _cached(self, request: Request) -> Answer | None:
+        for old in self._cache:
             is_fresh = old.request == request and time.monotonic() < old.expires
-            if is_fresh and old.stamps == stamps_of(old.answer):
+            if is_fresh and old.versions == versions_of(old.answer):
                 return old.answer
         return None
 
-    def _report_state(self, worker: Worker, failure: Failure | None) -> None:
+    def _report_status(self, worker: Worker, failure: Failure | None) -> None:
         if failure is not None:
             self._report("error", f"{failure.message}.")
         elif names := [name for name in self._busy.values() if name]:
             self._report("tracing", f"Tracing {names[-1]}")
+        elif self._waiting:
+            self._report_waiting()
         else:
             self._report("ready", f"JAX {worker.jax}")
 
-    def _keep(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def _report_waiting(self) -> None:
+        self._report("tracing", f"Waiting to trace {self._waiting[-1]}")
+
+    def _spawn(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
 
-def stamps_of(answer: Answer) -> list[object]:
+def versions_of(answer: Answer) -> list[FileVersion]:
     return [stamp_of(Path(file)) for file in answer.files]

@@ -3,20 +3,19 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from jaxscope.model.store import Store
 
-Choice = str | int | None
+ArgumentChoice = str | int | None
 """Arguments as typed, or the index of a recorded signature."""
 
 
-def read_choice(root: Path, path: Path, function: str) -> Choice:
+def read_choice(root: Path, path: Path, function: str) -> ArgumentChoice:
     choice = _read(root).get(_key(root, path, function))
-    return choice if type(choice) in (str, int) else None
+    return choice if isinstance(choice, str | int) and not isinstance(choice, bool) else None
 
 
-def write_choice(root: Path, path: Path, function: str, choice: Choice) -> None:
+def write_choice(root: Path, path: Path, function: str, choice: ArgumentChoice) -> None:
     """Raises `OSError`."""
     choices = _read(root) | {_key(root, path, function): choice}
     text = json.dumps({k: v for k, v in choices.items() if v is not None}, indent=2)
@@ -27,7 +26,7 @@ def write_choice(root: Path, path: Path, function: str, choice: Choice) -> None:
     os.replace(draft, store.folder / "arguments.json")
 
 
-def _read(root: Path) -> dict[str, Any]:
+def _read(root: Path) -> dict[str, object]:
     try:
         choices = json.loads((Store(root).folder / "arguments.json").read_bytes())
     except (OSError, ValueError, RecursionError):

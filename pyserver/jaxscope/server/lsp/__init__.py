@@ -1,0 +1,1 @@
+"""What every feature needs of the protocol: documents, Markdown, messages and settings."""
