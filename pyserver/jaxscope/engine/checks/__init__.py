@@ -1,1 +1,1 @@
-"""The silent faults at the border between Python and JAX."""
+"""The checks, one to a file or a package. `base.py` says how to add one."""

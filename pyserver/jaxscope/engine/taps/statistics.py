@@ -1,7 +1,7 @@
 """The values and gradients of a call's variables, from one compiled run of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxscope.engine.ir import decisions, rewrite
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program, is_small
 from jaxscope.engine.ir.running import Runner
-from jaxscope.engine.jax_internals.aliases import read
+from jaxscope.engine.jax_internals import aliases
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.values import Summary
 
@@ -24,7 +25,6 @@ MAX_INNER_ARRAYS = 500
 _WHOLE_ARRAYS_BYTES = 32 * 2**20
 # Squares are summed at three scales, so that 1e30 and 1e-30 both have a norm in float32.
 _SCALE = 2.0**70
-_DECIDED = -1
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Tally:
 
     @classmethod
     def of(cls, array: Any) -> "Tally":
-        x = read(array)
+        x = aliases.read(array)
         with np.errstate(all="ignore"):
             x = (np.abs(x) if np.iscomplexobj(x) else x).astype(np.float64).ravel()
             squares = float(np.einsum("i,i", x, x))
@@ -87,6 +87,14 @@ Observation = tuple[Tap, bool, Tally]
 """A tap, whether this is its gradient, and the numbers."""
 
 
+@dataclass(frozen=True)
+class Gauge:
+    """One more number to read: the largest that `measure` gives at any of `ops`, at any time."""
+
+    ops: tuple[Op, ...]
+    measure: Callable[[Op, list[jax.Array], list[jax.Array]], ArrayLike]
+
+
 def observe(
     program: Program,
     deciding: Sequence[Op],
@@ -94,17 +102,30 @@ def observe(
     runner: Runner,
     is_brief: bool,
 ) -> tuple[list[Observation], bool]:
-    """With whether a NaN reached any op of `deciding`."""
+    gauge = Gauge(tuple(deciding), decisions.has_nan)
+    observations, readings = read(program, [gauge], arguments, runner, is_brief)
+    return observations, readings.get(gauge, 0) > 0
+
+
+def read(
+    program: Program,
+    gauges: Sequence[Gauge],
+    arguments: Sequence[Any],
+    runner: Runner,
+    is_brief: bool,
+) -> tuple[list[Observation], dict[Gauge, float]]:
+    """A gauge whose ops did not run has no reading."""
 
     def measuring(*values: Any) -> Any:
         runnable = replace(program.without_callbacks(), outputs=[])
-        meter = _StatisticsMeter(runnable, deciding)
+        meter = _StatisticsMeter(runnable, gauges)
         return (), rewrite.rewrite(runnable, values, meter, runner.mesh)[1], meter
 
     _, readings, meter = runner.launch(
-        program.compiled, "statistics", measuring, *arguments, is_brief=is_brief
+        program.compiled, ("statistics", *gauges), measuring, *arguments, is_brief=is_brief
     )
-    observations, has_decided = [], _DECIDED in readings and bool(readings[_DECIDED][2])
+    numbers = {g: float(readings[~n][0]) for n, g in enumerate(gauges) if ~n in readings}
+    observations, numbers = [], {g: x for g, x in numbers.items() if x != -math.inf}
     for top in program.ops:
         inside = [top, *(op for body in top.bodies for op in body.walk())]
         tallies = [
@@ -112,10 +133,10 @@ def observe(
         ]
         # What follows a callback that a branch reached was computed from zeros.
         if any(op.name == CALLBACK and tally for op, tally in tallies):
-            has_decided = False
+            numbers = {}
             break
         observations += [(op.params["tap"], op.params["is_gradient"], t) for op, t in tallies if t]
-    return observations, has_decided
+    return observations, numbers
 
 
 def count_reductions(program: Program) -> int:
@@ -130,8 +151,13 @@ def count_reductions(program: Program) -> int:
 
 
 class _StatisticsMeter(rewrite.Rule):
-    def __init__(self, program: Program, deciding: Sequence[Op]) -> None:
-        self._deciding = set(deciding)
+    """The keys of gauges are negative."""
+
+    def __init__(self, program: Program, gauges: Sequence[Gauge]) -> None:
+        self._gauges: dict[Op, dict[int, Gauge]] = {}
+        for number, gauge in enumerate(gauges):
+            for op in gauge.ops:
+                self._gauges.setdefault(op, {})[~number] = gauge
         alike: dict[object, list[Op]] = {}
         for op in program.walk():
             if op.name in (OBSERVATION, CALLBACK):
@@ -149,10 +175,8 @@ class _StatisticsMeter(rewrite.Rule):
         self._whole_bytes = 0
 
     def keys(self, program: Program) -> list[int]:
-        decides = not self._deciding.isdisjoint(program.walk())
-        return [self.key[op] for op in program.walk() if op in self._measured] + [
-            _DECIDED
-        ] * decides
+        gauged = [key for op in program.walk() for key in self._gauges.get(op, ())]
+        return [self.key[op] for op in program.walk() if op in self._measured] + gauged
 
     def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
         # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
@@ -161,16 +185,21 @@ class _StatisticsMeter(rewrite.Rule):
         return lax.optimization_barrier(inputs) if is_read else inputs
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
-        if op in self._deciding:
-            return {_DECIDED: jnp.full(9, decisions.has_nan(op, inputs, outputs), self._dtype)}
-        if op not in self._measured:
-            return {}
+        readings: rewrite.Readings = {
+            key: jnp.full(9, gauge.measure(op, inputs, outputs), self._dtype)
+            for key, gauge in self._gauges.get(op, {}).items()
+        }
+        if op in self._measured:
+            readings[self.key[op]] = self._summarise(op, inputs, nested)
+        return readings
+
+    def _summarise(self, op: Op, inputs: list[Any], nested: bool) -> Any:
         x = jnp.asarray(rewrite.total(op, inputs) if op.name == OBSERVATION else 0.0)
         if not nested and is_small(x) and self._whole_bytes < _WHOLE_ARRAYS_BYTES:
             self._whole_bytes += x.nbytes
-            return {self.key[op]: {"whole": x}}
+            return {"whole": x}
         x = jnp.abs(x) if jnp.iscomplexobj(x) else x
-        return {self.key[op]: _reduce(x.astype(self._dtype))}
+        return _reduce(x.astype(self._dtype))
 
     def blank(self) -> Any:
         return np.array([-np.inf, -np.inf, 0, 0, 0, 0, 0, 0, 0], self._dtype)

@@ -1,1 +1,1 @@
-"""`key-reuse`: a PRNG key that is consumed twice."""
+"""`key-reuse`: A random key is used twice."""

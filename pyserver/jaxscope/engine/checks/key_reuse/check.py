@@ -1,22 +1,22 @@
-"""`key-reuse`: following keys from call to call, and through eager code."""
+"""Following keys from call to call, and through eager code."""
 
 import collections
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jaxscope.engine import guard
+from jaxscope.engine.checks.base import Check, Context
 from jaxscope.engine.checks.call_sites import call_under_way
 from jaxscope.engine.checks.key_reuse import key_flow
+from jaxscope.engine.checks.key_reuse.explanation import explain
 from jaxscope.engine.checks.key_reuse.key_flow import Clash, Name, Root, Use
-from jaxscope.engine.checks.key_reuse.reuse_blame import explain
 from jaxscope.engine.ir import structure
 from jaxscope.engine.jax_internals import jaxprs, keys, marks
 from jaxscope.engine.jax_internals.calls import ArrayImpl
-from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function
-from jaxscope.model.findings import Finding, Moment
+from jaxscope.model.findings import Moment
 
 FREE_CALLS = 256
 """How many of each function's calls are followed without `--trace-twice`."""
@@ -24,33 +24,37 @@ _MAX_USES_PER_ARGUMENT = 4
 _MAX_KNOWN_CLASHES = 2000
 
 
-class KeyReuse:
+class KeyReuse(Check):
     """A `keys.Listener`."""
 
-    def __init__(self, project: Project, is_thorough: Callable[[], bool]) -> None:
-        self._project, self._is_thorough = project, is_thorough
+    code = "key-reuse"
+    urgency = 2
+    feature = keys.FEATURE
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._is_thorough = context.is_thorough
         self._reader = key_flow.Reader(self._name)
         self._names: dict[int, tuple[weakref.ref[Any], Name]] = {}
         self._pending: collections.deque[tuple[Clash, int, Moment | None]] = collections.deque()
         self._known: set[Any] = set()
-        self._stretch = self._eager_calls = 0
+        self._restarts = self._eager_calls = 0
 
     def start(self) -> None:
         keys.install(self)
 
     def restart(self) -> None:
-        self._stretch += 1
+        self._restarts += 1
         self._eager_calls = 0
         self._known.clear()
 
-    def findings(self) -> Iterator[Finding]:
-        """Those since it was last asked. It reads source, so ask off the program's thread."""
+    def poll(self, is_last: bool) -> None:
         while self._pending:
-            clash, stretch, moment = self._pending.popleft()
-            if stretch == self._stretch and (finding := explain(clash, self._project)):
-                yield replace(finding, moment=moment)
+            clash, restarts, moment = self._pending.popleft()
+            if restarts == self._restarts and (finding := explain(clash, self.project)):
+                self.report(replace(finding, moment=moment))
 
-    def adopt(self, function: Function) -> None:
+    def on_function(self, function: Function) -> None:
         def first_call(arguments: list[Any], results: Sequence[Any]) -> None:
             function.on_call = tuple(f for f in function.on_call if f is not first_call)
             with guard.guarded(keys.FEATURE):
@@ -58,7 +62,8 @@ class KeyReuse:
                     function.on_call += (follow,)
                     follow(arguments, results)
 
-        function.on_call += (first_call,)
+        if keys.FEATURE not in guard.failures:
+            function.on_call += (first_call,)
 
     def _follower(self, function: Function) -> Callable[[list[Any], Sequence[Any]], None] | None:
         """None for a function that has nothing to do with keys, which then costs nothing."""
@@ -73,12 +78,12 @@ class KeyReuse:
         flow = self._reader.read(function.jaxpr)
         passed_on = [(i, flow.results[i]) for i in wanted if type(flow.results[i].root) is int]
         uses, arity = _first_few(flow.uses), len(function.in_avals)
-        stretch, calls = -1, 0
+        restarts, calls = -1, 0
 
         def follow(arguments: list[Any], results: Sequence[Any]) -> None:
-            nonlocal stretch, calls
-            if stretch != self._stretch:
-                stretch, calls = self._stretch, 0
+            nonlocal restarts, calls
+            if restarts != self._restarts:
+                restarts, calls = self._restarts, 0
             calls += 1
             if (calls > FREE_CALLS and not self._is_thorough()) or len(arguments) != arity:
                 return
@@ -135,16 +140,16 @@ class KeyReuse:
         uses = [(name, use) for name, use in uses if type(name.root) is Root]
         for name, use in uses:
             earlier = name.root.uses and key_flow.earlier_use(name.root.uses, name.steps)
-            if earlier and earlier[1] == self._stretch:
+            if earlier and earlier[1] == self._restarts:
                 self._note(Clash(earlier[0], use), function)
         for name, use in uses:
-            key_flow.note_use(name.root.uses, name.steps, (use, self._stretch))
+            key_flow.note_use(name.root.uses, name.steps, (use, self._restarts))
 
     def _note(self, clash: Clash, function: Function | None = None) -> None:
         where = tuple(hash(s.traceback) for s in (*clash.first.sources, *clash.second.sources))
         if where not in self._known and len(self._known) < _MAX_KNOWN_CLASHES:
             self._known.add(where)
-            self._pending.append((clash, self._stretch, function and call_under_way(function)))
+            self._pending.append((clash, self._restarts, function and call_under_way(function)))
 
     def _name(self, array: Any) -> Name:
         if type(array) is not ArrayImpl:

@@ -1,1 +1,1 @@
-"""`retrace`: a function that is compiled again and again."""
+"""`retrace`: A function is compiled again and again."""

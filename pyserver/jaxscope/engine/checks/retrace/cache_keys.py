@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from jaxscope.engine import objects
 from jaxscope.engine.checks.call_sites import Written
+from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.engine.jax_internals.entries import Entry
-from jaxscope.engine.jax_internals.tapping import Tracer
 from jaxscope.model.spelling import spell_type
 
 Kind = Literal["function", "shape", "value", "structure", "object", "type", "sharding"]
@@ -141,24 +142,18 @@ def _statics(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Stati
     elif isinstance(value, _FUNCTIONS):
         yield name, Static("function", "<function>", _hash(value))
     elif depth < _MAX_DEPTH and isinstance(value, tuple | list):
-        for field, item in zip(_labels(value), value):
-            yield from _statics(name + field, item, depth + 1)
+        for part in objects.items(value, len(value)):
+            yield from _statics(name + part.step, part.value, depth + 1)
     elif (
         depth < _MAX_DEPTH and dataclasses.is_dataclass(value) and kind.__eq__ is not object.__eq__
     ):
+        held = objects.attributes(value)
         for field in dataclasses.fields(value):
             if field.compare:
-                yield from _statics(
-                    f"{name}.{field.name}", getattr(value, field.name, None), depth + 1
-                )
+                yield from _statics(f"{name}.{field.name}", held.get(field.name), depth + 1)
     else:
         how = "object" if kind.__hash__ is object.__hash__ else "value"
         yield name, Static(how, f"<{kind.__name__}>", _hash(value))
-
-
-def _labels(items: Any) -> list[str]:
-    fields = getattr(items, "_fields", None)
-    return [f".{field}" for field in fields] if fields else [f"[{n}]" for n in range(len(items))]
 
 
 def _hash(value: Any) -> int:

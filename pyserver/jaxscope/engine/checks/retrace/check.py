@@ -1,51 +1,41 @@
-"""`retrace`: counting each function's compilations, and noting what changed between them."""
+"""Noting what changed between one line's compilations of a function."""
 
+import inspect
 import os
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from jaxscope.engine import guard
-from jaxscope.engine.checks.call_sites import Written, as_written, live_frames, unwrap
+from jax import lax
+
+from jaxscope.engine.checks.base import Check, Context
+from jaxscope.engine.checks.call_sites import as_written, live_frames, unwrap
+from jaxscope.engine.checks.compilations import Compilations, Totals
 from jaxscope.engine.checks.retrace.cache_keys import CacheKey
-from jaxscope.engine.checks.retrace.retrace_blame import Series, explain
-from jaxscope.engine.jax_internals import entries, jaxprs
-from jaxscope.engine.project import Project
-from jaxscope.engine.watch.records import Function
-from jaxscope.model.compilations import Compiled
-from jaxscope.model.findings import Finding, Moment, Span
+from jaxscope.engine.checks.retrace.explanation import Series, explain
+from jaxscope.engine.jax_internals import entries
+from jaxscope.model.findings import Finding
 from jaxscope.source.statements import is_test_file
 
 _MAX_SERIES = 2000
-_CONTROL_FLOW = ("scan", "map", "while_loop", "fori_loop", "cond", "_cond", "switch")
+_CONTROL_FLOW = frozenset(
+    inspect.unwrap(function).__code__
+    for function in (lax.scan, lax.map, lax.while_loop, lax.fori_loop, lax.cond, lax.switch)
+)
 
 
-@dataclass(eq=False)
-class _Totals:
-    name: str
-    definition: Span | None
-    calls: list[int] = field(default_factory=lambda: [0])
-    """Shared with the ledger, which counts in it."""
-    compilations: int = 0
-    seconds: float = 0.0
+class Retrace(Check, entries.Listener):
+    code = "retrace"
+    feature = Compilations.feature
 
-
-class Retraces(entries.Listener):
-    feature = "counting compilations"
-
-    def __init__(self, project: Project) -> None:
-        self._project = project
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._lock = threading.RLock()
-        self._totals: dict[Any, _Totals] = {}
         self._series: dict[Any, Series] = {}
-        self._latest: dict[_Totals, Series] = {}
+        self._latest: dict[Totals, Series] = {}
         self._suspects: dict[Series, tuple[Any, Finding | None]] = {}
         """Each with the counts at which it was last judged, and the verdict."""
         self._thread = threading.local()
-        self._failure: tuple[Any, Moment | None] = None, None
-        """Not the error itself, whose traceback holds the program's arrays."""
 
     def start(self) -> None:
         entries.listen(self)
@@ -57,61 +47,32 @@ class Retraces(entries.Listener):
             self._latest.clear()
             self._suspects.clear()
 
-    def listed(self) -> tuple[Compiled, ...]:
-        return tuple(
-            Compiled(
-                t.definition,
-                t.name,
-                max(t.calls[0], t.compilations),
-                t.compilations,
-                round(t.seconds, 4),
-            )
-            for t in list(self._totals.values())
-            if t.definition and t.compilations
-        )
-
-    def revisions(self, is_last: bool) -> Iterator[tuple[Finding | None, Finding | None, int]]:
-        """Each verdict that later calls have changed, the new one, and its compilations."""
+    def poll(self, is_last: bool) -> None:
+        """Later calls may change a verdict."""
         with self._lock:
             revised = []
             for series, (judged_at, old) in self._suspects.items():
                 calls = series.calls if is_last else series.calls.bit_length()
                 if judged_at != (counts := (series.compilations, calls, is_last)):
-                    revised.append((series, counts, old, explain(series, self._project)))
+                    revised.append((series, counts, old, explain(series, self.project)))
             for series, counts, _, new in revised:
                 self._suspects[series] = counts, new
-        return ((old, new, counts[0]) for _, counts, old, new in revised if old != new)
-
-    def adopt(self, function: Function) -> None:
-        """Have the calls of a new executable counted, if it is the one that an entry is to run."""
-        entry = entries.current()
-        if entry is None or entry.jaxpr is None or guard.thread.ours:
-            return
-        mine, entered = (jaxprs.opened(x.jaxpr)[0].debug_info for x in (function, entry))
-        if mine.func_src_info == entered.func_src_info:
-            function.calls = self._totals_of(as_written(entry, self._project)).calls
-
-    def next_call(self, entry: entries.Entry) -> Moment:
-        """For an entry that has not run."""
-        totals = self._totals_of(as_written(entry, self._project))
-        return Moment(totals.name, totals.calls[0] + 1)
-
-    def failed_call(self, error: BaseException) -> Moment | None:
-        """The call that raised this error, if it was the latest to raise one."""
-        key, moment = self._failure
-        return moment if key == (id(error), type(error)) else None
+        for _, (compilations, *_), old, new in revised:
+            if old and old != new:
+                self.context.withdraw(old)
+            if new and old != new:
+                self.report(new, -compilations)
 
     def after(self, entry: entries.Entry) -> None:
-        if entry.is_call and entry.error:
-            self._failure = (id(entry.error), type(entry.error)), self.next_call(entry)
-        if not entry.is_call or not (entry.compiled or entry.traced) or entry.error:
+        if not (entry.is_call and entry.compiled) or entry.error:
             return
-        call = as_written(entry, self._project)
-        totals, seconds = self._totals_of(call), entry.trace_seconds + entry.compile_seconds
-        totals.compilations += entry.compiled
-        totals.seconds += seconds
+        call = as_written(entry, self.project)
+        totals, seconds = (
+            self.context.compilations.totals_of(call),
+            entry.trace_seconds + entry.compile_seconds,
+        )
         # What a library compiles for its own ends is not the user's to mend.
-        if not entry.compiled or not (call.is_direct or totals.definition):
+        if not (call.is_direct or totals.definition):
             return
         key, results = CacheKey.of_call(call, entry), entry.result
         functions = [entry.function, unwrap(call.function)[0]]
@@ -123,18 +84,6 @@ class Retraces(entries.Listener):
                 self._latest[totals] = series
                 self._suspect(series)
 
-    def _totals_of(self, call: Written) -> _Totals:
-        function = unwrap(call.function)[0]
-        code = function.__code__ if function else None
-        name = code.co_name if code else type(call.function).__name__
-        key = (code.co_filename, code.co_firstlineno, name) if code else name
-        if key not in self._totals:
-            span = None
-            if code and self._project.owner(code.co_filename) == "user":
-                span = Span(self._project.display(code.co_filename), code.co_firstlineno)
-            self._totals[key] = _Totals(name, span)
-        return self._totals[key]
-
     def _series_at(self, subject: Any, name: str, calls: list[int] | None) -> Series | None:
         """The compilations of `subject` from the user's line that is running now."""
         frames = list(live_frames())
@@ -145,14 +94,14 @@ class Retraces(entries.Listener):
         mine = [
             (frame.f_code, frame.f_lasti)
             for frame in frames
-            if self._project.owner(frame.f_code.co_filename) == "user"
+            if self.project.owner(frame.f_code.co_filename) == "user"
         ]
         if not mine:
             return None
-        key = subject, self._project.span(*mine[0]), os.environ.get("PYTEST_CURRENT_TEST")
+        key = subject, self.project.span(*mine[0]), os.environ.get("PYTEST_CURRENT_TEST")
         if key not in self._series:
             _make_room(self._series)
-            is_in_test = any(is_test_file(self._project.display(c.co_filename)) for c, _ in mine)
+            is_in_test = any(is_test_file(self.project.display(c.co_filename)) for c, _ in mine)
             self._series[key] = Series(name, mine, calls, is_in_test)
         self._series[key].keep_frames_shared_with(mine)
         return self._series[key]
@@ -194,10 +143,10 @@ class Retraces(entries.Listener):
         called = None
         for frame in live_frames():
             code = frame.f_code
-            owner = self._project.owner(code.co_filename)
+            owner = self.project.owner(code.co_filename)
             if owner in ("user", "library"):
                 return called if owner == "user" else None
-            if code.co_name in _CONTROL_FLOW and "control_flow" in code.co_filename:
+            if code in _CONTROL_FLOW:
                 called = frame
         return None
 

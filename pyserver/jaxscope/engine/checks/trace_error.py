@@ -1,13 +1,15 @@
-"""`trace-error`: the tracer or shape error that a program died of."""
+"""`trace-error`: A function cannot be traced as written."""
 
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import jax
 
+from jaxscope.engine.checks.base import Check
 from jaxscope.engine.checks.call_sites import function_at
 from jaxscope.engine.checks.reaching import reach
 from jaxscope.engine.hover.mistakes import Mistake, headline, recognise
@@ -29,7 +31,20 @@ _OF_TRACING = re.compile(
 _Line = tuple[FrameType, Span]
 
 
-def explain(error: BaseException, project: Project) -> Finding | None:
+class TraceError(Check):
+    code = "trace-error"
+    urgency = 3
+    feature = "explaining the program's error"
+
+    def start(self) -> None:
+        leaks.install()
+
+    def on_error(self, error: BaseException) -> None:
+        if finding := _explain(error, self.project):
+            self.report(replace(finding, moment=self.context.compilations.failed_call(error)))
+
+
+def _explain(error: BaseException, project: Project) -> Finding | None:
     """None for an error of any other kind, or one that passed through none of the user's lines."""
     for _ in range(_MAX_CAUSES):
         lines = [(frame, span) for frame, span in _lines(error, project) if span]

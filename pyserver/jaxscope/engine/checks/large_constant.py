@@ -1,13 +1,14 @@
-"""`large-constant`: an array that a compiled program holds a copy of, since it was closed over."""
+"""`large-constant`: A large array is baked into a compiled program."""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxscope.engine.checks.base import Check
 from jaxscope.engine.checks.call_sites import as_written, unwrap
 from jaxscope.engine.checks.reaching import reach
 from jaxscope.engine.ir.places import Place, locate, stack_of
@@ -16,8 +17,7 @@ from jaxscope.engine.ir.structure import bodies
 from jaxscope.engine.jax_internals import entries, jaxprs, marks, tap_removal
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.jax_internals.core import Jaxpr, Var
-from jaxscope.engine.project import Project
-from jaxscope.model.findings import Finding, Moment, Related, Span
+from jaxscope.model.findings import Finding, Related, Span
 from jaxscope.model.spelling import spell_bytes, spell_type
 from jaxscope.source.stores import binding_of
 
@@ -34,16 +34,13 @@ class _Constant:
     used_at: Place
 
 
-class LargeConstants(entries.Listener):
+class LargeConstant(Check, entries.Listener):
+    code = "large-constant"
+    urgency = 1
     feature = "looking for large constants"
 
-    def __init__(
-        self,
-        project: Project,
-        report: Callable[[Finding], None],
-        next_call: Callable[[entries.Entry], Moment],
-    ) -> None:
-        self._project, self._report, self._next_call = project, report, next_call
+    def start(self) -> None:
+        entries.listen(self)
 
     def after_trace(self, entry: entries.Entry) -> None:
         # What is only lowered may be for export, where the weights are meant to be built in.
@@ -52,9 +49,9 @@ class LargeConstants(entries.Listener):
         if sum(map(_size, jaxprs.constants(entry.jaxpr))) < LARGE_BYTES:
             return
         constants = {id(c.array): c for c in _used(tap_removal.strip(entry.jaxpr), None, set())}
-        call = as_written(entry, self._project)
+        call = as_written(entry, self.project)
         roots = [("", call.function), *call.arguments()]
-        arrays = list(reach(roots, _is_candidate, self._project))
+        arrays = list(reach(roots, _is_candidate, self.project))
         groups: dict[str | int, list[tuple[str, _Constant]]] = {}
         for constant in constants.values():
             path = _path_of(constant.array, arrays)
@@ -63,12 +60,12 @@ class LargeConstants(entries.Listener):
         for held in groups.values():
             is_large = sum(constant.size for _, constant in held) >= LARGE_BYTES
             if is_large and (finding := self._explain(held, function)):
-                self._report(replace(finding, moment=self._next_call(entry)))
+                self.report(replace(finding, moment=self.context.compilations.next_call(entry)))
 
     def _explain(self, held: list[tuple[str, _Constant]], function: Any) -> Finding | None:
         path, largest = max(held, key=lambda item: item[1].size)
         variable = _variable(path)
-        location = locate(largest.used_at, None, self._project)
+        location = locate(largest.used_at, None, self.project)
         if location.span is None or (location.library and not path):
             return None
         size = spell_bytes(sum(constant.size for _, constant in held))
@@ -85,7 +82,7 @@ class LargeConstants(entries.Listener):
         name = function.__name__ if function else "<lambda>"
         program = "the compiled program" if name == "<lambda>" else f"the compiled `{name}`"
         bound = path and binding_of(
-            self._project.text(location.span.file), variable, location.span.line
+            self.project.text(location.span.file), variable, location.span.line
         )
         return Finding(
             "large-constant",
@@ -95,7 +92,7 @@ class LargeConstants(entries.Listener):
             label=f"{size} compiled in",
             notes=("each compilation copies it, and XLA may spend long folding work on it",),
             help=advice,
-            stack=stack_of(largest.used_at, Place.of(marks.current_source()), self._project),
+            stack=stack_of(largest.used_at, Place.of(marks.current_source()), self.project),
             related=(Related(Span(location.span.file, bound), f"`{variable}` is set here"),)
             if bound
             else (),

@@ -1,0 +1,117 @@
+"""Finding the checks in this package, and telling each of what happens in the run."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxscope.engine import guard
+from jaxscope.engine.checks.base import Check, Context
+from jaxscope.engine.checks.compilations import Compilations
+from jaxscope.engine.ir.program import Op, Program
+from jaxscope.engine.jax_internals import entries
+from jaxscope.engine.nans.origins import CallInfo
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps.statistics import Gauge
+from jaxscope.engine.watch.findings import Findings
+from jaxscope.engine.watch.records import Function
+from jaxscope.model.findings import Finding
+
+
+class Checks:
+    def __init__(
+        self, project: Project, findings: Findings, is_thorough: Callable[[], bool]
+    ) -> None:
+        self._findings, self._has_news = findings, False
+        self.compilations = Compilations(project)
+        _import_checks()
+        self._checks = [
+            kind(
+                Context(
+                    project,
+                    self.compilations,
+                    is_thorough,
+                    partial(self._report, kind.urgency),
+                    self._withdraw,
+                )
+            )
+            for kind in Check.__subclasses__()
+        ]
+
+    def start(self) -> None:
+        entries.listen(self.compilations)
+        self._tell(lambda check: check.start())
+
+    def on_function(self, function: Function) -> None:
+        with guard.guarded(self.compilations.feature):
+            self.compilations.count_calls_of(function)
+        self._tell(lambda check: check.on_function(function))
+
+    def on_error(self, error: BaseException) -> None:
+        self._tell(lambda check: check.on_error(error))
+
+    def restart(self) -> None:
+        self._tell(lambda check: check.restart())
+
+    def poll(self, is_last: bool = False) -> bool:
+        """True if the findings have changed since it was last called."""
+        self._tell(lambda check: check.poll(is_last))
+        has_news, self._has_news = self._has_news, False
+        return has_news
+
+    def gauges(self, program: Program) -> list[Gauge]:
+        if self not in program.compiled:
+            program.compiled[self] = gauges = []
+            self._tell(
+                lambda check: gauges.extend(
+                    Gauge((op,), _Measure(check)) for op in program.walk() if check.applies_to(op)
+                )
+            )
+        return program.compiled[self]
+
+    def on_readings(self, readings: Mapping[Gauge, float], call: CallInfo) -> None:
+        for gauge, reading in readings.items():
+            if isinstance(gauge.measure, _Measure):
+                check = gauge.measure.check
+                if check.feature not in guard.failures:
+                    with guard.guarded(check.feature):
+                        check.on_reading(gauge.ops[0], reading, call)
+
+    def _tell(self, event: Callable[[Check], object]) -> None:
+        for check in self._checks:
+            with guard.guarded(check.feature):
+                event(check)
+
+    def _report(self, urgency: int, finding: Finding, place: int) -> None:
+        # They are no one call's, and come after what is.
+        self._has_news |= self._findings.add(finding, (sys.maxsize - urgency, place))
+
+    def _withdraw(self, finding: Finding) -> None:
+        self._findings.withdraw(finding)
+        self._has_news = True
+
+
+class _Measure:
+    """A check's `measure`, whose failure must not cost the call its statistics."""
+
+    def __init__(self, check: Check) -> None:
+        self.check = check
+
+    def __call__(self, op: Op, inputs: list[jax.Array], outputs: list[jax.Array]) -> ArrayLike:
+        with guard.guarded(self.check.feature):
+            arrays = [[jnp.asarray(x) for x in group] for group in (inputs, outputs)]
+            return jnp.reshape(self.check.measure(op, *arrays), ())
+        return 0
+
+
+def _import_checks() -> None:
+    """A check that needs several files is a package, with its class in `check.py`."""
+    folder = Path(__file__).parent
+    for path in sorted((*folder.glob("[!_.]*.py"), *folder.glob("*/check.py"))):
+        name = ".".join(path.relative_to(folder).with_suffix("").parts)
+        importlib.import_module(f"{__package__}.{name}")
