@@ -5,7 +5,7 @@ from programs import PRELUDE, check
 # Each case dies as a test does under the pytest plugin, so that one process serves for all.
 DYING = """
 import gc
-from jaxscope.engine.session import Session
+from jaxscope.engine.session.session import Session
 (session,) = [o for o in gc.get_objects() if type(o) is Session]
 def dies(function):
     try:

@@ -28,7 +28,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Trial:
-    """One making of the call."""
+    """The result of one request."""
 
     run: Run
     failure: str | None = None

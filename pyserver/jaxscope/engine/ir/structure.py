@@ -100,6 +100,11 @@ def takes_our_primitives(traced_for: str | None) -> bool:
     return any(traced_for in entry.traced_for for entry in STRUCTURES.values())
 
 
+def runs_jaxprs(primitive: str) -> bool:
+    """Whether it is a call, a branch, a loop or a map, for one who has no equation of it."""
+    return primitive in STRUCTURES and primitive not in (*_COMBINING, *_OPAQUE, "pallas_call")
+
+
 class Body(NamedTuple):
     jaxpr: Jaxpr
     operands: Sequence[int]

@@ -7,8 +7,8 @@ from typing import Any
 from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.capture.invocations import Invocations
-from jaxscope.engine.checks.border import Border
 from jaxscope.engine.checks.impure.running import Purity
+from jaxscope.engine.checks.running import Checks
 from jaxscope.engine.history.eager_gains import EagerGains
 from jaxscope.engine.history.samples import Samples
 from jaxscope.engine.hover.programs import Programs
@@ -57,7 +57,7 @@ class Features:
         self._eager_values = EagerValues(values, self.samples.recorder.timelines.note_eager)
         self._eager_gains = EagerGains(project, settings, watcher, values, captures.note_gradient)
         self._programs = Programs(project)
-        self._checks = Border(project, watcher.ledger, watcher.findings, lambda: self.trace_twice)
+        self._checks = Checks(project, watcher.findings, lambda: self.trace_twice)
         self._purity = Purity(project, self._report, lambda: self.trace_twice)
         self._listen()
 
@@ -65,7 +65,7 @@ class Features:
         events, samples = self.watcher.events, self.samples
         events.new_function.append(self._note_template)
         events.sample_due.append(samples.recorder.sampler.offer)
-        events.uncaught_error.append(self._checks.died_of)
+        events.uncaught_error.append(self._checks.on_error)
         events.program_ended.append(samples.note_end)
         events.can_afford_samples.append(samples.can_afford)
         events.window_closed.append(samples.note_window)
@@ -104,6 +104,7 @@ class Features:
         with guard.guarded(entries.FEATURE):
             entries.install()
             entries.listen(self._invocations)
+        watcher.events.new_function.append(self._checks.on_function)
         self._checks.start()
         with guard.guarded("watching functions that were compiled earlier"):
             early_work.adopt()
@@ -116,7 +117,7 @@ class Features:
             values=tuple(self.values.listed()),
             signatures=tuple(itertools.chain.from_iterable(signatures)),
             programs=self._programs.listed(),
-            compiled=self._checks.retraces.listed(),
+            compiled=self._checks.compilations.listed(),
             timelines=self.samples.recorder.timelines.listed(),
         )
 
@@ -156,7 +157,7 @@ class Features:
     def _use_idle_time(self) -> bool:
         self.captures.tend()
         has_news, self._has_news = self._has_news, False
-        has_news |= self._programs.digest() | self._checks.digest()
+        has_news |= self._programs.digest() | self._checks.poll()
         if self.watcher.is_settling:
             return has_news
         if has_news:
@@ -168,7 +169,7 @@ class Features:
         return has_values
 
     def _settle(self, is_last: bool) -> None:
-        self._checks.digest(is_last=True)
+        self._checks.poll(is_last=True)
         self._programs.digest()
         self._eager_values.read_pending()
         self.samples.finish(is_thrifty=not is_last)

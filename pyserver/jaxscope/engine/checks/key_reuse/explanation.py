@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any
 
 from jaxscope.engine.checks.key_reuse.key_flow import Clash, Use
+from jaxscope.engine.ir.places import Place
 from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Frame, Related, Span
@@ -49,7 +50,7 @@ class _Stack:
         every = [
             _Frame(project, code, offset, depth)
             for depth, source in enumerate(use.sources)
-            for code, offset in marks.frames(source.traceback)
+            for code, offset in Place.of(source).frames()
         ]
         self._every = every
         self.frames = [f for f in reversed(every) if f.owner in ("user", "library") or _samples(f)]

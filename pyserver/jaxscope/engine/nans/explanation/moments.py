@@ -1,15 +1,17 @@
 """When a birth happened, and in which part of the data."""
 
+import inspect
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from jax import lax
+from jax.sharding import Sharding
 
 from jaxscope.engine.ir.places import phase_of, split_lanes
-from jaxscope.engine.jax_internals import marks
-from jaxscope.engine.jax_internals.jax_frames import is_jax_code
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.model.findings import Moment
+
+_WHILE_LOOP = inspect.unwrap(lax.while_loop).__code__
 
 
 def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
@@ -29,7 +31,7 @@ def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
 
 
 def _owner(
-    sharding: Any, shape: tuple[int, ...], index: tuple[int, ...]
+    sharding: Sharding, shape: tuple[int, ...], index: tuple[int, ...]
 ) -> tuple[int, int, tuple[int, ...]]:
     """The shard that has this element, its process, and the element's index in it."""
     size = sharding.shard_shape(shape)
@@ -44,8 +46,8 @@ def counting_note(birth: Birth) -> str | None:
     """JAX cannot reverse a `while_loop`, so one in a backward pass is some rule's own."""
     assert birth.op
     for place in birth.op.place.outwards():
-        names = (code.co_name for code, _ in marks.frames(place.traceback) if is_jax_code(code))
-        is_loop = place is not birth.op.place and "while_loop" in names
+        codes = (code for code, _ in place.frames())
+        is_loop = place is not birth.op.place and _WHILE_LOOP in codes
         phase = phase_of(birth.call.stack + place.full_stack, "")
         if birth.iterations and is_loop and phase.custom_rule == "bwd":
             return (

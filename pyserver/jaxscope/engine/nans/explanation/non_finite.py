@@ -288,7 +288,7 @@ def _pass_note(birth: Birth, pass_: Pass) -> str:
     assert birth.op
     derivative = "the gradient" if pass_ == "backward" else "the tangent"
     note = f"it is born in the forward pass, but only {derivative} shows it"
-    files = (code.co_filename for place in birth.op.place.outwards() for code, _ in place.frames())
+    files = (code.co_filename for code, _ in birth.op.place.all_frames())
     if birth.iterations and any(_SOLVERS.intersection(Path(file).parts) for file in files):
         return f"{note}, as when the solver has rejected and discarded this step"
     return note
