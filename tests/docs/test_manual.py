@@ -29,7 +29,7 @@ HEADLINE = re.compile(r"(error|warning)\[| *--> |jaxscope: the NaN |\w+\(.*\) ->
 
 CONTINUED_BY = {"nans.md": ["replay.md"]}
 """Pages whose example goes on from the files that another's has left."""
-MAIN_PAGES = ["nans.md", "hover.md", "codes/key-reuse.md"]
+MAIN_PAGES = ["nans.md", "hover.md"]
 
 
 def read(path):
