@@ -7,8 +7,9 @@ import sys
 def test_every_assumption_holds_on_this_jax():
     # In another process, because one of the tests leaves its hooks in JAX.
     check = (
-        "from jaxscope.engine.jax_internals import callback_origins, jax_frames, self_tests, trace_chain\n"
-        "tests = jax_frames.SELF_TESTS + trace_chain.SELF_TESTS + callback_origins.SELF_TESTS\n"
+        "from jaxscope.engine.jax_internals import jax_frames, self_tests, trace_stack\n"
+        "from jaxscope.engine.stops import origins, self_test\n"
+        "tests = [t for m in (jax_frames, trace_stack, origins, self_test) for t in m.SELF_TESTS]\n"
         "print([test.__name__ for test in tests if not self_tests.holds(test)])"
     )
     result = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
@@ -17,8 +18,10 @@ def test_every_assumption_holds_on_this_jax():
 
 def test_a_changed_jax_and_a_failing_breakpoint_each_warn_once(client, write):
     program = write("""
-        import jax._src.core, jax.extend.core
-        del jax._src.core.unsafe_get_trace_stack, jax.extend.core.Jaxpr
+        import types, jax._src.core
+        from jax._src.interpreters import pxla
+        del jax._src.core.unsafe_get_trace_stack
+        pxla.mlir = types.SimpleNamespace(**vars(pxla.mlir))  # it no longer looks where we patch
 
         def double(x):
             jax.debug.breakpoint()  # @double

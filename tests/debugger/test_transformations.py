@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from debugger.dap_client import arrive
-from jaxscope.engine.stops import collectives
+from jaxscope.engine.jax_internals import collectives
 
 X = np.array([1.0, 2.0])
 

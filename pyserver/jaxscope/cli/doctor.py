@@ -11,12 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxscope import __version__, bundle
+from jaxscope import __version__, bundle, workers
 from jaxscope.model.versions import OLDEST_JAX
 
 # Each line that ends in a name is one of the things that jaxscope assumes of JAX's internals.
 _PROGRAM = """\
-import jax, jax.experimental, jax.numpy as jnp
+import json, pathlib, jax, jax.experimental, jax.numpy as jnp
+from jaxscope.engine.jax_internals import inventory
+found = {"patches": len(inventory.expected()), "missing": inventory.missing()}
+pathlib.Path("inventory.json").write_text(json.dumps(found))
 @jax.jit
 def plain(x):
     return jnp.log1p(x)  # fast path
@@ -94,7 +97,10 @@ _CHECKS: dict[str, Callable[[Report], bool]] = {
     "values and gradients": lambda r: _at("taps", r["values"])["grad"]["max"] == 12,
     "cache misses": lambda r: "4 times" in _at("entries", r["findings"])["message"],
     "PRNG keys": lambda r: _at("keys", r["findings"])["code"] == "key-reuse",
-    "tracing twice": lambda r: _at("frozen", r["findings"])["code"] == "impure",
+    "tracing twice": lambda r: (
+        _at("frozen", r["findings"])["code"] == "impure"
+        and any(note.startswith("traced now") for note in _at("frozen", r["findings"])["notes"])
+    ),
 }
 
 
@@ -112,10 +118,13 @@ def main(argv: list[str]) -> int:
         (folder / "probe.py").write_text(_PROGRAM)
         ran = _jaxscope(folder, "run", "--trace-twice", "--json", "report.json", "probe.py")
         shown = _jaxscope(folder, "show", "probe.py:healthy", "--args", "1.0")
-        path = folder / "report.json"
-        report = json.loads(path.read_text()) if path.exists() else {}
-    print(f"JAX {report.get('jax') or 'could not be imported'}\n")
-    results = {name: _passes(check, report) for name, check in _CHECKS.items()}
+        report, inventory = _read(folder / "report.json"), _read(folder / "inventory.json")
+    print(f"JAX {report.get('jax') or 'could not be imported'}")
+    if inventory and not inventory["missing"]:
+        print(f"All {inventory['patches']} targets of jaxscope's patches are there.")
+    print()
+    results = {f"finding {name}": False for name in inventory.get("missing", ())}
+    results |= {name: _passes(check, report) for name, check in _CHECKS.items()}
     results["jaxprs stay as they were"] = ran.returncode == 0
     results["jaxpr on hover"] = "mul" in shown.stdout
     for name, library in (("language server", "pygls"), ("debugger", "debugpy")):
@@ -133,8 +142,12 @@ def main(argv: list[str]) -> int:
 
 
 def _jaxscope(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, str(bundle.PACKAGE), *arguments]
+    command = workers.cli_command(*arguments)
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+
+
+def _read(path: Path) -> Report:
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def _passes(check: Callable[[Report], bool], report: Report) -> bool:

@@ -7,7 +7,7 @@ from jaxscope import bundle
 from jaxscope.debugger import links, preflight
 from jaxscope.debugger.adapter import AdapterError, ListeningAdapter
 from jaxscope.debugger.proxy import Handler, Proxy, Refusal, arguments_of
-from jaxscope.debugger.stops import Stops, last_line, runtime_call
+from jaxscope.debugger.stop_requests import StopRequests, last_line, runtime_call
 from jaxscope.debugger.wire import Message
 
 # Imports this very copy of jaxscope in the program, and leaves `sys.path` alone. On another
@@ -163,7 +163,7 @@ def _runtime_arguments(arguments: dict[str, Any]) -> tuple[Any, ...]:
 
 def tables() -> tuple[dict[str, Handler], dict[str, Handler]]:
     """The handlers of requests and of events, for one session."""
-    stops, unwrapper = Stops(), links.Unwrapper()
+    stops, unwrapper = StopRequests(), links.Unwrapper()
 
     def on_output(proxy: Proxy, event: Message) -> None:
         body = event["body"]

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 
 from jaxscope.debugger.runtime import array_text
 from jaxscope.debugger.runtime.view import Text
+from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.model.spelling import spell_type
 
 _MAX_SIDE = 128
@@ -34,7 +34,7 @@ def as_json(value: Any, index: Sequence[int]) -> Text:
 
 
 def _on_host(value: Any) -> np.ndarray:
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         raise TypeError("This is a tracer, which has no values yet.")
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"Only arrays can be viewed, and this is a {type(value).__name__}.")

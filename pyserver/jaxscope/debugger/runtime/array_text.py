@@ -8,11 +8,11 @@ import sys
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.jax_internals import isolation
+from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.model.spelling import spell_number, spell_type
 
 _ELEMENTS_IN_LINE = 16
@@ -73,7 +73,7 @@ def outline(container: Any) -> str | None:
     arrays: list[Any] = []
 
     def spell(value: Any, depth: int) -> str:
-        if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        if isinstance(value, jax.Array) and not isinstance(value, Tracer):
             arrays.append(value)
             return _type(value) if value.ndim else in_one_line(value)
         if not isinstance(value, dict | list | tuple):
@@ -97,7 +97,7 @@ def outline(container: Any) -> str | None:
 def module_in_one_line(module: Any) -> str | None:
     """`Linear: 2 arrays, 9 elements, 1 NaN`, or None if it holds no array, or a tracer."""
     leaves = [leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, jax.Array)]
-    if not leaves or any(isinstance(x, jax.core.Tracer) or x.is_deleted() for x in leaves):
+    if not leaves or any(isinstance(x, Tracer) or x.is_deleted() for x in leaves):
         return None
     name = type(module).__name__
     if len(leaves) == 1:

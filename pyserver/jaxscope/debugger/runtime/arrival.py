@@ -7,14 +7,15 @@ import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
 
+import jax
+
 from jaxscope.debugger.runtime import frames, stepping, stopping
 from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.jax_internals import isolation, marks
-from jaxscope.engine.jax_internals.callback_origins import Call
-from jaxscope.engine.stops import stop_primitive
+from jaxscope.engine.jax_internals.executions import Execution
 from jaxscope.engine.stops.stop_primitive import Route, Visit
 
 
@@ -27,32 +28,32 @@ class StackOptions:
 @dataclasses.dataclass(frozen=True)
 class Arrival:
     visit: Visit
-    calls: Sequence[Call]
+    executions: Sequence[Execution]
     """The runs of the compiled program that this may be. Threads can run it at once."""
     running_top: FrameType | None
 
     @classmethod
     def of(cls, visit: Visit, running_top: FrameType | None) -> "Arrival":
-        calls = visit.calls or ()
-        own = [call for call in calls if call.thread is threading.current_thread()]
-        return cls(visit, own[-1:] or calls, running_top)
+        running = visit.executions or ()
+        own = [each for each in running if each.thread is threading.current_thread()]
+        return cls(visit, own[-1:] or running, running_top)
 
     @property
-    def call(self) -> Call | None:
-        return self.calls[0] if len(self.calls) == 1 else None
+    def execution(self) -> Execution | None:
+        return self.executions[0] if len(self.executions) == 1 else None
 
     @property
     def thread(self) -> threading.Thread:
-        return self.call.thread if self.call else threading.current_thread()
+        return self.execution.thread if self.execution else threading.current_thread()
 
     def is_evaluating(self) -> bool:
-        tops = [call.frame for call in self.calls] or [sys._getframe()]
+        tops = [call.frame for call in self.executions] or [sys._getframe()]
         return any(map(stopping.is_evaluating, tops))
 
     def run(self, work: Callable[[], None]) -> None:
         """The program's own checks, and our watching, are not meant for what the user types."""
-        with isolation.ours():
-            stop_primitive.on_host(work)
+        with isolation.ours(), isolation.on_cpu():
+            work()
 
     def depth(self, route: Route) -> int:
         """How many of the user's frames lie below the recorded ones."""
@@ -60,14 +61,14 @@ class Arrival:
         return sum(frames.is_shown(code, filter_frames=True) for code in codes)
 
     def facts(self, is_backward: bool) -> dict[str, object]:
-        visit, call = self.visit, self.call
+        visit, call = self.visit, self.execution
         names = (*(call.name_stack if call else ()), *visit.route.name_stack)
         device = None
         if call and visit.partition is not None:
             device = call.devices[visit.partition % len(call.devices)]
         elif call:
             device = ", ".join(map(str, call.devices))
-        elif visit.arrays and hasattr(visit.arrays[-1], "devices"):
+        elif visit.arrays and isinstance(visit.arrays[-1], jax.Array):
             device = ", ".join(sorted(map(str, visit.arrays[-1].devices())))
         return {
             "name stack": marks.spell(names),
@@ -96,16 +97,16 @@ class Arrival:
             *frames.live(self._live(), options.filter_frames),
         ]
         step = stopping.stop(frames.link(stack, options.num_frames), view, reason, breakpoint_ids)
-        stepping.pending = stepping.Pending(step, position, view.lane) if step else None
+        stepping.pending = stepping.PendingStep(step, position, view.lane) if step else None
         # If no later point ends the step, debugpy does. This stop also ends any earlier step.
         go_on = functools.partial(leave_traced_code, self._waiting()) if step else None
-        if self.call:
-            self.call.on_return = go_on
+        if self.execution:
+            self.execution.on_return = go_on
         elif go_on:
             go_on()
 
     def _waiting(self) -> FrameType:
-        return self.running_top or (self.call.frame if self.call else sys._getframe())
+        return self.running_top or (self.execution.frame if self.execution else sys._getframe())
 
     def _live(self) -> list[FrameType]:
         live = list(frames.stack(self._waiting()))

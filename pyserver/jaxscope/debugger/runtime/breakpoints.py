@@ -2,24 +2,31 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import jax
 
 from jaxscope.debugger.runtime import console, frames, stepping, stopping
 from jaxscope.debugger.runtime.arrival import StackOptions
-from jaxscope.debugger.runtime.capture import capture
 from jaxscope.debugger.runtime.points import Point
+from jaxscope.debugger.runtime.recording import record
 from jaxscope.engine.guard import warning_on_failure
-from jaxscope.engine.jax_internals import callback_origins, trace_chain
-from jaxscope.engine.stops import gradient_stops, lane_guards, routing, stop_self_test
+from jaxscope.engine.jax_internals import jax_debug, trace_stack
+from jaxscope.engine.stops import gradient_stops, lane_guards, origins, self_test
 from jaxscope.engine.stops.stop_primitive import Route, Visit
 
 
 def install() -> None:
-    stock = jax.debug.breakpoint
+    jax_debug.replace_breakpoint(_stopping_in_editor)
+    stopping.on_any_stop(stepping.cancel)
+    with warning_on_failure(lane_guards.UNGUARDED):
+        lane_guards.install()
+    with warning_on_failure("breakpoints will not stop in the backward pass"):
+        gradient_stops.install()
 
+
+def _stopping_in_editor(stock: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(stock)
     def breakpoint(
         *,
@@ -27,9 +34,9 @@ def install() -> None:
         filter_frames: bool = True,
         num_frames: int | None = None,
         ordered: bool = False,
-        token: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+        token: object = None,
+        **kwargs: object,
+    ) -> object:
         if backend is not None:  # the user asks for one of JAX's own debuggers by name
             return stock(
                 backend=backend,
@@ -48,23 +55,17 @@ def install() -> None:
             return _break(top, StackOptions(filter_frames, num_frames), ordered, token)
         return token
 
-    jax.debug.breakpoint = breakpoint
-    callback_origins.rewrites.append(routing.route)
-    stopping.on_any_stop(stepping.cancel)
-    with warning_on_failure("under `vmap`, breakpoints stop in branches that are not taken"):
-        lane_guards.install()
-    with warning_on_failure("breakpoints will not stop in the backward pass"):
-        gradient_stops.install()
+    return breakpoint
 
 
 def can_stage() -> bool:
     """The hooks on compiling and running go in with the first stop that is traced."""
-    callback_origins.follow_callbacks_staged_by(_stage_with_token)
-    return stop_self_test.can_stage_stops()
+    origins.follow_callbacks_staged_by(_stage_with_token)
+    return self_test.can_stage_stops()
 
 
-def _break(top: FrameType, options: StackOptions, ordered: bool, token: Any) -> Any:
-    traces = trace_chain.current_traces()
+def _break(top: FrameType, options: StackOptions, ordered: bool, token: object) -> object:
+    traces = trace_stack.current_traces()
     if traces is not None and not traces.own:
         _stop_in_python(top, options)
         return token
@@ -72,23 +73,23 @@ def _break(top: FrameType, options: StackOptions, ordered: bool, token: Any) -> 
         _stop_in_python(top, options)
         return token
     limit = None if options.num_frames is None else max(options.num_frames, 1)
-    captured = capture(top, options.filter_frames, limit)
-    point = Point(captured.frames, captured.depth, None, options)
-    point.running_top = None if captured.is_staged else top
+    recording = record(top, options.filter_frames, limit)
+    point = Point(recording.frames, recording.depth, None, options)
+    point.running_top = None if recording.is_staged else top
     if token is None:
-        return point.stage(captured.tracers, ordered=ordered)
+        return point.stage(recording.tracers, ordered=ordered)
     try:
-        return _stage_with_token(point, captured.tracers, token)
+        return _stage_with_token(point, recording.tracers, token)
     finally:
         point.running_top = None
 
 
-def _stage_with_token(point: Point, tracers: list[Any], token: Any) -> Any:
-    def pass_token(token: Any, *arrays: Any) -> Any:
-        origin = callback_origins.origin()
+def _stage_with_token(point: Point, tracers: list[jax.Array], token: object) -> object:
+    def pass_token(token: object, *arrays: jax.Array) -> object:
+        origin = origins.origin()
         sites = origin.call_sites if origin and point.running_top is None else ()
-        calls = origin.calls if origin else None
-        point.reach(Visit(Route(point, (), sites, ()), arrays, (), calls=calls))
+        executions = origin.executions if origin else None
+        point.reach(Visit(Route(point, (), sites, ()), arrays, (), executions=executions))
         return token
 
     # JAX runs a program with no effects from C++, where we would not see who called it.

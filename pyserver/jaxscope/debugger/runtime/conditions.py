@@ -5,14 +5,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.debugger.runtime import expressions
 from jaxscope.debugger.runtime.editor_breakpoints import Breakpoint
 from jaxscope.debugger.runtime.frames import Frame
+from jaxscope.engine.jax_internals.core import Tracer
 
 
 def trace(breakpoint_: Breakpoint, frame: Frame) -> Any | None:
@@ -24,14 +23,14 @@ def trace(breakpoint_: Breakpoint, frame: Frame) -> Any | None:
         code = compile(ast.fix_missing_locations(tree), "<condition>", "eval")
         helpers = {"_jaxscope_join": _join, "_jaxscope_not": _not}
         verdict = eval(code, {**expressions.namespace_of(frame), **helpers})
-        if not isinstance(verdict, jax.core.Tracer) or verdict.size == 1:
+        if not isinstance(verdict, Tracer) or verdict.size == 1:
             return _truth(verdict)
         mistake = ValueError(f"it gives {verdict.size} values; add `.any()` or `.all()`")
     except (SyntaxError, NameError) as error:
         mistake = error
     except Exception:  # such as `float(x)` or NumPy, which need values
         return None
-    breakpoint_.complain("condition", mistake)
+    breakpoint_.report_error("condition", mistake)
     return np.False_
 
 
@@ -45,7 +44,7 @@ def _reads_changing_global(condition: str, frame: Frame) -> bool:
 
 
 def _truth(value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return jnp.reshape(value, ()).astype(bool)
     return np.bool_(bool(value))
 
@@ -54,7 +53,7 @@ def _join(is_and: bool, *operands: Callable[[], Any]) -> Any:
     traced = None
     for operand in operands:
         value = operand()
-        if isinstance(value, jax.core.Tracer):
+        if isinstance(value, Tracer):
             combine = jnp.logical_and if is_and else jnp.logical_or
             traced = _truth(value) if traced is None else combine(traced, _truth(value))
         elif bool(value) != is_and:
@@ -63,7 +62,7 @@ def _join(is_and: bool, *operands: Callable[[], Any]) -> Any:
 
 
 def _not(value: Any) -> Any:
-    return ~_truth(value) if isinstance(value, jax.core.Tracer) else not value
+    return ~_truth(value) if isinstance(value, Tracer) else not value
 
 
 class _Logic(ast.NodeTransformer):

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.core
 from _pydevd_bundle import (  # pyright: ignore[reportMissingImports]
     pydevd_extension_api,
     pydevd_extension_utils,
@@ -12,6 +11,7 @@ from _pydevd_bundle import (  # pyright: ignore[reportMissingImports]
 from jaxscope.debugger.runtime import array_text
 from jaxscope.debugger.runtime.snapshot import Unavailable
 from jaxscope.debugger.runtime.view import Rows, Text
+from jaxscope.engine.jax_internals.core import Tracer
 
 
 def install() -> None:
@@ -21,7 +21,7 @@ def install() -> None:
 
 
 def _is_array_type(kind: type) -> bool:
-    if issubclass(kind, jax.core.Tracer):
+    if issubclass(kind, Tracer):
         return False
     return issubclass(kind, (jax.Array, array_text.Part)) or kind.__name__ in (
         "ArrayImpl",

@@ -29,7 +29,7 @@ class Breakpoint:
     log_expression: str | None
     id: int = 0
     _hits: int = 0
-    _complaints: set[str] = dataclasses.field(default_factory=set)
+    _reported: set[str] = dataclasses.field(default_factory=set)
     _counting: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @functools.cached_property
@@ -47,7 +47,7 @@ class Breakpoint:
         try:
             return not self.condition or bool(eval(self.condition.strip(), namespace))
         except Exception as error:
-            self.complain("condition", error)
+            self.report_error("condition", error)
             return False
 
     def count_hit(self, namespace: Callable[[], Namespace]) -> bool:
@@ -60,20 +60,20 @@ class Breakpoint:
         try:
             return bool(eval(test, namespace() if expressions.names_in(test) else {}))
         except Exception as error:
-            self.complain("hit count", error)
+            self.report_error("hit count", error)
             return False
 
     def log(self, namespace: Namespace, prefix: str = "") -> None:
         try:
             text = eval(self.log_expression or "''", namespace)
         except Exception as error:
-            self.complain("log message", error)
+            self.report_error("log message", error)
         else:
             console.write(f"{prefix}{text}\n", (self.file, self.line))
 
-    def complain(self, part: str, error: Exception) -> None:
-        if part not in self._complaints:
-            self._complaints.add(part)
+    def report_error(self, part: str, error: Exception) -> None:
+        if part not in self._reported:
+            self._reported.add(part)
             text = (
                 f"jaxscope: the {part} of the breakpoint on line {self.line} failed "
                 f"({guard.describe_error(error)}). It is skipped whenever it fails.\n"

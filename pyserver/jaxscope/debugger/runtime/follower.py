@@ -8,20 +8,20 @@ import dataclasses
 import threading
 from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any
 
 from jaxscope.debugger.runtime import breakpoints, editor_breakpoints, gradients, stepping, stopping
-from jaxscope.debugger.runtime.capture import Capture, capture
 from jaxscope.debugger.runtime.options import options
-from jaxscope.debugger.runtime.points import AwaitedPoint, Point
-from jaxscope.debugger.runtime.statements import Lines, Statements
+from jaxscope.debugger.runtime.points import BackwardPoint, Point
+from jaxscope.debugger.runtime.recording import Recording, record
+from jaxscope.debugger.runtime.statements import Lines, StatementLines
 from jaxscope.debugger.runtime.trail import Trail
 from jaxscope.engine import guard
 from jaxscope.engine.guard import warning_on_failure
-from jaxscope.engine.jax_internals import tapping
+from jaxscope.engine.jax_internals import trace_stack
+from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.engine.project import Project
-from jaxscope.engine.stops.gradient_stops import Note
-from jaxscope.engine.taps import frame_events
+from jaxscope.engine.stops.gradient_stops import GradientProbe
+from jaxscope.engine.taps import frame_events, tapping
 
 # For one compiled program. Past these, only a statement that has a breakpoint gets a point.
 _MAX_POINTS = 300
@@ -43,7 +43,7 @@ class _Debugger:
         editor_breakpoints.is_staged = ours.is_staged
         return ours
 
-    def set_trace(self, function: Any) -> None:
+    def set_trace(self, function: frame_events.TraceFunction | None) -> None:
         stopping.set_trace(function)
 
 
@@ -69,7 +69,7 @@ class _Activation:
     budget: _Budget | None
     """None in eager code, which decides at each statement as it runs."""
     trail: Trail | None = None
-    notes: dict[int, tuple[Any, Note]] | None = None
+    probes: dict[int, tuple[Tracer, GradientProbe]] | None = None
     """By tracer, if a breakpoint here wants the backward pass."""
     lines: Lines = range(0)
     is_tapped: bool = False
@@ -83,7 +83,7 @@ class _Stack(threading.local):
 class _Follower:
     def __init__(self, project: Project, tapper: frame_events.Follower) -> None:
         self._project, self._tapper = project, tapper
-        self._statements = Statements(project)
+        self._statements = StatementLines(project)
         self._stack = _Stack()
         self._follows_libraries = not stopping.is_just_my_code()
 
@@ -100,7 +100,7 @@ class _Follower:
         return owner == "user" or (owner == "library" and self._follows_libraries)
 
     def enter(self, frame: FrameType) -> bool:
-        if not tapping.is_tracing() or guard.thread.ours:
+        if not trace_stack.is_tracing() or guard.thread.ours:
             return False
         activation = None
         with warning_on_failure(_STAGING):
@@ -131,7 +131,7 @@ class _Follower:
         with warning_on_failure(_STAGING):
             if returned:
                 self._end_statement(activation, frame, activation.lines)
-                _detach_notes(activation, result)
+                _detach_probes(activation, result)
         if activation.is_tapped:
             self._tapper.leave(frame, returned, result)
         self._stack.activations.pop()
@@ -145,7 +145,7 @@ class _Follower:
         return next((a.budget for a in reversed(self._stack.activations) if a.budget), None)
 
     def _activate(self, frame: FrameType) -> _Activation | None:
-        code, staging = frame.f_code, tapping.current_staging()
+        code, staging = frame.f_code, trace_stack.current_staging()
         statements = self._statements.of(code)
         # A Pallas kernel, say, goes to an interpreter that has no rule for a stop.
         if statements is None or (staging and not tapping.keeps_taps(staging)):
@@ -167,7 +167,7 @@ class _Follower:
             statements,
             budget,
             trail=Trail(frame) if options.nan and is_users else None,
-            notes={} if any(each.applies(code, backward=True) for each in own) else None,
+            probes={} if any(each.applies(code, backward=True) for each in own) else None,
         )
 
     def _begin_statement(self, activation: _Activation, frame: FrameType) -> None:
@@ -177,34 +177,36 @@ class _Follower:
         may_step_here = budget.allows_steps() if budget else stepping.pending is not None
         line = _breakpoint_line(activation.code, activation.lines)
         if (line or may_step_here) and breakpoints.can_stage():
-            captured = _capture(activation, frame, line or activation.lines[0])
-            point = Point(captured.frames, captured.depth, activation.lines)
-            point.running_top = None if captured.is_staged else frame
-            point.stage(captured.tracers)
+            recording = _record(activation, frame, line or activation.lines[0])
+            point = Point(recording.frames, recording.depth, activation.lines)
+            point.running_top = None if recording.is_staged else frame
+            point.stage(recording.tracers)
 
     def _end_statement(self, activation: _Activation, frame: FrameType, lines: Lines) -> None:
         if activation.trail:
             activation.trail.end_statement(frame)
-        notes = activation.notes
-        if notes is None:
+        probes = activation.probes
+        if probes is None:
             return
         variables = dict(frame.f_locals)
         for value in variables.values():
             for tracer in gradients.tracers_in(value)[0]:
-                if tracer is not None and id(tracer) not in notes and tapping.is_tappable(tracer):
-                    notes[id(tracer)] = tracer, Note(tracer)
+                if tracer is not None and id(tracer) not in probes and tapping.is_tappable(tracer):
+                    probes[id(tracer)] = tracer, GradientProbe(tracer)
         line = _breakpoint_line(activation.code, lines)
         if not lines or not (line or not activation.budget or activation.budget.allows_steps()):
             return
-        captured = _capture(activation, frame, line or lines[0])
-        positions = {id(tracer): n for n, tracer in enumerate(captured.tracers)}
+        recording = _record(activation, frame, line or lines[0])
+        positions = {id(tracer): n for n, tracer in enumerate(recording.tracers)}
 
-        def key_of(tracer: Any) -> tuple[Note, int] | None:
+        def key_of(tracer: Tracer) -> tuple[GradientProbe, int] | None:
             key = id(tracer)
-            return (notes[key][1], positions[key]) if key in notes and key in positions else None
+            return (probes[key][1], positions[key]) if key in probes and key in positions else None
 
         layouts = {name: gradients.layout_of(value, key_of) for name, value in variables.items()}
-        AwaitedPoint.stage(captured, lines, {n: layout for n, layout in layouts.items() if layout})
+        BackwardPoint.stage(
+            recording, lines, {n: layout for n, layout in layouts.items() if layout}
+        )
 
 
 def _breakpoint_line(code: CodeType, lines: Sequence[int]) -> int | None:
@@ -212,19 +214,19 @@ def _breakpoint_line(code: CodeType, lines: Sequence[int]) -> int | None:
     return next((line for line in lines if line in placed), None) if placed else None
 
 
-def _capture(activation: _Activation, frame: FrameType, line: int) -> Capture:
-    captured = capture(frame, filter_frames=True, num_frames=None)
-    captured.frames[0] = dataclasses.replace(captured.frames[0], line=line)
+def _record(activation: _Activation, frame: FrameType, line: int) -> Recording:
+    recording = record(frame, filter_frames=True, num_frames=None)
+    recording.frames[0] = dataclasses.replace(recording.frames[0], line=line)
     if activation.budget:
         activation.budget.points += 1
-        activation.budget.operands += len(captured.tracers)
-    return captured
+        activation.budget.operands += len(recording.tracers)
+    return recording
 
 
-def _detach_notes(activation: _Activation, result: object) -> None:
-    if activation.notes:
+def _detach_probes(activation: _Activation, result: object) -> None:
+    if activation.probes:
         # What is returned goes on being used, by the caller.
         returned = {id(tracer) for tracer in gradients.tracers_in(result)[0]}
-        for key, (_, note) in activation.notes.items():
+        for key, (_, probe) in activation.probes.items():
             if key not in returned:
-                note.detach()
+                probe.detach()

@@ -18,6 +18,7 @@ from jaxscope import bundle
 from jaxscope.debugger.runtime import snapshot
 from jaxscope.debugger.runtime.snapshot import Snapshot, Unavailable
 from jaxscope.engine.jax_internals import jax_frames
+from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.model.spelling import spell_type
 
 _OUR_FOLDER = str(bundle.PACKAGE) + os.sep
@@ -131,13 +132,13 @@ def is_shown(code: CodeType, filter_frames: bool) -> bool:
     return not is_ours(code) and not (filter_frames and jax_frames.is_hidden_by_jax(code))
 
 
-def outside(tracer: Any) -> Snapshot:
-    aval = tracer.aval
+def outside(tracer: Tracer) -> Snapshot:
+    aval: Any = tracer.aval
     kind = spell_type(str(aval.dtype), aval.shape) if hasattr(aval, "dtype") else str(aval)
     return snapshot.unavailable(f"{kind} {_OUTSIDE}")
 
 
-def concrete(tracer: Any) -> Snapshot:
+def concrete(tracer: Tracer) -> Snapshot:
     """The value behind a tracer of an eager `grad`. Other tracers have none."""
     if not hasattr(tracer, "to_concrete_value"):
         return snapshot.constant(tracer)

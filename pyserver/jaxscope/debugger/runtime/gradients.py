@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.core
 
-from jaxscope.engine.jax_internals import trace_chain
+from jaxscope.engine.jax_internals import refs
+from jaxscope.engine.jax_internals.core import Tracer
 
 
 class Gradients(dict[str, Any]):
@@ -54,8 +54,8 @@ def assemble(layouts: Mapping[str, Layout], find: Callable[[Any], Any | None]) -
 
 def _can_have_gradient(leaf: Any) -> bool:
     return (
-        issubclass(type(leaf), jax.core.Tracer)
-        and not trace_chain.is_ref(leaf)
+        issubclass(type(leaf), Tracer)
+        and not refs.is_mutable_array(leaf)
         and hasattr(leaf.aval, "dtype")
         and jax.numpy.issubdtype(leaf.aval.dtype, jax.numpy.inexact)
     )

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscope.engine.stops.stop_primitive import Lanes, Visit
+from jaxscope.engine.stops.stop_primitive import Visit, VmapAxes
 
 Lane = tuple[int, ...]
 """An index for each `vmap`, outermost first."""
 
 
-def sizes_of(lanes: Lanes) -> tuple[int, ...]:
+def sizes_of(lanes: VmapAxes) -> tuple[int, ...]:
     return tuple(size for size, _ in lanes)
 
 
-def by_lane(array: Any, lanes: Lanes, operand: int) -> np.ndarray:
+def by_lane(array: Any, lanes: VmapAxes, operand: int) -> np.ndarray:
     """A view of an operand, with one leading axis for each `vmap`."""
     array = np.asarray(array)
     for level, (_, axes) in enumerate(lanes):

@@ -18,15 +18,15 @@ from jaxscope.debugger.runtime import (
     stepping,
 )
 from jaxscope.debugger.runtime.arrival import Arrival, StackOptions
-from jaxscope.debugger.runtime.capture import Capture
 from jaxscope.debugger.runtime.editor_breakpoints import Breakpoint
 from jaxscope.debugger.runtime.frames import Frame, RecordedFrame
 from jaxscope.debugger.runtime.gradients import Layout
 from jaxscope.debugger.runtime.lanes import Lane
+from jaxscope.debugger.runtime.recording import Recording
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.stops import stop_primitive
-from jaxscope.engine.stops.stop_primitive import Lanes, Role, Route, Visit, Wish
+from jaxscope.engine.stops.stop_primitive import Role, Route, Trigger, Visit, VmapAxes
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +49,7 @@ class Point:
     def has_condition(self) -> bool:
         return self.compiled is not None
 
-    def stage(self, operands: Sequence[Any], mapped: Lanes = (), ordered: bool = False) -> None:
+    def stage(self, operands: Sequence[Any], mapped: VmapAxes = (), ordered: bool = False) -> None:
         found = self._breakpoints()
         # Operands that already have lanes are not what the condition was written for.
         if len(found) == 1 and found[0].condition and not mapped:
@@ -61,18 +61,21 @@ class Point:
         finally:
             self.running_top = None
 
-    def wish(self, route: Route, visit: Visit | None) -> Wish:
+    def trigger(self, route: Route, visit: Visit | None) -> Trigger:
         if self.lines is None or (visit and self._ends_step(route, visit)):
-            return Wish.ALWAYS
+            return Trigger.ALWAYS
         found = self._breakpoints()
         if not found:
-            return Wish.NEVER
-        return Wish.IF_CONDITION if found == [self.compiled] else Wish.ALWAYS
+            return Trigger.NEVER
+        return Trigger.IF_CONDITION if found == [self.compiled] else Trigger.ALWAYS
 
     def reach(self, visit: Visit) -> None:
         top = self.recorded[0]
         with warning_on_failure(f"skipped the breakpoint at {top.code.co_filename}:{top.line}"):
-            if console.editor_is_connected() and self.wish(visit.route, visit) is not Wish.NEVER:
+            if (
+                console.editor_is_connected()
+                and self.trigger(visit.route, visit) is not Trigger.NEVER
+            ):
                 arrival = Arrival.of(visit, self.running_top)
                 if not arrival.is_evaluating():
                     arrival.run(lambda: self._decide(visit, arrival))
@@ -154,23 +157,25 @@ class Point:
 
 
 @dataclasses.dataclass(eq=False)
-class AwaitedPoint:
+class BackwardPoint:
     """A statement that becomes a `Point` if a gradient ever flows back through it."""
 
     recorded: list[RecordedFrame]
     depth: int
     lines: Sequence[int]
     layouts: Mapping[str, Layout]
-    """Each key is a note, and the position of the operand that it is on."""
+    """Each key is a probe, and the position of the operand that it is on."""
     arity: int
 
     @classmethod
-    def stage(cls, captured: Capture, lines: Sequence[int], layouts: Mapping[str, Layout]) -> None:
-        point = cls(captured.frames, captured.depth, lines, layouts, len(captured.tracers))
-        stop_primitive.stage(point, captured.tracers, Role.AWAIT_DERIVATIVE)
+    def stage(
+        cls, recording: Recording, lines: Sequence[int], layouts: Mapping[str, Layout]
+    ) -> None:
+        point = cls(recording.frames, recording.depth, lines, layouts, len(recording.tracers))
+        stop_primitive.stage(point, recording.tracers, Role.AWAIT_DERIVATIVE)
 
-    def flow_back(
-        self, values: Sequence[Any], mapped: Lanes, gradient_of: Callable[[Any], Any]
+    def stage_backward(
+        self, values: Sequence[Any], mapped: VmapAxes, gradient_of: Callable[[Any], Any]
     ) -> None:
         with warning_on_failure("skipped a breakpoint in the backward pass"):
             operands, sources = list(values), list(range(self.arity))

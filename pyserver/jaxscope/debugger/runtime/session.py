@@ -33,16 +33,16 @@ class DebugSession(Session):
             display.install()
         with warning_on_failure("`jax.debug.print` has no links"):
             from jaxscope.debugger.runtime import console
-            from jaxscope.engine.jax_internals import debug_prints
+            from jaxscope.engine.jax_internals import jax_debug
 
-            debug_prints.install(console.print_with_link)
+            jax_debug.locate_prints(console.print_with_link)
         with warning_on_failure("breakpoints will not stop in compiled code"):
             from jaxscope.debugger.runtime import breakpoints, follower
 
             breakpoints.install()
             follower.install(self.project)
         with warning_on_failure("a long stop in sharded code may end the program"):
-            from jaxscope.engine.stops import collectives
+            from jaxscope.engine.jax_internals import collectives
 
             collectives.install()
         super()._attach(jax)

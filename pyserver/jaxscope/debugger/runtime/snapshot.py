@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.core
 
-from jaxscope.engine.jax_internals import trace_chain
+from jaxscope.engine.jax_internals import refs
+from jaxscope.engine.jax_internals.core import Tracer
 
 # A variable may lead to the whole heap. What lies past these limits is kept as it is.
 _MAX_DEPTH = 16
@@ -71,7 +71,7 @@ class _Walk:
     def visit(self, value: Any, depth: int) -> Snapshot:
         # Not `isinstance`, which would wake a lazy proxy by asking for its `__class__`.
         kind = type(value)
-        if issubclass(kind, jax.core.Tracer) or trace_chain.is_ref(value):
+        if issubclass(kind, Tracer) or refs.is_mutable_array(value):
             return self._on_tracer(value)
         self._budget -= 1
         if issubclass(kind, _OPAQUE) or depth > _MAX_DEPTH or self._budget < 0:

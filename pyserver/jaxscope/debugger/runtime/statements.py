@@ -11,7 +11,7 @@ Lines = range
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Statements:
+class StatementLines:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._files: dict[str, FileSites | None] = {}

@@ -18,7 +18,7 @@ class Position:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pending:
+class PendingStep:
     step: Step
     start: Position
     lane: Lane
@@ -35,7 +35,7 @@ class Pending:
         return self.step is Step.OVER and (here.depth, here.code) == (start.depth, start.code)
 
 
-pending: Pending | None = None
+pending: PendingStep | None = None
 
 
 def cancel() -> None:

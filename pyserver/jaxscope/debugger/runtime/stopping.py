@@ -46,7 +46,7 @@ def is_just_my_code() -> bool:
     return bool(pydevd.get_global_debugger().get_use_libraries_filter())
 
 
-def set_trace(function: Any) -> None:
+def set_trace(function: frame_events.TraceFunction | None) -> None:
     (pydevd_tracing.TracingFunctionHolder._original_tracing or sys.settrace)(function)
 
 
@@ -54,7 +54,7 @@ def on_any_stop(action: Callable[[], None]) -> None:
     debugger = pydevd.get_global_debugger()
     suspend = debugger.set_suspend
 
-    def act_and_suspend(*args: Any, **kwargs: Any) -> Any:
+    def act_and_suspend(*args: object, **kwargs: object) -> object:
         action()
         return suspend(*args, **kwargs)
 

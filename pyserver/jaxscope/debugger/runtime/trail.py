@@ -13,6 +13,7 @@ from jaxscope.debugger.runtime import gradients, snapshot
 from jaxscope.debugger.runtime.gradients import Layout
 from jaxscope.debugger.runtime.snapshot import Snapshot
 from jaxscope.engine.jax_internals import marks
+from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.engine.taps.tap import Tap
 
 
@@ -42,7 +43,7 @@ class _Stack(threading.local):
 _stack = _Stack()
 
 
-def note_tap(tracer: Any, tap: Tap) -> None:
+def note_tap(tracer: Tracer, tap: Tap) -> None:
     if _stack.trails:
         _stack.trails[-1].taps[tap.binding.variable.site.name, id(tracer)] = tracer, tap
 
@@ -84,12 +85,12 @@ class Trail:
             return known[1]
         taps: set[Tap] = set()
 
-        def tap_of(tracer: Any) -> Tap | None:
+        def tap_of(tracer: Tracer) -> Tap | None:
             # A closure's variable was tapped by the function that it comes from.
             found = (trail.taps.get((name, id(tracer))) for trail in reversed(_stack.trails))
             return next((tap for _, tap in filter(None, found)), None)
 
-        def on_tracer(tracer: Any) -> Snapshot:
+        def on_tracer(tracer: Tracer) -> Snapshot:
             if tap := tap_of(tracer):
                 taps.add(tap)
             concrete = getattr(tracer, "to_concrete_value", lambda: None)()

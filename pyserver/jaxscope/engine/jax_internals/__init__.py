@@ -1,1 +1,1 @@
-"""The only package that touches JAX's private API."""
+"""The only package that touches JAX's private API. `patches.py` lists all that it changes."""

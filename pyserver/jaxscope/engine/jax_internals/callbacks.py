@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from jax._src import callback, core, debugging, dispatch
+from jax._src import core, dispatch
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals import jaxprs, patches
+from jaxscope.engine.jax_internals.core import Params, PyTreeDef
 
 FEATURE = "following callbacks"
 WITH_RESULTS = ("pure_callback", "io_callback")
@@ -40,9 +41,9 @@ def install(listener: Listener) -> None:
 
         return call_and_tell
 
-    callback.pure_callback_impl = telling(callback.pure_callback_impl, True)
-    callback.io_callback_impl = telling(callback.io_callback_impl, True)
-    debugging.debug_callback_p.def_impl(telling(debugging.debug_callback_p.impl, False))
+    patches.PURE_CALLBACK.apply(lambda call: telling(call, has_results=True))
+    patches.IO_CALLBACK.apply(lambda call: telling(call, has_results=True))
+    patches.DEBUG_CALLBACK.apply(lambda call: telling(call, has_results=False))
 
 
 def firings(jaxpr: Any, times: int | None = 1) -> Iterator[tuple[Any, int | None, str]]:
@@ -61,7 +62,7 @@ def firings(jaxpr: Any, times: int | None = 1) -> Iterator[tuple[Any, int | None
                 yield found, count, "apart" if is_apart else kind or "branch" * (name == "cond")
 
 
-def keys_of_operands(params: Any) -> list[set[str]]:
+def keys_of_operands(params: Params) -> list[set[str]]:
     """For each of a callback's operands, the keys and fields that lead to it, if they are known."""
     function = params.get("callback")
     closed = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
@@ -70,7 +71,7 @@ def keys_of_operands(params: Any) -> list[set[str]]:
     return [keys for position, keys in leaves if position not in closed.get("static_args", ())]
 
 
-def _keys_of_leaves(tree: Any) -> list[set[str]]:
+def _keys_of_leaves(tree: PyTreeDef) -> list[set[str]]:
     """Unflattening would run the user's code."""
     if (node := tree.node_data()) is None:
         return [set()]

@@ -12,17 +12,17 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, array, config, core, pjit, source_info_util, stages, tree_util
-from jax._src.interpreters import pxla
-from jax._src.lib import jax_jit
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax._src import api, array, config, core, dispatch, source_info_util, stages, tree_util
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxscope.engine import guard
 from jaxscope.engine.code_lines import defined_at
-from jaxscope.engine.jax_internals import isolation, jaxprs, pmaps, refs
+from jaxscope.engine.jax_internals import isolation, jaxprs, patches, pmaps, refs
+from jaxscope.engine.jax_internals.core import Jaxpr, PyTreeDef
 
 ArrayImpl: Any = array.ArrayImpl
 _flatten = tree_util.dispatch_registry.flatten
@@ -39,9 +39,9 @@ class Executable:
     is_on_host: bool = False
     """Whether each of its results lies whole in the CPU's memory."""
     compiled: Any = None
-    shardings: Sequence[Any] = ()
+    shardings: Sequence[Sharding | None] = ()
     """Of its arguments, where they are known."""
-    all_shardings: Sequence[Any] = ()
+    all_shardings: Sequence[Sharding] = ()
     """With those of its results."""
     is_spread: bool = False
     """Whether it runs on several devices."""
@@ -67,7 +67,7 @@ def scratch_bytes(compiled: Any) -> int:
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
-def _sharding_of(array: Any) -> Any:
+def _sharding_of(array: Any) -> Sharding | None:
     sharding = array.sharding if type(array) is ArrayImpl else None
     if type(sharding).__name__ != "PmapSharding":
         return sharding
@@ -76,15 +76,15 @@ def _sharding_of(array: Any) -> Any:
     return NamedSharding(Mesh(devices, ("devices",)), spec)
 
 
-def _wider(own: Any, declared: Any) -> Any:
+def _wider(own: Sharding | None, declared: Sharding | None) -> Sharding | None:
     """An argument from the host, or from one device, is sharded as `jit` was told to."""
     return own if own is not None and (declared is None or len(own.device_set) > 1) else declared
 
 
 class Listener(Protocol):
-    def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any: ...
+    def new_function(self, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any: ...
 
-    def renamed(self, array: Any, twin: Any) -> None:
+    def renamed(self, array: jax.Array, twin: jax.Array) -> None:
         """`array` has become a ref's buffer, and `twin` has what it held."""
 
     def before_call(self, function: Any, arguments: list[Any]) -> Any:
@@ -99,7 +99,7 @@ class Listener(Protocol):
         arguments: list[Any],
         results: Sequence[Any],
         saved: Any,
-        caller: Any,
+        caller: FrameType | None,
     ) -> None:
         """`caller` is the frame that made the call, if that is known."""
 
@@ -125,7 +125,7 @@ class _Announcer:
     """The root of a cached output tree. It exists only to be unflattened."""
 
     executable: Executable
-    tree: Any
+    tree: PyTreeDef
 
 
 def _announce(announcer: _Announcer, results: Sequence[Any]) -> Any:
@@ -138,16 +138,17 @@ def install(listener: Listener) -> None:
     jax.tree_util.register_pytree_node(
         _Announcer, lambda node: ([0] * node.tree.num_leaves, node), _announce
     )
-    _hook_slow_path(listener)
-    _hook_fast_path(listener)
+    patches.SLOW_CALL.apply(functools.partial(_watching_slow_calls, listener))
+    patches.FAST_PATH_DATA.apply(functools.partial(_announcing_fast_calls, listener))
+    _keep_post_hook(_post_hook(listener))
     with guard.guarded("watching ahead-of-time executables"):
         _hook_ahead_of_time(listener)
-    if hasattr(pxla, "xla_pmap_impl_lazy"):
+    if patches.OLD_PMAP_CALL.exists():
         with guard.guarded("watching pmap"):
             _hook_old_pmap(listener)
 
 
-def _function_of(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any:
+def _function_of(listener: Listener, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any:
     variants = _functions.setdefault(jaxpr, {})
     if donated not in variants:
         twin = _without_borrowed_source(jaxprs.twin(jaxpr), name)
@@ -155,7 +156,7 @@ def _function_of(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bo
     return variants[donated]
 
 
-def _new_function(listener: Listener, jaxpr: Any, name: str, donated: Sequence[bool]) -> Any:
+def _new_function(listener: Listener, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any:
     body, _ = jaxprs.opened(jaxpr)
     if not any(refs.is_ref(var.aval) for var in (*body.constvars, *body.invars)):
         return listener.new_function(jaxpr, name, donated)
@@ -178,12 +179,12 @@ def _swap_refs(listener: Listener, function: Any, arguments: list[Any]) -> list[
     return buffers
 
 
-def _without_borrowed_source(jaxpr: Any, name: str) -> Any:
+def _without_borrowed_source(jaxpr: Jaxpr, name: str) -> Jaxpr:
     """On JAX 0.7 to 0.11, an operation that an eager backward pass compiled keeps that line."""
     body, _ = jaxprs.opened(jaxpr)
     if [eqn.primitive.name for eqn in body.eqns] != [name]:
         return jaxpr
-    if not defined_at(body.debug_info)[0].endswith("dispatch.py"):
+    if defined_at(body.debug_info)[0] != dispatch.__file__:
         return jaxpr
     (eqn,) = body.eqns
     bare = source_info_util.SourceInfo(None, eqn.source_info.name_stack)
@@ -240,9 +241,7 @@ def _executable_of(function: Any, compiled: Any, constants: Sequence[Any] | None
     )
 
 
-def _hook_slow_path(listener: Listener) -> None:
-    call_impl = pjit._pjit_call_impl_python
-
+def _watching_slow_calls(listener: Listener, call_impl: Callable[..., Any]) -> Callable[..., Any]:
     def call_and_watch(*args: Any, **params: Any) -> Any:
         function = _thread.slow_call = None
         with guard.guarded(_WATCHING):
@@ -267,12 +266,12 @@ def _hook_slow_path(listener: Listener) -> None:
         _thread.slow_call = described[0] if described else None
         return result
 
-    pjit._pjit_call_impl_python = call_and_watch
+    return call_and_watch
 
 
-def _hook_fast_path(listener: Listener) -> None:
-    get_fastpath_data = pjit._get_fastpath_data
-
+def _announcing_fast_calls(
+    listener: Listener, get_fastpath_data: Callable[..., Any]
+) -> Callable[..., Any]:
     @functools.wraps(get_fastpath_data)
     def cache_entry(*args: Any, **kwargs: Any) -> Any:
         data = get_fastpath_data(*args, **kwargs)
@@ -287,6 +286,10 @@ def _hook_fast_path(listener: Listener) -> None:
                 return data._replace(out_pytree_def=tree)
         return None
 
+    return cache_entry
+
+
+def _post_hook(listener: Listener) -> Callable[..., None]:
     def post_hook(jitted: Any, args: Any, kwargs: Any, _: Any) -> None:
         fast_call = _thread.fast_call
         if fast_call is None:
@@ -309,14 +312,14 @@ def _hook_fast_path(listener: Listener) -> None:
         except Exception as error:
             guard.fail(_WATCHING, error)
 
-    pjit._get_fastpath_data = cache_entry
-    _keep_post_hook(post_hook)
+    return post_hook
 
 
 def _keep_post_hook(hook: Callable[..., None]) -> None:
     """JAX replaces the post-hook whenever `debug_nans` is set, as even `jnp.var` does."""
-    state: Any = getattr(api, "_post_hook_state", None)
-    jit: Any = jax_jit
+    state = patches.POST_HOOK.current() if patches.POST_HOOK.exists() else None
+    old_global: Any = None if state else patches.OLD_POST_HOOK.current()
+    old_local: Any = None if state else patches.OLD_LOCAL_POST_HOOK.current()
 
     def after_nan_check(*call: Any) -> None:
         fast_call, _thread.fast_call = _thread.fast_call, None
@@ -327,7 +330,10 @@ def _keep_post_hook(hook: Callable[..., None]) -> None:
     def update_global(_: object) -> None:
         checking = config._read("jax_debug_nans") or config._read("jax_debug_infs")
         chosen = after_nan_check if checking else hook
-        state.set_global(chosen) if state else setattr(jit.global_state(), "post_hook", chosen)
+        if state:
+            state.set_global(chosen)
+        else:
+            old_global().post_hook = chosen
 
     def update_local(_: object) -> None:
         local = (config.debug_nans.get_local(), config.debug_infs.get_local())
@@ -335,10 +341,10 @@ def _keep_post_hook(hook: Callable[..., None]) -> None:
         if state:
             state.set_local(after_nan_check if checking else hook)
         else:
-            jit.thread_local_state().post_hook = after_nan_check if checking else None
+            old_local().post_hook = after_nan_check if checking else None
 
-    config.debug_nans._add_hooks(update_global, update_local)
-    config.debug_infs._add_hooks(update_global, update_local)
+    for add_hooks in (patches.DEBUG_NANS_HOOKS, patches.DEBUG_INFS_HOOKS):
+        add_hooks.current()(update_global, update_local)
     # It may have been set before watching began.
     if state and state.get_local() is not config.config_ext.unset:
         update_local(None)
@@ -380,24 +386,26 @@ def _hook_ahead_of_time(listener: Listener) -> None:
         run = functools.partial(call, compiled, *args, **kwargs)
         return _watch(listener, executable.function, (args, kwargs), run, lambda r: (executable, r))
 
-    stages.Traced.lower = lower_and_remember  # type: ignore
-    stages.Lowered.compile = compile_and_remember  # type: ignore
-    stages.Compiled.__call__ = call_and_watch  # type: ignore
+    patches.LOWER_AHEAD.apply(lambda _: lower_and_remember)
+    patches.COMPILE_AHEAD.apply(lambda _: compile_and_remember)
+    patches.CALL_AHEAD.apply(lambda _: call_and_watch)
 
 
 def _hook_old_pmap(listener: Listener) -> None:
     """Before `pmap` became `jit` of `shard_map`, it had a dispatcher with no post-hook."""
-    old: Any = pxla
-    get_jaxpr, get_callable = old.get_pmap_jaxpr, old.xla_pmap_impl_lazy
     traced = threading.local()
     executables: weakref.WeakKeyDictionary[Any, Executable] = weakref.WeakKeyDictionary()
 
-    def remember_jaxpr(*args: Any, **kwargs: Any) -> Any:
-        result = get_jaxpr(*args, **kwargs)
-        traced.jaxpr = result[0]
-        return result
+    @patches.OLD_PMAP_JAXPR.apply
+    def _(get_jaxpr: Callable[..., Any]) -> Callable[..., object]:
+        def remember_jaxpr(*args: object, **kwargs: object) -> object:
+            result = get_jaxpr(*args, **kwargs)
+            traced.jaxpr = result[0]
+            return result
 
-    def watched_callable(fun: Any, *args: Any, **params: Any) -> Any:
+        return remember_jaxpr
+
+    def watched_callable(get_callable: Any, fun: object, /, *args: object, **params: Any) -> object:
         traced.jaxpr = None
         found = get_callable(fun, *args, **params)
         call, constants = pmaps.old_parts(found)
@@ -412,16 +420,16 @@ def _hook_old_pmap(listener: Listener) -> None:
             return found
 
         # JAX does not cache a plain function, so every call comes this way.
-        def call_and_watch(*given: Any) -> Any:
+        def call_and_watch(*given: object) -> object:
             own, run = given[constants:], functools.partial(call, *given)
             return _watch(listener, executable.function, own, run, lambda r: (executable, r))
 
         return pmaps.old_with_call(found, call_and_watch)
 
-    old.get_pmap_jaxpr, old.xla_pmap_impl_lazy = remember_jaxpr, watched_callable
+    patches.OLD_PMAP_CALL.apply(lambda original: functools.partial(watched_callable, original))
 
 
-def _as_one_equation(body: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def _as_one_equation(body: Any, args: Sequence[object], params: dict[str, Any]) -> Jaxpr:
     """A jaxpr that holds the `pmap`, as if it had been called under `jit`."""
     old: Any = core
     size, out_axes = params["axis_size"], params["out_axes_thunk"]()

@@ -1,16 +1,17 @@
 """Hearing of each function that the program compiles. Nothing here runs on a cached call."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import pjit, source_info_util
+from jax._src import source_info_util
 from jax._src.interpreters import pxla
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals import jaxprs, patches
+from jaxscope.engine.jax_internals.core import Jaxpr, NameStackEntry, Params
 
 FEATURE = "recording name stacks and HLO"
 
@@ -18,11 +19,11 @@ FEATURE = "recording name stacks and HLO"
 @dataclass
 class Compilation:
     name: str
-    jaxpr: Any
-    shardings: list[Any]
+    jaxpr: Jaxpr
+    shardings: list[jax.sharding.Sharding | None]
     """Of its arguments."""
-    ambient_mesh: Any
-    caller_stack: tuple[Any, ...]
+    ambient_mesh: jax.sharding.Mesh | None
+    caller_stack: tuple[NameStackEntry, ...]
     executable: Any = None
 
     @property
@@ -34,31 +35,40 @@ class Compilation:
 
 
 def install(listener: Callable[[Compilation], None]) -> None:
-    """Call this before taps are hooked, so that it sees jaxprs without them."""
-    lower, compile_ = pjit._resolve_and_lower, pxla.MeshComputation.compile
-    lowered: weakref.WeakKeyDictionary[Any, Compilation | None] = weakref.WeakKeyDictionary()
+    """It is given jaxprs without taps."""
+    lowered: weakref.WeakKeyDictionary[pxla.MeshComputation, Compilation | None]
+    lowered = weakref.WeakKeyDictionary()
 
-    def lower_and_remember(args: Any, jaxpr: Any, *rest: Any, **params: Any) -> Any:
-        computation = lower(args, jaxpr, *rest, **params)
-        if not guard.thread.ours and FEATURE not in guard.failures:
+    @patches.NOTE_LOWERING.apply
+    def _(lower: Callable[..., pxla.MeshComputation]) -> Callable[..., object]:
+        def lower_and_remember(
+            args: Sequence[object], jaxpr: Jaxpr, *rest: object, **params: object
+        ) -> object:
+            computation = lower(args, jaxpr, *rest, **params)
+            if not guard.thread.ours and FEATURE not in guard.failures:
+                with guard.guarded(FEATURE):
+                    if computation not in lowered:
+                        lowered[computation] = _describe(args, jaxpr, params)
+            return computation
+
+        return lower_and_remember
+
+    @patches.NOTE_COMPILATION.apply
+    def _(compile_: Callable[..., object]) -> Callable[..., object]:
+        def compile_and_tell(
+            computation: pxla.MeshComputation, *args: object, **kwargs: object
+        ) -> object:
+            executable = compile_(computation, *args, **kwargs)
             with guard.guarded(FEATURE):
-                if computation not in lowered:
-                    lowered[computation] = _describe(args, jaxpr, params)
-        return computation
+                if compilation := lowered.get(computation):
+                    lowered[computation], compilation.executable = None, executable
+                    listener(compilation)
+            return executable
 
-    def compile_and_tell(computation: Any, *args: Any, **kwargs: Any) -> Any:
-        executable = compile_(computation, *args, **kwargs)
-        with guard.guarded(FEATURE):
-            if compilation := lowered.get(computation):
-                lowered[computation], compilation.executable = None, executable
-                listener(compilation)
-        return executable
-
-    pjit._resolve_and_lower = lower_and_remember
-    pxla.MeshComputation.compile = compile_and_tell  # type: ignore
+        return compile_and_tell
 
 
-def _describe(args: Any, jaxpr: Any, params: dict[str, Any]) -> Compilation:
+def _describe(args: Sequence[object], jaxpr: Jaxpr, params: Params) -> Compilation:
     declared = params.get("in_shardings") or [None] * len(args)
     shardings = [
         given if isinstance(given, jax.sharding.NamedSharding) else getattr(arg, "sharding", None)

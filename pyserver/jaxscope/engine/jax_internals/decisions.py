@@ -7,21 +7,25 @@ import contextlib
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import CodeType
 
 import jax
-from jax._src import array, core
+
+from jaxscope.engine.jax_internals import patches
 
 NEEDS_A_VALUE = jax.errors.TracerBoolConversionError
 
-Decisions = dict[tuple[Any, int], deque[bool]]
+_Instruction = tuple[CodeType, int]
+_Truth = Callable[[jax.Array], bool]
+
+Decisions = dict[_Instruction, deque[bool]]
 """By the instruction that asked."""
 
 
 def record(run: Callable[[], object]) -> Decisions:
     decisions: Decisions = defaultdict(deque)
 
-    def ask(original: Any, value: Any, place: tuple[Any, int]) -> bool:
+    def ask(original: _Truth, value: jax.Array, place: _Instruction) -> bool:
         decisions[place].append(answer := original(value))
         return answer
 
@@ -33,16 +37,16 @@ def record(run: Callable[[], object]) -> Decisions:
 def given(decisions: Decisions) -> contextlib.AbstractContextManager[None]:
     left = {place: deque(answers) for place, answers in decisions.items()}
 
-    def ask(original: Any, value: Any, place: tuple[Any, int]) -> bool:
+    def ask(original: _Truth, value: jax.Array, place: _Instruction) -> bool:
         return left[place].popleft() if left.get(place) else original(value)
 
     return _asking(ask)
 
 
 @contextlib.contextmanager
-def _asking(ask: Callable[[Any, Any, tuple[Any, int]], bool]) -> Iterator[None]:
-    def replacement(original: Any) -> Callable[[Any], bool]:
-        def __bool__(value: Any) -> bool:
+def _asking(ask: Callable[[_Truth, jax.Array, _Instruction], bool]) -> Iterator[None]:
+    def replacement(original: _Truth) -> _Truth:
+        def __bool__(value: jax.Array) -> bool:
             caller = sys._getframe(1)
             if caller.f_globals.get("__name__", "").startswith(("jax.", "jaxscope.")):
                 return original(value)
@@ -50,12 +54,5 @@ def _asking(ask: Callable[[Any, Any, tuple[Any, int]], bool]) -> Iterator[None]:
 
         return __bool__
 
-    kinds: tuple[Any, ...] = (core.Tracer, array.ArrayImpl)
-    originals = [kind.__bool__ for kind in kinds]
-    for kind, original in zip(kinds, originals):
-        kind.__bool__ = replacement(original)
-    try:
+    with patches.TRACER_BOOL.applied(replacement), patches.ARRAY_BOOL.applied(replacement):
         yield
-    finally:
-        for kind, original in zip(kinds, originals):
-            kind.__bool__ = original

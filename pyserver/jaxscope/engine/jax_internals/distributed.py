@@ -10,6 +10,7 @@ from typing import Any
 from jax._src import distributed
 
 from jaxscope.engine import guard
+from jaxscope.engine.jax_internals import patches
 from jaxscope.model.runs import Part
 
 _KEY = "jaxscope/job"
@@ -17,21 +18,22 @@ _TIMEOUT_MS = 5000
 
 
 def install(proposed_job: str, on_join: Callable[[Part, "Peers"], None]) -> None:
-    initialize = distributed.State.initialize
-
-    def join(state: Any) -> None:
+    def join(state: distributed.State) -> None:
         if state.client is not None and state.num_processes > 1:
             with guard.guarded("joining the other processes' records"):
                 job = _agree(state.client, proposed_job)
                 part = Part(job, state.process_id, state.num_processes)
                 on_join(part, Peers(state, part))
 
-    @functools.wraps(initialize)
-    def initialize_and_join(state: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(state, *args, **kwargs)
-        join(state)
+    @patches.JOIN_JOB.apply
+    def _(initialize: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(initialize)
+        def initialize_and_join(state: distributed.State, *args: object, **kwargs: object) -> None:
+            initialize(state, *args, **kwargs)
+            join(state)
 
-    distributed.State.initialize = initialize_and_join  # type: ignore
+        return initialize_and_join
+
     join(distributed.global_state)
 
 
@@ -50,7 +52,7 @@ class Peers:
         self._state, self._part, self._round = state, part, 0
         state.client.key_value_set(f"jaxscope/watched/{part.process}", "")
 
-    def exchange(self, message: Any, seconds: float) -> list[Any] | None:
+    def exchange(self, message: object, seconds: float) -> list[Any] | None:
         """Every process's message. If one does not come in time, all get None, even that one."""
         client, me = self._state.client, self._part.process
         self._round += 1

@@ -6,6 +6,7 @@ from jax._src import pjit, xla_bridge
 from jax._src.interpreters import ad, batching
 
 from jaxscope.engine.jax_internals import jaxprs, marks
+from jaxscope.engine.jax_internals.core import Jaxpr
 
 _has_any = False
 
@@ -28,7 +29,7 @@ def forget_fast_paths() -> None:
     type(pjit._cpp_pjit_cache_fun_only).clear_all()
 
 
-def hides_its_derivatives(jaxpr: Any) -> bool:
+def hides_its_derivatives(jaxpr: Jaxpr) -> bool:
     """Whether it was differentiated so early that a derivative's work looks like any other."""
     if not _has_any:
         return False

@@ -9,25 +9,21 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Literal
 
 import jax
-from jax._src import api, core, dispatch, pjit
-from jax._src.interpreters import partial_eval as pe
-from jax._src.interpreters import pxla
+from jax._src import core, dispatch
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import pmaps, tapping
+from jaxscope.engine.jax_internals import jax_frames, patches, pmaps, trace_stack
+from jaxscope.engine.jax_internals.core import Jaxpr, Trace
+from jaxscope.engine.jax_internals.patching import Patch
 
 FEATURE = "following calls into JAX"
 _PMAP = "jax._src.pmap"
-_CONSTRUCTORS = {
-    *("make_jit", "jit", "pjit", "pmap"),
-    *("<lambda>", "wrapped", "reraise_with_filtered_traceback"),
-}
 
 
 @dataclass(eq=False)
@@ -121,12 +117,12 @@ def eager_shard_map() -> object | None:
 
 @functools.cache
 def install() -> None:
-    """Call this before the program makes its jitted functions, and after `calls.install`."""
+    """Call this before the program makes its jitted functions."""
     _hook_jit()
     _hook_stages()
     with guard.guarded("following calls of pmap"):
         _hook_new_pmap()
-        if hasattr(api, "_cpp_pmap"):
+        if patches.MAKE_OLD_PMAP.exists():
             _hook_old_pmap()
     with guard.guarded("following calls of shard_map"):
         _hook_eager_shard_map()
@@ -147,18 +143,17 @@ def _is_heard() -> bool:
     return not (guard.thread.ours or _thread.is_telling or _thread.is_tracing)
 
 
-def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def _replace(patch: Patch) -> Callable[[Callable[..., object]], None]:
     """The replacement takes the original first. It keeps its name, by which it is pickled."""
-    original = getattr(owner, name)
 
-    def put(replacement: Callable[..., Any]) -> None:
+    def wrap(replacement: Callable[..., object], original: Callable[..., object]) -> object:
         @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
+        def hooked(*args: object, **kwargs: object) -> object:
             return replacement(original, *args, **kwargs)
 
-        setattr(owner, name, hooked)
+        return hooked
 
-    return put
+    return lambda replacement: patch.apply(functools.partial(wrap, replacement))
 
 
 def _module(frame: FrameType) -> str:
@@ -169,8 +164,9 @@ def _remember(jitted: Any, token: Callable[[], Any]) -> Any:
     with guard.guarded(FEATURE):
         frame = sys._getframe()
         while frame.f_back and (
-            _module(frame) == __name__
-            or (_module(frame).startswith("jax._src") and frame.f_code.co_name in _CONSTRUCTORS)
+            frame.f_globals is globals()
+            or frame.f_code in jax_frames.CONSTRUCTORS
+            or frame.f_code in jax_frames.API_BOUNDARY
         ):
             frame = frame.f_back
         if not _module(frame).startswith("jax._src"):
@@ -181,14 +177,20 @@ def _remember(jitted: Any, token: Callable[[], Any]) -> Any:
 
 
 def _entry(
-    kind: Any, token: Any, function: Any, args: Any, kwargs: Any, numbers: Any, names: Any = ()
+    kind: Literal["jit", "pmap"],
+    token: object,
+    function: Callable[..., Any],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    numbers: Iterable[int],
+    names: Iterable[str] = (),
 ) -> Entry | None:
     made = _made.get(id(token))
-    if made is None or tapping.current_staging() is not None:
+    if made is None or trace_stack.current_staging() is not None:
         return None
     positions = frozenset(n % len(args) for n in numbers if -len(args) <= n < len(args))
     entry = Entry(kind, function, made[0](), made[1], args, kwargs, positions, frozenset(names))
-    entry.is_transformed = tapping.is_tracing()
+    entry.is_transformed = trace_stack.is_tracing()
     return entry
 
 
@@ -223,7 +225,7 @@ def _stage(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
         raise
 
 
-def _end_trace(entry: Entry, jaxpr: Any) -> None:
+def _end_trace(entry: Entry, jaxpr: Jaxpr) -> None:
     entry.jaxpr = jaxpr
     if entry.traced:
         entry.trace_seconds = time.perf_counter() - _thread.trace_began
@@ -232,13 +234,13 @@ def _end_trace(entry: Entry, jaxpr: Any) -> None:
 
 def _hook_jit() -> None:
     # The function that runs a call held the one that traces it, until JAX 0.9 or so.
-    is_nested = hasattr(pjit, "_python_pjit_helper")
+    is_nested = patches.OLD_RUN_JIT.exists()
 
-    @_replace(pjit, "_cpp_pjit")
-    def _(make: Any, fun: Any, info: Any) -> Any:
+    @_replace(patches.MAKE_JIT)
+    def _(make: Callable[..., Any], fun: Any, info: Any) -> Any:
         return _remember(make(fun, info), lambda: info)
 
-    infer_params = pjit._infer_params
+    infer_params = patches.INFER_PARAMS.current()
 
     @functools.wraps(infer_params)
     def infer(fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
@@ -248,7 +250,7 @@ def _hook_jit() -> None:
             result = infer_params(fun, info, args, kwargs)
             _thread.handed_on = None
             return result
-        entry.is_call = sys._getframe(1).f_code.co_name in ("cache_miss", "_python_pjit_helper")
+        entry.is_call = sys._getframe(1).f_code in jax_frames.CACHE_MISSES
         _tell("before", entry)
         result = _stage(entry, lambda: infer_params(fun, info, args, kwargs), is_trace=True)
         with guard.guarded(FEATURE):
@@ -260,11 +262,11 @@ def _hook_jit() -> None:
             _thread.handed_on = entry
         return result
 
-    name = "_python_pjit_helper" if is_nested else "_run_python_pjit"
-    run_pjit = getattr(pjit, name)
+    running = patches.OLD_RUN_JIT if is_nested else patches.RUN_JIT
+    run_pjit = running.current()
 
     @functools.wraps(run_pjit)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         outer = _thread.current
         if _thread.handed_on is not None:
             _thread.current, _thread.handed_on = _thread.handed_on, None
@@ -277,8 +279,8 @@ def _hook_jit() -> None:
             _end_run(outer, result[0], None)
         return result
 
-    pjit._infer_params = infer
-    setattr(pjit, name, run)
+    patches.INFER_PARAMS.apply(lambda _: infer)
+    running.apply(lambda _: run)
 
 
 def _end_run(outer: Entry | None, result: Any, error: BaseException | None) -> None:
@@ -290,13 +292,11 @@ def _end_run(outer: Entry | None, result: Any, error: BaseException | None) -> N
 
 
 def _hook_stages() -> None:
-    start_trace = pe.DynamicJaxprTrace.__init__
-    timer: Any = dispatch.LogElapsedTimeContextManager
-    stop_timer = timer.__exit__
+    start_trace, stop_timer = patches.START_STAGING.current(), patches.STOP_TIMER.current()
     events = (dispatch.JAXPR_TO_MLIR_MODULE_EVENT, dispatch.BACKEND_COMPILE_EVENT)
 
-    # `frame_events` knows a trace's constructors by this name.
-    def __init__(trace: Any, *args: Any, **kwargs: Any) -> None:
+    @functools.wraps(start_trace)
+    def start(trace: Trace, *args: object, **kwargs: object) -> None:
         entry = _thread.current
         if entry is not None and _thread.is_tracing and not entry.traced:
             entry.traced = True
@@ -304,7 +304,7 @@ def _hook_stages() -> None:
             _thread.trace_began = time.perf_counter()
         start_trace(trace, *args, **kwargs)
 
-    def stop(self: Any, kind: Any, error: Any, traceback: Any) -> Any:
+    def stop(self: Any, kind: object, error: object, traceback: object) -> object:
         if kind is None and self.event in events and _is_heard():
             with guard.guarded(FEATURE):
                 seconds, entry = time.time() - self.start_time, _thread.current
@@ -316,13 +316,13 @@ def _hook_stages() -> None:
                     listener(seconds, is_compilation, entry)
         return stop_timer(self, kind, error, traceback)
 
-    pe.DynamicJaxprTrace.__init__ = __init__  # type: ignore
-    timer.__exit__ = stop
+    patches.START_STAGING.apply(lambda _: start)
+    patches.STOP_TIMER.apply(lambda _: stop)
 
 
 def _hook_eager_shard_map() -> None:
-    @_replace(core.EvalTrace, "process_shard_map")
-    def _(evaluate: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @_replace(patches.EAGER_SHARD_MAP)
+    def _(evaluate: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
         outer = _thread.shard_map_call
         _thread.shard_map_call = outer or object()
         try:
@@ -333,20 +333,17 @@ def _hook_eager_shard_map() -> None:
 
 def _hook_new_pmap() -> None:
     """From JAX 0.8, `pmap` flattens its arguments and calls a `jit` of its own."""
-    module: Any = sys.modules.get(_PMAP)
-    if module is None and jax.__version_info__ >= (0, 8):
-        module = __import__(_PMAP, fromlist=["pmap"])
-    if module is None:
+    if not patches.MAKE_PMAP.exists():
         return
-    is_public = jax.pmap is module.pmap
+    is_public = jax.pmap is patches.MAKE_PMAP.current()
 
-    @_replace(module, "pmap")
-    def _(make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @_replace(patches.MAKE_PMAP)
+    def _(make: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
         mapped = make(*args, **kwargs)
         return _remember(mapped, lambda: _captured(mapped)["infer_params"])
 
     if is_public:
-        jax.pmap = module.pmap
+        patches.PUBLIC_PMAP.apply(lambda _: patches.MAKE_PMAP.current())
 
 
 def _captured(function: Any) -> Mapping[str, Any]:
@@ -355,7 +352,7 @@ def _captured(function: Any) -> Mapping[str, Any]:
 
 
 def _new_pmap_entry() -> Entry | None:
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame and _module(frame) != _PMAP:
         frame = frame.f_back
     if frame is None or "infer_params" not in frame.f_locals:
@@ -368,32 +365,34 @@ def _new_pmap_entry() -> Entry | None:
 
 
 def _hook_old_pmap() -> None:
-    @_replace(api, "_cpp_pmap")
-    def _(make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @_replace(patches.MAKE_OLD_PMAP)
+    def _(make: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
         mapped = make(*args, **kwargs)
         return _remember(mapped, lambda: mapped._prepare_pmap)
 
-    @_replace(api, "_prepare_pmap")
-    def _(prepare: Any, fun: Any, in_axes: Any, out_axes: Any, static: Any, *rest: Any) -> Any:
+    @_replace(patches.PREPARE_OLD_PMAP)
+    def _(
+        prepare: Callable[..., Any], fun: Any, in_axes: Any, out_axes: Any, static: Any, *rest: Any
+    ) -> Any:
         prepared = prepare(fun, in_axes, out_axes, static, *rest)
         _thread.handed_on = None
         caller = sys._getframe(2)
-        if _is_heard() and core.trace_state_clean() and caller.f_code.co_name == "cache_miss":
+        if _is_heard() and core.trace_state_clean() and caller.f_code in jax_frames.CACHE_MISSES:
             with guard.guarded(FEATURE):
                 token = caller.f_locals["prepare_pmap_fn"]
                 _thread.handed_on = _entry("pmap", token, fun, rest[-2], rest[-1], static)
         return prepared
 
-    @_replace(pxla, "get_pmap_jaxpr")
-    def _(get: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @_replace(patches.OLD_PMAP_TRACED)
+    def _(get: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
         result, entry = get(*args, **kwargs), _thread.current
-        if entry is not None and entry.kind == "pmap" and tapping.current_staging() is None:
+        if entry is not None and entry.kind == "pmap" and trace_stack.current_staging() is None:
             _thread.is_tracing = False
             _end_trace(entry, result[0])
         return result
 
-    @_replace(pxla, "xla_pmap_impl_lazy")
-    def _(get_callable: Any, /, *args: Any, **params: Any) -> Any:
+    @_replace(patches.OLD_PMAP_ENTRY)
+    def _(get_callable: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
         entry, _thread.handed_on = _thread.handed_on, None
         if entry is None:
             return get_callable(*args, **params)

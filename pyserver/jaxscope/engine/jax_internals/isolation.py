@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from jax._src import api, compilation_cache, config, core, dispatch, monitoring, source_info_util
+from jax._src import api, config, core, mesh, sharding_impls, source_info_util, xla_bridge
 
 from jaxscope.engine import guard
+from jaxscope.engine.jax_internals import patches
+from jaxscope.engine.jax_internals.core import Device
 
 _PLAIN_SETTINGS = {
     "debug_nans": False,
@@ -44,29 +45,46 @@ def ours() -> Iterator[None]:
         guard.thread.ours = before
 
 
-def double_precision(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """For work that the program's devices are waiting for. It is outside any mesh."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.default_device(_cpu_device()))
+        if use_concrete_mesh := getattr(sharding_impls, "_internal_use_concrete_mesh", None):
+            stack.enter_context(use_concrete_mesh(getattr(mesh, "empty_concrete_mesh", None)))
+        stack.enter_context(mesh.use_abstract_mesh(mesh.empty_abstract_mesh))
+        yield
+
+
+@functools.cache
+def _cpu_device() -> Device:
+    try:
+        return xla_bridge.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        # `JAX_PLATFORMS` leaves it out. A client that is not registered is ours alone.
+        return xla_bridge.make_cpu_client().local_devices()[0]
+
+
+def double_precision(enabled: bool) -> contextlib.AbstractContextManager[object]:
     return config.enable_x64(enabled)
 
 
-def steady_precision() -> contextlib.AbstractContextManager[Any]:
+def steady_precision() -> contextlib.AbstractContextManager[object]:
     """The program's thread may switch `jax_enable_x64` in the middle of one of our traces."""
     return config.enable_x64(config.enable_x64.value)
 
 
 def install() -> None:
     """Our compilations are not written to the persistent cache, nor announced to listeners."""
-    _mute(compilation_cache, "is_cache_used")
-    for module in (monitoring, dispatch):
-        for name in ("event", "event_duration_secs", "event_time_span", "scalar"):
-            if hasattr(module, f"record_{name}"):
-                _mute(module, f"record_{name}")
+    patches.PERSISTENT_CACHE.apply(_muted)
+    for patch in (*patches.MONITORING, *patches.DISPATCH_MONITORING):
+        if patch.exists():
+            patch.apply(_muted)
 
 
-def _mute(module: Any, name: str) -> None:
-    original = getattr(module, name)
-
+def _muted(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
-    def unless_ours(*args: Any, **kwargs: Any) -> Any:
+    def unless_ours(*args: object, **kwargs: object) -> object:
         return False if guard.thread.ours else original(*args, **kwargs)
 
-    setattr(module, name, unless_ours)
+    return unless_ours

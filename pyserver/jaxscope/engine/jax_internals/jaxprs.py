@@ -2,79 +2,83 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax._src import config, core, source_info_util, tree_util
 from jax._src.state import discharge
 
-Jaxpr: Any = core.Jaxpr
+from jaxscope.engine.jax_internals.core import Atom, DebugInfo, Jaxpr, JaxprEqn, Params, Primitive
+
 Literal: Any = core.Literal
 # From 0.11 or so a jaxpr carries its own constants.
 _ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 
 
-def is_jaxpr(value: object) -> bool:
+def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:
     return isinstance(value, Jaxpr | _ClosedJaxpr)
 
 
-def holds_jaxpr(eqn: Any) -> bool:
+def holds_jaxpr(eqn: JaxprEqn) -> bool:
     return any(True for _ in core.jaxprs_in_params(eqn.params))
 
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def opened(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
     """The jaxpr proper, and the values of its `constvars`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def with_body(jaxpr: Any, eqns: list[Any], outvars: list[Any], debug_info: Any = None) -> Any:
+def with_body(
+    jaxpr: Jaxpr,
+    eqns: Sequence[JaxprEqn],
+    outvars: Sequence[Atom],
+    debug_info: DebugInfo | None = None,
+) -> Jaxpr:
     body, consts = opened(jaxpr)
     rebuilt = body.replace(eqns=eqns, outvars=outvars, debug_info=debug_info or body.debug_info)
     return rebuilt if body is jaxpr else _ClosedJaxpr(rebuilt, consts)
 
 
-def twin(jaxpr: Any) -> Any:
+def twin(jaxpr: Jaxpr) -> Jaxpr:
     """An equal jaxpr. JAX's caches are keyed weakly on the original, which we must let die."""
     return copy.copy(jaxpr)
 
 
-def map_nested(params: Mapping[str, Any], change: Callable[[Any], Any]) -> Mapping[str, Any]:
-    """`params` with `change` applied to each jaxpr in it; the same object if none changed."""
-
-    def visit(value: Any) -> Any:
-        if is_jaxpr(value):
-            return change(value)
-        if isinstance(value, tuple) and value and is_jaxpr(value[0]):
-            items = [visit(item) for item in value]
-            if any(new is not old for new, old in zip(items, value)):
-                return getattr(type(value), "_make", tuple)(items)
-        return value
-
-    changed = {key: new for key, value in params.items() if (new := visit(value)) is not value}
-    return {**params, **changed} if changed else params
+def nested(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    """Every jaxpr among its parameters, without its constants, whether or not it is run."""
+    return core.jaxprs_in_params(eqn.params)
 
 
-def walk(jaxpr: Any, skip: str = "") -> Iterator[Any]:
+def in_params(params: Params) -> Iterator[Jaxpr]:
+    return core.jaxprs_in_params(params)
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    """It must be an array."""
+    return getattr(atom.aval, "shape")  # noqa: B009
+
+
+def walk(jaxpr: Jaxpr, skip: str = "") -> Iterator[Any]:
     """Every equation, but for those inside the primitive `skip`. A shared jaxpr comes once."""
     pending, seen = [opened(jaxpr)[0]], set()
     while pending:
         for eqn in pending.pop().eqns:
             yield eqn
-            for nested in core.jaxprs_in_params(eqn.params) if eqn.primitive.name != skip else ():
-                if id(nested) not in seen:
-                    seen.add(id(nested))
-                    pending.append(nested)
+            for inner in core.jaxprs_in_params(eqn.params) if eqn.primitive.name != skip else ():
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)
 
 
-def constants(jaxpr: Any) -> Iterator[Any]:
+def constants(jaxpr: Jaxpr) -> Iterator[Any]:
     yield from opened(jaxpr)[1]
     for eqn in walk(jaxpr):
         for value in eqn.params.values():
-            for nested in value if isinstance(value, tuple) else (value,):
-                if is_jaxpr(nested):
-                    yield from opened(nested)[1]
+            for inner in value if isinstance(value, tuple) else (value,):
+                if is_jaxpr(inner):
+                    yield from opened(inner)[1]
 
 
 def unwrapped(constant: Any) -> Any:
@@ -83,7 +87,7 @@ def unwrapped(constant: Any) -> Any:
     return constant.val if is_wrapped else constant
 
 
-def bind(primitive: Any, arguments: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+def bind(primitive: Primitive, arguments: Sequence[Any], params: Params) -> list[Any]:
     prepared = primitive.get_bind_params(params)
     functions, keywords = prepared if isinstance(prepared, tuple) else ((), prepared)
     result = primitive.bind(*functions, *arguments, **keywords)
@@ -101,7 +105,7 @@ def random_stream(eqn_context: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.threefry_partitionable(partitionable)
 
 
-def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+def scan_arity(params: Params) -> tuple[int, int]:
     """How many of a `scan`'s operands are constants, and how many are carried."""
     if "ft_in" in params:
         consts, carry, _ = params["ft_in"].unpack()
@@ -109,7 +113,7 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
-def solve_of(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+def solve_of(params: Params, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
     """The jaxpr that a `custom_linear_solve` runs, and its operands."""
     lengths = params["const_lengths"]
     start = lengths.matvec + lengths.vecmat
@@ -117,19 +121,24 @@ def solve_of(params: Mapping[str, Any], operands: Sequence[Any]) -> tuple[Any, l
     return params["jaxprs"].solve, [*own, *operands[sum(lengths) :]]
 
 
-def manual_axes(params: Mapping[str, Any]) -> dict[Any, int]:
+def manual_axes(params: Params) -> dict[Any, int]:
     """The mesh axes that a `shard_map` splits, with their sizes."""
     chosen = params.get("newly_manual_axes", params.get("manual_axes"))
     return {name: size for name, size in params["mesh"].shape.items() if name in chosen}
 
 
-def without_refs(jaxpr: Any) -> Any:
+def is_fully_manual(params: Params) -> bool:
+    """Whether it is a `shard_map` that splits every axis of its mesh."""
+    return "mesh" in params and len(manual_axes(params)) == len(params["mesh"].shape)
+
+
+def without_refs(jaxpr: Jaxpr) -> Jaxpr:
     """The same computation with values in place of the mutable arrays that it makes."""
     makes_refs = any(getattr(eqn.primitive, "ref_primitive", False) for eqn in walk(jaxpr))
     return discharged(jaxpr) if makes_refs else jaxpr
 
 
-def discharged(jaxpr: Any) -> Any:
+def discharged(jaxpr: Jaxpr) -> Jaxpr:
     discharge_state: Any = discharge.discharge_state
     with source_info_util.reset_name_stack():
         if jax.__version_info__ >= (0, 10):

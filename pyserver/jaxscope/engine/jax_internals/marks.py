@@ -7,9 +7,8 @@ prints as nothing, so `op_name` and profiles stay as they were.
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from traceback import walk_stack
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,21 @@ from jax._src import linear_util, source_info_util, traceback_util
 from jax._src.interpreters import ad, batching
 
 from jaxscope.bundle import PACKAGE
-from jaxscope.engine.jax_internals.jax_frames import is_jax_code
+from jaxscope.engine.jax_internals import jax_frames, patches
+from jaxscope.engine.jax_internals.core import (
+    NameStackEntry,
+    Params,
+    Primitive,
+    SourceInfo,
+    Traceback,
+)
 
-Frame = tuple[CodeType, int]
+Frame = jax_frames.Frame
 Scope: Any = source_info_util.Scope
 Transform: Any = source_info_util.Transform
-current_source: Callable[[], Any] = source_info_util.current
+current_source: Callable[[], SourceInfo] = source_info_util.current
 
-_state: Any = source_info_util._source_info_context
-_BOUNDARIES = frozenset({"trace_to_jaxpr_dynamic", "trace_to_jaxpr_dynamic2", "call_rule"})
+_state = source_info_util._source_info_context
 # Their rules call the rules of the equations inside them.
 _HIGHER_ORDER = (
     *("jit", "pjit", "scan", "while", "cond", "remat", "checkpoint", "shard_map", "xla_pmap"),
@@ -36,7 +41,7 @@ _HIGHER_ORDER = (
 class Mark(Scope):
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore
 
-    def __new__(cls, **facts: Any) -> Any:
+    def __new__(cls, **facts: object) -> Any:
         mark = super().__new__(cls, "")
         mark.__dict__.update(facts)
         return mark
@@ -61,13 +66,13 @@ class CustomRule(Mark):
 
     rule: str
     """`jvp`, `fwd`, `bwd`, or `fun` for the function itself."""
-    call_site: Any
+    call_site: Traceback | None
 
 
 class Lanes(Mark):
     """Under a `vmap`, whose lanes lie along `axis` of a result of this `shape`."""
 
-    axis_name: Any
+    axis_name: Hashable
     axis: int | None = None
     shape: tuple[int, ...] = ()
 
@@ -87,23 +92,22 @@ def is_plain_context() -> bool:
     return context.traceback is None and not context.name_stack.stack
 
 
-def frames(traceback: Any) -> list[Frame]:
-    """The frames since tracing began, innermost first.
-
-    Beyond that boundary, an old JAX has the frames of whoever first called a cached function.
-    """
-    found = []
-    for code, offset in zip(*traceback.raw_frames()) if traceback else ():
-        if code.co_name in _BOUNDARIES and (is_jax_code(code) or code.co_filename == __file__):
-            break
-        found.append((code, offset))
-    return found
+def frames(traceback: Traceback | None) -> list[Frame]:
+    """The frames since tracing, or a custom rule, began. Innermost first."""
+    return jax_frames.traced_frames(traceback, _call_rule.__code__)
 
 
-def is_outside_traces(traceback: Any) -> bool:
+def is_outside_traces(traceback: Traceback | None) -> bool:
     """Whether its frames go all the way out, to the start of the program or of a thread."""
     found = frames(traceback)
-    return bool(found) and found[-1][0].co_name in ("<module>", "_run_module_as_main", "_bootstrap")
+    return bool(found) and jax_frames.is_outermost(found[-1][0])
+
+
+@contextlib.contextmanager
+def as_source(source: SourceInfo) -> Iterator[None]:
+    """The equations that are bound inside come from there."""
+    with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
+        yield
 
 
 def hide_our_frames() -> None:
@@ -117,28 +121,27 @@ def hide_our_frames() -> None:
 
 
 def install() -> None:
-    for primitive, rule in list(ad.primitive_jvps.items()):
+    for primitive in list(ad.primitive_jvps):
         if not primitive.name.startswith(_HIGHER_ORDER):
-            ad.primitive_jvps[primitive] = _marking_jvp(primitive.name, rule)
-    for primitive, rule in list(ad.primitive_linearizations.items()):
+            mark = functools.partial(_marking_jvp, primitive.name)
+            patches.JVP_RULES.apply_to_rule(primitive, mark)
+    for primitive in list(ad.primitive_linearizations):
         if primitive.name == "sin":
-            ad.primitive_linearizations[primitive] = _marking_linearization(rule)
-    _mark_custom_rules()
-    _mark_lanes()
+            patches.LINEARIZATION_RULES.apply_to_rule(primitive, _marking_linearization)
+    patches.CUSTOM_RULE.apply(_marking_custom_rules)
+    patches.MARK_LANES.apply(_marking_lanes)
 
 
-def _push(mark: Mark, keep_traceback: bool = True) -> Any:
+def _push(mark: Mark, keep_traceback: bool = True) -> SourceInfo:
     before = _state.context
     stack = source_info_util.NameStack((*before.name_stack.stack, mark))
-    _state.context = source_info_util.SourceInfo(
-        before.traceback if keep_traceback else None, stack
-    )
+    _state.context = SourceInfo(before.traceback if keep_traceback else None, stack)
     return before
 
 
 def _under(mark: Mark, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def call_marked(*args: Any, **kwargs: Any) -> Any:
+    def call_marked(*args: object, **kwargs: object) -> object:
         before = _push(mark)
         try:
             return function(*args, **kwargs)
@@ -156,57 +159,56 @@ def _marking_jvp(name: str, rule: Any) -> Callable[..., Any]:
     return _under(Derivative(primitive=name, with_primal=True), rule)
 
 
-def _marking_linearization(rule: Any) -> Callable[..., Any]:
+def _marking_linearization(rule: Callable[..., Any]) -> Callable[..., Any]:
     mark = Derivative(primitive="sin", with_primal=True)
 
-    def linearize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def linearize(*args: object, **kwargs: object) -> tuple[object, ...]:
         *results, linear = _under(mark, rule)(*args, **kwargs)
         return (*results, _under(mark, linear))
 
     return linearize
 
 
-def _mark_custom_rules() -> None:
-    call_wrapped = linear_util.WrappedFun.call_wrapped
-
-    def call_rule(function: Any, mark: Mark, args: Sequence[Any], kwargs: Any) -> Any:
-        # JAX would give all of the rule's equations the line that called the custom function.
-        before = _push(mark, keep_traceback=False)
-        try:
-            return call_wrapped(function, *args, **kwargs)
-        finally:
-            _state.context = before
-
+def _marking_custom_rules(call_wrapped: Callable[..., object]) -> Callable[..., object]:
     # JAX 0.8 names a `pmap`'s computation after it.
     @functools.wraps(call_wrapped)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: linear_util.WrappedFun, *args: object, **kwargs: object) -> object:
         purpose = getattr(self.debug_info, "traced_for", "")
         if purpose.startswith(("custom_jvp ", "custom_vjp ")):
             mark = CustomRule(rule=purpose.split()[1], call_site=current_source().traceback)
-            return call_rule(self, mark, args, kwargs)
+            return _call_rule(mark, functools.partial(call_wrapped, self, *args, **kwargs))
         return call_wrapped(self, *args, **kwargs)
 
-    linear_util.WrappedFun.call_wrapped = call
+    return call
 
 
-def _mark_lanes() -> None:
-    process_primitive = batching.BatchTrace.process_primitive
+def _call_rule(mark: CustomRule, rule: Callable[[], object]) -> object:
+    # JAX would give all of the rule's equations the line that called the custom function.
+    before = _push(mark, keep_traceback=False)
+    try:
+        return rule()
+    finally:
+        _state.context = before
 
-    def process(self: Any, primitive: Any, tracers: Any, params: Any) -> Any:
+
+def _marking_lanes(process_primitive: Callable[..., Any]) -> Callable[..., object]:
+    def process(
+        self: batching.BatchTrace, primitive: Primitive, tracers: Sequence[object], params: Params
+    ) -> object:
         if primitive.name.startswith(_HIGHER_ORDER):
             return process_primitive(self, primitive, tracers, params)
         mark = Lanes(axis_name=self.axis_data.name)
         before = _push(mark)
         try:
-            result: Any = process_primitive(self, primitive, tracers, params)
+            result = process_primitive(self, primitive, tracers, params)
         finally:
             _state.context = before
-        first: Any = result[0] if primitive.multiple_results and result else result
+        first = result[0] if primitive.multiple_results and result else result
         if isinstance(first, batching.BatchTracer) and first._trace is self:
             mark.axis, mark.shape = first.batch_dim, np.shape(first.val)
         return result
 
-    batching.BatchTrace.process_primitive = process  # type: ignore
+    return process
 
 
 def swap(old: Mark | None, new: Mark | None) -> None:
@@ -217,8 +219,8 @@ def swap(old: Mark | None, new: Mark | None) -> None:
     # Not by identity: the end of a `named_scope` brings back the mark that it began with.
     swapped = (new if old and getattr(e, "owner", None) is owner else e for e in entries)
     stack = source_info_util.NameStack(tuple(entry for entry in swapped if entry is not None))
-    _state.context = source_info_util.SourceInfo(source.traceback, stack)
+    _state.context = SourceInfo(source.traceback, stack)
 
 
-def spell(stack: Sequence[Any]) -> str:
+def spell(stack: Sequence[NameStackEntry]) -> str:
     return str(source_info_util.NameStack(tuple(stack)))

@@ -1,12 +1,13 @@
 """How `pmap` differs from one JAX to the next."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import api_util, util
+from jax._src import api_util, linear_util, util
 
 from jaxscope.engine.code_lines import defined_at
-from jaxscope.engine.jax_internals.jax_frames import is_jax_file
+from jaxscope.engine.jax_internals.core import DebugInfo
 
 
 def old_parts(found: Any) -> tuple[Callable[..., Any], int]:
@@ -18,10 +19,10 @@ def old_with_call(found: Any, call: Callable[..., Any]) -> Any:
     return (call, found[1]) if isinstance(found, tuple) else call
 
 
-def is_wrapper(debug_info: Any) -> bool:
+def is_wrapper(debug_info: DebugInfo) -> bool:
     """From JAX 0.8, `pmap` compiles a function of its own around the user's."""
-    path = defined_at(debug_info)[0]
-    return is_jax_file(path) and path.endswith(("pmap.py", "linear_util.py"))
+    modules = sys.modules.get("jax._src.pmap"), linear_util
+    return defined_at(debug_info)[0] in [module.__file__ for module in modules if module]
 
 
 def name_and_definition(function: Callable[..., Any]) -> tuple[str, str]:

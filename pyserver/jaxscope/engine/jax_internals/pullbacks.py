@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from jax._src import api, api_util, core, linear_util
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxscope.engine.jax_internals import jaxprs, tap_primitives
+from jaxscope.engine.jax_internals import jaxprs, patches, tap_primitives
+from jaxscope.engine.jax_internals.core import Jaxpr
 
 Vjp = Callable[..., tuple[Any, ...]]
 """With the signature of `jax.vjp`."""
@@ -20,8 +20,8 @@ _numbers = itertools.count()
 @contextlib.contextmanager
 def intercepted(replacement: Callable[..., tuple[Any, ...]]) -> Iterator[None]:
     """`grad`, `vjp` and `jacrev` call `replacement(vjp, function, *primals, **options)`."""
-    name = "_vjp" if hasattr(api, "_vjp") else "vjp"
-    original, public = getattr(api, name), jax.vjp
+    patch = patches.OLD_VJP if patches.OLD_VJP.exists() else patches.VJP
+    original = patch.current()
 
     def vjp(function: Any, *primals: Any, **options: Any) -> Any:
         if not isinstance(function, linear_util.WrappedFun):
@@ -32,13 +32,8 @@ def intercepted(replacement: Callable[..., tuple[Any, ...]]) -> Iterator[None]:
         info = api_util.debug_info("vjp", function, primals, {})
         return original(linear_util.wrap_init(function, debug_info=info), *primals, **options)
 
-    setattr(api, name, vjp)
-    jax.vjp = api.vjp
-    try:
+    with patch.applied(lambda _: vjp), patches.PUBLIC_VJP.applied(lambda _: api.vjp):
         yield
-    finally:
-        setattr(api, name, original)
-        jax.vjp = public
 
 
 def past_the_caches() -> contextlib.AbstractContextManager[Any]:
@@ -46,11 +41,11 @@ def past_the_caches() -> contextlib.AbstractContextManager[Any]:
     return set_xla_metadata(jaxscope_graph=str(next(_numbers)))
 
 
-def evaluate(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
     return core.eval_jaxpr(*jaxprs.opened(jaxpr), *arguments)
 
 
-def label(array: Any, name: Any) -> None:
+def label(array: object, name: object) -> None:
     """Observe it in the current trace, even if it is a constant."""
     tap_primitives.observe_p.bind(array, taps=(name,), transposition=None, lanes=())
 

@@ -4,21 +4,35 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax._src import source_info_util
 from jax._src.interpreters import pxla
 
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.jax_internals.aliases import alias
+from jaxscope.engine.jax_internals.core import AbstractValue, Jaxpr, Tracer
 
-_contents: dict[int, tuple[Any, Any]] = {}
+_contents: dict[int, tuple[weakref.ref[jax.Array], jax.Array]] = {}
 """By the identity of a ref's buffer, which JAX changes in place: an array for what it holds now."""
 
 
-def is_ref(aval: Any) -> bool:
+def is_ref(aval: AbstractValue) -> bool:
     return hasattr(aval, "inner_aval")
 
 
-def purified(jaxpr: Any) -> tuple[Any, list[Any], list[int]]:
+def is_mutable_array(value: object) -> bool:
+    """Or a tracer of one."""
+    if isinstance(value, Tracer):
+        return is_ref(value.aval)
+    kind = type(value)
+    return kind.__module__.startswith("jax") and kind.__name__ in (
+        "Ref",
+        "ArrayRef",
+        "MutableArray",
+    )
+
+
+def purified(jaxpr: Jaxpr) -> tuple[Jaxpr, list[object], list[int]]:
     """The pure jaxpr, the closed-over refs that it takes last, and the positions of all refs.
 
     It returns their new contents after its own results.
@@ -39,17 +53,17 @@ def purified(jaxpr: Any) -> tuple[Any, list[Any], list[int]]:
     return jaxprs.with_body(pure, body.eqns, body.outvars, info), list(closed_over), positions
 
 
-def buffer_of(ref: Any) -> Any:
+def buffer_of(ref: Any) -> jax.Array:
     return getattr(ref, "_refs", ref)._buf
 
 
-def contents_of(buffer: Any) -> Any | None:
+def contents_of(buffer: jax.Array) -> jax.Array | None:
     """None unless a watched call was the last to change it."""
     _, array = _contents.get(id(buffer), (None, None))
     return None if array is None or array.is_deleted() else array
 
 
-def renew(buffers: Sequence[Any]) -> list[Any]:
+def renew(buffers: Sequence[jax.Array]) -> list[jax.Array]:
     """New arrays for what these hold now."""
     for buffer in buffers:
         key = id(buffer)

@@ -16,22 +16,21 @@ from typing import Any, NoReturn, Protocol
 
 import jax
 import numpy as np
-from jax._src import checkify, config, core, dtypes, linear_util, xla_bridge
-from jax._src.interpreters import partial_eval as pe
+from jax._src import config, core, dtypes, linear_util, xla_bridge
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals import jaxprs, patches
+from jaxscope.engine.jax_internals.core import Jaxpr, Traceback
 
 FEATURE = "looking for side effects"
 Tracer: Any = core.Tracer
 
-_ENTRY_POINTS = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
 _FIRST_UNUSED_VERSION = 1_000_000
 
 
 @dataclass(frozen=True)
 class Traced:
-    jaxpr: Any
+    jaxpr: Jaxpr
     """Without its constants."""
     constants: Sequence[Any]
 
@@ -73,19 +72,19 @@ class Listener(Protocol):
 
 
 def install(listener: Listener) -> None:
-    for name in _ENTRY_POINTS:
-        if hasattr(pe, name):
-            setattr(pe, name, _Announcing(getattr(pe, name), listener))
+    for patch in (patches.TRACE, patches.TRACE_DYNAMIC):
+        if patch.exists():
+            patch.apply(lambda original: _Announcing(original, listener))
 
 
 class _Announcing:
     """Stands for a function, or for a cache whose methods JAX calls."""
 
     def __init__(self, original: Any, listener: Listener) -> None:
-        self._original, self._listener = original, listener
+        self.__wrapped__, self._listener = original, listener
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, *given: Any, **kwargs: Any) -> Any:
         args, is_heard = list(given), False
@@ -93,13 +92,13 @@ class _Announcing:
             with guard.guarded(FEATURE):
                 info = args[2] if len(args) > 2 else kwargs.get("debug_info")
                 kind = getattr(info or getattr(args[0], "debug_info", None), "traced_for", "")
-                request = Request(kind, args[0], given[1:], kwargs, self._original)
+                request = Request(kind, args[0], given[1:], kwargs, self.__wrapped__)
                 is_heard = self._listener.begin(request)
         if not is_heard:
-            return self._original(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         result = None
         try:
-            result = self._original(*args, **kwargs)
+            result = self.__wrapped__(*args, **kwargs)
             return result
         finally:
             with guard.guarded(FEATURE):
@@ -140,21 +139,19 @@ def _reference(function: Any) -> Callable[[], Any]:
 @contextlib.contextmanager
 def past_the_caches(attempt: int) -> Iterator[None]:
     """Inner functions are traced anew too, and nothing is evicted."""
-    # An older checkify numbers its errors with a counter, which would tell any two traces apart.
-    numbering: Any = checkify
-    next_code = getattr(checkify, "next_code", None)
-    numbering.next_code = itertools.count(1).__next__
-    try:
+    with contextlib.ExitStack() as stack:
+        if patches.CHECKIFY_CODES.exists():
+            stack.enter_context(
+                patches.CHECKIFY_CODES.applied(lambda _: itertools.count(1).__next__)
+            )
         # This setting is in the key of every cache of traces, and means nothing to tracing.
-        with config.jax_xla_profile_version(_FIRST_UNUSED_VERSION + attempt):
-            yield
-    finally:
-        numbering.next_code = next_code
+        stack.enter_context(config.jax_xla_profile_version(_FIRST_UNUSED_VERSION + attempt))
+        yield
 
 
 def forbid_computing(give_up: Callable[[], NoReturn]) -> None:
     """For a forked child, where XLA's threads are missing and it would wait for them for ever."""
-    core.EvalTrace.process_primitive = lambda *_, **__: give_up()  # type: ignore
+    patches.EVALUATE.apply(lambda _: lambda *_, **__: give_up())
 
 
 def convert_anew(array: np.ndarray) -> None:
@@ -174,7 +171,7 @@ def accelerator() -> str | None:
     return next((name for name in xla_bridge._backends if name != "cpu"), None)
 
 
-def fingerprints(jaxpr: Any) -> list[Any]:
+def fingerprints(jaxpr: Jaxpr) -> list[Traceback]:
     """Objects that are unique to one trace, and that its transformed jaxprs still hold."""
     return [eqn.source_info.traceback for eqn in jaxpr.eqns if eqn.source_info.traceback]
 
@@ -192,8 +189,9 @@ def on_tracer_spelt(listener: Callable[[FrameType], None]) -> None:
         return announce_and_spell
 
     for kind in (Tracer, *Tracer.__subclasses__()):
-        for name in {"__repr__", "__str__"} & vars(kind).keys():
-            setattr(kind, name, announcing(vars(kind)[name]))
+        for name, patch in (("__repr__", patches.TRACER_REPR), ("__str__", patches.TRACER_STR)):
+            if name in vars(kind):
+                patch.apply(announcing, subclass=kind)
 
 
 def is_array(value: object) -> bool:

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import jax
 import numpy as np
-from jax._src import array, dispatch
+from jax._src import array
 
 from jaxscope.engine import guard
+from jaxscope.engine.jax_internals import patches
 
 SEES_NUMPY_READS = sys.version_info >= (3, 12)
 """On the CPU, NumPy reads by the buffer protocol, which only later Pythons let us hook."""
@@ -19,14 +21,14 @@ _GO_BETWEENS = ("jax._src.array", "jax._src.core", "jax._src.profiler", "jaxscop
 
 
 class Listener(Protocol):
-    def host_read(self, array: Any, host: Any) -> None: ...
+    def host_read(self, array: jax.Array, host: Any) -> None: ...
 
-    def moved(self, source: Any, copy: Any) -> None: ...
+    def moved(self, source: object, copy: jax.Array) -> None: ...
 
 
 def install(listener: Listener) -> None:
     def telling(read: Callable[..., Any]) -> Callable[..., Any]:
-        def read_and_tell(self: Any, *args: Any) -> Any:
+        def read_and_tell(self: jax.Array, *args: object) -> object:
             result = read(self, *args)
             if not guard.thread.ours:
                 listener.host_read(self, result)
@@ -34,11 +36,11 @@ def install(listener: Listener) -> None:
 
         return read_and_tell
 
-    _ArrayImpl._value = property(telling(_ArrayImpl._value.fget))
+    patches.HOST_VALUE.apply(lambda value: property(telling(value.fget)))
     if SEES_NUMPY_READS:
-        _ArrayImpl.__buffer__ = telling(_ArrayImpl.__buffer__)
+        patches.HOST_BUFFER.apply(telling)
     else:
-        _ArrayImpl.item = functools.wraps(_ArrayImpl.item)(telling(_ArrayImpl.item))
+        patches.HOST_ITEM.apply(lambda item: functools.wraps(item)(telling(item)))
     with guard.guarded("following arrays between devices"):
         _hook_device_put(listener)
 
@@ -52,7 +54,7 @@ def is_read_by_jax() -> bool:
     return module.startswith("jax._src.") and module[9:] not in _READS_FOR_THE_PROGRAM
 
 
-def shares_memory(host: np.ndarray, device_array: Any) -> bool:
+def shares_memory(host: np.ndarray, device_array: jax.Array) -> bool:
     """On the CPU, `device_put` does not copy a NumPy array that happens to be aligned."""
     address = host.__array_interface__["data"][0]
     if address % 16 or len(device_array.devices()) > 1:
@@ -62,9 +64,9 @@ def shares_memory(host: np.ndarray, device_array: Any) -> bool:
 
 
 def _hook_device_put(listener: Listener) -> None:
-    put = dispatch._batched_device_put_impl
+    put = patches.DEVICE_PUT.current()
 
-    def put_and_tell(*sources: Any, **params: Any) -> Any:
+    def put_and_tell(*sources: object, **params: object) -> object:
         copies = put(*sources, **params)
         if not guard.thread.ours:
             with guard.guarded("following arrays between devices"):
@@ -73,6 +75,5 @@ def _hook_device_put(listener: Listener) -> None:
                         listener.moved(source, copy)
         return copies
 
-    dispatch._batched_device_put_impl = put_and_tell
-    if dispatch.device_put_p.impl is put:
-        dispatch.device_put_p.def_impl(put_and_tell)
+    patches.DEVICE_PUT.apply(lambda _: put_and_tell)
+    patches.DEVICE_PUT_RULE.apply(lambda rule: put_and_tell if rule is put else rule)

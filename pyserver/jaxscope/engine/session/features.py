@@ -21,13 +21,11 @@ from jaxscope.engine.jax_internals import (
     isolation,
     marks,
     tap_primitives,
-    tap_removal,
-    tapping,
     traces,
     transfers,
 )
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps import frame_events, tap_self_test, tap_transposition
+from jaxscope.engine.taps import frame_events, hooks
 from jaxscope.engine.taps.eager import EagerValues
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.taps.value_table import ValueTable
@@ -78,7 +76,6 @@ class Features:
         events.restart.append(self._restart)
 
     def start(self) -> None:
-        """A patch wraps those before it, so their order matters."""
         watcher = self.watcher
         marks.hide_our_frames()
         isolation.install()
@@ -86,13 +83,9 @@ class Features:
         with guard.guarded("telling passes and lanes apart"):
             marks.install()
             distributions.install()
-        with guard.guarded(tap_primitives.FEATURE):
-            tap_removal.install()
-            tap_transposition.install()
-            tap_primitives.on_concrete.append(self._hold_eager_value)
-            followers = frame_events.Both(self._tapper, self._purity.observer)
-            tapping.install(frame_events.follow(followers))
-            tap_self_test.run()
+        hooks.install(
+            frame_events.Both(self._tapper, self._purity.observer), self._hold_eager_value
+        )
         with guard.guarded(traces.FEATURE):
             self._purity.observer.install()
             watcher.events.new_function.append(self._purity.adopt)

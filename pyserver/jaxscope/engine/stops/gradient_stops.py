@@ -1,37 +1,42 @@
 """Brings a line's forward values and its variables' gradients together in the backward pass.
 
-A `Note` is a probe on one variable's tracer. As JAX transposes a jaxpr, we collect the cotangents
-that reach notes, and the stops that lie among the tangents. At the jaxpr's end every gradient is
-complete, and the stops are told so, last line first.
+As JAX transposes a jaxpr, we collect the cotangents that reach probes, and the stops that lie among
+the tangents. At the jaxpr's end every gradient is complete, and the stops are told so, last line
+first.
 """
 
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from jax._src import source_info_util
-from jax._src.interpreters import ad
+import jax
+from jax.typing import ArrayLike
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import tapping
-from jaxscope.engine.jax_internals.tap_primitives import use_p
-from jaxscope.engine.stops.stop_primitive import Role, stop_p
-from jaxscope.engine.taps.tap_transposition import wrap_backward_passes
+from jaxscope.engine.jax_internals import (
+    backward_passes,
+    marks,
+    tap_primitives,
+    trace_stack,
+    tracers,
+)
+from jaxscope.engine.jax_internals.core import Params, SourceInfo, Tracer
+from jaxscope.engine.stops import stop_primitive
+from jaxscope.engine.taps import tapping
 
 
-class Note:
+class GradientProbe:
     """Stands for the gradient of one tracer, summed over its uses from now until `detach`."""
 
-    def __init__(self, tracer: Any) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self._undo: Callable[[], None] = lambda: None
-        if tapping.is_closed_over(tracer):
-            self._undo = tapping.await_use(tapping.current_staging(), tracer, self._attach)
+        if trace_stack.is_closed_over(tracer):
+            self._undo = tracers.await_use(trace_stack.current_staging(), tracer, self._attach)
         else:
             self._attach(tracer)
 
-    def _attach(self, tracer: Any) -> None:
+    def _attach(self, tracer: Tracer) -> None:
         tapping.probe(tracer, self, 1)
         self._undo = functools.partial(tapping.probe, tracer, self, -1)
 
@@ -42,8 +47,10 @@ class Note:
 
 @dataclasses.dataclass
 class _Transposition:
-    terms: dict[Note, list[Any]] = dataclasses.field(default_factory=dict)
-    stops: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    terms: dict[GradientProbe, list[object]] = dataclasses.field(default_factory=dict)
+    stops: list[tuple[Sequence[ArrayLike | None], Params, SourceInfo]] = dataclasses.field(
+        default_factory=list
+    )
 
 
 class _Transpositions(threading.local):
@@ -58,54 +65,44 @@ on_pass_end: list[Callable[[], None]] = []
 
 
 def install() -> None:
-    transpose_use = ad.primitive_transposes[use_p]
-
-    def collect(cotangent: Any, operand: Any, *, taps: tuple[Any, ...], **params: Any) -> Any:
-        for note in taps if _running.stack else ():
-            if isinstance(note, Note):
-                _running.stack[-1].terms.setdefault(note, []).append(cotangent)
-        others = tuple(tap for tap in taps if not isinstance(tap, Note))
-        return transpose_use(cotangent, operand, taps=others, **params)
-
-    wrap_backward_passes(_stopping_afterwards)
-    ad.primitive_transposes[use_p] = collect
+    backward_passes.around(_transpose_and_stop)
+    tap_primitives.cotangent_takers.append(_take_cotangent)
+    stop_primitive.on_transposed.append(_note_stop)
 
 
-def _stopping_afterwards(backward_pass: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(backward_pass)
-    def transpose_and_stop(*args: Any, **kwargs: Any) -> Any:
-        found = _Transposition()
-        _running.stack.append(found)
-        try:
-            result = backward_pass(*args, **kwargs)
-        finally:
-            _running.stack.pop()
-        gradient = functools.cache(lambda n, t=found.terms: _total(t[n]) if n in t else None)
-        for point, operands, lanes, source in found.stops:
-            with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
-                point.flow_back(operands, lanes, gradient)
-        for listener in () if _running.stack else on_pass_end:
-            listener()
-        return result
-
-    return transpose_and_stop
+def _take_cotangent(cotangent: object, taps: tuple[object, ...]) -> tuple[object, ...]:
+    for tap in taps if _running.stack else ():
+        if isinstance(tap, GradientProbe):
+            _running.stack[-1].terms.setdefault(tap, []).append(cotangent)
+    return tuple(tap for tap in taps if not isinstance(tap, GradientProbe))
 
 
-def _total(terms: list[Any]) -> Any:
+def _note_stop(operands: Sequence[ArrayLike | None], params: Params) -> None:
+    values = operands[: params["point"].arity]
+    if _running.stack and not any(value is None for value in values):
+        _running.stack[-1].stops.append((values, params, marks.current_source()))
+
+
+def _transpose_and_stop(transpose: Callable[[], object]) -> object:
+    found = _Transposition()
+    _running.stack.append(found)
+    try:
+        result = transpose()
+    finally:
+        _running.stack.pop()
+    gradient = functools.cache(lambda p, t=found.terms: _total(t[p]) if p in t else None)
+    for values, params, source in found.stops:
+        with marks.as_source(source):
+            params["point"].stage_backward(values, params["lanes"], gradient)
+    for listener in () if _running.stack else on_pass_end:
+        listener()
+    return result
+
+
+def _total(terms: list[object]) -> jax.Array:
     """Adding them up is our work, in which the watcher must see no call of the program's."""
     before, guard.thread.ours = guard.thread.ours, True
     try:
-        return ad.instantiate_zeros(functools.reduce(ad.add_tangents, terms))
+        return backward_passes.total(terms)
     finally:
         guard.thread.ours = before
-
-
-def _transpose_stop(_: Any, *operands: Any, point: Any, role: Role, lanes: Any, **__: Any) -> Any:
-    if role is Role.LINEAR and _running.stack:
-        values = operands[: point.arity]
-        if not any(map(ad.is_undefined_primal, values)):
-            _running.stack[-1].stops.append((point, values, lanes, source_info_util.current()))
-    return [None] * len(operands)
-
-
-ad.primitive_transposes[stop_p] = _transpose_stop

@@ -13,6 +13,11 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
+from jaxscope.engine.jax_internals import trace_stack
+
+TraceFunction = Callable[[FrameType, str, Any], Any]
+"""As `sys.settrace` takes."""
+
 # A function that plain Python calls this often is hot, and is left alone until a trace begins.
 _UNTRACED_CALLS = 10_000
 # Looking again slows all of the program for a moment, and eager code begins a trace at every step.
@@ -67,12 +72,12 @@ class Debugger(Protocol):
         """A follower that passes its events on to this one."""
         ...
 
-    def set_trace(self, function: Any) -> None:
+    def set_trace(self, function: TraceFunction | None) -> None:
         """`sys.settrace`, without the debugger's objection."""
 
 
 _debugger: Debugger | None = None
-_shared: "_SharedTracer | None" = None
+_shared: "_SharedTraceHook | None" = None
 
 
 def share_with(debugger: Debugger) -> None:
@@ -95,9 +100,9 @@ def follow(follower: Follower) -> Callable[[], None]:
     if sys.version_info >= (3, 12):
         return _monitor(follower)[1]
     if _debugger:
-        _shared = _SharedTracer(follower, _debugger.set_trace)
+        _shared = _SharedTraceHook(follower, _debugger.set_trace)
         return _shared.start
-    return _Tracer(follower).start
+    return _TraceHook(follower).start
 
 
 @contextlib.contextmanager
@@ -110,7 +115,7 @@ def following(follower: Follower) -> Iterator[None]:
             stack.callback(sys.monitoring.set_events, tool, 0)
         else:
             stack.callback(sys.settrace, sys.gettrace())
-            sys.settrace(_Tracer(follower).on_call)
+            sys.settrace(_TraceHook(follower).on_call)
         yield
 
 
@@ -135,7 +140,7 @@ def _monitor(follower: Follower) -> tuple[int, Callable[[], None]]:
             untraced.clear()
             monitoring.restart_events()
 
-    def start(code: CodeType, _: int) -> Any:
+    def start(code: CodeType, _: int) -> object:
         if not follower.wants(code.co_filename):
             return monitoring.DISABLE
         frame = sys._getframe(1)
@@ -181,13 +186,13 @@ def _monitor(follower: Follower) -> tuple[int, Callable[[], None]]:
     return tool, look_again
 
 
-class _Tracer:
+class _TraceHook:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         wants, enter, on_event = follower.wants, follower.enter, self._on_event
         ignored_files: set[str] = set()
 
-        def on_call(frame: FrameType, _: str, __: object) -> Any:
+        def on_call(frame: FrameType, _: str, __: object) -> TraceFunction | None:
             code = frame.f_code
             if code.co_filename in ignored_files:
                 return None
@@ -202,18 +207,16 @@ class _Tracer:
         # A debugger or a coverage tool may own the hook, and comes first.
         if sys.gettrace() is not None:
             return
-        anchor: Any = sys._getframe(2)
-        while anchor.f_code.co_name == "__init__":
-            anchor = anchor.f_back
+        anchor = trace_stack.outside_constructors(sys._getframe(2))
         anchor.f_trace, anchor.f_trace_lines = self._stop_on_return, False
         sys.settrace(self.on_call)
 
-    def _stop_on_return(self, _: FrameType, event: str, __: object) -> Any:
+    def _stop_on_return(self, _: FrameType, event: str, __: object) -> TraceFunction | None:
         if event == "return" and sys.gettrace() is self.on_call:
             sys.settrace(None)
         return self._stop_on_return
 
-    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         if event == "line":
             self._follower.line(frame, frame.f_lineno)
         elif event == "return":
@@ -222,13 +225,15 @@ class _Tracer:
         return self._on_event
 
 
-class _SharedTracer(threading.local):
+class _SharedTraceHook(threading.local):
     """Stands in front of a debugger's trace functions, which get every event as before."""
 
-    def __init__(self, follower: Follower, set_trace: Callable[[Any], None]) -> None:
+    def __init__(
+        self, follower: Follower, set_trace: Callable[[TraceFunction | None], None]
+    ) -> None:
         self._follower, self._set_trace = follower, set_trace
-        self._hook: Any = None
-        self._followed: dict[FrameType, Any] = {}
+        self._hook: TraceFunction | None = None
+        self._followed: dict[FrameType, TraceFunction | None] = {}
         """Outermost first, each with the debugger's own function for that frame."""
 
     def start(self) -> None:
@@ -237,11 +242,11 @@ class _SharedTracer(threading.local):
             self._set_trace(self._hook)
         self._reclaim_frames()
 
-    def _in_front_of(self, theirs: Any) -> Any:
+    def _in_front_of(self, theirs: TraceFunction | None) -> TraceFunction:
         wants, enter, followed = self._follower.wants, self._follower.enter, self._followed
         ignored_files: set[str] = set()
 
-        def on_call(frame: FrameType, event: str, argument: object) -> Any:
+        def on_call(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
             local = theirs and theirs(frame, event, argument)
             if sys.gettrace() is not on_call:  # theirs has made way for another of its own
                 self.start()
@@ -259,7 +264,7 @@ class _SharedTracer(threading.local):
 
         return on_call
 
-    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         followed = self._followed
         if frame not in followed:
             return None

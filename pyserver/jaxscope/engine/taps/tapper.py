@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -17,10 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.hover.recorded import describe
-from jaxscope.engine.jax_internals import tapping
+from jaxscope.engine.jax_internals import trace_stack, tracers
+from jaxscope.engine.jax_internals.core import Trace, Tracer
 from jaxscope.engine.jax_internals.tap_primitives import FEATURE
+from jaxscope.engine.loading.descriptions import describe
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps import tapping
 from jaxscope.engine.taps.tap import Binding, Repeat, Tap, Variable
 from jaxscope.model.runs import Signature
 from jaxscope.model.spelling import spell_type
@@ -58,13 +60,13 @@ class _Activation:
     is_callback: bool
     """Whether a library called it."""
     statement: Statement | None = None
-    values: dict[str, Any] = field(default_factory=dict)
-    tapped: dict[int, Any] = field(default_factory=dict)
-    borrowed: list[tuple[Any, Tap]] = field(default_factory=list)
+    values: dict[str, object] = field(default_factory=dict)
+    tapped: dict[int, Tracer] = field(default_factory=dict)
+    borrowed: list[tuple[Tracer, Tap]] = field(default_factory=list)
     """Tracers that others hold too. Their uses stop counting when the function ends."""
-    aliases: dict[str, tuple[Any, Tap]] = field(default_factory=dict)
+    aliases: dict[str, tuple[Tracer, Tap]] = field(default_factory=dict)
     """Second names for a tracer. Only uses in the statements that read the name count."""
-    open_aliases: list[tuple[Any, Tap]] = field(default_factory=list)
+    open_aliases: list[tuple[Tracer, Tap]] = field(default_factory=list)
     notes: dict[Variable, str | None] = field(default_factory=dict)
     """What the variables had before this statement found that they share an array."""
     on_leave: list[Callable[[], None]] = field(default_factory=list)
@@ -81,7 +83,7 @@ class Tapper:
         self._project = project
         self._files: dict[str, FileSites | None] = {}
         self._variables: dict[Site, Variable] = {}
-        self._budgets: weakref.WeakKeyDictionary[Any, _TraceBudget] = weakref.WeakKeyDictionary()
+        self._budgets: weakref.WeakKeyDictionary[Trace, _TraceBudget] = weakref.WeakKeyDictionary()
         self._eager_traces: Counter[FunctionSites] = Counter()
         self._numbers = itertools.count(1)
         self._stack = _Stack()
@@ -109,11 +111,11 @@ class Tapper:
         return self._project.owner(filename) == "user"
 
     def enter(self, frame: FrameType) -> bool:
-        if not tapping.is_tracing() or guard.thread.ours or FEATURE in guard.failures:
+        if not trace_stack.is_tracing() or guard.thread.ours or FEATURE in guard.failures:
             return False
         with guard.guarded(FEATURE):
             function = self._function_of(frame.f_code)
-            staging = tapping.current_staging()
+            staging = trace_stack.current_staging()
             if function is None or (staging and not tapping.keeps_taps(staging)):
                 return False
             budget = self._budget_for(function)
@@ -162,18 +164,18 @@ class Tapper:
         return sites and sites.of(code)
 
     def _budget_for(self, function: FunctionSites) -> _TraceBudget:
-        trace = tapping.outermost_trace()
+        trace = trace_stack.outermost_trace()
         if trace not in self._budgets:
             self._eager_traces[function] += 1
             count = self._eager_traces[function]
             # Four times in each doubling: 1 to 8, 10, 12, 14, 16, 20 and so on.
             sampled = count % 2 ** max(count.bit_length() - 3, 0) == 0
-            if not tapping.current_staging():
+            if not trace_stack.current_staging():
                 self._stack.latest_trace = function.name, count
             self._budgets[trace] = _TraceBudget(next(self._numbers), count, sampled)
         return self._budgets[trace]
 
-    def _bind_parameters(self, activation: _Activation, values: Any) -> None:
+    def _bind_parameters(self, activation: _Activation, values: Mapping[str, object]) -> None:
         sites = [site for site in activation.function.parameters if site.name in values]
         uses = Counter(id(values[site.name]) for site in sites)
         for site in sites:
@@ -236,16 +238,16 @@ class Tapper:
         bare = leaves[0][1] is value
         container = None if bare else f"{type(value).__name__}[{len(leaves)}]"
         budget = activation.budget
-        call = None if tapping.current_staging() else budget.call
+        call = None if trace_stack.current_staging() else budget.call
         binding = Binding(
             self._variables[site],
             container,
             budget.number,
             call,
-            tapping.is_differentiating(),
+            trace_stack.is_differentiating(),
             activation.number,
         )
-        held: dict[int, tuple[Any, list[Tap]]] = {}
+        held: dict[int, tuple[Tracer, list[Tap]]] = {}
         for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
             kind = spell_type(leaf.dtype.name, leaf.shape)
             is_essential = (
@@ -254,7 +256,7 @@ class Tapper:
             tap = Tap(binding, jax.tree_util.keystr(path), kind, position, is_essential)
             tapping.observe(leaf, tap)
             is_float = jnp.issubdtype(leaf.dtype, np.inexact)
-            if is_float and isinstance(leaf, tapping.Tracer) and not site.used_at_once:
+            if is_float and isinstance(leaf, Tracer) and not site.used_at_once:
                 held.setdefault(id(leaf), (leaf, []))[1].append(tap)
                 if len(held[id(leaf)][1]) == 1:
                     self._follow_gradient(activation, leaf, tap, aliased and bare)
@@ -275,17 +277,17 @@ class Tapper:
         return True
 
     def _follow_gradient(
-        self, activation: _Activation, tracer: Any, tap: Tap, aliased: bool
+        self, activation: _Activation, tracer: Tracer, tap: Tap, aliased: bool
     ) -> None:
         site = tap.binding.variable.site
-        if aliased and (site.name in activation.cells or tapping.is_closed_over(tracer)):
+        if aliased and (site.name in activation.cells or trace_stack.is_closed_over(tracer)):
             self._note_shared(tap, None)
             aliased = False
-        if tapping.is_closed_over(tracer):
+        if trace_stack.is_closed_over(tracer):
             if site.role != "return":
                 begin = functools.partial(_begin_borrowing, activation, tap)
                 activation.on_leave.append(
-                    tapping.await_use(tapping.current_staging(), tracer, begin)
+                    tracers.await_use(trace_stack.current_staging(), tracer, begin)
                 )
         elif aliased:
             activation.aliases[site.name] = tracer, tap
@@ -302,7 +304,7 @@ class Tapper:
         tap.binding.variable.note = f"The same array as {name}: the gradient has the uses of both."
 
 
-def _note_repeat(activation: _Activation, tracer: Any, taps: list[Tap]) -> None:
+def _note_repeat(activation: _Activation, tracer: Tracer, taps: list[Tap]) -> None:
     """The first position has all of the array's gradient, unless a jaxpr's end parts them."""
     first, second = taps[:2]
     variable = first.binding.variable
@@ -321,13 +323,13 @@ def _note_repeat(activation: _Activation, tracer: Any, taps: list[Tap]) -> None:
     first.repeat = Repeat(positions, {v: n for v, n in activation.notes.items() if v in variables})
 
 
-def _begin_borrowing(activation: _Activation, tap: Tap, tracer: Any) -> None:
+def _begin_borrowing(activation: _Activation, tap: Tap, tracer: Tracer) -> None:
     with guard.guarded(FEATURE):
         tapping.probe(tracer, tap, 1)
         activation.borrowed.append((tracer, tap))
 
 
-def _arrays(value: object) -> list[tuple[Any, Any]]:
+def _arrays(value: object) -> list[tuple[jax.tree_util.KeyPath, jax.Array]]:
     """The arrays of numbers in a pytree, with their paths."""
     try:
         leaves = jax.tree_util.tree_flatten_with_path(value)[0]
@@ -338,7 +340,7 @@ def _arrays(value: object) -> list[tuple[Any, Any]]:
 
 
 def _is_array(leaf: Any) -> bool:
-    if issubclass(type(leaf), tapping.Tracer):
+    if issubclass(type(leaf), Tracer):
         return tapping.is_tappable(leaf)
     return type(leaf) in tapping.CONCRETE_TYPES and (
         leaf.dtype == np.bool_ or jnp.issubdtype(leaf.dtype, np.number)

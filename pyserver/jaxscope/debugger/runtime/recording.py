@@ -8,33 +8,33 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 
 from jaxscope.debugger.runtime import frames, snapshot
 from jaxscope.debugger.runtime.frames import RecordedFrame
 from jaxscope.debugger.runtime.snapshot import Snapshot
-from jaxscope.engine.jax_internals import jax_frames, trace_chain
+from jaxscope.engine.jax_internals import jax_frames, refs, trace_stack
+from jaxscope.engine.jax_internals.core import ShapedArray, Tracer
 from jaxscope.model.spelling import spell_type
 
 
 @dataclasses.dataclass
-class Capture:
+class Recording:
     frames: list[RecordedFrame]  # innermost first
     tracers: list[Any]
     depth: int  # how many of the frames are the user's, whichever were asked for
     is_staged: bool  # the code is becoming a jaxpr, so the callback will run after it has returned
 
 
-def capture(top: FrameType, filter_frames: bool, num_frames: int | None) -> Capture:
+def record(top: FrameType, filter_frames: bool, num_frames: int | None) -> Recording:
     """Record the frames of the innermost function that JAX is tracing, and those that it called.
 
     Frames further out are left alone. JAX may reuse this trace for other callers, and then
     their values would be those of the first.
     """
     stack = list(frames.stack(top))
-    staging = next((n for n, f in enumerate(stack) if jax_frames.is_staging_code(f.f_code)), None)
-    traces = trace_chain.current_traces()
+    staging = next((n for n, f in enumerate(stack) if f.f_code in jax_frames.STAGING), None)
+    traces = trace_stack.current_traces()
     if not jax_frames.can_find_staging() or (traces and traces.is_staged and staging is None):
         staging = 1
     traced = frames.under_transformations(stack) if staging is None else stack[:staging]
@@ -43,18 +43,18 @@ def capture(top: FrameType, filter_frames: bool, num_frames: int | None) -> Capt
         traces,
         is_staged=staging is not None,
         # A custom derivative refuses to close over a value that is being differentiated.
-        may_close_over=not any(_is_custom_derivative(frame.f_code) for frame in stack),
+        may_close_over=not any(jax_frames.is_custom_derivative(frame.f_code) for frame in stack),
     )
-    recorded = [_record(frame, operands, frame is top) for frame in shown[:num_frames]]
+    recorded = [_record_frame(frame, operands, frame is top) for frame in shown[:num_frames]]
     depth = 1 + sum(frames.is_shown(frame.f_code, filter_frames=True) for frame in traced[1:])
-    return Capture(recorded, operands.tracers, depth, operands.is_staged)
+    return Recording(recorded, operands.tracers, depth, operands.is_staged)
 
 
 class _Operands:
     """The tracers that the callback will receive as arrays."""
 
     def __init__(
-        self, traces: trace_chain.Traces | None, is_staged: bool, may_close_over: bool
+        self, traces: trace_stack.Traces | None, is_staged: bool, may_close_over: bool
     ) -> None:
         self.is_staged = is_staged
         self.tracers: list[Any] = []
@@ -62,8 +62,8 @@ class _Operands:
         self._traces = traces
         self._added: dict[int, Snapshot] = {}
 
-    def add(self, tracer: Any, in_top_frame: bool, in_closure: bool) -> Snapshot:
-        if not isinstance(tracer, jax.core.Tracer):
+    def add(self, tracer: Tracer, in_top_frame: bool, in_closure: bool) -> Snapshot:
+        if not isinstance(tracer, Tracer):
             if self.is_staged:
                 return snapshot.unavailable("a mutable array that is not an argument")
             return snapshot.constant(tracer)
@@ -78,13 +78,13 @@ class _Operands:
             self._added[id(tracer)] = self._pass(tracer)
         return self._added[id(tracer)]
 
-    def _pass(self, tracer: Any) -> Snapshot:
+    def _pass(self, tracer: Tracer) -> Snapshot:
         index = len(self.tracers)
-        if trace_chain.is_ref(tracer):
+        if refs.is_mutable_array(tracer):
             if self._traces is None or not self._traces.can_read_ref(tracer):
                 return snapshot.unavailable("a mutable array that may have been frozen")
             tracer = tracer[...]
-        if not isinstance(tracer.aval, jax.core.ShapedArray):
+        if not isinstance(tracer.aval, ShapedArray):
             return snapshot.unavailable(f"{tracer.aval} is not an array")
         if jnp.issubdtype(tracer.dtype, jax.dtypes.prng_key):
             impl = jax.random.key_impl(tracer)
@@ -99,16 +99,14 @@ class _Operands:
         return Snapshot(lambda arrays: arrays[index])
 
 
-def _record(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFrame:
+def _record_frame(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFrame:
     code = frame.f_code
     variables: dict[str, Snapshot] = {}
     # JAX's own frames hold tracers of every level, and a module's variables are its globals.
     if not jax_frames.is_jax_code(code) and frame.f_locals is not frame.f_globals:
         for name, value in dict(frame.f_locals).items():
             # An array may also come from a closure further out, as a solver's `args` do.
-            in_closure = name in code.co_freevars or (
-                is_top and issubclass(type(value), jax.core.Tracer)
-            )
+            in_closure = name in code.co_freevars or (is_top and issubclass(type(value), Tracer))
             add = functools.partial(operands.add, in_top_frame=is_top, in_closure=in_closure)
             variables[name] = snapshot.take(value, add)
     used = {name: frame.f_globals[name] for name in _globals_read(code) if name in frame.f_globals}
@@ -118,7 +116,3 @@ def _record(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFram
 @functools.lru_cache(maxsize=1024)
 def _globals_read(code: CodeType) -> Sequence[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-
-
-def _is_custom_derivative(code: CodeType) -> bool:
-    return jax_frames.is_jax_code(code) and code.co_filename.endswith("custom_derivatives.py")

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.jax_internals import isolation, tap_removal, tapping
+from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.jax_internals.self_tests import expect
+from jaxscope.engine.taps import removal, tapping
 
 
 class _Tap:
@@ -29,7 +30,7 @@ def run() -> None:
             return example(jax.grad(example)(x))
 
         traced = jax.jit(step).trace(jax.ShapeDtypeStruct((), np.float32))
-        return str(tap_removal.strip(traced.jaxpr))
+        return str(removal.strip(traced.jaxpr))
 
     with isolation.ours():
         expect(gradient([_Tap()]) == gradient([]))

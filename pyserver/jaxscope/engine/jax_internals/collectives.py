@@ -7,14 +7,15 @@ those once.
 import functools
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jaxlib
 from jax._src.lib import xla_client  # pyright: ignore[reportPrivateImportUsage]
 
 from jaxscope.engine.guard import warning_on_failure
+from jaxscope.engine.jax_internals import patches
 
 _FLAGS = (
     "xla_cpu_collective_call_terminate_timeout_seconds",
@@ -25,15 +26,17 @@ _A_WEEK = 7 * 24 * 3600
 
 
 def install() -> None:
-    make_client = xla_client.make_cpu_client
+    patches.CPU_CLIENT.apply(_patient)
 
+
+def _patient(make_client: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(make_client)
-    def make_patient_client(*args: Any, **kwargs: Any) -> Any:
+    def make_patient_client(*args: object, **kwargs: object) -> object:
         with warning_on_failure("a long stop in sharded code may end the program"):
             _lengthen_timeouts()
         return make_client(*args, **kwargs)
 
-    xla_client.make_cpu_client = make_patient_client
+    return make_patient_client
 
 
 def known_flags() -> list[str]:

@@ -4,15 +4,13 @@ The function returned one tracer, with one probe. Only the jaxpr has a slot for 
 """
 
 from collections import defaultdict
-from typing import Any
-
-from jax._src import core
 
 from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals.core import Jaxpr, Var
 from jaxscope.engine.jax_internals.tap_primitives import observe_p, probe_p
 
 
-def part_repeats(jaxpr: Any) -> Any:
+def separate_repeats(jaxpr: Jaxpr) -> Jaxpr:
     slots: dict[int, list[int]] = defaultdict(list)
     for slot, var in enumerate(jaxpr.outvars):
         slots[id(var)].append(slot)
@@ -29,8 +27,9 @@ def part_repeats(jaxpr: Any) -> Any:
             continue
         for slot, own in zip(slots[id(result)], repeat.positions):
             for tap in (tap for taps in repeat.positions for tap in taps):
-                before, outvars[slot] = outvars[slot], core.Var(result.aval)
+                before, after = outvars[slot], Var(result.aval)
+                outvars[slot] = after
                 params = {**eqn.params, "tap": tap, "sign": 1 if tap in own else -1}
-                added.append(eqn.replace(invars=[before], outvars=[outvars[slot]], params=params))
+                added.append(eqn.replace(invars=[before], outvars=[after], params=params))
         repeat.withdraw_notes()
     return jaxprs.with_body(jaxpr, [*jaxpr.eqns, *added], outvars) if added else jaxpr

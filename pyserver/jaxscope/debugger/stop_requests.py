@@ -18,7 +18,7 @@ def runtime_call(function: str, *arguments: object) -> str:
 _RUNTIME = "__import__('sys').modules['jaxscope.debugger.runtime']"
 
 
-class Stops:
+class StopRequests:
     def __init__(self) -> None:
         self._announced: dict[int, dict[str, Any]] = {}
         self._stop: dict[str, Any] = {}

@@ -1,3 +1,0 @@
-from jaxscope.engine.loading.descriptions import describe
-
-__all__ = ["describe"]
