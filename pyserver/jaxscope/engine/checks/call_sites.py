@@ -20,7 +20,7 @@ _WRAPPERS = ("equinox.", "flax.nnx.")
 
 
 @dataclass
-class Written:
+class UserCall:
     function: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -64,7 +64,7 @@ def call_under_way(function: Function) -> Moment | None:
     return Moment(function.name, number) if function.is_named else None
 
 
-def as_written(entry: Entry, project: Project) -> Written:
+def as_written(entry: Entry, project: Project) -> UserCall:
     between = []
     for frame in live_frames():
         owner = project.owner(frame.f_code.co_filename)
@@ -79,8 +79,8 @@ def as_written(entry: Entry, project: Project) -> Written:
         is_wrapper = frame.f_globals.get("__name__", "").startswith(_WRAPPERS)
         if is_wrapper and isinstance(args, tuple) and isinstance(kwargs, dict):
             function = variables.get("self", variables.get("jit_wrapper", entry.function))
-            return Written(function, args, kwargs, is_direct)
-    return Written(entry.function, entry.args, entry.kwargs, is_direct)
+            return UserCall(function, args, kwargs, is_direct)
+    return UserCall(entry.function, entry.args, entry.kwargs, is_direct)
 
 
 def positional_names(function: Any) -> list[str]:

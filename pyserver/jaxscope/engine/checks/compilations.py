@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from jaxscope.engine import guard
-from jaxscope.engine.checks.call_sites import Written, as_written, unwrap
+from jaxscope.engine.checks.call_sites import UserCall, as_written, unwrap
 from jaxscope.engine.jax_internals import entries, jaxprs
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function
@@ -72,7 +72,7 @@ class Compilations(entries.Listener):
         key, moment = self._failure
         return moment if key == (id(error), type(error)) else None
 
-    def totals_of(self, call: Written) -> Totals:
+    def totals_of(self, call: UserCall) -> Totals:
         function = unwrap(call.function)[0]
         code = function.__code__ if function else None
         name = code.co_name if code else type(call.function).__name__

@@ -118,10 +118,10 @@ def blamed_name(op: Op) -> str | None:
 
 def operands(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     """The arrays in which a NaN decides. A loop's are those of its last test."""
-    if op.is_while:
+    if isinstance(op.structure, Loop):
         test = op.bodies[0]
         compared = [x for comparison in _loop_tests(op)[0] for x in comparison.inputs]
-        consts = rewrite.split_while(op, inputs)[0]
+        consts = op.structure.split(inputs)[0]
         inputs = rewrite.evaluate(Program(test.inputs, test.ops, compared), [*consts, *outputs])
     elif op.name in ("sort", "top_k"):
         inputs = outputs[:1]

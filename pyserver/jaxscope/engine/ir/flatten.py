@@ -142,6 +142,7 @@ class _Flattener:
         name, params = eqn.primitive.name, eqn.params
         op = Op(name, eqn.primitive, params, operands, [], place, context=eqn.ctx)
         if self._is_whole(eqn):
+            op.structure = _expansion(eqn) or kind
             return _append(program, op, eqn)
         if name in _CONSTRAINTS:
             return [self._constrain(program, operands[0], params[_CONSTRAINTS[name]], place)]

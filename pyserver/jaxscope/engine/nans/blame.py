@@ -20,11 +20,11 @@ from jaxscope.engine.ir.program import CALLBACK, EMPTY, Atom, Const, Op, Program
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.ir.structure import Branch, Kernel, Loop
 from jaxscope.engine.nans import loops, pieces
-from jaxscope.engine.nans.births import PASSES, Circumstances, Numbering
-from jaxscope.engine.nans.cause import Role, Site
-from jaxscope.engine.nans.following import Following
+from jaxscope.engine.nans.cause import OpRole, TrailEvent
 from jaxscope.engine.nans.origins import Birth, CallInfo, Origins, Tagged
+from jaxscope.engine.nans.piece_runs import PieceRun
 from jaxscope.engine.nans.pieces import Piece
+from jaxscope.engine.nans.trail_numbers import PASSES, BirthContext, TrailNumbers
 from jaxscope.engine.project import Project
 
 # With these the user places a value. They do not compute it.
@@ -57,7 +57,7 @@ class Blamer:
         """The iterations and the lanes in which a NaN was first seen, should time run out."""
         self._constants: dict[Const, Tagged] = {}
         self._arguments: dict[str, _Arguments] = {}
-        self._roles: dict[Op, Role] = {}
+        self._roles: dict[Op, OpRole] = {}
         self._located = 0
         self._suspicion: str | None = None
         """Why something did not come out again. It was `garbage` in memory that was never written,
@@ -178,46 +178,46 @@ class Blamer:
         if unknown := frozenset(x for x, each in inputs.items() if each.value is None):
             piece = piece.without(unknown)
         atoms, is_fused = piece.program.inputs, self._suspicion == "fusion"
-        numbering = Numbering(self.origins, {x: tags for x in atoms if (tags := inputs[x].tags)})
+        numbers = TrailNumbers(self.origins, {x: tags for x in atoms if (tags := inputs[x].tags)})
         arguments = [inputs[x].value for x in atoms]
-        following = Following(
+        piece_run = PieceRun(
             piece,
             arguments,
-            numbering.given,
-            numbering.kinds,
+            numbers.given,
+            numbers.kinds,
             self._role,
             self.runner,
             bool(self.on_birth),
         )
         # A long loop magnifies a difference in rounding, so it must start as it did.
         is_exact = piece.precedes_long_loop and not (self.iterations or is_fused or self.on_birth)
-        values = following.as_compiled() if is_exact else {}
+        values = piece_run.as_compiled() if is_exact else {}
         if is_exact and not any(map(any, self.runner.count(list(values.values())))):
             return outputs | {var: Tagged(value) for var, value in values.items()}
         if piece.program.is_small and not is_fused:
-            found = following.in_numpy()
+            found = piece_run.in_numpy()
         else:
-            found = following.on_device(
+            found = piece_run.on_device(
                 wants_values, wants_values or bool(self.iterations), is_fused
             )
         sharding = partial(self._sharding, piece.program, arguments)
-        now = Circumstances(self.call, tuple(self.iterations), is_fused, self._seen, sharding)
-        sites: dict[Op, list[tuple[Site, Any]]] = {}
+        now = BirthContext(self.call, tuple(self.iterations), is_fused, self._seen, sharding)
+        sites: dict[Op, list[tuple[TrailEvent, Any]]] = {}
         for site, record in zip(found.sites, found.records):
             sites.setdefault(site.op, []).append((site, record))
         for op in piece.program.ops:
             if op.params.get("tap"):
                 self._note_argument(op, found.arguments.get(op))
             for site, record in sites.get(op, ()):
-                tags = numbering.add(site, record, found.kinds or {}, now)
+                tags = numbers.add(site, record, found.kinds or {}, now)
                 for tag in tags if self.on_birth else ():
                     self.on_birth(tag)  # type: ignore
         for var in piece.program.outputs:
             value = found.values.get(var, jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype))
-            outputs[var] = Tagged(value, numbering.tags_of(found, var))
+            outputs[var] = Tagged(value, numbers.tags_of(found, var))
         return outputs
 
-    def _role(self, op: Op) -> Role:
+    def _role(self, op: Op) -> OpRole:
         if op not in self._roles:
             phase = phase_of(self.call.stack + op.place.full_stack, op.name)
             is_failure = is_out_of_support = False
@@ -226,7 +226,7 @@ class Blamer:
                 is_failure = location.library is not None or location.called not in _PLACING
                 is_out_of_support = any("/scipy/stats/" in file for file in location.jax_files)
             passes = PASSES.index(phase.pass_), PASSES.index(phase.pass_of_birth)
-            self._roles[op] = Role(*passes, is_failure, is_out_of_support)
+            self._roles[op] = OpRole(*passes, is_failure, is_out_of_support)
         return self._roles[op]
 
     def _note_argument(self, op: Op, value: Any) -> None:
@@ -249,7 +249,7 @@ class Blamer:
             if seen.iterations == tuple(self.iterations) and (seen.unique or not is_backward)
         }
 
-    def _sharding(self, piece: Program, arguments: Sequence[Any], site: Site) -> Any:
+    def _sharding(self, piece: Program, arguments: Sequence[Any], site: TrailEvent) -> Any:
         """In a job, it says which process has an element."""
         if not self.runner.spans_processes or self._located >= _MAX_LOCATED_BIRTHS:
             return None

@@ -28,7 +28,7 @@ MAX_FOCUSED = 64
 _HANDS_ON = ("convert_element_type", "sort", WITNESS)
 
 
-class Kind(NamedTuple):
+class TrailKind(NamedTuple):
     """What the rules need to know of a trail."""
 
     nan: bool
@@ -38,7 +38,7 @@ class Kind(NamedTuple):
     """Equal for trails of one birth. For one in this run of ops, it is its site's position."""
 
 
-class Role(NamedTuple):
+class OpRole(NamedTuple):
     """What the rules need to know of an op's place."""
 
     pass_: int
@@ -49,7 +49,7 @@ class Role(NamedTuple):
 
 
 @dataclass
-class Site:
+class TrailEvent:
     """Where a trail begins, or takes a turn."""
 
     op: Op
@@ -60,7 +60,7 @@ class Site:
 
 
 @dataclass
-class Marks:
+class ValueTags:
     """One value's tags."""
 
     trails: dict[int, Any]
@@ -73,17 +73,17 @@ def is_nan_trail(trail: Any) -> Any:
     return trail >> _NUMBER_BITS < 2
 
 
-def trail_of(kind: Kind, number: int) -> int:
+def trail_of(kind: TrailKind, number: int) -> int:
     """In the order of blame: a NaN before an infinity, a computed one first, then the earliest."""
     return (2 * (not kind.nan) + bool(kind.given)) << _NUMBER_BITS | number
 
 
-class Follower:
+class TagPropagator:
     def __init__(
         self,
         xp: Any,
-        kinds: dict[int, Kind],
-        role_of: Callable[[Op], Role],
+        kinds: dict[int, TrailKind],
+        role_of: Callable[[Op], OpRole],
         census: Census,
         focus: Any = None,
     ) -> None:
@@ -91,8 +91,8 @@ class Follower:
         self._xp, self._is_traced = xp, xp is not np
         self._role_of, self._census, self._focus = role_of, census, focus
         self.kinds = dict(kinds)
-        self.marks: dict[Atom, Marks] = {}
-        self.sites: list[Site] = []
+        self.marks: dict[Atom, ValueTags] = {}
+        self.sites: list[TrailEvent] = []
         self.records: list[dict[str, Any]] = []
         """For each site, a few numbers. The arrays of a small birth are there whole."""
         self._turns: dict[tuple[int, bool, int], int] = {}
@@ -100,7 +100,7 @@ class Follower:
     def enter(self, atom: Atom, value: Any, elements: dict[int, Any], tags: Any) -> None:
         """For an input. Where `tags` has none, an element is of the first trail of its kind."""
         tags = None if tags is None and self._is_traced else self._filled(tags, elements, value)
-        self.marks[atom] = Marks(elements, tags)
+        self.marks[atom] = ValueTags(elements, tags)
 
     def step(self, op: Op, values: Sequence[Any], results: Sequence[Any]) -> None:
         sources = censuses.sources(op, self._census)
@@ -108,48 +108,52 @@ class Follower:
         incoming = sorted({trail for each in marks if each for trail in each.trails})
         for position, (var, y) in enumerate(zip(op.outputs, results)):
             if has := self._census.get(var):
-                meeting = flow.Meeting(self._xp, op, values, (), incoming, position, y)
+                meeting = flow.TaggedOp(self._xp, op, values, (), incoming, position, y)
                 self.marks[var] = self._without_tags(meeting, marks, has) or self._with_tags(
                     meeting, marks, has
                 )
 
-    def _without_tags(self, m: flow.Meeting, marks: list[Marks | None], has: Has) -> Marks | None:
+    def _without_tags(
+        self, m: flow.TaggedOp, marks: list[ValueTags | None], has: Has
+    ) -> ValueTags | None:
         """Most of a large program only hands on a NaN from one place, which needs no arrays."""
         given = [each for each in marks if each]
         if has & (Has.NEW_NAN | Has.NEW_INF) or not given or any(e.tags is not None for e in given):
             return None
         elements: dict[int, Any] = {}
-        for trail, nan in self._fates(m.trails, has):
-            if (later := self._known_fate(m, trail, nan)) is None:
+        for trail, nan in self._outcomes(m.trails, has):
+            if (later := self._next_trail(m, trail, nan)) is None:
                 return None
             later = next((t for t in elements if self._are_alike(t, later)), later)
             own = [each.trails[trail] for each in given if trail in each.trails]
             elements[later] = reduce(self._xp.minimum, [*own, elements.get(later, own[0])])
-        return Marks(elements) if _has_one_of_each_kind(elements) else None
+        return ValueTags(elements) if _has_one_of_each_kind(elements) else None
 
-    def _with_tags(self, m: flow.Meeting, marks: list[Marks | None], has: Has) -> Marks:
+    def _with_tags(self, m: flow.TaggedOp, marks: list[ValueTags | None], has: Has) -> ValueTags:
         xp, y = self._xp, m.result
         m = replace(m, tags=[each and self.tags_of(each, x) for each, x in zip(marks, m.values)])
         inherited = tags = flow.inherit(m)
         trails, first_site = set(), len(self.sites)
-        for trail, nan in self._fates(m.trails, has):
-            later = self._known_fate(m, trail, nan)
+        for trail, nan in self._outcomes(m.trails, has):
+            later = self._next_trail(m, trail, nan)
             mask = (inherited >> ELEMENT_BITS == trail) & (xp.isnan(y) == nan)
             if not self._is_traced and not mask.any():
                 continue
             if later is None and self.kinds[trail].given:
-                tags = self._bear_of_given(m, tags, mask, trail, nan, trails)
+                tags = self._tag_births_from_given(m, tags, mask, trail, nan, trails)
                 continue
-            later = self._turn(m, mask, trail, nan) if later is None else later
+            later = self._add_step(m, mask, trail, nan) if later is None else later
             trails.add(later)
             if later != trail:
                 tags = xp.where(mask, tags & ELEMENT_MASK | later << ELEMENT_BITS, tags)
         new = [nan for nan, flag in ((True, Has.NEW_NAN), (False, Has.NEW_INF)) if flag in has]
         born = ~xp.isfinite(y) & (inherited == NO_TAG)
-        tags = self._bear(m, tags, born, new, Site(m.op, m.position, "computed", None), trails)
+        tags = self._tag_births(
+            m, tags, born, new, TrailEvent(m.op, m.position, "computed", None), trails
+        )
         elements = dict.fromkeys(sorted(trails), 0)
         if not self._is_traced:
-            return Marks(elements, tags)
+            return ValueTags(elements, tags)
         mixes = m.op.name not in flow.ELEMENTWISE and m.op.name not in flow.MOVES
         if mixes:
             # The census cannot tell an op's own NaN from one that it was given.
@@ -159,10 +163,10 @@ class Follower:
         # With one element no mask can choose among them, and with all of them none does.
         is_moot = Has.ONE in has or (mixes and Has.NOTHING_FINITE in has and not is_small(y))
         if _has_one_of_each_kind(elements) and (is_moot or not had_tags):
-            return Marks({trail: self._least(tags, trail) for trail in elements})
-        return Marks(elements, tags)
+            return ValueTags({trail: self._least(tags, trail) for trail in elements})
+        return ValueTags(elements, tags)
 
-    def _fates(self, trails: Sequence[int], has: Has) -> list[tuple[int, bool]]:
+    def _outcomes(self, trails: Sequence[int], has: Has) -> list[tuple[int, bool]]:
         """Each trail, with whether it may be a NaN in the result."""
         kinds = [nan for nan, flag in ((False, Has.INF), (True, Has.NAN)) if flag in has]
         may_turn = Has.NAN_FROM_INF in has
@@ -173,7 +177,7 @@ class Follower:
             if self.kinds[trail].nan == nan or not self._is_traced or (nan and may_turn)
         ]
 
-    def _known_fate(self, m: flow.Meeting, trail: int, nan: bool) -> int | None:
+    def _next_trail(self, m: flow.TaggedOp, trail: int, nan: bool) -> int | None:
         """The trail that it goes on as, or None if a new one begins here."""
         kind, role, op = self.kinds[trail], self._role_of(m.op), m.op
         if kind.given and kind.nan:
@@ -190,24 +194,24 @@ class Follower:
         # Each site costs time to compile, and a second of the same kind tells nothing new.
         for other in m.trails if nan != kind.nan else ():
             if self.kinds[other].nan == nan and self.kinds[other].birth == kind.birth:
-                return self._known_fate(m, other, nan)
+                return self._next_trail(m, other, nan)
         return self._turns.get((trail, nan, pass_)) if nan == kind.nan else None
 
-    def _turn(self, m: flow.Meeting, mask: Any, trail: int, nan: bool) -> int:
+    def _add_step(self, m: flow.TaggedOp, mask: Any, trail: int, nan: bool) -> int:
         kind = self.kinds[trail]
         pass_ = max(kind.pass_, self._role_of(m.op).pass_)
         if len(self.kinds) >= MAX_TRAILS:
             return trail
         later = self._turns[trail, nan, pass_] = self._add(kind._replace(nan=nan, pass_=pass_))
         event = "became NaN" if nan and not kind.nan else "entered derivative"
-        self.sites.append(Site(m.op, m.position, event, trail, [later]))
+        self.sites.append(TrailEvent(m.op, m.position, event, trail, [later]))
         self.records.append(self._first_of(m, mask) | {"zeros": self._meets_only_zeros(m, mask)})
         return later
 
-    def _bear_of_given(
-        self, m: flow.Meeting, tags: Any, mask: Any, trail: int, nan: bool, trails: set[int]
+    def _tag_births_from_given(
+        self, m: flow.TaggedOp, tags: Any, mask: Any, trail: int, nan: bool, trails: set[int]
     ) -> Any:
-        site = Site(m.op, m.position, "computed", None)
+        site = TrailEvent(m.op, m.position, "computed", None)
         if not self.kinds[trail].nan:
             site.parent = trail if nan else None
         elif m.op.name not in flow.MOVES:
@@ -219,10 +223,16 @@ class Follower:
                 tags, mask = self._xp.where(earlier, other, tags), mask & ~earlier
             present = np.unique(tags >> ELEMENT_BITS) if not self._is_traced else m.trails
             trails.update(t for t in m.trails if t < trail and t in present)
-        return self._bear(m, tags, mask, [nan], site, trails)
+        return self._tag_births(m, tags, mask, [nan], site, trails)
 
-    def _bear(
-        self, m: flow.Meeting, tags: Any, mask: Any, kinds: list[bool], site: Site, trails: set[int]
+    def _tag_births(
+        self,
+        m: flow.TaggedOp,
+        tags: Any,
+        mask: Any,
+        kinds: list[bool],
+        site: TrailEvent,
+        trails: set[int],
     ) -> Any:
         xp, y = self._xp, m.result
         if not self._is_traced:
@@ -231,7 +241,7 @@ class Follower:
             return tags
         elements = self._elements(y.shape)
         for nan in sorted(kinds):
-            kind = Kind(nan, self._role_of(m.op).pass_of_birth, None, len(self.sites))
+            kind = TrailKind(nan, self._role_of(m.op).pass_of_birth, None, len(self.sites))
             site.trails.append(trail := self._add(kind))
             tags = xp.where(mask & (xp.isnan(y) == nan), elements | trail << ELEMENT_BITS, tags)
         trails.update(site.trails)
@@ -239,7 +249,7 @@ class Follower:
         self.sites.append(site)
         return tags
 
-    def _birth_record(self, m: flow.Meeting, mask: Any, elements: Any) -> dict[str, Any]:
+    def _birth_record(self, m: flow.TaggedOp, mask: Any, elements: Any) -> dict[str, Any]:
         xp, y = self._xp, m.result
         is_elementwise = m.op.name in flow.ELEMENTWISE
         ranges = [] if is_elementwise else [_range(xp, x) for x in m.values[:3]]
@@ -250,7 +260,7 @@ class Follower:
         record = self._first_of(m, mask & ((focus < 0) | (elements == focus)))
         return record | {"ranges": ranges, "count": mask.sum(dtype=np.uint32)}
 
-    def _first_of(self, m: flow.Meeting, mask: Any) -> dict[str, Any]:
+    def _first_of(self, m: flow.TaggedOp, mask: Any) -> dict[str, Any]:
         """Found by reductions, since flattening or indexing would gather a sharded array."""
         xp, index, is_there = self._xp, [], mask.any()
         for axis, length in enumerate(mask.shape):
@@ -264,7 +274,7 @@ class Follower:
         )
         return {"is_there": is_there, "index": index, "result": result, "operands": operands}
 
-    def _meets_only_zeros(self, m: flow.Meeting, mask: Any) -> Any:
+    def _meets_only_zeros(self, m: flow.TaggedOp, mask: Any) -> Any:
         zeros = [x == 0 for x in m.values if is_inexact(x)]
         if m.op.name in flow.ELEMENTWISE:
             return reduce(self._xp.logical_or, [(zero | ~mask).all() for zero in zeros])
@@ -273,7 +283,7 @@ class Follower:
             self._xp.logical_or, [z.any() for z in zeros], np.bool_(m.op.name in flow.MOVES)
         )
 
-    def tags_of(self, marks: Marks, value: Any) -> Any:
+    def tags_of(self, marks: ValueTags, value: Any) -> Any:
         return self._filled(None, marks.trails, value) if marks.tags is None else marks.tags
 
     def _filled(self, tags: Any, elements: dict[int, Any], value: Any) -> Any:
@@ -310,7 +320,7 @@ class Follower:
             return lax.broadcasted_iota(np.int32, shape, axis)
         return np.indices(shape, np.int32, sparse=True)[axis]
 
-    def _add(self, kind: Kind) -> int:
+    def _add(self, kind: TrailKind) -> int:
         trail = trail_of(kind, len(self.kinds))
         self.kinds[trail] = kind
         return trail

@@ -77,7 +77,7 @@ def is_kept_argument(op: Op) -> bool:
     return is_parameter and np.prod(op.inputs[0].aval.shape) <= _KEPT_ARGUMENT_ELEMENTS
 
 
-class Taker:
+class CensusRun:
     def __init__(
         self, piece: Program, arguments: Sequence[Any], runner: Runner, is_fused: bool
     ) -> None:

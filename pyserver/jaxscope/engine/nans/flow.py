@@ -46,7 +46,7 @@ _MAX_RERUNS = 16
 
 
 @dataclass(frozen=True)
-class Meeting:
+class TaggedOp:
     """An op with its operands, and one of its results."""
 
     xp: Any
@@ -60,22 +60,22 @@ class Meeting:
     result: Any
 
 
-def inherit(m: Meeting) -> Any:
+def inherit(m: TaggedOp) -> Any:
     if all(tags is None for tags in m.tags):
         return m.xp.full(m.result.shape, NO_TAG, np.int32)
     rule = _from_anywhere if m.op.is_stand_in else RULES.get(m.op.name, _by_rerunning)
     return m.xp.where(m.xp.isfinite(m.result), NO_TAG, rule(m))
 
 
-def _from_anywhere(m: Meeting) -> Any:
+def _from_anywhere(m: TaggedOp) -> Any:
     return reduce(m.xp.minimum, (tags.min(initial=NO_TAG) for tags in m.tags if tags is not None))
 
 
-def _elementwise(m: Meeting) -> Any:
+def _elementwise(m: TaggedOp) -> Any:
     return reduce(m.xp.minimum, [tags for tags in m.tags if tags is not None])
 
 
-def _choosing(m: Meeting) -> Any:
+def _choosing(m: TaggedOp) -> Any:
     """`max` of inf and -inf owes nothing to the one that lost."""
     chosen = [_where_chosen(m.xp, *pair, m.result) for pair in zip(m.values, m.tags)]
     return _elementwise(replace(m, tags=chosen))
@@ -85,7 +85,7 @@ def _where_chosen(xp: Any, value: Any, tags: Any, result: Any) -> Any:
     return None if tags is None else xp.where(xp.isnan(value) | (value == result), tags, NO_TAG)
 
 
-def _moving(m: Meeting) -> Any:
+def _moving(m: TaggedOp) -> Any:
     """The tags are moved in the same way."""
     which, op, operands = MOVES[m.op.name], m.op, list(m.values)
     for index in range(len(operands))[which] if isinstance(which, slice) else which:
@@ -98,14 +98,14 @@ def _moving(m: Meeting) -> Any:
     return m.xp.asarray(rewrite.apply(op, operands)[m.position])
 
 
-def _reducing(m: Meeting) -> Any:
+def _reducing(m: TaggedOp) -> Any:
     axes, tags = tuple(m.op.params["axes"]), m.tags[0]
     if m.op.name in ("reduce_max", "reduce_min"):
         tags = _where_chosen(m.xp, m.values[0], tags, m.xp.expand_dims(m.result, axes))
     return tags.min(axis=axes, initial=NO_TAG)
 
 
-def _dot(m: Meeting) -> Any:
+def _dot(m: TaggedOp) -> Any:
     """An element spoils every sum that it is part of."""
     contracting, batch = m.op.params["dimension_numbers"]
     sides = []
@@ -123,7 +123,7 @@ def _dot(m: Meeting) -> Any:
     return reduce(m.xp.minimum, sides)
 
 
-def _by_rerunning(m: Meeting) -> Any:
+def _by_rerunning(m: TaggedOp) -> Any:
     """Run it again with one suspect left in and the others cleaned, and see what that spoils."""
     xp, present = m.xp, [tags for tags in m.tags if tags is not None]
     singles = np.unique(np.concatenate([t[t != NO_TAG] for t in present])) if xp is np else ()
@@ -159,7 +159,7 @@ def _by_rerunning(m: Meeting) -> Any:
 # A matrix cleaned with ones may well be singular, which says nothing about the real one.
 _FACTORISATIONS = {"cholesky", "lu", "triangular_solve", "tridiagonal_solve", "eig", "eigh", "svd"}
 
-RULES: dict[str, Callable[[Meeting], Any]] = {
+RULES: dict[str, Callable[[TaggedOp], Any]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("max", "min", "clamp"), _choosing),
     **dict.fromkeys(MOVES, _moving),

@@ -84,13 +84,13 @@ class _Loop:
             due = done if self._blamer.on_birth else next((n for n in news if n >= done), _ANY)
             stop = min(done + stride, due + 1, self._length)
             stride = min(8 * stride, max(self._length // _STRIDES, _FIRST_STRIDE), 2**20)
-            state = self._seek(done, stop, stacked)
+            state = self._run_until_unusual(done, stop, stacked)
             end, is_running, stacked = int(state.done), bool(state.running.any()), state.stacked
             if end == done:
                 return None if state.has_called_back else self._carry
             is_due = end == due + 1 and (self._blamer.on_birth or state.counts[:, :2].any())
             enters = bool(is_due or state.has_called_back or (state.counts > self._limits).any())
-            self._pass_over(range(done, end - enters), state.before if enters else state.carry)
+            self._skip(range(done, end - enters), state.before if enters else state.carry)
             if enters and not self._enter(end - 1, state):
                 return None
             done = end
@@ -100,7 +100,7 @@ class _Loop:
     def _index(self, done: int) -> int:
         return self._length - 1 - done if self._is_reversed else done
 
-    def _pass_over(self, span: range, carry: list[Any]) -> None:
+    def _skip(self, span: range, carry: list[Any]) -> None:
         """These iterations were like the last that was entered, or else finite."""
         if not span:
             return
@@ -121,7 +121,7 @@ class _Loop:
             inputs += [Tagged(_spread(state.was_running, each.value.shape)) for each in before]
         blamer.iterations.append(index)
         try:
-            self._note_lead(inputs, state, counts)
+            self._note_first_nan(inputs, state, counts)
             found = blamer.explain(program, inputs, None if state.has_called_back else counts)
         finally:
             blamer.iterations.pop()
@@ -132,10 +132,10 @@ class _Loop:
         self._carry = [Tagged(value, each.tags) for value, each in zip(state.carry, found)]
         for slices, each in zip(self._slices, found[len(before) :]):
             slices += [(range(index, index + 1), each.tags)] if each.tags else []
-        self._learn(inputs, found, state.counts)
+        self._update_limits(inputs, found, state.counts)
         return True
 
-    def _learn(self, inputs: list[Tagged], found: list[Tagged], counts: np.ndarray) -> None:
+    def _update_limits(self, inputs: list[Tagged], found: list[Tagged], counts: np.ndarray) -> None:
         """Once iterations only hand on what they were given, their like need not be entered."""
         origins = self._blamer.origins
         self._entered += 1
@@ -153,7 +153,7 @@ class _Loop:
             limits[1] = _ANY if has_nan and limits[0] else limits[1]
             limits *= (has_nan, has_inf, True)
 
-    def _note_lead(
+    def _note_first_nan(
         self, inputs: list[Tagged], state: _State, counts: list[tuple[int, int]]
     ) -> None:
         blamer = self._blamer
@@ -171,7 +171,7 @@ class _Loop:
             lanes = split_lanes(stack, index.tolist(), var.aval.shape).lanes or lanes
         blamer.lead = tuple(blamer.iterations), lanes
 
-    def _seek(self, start: int, stop: int, stacked: list[Any]) -> _State:
+    def _run_until_unusual(self, start: int, stop: int, stacked: list[Any]) -> _State:
         """Run from `start` until `stop`, or until an iteration has gone past the limits."""
         groups = self._test_consts, self._consts, self._carry, self._xs
         # With other values, a `while_loop` may never end.

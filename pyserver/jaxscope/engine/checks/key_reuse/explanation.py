@@ -5,7 +5,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from jaxscope.engine.checks.key_reuse.key_flow import Clash, Use
+from jaxscope.engine.checks.key_reuse.key_flow import Reuse, Use
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.project import Project
@@ -90,21 +90,21 @@ def _samples(frame: _Frame) -> bool:
     return frame.owner == "jax" and path.endswith(("/random.py", "/random/core.py", "/prng.py"))
 
 
-def explain(clash: Clash, project: Project) -> Finding | None:
+def explain(reuse: Reuse, project: Project) -> Finding | None:
     """None if it is a library's own business, or if the source shows that it is meant."""
-    first, second = _Stack(clash.first, project), _Stack(clash.second, project)
+    first, second = _Stack(reuse.first, project), _Stack(reuse.second, project)
     if not first.mine or not second.mine:
         return None
-    if clash.loop is not None:
-        return _in_compiled_loop(first, second, clash.second, clash.loop)
+    if reuse.loop is not None:
+        return _in_compiled_loop(first, second, reuse.second, reuse.loop)
     for before, now in zip(first.frames, second.frames):
         if before.place != now.place:
             if before.owner == now.owner == "user" and before.code == now.code:
-                return _in_two_places(first, second, before, now, clash.second)
+                return _in_two_places(first, second, before, now, reuse.second)
             is_users_choice = before.owner == now.owner == "user"
-            return _in_python_loop(first, second, clash.second) if is_users_choice else None
+            return _in_python_loop(first, second, reuse.second) if is_users_choice else None
     is_same = len(first.frames) == len(second.frames)
-    return _in_python_loop(first, second, clash.second) if is_same else None
+    return _in_python_loop(first, second, reuse.second) if is_same else None
 
 
 def _is_meant(stack: _Stack, blamed: _Frame, use: Use, is_repeat: bool) -> bool:

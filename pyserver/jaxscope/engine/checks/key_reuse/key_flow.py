@@ -20,7 +20,7 @@ from jaxscope.engine.jax_internals.core import Jaxpr, JaxprEqn, Literal, SourceI
 
 _MAX_NAME_SIZE = 24
 _MAX_USES_PER_ROOT = 1024
-_MAX_CLASHES = 50
+_MAX_REUSES = 50
 
 _CONSUMERS = {"random_bits", "random_split", "random_gamma"}
 _SAME_VALUE = {
@@ -47,18 +47,18 @@ class Root:
         self.uses: dict[tuple[Any, ...], Any] = {}
 
 
-class Name(NamedTuple):
+class KeyName(NamedTuple):
     root: Any
     """A `Root`, the position of an argument, or a constant in a tuple."""
     steps: tuple[tuple[Any, ...], ...] = ()
     """Each is an operation, its settings, and the names of its other operands."""
     size: int = 1
 
-    def then(self, operation: str, settings: Any, *operands: "Name") -> "Name":
+    def then(self, operation: str, settings: Any, *operands: "KeyName") -> "KeyName":
         size = self.size + 1 + sum(operand.size for operand in operands)
         if size > _MAX_NAME_SIZE:
-            return Name(Root())
-        return Name(self.root, (*self.steps, (operation, settings, *operands)), size)
+            return KeyName(Root())
+        return KeyName(self.root, (*self.steps, (operation, settings, *operands)), size)
 
 
 class Use(NamedTuple):
@@ -71,7 +71,7 @@ class Use(NamedTuple):
         return Use((*self.sources, source), self.is_captured)
 
 
-class Clash(NamedTuple):
+class Reuse(NamedTuple):
     first: Use
     second: Use
     loop: int | None = None
@@ -79,11 +79,11 @@ class Clash(NamedTuple):
 
 
 @dataclass
-class Flow:
-    uses: list[tuple[Name, Use]] = field(default_factory=list)
+class KeyFlow:
+    uses: list[tuple[KeyName, Use]] = field(default_factory=list)
     """Of the keys that a caller can reach."""
-    results: list[Name] = field(default_factory=list)
-    clashes: list[Clash] = field(default_factory=list)
+    results: list[KeyName] = field(default_factory=list)
+    reuses: list[Reuse] = field(default_factory=list)
 
 
 def is_keylike(aval: Any) -> bool:
@@ -104,15 +104,15 @@ def consumes_keys(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive.name in _CONSUMERS for eqn in jaxprs.walk(jaxpr))
 
 
-def constant(value: Any) -> Name | None:
+def constant(value: Any) -> KeyName | None:
     value = jaxprs.unwrapped(value)
     is_whole = isinstance(value, int) or (
         isinstance(value, np.ndarray | np.generic) and not value.ndim and value.dtype.kind in "iu"
     )
-    return Name((int(value),)) if is_whole else None
+    return KeyName((int(value),)) if is_whole else None
 
 
-def is_replay(source: SourceInfo) -> bool:
+def is_in_derivative(source: SourceInfo) -> bool:
     """Whether it belongs to a derivative, which must draw what the forward pass drew."""
     stack = source.name_stack.stack
     return bool(stack) and any(
@@ -123,29 +123,33 @@ def is_replay(source: SourceInfo) -> bool:
     )
 
 
-def substitute(name: Name, argument: Callable[[int], Name], renamed: dict[Root, Root]) -> Name:
+def substitute(
+    name: KeyName, argument: Callable[[int], KeyName], renamed: dict[Root, Root]
+) -> KeyName:
     """A callee's name in its caller's terms. What the callee made is new in each call."""
     root = name.root
     if type(root) is int:
         result = argument(root)
     elif type(root) is Root and not root.is_concrete:
-        result = Name(renamed.setdefault(root, Root()))
+        result = KeyName(renamed.setdefault(root, Root()))
     else:
-        result = Name(root)
+        result = KeyName(root)
     for operation, settings, *operands in name.steps:
         others = [substitute(operand, argument, renamed) for operand in operands]
         result = _step(result, operation, settings, others)
     return result
 
 
-def _step(name: Name, operation: str, settings: Any, others: Sequence[Name]) -> Name:
+def _step(name: KeyName, operation: str, settings: Any, others: Sequence[KeyName]) -> KeyName:
     if operation == "dynamic_slice" and all(type(o.root) is tuple and not o.steps for o in others):
         starts = [other.root[0] for other in others]
         return _slice(name, settings[0], settings[1], starts)
     return name.then(operation, settings, *others)
 
 
-def _slice(name: Name, whole: Sequence[int], sizes: Sequence[int], starts: Sequence[int]) -> Name:
+def _slice(
+    name: KeyName, whole: Sequence[int], sizes: Sequence[int], starts: Sequence[int]
+) -> KeyName:
     cuts = zip(range(len(whole)), starts, sizes)
     cuts = tuple(cut for cut in cuts if cut[2] != whole[cut[0]])
     return name.then(PART, cuts) if cuts else name
@@ -169,31 +173,31 @@ def note_use(uses: dict[tuple[Any, ...], Any], steps: tuple[Any, ...], use: Any)
         uses[(*steps[:-1], PART)] = use
 
 
-class Reader:
-    def __init__(self, name_array: Callable[[Any], Name]) -> None:
+class FlowReader:
+    def __init__(self, name_array: Callable[[Any], KeyName]) -> None:
         """`name_array` names an array of the running program."""
         self._name_array = name_array
-        self._flows: weakref.WeakKeyDictionary[Jaxpr, Flow] = weakref.WeakKeyDictionary()
+        self._flows: weakref.WeakKeyDictionary[Jaxpr, KeyFlow] = weakref.WeakKeyDictionary()
 
-    def read(self, jaxpr: Jaxpr) -> Flow:
+    def read(self, jaxpr: Jaxpr) -> KeyFlow:
         if jaxpr not in self._flows:
             self._flows[jaxpr] = self._read(jaxpr)
         return self._flows[jaxpr]
 
-    def read_loop(self, loop: Loop, source: SourceInfo) -> list[Clash]:
-        """The clashes that a loop has whatever it is given."""
+    def read_loop(self, loop: Loop, source: SourceInfo) -> list[Reuse]:
+        """The reuses that a loop has whatever it is given."""
         scope = _Scope(self)
         count = len(jaxprs.opened(loop.body)[0].invars)
-        scope.loop(loop, [Name(position) for position in range(count)], source)
-        return scope.flow.clashes
+        scope.loop(loop, [KeyName(position) for position in range(count)], source)
+        return scope.flow.reuses
 
-    def _read(self, jaxpr: Jaxpr) -> Flow:
+    def _read(self, jaxpr: Jaxpr) -> KeyFlow:
         body, consts = jaxprs.opened(jaxpr)
         scope = _Scope(self)
         for variable, value in zip(body.constvars, consts):
             if is_keylike(variable.aval) or is_counter(variable.aval):
                 scope.names[variable] = self._name_array(*jaxprs.buffers(value))
-        scope.names.update((v, Name(position)) for position, v in enumerate(body.invars))
+        scope.names.update((v, KeyName(position)) for position, v in enumerate(body.invars))
         for eqn in body.eqns:
             scope.evaluate(eqn)
         flow = scope.flow
@@ -207,31 +211,31 @@ class Reader:
         return flow
 
 
-def _is_concrete(name: Name) -> bool:
+def _is_concrete(name: KeyName) -> bool:
     return type(name.root) is Root and name.root.is_concrete
 
 
 class _Scope:
     """One jaxpr, while it is being read."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: FlowReader) -> None:
         self._reader = reader
-        self.names: dict[Var, Name] = {}
-        self.flow = Flow()
+        self.names: dict[Var, KeyName] = {}
+        self.flow = KeyFlow()
         self._uses: dict[Any, dict[tuple[Any, ...], Use]] = {}
 
-    def name(self, atom: Var | Literal) -> Name:
+    def name(self, atom: Var | Literal) -> KeyName:
         if isinstance(atom, Literal):
-            return constant(atom.val) or Name(Root())
+            return constant(atom.val) or KeyName(Root())
         if atom not in self.names:
-            self.names[atom] = Name(Root())
+            self.names[atom] = KeyName(Root())
         return self.names[atom]
 
     def evaluate(self, eqn: JaxprEqn) -> None:
         if eqn.outvars and not eqn.params.get("differentiated"):
             self.names.update(zip(eqn.outvars, self._results(eqn)))
 
-    def _results(self, eqn: JaxprEqn) -> Sequence[Name]:
+    def _results(self, eqn: JaxprEqn) -> Sequence[KeyName]:
         primitive, source = eqn.primitive.name, eqn.source_info
         if primitive in _SAME_VALUE:
             return [self.name(atom) for atom in eqn.invars]
@@ -239,7 +243,7 @@ class _Scope:
             return self._derive(eqn)
         kind = structure(eqn)
         is_relevant = primitive in _CONSUMERS or isinstance(kind, Call | Branch | Loop | Map)
-        if not is_relevant or is_replay(source):
+        if not is_relevant or is_in_derivative(source):
             return ()
         operands = [self.name(atom) for atom in eqn.invars]
         if primitive in _CONSUMERS:
@@ -251,11 +255,11 @@ class _Scope:
         given = [operands[position] for position in callees[0].operands]
         return self._call([callee.jaxpr for callee in callees], given, source)
 
-    def _derive(self, eqn: JaxprEqn) -> Sequence[Name]:
+    def _derive(self, eqn: JaxprEqn) -> Sequence[KeyName]:
         primitive, params, aval = eqn.primitive.name, eqn.params, shaped(eqn.outvars[0])
         if getattr(aval.dtype, "kind", "") in ("f", "c", "V") and not is_keylike(aval):
             return ()
-        name, *others = [self.name(atom) for atom in eqn.invars] or [Name(())]
+        name, *others = [self.name(atom) for atom in eqn.invars] or [KeyName(())]
         whole = shaped(eqn.invars[0]).shape if eqn.invars else ()
         if primitive in ("unstack", "split"):
             axis, sizes = params["axis"], params.get("sizes") or [1] * len(eqn.outvars)
@@ -272,27 +276,27 @@ class _Scope:
         settings = "" if primitive == "random_fold_in" or not params else str(params)
         return [name.then(primitive, settings, *others)]
 
-    def _consume(self, uses: Iterable[tuple[Name, Use]], loop: bool = False) -> None:
-        """These cannot clash among themselves: they are a callee's, or in exclusive branches."""
+    def _consume(self, uses: Iterable[tuple[KeyName, Use]], loop: bool = False) -> None:
+        """None of these reuses another: they are a callee's, or in exclusive branches."""
         uses = list(uses)
         for name, use in uses:
             if first := earlier_use(self._uses.get(name.root, {}), name.steps):
-                self._add(Clash(first, use, len(use.sources) - 1 if loop else None))
+                self._add(Reuse(first, use, len(use.sources) - 1 if loop else None))
         for name, use in uses:
             note_use(self._uses.setdefault(name.root, {}), name.steps, use)
         self.flow.uses += uses
 
-    def _add(self, clash: Clash) -> None:
-        if len(self.flow.clashes) < _MAX_CLASHES:
-            self.flow.clashes.append(clash)
+    def _add(self, reuse: Reuse) -> None:
+        if len(self.flow.reuses) < _MAX_REUSES:
+            self.flow.reuses.append(reuse)
 
     def _call(
         self,
         branches: Sequence[Jaxpr],
-        operands: Sequence[Name],
+        operands: Sequence[KeyName],
         source: SourceInfo,
         again: bool = False,
-    ) -> list[Name]:
+    ) -> list[KeyName]:
         uses, results = [], []
         for flow in map(self._reader.read, branches):
             renamed: dict[Root, Root] = {}
@@ -300,18 +304,18 @@ class _Scope:
                 name = substitute(name, operands.__getitem__, renamed)
                 uses.append((name, Use((*use.sources, source), _is_concrete(name))))
             results.append([substitute(n, operands.__getitem__, renamed) for n in flow.results])
-            for first, second, loop in () if again else flow.clashes:
-                self._add(Clash(first.within(source), second.within(source), loop))
+            for first, second, loop in () if again else flow.reuses:
+                self._add(Reuse(first.within(source), second.within(source), loop))
         self._consume(uses, loop=again)
-        return [names[0] if len(set(names)) == 1 else Name(Root()) for names in zip(*results)]
+        return [names[0] if len(set(names)) == 1 else KeyName(Root()) for names in zip(*results)]
 
-    def loop(self, loop: Loop, operands: list[Name], source: SourceInfo) -> list[Name]:
+    def loop(self, loop: Loop, operands: list[KeyName], source: SourceInfo) -> list[KeyName]:
         test_consts, consts, carry, xs = loop.split(operands)
         rows = [name.then(PART, "each") for name in xs]
         if loop.test is not None:
             # A key that the test closes over is the same in each iteration.
             for again in (False, True):
-                any_carry = [Name(Root()) for _ in carry]
+                any_carry = [KeyName(Root()) for _ in carry]
                 self._call([loop.test], [*test_consts, *any_carry], source, again=again)
         if loop.length == 0:
             return []
@@ -322,18 +326,18 @@ class _Scope:
     def _iterate(
         self,
         body: Jaxpr,
-        consts: list[Name],
-        carry: list[Name],
-        rows: list[Name],
+        consts: list[KeyName],
+        carry: list[KeyName],
+        rows: list[KeyName],
         source: SourceInfo,
-    ) -> list[Name]:
+    ) -> list[KeyName]:
         """Two iterations show whatever one of them repeats of the one before."""
         once = self._call([body], [*consts, *carry, *rows], source)[: len(carry)]
-        later_rows = [Name(Root()) for _ in rows]
+        later_rows = [KeyName(Root()) for _ in rows]
         twice = self._call([body], [*consts, *once, *later_rows], source, again=True)
         # Any other name may depend on how many iterations there are.
         older = {name.root for name in (*consts, *carry, *once)}
         return [
-            last if start == before == last or last.root not in older else Name(Root())
+            last if start == before == last or last.root not in older else KeyName(Root())
             for start, before, last in zip(carry, once, twice)
         ]

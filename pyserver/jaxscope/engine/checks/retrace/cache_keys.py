@@ -15,12 +15,12 @@ import jax
 import numpy as np
 
 from jaxscope.engine import objects
-from jaxscope.engine.checks.call_sites import Written
+from jaxscope.engine.checks.call_sites import UserCall
 from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.engine.jax_internals.entries import Entry
 from jaxscope.model.spelling import spell_type
 
-Kind = Literal["function", "shape", "value", "structure", "object", "type", "sharding"]
+ChangeKind = Literal["function", "shape", "value", "structure", "object", "type", "sharding"]
 
 _MAX_TEXT = 60
 _MAX_DEPTH = 4
@@ -30,7 +30,7 @@ _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _next_serial = itertools.count(1)
 
 
-class Array(NamedTuple):
+class ArrayKey(NamedTuple):
     dtype: str
     shape: tuple[Any, ...]
     is_weak: bool
@@ -41,8 +41,8 @@ class Array(NamedTuple):
         return "weak " * self.is_weak + spell_type(self.dtype, self.shape)
 
 
-class Static(NamedTuple):
-    kind: Kind
+class StaticKey(NamedTuple):
+    kind: ChangeKind
     text: str
     identity: int = 0
     """What tells apart two that are spelt alike. The object itself is not kept alive."""
@@ -51,21 +51,21 @@ class Static(NamedTuple):
 @dataclass(frozen=True)
 class Change:
     name: str
-    kind: Kind
-    before: Array | Static
-    after: Array | Static
+    kind: ChangeKind
+    before: ArrayKey | StaticKey
+    after: ArrayKey | StaticKey
 
     @property
     def texts(self) -> tuple[str, str]:
         before, after = self.before, self.after
-        if self.kind == "sharding" and isinstance(before, Array) and isinstance(after, Array):
+        if self.kind == "sharding" and isinstance(before, ArrayKey) and isinstance(after, ArrayKey):
             return before.sharding, after.sharding
         return before.text, after.text
 
 
 @dataclass
 class CacheKey:
-    leaves: dict[str, Array | Static]
+    leaves: dict[str, ArrayKey | StaticKey]
     structures: dict[str, Any]
     arrays: dict[str, int] = dataclasses.field(default_factory=dict)
     """The identity of each array, which is good only while the call lasts."""
@@ -92,7 +92,7 @@ class CacheKey:
         return key
 
     @classmethod
-    def of_call(cls, call: Written, entry: Entry) -> "CacheKey":
+    def of_call(cls, call: UserCall, entry: Entry) -> "CacheKey":
         numbers, names = entry.static_argnums, entry.static_argnames
         is_static = [n in numbers for n in range(len(entry.args))]
         is_static += [name in names for name in entry.kwargs]
@@ -106,7 +106,7 @@ class CacheKey:
         for name, value in itertools.compress(arguments, is_static):
             key.leaves.update(_statics(name, value))
             if isinstance(value, tuple):
-                key.leaves[f"len({name})"] = Static("value", str(len(value)))
+                key.leaves[f"len({name})"] = StaticKey("value", str(len(value)))
         return key
 
     def changes_since(self, earlier: "CacheKey") -> list[Change]:
@@ -120,7 +120,7 @@ class CacheKey:
         return changes
 
 
-def _array(leaf: Any) -> Array:
+def _array(leaf: Any) -> ArrayKey:
     aval = jax.typeof(leaf)
     sharding = None if isinstance(leaf, Tracer) else getattr(leaf, "sharding", None)
     if isinstance(sharding, jax.sharding.NamedSharding):
@@ -130,17 +130,17 @@ def _array(leaf: Any) -> Array:
         devices = sharding.device_set if sharding and getattr(leaf, "committed", False) else ()
         where = ", ".join(sorted(map(str, devices))) or "any device"
     dtype, shape = getattr(aval, "dtype", "?"), getattr(aval, "shape", ())
-    return Array(str(dtype), shape, getattr(aval, "weak_type", False), where[:_MAX_TEXT])
+    return ArrayKey(str(dtype), shape, getattr(aval, "weak_type", False), where[:_MAX_TEXT])
 
 
-def _statics(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Static]]:
+def _statics(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, StaticKey]]:
     """Only the `repr` of plain values is called: a user's own may be slow, or do something."""
     kind = type(value)
     if isinstance(value, _SPELT):
         text = str(value) if isinstance(value, np.generic | np.dtype) else repr(value)
-        yield name, Static("value", text[:_MAX_TEXT], hash(text))
+        yield name, StaticKey("value", text[:_MAX_TEXT], hash(text))
     elif isinstance(value, _FUNCTIONS):
-        yield name, Static("function", "<function>", _hash(value))
+        yield name, StaticKey("function", "<function>", _hash(value))
     elif depth < _MAX_DEPTH and isinstance(value, tuple | list):
         for part in objects.items(value, len(value)):
             yield from _statics(name + part.step, part.value, depth + 1)
@@ -153,7 +153,7 @@ def _statics(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Stati
                 yield from _statics(f"{name}.{field.name}", held.get(field.name), depth + 1)
     else:
         how = "object" if kind.__hash__ is object.__hash__ else "value"
-        yield name, Static(how, f"<{kind.__name__}>", _hash(value))
+        yield name, StaticKey(how, f"<{kind.__name__}>", _hash(value))
 
 
 def _hash(value: Any) -> int:
@@ -166,9 +166,9 @@ def _hash(value: Any) -> int:
     return 0
 
 
-def _kind(before: Array | Static, after: Array | Static) -> Kind:
-    if not (isinstance(before, Array) and isinstance(after, Array)):
-        return after.kind if isinstance(after, Static) else "value"
+def _kind(before: ArrayKey | StaticKey, after: ArrayKey | StaticKey) -> ChangeKind:
+    if not (isinstance(before, ArrayKey) and isinstance(after, ArrayKey)):
+        return after.kind if isinstance(after, StaticKey) else "value"
     if before.shape != after.shape:
         return "shape"
     return "sharding" if before.text == after.text else "type"
@@ -190,12 +190,12 @@ def _structural(name: str, before: Any, after: Any) -> list[Change]:
     return [Change(name, "structure", _outline(before), _outline(after))]
 
 
-def _outline(structure: Any) -> Static:
+def _outline(structure: Any) -> StaticKey:
     node = structure.node_data()
     if node is None:
-        return Static("structure", "a leaf")
+        return StaticKey("structure", "a leaf")
     if node[0] is dict:
         text = "{" + ", ".join(str(key) for key in node[1] if isinstance(key, _SPELT)) + "}"
     else:
         text = f"{node[0].__name__}[{len(structure.children())}]"
-    return Static("structure", text[:_MAX_TEXT], hash((text, _hash(node[1]), hash(structure))))
+    return StaticKey("structure", text[:_MAX_TEXT], hash((text, _hash(node[1]), hash(structure))))

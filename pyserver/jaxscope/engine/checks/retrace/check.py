@@ -12,7 +12,7 @@ from jaxscope.engine.checks.base import Check, Context
 from jaxscope.engine.checks.call_sites import as_written, live_frames, unwrap
 from jaxscope.engine.checks.compilations import Compilations, Totals
 from jaxscope.engine.checks.retrace.cache_keys import CacheKey
-from jaxscope.engine.checks.retrace.explanation import Series, explain
+from jaxscope.engine.checks.retrace.explanation import Recompilations, explain
 from jaxscope.engine.jax_internals import entries
 from jaxscope.model.findings import Finding
 from jaxscope.source.statements import is_test_file
@@ -31,9 +31,9 @@ class Retrace(Check, entries.Listener):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._lock = threading.RLock()
-        self._series: dict[Any, Series] = {}
-        self._latest: dict[Totals, Series] = {}
-        self._suspects: dict[Series, tuple[Any, Finding | None]] = {}
+        self._series: dict[Any, Recompilations] = {}
+        self._latest: dict[Totals, Recompilations] = {}
+        self._suspects: dict[Recompilations, tuple[Any, Finding | None]] = {}
         """Each with the counts at which it was last judged, and the verdict."""
         self._thread = threading.local()
 
@@ -84,7 +84,7 @@ class Retrace(Check, entries.Listener):
                 self._latest[totals] = series
                 self._suspect(series)
 
-    def _series_at(self, subject: Any, name: str, calls: list[int] | None) -> Series | None:
+    def _series_at(self, subject: Any, name: str, calls: list[int] | None) -> Recompilations | None:
         """The compilations of `subject` from the user's line that is running now."""
         frames = list(live_frames())
         if name == "shard_map":
@@ -102,11 +102,11 @@ class Retrace(Check, entries.Listener):
         if key not in self._series:
             _make_room(self._series)
             is_in_test = any(is_test_file(self.project.display(c.co_filename)) for c, _ in mine)
-            self._series[key] = Series(name, mine, calls, is_in_test)
+            self._series[key] = Recompilations(name, mine, calls, is_in_test)
         self._series[key].keep_frames_shared_with(mine)
         return self._series[key]
 
-    def _suspect(self, series: Series) -> None:
+    def _suspect(self, series: Recompilations) -> None:
         if series.is_suspect and series not in self._suspects:
             _make_room(self._suspects)
             self._suspects[series] = None, None

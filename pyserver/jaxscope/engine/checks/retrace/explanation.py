@@ -8,7 +8,13 @@ from typing import Any
 
 import jax
 
-from jaxscope.engine.checks.retrace.cache_keys import Array, CacheKey, Change, Kind, Static
+from jaxscope.engine.checks.retrace.cache_keys import (
+    ArrayKey,
+    CacheKey,
+    Change,
+    ChangeKind,
+    StaticKey,
+)
 from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.project import Project
@@ -24,8 +30,16 @@ WELL_USED_CALLS = 50
 _MAX_CAUSES = 64
 _MAX_SHOWN = 4
 
-_ORDER: tuple[Kind, ...] = ("function", "shape", "value", "structure", "object", "type", "sharding")
-_ADVICE: dict[Kind, str] = {
+_ORDER: tuple[ChangeKind, ...] = (
+    "function",
+    "shape",
+    "value",
+    "structure",
+    "object",
+    "type",
+    "sharding",
+)
+_ADVICE: dict[ChangeKind, str] = {
     "function": "Define that function once, outside the loop, and pass what varies as an array.",
     "shape": "Pad it to one size, or to a few, and mask the padding.",
     "value": "Pass it as an array that is traced, or keep it to a few values.",
@@ -44,7 +58,7 @@ class _Cause:
     """The changes of one argument."""
 
     first: Change
-    variants: set[Array | Static]
+    variants: set[ArrayKey | StaticKey]
     texts: list[str]
     is_fed_back: bool
     """Whether the new argument was a result of the first call."""
@@ -53,7 +67,7 @@ class _Cause:
 
 
 @dataclass(eq=False)
-class Series:
+class Recompilations:
     """One function's compilations from one of the user's lines."""
 
     name: str
@@ -72,7 +86,7 @@ class Series:
     seconds: float = 0.0
     """Of all but the first."""
     unexplained: int = 0
-    causes: dict[tuple[str, Kind], _Cause] = field(default_factory=dict)
+    causes: dict[tuple[str, ChangeKind], _Cause] = field(default_factory=dict)
     _key: CacheKey | None = None
     _latest_lines: Sequence[Any] = ()
     _has_moved: bool = False
@@ -100,7 +114,7 @@ class Series:
         differing = (n for n, (old, new) in pairs if _line(old) != new)
         self.frames = self.frames[: next(differing, len(frames))]
 
-    def continue_from(self, other: "Series", key: CacheKey) -> None:
+    def continue_from(self, other: "Recompilations", key: CacheKey) -> None:
         """Take over a first call from another line, if this call flips the type of its result."""
         if self.compilations or other.compilations != 1 or other._key is None:
             return
@@ -124,7 +138,7 @@ class Series:
                 self.repeated_in = max(self.counter[0], 2)
             changes = key.changes_since(self._key)
             if any(old and old() != new for old, new in zip(self._functions, functions)):
-                old, new = (Static("function", "", self.compilations - n) for n in (1, 0))
+                old, new = (StaticKey("function", "", self.compilations - n) for n in (1, 0))
                 changes = [Change(_ITSELF, "function", old, new)]
             self.unexplained += not changes
             returned = self._returned()
@@ -171,14 +185,14 @@ def _is_flip(cause: _Cause, loop: Loop | None) -> bool:
 
 def _is_bucketed(cause: _Cause) -> bool:
     """Sizes that are all powers of two, or of ten, were chosen to be few."""
-    shapes = [variant.shape for variant in cause.variants if isinstance(variant, Array)]
+    shapes = [variant.shape for variant in cause.variants if isinstance(variant, ArrayKey)]
     if cause.first.kind != "shape" or len(set(map(len, shapes))) != 1:
         return False
     sizes = {size for axis in zip(*shapes) if len(set(axis)) > 1 for size in axis}
     return any(sizes <= {base**power for power in range(40)} for base in (2, 10))
 
 
-def explain(series: Series, project: Project) -> Finding | None:
+def explain(series: Recompilations, project: Project) -> Finding | None:
     """None if the compilations look chosen, or are paid for by the calls that use them."""
     spans = [project.span(*frame) for frame in series.frames]
     loops = (
@@ -212,7 +226,7 @@ def _counts(cause: _Cause, around: tuple[Span, Loop] | None, is_in_test: bool) -
     return True
 
 
-def _finding(series: Series, site: Span, causes: list[_Cause], project: Project) -> Finding:
+def _finding(series: Recompilations, site: Span, causes: list[_Cause], project: Project) -> Finding:
     subject = "this lambda" if series.name == "<lambda>" else f"`{series.name}`"
     times = "twice" if series.compilations == 2 else f"{series.compilations:,} times"
     notes = [f"it had {spell_count(series.calls, 'call')}"] if series.counter else []
@@ -246,7 +260,7 @@ def _finding(series: Series, site: Span, causes: list[_Cause], project: Project)
     )
 
 
-def _reason(series: Series, cause: _Cause | None) -> tuple[str, str]:
+def _reason(series: Recompilations, cause: _Cause | None) -> tuple[str, str]:
     if series.counter is None and (cause is None or cause.first.kind == "function"):
         reason = "its body is a new function each time" if cause else "it is called outside `jit`"
         return reason, "Put the call in a function, and apply `jax.jit` to that once."

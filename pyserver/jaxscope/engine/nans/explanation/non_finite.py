@@ -30,7 +30,7 @@ from jaxscope.engine.nans.explanation.diagnoses import (
     spell,
     spell_operation,
 )
-from jaxscope.engine.nans.explanation.handovers import handover_of
+from jaxscope.engine.nans.explanation.library_inputs import library_input_of
 from jaxscope.engine.nans.explanation.lost_epsilons import lost_epsilon
 from jaxscope.engine.nans.explanation.moments import counting_note, moment_of, spell_moment
 from jaxscope.engine.nans.origins import Birth, CallInfo, Step, Trail
@@ -72,8 +72,8 @@ def explain(
     birth = trail.birth
     assert birth.op
     location = _locate(birth.op, birth.call, project)
-    handover = handover_of(birth, project) if location.library else None
-    span = handover.stack[-1].span if handover else location.span or location.library
+    library_input = library_input_of(birth, project) if location.library else None
+    span = library_input.stack[-1].span if library_input else location.span or location.library
     if span is None:
         return None
     facts = _facts(birth, element, location)
@@ -95,21 +95,21 @@ def explain(
     elif is_discarded and birth.kind == "computed" and not _is_closed(birth.op):
         advice = help_for_discarded(facts, diagnosis)
     related = [
-        None if handover and came_from and came_from.span == location.span else came_from,
+        None if library_input and came_from and came_from.span == location.span else came_from,
         lost and lost.span.line != span.line and Related(lost.span, lost.fact),
         location.span
         and location.library
         and Related(location.library, f"born here, in `{location.library_function}`"),
-        handover and location.span and Related(location.span, "the library was called here"),
+        library_input and location.span and Related(location.span, "the library was called here"),
         guard,
-        *(_tell(step, birth, span, project) for step in trail.steps),
-        _tell_arrival(arrival),
+        *(_describe_step(step, birth, span, project) for step in trail.steps),
+        _describe_arrival(arrival),
     ]
     notes = [
         _inputs_note(birth, facts),
         _inside_note(facts),
-        handover and handover.note,
-        spell_moment(moment, "the library's call" if handover else "this line"),
+        library_input and library_input.note,
+        spell_moment(moment, "the library's call" if library_input else "this line"),
         counting_note(birth),
         _DRIFTED if birth.has_drifted else None,
         _arguments_note(birth, location, moment.lanes),
@@ -129,11 +129,13 @@ def explain(
         help=advice,
         cause=cause,
         fix=fixes.suggest(causes, project.text_with_imports(at.file), at)
-        if location.span and _is_fixable(facts) and not (handover or lost)
+        if location.span and _is_fixable(facts) and not (library_input or lost)
         else None,
         moment=moment,
         related=tuple(dict.fromkeys(place for place in related if place)),
-        stack=handover.stack if handover else stack_of(birth.op.place, birth.call.caller, project),
+        stack=library_input.stack
+        if library_input
+        else stack_of(birth.op.place, birth.call.caller, project),
     )
     return Explanation(finding, diagnosis.overflow)
 
@@ -353,7 +355,7 @@ def _guarding_where(trail: Trail, project: Project) -> Related | None:
     return None
 
 
-def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related | None:
+def _describe_step(step: Step, birth: Birth, born_at: Span, project: Project) -> Related | None:
     span = _locate(step.op, step.call, project).span
     if span is None:
         return None
@@ -378,7 +380,7 @@ def _tell(step: Step, birth: Birth, born_at: Span, project: Project) -> Related 
     return Related(span, f"it entered the derivative here{when}")
 
 
-def _tell_arrival(arrival: Arrival | None) -> Related | None:
+def _describe_arrival(arrival: Arrival | None) -> Related | None:
     if arrival is None or arrival.span is None:
         return None
     if arrival.effect:

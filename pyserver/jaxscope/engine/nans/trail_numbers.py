@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxscope.engine.ir.program import Atom, Op
 from jaxscope.engine.nans import cause, flow
-from jaxscope.engine.nans.cause import Kind, Site
-from jaxscope.engine.nans.following import Found, Given
+from jaxscope.engine.nans.cause import TrailEvent, TrailKind
 from jaxscope.engine.nans.origins import (
     ELEMENT_MASK,
     NO_TAG,
@@ -20,6 +19,7 @@ from jaxscope.engine.nans.origins import (
     Tags,
     Trail,
 )
+from jaxscope.engine.nans.piece_runs import InputTags, PieceResult
 from jaxscope.model.findings import Pass
 from jaxscope.model.spelling import spell_type
 
@@ -27,13 +27,13 @@ PASSES: tuple[Pass, ...] = ("forward", "tangent", "backward")
 _KEPT_ELEMENTS = 4096
 
 
-class Numbering:
+class TrailNumbers:
     """For one run of one piece."""
 
     def __init__(self, origins: Origins, inputs: dict[Atom, Tags]) -> None:
         self._origins = origins
         starts = {tag & ~ELEMENT_MASK for tags in inputs.values() for tag in tags.firsts}
-        self.kinds: dict[int, Kind] = {}
+        self.kinds: dict[int, TrailKind] = {}
         self._starts: dict[int, int] = {}
         """For each of the piece's trails, the run's tag for element 0."""
         births: dict[Birth, int] = {}
@@ -42,12 +42,12 @@ class Numbering:
             birth = trail.birth
             given = None if birth.kind != "given" else "named" if birth.name else "literal"
             number = births.setdefault(birth, -1 - len(births))
-            kind = Kind(trail.nan, PASSES.index(trail.pass_), given, number)
+            kind = TrailKind(trail.nan, PASSES.index(trail.pass_), given, number)
             self._starts[own := cause.trail_of(kind, len(self.kinds))] = start
             self.kinds[own] = kind
         self.given = {atom: self._given(tags) for atom, tags in inputs.items()}
 
-    def _given(self, tags: Tags) -> Given:
+    def _given(self, tags: Tags) -> InputTags:
         firsts = tags.firsts if tags.each is not None else (tags.first(True), tags.first(False))
         own = self._own(np.array(firsts))
         elements = {
@@ -55,9 +55,9 @@ class Numbering:
             for tag in own[own != flow.NO_TAG]
         }
         if isinstance(tags.each, np.ndarray):
-            return Given(elements, self._own(tags.each))
+            return InputTags(elements, self._own(tags.each))
         choices = None if tags.each is None else self._own(np.array(tags.choices))
-        return Given(elements, tags.each, choices)
+        return InputTags(elements, tags.each, choices)
 
     def _own(self, tags: np.ndarray) -> np.ndarray:
         own = np.full(tags.shape, flow.NO_TAG, np.int32)
@@ -69,7 +69,11 @@ class Numbering:
         return own.astype(np.int32)
 
     def add(
-        self, site: Site, record: dict[str, Any], kinds: dict[int, Kind], now: "Circumstances"
+        self,
+        site: TrailEvent,
+        record: dict[str, Any],
+        kinds: dict[int, TrailKind],
+        now: "BirthContext",
     ) -> list[int]:
         """Returns a tag of each trail that is born there."""
         origins = self._origins
@@ -94,7 +98,7 @@ class Numbering:
             tags += [self._starts[own] + int(element) for element in elements[:1]]
         return tags
 
-    def tags_of(self, found: Found, atom: Atom) -> Tags | None:
+    def tags_of(self, found: PieceResult, atom: Atom) -> Tags | None:
         if not found.tags or atom not in found.tags:
             return None
         own, choice = found.tags[atom]
@@ -115,16 +119,16 @@ class Numbering:
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class BirthContext:
     call: CallInfo
     iterations: tuple[int, ...]
     is_fused: bool
     arguments: Callable[[Op], dict[str, dict[str, Any]]]
-    sharding: Callable[[Site], Any]
+    sharding: Callable[[TrailEvent], Any]
 
 
 def _birth(
-    site: Site, record: dict[str, Any], parent: Birth | None, now: Circumstances
+    site: TrailEvent, record: dict[str, Any], parent: Birth | None, now: BirthContext
 ) -> Birth | None:
     op, aval = site.op, site.op.outputs[site.position].aval
     kind: Any = "fusion" if now.is_fused and site.event == "computed" else site.event

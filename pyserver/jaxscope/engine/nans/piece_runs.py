@@ -12,7 +12,6 @@ from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import (
     OBSERVATION,
     Atom,
-    Const,
     Op,
     Program,
     is_inexact,
@@ -26,11 +25,11 @@ from jaxscope.engine.nans import census as censuses
 from jaxscope.engine.nans.cause import (
     ELEMENT_MASK,
     MAX_FOCUSED,
-    Follower,
-    Kind,
-    Marks,
-    Role,
-    Site,
+    OpRole,
+    TagPropagator,
+    TrailEvent,
+    TrailKind,
+    ValueTags,
     is_nan_trail,
 )
 from jaxscope.engine.nans.census import Census, Has, Unfused
@@ -43,7 +42,7 @@ _OPS_PER_SINGLE_OP, _OPS_PER_PROGRAM = 8, 24
 
 
 @dataclass(frozen=True)
-class Given:
+class InputTags:
     """An input's tags, in the piece's own numbering."""
 
     elements: dict[int, Any]
@@ -53,49 +52,51 @@ class Given:
 
 
 @dataclass
-class Found:
+class PieceResult:
     values: dict[Atom, Any]
     """It leaves out large outputs that were not wanted."""
     arguments: dict[Op, Any]
     """What `census.is_kept_argument` observes."""
-    sites: Sequence[Site] = ()
+    sites: Sequence[TrailEvent] = ()
     records: Sequence[dict[str, Any]] = ()
-    kinds: dict[int, Kind] | None = None
+    kinds: dict[int, TrailKind] | None = None
     tags: dict[Atom, tuple[np.ndarray, Any]] | None = None
     """For an output: each element's tag and None, or else its first few and perhaps a byte for
     each element that says which."""
 
 
 @dataclass(frozen=True)
-class Following:
+class PieceRun:
     piece: Piece
     arguments: Sequence[Any]
-    given: dict[Atom, Given]
-    kinds: dict[int, Kind]
-    role_of: Callable[[Op], Role]
+    given: dict[Atom, InputTags]
+    kinds: dict[int, TrailKind]
+    role_of: Callable[[Op], OpRole]
     runner: Runner
     wants_masked: bool
     """Whether births count even if nothing of them comes out."""
 
-    def in_numpy(self) -> Found:
+    def in_numpy(self) -> PieceResult:
         program = self.piece.program
         values, hosts = self._all_values()
         census: Census = {}
         for atom, host in hosts.items():
             if is_inexact(host) and not np.isfinite(host).all():
                 census[atom] = Has.NAN | Has.INF
-        follower = Follower(np, self.kinds, self.role_of, census)
+        propagator = TagPropagator(np, self.kinds, self.role_of, census)
         with np.errstate(all="ignore"):
             for atom, given in self.given.items():
-                follower.enter(atom, hosts[atom], given.elements, given.tags)
+                propagator.enter(atom, hosts[atom], given.elements, given.tags)
             for op in filter(self._live(census).__contains__, program.ops):
                 inputs = [hosts[x] if x in hosts else on_host(x.value) for x in op.inputs]  # type: ignore
-                follower.step(op, inputs, [hosts[var] for var in op.outputs])
+                propagator.step(op, inputs, [hosts[var] for var in op.outputs])
         kept = (op for op in program.ops if censuses.is_kept_argument(op))
         seen = {op: hosts.get(x := op.inputs[0], getattr(x, "value", None)) for op in kept}
-        marks = follower.marks
+        marks = propagator.marks
         tags = {var: (marks[var].tags, None) for var in program.outputs if var in marks}
-        return Found(values, seen, follower.sites, follower.records, follower.kinds, tags)
+        return PieceResult(
+            values, seen, propagator.sites, propagator.records, propagator.kinds, tags
+        )
 
     def _all_values(self) -> tuple[dict[Atom, Any], dict[Atom, Any]]:
         """The outputs where the program has them, and every value on the host."""
@@ -104,13 +105,8 @@ class Following:
         everything = Program(program.inputs, program.ops, atoms)
         if runner.mesh is None and _repeats_itself(program):
             runner.permit()
-            values: dict[Atom, Any] = dict(zip(program.inputs, map(on_host, self.arguments)))
-            for op in filter(lambda op: op.name != OBSERVATION, program.ops):
-                inputs = [
-                    x.value if isinstance(x, Const) and x not in values else values[x]
-                    for x in op.inputs
-                ]
-                values.update(zip(op.outputs, map(on_host, rewrite.apply(op, inputs))))
+            arguments = list(map(on_host, self.arguments))
+            values = dict(zip(atoms, rewrite.rewrite(everything, arguments, _ToHost())[0]))
             return values, values
 
         def all_values(*arguments: Any) -> Any:
@@ -136,14 +132,16 @@ class Following:
         outputs, _, _ = self.runner.launch(program.compiled, "as compiled", plain, *self.arguments)
         return dict(zip(program.outputs, outputs))
 
-    def on_device(self, wants_values: bool, wants_choices: bool, is_fused: bool) -> Found:
+    def on_device(self, wants_values: bool, wants_choices: bool, is_fused: bool) -> PieceResult:
         """A census, and then, if something non-finite comes out, the tags that this calls for."""
         program, later = self.piece.program, self.piece.needed_later
         kept = [wants_values or var in later or is_small(var.aval) for var in program.outputs]
-        taker = censuses.Taker(program, self.arguments, self.runner, is_fused)
-        results, seen = taker.count(list(self.given), kept)
-        census = taker.census(self.wants_masked, lambda op: self.role_of(op).pass_)
-        found = Found(dict(zip((v for v, k in zip(program.outputs, kept) if k), results)), seen)
+        counting = censuses.CensusRun(program, self.arguments, self.runner, is_fused)
+        results, seen = counting.count(list(self.given), kept)
+        census = counting.census(self.wants_masked, lambda op: self.role_of(op).pass_)
+        found = PieceResult(
+            dict(zip((v for v, k in zip(program.outputs, kept) if k), results)), seen
+        )
         if live := self._live(census):
             choosing = {var for var in program.outputs if wants_choices or var in later}
             focus = np.full(MAX_FOCUSED + 1, -1, np.int32)
@@ -154,7 +152,7 @@ class Following:
 
     def _trace(
         self,
-        found: Found,
+        found: PieceResult,
         census: Census,
         live: set[Op],
         choosing: set[Atom],
@@ -165,18 +163,18 @@ class Following:
         tagged = [var for var in program.outputs if var in census]
 
         def following(focus: Any, given: Any, *arguments: Any) -> Any:
-            follower = Follower(jnp, self.kinds, self.role_of, census, focus)
+            propagator = TagPropagator(jnp, self.kinds, self.role_of, census, focus)
             values: dict[Atom, Any] = dict(zip(program.inputs, arguments))
             for atom, (elements, tags, choices) in zip(self.given, given):
-                follower.enter(
+                propagator.enter(
                     atom, values[atom], elements, tags if choices is None else choices[tags]
                 )
             rewrite.rewrite(
-                program, arguments, _Tagging(follower, live, is_fused), self.runner.mesh
+                program, arguments, _Tagging(propagator, live, is_fused), self.runner.mesh
             )
-            told = [_summary(follower, follower.marks[var], var in choosing) for var in tagged]
-            readings = follower.records, [tags for tags, _ in told]
-            return [choice for _, choice in told], readings, (follower.sites, follower.kinds)
+            told = [_summary(propagator, propagator.marks[var], var in choosing) for var in tagged]
+            readings = propagator.records, [tags for tags, _ in told]
+            return [choice for _, choice in told], readings, (propagator.sites, propagator.kinds)
 
         given = [(each.elements, each.tags, each.choices) for each in self.given.values()]
         key = (
@@ -200,20 +198,27 @@ class Following:
         )
 
 
+class _ToHost(rewrite.Rule):
+    """For concrete arguments, on which each op is compiled alone."""
+
+    def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        return list(map(on_host, outputs))
+
+
 class _Tagging(Unfused):
-    def __init__(self, follower: Follower, live: set[Op], is_fused: bool) -> None:
+    def __init__(self, propagator: TagPropagator, live: set[Op], is_fused: bool) -> None:
         super().__init__(is_fused)
-        self._follower, self._live = follower, live
+        self._propagator, self._live = propagator, live
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         if op in self._live:
-            self._follower.step(op, [jnp.asarray(x) for x in inputs], outputs)
+            self._propagator.step(op, [jnp.asarray(x) for x in inputs], outputs)
         return {}
 
 
-def _summary(follower: Follower, marks: Marks, wants_choice: bool) -> tuple[Any, Any]:
+def _summary(propagator: TagPropagator, marks: ValueTags, wants_choice: bool) -> tuple[Any, Any]:
     if marks.tags is None:
-        return [follower.tag(*pair) for pair in marks.trails.items()], None
+        return [propagator.tag(*pair) for pair in marks.trails.items()], None
     if is_small(marks.tags):
         return marks.tags, None
     trails, firsts = marks.tags >> ELEMENT_BITS, []
@@ -229,7 +234,7 @@ def _summary(follower: Follower, marks: Marks, wants_choice: bool) -> tuple[Any,
     return firsts, choice if has_choice and wants_choice else None
 
 
-def _refocus(found: Found, focus: np.ndarray) -> bool:
+def _refocus(found: PieceResult, focus: np.ndarray) -> bool:
     """The element of a large birth that came out need not be its first, which was recorded."""
     assert found.tags is not None and found.kinds is not None
     present = np.concatenate([[NO_TAG], *(np.ravel(tags) for tags, _ in found.tags.values())])

@@ -13,18 +13,18 @@ from jaxscope.model.findings import Frame
 
 
 @dataclass(frozen=True)
-class Handover:
+class LibraryInput:
     stack: tuple[Frame, ...]
     """It ends at the line that gave the library something to compute with."""
     note: str
 
 
-def handover_of(birth: Birth, project: Project) -> Handover | None:
+def library_input_of(birth: Birth, project: Project) -> LibraryInput | None:
     """For a birth in a library. None if the line that called the library is the one to mark."""
     return _built(birth, project) or _computed(birth, project)
 
 
-def _built(birth: Birth, project: Project) -> Handover | None:
+def _built(birth: Birth, project: Project) -> LibraryInput | None:
     assert birth.op
     caller = birth.call.caller
     places = (*birth.op.place.outwards(), *([caller] if caller else []))
@@ -39,7 +39,7 @@ def _built(birth: Birth, project: Project) -> Handover | None:
                     built_at = Place(place.parent, mark.traceback, ())
                     stack = stack_of(built_at, caller, project)
                 note = f"the library computed this later, for the `{mark.kind}` that is built here"
-                return Handover(stack, note)
+                return LibraryInput(stack, note)
     return None
 
 
@@ -56,14 +56,14 @@ def _is_driven(places: tuple[Place, ...], project: Project) -> bool:
     return is_driven
 
 
-def _computed(birth: Birth, project: Project) -> Handover | None:
+def _computed(birth: Birth, project: Project) -> LibraryInput | None:
     """The nearest operand that comes from a function of the user's which the library called."""
     assert birth.op
     driver = _lines(stack_of(birth.op.place, birth.call.caller, project))
     for place in _sources(birth):
         stack = stack_of(place, birth.call.caller, project)
         if len(stack) > len(driver) and _lines(stack[: len(driver)]) == driver:
-            return Handover(stack, "the library computed this later, from this line's result")
+            return LibraryInput(stack, "the library computed this later, from this line's result")
     return None
 
 
