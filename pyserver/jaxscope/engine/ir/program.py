@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,19 @@ CONSTRAINT = "sharding_constraint"
 LONG_LOOP = 64
 SMALL_ELEMENTS = 2**16
 """An array up to this size may be brought to the host whole."""
+
+
+Array = jax.Array | np.ndarray
+"""On a device, on the host, or traced."""
+
+
+class Typed(Protocol):
+    """An array, or its type."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
 
 
 def is_small(typed: Any) -> bool:
