@@ -19,6 +19,7 @@ from jaxscope.source.functions import (
     bound_names,
     last_name,
     local_names,
+    parameter_names,
     parse,
     root_name,
     walk_scope,
@@ -254,7 +255,7 @@ class _Cutter:
         )
         for node in walk_scope(nodes) if has_lambda else ():
             if isinstance(node, ast.Lambda):
-                names = {p.arg for p in ast.walk(node.args) if isinstance(p, ast.arg)}
+                names = parameter_names(node)
                 inner = _Cutter(self.file, (*self.owner, LAMBDA), frozenset({*names, LAMBDA}))
                 yield from inner._units(node.body, [node.body], "statement", "", binds)
 

@@ -1,6 +1,7 @@
 """The functions that a file defines, and what their text says about how to trace them."""
 
 import ast
+import copy
 import re
 import threading
 import weakref
@@ -274,10 +275,20 @@ def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+def parameter_names(function: FunctionNode | ast.Lambda) -> set[str]:
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+
+
+def undecorated(function: FunctionNode) -> FunctionNode:
+    """A shallow copy."""
+    bare = copy.copy(function)
+    bare.decorator_list = []
+    return bare
+
+
 def local_names(node: FunctionNode) -> set[str]:
-    parameters = {p.arg for p in ast.walk(node.args) if isinstance(p, ast.arg)}
     shared = {n for g in walk_scope(node.body) if isinstance(g, _SHARING) for n in g.names}
-    return (parameters | bound_names(node.body)) - shared
+    return (parameter_names(node) | bound_names(node.body)) - shared
 
 
 def _functions(

@@ -14,6 +14,7 @@ from jaxscope.source.functions import (
     bound_names,
     last_name,
     local_names,
+    parameter_names,
     parse,
     walk_scope,
 )
@@ -55,7 +56,7 @@ def role_of(text: str, code: CodeType) -> Role:
     body = list(walk_scope(function.node.body))
     if is_driver(function) or not any(isinstance(n, ast.Return) and n.value for n in body):
         return DRIVER
-    parameters = {p.arg for p in ast.walk(function.node.args) if isinstance(p, ast.arg)}
+    parameters = parameter_names(function.node)
     rebindings = (
         node.end_lineno or node.lineno if isinstance(node, ast.Assign) else node.lineno
         for node in body
@@ -121,7 +122,7 @@ def globals_read_by_functions(tree: ast.Module) -> frozenset[str]:
     names: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, FunctionNode | ast.Lambda):
-            own = {p.arg for p in ast.walk(node.args) if isinstance(p, ast.arg)}
+            own = parameter_names(node)
             own |= local_names(node) if isinstance(node, FunctionNode) else set()
             body = node.body if isinstance(node, FunctionNode) else [node.body]
             names |= {n.id for n in walk_scope(body) if isinstance(n, ast.Name)} - own

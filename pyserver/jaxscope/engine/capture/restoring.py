@@ -36,7 +36,15 @@ from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.model.captures import CODE, Capture, CaptureError, opened, read_capture
 from jaxscope.model.replays import Order
 from jaxscope.source import changes, influence
-from jaxscope.source.functions import Function, FunctionNode, Module, local_names, parse
+from jaxscope.source.functions import (
+    Function,
+    FunctionNode,
+    Module,
+    local_names,
+    parameter_names,
+    parse,
+    undecorated,
+)
 from jaxscope.source.roles import successor
 from jaxscope.source.traces import Request
 
@@ -208,8 +216,8 @@ class Restorer(Workspace):
 
     def _function(self, definition: Definition, function: Function, old: Function) -> Any:
         """Without its decorators, since the capture holds what they made of it."""
-        bare = copy.copy(function.node)
-        bare.decorator_list, bare.args = [], copy.deepcopy(bare.args)
+        bare = undecorated(function.node)
+        bare.args = copy.deepcopy(bare.args)
         kept = {}
         for name, default in Function(bare, ()).defaults.items():
             before = old.defaults.get(name)
@@ -273,7 +281,7 @@ class Restorer(Workspace):
             scope = ReplayScope(
                 node or ast.Module([], []),
                 (top.file, definition.file),
-                {key: top.namespace[key] for key in ("__name__", "__package__", "__file__")},
+                top.new_namespace(),
                 {name: value for name, value in cells.items() if name in names},
                 self.account,
                 partial(_outside, node, scope),
@@ -292,7 +300,7 @@ class Restorer(Workspace):
 
 
 def _outside(function: FunctionNode | None, scope: ReplayScope, name: str) -> Any:
-    if function and name in {p.arg for p in ast.walk(function.args) if isinstance(p, ast.arg)}:
+    if function and name in parameter_names(function):
         raise NotRun(name, f"is a parameter of `{function.name}`", None)
     return scope.lookup(name)
 

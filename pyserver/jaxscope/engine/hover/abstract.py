@@ -1,11 +1,13 @@
 """Arguments for a trace: pytrees whose `ShapeDtypeStruct` leaves are traced, and the rest not."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from jaxscope.engine import objects
 from jaxscope.engine.hover.recipes import Recipe
 from jaxscope.engine.loading.descriptions import axes_of
 from jaxscope.model.spelling import spell_type
@@ -14,18 +16,18 @@ _MAX_ITEMS = 4
 _MAX_CHARACTERS = 80
 
 
-def is_traced(leaf: Any) -> bool:
+def is_traced(leaf: object) -> TypeGuard[jax.ShapeDtypeStruct]:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+def array(dtype: DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def abstract(value: Any, scalars: tuple[type, ...] = (float, complex)) -> Any:
+def abstract(value: object, scalars: tuple[type, ...] = (float, complex)) -> Any:
     """Replace arrays, and Python numbers of the types in `scalars`, by their types."""
 
-    def replace(leaf: Any) -> Any:
+    def replace(leaf: Any) -> object:
         if type(leaf) in scalars:
             return jax.ShapeDtypeStruct((), jnp.result_type(leaf), weak_type=type(leaf) is not bool)
         if isinstance(leaf, jax.Array):
@@ -38,12 +40,12 @@ def abstract(value: Any, scalars: tuple[type, ...] = (float, complex)) -> Any:
     return jax.tree.map(replace, value)
 
 
-def spell_argument(name: str, value: Any) -> str:
+def spell_argument(name: str, value: object) -> str:
     is_typed = any(map(is_traced, jax.tree.leaves(value)))
     return f"{name}{': ' if is_typed else '='}{spell(value)}"
 
 
-def spell(value: Any) -> str:
+def spell(value: object) -> str:
     """As `--args` takes it, while that is short."""
     if is_traced(value):
         return spell_type(str(value.dtype), _sharded_sizes(value))
@@ -66,12 +68,12 @@ def _sharded_sizes(leaf: jax.ShapeDtypeStruct) -> list[str]:
     return [f"{size}{mark}" for size, mark in zip(leaf.shape, marks)]
 
 
-def _spell_container(value: Any) -> str | None:
+def _spell_container(value: object) -> str | None:
     if not isinstance(value, dict | list | tuple) or len(value) > _MAX_ITEMS:
         return None
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {spell(item)}" for key, item in value.items()) + "}"
-    if fields := getattr(value, "_fields", None):
+    if fields := objects.tuple_fields(type(value)):
         items = ", ".join(f"{field}={spell(item)}" for field, item in zip(fields, value))
         return f"{type(value).__name__}({items})"
     items = ", ".join(map(spell, value))

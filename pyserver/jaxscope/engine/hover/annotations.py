@@ -6,7 +6,6 @@ They are read from the text, so jaxtyping need not be installed.
 import ast
 import itertools
 import re
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ class Annotations:
             if value is not None and name not in function.defaults
         }
 
-    def _read(self, node: ast.expr | None, depth: int) -> Any:
+    def _read(self, node: ast.expr | None, depth: int) -> object:
         if node is None or depth > 5:
             return None
         if isinstance(node, ast.Constant) and isinstance(node.value, str):

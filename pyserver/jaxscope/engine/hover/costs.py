@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+
+from jaxscope.engine.jax_internals.core import (
+    AbstractValue,
+    JaxprEqn,
+)
 
 _ELEMENTWISE = """
 abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
@@ -28,63 +32,67 @@ unstack
 _READS_ONLY_ITS_RESULT = ("slice", "dynamic_slice", "gather")
 
 
-def flops_of(eqn: Any) -> int | None:
+def flops_of(eqn: JaxprEqn) -> int | None:
     """None for a primitive that has no rule."""
     rule = _RULES.get(eqn.primitive.name)
     return rule(eqn) if rule else None
 
 
-def bytes_of(eqn: Any) -> int:
+def bytes_of(eqn: JaxprEqn) -> int:
     written = sum(size_in_bytes(v.aval) for v in eqn.outvars)
     if eqn.primitive.name in _READS_ONLY_ITS_RESULT:
         return 2 * written
     return written + sum(size_in_bytes(v.aval) for v in eqn.invars)
 
 
-def size_in_bytes(aval: Any) -> int:
+def size_in_bytes(aval: AbstractValue) -> int:
     return _size(aval) * getattr(getattr(aval, "dtype", None), "itemsize", 0)
 
 
-def _size(aval: Any) -> int:
-    size = math.prod(getattr(aval, "shape", ()))
+def _shape(aval: AbstractValue) -> tuple[int, ...]:
+    return getattr(aval, "shape", ())
+
+
+def _size(aval: AbstractValue) -> int:
+    size = math.prod(_shape(aval))
     # A symbolic dimension has no size.
     return size if isinstance(size, int) else 0
 
 
-def _result(eqn: Any) -> int:
+def _result(eqn: JaxprEqn) -> int:
     return _size(eqn.outvars[0].aval)
 
 
-def _operand(eqn: Any) -> int:
+def _operand(eqn: JaxprEqn) -> int:
     return _size(eqn.invars[0].aval)
 
 
-def _dot(eqn: Any) -> int:
+def _dot(eqn: JaxprEqn) -> int:
     (contracted, _), _ = eqn.params["dimension_numbers"]
-    return 2 * _result(eqn) * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+    return 2 * _result(eqn) * math.prod(_shape(eqn.invars[0].aval)[axis] for axis in contracted)
 
 
-def _convolution(eqn: Any) -> int:
+def _convolution(eqn: JaxprEqn) -> int:
     kernel = eqn.invars[1].aval
-    outputs = kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+    outputs = _shape(kernel)[eqn.params["dimension_numbers"].rhs_spec[0]]
     holes = math.prod(eqn.params["lhs_dilation"])
     return 2 * _result(eqn) * _size(kernel) // max(outputs * holes, 1)
 
 
-def _window(eqn: Any) -> int:
+def _window(eqn: JaxprEqn) -> int:
     return _result(eqn) * math.prod(eqn.params["window_dimensions"])
 
 
-def _fft(eqn: Any) -> int:
+def _fft(eqn: JaxprEqn) -> int:
     length = max(math.prod(eqn.params["fft_lengths"]), 1)
     return round(5 * max(_operand(eqn), _result(eqn)) * math.log2(length))
 
 
-def _factorisation(share_of_cube: float) -> Callable[[Any], int]:
-    return lambda eqn: round(share_of_cube * _operand(eqn) * min(eqn.invars[0].aval.shape[-2:]))
+def _factorisation(share_of_cube: float) -> Callable[[JaxprEqn], int]:
+    return lambda eqn: round(share_of_cube * _operand(eqn) * min(_shape(eqn.invars[0].aval)[-2:]))
 
 
-_RULES: dict[str, Callable[[Any], int]] = {
+_RULES: dict[str, Callable[[JaxprEqn], int]] = {
     **dict.fromkeys(_NO_ARITHMETIC.split(), lambda _: 0),
     **dict.fromkeys(_ELEMENTWISE.split(), _result),
     **dict.fromkeys(_REDUCTIONS.split(), _operand),
@@ -99,5 +107,5 @@ _RULES: dict[str, Callable[[Any], int]] = {
     "fft": _fft,
     "cholesky": _factorisation(1 / 3),
     "lu": _factorisation(2 / 3),
-    "triangular_solve": lambda eqn: _result(eqn) * eqn.invars[0].aval.shape[-1],
+    "triangular_solve": lambda eqn: _result(eqn) * _shape(eqn.invars[0].aval)[-1],
 }

@@ -1,11 +1,16 @@
 """Every equation of a jaxpr, with its name stack, its pass and the user's lines behind it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxscope.engine.ir.places import Place, UserLines
+from jaxscope.engine.ir.structure import Branch, Call, Loop, Map, Opaque, Structure, structure
 from jaxscope.engine.jax_internals import jaxprs, name_stacks
+from jaxscope.engine.jax_internals.core import (
+    Jaxpr,
+    JaxprEqn,
+)
 from jaxscope.engine.jax_internals.name_stacks import Stack
 from jaxscope.source.listings import Line
 
@@ -14,7 +19,8 @@ MAX_EQUATIONS = 300_000
 
 @dataclass(eq=False, slots=True)
 class Equation:
-    eqn: Any
+    eqn: JaxprEqn
+    structure: Structure
     stack: str
     lines: tuple[Line, ...]
     """The user's, innermost first."""
@@ -23,7 +29,7 @@ class Equation:
     backward: bool
     differentiated: bool
     repeats: int
-    """The product of the lengths of the `scan`s around it."""
+    """The product of the lengths of the loops around it."""
     bodies: list["Body"] = field(default_factory=list)
 
     @property
@@ -33,7 +39,7 @@ class Equation:
 
 @dataclass(eq=False)
 class Body:
-    jaxpr: Any
+    jaxpr: Jaxpr
     equations: list[Equation]
 
     def walk(self) -> Iterator[Equation]:
@@ -48,6 +54,21 @@ class Body:
             yield from equation.bodies
 
 
+class _Around(NamedTuple):
+    """What the equations of a nested jaxpr inherit."""
+
+    lines: tuple[Line, ...]
+    backward: bool
+    differentiated: bool
+    repeats: int
+
+    @classmethod
+    def of(cls, equation: Equation) -> "_Around":
+        length = equation.structure.length if isinstance(equation.structure, Loop) else None
+        repeats = equation.repeats * (1 if length is None else length)
+        return cls(equation.lines, equation.backward, equation.differentiated, repeats)
+
+
 class Reader:
     def __init__(self, users_file: Callable[[str], str | None]) -> None:
         """`users_file` spells a code object's file, or gives None if it is not the user's."""
@@ -58,15 +79,14 @@ class Reader:
     def is_cut_short(self) -> bool:
         return self._left <= 0
 
-    def read(self, jaxpr: Any, name: str, caller_stack: tuple[Any, ...] = ()) -> Body:
+    def read(self, jaxpr: Jaxpr, name: str, caller_stack: tuple[Any, ...] = ()) -> Body:
         """A jitted function that is differentiated from outside has that in `caller_stack`."""
         backward = name_stacks.is_under("transpose", caller_stack)
-        caller = Equation(None, "", (), (), backward, False, 1)
-        return self._body(jaxpr, name_stacks.root(name), caller, 1)
+        return self._body(jaxpr, name_stacks.root(name), _Around((), backward, False, 1))
 
-    def _body(self, jaxpr: Any, start: Stack, parent: Equation, repeats: int) -> Body:
+    def _body(self, jaxpr: Jaxpr, start: Stack, around: _Around) -> Body:
         body = Body(jaxprs.opened(jaxpr)[0], [])
-        spelt: dict[Any, tuple[Stack, str, bool, bool]] = {}
+        spelt: dict[Hashable, tuple[Stack, str, bool, bool]] = {}
         for eqn in body.jaxpr.eqns:
             if self.is_cut_short:
                 break
@@ -77,16 +97,35 @@ class Reader:
                 spelt[key] = (
                     start + entries,
                     str(start + entries),
-                    parent.backward or name_stacks.is_under("transpose", entries),
-                    parent.differentiated or name_stacks.is_under("jvp", entries),
+                    around.backward or name_stacks.is_under("transpose", entries),
+                    around.differentiated or name_stacks.is_under("jvp", entries),
                 )
             stack, text, backward, differentiated = spelt[key]
-            own = self._lines.of(Place.of(eqn.source_info))
+            own, kind = self._lines.of(Place.of(eqn.source_info)), structure(eqn)
             equation = Equation(
-                eqn, text, own + parent.lines, own, backward, differentiated, repeats
+                eqn, kind, text, own + around.lines, own, backward, differentiated, around.repeats
             )
-            for nested, inside in name_stacks.bodies(eqn, stack):
-                length = eqn.params["length"] if equation.name == "scan" else 1
-                equation.bodies.append(self._body(nested, inside, equation, repeats * length))
+            for nested, inside in _nested(eqn, kind, stack):
+                equation.bodies.append(self._body(nested, inside, _Around.of(equation)))
             body.equations.append(equation)
         return body
+
+
+def _nested(eqn: JaxprEqn, kind: Structure, stack: Stack) -> Iterator[tuple[Jaxpr, Stack]]:
+    """The jaxprs that running `eqn` runs, each with the stack that its equations start from."""
+    match kind:
+        case Call():
+            yield kind.jaxpr, name_stacks.inside_call(stack, eqn, kind.name)
+        case Branch():
+            for index, branch in enumerate(kind.jaxprs):
+                yield branch, name_stacks.inside_branch(stack, index)
+        case Loop():
+            if kind.test is not None:
+                yield kind.test, name_stacks.inside_loop_test(stack)
+            yield kind.body, name_stacks.inside_loop_body(stack, kind.test is not None)
+        case Map():
+            yield kind.jaxpr, name_stacks.inside_map(stack, eqn)
+        case Opaque():
+            # It cannot be run in parts, but its equations still have lines and costs.
+            for jaxpr in list(filter(jaxprs.is_jaxpr, eqn.params.values()))[:1]:
+                yield jaxpr, name_stacks.inside_call(stack, eqn)

@@ -45,15 +45,17 @@ def read_arguments(text: str, function: Function, scope: Scope) -> dict[str, Any
     return _bind(function, args, kwargs)
 
 
-def _array(dtype: str, *shape: Any) -> jax.ShapeDtypeStruct:
+def _array(dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError("sizes must be whole numbers, and not negative")
     return array(key_dtype(dtype) if dtype.startswith("key") else jnp.dtype(_DTYPES[dtype]), *shape)
 
 
-def _bind(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _bind(
+    function: Function, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, Any]:
     name, spec, positional = function.node.name, function.node.args, function.positional
-    bound = dict(zip(positional, args))
+    bound: dict[str, Any] = dict(zip(positional, args))
     if rest := args[len(positional) :]:
         if spec.vararg is None:
             raise BadArguments(f"`{name}` takes {len(positional)} arguments, and got {len(args)}")

@@ -5,14 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
+import numpy as np
 
-from jaxscope.engine.hover.equations import Body, Line
+from jaxscope.engine.hover.equations import Body
+from jaxscope.engine.jax_internals.core import (
+    ShapedArray,
+)
 from jaxscope.model.programs import Flag
 from jaxscope.model.spelling import spell_type
 from jaxscope.source.functions import parse
+from jaxscope.source.listings import Line
 
 MIN_UNROLLED_EQUATIONS = 1000
 
@@ -21,14 +26,14 @@ _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.Gener
 
 
 def promotions(top: Body, text_of: Callable[[str], str]) -> Iterator[Flag]:
-    widened: dict[Line, tuple[Any, Any]] = {}
+    widened: dict[Line, tuple[np.dtype, np.dtype]] = {}
     narrowed: set[Line] = set()
     for equation in top.walk():
         is_candidate = equation.name in ("convert_element_type", "dot_general")
         if not is_candidate or equation.backward or not equation.lines:
             continue
-        after = equation.eqn.outvars[0].aval.dtype
-        for aval in (variable.aval for variable in equation.eqn.invars):
+        after = cast(ShapedArray, equation.eqn.outvars[0].aval).dtype
+        for aval in (cast(ShapedArray, variable.aval) for variable in equation.eqn.invars):
             if aval.weak_type or not all(
                 jnp.issubdtype(t, jnp.floating) for t in (aval.dtype, after)
             ):

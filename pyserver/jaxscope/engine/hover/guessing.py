@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +33,7 @@ _FLAG = re.compile(r"train|training|deterministic|(is|use|has)_\w+")
 class _Slot:
     """A leaf to be guessed, with its candidates from the likeliest down."""
 
-    options: list[Any]
+    options: list[object]
 
 
 @dataclass
@@ -52,7 +51,7 @@ _Guess = tuple[tuple[int, ...], int]
 
 def guesses(
     module: Module, function: Function, names: list[str], sizes: list[int], feedback: Feedback
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, object]]:
     """Values for the named parameters. `sizes` are those of the arguments that are known.
 
     Each guess differs in one respect from an earlier one, and those that got furthest go first.
@@ -98,18 +97,18 @@ def _all_of_rank(slots: list[_Slot], rank: int) -> tuple[int, ...]:
     )
 
 
-def _sized(option: Any, size: int) -> Any:
+def _sized(option: object, size: int) -> object:
     return array(option.dtype, *[size] * option.ndim) if is_traced(option) else option
 
 
-def _template(usage: Usage, annotation: str = "", static: bool = False) -> Any:
+def _template(usage: Usage, annotation: str = "", static: bool = False) -> object:
     if usage.keys:
         return {key: _template(part) for key, part in usage.keys.items()}
     if "called" in usage.uses or _FUNCTION.fullmatch(usage.name):
         return _Slot(list(_FUNCTIONS))
     fields = {name: part for name, part in usage.attributes.items() if not name.startswith("_")}
     if fields:
-        record: Any = collections.namedtuple("Guess", list(fields))  # pyright: ignore
+        record: type = collections.namedtuple("Guess", list(fields))  # pyright: ignore
         return record(*map(_template, fields.values()))
     if usage.items and "shape" not in usage.uses:
         return tuple(map(_template, usage.items))
@@ -118,7 +117,7 @@ def _template(usage: Usage, annotation: str = "", static: bool = False) -> Any:
     return _Slot(_options(usage, annotation, static))
 
 
-def _options(usage: Usage, annotation: str, static: bool) -> list[Any]:
+def _options(usage: Usage, annotation: str, static: bool) -> list[object]:
     name, uses = usage.name, usage.uses
     if "key" in uses or _KEY.fullmatch(name):
         return [array(key_dtype()), *_arrays(float, 1, 2)]
@@ -147,16 +146,16 @@ def _options(usage: Usage, annotation: str, static: bool) -> list[Any]:
     return [*_arrays(float, *ranks), *_arrays(int, 1, 2, 0), *_arrays(float, 4)]
 
 
-def _arrays(kind: type, *ranks: int) -> list[Any]:
+def _arrays(kind: type, *ranks: int) -> list[jax.ShapeDtypeStruct]:
     return [array(jnp.result_type(kind), *itertools.repeat(SIZE, rank)) for rank in ranks]
 
 
-def _first_argument(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _first_argument(value: object, /, *args: object, **kwargs: object) -> object:
     return value
 
 
-def _last_argument(*args: Any, **kwargs: Any) -> Any:
+def _last_argument(*args: object, **kwargs: object) -> object:
     return args[-1]
 
 
-_FUNCTIONS: tuple[Callable[..., Any], ...] = (_first_argument, _last_argument)
+_FUNCTIONS: tuple[Callable[..., object], ...] = (_first_argument, _last_argument)

@@ -3,17 +3,18 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxscope.engine.loading.descriptions import axes_of
 from jaxscope.model.programs import Layout
 
 
-def layout_of(names: Sequence[str], shardings: Sequence[Any], ambient: Any) -> Layout:
+def layout_of(
+    names: Sequence[str], shardings: Sequence[object], ambient: Mesh | AbstractMesh | None
+) -> Layout:
     named = [(n, s) for n, s in zip(names, shardings) if isinstance(s, NamedSharding)]
     is_ambient = ambient is not None and not ambient.empty
     mesh = ambient if is_ambient else next((s.mesh for _, s in named if s.mesh.size > 1), None)
@@ -41,14 +42,14 @@ def mesh_for(layout: Layout) -> Mesh | None:
     return Mesh(devices, tuple(layout.mesh), axis_types=tuple(kinds))
 
 
-def entered(layout: Layout) -> contextlib.AbstractContextManager[Any]:
+def entered(layout: Layout) -> contextlib.AbstractContextManager[object]:
     if not layout.is_ambient or (mesh := mesh_for(layout)) is None:
         return contextlib.nullcontext()
     enter = getattr(jax, "set_mesh", None) or getattr(jax.sharding, "use_mesh")  # noqa: B009
     return enter(mesh)
 
 
-def sharded(leaf: Any, axes: Sequence[Sequence[str]] | None, mesh: Mesh | None) -> Any:
+def sharded(leaf: object, axes: Sequence[Sequence[str]] | None, mesh: Mesh | None) -> object:
     """The leaf as it is, unless that sharding fits it."""
     if mesh is None or not axes or not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
@@ -62,7 +63,7 @@ def sharded(leaf: Any, axes: Sequence[Sequence[str]] | None, mesh: Mesh | None) 
     return leaf.update(sharding=NamedSharding(mesh, spec))
 
 
-def with_shardings(name: str, value: Any, layout: Layout) -> Any:
+def with_shardings(name: str, value: object, layout: Layout) -> object:
     if not layout.specs:
         return value
     mesh = mesh_for(layout)

@@ -1,10 +1,12 @@
 """The errors of tracing that are mistakes in the code, in plain words."""
 
+import os
 import re
 from dataclasses import dataclass
 
 import jax
 
+from jaxscope.bundle import PACKAGE
 from jaxscope.model.spelling import spell_type
 
 _SHAPE = r"(\([\d, ]*\))"
@@ -67,7 +69,7 @@ def headline(error: BaseException) -> str:
 def _needs_a_value(error: BaseException, text: str) -> Mistake:
     # Inside a `scan` or an inner `jit`, the value is traced whoever calls the function.
     traced = re.search(r"while tracing the function \S+ at (.*?):\d+ for", text)
-    is_ours = traced is None or traced[1].endswith("staging.py")
+    is_ours = traced is None or traced[1].startswith(f"{PACKAGE}{os.sep}")
     if isinstance(error, jax.errors.TracerBoolConversionError):
         advice = "Use `jnp.where` or `lax.cond`, or make that argument static."
         return Mistake("Python branches on a traced value, which is not known yet", advice, is_ours)

@@ -6,12 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
-from jaxscope.engine.hover.equations import Body, Equation, Line
+from jaxscope.engine.hover.equations import Body, Equation
 from jaxscope.engine.hover.profiling import spell_aval
-from jaxscope.engine.jax_internals import jaxprs, printing
+from jaxscope.engine.ir.structure import Loop
+from jaxscope.engine.jax_internals import printing
+from jaxscope.engine.jax_internals.core import (
+    Var,
+)
 from jaxscope.source.functions import parse
+from jaxscope.source.listings import Line
 from jaxscope.source.traces import Variable
 
 _ONE_VALUE = (ast.BinOp, ast.UnaryOp, ast.Call, ast.Compare, ast.Subscript, ast.Attribute)
@@ -23,13 +27,13 @@ _Assignment = tuple[int, tuple[str, ...]]
 
 def name_variables(
     top: Body, inputs: Sequence[str], text_of: Callable[[str], str]
-) -> dict[Any, str]:
+) -> dict[Var, str]:
     """A variable is left out unless it is the only thing that its statement can have bound."""
-    names: dict[Any, str] = {}
+    names: dict[Var, str] = {}
     uses: Counter[str] = Counter()
     taken: set[str] = set()
 
-    def give(variable: Any, name: str) -> None:
+    def give(variable: Var, name: str) -> None:
         # To `re`, the hat of `x̂` is no part of a word.
         name = (name if name.isidentifier() else re.sub(r"\W+", "_", name)).strip("_")
         if name and variable not in names and not printing.is_unused(variable):
@@ -66,7 +70,7 @@ def typed_variables(top: Body, text_of: Callable[[str], str]) -> tuple[Variable,
     )
 
 
-def _assigned(body: Body, text_of: Callable[[str], str]) -> Iterator[tuple[Any, str, Line]]:
+def _assigned(body: Body, text_of: Callable[[str], str]) -> Iterator[tuple[Var, str, Line]]:
     forward = [equation for equation in body.equations if not equation.backward]
     last_use = {id(v): at for at, equation in enumerate(forward) for v in equation.eqn.invars}
     last_use |= {id(v): len(forward) for v in body.jaxpr.outvars}
@@ -97,10 +101,15 @@ def _assigned(body: Body, text_of: Callable[[str], str]) -> Iterator[tuple[Any, 
             line = equations[-1].own_lines[-depth][0], assignment[0]
             if len(targets) == len(escaping) == 1:
                 yield escaping[0], targets[0], line
-            elif equations[-1].name == "scan" and len(results) <= len(targets) == 2:
-                is_plain = not equations[-1].differentiated
-                if is_plain and jaxprs.scan_arity(equations[-1].eqn.params)[1] == 1:
-                    yield from ((result, name, line) for result, name in zip(results, targets))
+            elif _is_plain_scan(equations[-1]) and len(results) <= len(targets) == 2:
+                yield from ((result, name, line) for result, name in zip(results, targets))
+
+
+def _is_plain_scan(equation: Equation) -> bool:
+    """Whether its results begin as `carry, ys` does, with one array for the carry."""
+    loop = equation.structure
+    is_scan = isinstance(loop, Loop) and loop.test is None and loop.carry == 1
+    return is_scan and not equation.differentiated
 
 
 @lru_cache(maxsize=32)

@@ -4,11 +4,16 @@ import itertools
 import string
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 from jaxscope.engine.hover.equations import Body, Equation
 from jaxscope.engine.hover.profiling import spell_aval
-from jaxscope.engine.jax_internals import jaxprs, printing
+from jaxscope.engine.jax_internals import printing
+from jaxscope.engine.jax_internals.core import (
+    Literal,
+    ShapedArray,
+    Var,
+)
 
 MAX_LINES = 16
 _MAX_VARIABLES = 5
@@ -16,17 +21,17 @@ _MAX_PARAMETER_CHARACTERS = 24
 _TELLING_PARAMETERS = ("name", "length", "axes", "axis", "y", "permutation", "dimension")
 
 
-def preview(top: Body, names: Mapping[Any, str]) -> str:
+def preview(top: Body, names: Mapping[Var, str]) -> str:
     lines = list(itertools.islice(_Printer(names).body(top, ""), MAX_LINES + 1))
     return "\n".join(lines if len(lines) <= MAX_LINES else [*lines[: MAX_LINES - 1], "    …"])
 
 
 class _Printer:
-    def __init__(self, names: Mapping[Any, str]) -> None:
+    def __init__(self, names: Mapping[Var, str]) -> None:
         taken = set(names.values())
         letters = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
         fresh = (name for group in letters for name in map("".join, group) if name not in taken)
-        self._names: dict[Any, str] = defaultdict(lambda: next(fresh), names)
+        self._names: dict[Var, str] = defaultdict(lambda: next(fresh), names)
 
     def body(self, body: Body, indent: str) -> Iterator[str]:
         constants, inputs = (self._binders(v) for v in (body.jaxpr.constvars, body.jaxpr.invars))
@@ -54,15 +59,16 @@ class _Printer:
             yield from self.body(body, indent + "  ")
         yield f"{indent}] {operands}"
 
-    def _binders(self, variables: Sequence[Any]) -> str:
+    def _binders(self, variables: Sequence[Var]) -> str:
         shown = [f"{self._atom(v)}:{spell_aval(v.aval)}" for v in variables[:_MAX_VARIABLES]]
         return " ".join(shown + ["…"] * (len(variables) > _MAX_VARIABLES))
 
-    def _atoms(self, atoms: Sequence[Any], joint: str) -> str:
+    def _atoms(self, atoms: Sequence[Var | Literal], joint: str) -> str:
         shown = [self._atom(atom) for atom in atoms[:_MAX_VARIABLES]]
         return joint.join(shown + ["…"] * (len(atoms) > _MAX_VARIABLES))
 
-    def _atom(self, atom: Any) -> str:
-        if isinstance(atom, jaxprs.Literal):
-            return "[…]" if atom.aval.shape else f"{atom.aval.dtype.type(atom.val)!s}"
+    def _atom(self, atom: Var | Literal) -> str:
+        if isinstance(atom, Literal):
+            aval = cast(ShapedArray, atom.aval)
+            return "[…]" if aval.shape else f"{aval.dtype.type(atom.val)!s}"
         return "_" if printing.is_unused(atom) else self._names[atom]

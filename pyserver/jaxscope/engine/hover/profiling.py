@@ -3,26 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from jaxscope.engine.hover import costs, flags
-from jaxscope.engine.hover.equations import MAX_EQUATIONS, Body, Equation, Line
-from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.hover.equations import MAX_EQUATIONS, Body, Equation
+from jaxscope.engine.ir.structure import Branch, Loop, Map
+from jaxscope.engine.jax_internals.core import (
+    AbstractValue,
+    Literal,
+)
 from jaxscope.model.programs import Profile, Saved, Work
+from jaxscope.source.listings import Line
 
 _MAX_TYPES = 4
-_CAVEATS = {
-    "while": "A `while_loop` counts as one iteration.",
-    "cond": "Every branch of a `cond` is counted.",
-    "shard_map": "Work inside `shard_map` is counted for one device.",
-    "xla_pmap": "Work inside `pmap` is counted for one device.",
-}
 
 
 @dataclass
 class _Tally:
     primitives: Counter[str] = field(default_factory=Counter)
-    avals: list[Any] = field(default_factory=list)
+    avals: list[AbstractValue] = field(default_factory=list)
     flops: int = 0
     bytes: int = 0
 
@@ -35,14 +33,14 @@ def profile(top: Body, text_of: Callable[[str], str]) -> Profile:
     for equation in top.walk():
         count += 1
         eqn, flops, moved = equation.eqn, 0, 0
-        if equation.name in _CAVEATS:
-            caveats[_CAVEATS[equation.name]] = None
+        if caveat := _caveat(equation):
+            caveats[caveat] = None
         if not equation.bodies:
             if (once := costs.flops_of(eqn)) is None:
                 uncounted.add(equation.name)
             flops, moved = (once or 0) * equation.repeats, costs.bytes_of(eqn) * equation.repeats
         total_flops, total_bytes = total_flops + flops, total_bytes + moved
-        if equation.bodies and equation.name not in ("scan", "while", "cond"):
+        if equation.bodies and not isinstance(equation.structure, Loop | Branch):
             continue
         for depth, line in enumerate(dict.fromkeys(equation.lines)):
             tally = tallies[line, equation.stack, equation.backward, depth == 0]
@@ -61,18 +59,30 @@ def profile(top: Body, text_of: Callable[[str], str]) -> Profile:
     return Profile(work, _saved(top), found, count, total_flops, total_bytes, tuple(caveats))
 
 
-def spell_aval(aval: Any) -> str:
+def spell_aval(aval: AbstractValue) -> str:
     """With its sharding, where the type has one."""
     return aval.str_short(short_dtypes=True).replace("~", "")
 
 
-def _types(avals: list[Any]) -> tuple[str, ...]:
+def _caveat(equation: Equation) -> str | None:
+    match equation.structure:
+        case Loop(length=None):
+            return "A `while_loop` counts as one iteration."
+        case Branch():
+            return "Every branch of a `cond` is counted."
+        case Map():
+            return f"Work inside `{equation.name.removeprefix('xla_')}` is counted for one device."
+        case _:
+            return None
+
+
+def _types(avals: list[AbstractValue]) -> tuple[str, ...]:
     latest = list(dict.fromkeys(reversed(avals[-50:])))[:_MAX_TYPES]
     return tuple(dict.fromkeys(map(spell_aval, reversed(latest))))
 
 
 def _saved(top: Body) -> tuple[Saved, ...]:
-    kept: dict[tuple[Line, bool], list[Any]] = defaultdict(list)
+    kept: dict[tuple[Line, bool], list[AbstractValue]] = defaultdict(list)
     for body in top.bodies():
         for producer, aval in _residuals(body):
             for depth, line in enumerate(dict.fromkeys(producer.lines)):
@@ -83,7 +93,7 @@ def _saved(top: Body) -> tuple[Saved, ...]:
     )
 
 
-def _residuals(body: Body) -> Iterator[tuple[Equation, Any]]:
+def _residuals(body: Body) -> Iterator[tuple[Equation, AbstractValue]]:
     """The values that the forward pass makes and the backward pass reads."""
     read = {id(v) for e in body.equations if e.backward for v in e.eqn.invars}
     for equation in body.equations if read else ():
@@ -98,7 +108,7 @@ def _producer(equation: Equation, index: int) -> Equation:
     found = [equation]
     for body in equation.bodies:
         results = body.jaxpr.outvars
-        if len(results) != len(equation.eqn.outvars) or isinstance(results[index], jaxprs.Literal):
+        if len(results) != len(equation.eqn.outvars) or isinstance(results[index], Literal):
             continue
         found += [
             _producer(inner, position)

@@ -4,14 +4,17 @@ import collections
 import contextlib
 import functools
 import types
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
+from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.recipes import Recipe, Reference, Unrecorded
+from jaxscope.engine.loading.descriptions import Description
 
 
 class NotRecorded(Exception):
@@ -27,7 +30,7 @@ class Names(Protocol):
         ...
 
 
-def rebuild(data: Any, names: Names, mesh: Any = None) -> Any:
+def rebuild(data: Description, names: Names, mesh: Mesh | None = None) -> Any:
     """Undo `describe`, with a `jax.ShapeDtypeStruct` for an array and a `Recipe` for an object."""
     try:
         return _Rebuilder(names, mesh).visit(data)
@@ -36,10 +39,10 @@ def rebuild(data: Any, names: Names, mesh: Any = None) -> Any:
 
 
 class _Rebuilder:
-    def __init__(self, names: Names, mesh: Any) -> None:
+    def __init__(self, names: Names, mesh: Mesh | None) -> None:
         self._names, self._mesh = names, mesh
 
-    def visit(self, data: Any) -> Any:
+    def visit(self, data: Description) -> Any:
         match data["kind"]:
             case "literal":
                 return data["value"]
@@ -80,7 +83,7 @@ class _Rebuilder:
             case _:
                 raise NotRecorded(data["type"])
 
-    def _part(self, data: Any) -> Any:
+    def _part(self, data: Description) -> object:
         """A method may well not need the logger that its object holds."""
         try:
             return self.visit(data)
@@ -92,7 +95,7 @@ class _Rebuilder:
             raise NotRecorded(name or module)
         return found
 
-    def _maker(self, data: Any) -> Any:
+    def _maker(self, data: Description) -> Any:
         if data["kind"] == "method":
             return types.MethodType
         if data["kind"] != "closure":
@@ -111,22 +114,16 @@ class _Rebuilder:
 
 @functools.lru_cache(maxsize=64)
 def _functions_in(file: str, text: str) -> list[types.CodeType]:
-    def nested(code: types.CodeType) -> Iterator[types.CodeType]:
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                yield constant
-                yield from nested(constant)
-
     with contextlib.suppress(SyntaxError, ValueError):
-        return list(nested(compile(text, file, "exec", dont_inherit=True)))
+        return list(with_inner(compile(text, file, "exec", dont_inherit=True)))[1:]
     return []
 
 
-def key_dtype(spelling: str = "key<fry>") -> Any:
+def key_dtype(spelling: str = "key<fry>") -> DTypeLike:
     """The dtype of typed PRNG keys that prints as `spelling`."""
     return _key_dtype({"key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}.get(spelling, "threefry2x32"))
 
 
 @functools.cache
-def _key_dtype(impl: str) -> Any:
+def _key_dtype(impl: str) -> DTypeLike:
     return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype

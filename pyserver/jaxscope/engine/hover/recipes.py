@@ -5,11 +5,13 @@ An object need not be a pytree, may share its parts, and in NNX belongs to the t
 
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
+
+from jaxscope.engine import objects
 
 
 class Unrecorded:
@@ -18,7 +20,7 @@ class Unrecorded:
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"the run could not record a `{self._kind}` that this needs")
 
     __call__ = __bool__ = __iter__ = __getitem__ = _refuse
@@ -49,32 +51,36 @@ class Recipe:
     def title(self) -> str:
         return self.maker[0].co_name if self.kind == "closure" else self.maker.__name__
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
-        children = [(jax.tree_util.GetAttrKey(name), part) for name, part in self.parts.items()]
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[list[tuple[Hashable, object]], Hashable]:
+        children: list[tuple[Hashable, object]] = [
+            (jax.tree_util.GetAttrKey(name), part) for name, part in self.parts.items()
+        ]
         return children, (self.kind, self.number, _ByIdentity(self.maker), tuple(self.parts))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> "Recipe":
+    def tree_unflatten(cls, static: Any, children: Iterable[object]) -> "Recipe":
         kind, number, maker, names = static
         return cls(kind, number, maker.value, dict(zip(names, children)))
 
 
 @dataclass(eq=False)
 class _ByIdentity:
-    value: Any
+    value: object
 
 
-def build(value: Any) -> Any:
+def build(value: object) -> Any:
     """`value` with each recipe replaced by the object that it describes."""
     recipes = {recipe.number: recipe for recipe in _recipes_in(value)}
     return _Builder(recipes).build(value) if recipes else value
 
 
-def _is_recipe(value: Any) -> bool:
+def _is_recipe(value: object) -> bool:
     return type(value) is Recipe
 
 
-def _recipes_in(value: Any) -> Iterator[Recipe]:
+def _recipes_in(value: object) -> Iterator[Recipe]:
     for leaf in filter(_is_recipe, jax.tree.leaves(value, is_leaf=_is_recipe)):
         yield leaf
         yield from _recipes_in(list(leaf.parts.values()))
@@ -83,12 +89,12 @@ def _recipes_in(value: Any) -> Iterator[Recipe]:
 class _Builder:
     def __init__(self, recipes: dict[int, Recipe]) -> None:
         self._recipes = recipes
-        self._built: dict[int, Any] = {}
+        self._built: dict[int, object] = {}
 
-    def build(self, value: Any) -> Any:
+    def build(self, value: object) -> Any:
         return jax.tree.map(self._leaf, value, is_leaf=_is_recipe)
 
-    def _leaf(self, leaf: Any) -> Any:
+    def _leaf(self, leaf: Any) -> object:
         if type(leaf) not in (Recipe, Reference):
             return leaf
         if leaf.number not in self._recipes:
@@ -117,7 +123,7 @@ class _Builder:
             self._built[recipe.number] = _construct(recipe, parts)
 
 
-def _construct(recipe: Recipe, parts: dict[str, Any]) -> Any:
+def _construct(recipe: Recipe, parts: dict[str, Any]) -> object:
     if recipe.kind == "method":
         return types.MethodType(parts["function"], parts["self"])
     if recipe.kind == "partial":
@@ -126,9 +132,9 @@ def _construct(recipe: Recipe, parts: dict[str, Any]) -> Any:
     return recipe.maker(**parts)
 
 
-def _set(made: Any, name: str, value: Any) -> None:
+def _set(made: object, name: str, value: object) -> None:
     """Past any `__setattr__` and any property, as the state was read."""
-    slot = next((vars(c)[name] for c in type(made).__mro__ if name in vars(c)), None)
+    slot = objects.class_attribute(type(made), name)
     if isinstance(slot, types.MemberDescriptorType):
         slot.__set__(made, value)
     else:

@@ -6,11 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxscope.engine.hover import linen
 from jaxscope.engine.hover.abstract import abstract, is_traced, spell
 from jaxscope.engine.hover.recipes import build
 from jaxscope.source.functions import Function
+
+_Arguments = dict[str, Any]
+"""By the name of the parameter."""
 
 
 class NothingToShow(Exception):
@@ -19,7 +23,7 @@ class NothingToShow(Exception):
 
 class Staged:
     def __init__(
-        self, target: Callable[..., Any], function: Function, values: dict[str, Any], grad: bool
+        self, target: Callable[..., object], function: Function, values: _Arguments, grad: bool
     ) -> None:
         self.name = function.node.name
         self.notes: list[str] = []
@@ -52,7 +56,7 @@ class Staged:
         function, inputs = self._flattened(self._outputs)
         jax.make_jaxpr(function)(*inputs)
 
-    def lower(self) -> Any:
+    def lower(self) -> jax.stages.Lowered:
         function, inputs = self._flattened(self._outputs)
         return jax.jit(function, keep_unused=True).lower(*inputs)
 
@@ -61,7 +65,7 @@ class Staged:
         self._values, self._module = self._given, module
         if module is not None:
 
-            def initialise(values: dict[str, Any]) -> Any:
+            def initialise(values: _Arguments) -> object:
                 built = {name: build(value) for name, value in values.items()}
                 return linen.variables_of(built[module], self._body(built, module))
 
@@ -71,12 +75,14 @@ class Staged:
         function, inputs = self._flattened(self._outputs)
         self.jaxpr = jax.make_jaxpr(function)(*inputs)
 
-    def _flattened(self, body: Callable[[dict[str, Any]], Any]) -> tuple[Any, list[Any]]:
+    def _flattened(
+        self, body: Callable[[_Arguments], object]
+    ) -> tuple[Callable[..., object], list[jax.ShapeDtypeStruct]]:
         """`body` as a function of the arrays among the values, and those arrays."""
         names = list(self._values)
         leaves, structure = jax.tree.flatten(list(self._values.values()))
 
-        def flat(*inputs: Any) -> Any:
+        def flat(*inputs: jax.Array) -> object:
             tracers = iter(inputs)
             filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
             return body(dict(zip(names, structure.unflatten(filled))))
@@ -84,25 +90,25 @@ class Staged:
         flat.__name__ = flat.__qualname__ = self.name
         return flat, list(filter(is_traced, leaves))
 
-    def _outputs(self, values: dict[str, Any]) -> list[Any]:
+    def _outputs(self, values: _Arguments) -> list[ArrayLike]:
         result = self._gradient(values) if self._grad else self._call(values)
         self.result = spell(abstract(result, ()))
         return list(filter(_is_numeric, jax.tree.leaves(result)))
 
-    def _call(self, values: dict[str, Any]) -> Any:
+    def _call(self, values: _Arguments) -> object:
         built = {name: build(value) for name, value in values.items()}
         if self._module is None:
             return self._invoke(built)
         return built[self._module].apply(self._body(built, self._module))
 
-    def _body(self, built: dict[str, Any], name: str) -> Callable[[Any], Any]:
-        def body(module: Any) -> Any:
+    def _body(self, built: _Arguments, name: str) -> Callable[[linen.Module], object]:
+        def body(module: linen.Module) -> object:
             return self._invoke(built | {name: module})
 
         is_entry = self.name == "__call__" or "compact" in self._function.decorators
         return body if is_entry else linen.inside_compact(body)
 
-    def _invoke(self, values: dict[str, Any]) -> Any:
+    def _invoke(self, values: _Arguments) -> object:
         spec, kwargs, args = self._function.node.args, dict(values), []
         for name in self._function.positional:
             if name not in kwargs:
@@ -112,7 +118,7 @@ class Staged:
         kwargs |= kwargs.pop(spec.kwarg.arg, {}) if spec.kwarg else {}
         return self._target(*args, **kwargs)
 
-    def _gradient(self, values: dict[str, Any]) -> Any:
+    def _gradient(self, values: _Arguments) -> object:
         """With respect to the first argument that has floats, as `jax.grad` would by default."""
         order = [*(p.arg for p in self._function.parameters if p.arg in values), *values]
         name = next((n for n in order if any(map(_is_float, jax.tree.leaves(values[n])))), None)
@@ -121,7 +127,7 @@ class Staged:
         leaves, structure = jax.tree.flatten(values[name])
         subject = "its result"
 
-        def scalar(floats: list[Any]) -> Any:
+        def scalar(floats: list[jax.Array | None]) -> jax.Array:
             nonlocal subject
             merged = [leaf if new is None else new for leaf, new in zip(leaves, floats)]
             outputs = jax.tree.leaves(self._call(values | {name: structure.unflatten(merged)}))
@@ -136,11 +142,11 @@ class Staged:
         return structure.unflatten(gradients)
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biufc"
     return isinstance(leaf, jax.Array | bool | int | float | complex)
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)

@@ -4,14 +4,21 @@ import ast
 import contextlib
 import copy
 import inspect
-from typing import Any
+from collections.abc import Callable
 
-from jaxscope.engine.loading.descriptions import arrays_in
+from jaxscope.engine.loading.descriptions import Description, arrays_in
 from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
 from jaxscope.engine.loading.vetting import Vetter
 from jaxscope.model.findings import Span
 from jaxscope.source.calls import calls_of
-from jaxscope.source.functions import Function, FunctionNode, Module, local_names
+from jaxscope.source.functions import (
+    Function,
+    FunctionNode,
+    Module,
+    local_names,
+    parameter_names,
+    undecorated,
+)
 
 _MAX_CALLS = 3
 _RULE_DECORATORS = ("custom_jvp", "custom_vjp", "custom_gradient", "checkpoint", "remat")
@@ -34,17 +41,16 @@ class Script:
         if function is None:
             return self.top
         if function not in self._locals:
-            namespace = {k: self.top.namespace[k] for k in ("__name__", "__package__", "__file__")}
             self._locals[function] = Scope(
                 function.node,
                 self.top.file,
-                namespace,
+                self.top.new_namespace(),
                 self.vetter,
                 outer=lambda name: self._outer_value(function, name),
             )
         return self._locals[function]
 
-    def class_of(self, method: Function) -> Any:
+    def class_of(self, method: Function) -> type:
         classes: list[ast.ClassDef] = []
         for node in method.parents:
             classes = [*classes, node] if isinstance(node, ast.ClassDef) else []
@@ -53,7 +59,7 @@ class Script:
             cls = getattr(cls, inner.name)
         return cls
 
-    def with_closure_lifted(self, function: Function, recorded: dict[str, Any]) -> Function:
+    def with_closure_lifted(self, function: Function, recorded: dict[str, Description]) -> Function:
         """Make a parameter of each captured name that only a running program could supply.
 
         That is how the body of a `scan` is traced without its enclosing function. What a run saw
@@ -83,7 +89,7 @@ class Script:
             return False
         return True
 
-    def callable_for(self, function: Function, as_called: bool) -> Any:
+    def callable_for(self, function: Function, as_called: bool) -> Callable[..., object]:
         """With the decorators that suit the arguments.
 
         Arguments are either as a caller passes them or as the body sees them, and `@jax.vmap`
@@ -97,13 +103,11 @@ class Script:
         scope = self.scope_around(function)
         if decorators and (as_called or all(name in _RULE_DECORATORS for name in decorators)):
             return scope.value_defined_by(function.node)
-        bare = copy.copy(function.node)
-        bare.decorator_list = []
-        return scope.define(bare)
+        return scope.define(undecorated(function.node))
 
-    def _outer_value(self, function: Function, name: str) -> Any:
+    def _outer_value(self, function: Function, name: str) -> object:
         """A name that the function's body does not bind: a parameter, or one from further out."""
-        if name not in (p.arg for p in ast.walk(function.node.args) if isinstance(p, ast.arg)):
+        if name not in parameter_names(function.node):
             return self.scope_around(function).lookup(name)
         if (function, name) not in self._resolving:
             self._resolving.add((function, name))

@@ -2,14 +2,12 @@
 
 import re
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jaxscope.engine.checks.impure.editor import side_effects
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.arguments import Candidate, Sources
-from jaxscope.engine.hover.failures import explain, lines_of
-from jaxscope.engine.hover.guessing import Feedback
+from jaxscope.engine.hover.failures import explain
 from jaxscope.engine.hover.mistakes import recognise
 from jaxscope.engine.hover.rendering import TextOf, render
 from jaxscope.engine.hover.staging import Staged
@@ -20,7 +18,6 @@ from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.calls import is_always_compiled
 from jaxscope.source.functions import Function
 from jaxscope.source.traces import Answer, Failure, Request
-from jaxscope.source.work import is_driver
 
 _SHARE_OF_TIME_FOR_GUESSING = 0.25
 
@@ -52,33 +49,18 @@ def answer(request: Request) -> Answer:
 
 
 def _answer(request: Request, workspace: Workspace) -> Answer:
-    top = workspace.load_script()
-    script = Script(workspace.sources[top.file], top, workspace.vetter)
-    function = script.source.function_at(request.line, request.column)
-    if function is None:
+    if (search := Sources.start(request, workspace)) is None:
         return Answer(failure=Failure("source", "the file changed meanwhile", "Try again."))
-    chosen = request.arguments
-    chosen = script.source.chosen_arguments(function) if chosen is None else chosen
-    seen = request.recorded[0] if request.recorded and chosen is None else {}
-    function = script.with_closure_lifted(function, seen)
-    sources = Sources(script, function, workspace, request)
-    if chosen is None and not request.recorded and is_driver(function):
+    if search.is_hopeless:
         return Answer(failure=_IS_DRIVER)
-    found = sources.found(request.recorded) if chosen is None else sources.chosen(chosen)
-    return _first_that_traces(found, sources.feedback, script, function, request, workspace.text_of)
+    return _first_that_traces(search, request, workspace.text_of)
 
 
-def _first_that_traces(
-    candidates: Iterable[Candidate],
-    feedback: Feedback,
-    script: Script,
-    function: Function,
-    request: Request,
-    text_of: TextOf,
-) -> Answer:
+def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> Answer:
+    script, function = search.script, search.function
     misses: list[_Miss] = []
     deadline = None
-    for candidate in candidates:
+    for candidate in search.candidates():
         target = script.callable_for(function, candidate.as_called)
         values = {name: given.value for name, given in candidate.given.items()}
         try:
@@ -89,9 +71,8 @@ def _first_that_traces(
                 return Answer(failure=failure)
             if _is_mistake(error, candidate, script, function, request):
                 failure = replace(failure, is_mistake=True)
-            feedback.progress = [span.line for span in lines_of(error)]
-            feedback.message = str(error).split("\n\n")[0]
-            misses.append(_Miss(candidate, failure, feedback.progress))
+            search.note_failure(error)
+            misses.append(_Miss(candidate, failure, search.feedback.progress))
             # The first attempt pays for imports, so the clock starts after it.
             now = time.monotonic()
             deadline = deadline or now + request.limits.seconds * _SHARE_OF_TIME_FOR_GUESSING

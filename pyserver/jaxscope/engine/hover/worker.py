@@ -5,8 +5,9 @@ import queue
 import sys
 import threading
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from jaxscope import workers
 from jaxscope.engine.hover.limits import Watchdog
 from jaxscope.engine.hover.memory import Growth
 from jaxscope.engine.loading import harmless
@@ -16,7 +17,7 @@ from jaxscope.source.traces import CANCEL, Answer, Greeting, Request, frame, unf
 
 
 def serve() -> None:
-    requests, answers = _take_standard_streams()
+    requests, answers = workers.take_standard_streams()
     sending = threading.Lock()
 
     def send(message: Answer | Greeting) -> None:
@@ -30,8 +31,6 @@ def serve() -> None:
         return
     from jaxscope.engine.hover.tracing import answer
 
-    # Nobody is there to close a plot's window, or to answer a debugger.
-    os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0")
     watchdog, growth, inbox = Watchdog(send), Growth(), queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     harmless.install()
@@ -43,7 +42,7 @@ def serve() -> None:
         send(replace(result, is_last=growth.is_too_much))
 
 
-def _listen(requests: BinaryIO, inbox: "queue.SimpleQueue[tuple[Any, threading.Event]]") -> None:
+def _listen(requests: BinaryIO, inbox: "queue.SimpleQueue[tuple[object, threading.Event]]") -> None:
     """On a thread of its own, so that a cancellation or the server's end is heard in a trace."""
     cancelled = threading.Event()
     try:
@@ -58,20 +57,8 @@ def _listen(requests: BinaryIO, inbox: "queue.SimpleQueue[tuple[Any, threading.E
         os._exit(0)
 
 
-def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
-    """Keep the pipes to ourselves. The user's code, native or not, gets the null device."""
-    streams = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    null = os.open(os.devnull, os.O_RDWR)
-    os.dup2(null, 0)
-    os.dup2(null, 1)
-    return streams
-
-
 def _load_jax() -> Greeting:
-    # A hover must never take the accelerator from a training job, nor fill its cache.
-    os.environ.pop("JAX_PLATFORM_NAME", None)
-    os.environ.pop("JAX_DISABLE_JIT", None)
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+    workers.use_cpu()
     try:
         import jax
 

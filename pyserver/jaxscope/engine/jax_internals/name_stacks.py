@@ -1,6 +1,5 @@
 """Name stacks as JAX spells them in HLO's `op_name`, worked out from a jaxpr alone."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,9 +7,12 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
-from jax._src import core, source_info_util
+from jax._src import source_info_util
 
 from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals.core import (
+    JaxprEqn,
+)
 from jaxscope.engine.jax_internals.marks import Mark, Scope, Transform
 
 
@@ -35,7 +37,7 @@ class Stack:
 @dataclass(frozen=True)
 class _Dialect:
     root: tuple[str, ...]
-    scan_body: tuple[str, ...]
+    closed_call: tuple[str, ...]
     wraps_control_flow: bool
     """`jvp(cond)`, as against `jvp()/cond`."""
 
@@ -44,7 +46,7 @@ def root(name: str) -> Stack:
     return Stack().within(f"jit({name})", *_dialect().root)
 
 
-def entries_of(eqn: Any) -> tuple[Any, ...]:
+def entries_of(eqn: JaxprEqn) -> tuple[Any, ...]:
     return tuple(e for e in eqn.source_info.name_stack.stack if not isinstance(e, Mark))
 
 
@@ -52,54 +54,49 @@ def is_under(transform: str, entries: tuple[Any, ...]) -> bool:
     return any(isinstance(e, Transform) and e.name == transform for e in entries)
 
 
-def bodies(eqn: Any, stack: Stack) -> Iterator[tuple[Any, Stack]]:
-    """The jaxprs that running `eqn` runs, each with the stack that its equations start from."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in ("jit", "pjit"):
-        yield params["jaxpr"], stack.within(f"jit({params['name']})")
-        return
-    if name.startswith(("scatter", "reduce", "select_and", "pallas")):
-        # Their jaxprs combine two elements, or are one kernel.
-        return
-    nested = list(core.jaxprs_in_params(params))
-    if not nested:
-        return
-    if not _dialect().wraps_control_flow:
-        stack = Stack(str(stack))
-    if name == "scan":
-        yield params["jaxpr"], stack.within("while", "body", *_dialect().scan_body)
-    elif name == "while":
-        yield params["cond_jaxpr"], stack.within("while", "cond")
-        yield params["body_jaxpr"], stack.within("while", "body")
-    elif name == "cond":
-        for index, branch in enumerate(params["branches"]):
-            yield branch, stack.within("cond", f"branch_{index}_fun")
-    elif name in ("checkpoint", "remat", "remat2"):
-        yield params["jaxpr"], stack.within("checkpoint")
-    elif name == "xla_pmap":
-        yield params["call_jaxpr"], stack.within(f"pmap({params['name']})")
-    elif name == "shard_map":
-        yield params["jaxpr"], _inside_shard_map(stack, params)
-    elif name == "custom_linear_solve":
-        yield params["jaxprs"].solve, stack
-    elif name == "closed_call":
-        yield nested[0], stack.within(*_dialect().scan_body)
-    else:
-        yield params.get("call_jaxpr", params.get("fun_jaxpr", nested[0])), stack
+def inside_call(stack: Stack, eqn: JaxprEqn, jitted: str | None = None) -> Stack:
+    """`jitted` is the function's name, if it is a `jit`."""
+    if jitted is not None:
+        return stack.within(f"jit({jitted})")
+    scopes = {
+        "checkpoint": ("checkpoint",),
+        "remat2": ("checkpoint",),
+        "closed_call": _dialect().closed_call,
+    }
+    return _inside(stack, *scopes.get(eqn.primitive.name, ()))
 
 
-def _inside_shard_map(stack: Stack, params: dict[str, Any]) -> Stack:
+def inside_branch(stack: Stack, index: int) -> Stack:
+    return _inside(stack, "cond", f"branch_{index}_fun")
+
+
+def inside_loop_test(stack: Stack) -> Stack:
+    return _inside(stack, "while", "cond")
+
+
+def inside_loop_body(stack: Stack, has_test: bool) -> Stack:
+    """A loop with no test is lowered as one that has a test, and calls its body."""
+    return _inside(stack, "while", "body", *(() if has_test else _dialect().closed_call))
+
+
+def inside_map(stack: Stack, eqn: JaxprEqn) -> Stack:
+    if "mesh" not in eqn.params:
+        return _inside(stack, f"pmap({eqn.params.get('name', '')})")
     if _dialect().root:
-        return stack.within("jit(shmap_body)")
-    is_split = any(size > 1 for size in jaxprs.manual_axes(params).values())
-    return stack.within("shard_map") if is_split else stack
+        return _inside(stack, "jit(shmap_body)")
+    is_split = any(size > 1 for size in jaxprs.manual_axes(eqn.params).values())
+    return _inside(stack, "shard_map") if is_split else _inside(stack)
+
+
+def _inside(stack: Stack, *scopes: str) -> Stack:
+    return (stack if _dialect().wraps_control_flow else Stack(str(stack))).within(*scopes)
 
 
 @cache
 def _dialect() -> _Dialect:
     """The spelling has changed several times, so ask this JAX to lower an example."""
 
-    def example(x: Any) -> Any:
+    def example(x: jax.Array) -> jax.Array:
         x, _ = jax.lax.scan(lambda carry, _: (jax.lax.sin(carry), None), x, length=2)
         return jax.lax.cond(x > 0, jax.lax.sin, jax.lax.cos, x)
 
@@ -108,7 +105,7 @@ def _dialect() -> _Dialect:
         text = traced.lower().as_text(debug_info=True)
     return _Dialect(
         root=("jit(main)",) if "/jit(main)/" in text else (),
-        scan_body=("closed_call",)
+        closed_call=("closed_call",)
         if "body/closed_call" in text and "jit(main)" not in text
         else (),
         wraps_control_flow="jvp(cond)" in text,

@@ -55,7 +55,7 @@ class Scope:
         file: str,
         namespace: dict[str, Any],
         vetter: Vetter,
-        outer: Callable[[str], Any] | None = None,
+        outer: Callable[[str], object] | None = None,
         is_script: bool = True,
     ) -> None:
         self.file = file
@@ -64,8 +64,8 @@ class Scope:
         self._vetter, self._outer, self._is_script = vetter, outer, is_script
         self._position = len(self._statements)
         self._running: set[int] = set()
-        self._results: dict[int, dict[str, Any]] = {}
-        self._values: dict[tuple[str, int], Any] = {}
+        self._results: dict[int, dict[str, object]] = {}
+        self._values: dict[tuple[str, int], object] = {}
         self._outcomes: dict[ast.expr, bool] = {}
         self._loops: dict[int, Scope] = {}
         self._touching: dict[str, list[int]] = {}
@@ -88,7 +88,7 @@ class Scope:
             self._values[key] = self._find(name, self._position)
         return self._values[key]
 
-    def computed(self, name: str, default: Any) -> Any:
+    def computed(self, name: str, default: object) -> object:
         """As `lookup`, but runs nothing."""
         return self._values.get((name, self._position), default)
 
@@ -121,6 +121,10 @@ class Scope:
                 return value
         return self.lookup(node.name)
 
+    def new_namespace(self) -> dict[str, Any]:
+        """For the scope of a function in this module."""
+        return {name: self.namespace[name] for name in ("__name__", "__package__", "__file__")}
+
     def set_up(self) -> None:
         """Run the few statements that change `sys.path`, or how JAX traces."""
         for index, statement in enumerate(self._statements):
@@ -134,7 +138,7 @@ class Scope:
         for table in (self._touching, self._results, self._outcomes, self._loops):
             table.clear()
 
-    def _find(self, name: str, before: int) -> Any:
+    def _find(self, name: str, before: int) -> object:
         passed_over: NotRun | None = None
         candidates = {*self._touching.get(name, ()), *self._touching.get("*", ())}
         for index in sorted(candidates, reverse=True):
@@ -159,7 +163,7 @@ class Scope:
             raise Unbound(name)
         return self._outer(name)
 
-    def _bindings(self, index: int, name: str) -> dict[str, Any]:
+    def _bindings(self, index: int, name: str) -> dict[str, object]:
         node = self._statements[index].node
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
             with self._blaming(node):
@@ -199,7 +203,7 @@ class Scope:
                 return False
         return True
 
-    def _run(self, index: int, wanted: str) -> dict[str, Any]:
+    def _run(self, index: int, wanted: str) -> dict[str, object]:
         if index in self._results:
             return self._results[index]
         statement = self._statements[index]
@@ -246,7 +250,7 @@ class Scope:
             self.namespace.update(set_aside)
             self._position = interrupted
 
-    def _take_bound_names(self) -> dict[str, Any]:
+    def _take_bound_names(self) -> dict[str, object]:
         return {n: self.namespace.pop(n) for n in list(self.namespace) if n not in self._own_names}
 
     @contextlib.contextmanager
@@ -262,7 +266,7 @@ class Scope:
         if not isinstance(loop, ast.For | ast.While) or node.lineno < loop.body[0].lineno:
             return None
 
-        def before_the_loop(name: str) -> Any:
+        def before_the_loop(name: str) -> object:
             with self._at(index):
                 return self.lookup(name)
 
@@ -276,7 +280,7 @@ class Scope:
         self._vetter.note(f"`{name}` is as it was before {where}, which was not run.")
 
 
-class _Fallback(dict[str, Any]):
+class _Fallback(dict[str, object]):
     """Stands in for the builtins. Python asks it for each name that the globals lack."""
 
     def __init__(self, scope: Scope) -> None:
@@ -284,10 +288,10 @@ class _Fallback(dict[str, Any]):
         super().__init__({k: v for k, v in vars(builtins).items() if k.startswith("__")})
         self._scope = scope
 
-    def computed(self, name: str, default: Any) -> Any:
+    def computed(self, name: str, default: object) -> object:
         return self._scope.computed(name, default)
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         try:
             return self._scope.lookup(name)
         except Unbound:

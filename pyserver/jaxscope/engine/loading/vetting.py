@@ -5,10 +5,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxscope.source.functions import FunctionNode, Module
 from jaxscope.source.work import loads_data, work_in, work_of
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 MAX_LINES = 50_000
 
@@ -57,7 +60,7 @@ class Vetter:
             sys.settrace(tracer)
             self._lines_left = lines_left
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> "TraceFunction | None":
         code = frame.f_code
         if (module := self._modules.get(code.co_filename)) is None:
             return None
@@ -69,7 +72,7 @@ class Vetter:
             raise IsWork(work)
         return self._on_line
 
-    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> "TraceFunction | None":
         self._lines_left -= 1
         if self._lines_left < 0:
             raise IsWork(f"runs more than {MAX_LINES:,} lines of Python")

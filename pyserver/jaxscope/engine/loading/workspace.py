@@ -97,9 +97,8 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         package = name if parts[-1] == "__init__" else ".".join(parts[:-1])
         if name in sys.modules or not is_users(file) or "." in parts[-1]:
             name = "__jaxscope_script__" if path == self._file else "__jaxscope_caller__"
-        loader: Any = self
         spec = importlib.util.spec_from_file_location(
-            name, file, loader=loader, submodule_search_locations=None
+            name, file, loader=self, submodule_search_locations=None
         )
         assert spec
         if name == package:
@@ -194,7 +193,7 @@ class _LazyModule(ModuleType):
     __slots__ = ("jaxscope_scope",)
     jaxscope_scope: Scope
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "jaxscope_scope":
             raise AttributeError(name)
         try:
@@ -204,7 +203,7 @@ class _LazyModule(ModuleType):
                 return submodule
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}") from None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # Submodules are found above, so that `from .loss import loss` wins over `pkg.loss`.
         if value is not sys.modules.get(f"{self.__name__}.{name}", self):
             super().__setattr__(name, value)
