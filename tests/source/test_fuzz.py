@@ -75,10 +75,10 @@ def folder(tmp_path_factory):
 def read_arguments():
     from jaxscope.engine.hover.explicit import read_arguments
     from jaxscope.engine.loading.scopes import Scope
-    from jaxscope.engine.loading.vetting import Vetter
+    from jaxscope.engine.loading.work_guard import WorkGuard
 
     module = parse("def f(x, *rest, y=1, **more): pass")
-    scope = Scope(module.tree, "m.py", {}, Vetter({}))
+    scope = Scope(module.tree, "m.py", {}, WorkGuard({}))
     return lambda text: read_arguments(text, module.functions[0], scope)
 
 

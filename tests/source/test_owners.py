@@ -2,13 +2,17 @@
 
 import json
 import os
+import sysconfig
 
 import jax
 import numpy
 import pytest
 
 import jaxscope
+import programs
 from jaxscope.source.installed import is_installed, owner_of
+
+SCRIPTS = sysconfig.get_path("scripts")
 
 
 @pytest.mark.parametrize(
@@ -19,6 +23,9 @@ from jaxscope.source.installed import is_installed, owner_of
         (json.__file__, "other"),
         (os.path.dirname(os.__file__), "other"),
         (jaxscope.__file__, "other"),
+        (os.path.join(SCRIPTS, "pytest"), "other"),
+        (os.path.join(SCRIPTS, "train.py"), "user"),
+        ("/home/me/bin/train", "user"),
         ("<string>", "other"),
         ("/home/me/research-packages/train.py", "user"),
         ("/home/me/jax/train.py", "user"),
@@ -36,3 +43,12 @@ def test_owner(path, owner):
 def test_a_path_from_another_machine():
     assert is_installed(r"C:\env\Lib\site-packages\optax\base.py")
     assert not is_installed(r"C:\research-packages\train.py")
+
+
+def test_the_installed_command_is_not_among_the_users_calls(tmp_path):
+    (tmp_path / "main.py").write_text("import jax.numpy as jnp\nprint(jnp.log(-jnp.ones(2)))\n")
+    command = os.path.join(SCRIPTS, "jaxscope")
+    done = programs.python(tmp_path, command, "run", "--json", "report.json", "main.py")
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert [frame["file"] for frame in finding["stack"]] == ["main.py"]
+    assert command not in done.stdout + done.stderr

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxscope.engine.hover.rebuilding import rebuild
+from jaxscope.engine.hover.from_description import rebuild
 from jaxscope.engine.loading.descriptions import describe
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.traces import Request

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxscope.engine.hover.equations import Reader
+from jaxscope.engine.hover.equations import EquationReader
 
 
 def marked(x):
@@ -72,7 +72,7 @@ def test_stacks_are_spelt_as_in_hlo(nesting):
     options = {"xla_backend_optimization_level": 0}
     hlo = traced.lower().compile(options).as_text()
     expected = set(re.findall(r'op_name="([^"]*cell[^"]*)/(?:tanh|mul)"', hlo))
-    top = Reader(lambda file: file if file == __file__ else None).read(traced.jaxpr, "step")
+    top = EquationReader(lambda file: file if file == __file__ else None).read(traced.jaxpr, "step")
     line = (__file__, marked.__code__.co_firstlineno + 2)
     ours = {e.stack for e in top.walk() if e.lines[:1] == (line,) and e.name in ("tanh", "mul")}
     assert expected and expected <= ours

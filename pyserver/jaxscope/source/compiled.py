@@ -1,10 +1,17 @@
-"""Which text of a file a code object was compiled from."""
+"""What a code object says of the source that it was compiled from."""
 
+import inspect
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 
 from jaxscope.source.quiet import ignoring_warnings
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    """The positional ones, the keyword-only ones, and then `*args` and `**kwargs`."""
+    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
 def is_compiled_from(code: CodeType, text: str) -> bool:

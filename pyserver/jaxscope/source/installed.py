@@ -11,7 +11,7 @@ from typing import Literal
 from jaxscope.bundle import LIBS, PACKAGE, is_bundled
 
 Owner = Literal["user", "library", "jax", "other"]
-"""`other` is Python itself, jaxscope, or code that has no file."""
+"""`other` is Python itself, jaxscope, a command's launcher, or code that has no file."""
 
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _OURS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, *[LIBS] * is_bundled()))
@@ -27,7 +27,7 @@ def owner_of(path: str, adopted: Iterable[str] = ()) -> Owner:
     if real.startswith(_jax_folders()):
         return "jax"
     if (module := _installed_module(real)) is None:
-        return "other" if real.startswith(standard_library()) else "user"
+        return "other" if real.startswith(standard_library()) or _is_launcher(real) else "user"
     return "user" if any(f"{module}.".startswith(f"{name}.") for name in adopted) else "library"
 
 
@@ -44,6 +44,18 @@ def is_installed(path: str) -> bool:
 @cache
 def standard_library() -> str:
     return os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+
+
+def _is_launcher(path: str) -> bool:
+    """Whether an installer wrote it to start a command, as it does `bin/pytest`."""
+    folder, name = os.path.split(path.rstrip(os.sep))
+    return not name.endswith(".py") and folder in _script_folders()
+
+
+@cache
+def _script_folders() -> set[str]:
+    schemes = sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")
+    return {os.path.realpath(sysconfig.get_path("scripts", scheme)) for scheme in schemes}
 
 
 def _installed_module(path: str) -> str | None:

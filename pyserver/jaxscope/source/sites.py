@@ -1,13 +1,13 @@
 """Where a file's functions bind their variables and return their results."""
 
 import ast
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import CodeType
 
 from jaxscope.model.findings import Span
 from jaxscope.model.values import Role
+from jaxscope.source.compiled import parameters_of
 from jaxscope.source.functions import walk_scope
 from jaxscope.source.text import character_column, syntax_tree
 
@@ -56,8 +56,7 @@ class FileSites:
         self._collect(syntax_tree(text), "")
 
     def of(self, code: CodeType) -> FunctionSites | None:
-        starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        parameters = parameters_of(code)
         return self.find(code.co_firstlineno, code.co_name, set(parameters))
 
     def find(self, first_line: int, name: str, parameters: set[str]) -> FunctionSites | None:

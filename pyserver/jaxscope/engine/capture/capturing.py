@@ -14,17 +14,16 @@ import jax
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.capture import pickles, stored
-from jaxscope.engine.capture.freezing import Freezer, TooLarge
-from jaxscope.engine.capture.holding import Leaf, Releaser, host_copy
+from jaxscope.engine.capture import pickles, stored_code
+from jaxscope.engine.capture.copies import PlacedArray, Unwrapper, host_copy
 from jaxscope.engine.capture.invocations import (
     FEATURE,
-    Invocation,
+    CallContext,
+    CallTemplate,
+    EagerCall,
     Invocations,
-    Surroundings,
-    Template,
-    parameters_of,
 )
+from jaxscope.engine.capture.serializer import CaptureTooLarge, Serializer
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.jax_internals import jaxprs, rebuilding
 from jaxscope.engine.nans.origins import CallInfo
@@ -34,6 +33,7 @@ from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.engine.watch.roll_forward import History
 from jaxscope.model.captures import AUTOMATIC_PLATFORMS, CODE, Capture, CaptureError, Shelf
 from jaxscope.model.findings import Finding, Span
+from jaxscope.source.compiled import parameters_of
 from jaxscope.source.settings import Settings
 
 _MAX_FAULTS, _MAX_FILES, _MAX_UNREPORTED = 16, 64, 16
@@ -44,20 +44,20 @@ _NO_FUNCTION = (
 
 
 class LiveCall(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    options: dict[str, Any]
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    options: dict[str, object]
     """JAX's own, as they were at the call."""
 
 
 @dataclass
-class _Frozen:
+class _Serialized:
     """One that waits to be written holds nothing of the program's, and nothing on a device."""
 
     capture: Capture
     code: bytes = b""
-    arrays: tuple[Any, ...] = ()
+    arrays: tuple[jax.Array | np.ndarray, ...] = ()
 
     @property
     def size(self) -> int:
@@ -78,7 +78,7 @@ class _Frozen:
 class _Unreported(NamedTuple):
     place: tuple[str, Span | None]
     """The function, and the line that called it."""
-    frozen: _Frozen
+    serialized: _Serialized
 
 
 class Captures:
@@ -87,7 +87,7 @@ class Captures:
         self._max_bytes = int(settings.capture_megabytes * 2**20)
         self._budget = Budget(allowance=1.0, share=0.002)
         self._invocations = invocations
-        invocations.holder.max_bytes = self._max_bytes
+        invocations.large_arrays.max_bytes = self._max_bytes
         self.run: str | None = None
         """The run's id. Without one, nothing is saved."""
         self.saves_samples = True
@@ -110,28 +110,28 @@ class Captures:
         with guard.guarded(FEATURE):
             for serial, found in by_call.items():
                 earlier = self._unreported.pop(serial, None)
-                frozen = earlier and earlier.frozen
-                if frozen is None or frozen.capture.problem:
-                    frozen = self._freeze_birth(history, serial, None)
-                self._write_fault(frozen, serial, found)
+                serialized = earlier and earlier.serialized
+                if serialized is None or serialized.capture.problem:
+                    serialized = self._serialize_birth(history, serial, None)
+                self._write_fault(serialized, serial, found)
             for serial in sorted(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
                 self._keep_unreported(history, serial)
 
     def note_gradient(self, sample: Sample, finding: Finding) -> None:
         if self.run and self._is_new(finding):
             with guard.guarded(FEATURE):
-                frozen = self._freeze_sample(sample, None)
-                self._write_fault(frozen, sample.info.serial, [finding])
+                serialized = self._serialize_sample(sample, None)
+                self._write_fault(serialized, sample.info.serial, [finding])
 
     def note_sample(self, sample: Sample) -> None:
         if self.run and self.saves_samples and sample.function.template:
             with guard.guarded(FEATURE):
-                self._write_sample(self._freeze_sample(sample, self._max_bytes // 4))
+                self._write_sample(self._serialize_sample(sample, self._max_bytes // 4))
 
     def tend(self, is_last: bool = False) -> None:
         """Save the latest eager derivatives if there is time, and let go of them in any case."""
         with guard.guarded(FEATURE):
-            self._invocations.holder.spill()
+            self._invocations.large_arrays.spill()
         waiting = self._invocations.transformed
         for place in list(waiting):
             invocation = waiting.pop(place)
@@ -139,7 +139,7 @@ class Captures:
                 with guard.guarded(FEATURE), self._budget.spending(at_least=0.05):
                     info = CallInfo(None, None, None)
                     self._write_sample(
-                        self._freeze(None, info, invocation, list, self._max_bytes // 4)
+                        self._serialize(None, info, invocation, list, self._max_bytes // 4)
                     )
 
     def restart(self) -> None:
@@ -159,14 +159,16 @@ class Captures:
         info = call.info()
         place = info.function or call.function.name, next(self._stack(info, call.invocation), None)
         if len(kept) < _MAX_UNREPORTED and all(other.place != place for other in kept):
-            room = self._max_bytes // 4 - sum(other.frozen.size for other in kept)
-            self._unreported[serial] = _Unreported(place, self._freeze_birth(history, serial, room))
+            room = self._max_bytes // 4 - sum(other.serialized.size for other in kept)
+            self._unreported[serial] = _Unreported(
+                place, self._serialize_birth(history, serial, room)
+            )
 
-    def _freeze_birth(self, history: History, serial: int, room: int | None) -> _Frozen:
+    def _serialize_birth(self, history: History, serial: int, room: int | None) -> _Serialized:
         call = history.mothers.get(serial)
         if call is None:
             reason = "it came out long after its call, whose arguments had been let go"
-            return _Frozen(Capture(self.run or "", "", problem=reason))
+            return _Serialized(Capture(self.run or "", "", problem=reason))
 
         def arguments() -> list[Any]:
             if call.executable.spans_processes:
@@ -175,71 +177,73 @@ class Captures:
                 return history.birth_calls[serial][1]
             return attempt(lambda: History(self._project, history.terms).arguments(call))
 
-        return self._freeze(call.function, call.info(), call.invocation, arguments, room)
+        return self._serialize(call.function, call.info(), call.invocation, arguments, room)
 
-    def _freeze_sample(self, sample: Sample, room: int | None) -> _Frozen:
+    def _serialize_sample(self, sample: Sample, room: int | None) -> _Serialized:
         held = sample.function, sample.info, sample.call.invocation
-        return self._freeze(*held, lambda: sample.arguments, room)
+        return self._serialize(*held, lambda: sample.arguments, room)
 
-    def _freeze(
+    def _serialize(
         self,
         function: Function | None,
         info: CallInfo,
-        invocation: Any,
+        invocation: object,
         arguments: Callable[[], list[Any]],
         room: int | None,
-    ) -> _Frozen:
+    ) -> _Serialized:
         """A call that has no finding gets only some `room`."""
         max_bytes = self._max_bytes if room is None else room
         name = info.function or (function.name if function else "")
         stack = tuple(self._stack(info, invocation))
         capture = Capture(self.run or "", name, info.number, stack=stack)
         try:
-            if isinstance(invocation, Invocation):
-                around, (call, named) = invocation.surroundings, _eager_call(invocation)
+            if isinstance(invocation, EagerCall):
+                context, (call, named) = invocation.context, _eager_call(invocation)
             elif function and function.ref_positions:
                 raise CaptureError("it uses a mutable array, which a replay cannot make")
             elif function and function.template and invocation is not None:
                 if room is not None and function.total_in_bytes > room:
-                    raise TooLarge
-                around = function.template.surroundings
+                    raise CaptureTooLarge
+                context = function.template.context
                 call, named = _compiled_call(function, invocation, arguments())
             else:
                 raise CaptureError(_NO_FUNCTION)
             for listener in self.on_fault if room is None else ():
-                listener(_live(call, invocation, around))
-            freezer = Freezer(self._project, around, max_bytes, counts_arrays=room is not None)
-            freezer.freeze((call, around.meshes), named)
-            if not freezer.functions:
+                listener(_live(call, invocation, context))
+            serializer = Serializer(
+                self._project, context, max_bytes, counts_arrays=room is not None
+            )
+            serializer.serialize((call, context.meshes), named)
+            if not serializer.functions:
                 raise CaptureError(_NO_FUNCTION)
-        except TooLarge:
-            return _Frozen(replace(capture, problem=self._too_large()))
+        except CaptureTooLarge:
+            return _Serialized(replace(capture, problem=self._too_large()))
         except (CaptureError, CannotExamine) as reason:
-            return _Frozen(replace(capture, problem=str(reason)))
-        if isinstance(invocation, Invocation):
-            capture = self._as_eager(capture, invocation, info, freezer)
-        files = {*self._project.loaded_files(), *freezer.code.modules, *(s.file for s in stack)}
+            return _Serialized(replace(capture, problem=str(reason)))
+        if isinstance(invocation, EagerCall):
+            capture = self._as_eager(capture, invocation, info, serializer)
+        files = {*self._project.loaded_files(), *serializer.code.modules, *(s.file for s in stack)}
         capture = replace(
             capture,
             functions={
-                file: tuple(dict.fromkeys(names)) for file, names in freezer.functions.items()
+                file: tuple(dict.fromkeys(names)) for file, names in serializer.functions.items()
             },
-            arrays=tuple(about for about, _ in freezer.arrays),
+            arrays=tuple(about for about, _ in serializer.arrays),
             sources={file: self._project.text(file) for file in sorted(files)},
             python=platform.python_version(),
             jax=jax.__version__,
             platform=jax.default_backend(),
             environment=_environment(),
         )
-        arrays = tuple(array for _, array in freezer.arrays)
-        return _Frozen(capture, stored.dumps(freezer.code), arrays)
+        arrays = tuple(array for _, array in serializer.arrays)
+        return _Serialized(capture, stored_code.dumps(serializer.code), arrays)
 
     def _as_eager(
-        self, capture: Capture, invocation: Invocation, info: CallInfo, freezer: Freezer
+        self, capture: Capture, invocation: EagerCall, info: CallInfo, serializer: Serializer
     ) -> Capture:
         """It is named for the user's outermost function, and not for the op that failed."""
         is_users = self._project.owner(invocation.code.co_filename) == "user"
-        first = next(iter(freezer.functions.values()))[0].rpartition(".")[2]
+        first = next(iter(serializer.functions.values()))[0].rpartition(".")[2]
         name = invocation.code.co_name if is_users else info.function or first
         if is_users and not invocation.code.co_argcount:  # A decorator's `wrapper(*args)`.
             wrapped = (v.__name__ for v in invocation.values.values() if type(v) is FunctionType)
@@ -253,27 +257,26 @@ class Captures:
             "in pyproject.toml, and run the program again"
         )
 
-    def _stack(self, info: CallInfo, invocation: Any) -> Iterator[Span]:
+    def _stack(self, info: CallInfo, invocation: object) -> Iterator[Span]:
+        """The user's lines that led to the call, innermost first."""
         frames = list(info.caller.frames()) if info.caller else []
-        if isinstance(invocation, Invocation) and invocation.caller:
+        if isinstance(invocation, EagerCall) and invocation.caller:
             codes = [code for code, _ in frames]
             code = invocation.caller[0]
             frames = [
                 invocation.caller,
                 *(frames[codes.index(code) + 1 :] if code in codes else ()),
             ]
-        for code, offset in frames:
-            if self._project.owner(code.co_filename) == "user":
-                yield self._project.span(code, offset)
+        return (frame.span for frame in reversed(self._project.stack(frames)))
 
-    def _write_fault(self, frozen: _Frozen, serial: int, findings: list[Finding]) -> None:
+    def _write_fault(self, serialized: _Serialized, serial: int, findings: list[Finding]) -> None:
         self._faults += 1
         if self._faults > _MAX_FILES:
             return
-        capture = replace(frozen.capture, findings=tuple(findings))
+        capture = replace(serialized.capture, findings=tuple(findings))
         try:
-            self._shelf.make_room(frozen.size, self._max_bytes, capture.run)
-            self._write(frozen, capture, serial)
+            self._shelf.make_room(serialized.size, self._max_bytes, capture.run)
+            self._write(serialized, capture, serial)
         except CaptureError as reason:
             bare = Capture(
                 capture.run,
@@ -283,19 +286,19 @@ class Captures:
                 str(reason),
                 capture.stack,
             )
-            self._write(_Frozen(bare), bare, serial)
+            self._write(_Serialized(bare), bare, serial)
 
-    def _write_sample(self, frozen: _Frozen) -> None:
+    def _write_sample(self, serialized: _Serialized) -> None:
         """It replaces the one before from the same place."""
-        capture = frozen.capture
+        capture = serialized.capture
         number = zlib.crc32(repr((capture.name, capture.site)).encode())
         if not capture.problem and (number in self._samples or len(self._samples) < _MAX_FILES):
             self._samples.add(number)
-            self._write(frozen, capture, number)
+            self._write(serialized, capture, number)
 
-    def _write(self, frozen: _Frozen, capture: Capture, number: int) -> None:
+    def _write(self, serialized: _Serialized, capture: Capture, number: int) -> None:
         try:
-            self._shelf.write(capture, number, frozen.write_into)
+            self._shelf.write(capture, number, serialized.write_into)
         except OSError as error:
             # A store that takes nothing at all has its own warning.
             if capture.findings and self._shelf.folder.is_dir() and not self._has_failed_to_write:
@@ -307,34 +310,34 @@ class Captures:
         self._shelf.prune(2 * self._max_bytes, capture.run)
 
 
-_Call = tuple[Any, dict[str, Any]]
+_Call = tuple[Any, dict[str, object]]
 """What unpickles as the function, `args` and `kwargs`, and those arguments by name."""
 
 
-def _compiled_call(function: Function, callee: Any, values: list[Any]) -> _Call:
-    template: Template = function.template
+def _compiled_call(function: Function, callee: object, values: list[Any]) -> _Call:
+    template: CallTemplate = function.template
     is_partial = any(s is not None and not s.is_fully_addressable for s in template.shardings)
     if is_partial or (template.is_pmap and jax.process_count() > 1):
         raise CaptureError("its arguments lie partly in other processes of the job")
     weak = (getattr(aval, "weak_type", False) for aval in function.in_avals)
-    leaves = [Leaf(*parts) for parts in zip(values, weak, template.shardings)]
+    leaves = [PlacedArray(*parts) for parts in zip(values, weak, template.shardings)]
     names = jaxprs.opened(function.jaxpr)[0].debug_info.arg_names or ()
     call = pickles.CompiledCall(callee, template.is_pmap, template.tree, leaves, template.static)
     return call, dict(zip(names, leaves))
 
 
-def _live(call: Any, invocation: Any, around: Surroundings) -> LiveCall:
-    with rebuilding.using_options(around.options):
-        if isinstance(invocation, Invocation):
-            release = Releaser().copy
-            values = {name: release(value) for name, value in invocation.values.items()}
+def _live(call: Any, invocation: object, context: CallContext) -> LiveCall:
+    with rebuilding.using_options(context.options):
+        if isinstance(invocation, EagerCall):
+            unwrap = Unwrapper().copy
+            values = {name: unwrap(value) for name, value in invocation.values.items()}
             function, args, kwargs = _eager_call(replace(invocation, values=values))[0]
         else:
             function, args, kwargs = call.live([leaf.on_device() for leaf in call.leaves])
-    return LiveCall(function, args, kwargs, around.options)
+    return LiveCall(function, args, kwargs, context.options)
 
 
-def _eager_call(invocation: Invocation) -> _Call:
+def _eager_call(invocation: EagerCall) -> _Call:
     code, values = invocation.code, invocation.values
     cells = tuple(CellType(*[values[n]] if n in values else []) for n in code.co_freevars)
     function = FunctionType(code, invocation.namespace, closure=cells)

@@ -1,67 +1,70 @@
 """What it takes to make a call again, noted on the program's thread. Nothing is pickled here.
 
-A jitted function has one `Template`, which a held call's arrays fill in. Eager code has no such
+A jitted function has one `CallTemplate`, which a held call's arrays fill in. Eager code has no such
 function, so the outermost call that is not the program's own loop is read off the stack.
 """
 
 import ast
-import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.tree_util import PyTreeDef
 
-from jaxscope.engine import guard
-from jaxscope.engine.capture.holding import Copier, Holder, sharding_of
+from jaxscope.engine import guard, objects
+from jaxscope.engine.capture.copies import Copier, LargeArrays, sharding_of
 from jaxscope.engine.jax_internals import entries, jaxprs, marks, rebuilding
+from jaxscope.engine.jax_internals.core import Jaxpr
 from jaxscope.engine.project import Project
+from jaxscope.engine.watch.records import Function
 from jaxscope.source import roles
+from jaxscope.source.compiled import parameters_of
 from jaxscope.source.functions import parse
 from jaxscope.source.slicing import OPTIONS_THAT_SHAPE_A_TRACE
 
 FEATURE = "capturing calls"
 
-_NOTE = "__jaxscope__"
+_VARIABLE = "__jaxscope__"
 """A frame keeps its invocation among its variables, so that the two end together."""
-_OPEN = "a library's, whose variables others can see"
-_NOT_CALLS = (_OPEN, roles.DRIVER)
-_PLAIN = (bool, int, float, complex, str, type(None))
+_SHOWS_ITS_VARIABLES = "a library's, whose variables others can see"
+_NOT_CALLS = (_SHOWS_ITS_VARIABLES, roles.DRIVER)
 _CODE = (FunctionType, ModuleType, type)
 _MAX_CELLS = 100
 
 
 @dataclass(eq=False, slots=True)
-class Surroundings:
+class CallContext:
     """What the program may change between a call and its capture, as it was at the call."""
 
     namespace: int
     """The identity of the calling module's globals."""
-    variables: dict[str, Any]
-    cells: dict[int, Any]
+    variables: dict[str, object]
+    cells: dict[int, object]
     """By the identity of the cell."""
-    options: dict[str, Any]
-    meshes: tuple[Any, Any]
+    options: dict[str, object]
+    meshes: tuple[Mesh | None, Mesh | None]
 
 
 @dataclass(eq=False, slots=True)
-class Template:
-    function: weakref.ref[Any]
+class CallTemplate:
+    function: weakref.ref[Callable[..., object]]
     """JAX's caches die with it, so only calls that are being held may keep it alive."""
     is_pmap: bool
-    tree: Any
+    tree: PyTreeDef
     """Of the positional and the keyword arguments, with None for each static one."""
-    static: dict[int | str, Any]
-    shardings: list[Any]
-    surroundings: Surroundings
+    static: dict[int | str, object]
+    shardings: list[NamedSharding | None]
+    context: CallContext
 
 
 @dataclass(eq=False, slots=True)
-class Invocation:
+class EagerCall:
     """A call of a Python function, the user's or a library's, that ran op by op."""
 
     code: CodeType
@@ -69,12 +72,12 @@ class Invocation:
     values: dict[str, Any]
     """Its parameters and free variables."""
     caller: marks.Frame | None
-    surroundings: Surroundings
+    context: CallContext
     is_transformed: bool = False
 
 
 class _Lowered(threading.local):
-    template: tuple[int, Template] | None = None
+    template: tuple[int, CallTemplate] | None = None
     """With the identity of its equations. `lower` makes its `Function` once its entry is over."""
 
 
@@ -86,17 +89,17 @@ class Invocations(entries.Listener):
         self._roles: dict[int, roles.Role | str] = {}
         """By the identity of a code object, as its hash is slow. For a library's, its owner."""
         self._codes: dict[int, weakref.ref[CodeType]] = {}
-        self.holder = Holder()
+        self.large_arrays = LargeArrays()
         self._shared_names: dict[str, frozenset[str]] = {}
         self._lowered = _Lowered()
-        self.transformed: dict[tuple[int, int], Invocation] = {}
+        self.transformed: dict[tuple[int, int], EagerCall] = {}
         """The latest eager `grad` or the like from each place, until it is saved."""
 
     def after(self, entry: entries.Entry) -> None:
         if not entry.is_call and entry.jaxpr is not None and not entry.is_transformed:
             self._lowered.template = _identity(entry.jaxpr), self._template(entry)
 
-    def template_of(self, jaxpr: Any) -> Template | None:
+    def template_of(self, jaxpr: Jaxpr) -> CallTemplate | None:
         """For a function that is about to be compiled."""
         if guard.thread.ours or FEATURE in guard.failures:
             return None
@@ -111,8 +114,8 @@ class Invocations(entries.Listener):
                 return template
         return None
 
-    def of(self, function: Any) -> Any:
-        """What a call of `function` must hold: its template's callable, or an `Invocation`."""
+    def of(self, function: Function) -> Callable[..., object] | EagerCall | None:
+        """What a call of `function` must hold: its template's callable, or an `EagerCall`."""
         if function.template and (found := function.template.function()) is not None:
             return found
         try:
@@ -121,8 +124,8 @@ class Invocations(entries.Listener):
             guard.fail(FEATURE, error)
             return None
 
-    def _template(self, entry: entries.Entry) -> Template:
-        static: dict[int | str, Any] = {n: entry.args[n] for n in entry.static_argnums}
+    def _template(self, entry: entries.Entry) -> CallTemplate:
+        static: dict[int | str, object] = {n: entry.args[n] for n in entry.static_argnums}
         static |= {k: v for k, v in entry.kwargs.items() if k in entry.static_argnames}
         args = [None if n in static else value for n, value in enumerate(entry.args)]
         kwargs = {k: None if k in static else value for k, value in entry.kwargs.items()}
@@ -131,16 +134,16 @@ class Invocations(entries.Listener):
         while frame and self._project.owner(frame.f_code.co_filename) != "user":
             frame = frame.f_back
         # A template lives as long as the compiled code, and so must hold no arrays.
-        around = self._surroundings([entry.function], frame, lambda value: value)
-        for values in (around.variables, around.cells):
-            for key in [key for key, value in values.items() if type(value) not in _PLAIN]:
+        context = self._context([entry.function], frame, lambda value: value)
+        for values in (context.variables, context.cells):
+            for key in [key for key, value in values.items() if not objects.is_plain(value)]:
                 del values[key]  # type: ignore
         is_pmap = entry.kind == "pmap"
         shardings = [None if is_pmap else sharding_of(leaf) for leaf in leaves]
         function = weakref.ref(entry.jitted if is_pmap else entry.function)
-        return Template(function, is_pmap, tree, static, shardings, around)
+        return CallTemplate(function, is_pmap, tree, static, shardings, context)
 
-    def _from_stack(self, has_users_code: bool) -> Invocation | None:
+    def _from_stack(self, has_users_code: bool) -> EagerCall | None:
         is_transformed = not marks.is_plain_context()
         has_users_code |= is_transformed
         frames: list[FrameType] = []
@@ -169,17 +172,17 @@ class Invocations(entries.Listener):
                 return invocation
         return None
 
-    def _noted_in(self, frame: FrameType) -> Invocation | None:
+    def _noted_in(self, frame: FrameType) -> EagerCall | None:
         variables = frame.f_locals
-        if _NOTE not in variables:
-            variables[_NOTE] = self._read(frame, variables)
-        invocation = variables[_NOTE]
+        if _VARIABLE not in variables:
+            variables[_VARIABLE] = self._read(frame, variables)
+        invocation = variables[_VARIABLE]
         # Before Python 3.13 this is a copy, which would keep alive what the function deletes.
         # It stays if another holds it, or if a trace function may write it back into the frame.
         is_only_ours = sys.version_info < (3, 13) and sys.getrefcount(variables) <= 3
         if is_only_ours and not (frame.f_trace or sys.gettrace() or sys.getprofile()):
             variables.clear()
-            variables[_NOTE] = invocation
+            variables[_VARIABLE] = invocation
         return invocation
 
     def _is_users(self, frame: FrameType) -> bool:
@@ -190,7 +193,7 @@ class Invocations(entries.Listener):
         if role == "user":
             role = roles.role_of(self._text(code), code)
         elif roles.shows_its_variables(code):
-            role = _OPEN
+            role = _SHOWS_ITS_VARIABLES
         key = id(code)
         self._codes[key] = weakref.ref(code, lambda _: self._forget(key))
         self._roles[key] = role
@@ -204,36 +207,39 @@ class Invocations(entries.Listener):
     def _text(self, code: CodeType) -> str:
         return self._project.text(self._project.display(code.co_filename))
 
-    def _read(self, frame: FrameType, variables: Any) -> Invocation | None:
+    def _read(self, frame: FrameType, variables: Mapping[str, object]) -> EagerCall | None:
         code, role, caller = frame.f_code, self._roles[id(frame.f_code)], frame.f_back
         if isinstance(role, roles.Role) and frame.f_lineno > role.arguments_last_until:
             return None
-        copy = Copier(self.holder).copy
+        copy = Copier(self.large_arrays).copy
         names = (*parameters_of(code), *code.co_freevars)
         values = {name: copy(variables[name]) for name in names if name in variables}
         place = caller and (caller.f_code, caller.f_lasti)
-        around = self._surroundings(values.values(), caller, copy)
-        return Invocation(code, frame.f_globals, values, place, around)
+        context = self._context(values.values(), caller, copy)
+        return EagerCall(code, frame.f_globals, values, place, context)
 
-    def _surroundings(
-        self, values: Iterable[Any], caller: FrameType | None, copy: Callable[[Any], Any]
-    ) -> Surroundings:
+    def _context(
+        self, values: Iterable[object], caller: FrameType | None, copy: Callable[[object], object]
+    ) -> CallContext:
         cells = {}
         pending = [x for v in values for x in (v if type(v) is tuple else (v,))]
         while pending and len(cells) < _MAX_CELLS:
             value = pending.pop()
             for cell in value.__closure__ or () if type(value) is FunctionType else ():
-                if id(cell) not in cells and (content := contents(cell)) is not EMPTY:
+                if (
+                    id(cell) not in cells
+                    and (content := objects.cell_value(cell)) is not objects.MISSING
+                ):
                     cells[id(cell)] = copy(content)
                     pending.append(content)
         namespace = caller.f_globals if caller else {}
         variables = {
             name: copy(namespace[name])
             for name in (self._names_shared_in(caller.f_code) if caller else ())
-            if name in namespace and not issubclass(type(namespace[name]), _CODE)
+            if name in namespace and not objects.is_a(namespace[name], _CODE)
         }
         options = {name: getattr(jax.config, name) for name in OPTIONS_THAT_SHAPE_A_TRACE}
-        return Surroundings(id(namespace), variables, cells, options, rebuilding.current_meshes())
+        return CallContext(id(namespace), variables, cells, options, rebuilding.current_meshes())
 
     def _names_shared_in(self, code: CodeType) -> frozenset[str]:
         file = code.co_filename
@@ -246,22 +252,6 @@ class Invocations(entries.Listener):
         return self._shared_names[file]
 
 
-EMPTY = object()
-
-
-def contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return EMPTY
-
-
-def parameters_of(code: CodeType) -> tuple[str, ...]:
-    flags = code.co_flags
-    starred = bool(flags & inspect.CO_VARARGS) + bool(flags & inspect.CO_VARKEYWORDS)
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-
-
-def _identity(jaxpr: Any) -> int:
+def _identity(jaxpr: Jaxpr) -> int:
     """The same for a jaxpr and its twin."""
     return id(jaxprs.opened(jaxpr)[0].eqns)

@@ -1,6 +1,8 @@
 """Pickling the objects of libraries: their closures, their decorated functions, and JAX's own.
 
-Stored captures call this module's functions by name, so those names and signatures must stay.
+This module's path is part of the stored format. A capture names `Gap`, `jit` and the functions that
+reducers return, and calls them when it is loaded. So those never move, and keep their names and
+parameters, as does `_CLOUDPICKLE`. `tests/replay/stored_names.py` has the list.
 """
 
 import copy
@@ -14,12 +16,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, wraps
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxscope import bundle
-from jaxscope.engine.capture.invocations import EMPTY, contents
+from jaxscope.engine import objects
+from jaxscope.engine.capture.copies import PlacedArray
 from jaxscope.engine.jax_internals import rebuilding
 from jaxscope.model.captures import CaptureError
 
@@ -28,6 +32,10 @@ _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwde
 _MAX_DECORATORS = 8
 _NNX_TAG = "jaxscope"
 HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
+
+Reduced = tuple[Any, ...]
+"""What `__reduce__` returns."""
+_Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
 
 @cache
@@ -53,10 +61,10 @@ class Gap:
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return Gap, (self._reason,)
 
-    def __getattr__(self, *_: Any, **__: Any) -> Any:
+    def __getattr__(self, *_: object, **__: object) -> NoReturn:
         raise Gap.Used(self._reason)
 
     __call__ = __getitem__ = __iter__ = __len__ = __enter__ = __exit__ = __getattr__
@@ -68,14 +76,14 @@ class CompiledCall:
 
     function: Any
     is_compiled: bool
-    tree: Any
-    leaves: list[Any]
-    static: dict[int | str, Any]
+    tree: PyTreeDef
+    leaves: list[PlacedArray]
+    static: dict[int | str, object]
 
-    def live(self, leaves: list[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    def live(self, leaves: list[jax.Array]) -> _Call:
         return _compiled_call(self._callable(), self.is_compiled, self.tree, leaves, self.static)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         parts = self._callable(), self.is_compiled, self.tree, self.leaves, self.static
         return _compiled_call, parts
 
@@ -88,8 +96,12 @@ class CompiledCall:
 
 
 def _compiled_call(
-    function: Any, is_compiled: bool, tree: Any, leaves: list[Any], static: dict[Any, Any]
-) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    function: Any,
+    is_compiled: bool,
+    tree: PyTreeDef,
+    leaves: list[jax.Array],
+    static: dict[int | str, object],
+) -> _Call:
     args, kwargs = tree.unflatten(leaves)
     numbers = tuple(key for key in static if isinstance(key, int))
     names = tuple(key for key in static if isinstance(key, str))
@@ -102,12 +114,12 @@ def _compiled_call(
     return callee, tuple(args), kwargs
 
 
-def _is_inside_nnx_jit(function: Any) -> bool:
+def _is_inside_nnx_jit(function: object) -> bool:
     """What `nnx.jit` hands to `jax.jit` works only in a context that is keyed on its wrapper."""
     return type(function).__module__.startswith("flax.nnx") and hasattr(function, "ctxtag")
 
 
-def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
+def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Reduced | None:
     """As `Pickler.reducer_override` does it, or None for an object that needs no help."""
     kind = type(value)
     if kind is rebuilding.Device:
@@ -126,19 +138,22 @@ def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
     if kind is FunctionType:
         module = sys.modules.get(value.__globals__.get("__name__", ""))
         if module and vars(module) is value.__globals__ and is_library(module):
-            cells = enumerate(map(contents, value.__closure__ or ()))
+            cells = enumerate(map(objects.cell_value, value.__closure__ or ()))
             attributes = {name: getattr(value, name) for name in _ATTRIBUTES} | vars(value)
-            state = {n: content for n, content in cells if content is not EMPTY}, attributes
+            state = (
+                {n: content for n, content in cells if content is not objects.MISSING},
+                attributes,
+            )
             return _function, (value.__code__, module.__name__), state, None, None, _fill
     return past_getattr(value)
 
 
-def by_attributes(value: Any) -> Any:
+def by_attributes(value: object) -> Reduced:
     """As `reduce`, for a plain object whose class has no say in how it is saved and restored."""
-    return _blank, (type(value),), dict(vars(value)), None, None, _set_attributes
+    return _blank, (type(value),), objects.attributes(value), None, None, _set_attributes
 
 
-def past_getattr(value: Any) -> Any:
+def past_getattr(value: object) -> Reduced | None:
     """As `reduce`, for a wrapper that passes attributes on to what it holds.
 
     Pickle would ask it for `__setstate__` while it is still empty, which recurses without end.
@@ -152,11 +167,11 @@ def past_getattr(value: Any) -> Any:
 
 
 def is_only_attributes(kind: type) -> bool:
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    has_slots = any(objects.class_dict(base).get("__slots__") for base in objects.bases(kind))
     return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not has_slots
 
 
-def own_attribute(value: Any, name: str) -> Any:
+def own_attribute(value: object, name: str) -> object:
     """None if only `__getattr__` could give it, which may do anything."""
     try:
         return object.__getattribute__(value, name)
@@ -164,11 +179,11 @@ def own_attribute(value: Any, name: str) -> Any:
         return None
 
 
-def _blank(kind: type) -> Any:
+def _blank(kind: type) -> object:
     return object.__new__(kind)
 
 
-def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+def _set_attributes(value: object, attributes: dict[str, object]) -> None:
     vars(value).update(attributes)
 
 
@@ -188,7 +203,7 @@ def _address(value: Any, is_library: Callable[[ModuleType], bool]) -> tuple[str,
     return None
 
 
-def _singleton(value: Any, is_library: Callable[[ModuleType], bool]) -> Any:
+def _singleton(value: object, is_library: Callable[[ModuleType], bool]) -> Reduced | None:
     """A sentinel, which its library knows by identity."""
     kind = type(value)
     if kind is not object and (kind.__module__ == "builtins" or own_attribute(value, "__dict__")):
@@ -214,18 +229,20 @@ def _function(code: CodeType, module: str) -> FunctionType:
     return FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 
 
-def _fill(function: FunctionType, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
+def _fill(function: FunctionType, state: tuple[dict[int, object], dict[str, object]]) -> None:
     for position, content in state[0].items():
         (function.__closure__ or ())[position].cell_contents = content
     for name, value in state[1].items():
         setattr(function, name, value)
 
 
-def jit(function: Any, numbers: tuple[int, ...], names: tuple[str, ...]) -> Any:
+def jit(
+    function: Callable[..., object], numbers: tuple[int, ...], names: tuple[str, ...]
+) -> Callable[..., object]:
     return jax.jit(function, static_argnums=numbers, static_argnames=names)
 
 
-def _device(platform: str, number: int) -> Any:
+def _device(platform: str, number: int) -> object:
     for device in jax.local_devices(backend=platform):
         if device.id == number:
             return device

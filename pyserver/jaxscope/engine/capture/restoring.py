@@ -10,7 +10,7 @@ import os
 import pickle
 import platform
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,17 +21,18 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxscope.engine import guard
-from jaxscope.engine.capture import pickles, stored
-from jaxscope.engine.capture.holding import Leaf
-from jaxscope.engine.capture.likeness import is_alike
-from jaxscope.engine.capture.marking import Marks, marked
-from jaxscope.engine.capture.scopes import Account, Missing, ReplayScope, explain
-from jaxscope.engine.capture.stored import Code, Definition
+from jaxscope.engine.capture import pickles, stored_code
+from jaxscope.engine.capture.copies import PlacedArray
+from jaxscope.engine.capture.coverage import Coverage, instrumented
+from jaxscope.engine.capture.equality import are_equal
+from jaxscope.engine.capture.replay_scope import Choices, NotCaptured, ReplayScope, explain
+from jaxscope.engine.capture.stored_code import Code, Definition
 from jaxscope.engine.jax_internals import rebuilding
 from jaxscope.engine.loading.harmless import Refused
-from jaxscope.engine.loading.scopes import Broken, NotRun, Unbound
+from jaxscope.engine.loading.scopes import NotRun, StatementFailed, Unbound
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.model.captures import CODE, Capture, CaptureError, opened, read_capture
 from jaxscope.model.replays import Order
@@ -75,17 +76,17 @@ class Restorer(Workspace):
         script = self._absolute(next(scripts, next(iter(self._code.modules))))
         super().__init__(Request(script, 1, order.root, order.texts))
         stale = self._stale_names() if order.stale is None else order.stale
-        compare = is_alike if order.is_control else None
-        self.account = Account(frozenset(stale), self.vetter, Marks(), compare)
+        compare = are_equal if order.is_control else None
+        self.account = Choices(frozenset(stale), self.vetter, Coverage(), compare)
         self.classes: set[str] = set()
         self._scopes: dict[str, ReplayScope] = {}
         self._modules: dict[str, ModuleType] = {}
-        self._made: dict[Any, Any] = {}
+        self._made: dict[Hashable, Any] = {}
         self._has_edited_settings = False
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[Restored]:
-        with self.entered(), contextlib.ExitStack() as stack, _in_words():
+        with self.entered(), contextlib.ExitStack() as stack, _as_capture_errors():
             sys.path[:0] = map(self._absolute, self._code.path)
             sys.argv = self._code.argv
             self._apply_options()
@@ -100,7 +101,7 @@ class Restorer(Workspace):
 
     def _stale_names(self) -> set[str]:
         now = changes.current_texts(self.capture.sources, self._root, self._order.texts)
-        with _in_words():
+        with _as_capture_errors():
             return influence.stale_names(changes.compare(self.capture.sources, now))
 
     def _absolute(self, file: str) -> str:
@@ -134,7 +135,7 @@ class Restorer(Workspace):
         if file not in self.sources:
             text = super()._parse(file).text
             if self._is_marking:
-                self.sources[file] = marked(self._shown(file), text)
+                self.sources[file] = instrumented(self._shown(file), text)
         return self.sources[file]
 
     def _owns(self, file: str) -> bool:
@@ -150,13 +151,13 @@ class Restorer(Workspace):
             self.load_script() if path == self._file else self.load_caller(path)
         return self._scopes[file]
 
-    def _lazily(self, positions: Mapping[str, int]) -> dict[str, Callable[[], Any]]:
+    def _lazily(self, positions: Mapping[str, int]) -> dict[str, Callable[[], object]]:
         return {name: partial(self._value, position) for name, position in positions.items()}
 
     def _value(self, position: int) -> Any:
         data = self._code.values[position]
         if isinstance(data, str):
-            raise Missing(data)
+            raise NotCaptured(data)
         if position not in self._made:
             try:
                 with jax.core.eval_context():
@@ -171,13 +172,22 @@ class Restorer(Workspace):
                 ) from None
         return self._made[position]
 
-    def _resolve(self, kind: str, *address: Any) -> Any:
+    def _resolve(self, kind: str, *address: Any) -> object:
+        """What a reference in a pickle stands for. Its kinds are part of the stored format."""
         key = kind, *address[:2]
         if key not in self._made:
-            self._made[key] = getattr(self, f"_{kind}")(*address)
+            makers = {
+                "array": self._array,
+                "module": self._module,
+                "name": self._name,
+                "definition": self._definition,
+            }
+            self._made[key] = makers[kind](*address)
         return self._made[key]
 
-    def _array(self, position: int, home: str, is_weak: bool, sharding: Any) -> Any:
+    def _array(
+        self, position: int, home: str, is_weak: bool, sharding: NamedSharding | None
+    ) -> jax.Array | np.ndarray:
         with opened(self._path) as archive, archive.open(f"{position}.npy") as member:
             array: Any = np.lib.format.read_array(member, allow_pickle=False)
         dtype = self.capture.arrays[position].dtype
@@ -186,19 +196,19 @@ class Restorer(Workspace):
         if home == "numpy":
             return array
         array = array if home == "jax" else jax.random.wrap_key_data(array, impl=home)
-        return Leaf(array, is_weak, sharding).on_device()
+        return PlacedArray(array, is_weak, sharding).on_device()
 
     def _module(self, file: str) -> ModuleType:
         self._scope(file)
         return self._modules[file]
 
-    def _name(self, file: str, name: str) -> Any:
+    def _name(self, file: str, name: str) -> object:
         try:
             return self._scope(file).from_source(name)
         except Unbound:
-            raise _gone(name, file) from None
+            raise _no_longer_there(name, file) from None
 
-    def _definition(self, position: int) -> Any:
+    def _definition(self, position: int) -> object:
         definition = self._code.definitions[position]
         file, top = definition.file, self._scope(definition.file)
         now = self.sources[top.file]
@@ -208,13 +218,13 @@ class Restorer(Workspace):
         old = parse(self.capture.sources[file])
         found = successor(definition.key, old, parse(now.text))
         if found is None:
-            raise _gone(definition.key.partition("#")[0], file)
+            raise _no_longer_there(definition.key.partition("#")[0], file)
         function = now.by_key[found]
         if function.is_method and (method := self._method(definition, function)):
             return method
         return self._function(definition, function, old.by_key[definition.key])
 
-    def _function(self, definition: Definition, function: Function, old: Function) -> Any:
+    def _function(self, definition: Definition, function: Function, old: Function) -> FunctionType:
         """Without its decorators, since the capture holds what they made of it."""
         bare = undecorated(function.node)
         bare.args = copy.deepcopy(bare.args)
@@ -237,7 +247,7 @@ class Restorer(Workspace):
                     defaults[index] = ast.copy_location(ast.Name(name, ast.Load()), default)
         return scope.define(bare)
 
-    def _method(self, definition: Definition, function: Function) -> Any:
+    def _method(self, definition: Definition, function: Function) -> FunctionType | None:
         """From its class, which `super()` needs, and from under a library's wrappers."""
         cls = self._class(definition, [node.name for node in function.parents])
         member = inspect.getattr_static(cls, function.node.name, None)
@@ -251,7 +261,7 @@ class Restorer(Workspace):
             member = next(filter(None, inner), None)
         return None
 
-    def _class(self, definition: Definition, path: list[str]) -> Any:
+    def _class(self, definition: Definition, path: list[str]) -> type:
         module = self.sources[self._scope(definition.file).file]
         owners = [
             f for f in module.functions if f.qualified_name.split(".") == path[: len(f.parents) + 1]
@@ -267,7 +277,7 @@ class Restorer(Workspace):
                 found = getattr(found, name)
             return found
         except (Unbound, AttributeError):
-            raise _gone(".".join(path), definition.file) from None
+            raise _no_longer_there(".".join(path), definition.file) from None
 
     def _scope_in(self, definition: Definition, parents: tuple[ast.AST, ...]) -> ReplayScope:
         """The scope of the innermost function among `parents`, with the definition's variables."""
@@ -299,18 +309,18 @@ class Restorer(Workspace):
         return {name: min(positions) for name, positions in found.items() if len(positions) == 1}
 
 
-def _outside(function: FunctionNode | None, scope: ReplayScope, name: str) -> Any:
+def _outside(function: FunctionNode | None, scope: ReplayScope, name: str) -> object:
     if function and name in parameter_names(function):
         raise NotRun(name, f"is a parameter of `{function.name}`", None)
     return scope.lookup(name)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, resolve: Callable[..., Any]) -> None:
+    def __init__(self, data: bytes, resolve: Callable[..., object]) -> None:
         super().__init__(io.BytesIO(data))
         self._resolve = resolve
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: tuple[Any, ...]) -> object:
         return self._resolve(*pid)
 
 
@@ -327,20 +337,20 @@ def _read_code(path: Path, capture: Capture, any_version: bool) -> Code:
         )
     pickles.cloudpickle()
     with opened(path) as archive:
-        return stored.loads(archive.read(CODE))
+        return stored_code.loads(archive.read(CODE))
 
 
-def _gone(name: str, file: str) -> CaptureError:
+def _no_longer_there(name: str, file: str) -> CaptureError:
     return CaptureError(f"the call needs `{name}`, which is no longer in {file}")
 
 
 @contextlib.contextmanager
-def _in_words() -> Iterator[None]:
+def _as_capture_errors() -> Iterator[None]:
     try:
         yield
     except NotRun as error:
         raise CaptureError(f"the call needs what was not captured: {explain(error)}") from None
-    except (Broken, Refused) as error:
+    except (StatementFailed, Refused) as error:
         is_ours = isinstance(error.__cause__, CaptureError)
         raise CaptureError(str(error.__cause__) if is_ours else explain(error)) from None
     except SyntaxError as error:

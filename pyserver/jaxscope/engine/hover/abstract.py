@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxscope.engine import objects
-from jaxscope.engine.hover.recipes import Recipe
+from jaxscope.engine.hover.deferred import Deferred
 from jaxscope.engine.loading.descriptions import axes_of
 from jaxscope.model.spelling import spell_type
 
@@ -53,7 +53,7 @@ def spell(value: object) -> str:
         return repr(value)[:_MAX_CHARACTERS]
     if (text := _spell_container(value)) and len(text) <= _MAX_CHARACTERS:
         return text
-    title = value.title if type(value) is Recipe else type(value).__name__
+    title = value.title if type(value) is Deferred else type(value).__name__
     if arrays := sum(map(is_traced, jax.tree.leaves(value))):
         return f"{title}[{arrays}]"
     name = getattr(value, "__name__", None)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.hover.abstract import array
-from jaxscope.engine.hover.rebuilding import key_dtype
+from jaxscope.engine.hover.from_description import key_dtype
 from jaxscope.source.functions import Function, Module, last_name
 
 _KINDS = {"Bool": bool, "Complex": complex, "Int": int, "Integer": int, "UInt": "uint32"}

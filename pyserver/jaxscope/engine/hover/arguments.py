@@ -13,12 +13,12 @@ from jaxscope.engine.hover.abstract import abstract, is_traced, spell_argument
 from jaxscope.engine.hover.annotations import Annotations
 from jaxscope.engine.hover.explicit import BadArguments, read_arguments
 from jaxscope.engine.hover.failures import lines_of
-from jaxscope.engine.hover.guessing import Feedback, guesses
-from jaxscope.engine.hover.rebuilding import NotRecorded, rebuild
+from jaxscope.engine.hover.from_description import NotRecorded, rebuild
+from jaxscope.engine.hover.guessing import LastFailure, guesses
 from jaxscope.engine.hover.targets import Script
 from jaxscope.engine.loading.descriptions import Description
 from jaxscope.engine.loading.harmless import Refused
-from jaxscope.engine.loading.scopes import Broken, NotRun
+from jaxscope.engine.loading.scopes import NotRun, StatementFailed
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.calls import Call, call_at, calls_of
 from jaxscope.source.functions import Function
@@ -29,7 +29,7 @@ MAX_BLIND_GUESSES = 150
 _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS = 50
 _MAX_SIZES = 4
 _MAX_CALLS = 3
-_UNAVAILABLE = (Exception, SystemExit, NotRun, Broken, Refused)
+_UNAVAILABLE = (Exception, SystemExit, NotRun, StatementFailed, Refused)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Sources:
         self._workspace, self._request = workspace, request
         self.written = _written_arguments(script, function, request)
         """The user's own choice, in the request or in a comment."""
-        self.feedback = Feedback()
+        self.feedback = LastFailure()
         self._required = [p.arg for p in function.parameters if p.arg not in function.defaults]
 
     @classmethod
@@ -207,7 +207,10 @@ class Sources:
             return {function.positional[0]: Given(cls, "default")}
         if not self._request.may_guess:
             return {}
-        with contextlib.suppress(*_UNAVAILABLE), self.script.vetter.vetting(function.node.args):
+        with (
+            contextlib.suppress(*_UNAVAILABLE),
+            self.script.vetter.refusing_work(function.node.args),
+        ):
             return {function.positional[0]: Given(abstract(cls(), ()), "guess")}
         return {}
 

@@ -30,7 +30,7 @@ class Equation:
     differentiated: bool
     repeats: int
     """The product of the lengths of the loops around it."""
-    bodies: list["Body"] = field(default_factory=list)
+    bodies: list["AnnotatedJaxpr"] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -38,7 +38,7 @@ class Equation:
 
 
 @dataclass(eq=False)
-class Body:
+class AnnotatedJaxpr:
     jaxpr: Jaxpr
     equations: list[Equation]
 
@@ -48,7 +48,7 @@ class Body:
             for body in equation.bodies:
                 yield from body.walk()
 
-    def bodies(self) -> Iterator["Body"]:
+    def bodies(self) -> Iterator["AnnotatedJaxpr"]:
         yield self
         for equation in self.walk():
             yield from equation.bodies
@@ -69,7 +69,7 @@ class _Around(NamedTuple):
         return cls(equation.lines, equation.backward, equation.differentiated, repeats)
 
 
-class Reader:
+class EquationReader:
     def __init__(self, users_file: Callable[[str], str | None]) -> None:
         """`users_file` spells a code object's file, or gives None if it is not the user's."""
         self._lines = UserLines(users_file)
@@ -79,13 +79,13 @@ class Reader:
     def is_cut_short(self) -> bool:
         return self._left <= 0
 
-    def read(self, jaxpr: Jaxpr, name: str, caller_stack: tuple[Any, ...] = ()) -> Body:
+    def read(self, jaxpr: Jaxpr, name: str, caller_stack: tuple[Any, ...] = ()) -> AnnotatedJaxpr:
         """A jitted function that is differentiated from outside has that in `caller_stack`."""
         backward = name_stacks.is_under("transpose", caller_stack)
         return self._body(jaxpr, name_stacks.root(name), _Around((), backward, False, 1))
 
-    def _body(self, jaxpr: Jaxpr, start: Stack, around: _Around) -> Body:
-        body = Body(jaxprs.opened(jaxpr)[0], [])
+    def _body(self, jaxpr: Jaxpr, start: Stack, around: _Around) -> AnnotatedJaxpr:
+        body = AnnotatedJaxpr(jaxprs.opened(jaxpr)[0], [])
         spelt: dict[Hashable, tuple[Stack, str, bool, bool]] = {}
         for eqn in body.jaxpr.eqns:
             if self.is_cut_short:

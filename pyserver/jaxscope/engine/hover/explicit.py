@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.hover.abstract import array
-from jaxscope.engine.hover.rebuilding import key_dtype
+from jaxscope.engine.hover.from_description import key_dtype
 from jaxscope.engine.loading.scopes import Scope
 from jaxscope.source.functions import Function
 

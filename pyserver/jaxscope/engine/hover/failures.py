@@ -10,7 +10,7 @@ from jaxscope.engine.hover.mistakes import recognise
 from jaxscope.engine.hover.staging import NothingToShow
 from jaxscope.engine.loading.frames import users_lines
 from jaxscope.engine.loading.harmless import Refused
-from jaxscope.engine.loading.scopes import Broken, NotRun
+from jaxscope.engine.loading.scopes import NotRun, StatementFailed
 from jaxscope.model.findings import Span
 from jaxscope.source.traces import Failure, Limits, out_of_memory, syntax_error
 
@@ -20,7 +20,7 @@ _MAX_CHARACTERS = 300
 def explain(error: BaseException, limits: Limits) -> Failure:
     """The kind is `arguments` unless the same would happen whatever the arguments."""
     place = next(reversed(lines_of(error)), None)
-    if isinstance(error, Broken) and (cause := error.__cause__):
+    if isinstance(error, StatementFailed) and (cause := error.__cause__):
         failure = explain(cause, limits)
         if failure.kind != "arguments":
             return replace(failure, place=failure.place or error.place)

@@ -10,7 +10,7 @@ from typing import cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.hover.equations import Body
+from jaxscope.engine.hover.equations import AnnotatedJaxpr
 from jaxscope.engine.jax_internals.core import (
     ShapedArray,
 )
@@ -25,7 +25,7 @@ _ASKS_FOR_A_TYPE = re.compile(r"astype|dtype|element_type|float(32|64)\s*\(|,\s*
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-def promotions(top: Body, text_of: Callable[[str], str]) -> Iterator[Flag]:
+def promotions(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> Iterator[Flag]:
     widened: dict[Line, tuple[np.dtype, np.dtype]] = {}
     narrowed: set[Line] = set()
     for equation in top.walk():
@@ -54,7 +54,7 @@ def promotions(top: Body, text_of: Callable[[str], str]) -> Iterator[Flag]:
         yield Flag(file, line, label, message)
 
 
-def unrolled_loops(top: Body, text_of: Callable[[str], str]) -> Iterator[Flag]:
+def unrolled_loops(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> Iterator[Flag]:
     @cache
     def outermost_loop(lines: tuple[Line, ...]) -> Line | None:
         for file, line in reversed(lines):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscope.engine.hover.abstract import array, is_traced
-from jaxscope.engine.hover.rebuilding import key_dtype
+from jaxscope.engine.hover.from_description import key_dtype
 from jaxscope.source.functions import Function, Module, last_name
 from jaxscope.source.usage import Usage, usage_of
 
@@ -37,7 +37,7 @@ class _Slot:
 
 
 @dataclass
-class Feedback:
+class LastFailure:
     """How the latest guess failed. Whoever tries it fills this in before asking for the next."""
 
     progress: list[int] = field(default_factory=list)
@@ -50,7 +50,7 @@ _Guess = tuple[tuple[int, ...], int]
 
 
 def guesses(
-    module: Module, function: Function, names: list[str], sizes: list[int], feedback: Feedback
+    module: Module, function: Function, names: list[str], sizes: list[int], feedback: LastFailure
 ) -> Iterator[dict[str, object]]:
     """Values for the named parameters. `sizes` are those of the arguments that are known.
 

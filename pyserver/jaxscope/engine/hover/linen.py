@@ -8,15 +8,15 @@ from typing import Any
 import jax
 
 from jaxscope.engine.hover.abstract import array
-from jaxscope.engine.hover.rebuilding import key_dtype
-from jaxscope.engine.hover.recipes import Recipe
+from jaxscope.engine.hover.deferred import Deferred
+from jaxscope.engine.hover.from_description import key_dtype
 
 Module = Any
 """A `flax.linen.Module`. Flax need not be installed."""
 
 
 def is_module(value: object) -> bool:
-    cls = value.maker if type(value) is Recipe else type(value)
+    cls = value.maker if type(value) is Deferred else type(value)
     linen = sys.modules.get("flax.linen")
     return linen is not None and isinstance(cls, type) and issubclass(cls, linen.Module)
 
@@ -25,9 +25,9 @@ def is_unbound_error(error: BaseException) -> bool:
     return type(error).__name__ == "CallCompactUnboundModuleError" or ".apply" in str(error)
 
 
-def with_variables(module: Module, variables: dict[str, object]) -> Recipe:
+def with_variables(module: Module, variables: dict[str, object]) -> Deferred:
     parts = {**variables, "module": module, "rng": array(key_dtype())}
-    return Recipe("constructed", -1, _bind, parts)
+    return Deferred("constructed", -1, _bind, parts)
 
 
 def variables_of(module: Module, body: Callable[[Module], object]) -> object:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
-from jaxscope.engine.hover.equations import Body, Equation
+from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation
 from jaxscope.engine.hover.profiling import spell_aval
 from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.jax_internals import printing
@@ -26,7 +26,7 @@ _Assignment = tuple[int, tuple[str, ...]]
 
 
 def name_variables(
-    top: Body, inputs: Sequence[str], text_of: Callable[[str], str]
+    top: AnnotatedJaxpr, inputs: Sequence[str], text_of: Callable[[str], str]
 ) -> dict[Var, str]:
     """A variable is left out unless it is the only thing that its statement can have bound."""
     names: dict[Var, str] = {}
@@ -57,7 +57,7 @@ def name_variables(
     return names
 
 
-def typed_variables(top: Body, text_of: Callable[[str], str]) -> tuple[Variable, ...]:
+def typed_variables(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> tuple[Variable, ...]:
     """None under `vmap`, where the jaxpr's variable has an axis that the user's lacks."""
     types: dict[tuple[Line, str], set[str]] = {}
     for body in top.bodies():
@@ -70,7 +70,9 @@ def typed_variables(top: Body, text_of: Callable[[str], str]) -> tuple[Variable,
     )
 
 
-def _assigned(body: Body, text_of: Callable[[str], str]) -> Iterator[tuple[Var, str, Line]]:
+def _assigned(
+    body: AnnotatedJaxpr, text_of: Callable[[str], str]
+) -> Iterator[tuple[Var, str, Line]]:
     forward = [equation for equation in body.equations if not equation.backward]
     last_use = {id(v): at for at, equation in enumerate(forward) for v in equation.eqn.invars}
     last_use |= {id(v): len(forward) for v in body.jaxpr.outvars}

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
-from jaxscope.engine.hover.equations import Body, Equation
+from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation
 from jaxscope.engine.hover.profiling import spell_aval
 from jaxscope.engine.jax_internals import printing
 from jaxscope.engine.jax_internals.core import (
@@ -21,7 +21,7 @@ _MAX_PARAMETER_CHARACTERS = 24
 _TELLING_PARAMETERS = ("name", "length", "axes", "axis", "y", "permutation", "dimension")
 
 
-def preview(top: Body, names: Mapping[Var, str]) -> str:
+def preview(top: AnnotatedJaxpr, names: Mapping[Var, str]) -> str:
     lines = list(itertools.islice(_Printer(names).body(top, ""), MAX_LINES + 1))
     return "\n".join(lines if len(lines) <= MAX_LINES else [*lines[: MAX_LINES - 1], "    …"])
 
@@ -33,7 +33,7 @@ class _Printer:
         fresh = (name for group in letters for name in map("".join, group) if name not in taken)
         self._names: dict[Var, str] = defaultdict(lambda: next(fresh), names)
 
-    def body(self, body: Body, indent: str) -> Iterator[str]:
+    def body(self, body: AnnotatedJaxpr, indent: str) -> Iterator[str]:
         constants, inputs = (self._binders(v) for v in (body.jaxpr.constvars, body.jaxpr.invars))
         yield f"{indent}{{ lambda {constants}; {inputs}. let"
         for equation in body.equations:

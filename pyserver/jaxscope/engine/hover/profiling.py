@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from jaxscope.engine.hover import costs, flags
-from jaxscope.engine.hover.equations import MAX_EQUATIONS, Body, Equation
+from jaxscope.engine.hover.equations import MAX_EQUATIONS, AnnotatedJaxpr, Equation
 from jaxscope.engine.ir.structure import Branch, Loop, Map
 from jaxscope.engine.jax_internals.core import (
     AbstractValue,
@@ -25,7 +25,7 @@ class _Tally:
     bytes: int = 0
 
 
-def profile(top: Body, text_of: Callable[[str], str]) -> Profile:
+def profile(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> Profile:
     tallies: dict[tuple[Line, str, bool, bool], _Tally] = defaultdict(_Tally)
     count = total_flops = total_bytes = 0
     caveats: dict[str, None] = {}
@@ -81,7 +81,7 @@ def _types(avals: list[AbstractValue]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(spell_aval, reversed(latest))))
 
 
-def _saved(top: Body) -> tuple[Saved, ...]:
+def _saved(top: AnnotatedJaxpr) -> tuple[Saved, ...]:
     kept: dict[tuple[Line, bool], list[AbstractValue]] = defaultdict(list)
     for body in top.bodies():
         for producer, aval in _residuals(body):
@@ -93,7 +93,7 @@ def _saved(top: Body) -> tuple[Saved, ...]:
     )
 
 
-def _residuals(body: Body) -> Iterator[tuple[Equation, AbstractValue]]:
+def _residuals(body: AnnotatedJaxpr) -> Iterator[tuple[Equation, AbstractValue]]:
     """The values that the forward pass makes and the backward pass reads."""
     read = {id(v) for e in body.equations if e.backward for v in e.eqn.invars}
     for equation in body.equations if read else ():

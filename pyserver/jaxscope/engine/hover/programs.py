@@ -8,7 +8,7 @@ from dataclasses import replace
 from jaxscope.engine import guard
 from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.hover import meshes
-from jaxscope.engine.hover.equations import Body, Equation, Reader
+from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation, EquationReader
 from jaxscope.engine.hover.profiling import profile
 from jaxscope.engine.jax_internals import compilations, jaxprs, marks
 from jaxscope.engine.jax_internals.compilations import FEATURE, Compilation
@@ -57,7 +57,7 @@ class Programs:
         key = compilation.name, info.func_src_info or ""
         if len(self._programs) >= MAX_PROGRAMS or self._variants[key] >= MAX_VARIANTS:
             return
-        top = Reader(self._users_file).read(
+        top = EquationReader(self._users_file).read(
             compilation.jaxpr, compilation.name, compilation.caller_stack
         )
         if not any(equation.lines for equation in top.walk()):
@@ -98,7 +98,7 @@ class Programs:
         return self._project.display(filename) if self._project.owner(filename) == "user" else None
 
 
-def _is_gradient(top: Body) -> bool:
+def _is_gradient(top: AnnotatedJaxpr) -> bool:
     """Whether `grad` was applied to the function, as against called by it."""
     backward = [equation for equation in top.equations if equation.backward]
     users = [equation for equation in top.equations if equation.own_lines]

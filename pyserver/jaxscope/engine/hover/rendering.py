@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from jaxscope.engine.hover.equations import Body, Reader
+from jaxscope.engine.hover.equations import AnnotatedJaxpr, EquationReader
 from jaxscope.engine.hover.naming import name_variables, typed_variables
 from jaxscope.engine.hover.preview import preview
 from jaxscope.engine.hover.profiling import profile
@@ -53,8 +53,8 @@ def _gradient(staged: Staged, forward: Profile, text_of: TextOf) -> Profile | No
     return None
 
 
-def _read(staged: Staged) -> Body:
-    return Reader(_users_file).read(staged.jaxpr, staged.name)
+def _read(staged: Staged) -> AnnotatedJaxpr:
+    return EquationReader(_users_file).read(staged.jaxpr, staged.name)
 
 
 def _users_file(file: str) -> str | None:

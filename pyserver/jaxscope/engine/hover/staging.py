@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxscope.engine.hover import linen
 from jaxscope.engine.hover.abstract import abstract, is_traced, spell
-from jaxscope.engine.hover.recipes import build
+from jaxscope.engine.hover.deferred import build
 from jaxscope.source.functions import Function
 
 _Arguments = dict[str, Any]

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable
 
 from jaxscope.engine.loading.descriptions import Description, arrays_in
-from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
-from jaxscope.engine.loading.vetting import Vetter
+from jaxscope.engine.loading.scopes import NotRun, Scope, StatementFailed, Unbound
+from jaxscope.engine.loading.work_guard import WorkGuard
 from jaxscope.model.findings import Span
 from jaxscope.source.calls import calls_of
 from jaxscope.source.functions import (
@@ -28,7 +28,7 @@ _NEUTRAL_DECORATORS = ("jit", "pjit", "filter_jit", "staticmethod")
 class Script:
     """The file that was asked about, with a scope for each function's locals."""
 
-    def __init__(self, source: Module, top: Scope, vetter: Vetter) -> None:
+    def __init__(self, source: Module, top: Scope, vetter: WorkGuard) -> None:
         self.source, self.top, self.vetter = source, top, vetter
         self._locals: dict[Function, Scope] = {}
         self._resolving: set[tuple[Function, str]] = set()
@@ -85,7 +85,7 @@ class Script:
     def _can_supply(self, function: Function, name: str) -> bool:
         try:
             self.scope_around(function).lookup(name)
-        except (NotRun, Broken, Unbound):
+        except (NotRun, StatementFailed, Unbound):
             return False
         return True
 
@@ -114,7 +114,7 @@ class Script:
             try:
                 calls = calls_of(self.source, function)[:_MAX_CALLS]
                 for call in (call for call in calls if name in call.arguments):
-                    with contextlib.suppress(Exception, NotRun, Broken):
+                    with contextlib.suppress(Exception, NotRun, StatementFailed):
                         return self.scope_in(call.caller).evaluate(call.arguments[name])
                 if name in function.defaults:
                     return self.scope_around(function).evaluate(function.defaults[name])

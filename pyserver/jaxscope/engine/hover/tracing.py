@@ -30,7 +30,7 @@ _NO_ARGUMENTS = Failure("arguments", "nothing says what its arguments are")
 
 
 @dataclass(frozen=True)
-class _Miss:
+class _FailedAttempt:
     candidate: Candidate
     failure: Failure
     progress: list[int]
@@ -58,7 +58,7 @@ def _answer(request: Request, workspace: Workspace) -> Answer:
 
 def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> Answer:
     script, function = search.script, search.function
-    misses: list[_Miss] = []
+    failed: list[_FailedAttempt] = []
     deadline = None
     for candidate in search.candidates():
         target = script.callable_for(function, candidate.as_called)
@@ -72,7 +72,7 @@ def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> An
             if _is_mistake(error, candidate, script, function, request):
                 failure = replace(failure, is_mistake=True)
             search.note_failure(error)
-            misses.append(_Miss(candidate, failure, search.feedback.progress))
+            failed.append(_FailedAttempt(candidate, failure, search.feedback.progress))
             # The first attempt pays for imports, so the clock starts after it.
             now = time.monotonic()
             deadline = deadline or now + request.limits.seconds * _SHARE_OF_TIME_FOR_GUESSING
@@ -84,13 +84,13 @@ def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> An
         shown = render(staged, request.ir, text_of)
         notes = [*shown.notes, *candidate.notes, *script.vetter.notes]
         if "guess" in candidate.origins:
-            notes += _why_real_arguments_failed(misses, function)
+            notes += _why_real_arguments_failed(failed, function)
         return replace(shown, arguments=candidate.describe(function), notes=tuple(notes))
-    if not misses:
+    if not failed:
         return Answer(failure=_NO_ARGUMENTS)
     # Real arguments tell the truth. Among guesses, the one that got furthest is nearest to it.
-    real = (miss for miss in misses if "guess" not in miss.candidate.origins)
-    best = next(real, None) or max(misses, key=lambda miss: miss.progress)
+    real = (attempt for attempt in failed if "guess" not in attempt.candidate.origins)
+    best = next(real, None) or max(failed, key=lambda attempt: attempt.progress)
     failure = best.failure
     if function.is_method and "guess" in best.candidate.origins:
         advice = (
@@ -114,10 +114,10 @@ def _is_mistake(
     return request.was_compiled and were_traced and candidate.origins == {"recorded"}
 
 
-def _why_real_arguments_failed(misses: list[_Miss], function: Function) -> list[str]:
+def _why_real_arguments_failed(failed: list[_FailedAttempt], function: Function) -> list[str]:
     """A guess that happens to trace must not hide an error that the program will meet."""
-    for miss in misses:
-        if miss.candidate.origins <= {"recorded", "call", "default"}:
-            arguments = ", ".join(a.spelling for a in miss.candidate.describe(function))
-            return [f"With the program's own `{arguments}`, {miss.failure.message}."]
+    for attempt in failed:
+        if attempt.candidate.origins <= {"recorded", "call", "default"}:
+            arguments = ", ".join(a.spelling for a in attempt.candidate.describe(function))
+            return [f"With the program's own `{arguments}`, {attempt.failure.message}."]
     return []

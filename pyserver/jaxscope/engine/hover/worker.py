@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from jaxscope import workers
-from jaxscope.engine.hover.limits import Watchdog
-from jaxscope.engine.hover.memory import Growth
+from jaxscope.engine.hover.watchdog import Watchdog
+from jaxscope.engine.hover.worker_memory import MemoryGrowth
 from jaxscope.engine.loading import harmless
 from jaxscope.model.codec import decode
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
@@ -31,7 +31,7 @@ def serve() -> None:
         return
     from jaxscope.engine.hover.tracing import answer
 
-    watchdog, growth, inbox = Watchdog(send), Growth(), queue.SimpleQueue()
+    watchdog, growth, inbox = Watchdog(send), MemoryGrowth(), queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     harmless.install()
     while True:

@@ -11,7 +11,7 @@ from typing import Any
 from jaxscope.engine.loading.frames import sliced_files
 from jaxscope.source.installed import is_users
 
-_DEEDS = {
+_ACTIONS = {
     "delete": "os.remove os.rmdir shutil.rmtree",
     "move": "os.rename shutil.move",
     "create": "os.mkdir tempfile.mkdtemp tempfile.mkstemp",
@@ -24,7 +24,9 @@ _DEEDS = {
     "use the network": "socket.__new__ socket.bind socket.connect socket.getaddrinfo "
     "socket.gethostbyaddr socket.gethostbyname socket.sendmsg socket.sendto",
 }
-_DEED_OF_EVENT = {event: deed for deed, events in _DEEDS.items() for event in events.split()}
+_ACTION_OF_EVENT = {
+    event: action for action, events in _ACTIONS.items() for event in events.split()
+}
 _WITHOUT_A_PATH = ("start a process", "signal a process", "use the network")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 
@@ -65,16 +67,16 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         path, _, flags = args
         is_harmless = not flags & _WRITING or isinstance(path, int) or path == os.devnull
-        deed = None if is_harmless else "write"
+        action = None if is_harmless else "write"
     else:
-        deed = _DEED_OF_EVENT.get(event)
-    if deed is None or threading.get_ident() in _lifted_for:
+        action = _ACTION_OF_EVENT.get(event)
+    if action is None or threading.get_ident() in _lifted_for:
         return
     if _is_importing_a_library(sys._getframe(1)):
         return
-    if deed not in _WITHOUT_A_PATH and isinstance(args[0], str | bytes | os.PathLike):
-        deed += f" `{os.fsdecode(args[0])}`"
-    raise Refused(deed)
+    if action not in _WITHOUT_A_PATH and isinstance(args[0], str | bytes | os.PathLike):
+        action += f" `{os.fsdecode(args[0])}`"
+    raise Refused(action)
 
 
 def _is_importing_a_library(frame: FrameType | None) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import jax.core
 
-from jaxscope.engine.loading.vetting import IsWork, Vetter
+from jaxscope.engine.loading.work_guard import DoesWork, WorkGuard
 from jaxscope.model.findings import Span
 from jaxscope.source.functions import FunctionNode, walk_scope
 from jaxscope.source.slicing import is_main_guard, slice_body, without_nonlocal
@@ -39,7 +39,7 @@ class NotRun(BaseException):
         self.name, self.reason, self.place = name, reason, place
 
 
-class Broken(BaseException):
+class StatementFailed(BaseException):
     """A statement that was needed raised `__cause__`. Python would have stopped there."""
 
     def __init__(self, place: Span) -> None:
@@ -54,7 +54,7 @@ class Scope:
         owner: ast.Module | FunctionNode | ast.For | ast.While,
         file: str,
         namespace: dict[str, Any],
-        vetter: Vetter,
+        vetter: WorkGuard,
         outer: Callable[[str], object] | None = None,
         is_script: bool = True,
     ) -> None:
@@ -68,10 +68,10 @@ class Scope:
         self._values: dict[tuple[str, int], object] = {}
         self._outcomes: dict[ast.expr, bool] = {}
         self._loops: dict[int, Scope] = {}
-        self._touching: dict[str, list[int]] = {}
+        self._writers: dict[str, list[int]] = {}
         for index, statement in enumerate(self._statements):
             for name in statement.binds | statement.amends:
-                self._touching.setdefault(name, []).append(index)
+                self._writers.setdefault(name, []).append(index)
         postponed = any(
             isinstance(s.node, ast.ImportFrom) and s.node.module == "__future__"
             for s in self._statements
@@ -101,9 +101,9 @@ class Scope:
         elif starts and (body := self._loop_around(node, index)):
             return body.evaluate(node)
         try:
-            with self._at(index), self._vetter.vetting(node):
+            with self._at(index), self._vetter.refusing_work(node):
                 return eval(compile(ast.Expression(node), self.file, "eval"), self.namespace)
-        except IsWork as work:
+        except DoesWork as work:
             raise NotRun(ast.unparse(node), str(work), Span(self.file, node.lineno)) from None
 
     def define(self, node: FunctionNode) -> Any:
@@ -128,19 +128,19 @@ class Scope:
     def set_up(self) -> None:
         """Run the few statements that change `sys.path`, or how JAX traces."""
         for index, statement in enumerate(self._statements):
-            with contextlib.suppress(NotRun, Broken):
+            with contextlib.suppress(NotRun, StatementFailed):
                 if statement.is_setup and self._is_reached(index):
                     self._run(index, "")
 
     def retire(self) -> None:
         """Keep the names that were asked for, and let go of the syntax tree."""
         self._statements, self._outer = (), None
-        for table in (self._touching, self._results, self._outcomes, self._loops):
+        for table in (self._writers, self._results, self._outcomes, self._loops):
             table.clear()
 
     def _find(self, name: str, before: int) -> object:
-        passed_over: NotRun | None = None
-        candidates = {*self._touching.get(name, ()), *self._touching.get("*", ())}
+        skipped: NotRun | None = None
+        candidates = {*self._writers.get(name, ()), *self._writers.get("*", ())}
         for index in sorted(candidates, reverse=True):
             statement = self._statements[index]
             if index >= before or index in self._running or not statement.binds & {name, "*"}:
@@ -149,16 +149,16 @@ class Scope:
                 bound = self._bindings(index, name) if self._is_reached(index) else {}
             except NotRun as reason:
                 # Training seldom changes a type, so the value from before it will do.
-                passed_over = passed_over or reason
+                skipped = skipped or reason
                 continue
             if name in bound:
-                if passed_over:
-                    self._note_passed_over(name, passed_over)
+                if skipped:
+                    self._note_skipped(name, skipped)
                 end = len(self._statements) if statement.is_definition else before
                 self._amend(name, index, end)
                 return bound[name]
-        if passed_over:
-            raise passed_over
+        if skipped:
+            raise skipped
         if self._outer is None:
             raise Unbound(name)
         return self._outer(name)
@@ -166,7 +166,7 @@ class Scope:
     def _bindings(self, index: int, name: str) -> dict[str, object]:
         node = self._statements[index].node
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
-            with self._blaming(node):
+            with self._failing_at(node):
                 source = "." * node.level + (node.module or "")
                 module = importlib.import_module(source, self.namespace.get("__package__"))
                 public = getattr(module, "__all__", () if name.startswith("_") else [name])
@@ -174,14 +174,14 @@ class Scope:
                 return {name: getattr(module, name)} if found else {}
         if isinstance(node, ast.Import):
             # `import a.b` and `import a.c` both bind `a`, and each adds to it.
-            for other in self._touching[name]:
+            for other in self._writers[name]:
                 is_earlier = other < index and isinstance(self._statements[other].node, ast.Import)
                 if is_earlier and not node.names[0].asname and self._is_reached(other):
                     self._run(other, name)
         return self._run(index, name)
 
     def _amend(self, name: str, binding: int, end: int) -> None:
-        for index in self._touching.get(name, ()):
+        for index in self._writers.get(name, ()):
             statement = self._statements[index]
             if not binding < index < end or index in self._running:
                 continue
@@ -191,12 +191,12 @@ class Scope:
                 if self._is_reached(index):
                     self._run(index, name)
             except NotRun as reason:
-                self._note_passed_over(name, reason)
+                self._note_skipped(name, reason)
 
     def _is_reached(self, index: int) -> bool:
         for test, outcome in self._statements[index].conditions:
             if test not in self._outcomes:
-                with self._blaming(test):
+                with self._failing_at(test):
                     is_main = is_main_guard(test)
                     self._outcomes[test] = self._is_script if is_main else bool(self.evaluate(test))
             if self._outcomes[test] != outcome:
@@ -213,13 +213,13 @@ class Scope:
             raise NotRun(wanted, "is a loop" if is_loop else "is part of the program", place)
         self._running.add(index)
         try:
-            with self._blaming(statement.node), self._at(index):
+            with self._failing_at(statement.node), self._at(index):
                 if isinstance(statement.node, ast.ClassDef):
                     self._expose(_READ_BY_DATACLASSES)
-                with self._vetter.vetting(statement.node):
+                with self._vetter.refusing_work(statement.node):
                     self._execute(statement.node)
                 self._results[index] = dict(self.namespace)
-        except IsWork as work:
+        except DoesWork as work:
             raise NotRun(wanted, str(work), place) from None
         finally:
             self._running.discard(index)
@@ -254,11 +254,11 @@ class Scope:
         return {n: self.namespace.pop(n) for n in list(self.namespace) if n not in self._own_names}
 
     @contextlib.contextmanager
-    def _blaming(self, node: ast.stmt | ast.expr) -> Iterator[None]:
+    def _failing_at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            raise Broken(Span(self.file, node.lineno)) from error
+            raise StatementFailed(Span(self.file, node.lineno)) from error
 
     def _loop_around(self, node: ast.expr, index: int) -> "Scope | None":
         """The names of a loop's body as in its first round, such as the batch that a call gets."""
@@ -275,7 +275,7 @@ class Scope:
             self._loops[index] = Scope(loop, self.file, namespace, self._vetter, before_the_loop)
         return self._loops[index]
 
-    def _note_passed_over(self, name: str, reason: NotRun) -> None:
+    def _note_skipped(self, name: str, reason: NotRun) -> None:
         where = f"line {reason.place.line}" if reason.place else "the code"
         self._vetter.note(f"`{name}` is as it was before {where}, which was not run.")
 

@@ -18,8 +18,8 @@ from typing import Any
 import jax
 
 from jaxscope.engine.loading import frames, scopes
-from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
-from jaxscope.engine.loading.vetting import Vetter
+from jaxscope.engine.loading.scopes import NotRun, Scope, StatementFailed, Unbound
+from jaxscope.engine.loading.work_guard import WorkGuard
 from jaxscope.source.functions import Module, read_module, read_text
 from jaxscope.source.installed import is_users
 from jaxscope.source.reach import import_folders
@@ -34,7 +34,7 @@ _finished: collections.deque[tuple["Workspace", list[Scope]]] = collections.dequ
 class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, request: Request) -> None:
         self.sources: dict[str, Module] = {}
-        self.vetter = Vetter(self.sources)
+        self.vetter = WorkGuard(self.sources)
         self._request = request
         self._file, self._root = Path(request.file), Path(request.root)
         self._folders = import_folders(self._file, self._root)
@@ -120,7 +120,7 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             for part in name.split(".") if name else ():
                 found = getattr(found, part)
             return found
-        except (Exception, NotRun, Broken):
+        except (Exception, NotRun, StatementFailed):
             return None
 
     def source_of(self, module: Any) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.hover import meshes
-from jaxscope.engine.hover.recipes import Recipe, Reference, Unrecorded
+from jaxscope.engine.hover.deferred import Deferred, Reference, Unrecorded
 from jaxscope.engine.loading.descriptions import Description
 
 
@@ -21,7 +21,7 @@ class NotRecorded(Exception):
     """The description is too vague to stand in for the value. The message names its type."""
 
 
-class Names(Protocol):
+class Modules(Protocol):
     def find(self, module: str, name: str) -> Any:
         """The function or class of that name, or the module itself for no name, or None."""
 
@@ -30,17 +30,17 @@ class Names(Protocol):
         ...
 
 
-def rebuild(data: Description, names: Names, mesh: Mesh | None = None) -> Any:
-    """Undo `describe`, with a `jax.ShapeDtypeStruct` for an array and a `Recipe` for an object."""
+def rebuild(data: Description, modules: Modules, mesh: Mesh | None = None) -> Any:
+    """Undo `describe`, with a `jax.ShapeDtypeStruct` for an array and a `Deferred` for an object."""
     try:
-        return _Rebuilder(names, mesh).visit(data)
+        return _Rebuilder(modules, mesh).visit(data)
     except (KeyError, TypeError, ValueError, AttributeError, OSError, SyntaxError):
         raise NotRecorded("value that this version cannot read") from None
 
 
 class _Rebuilder:
-    def __init__(self, names: Names, mesh: Mesh | None) -> None:
-        self._names, self._mesh = names, mesh
+    def __init__(self, modules: Modules, mesh: Mesh | None) -> None:
+        self._modules, self._mesh = modules, mesh
 
     def visit(self, data: Description) -> Any:
         match data["kind"]:
@@ -67,7 +67,7 @@ class _Rebuilder:
             case "mappingproxy":
                 return types.MappingProxyType(self.visit(data["mapping"]))
             case "namedtuple":
-                cls: Any = self._names.find(data["module"], data["name"])
+                cls: Any = self._modules.find(data["module"], data["name"])
                 if list(getattr(cls, "_fields", [None])) != data["fields"]:
                     name = data["name"].rpartition(".")[2]
                     cls = collections.namedtuple(name, data["fields"], rename=True)  # pyright: ignore
@@ -79,7 +79,7 @@ class _Rebuilder:
             case "object" | "constructed" | "partial" | "method" | "closure":
                 maker = self._maker(data)
                 parts = {name: self._part(part) for name, part in data["parts"].items()}
-                return Recipe(data["kind"], data["number"], maker, parts)
+                return Deferred(data["kind"], data["number"], maker, parts)
             case _:
                 raise NotRecorded(data["type"])
 
@@ -91,7 +91,7 @@ class _Rebuilder:
             return Unrecorded(str(error))
 
     def _find(self, module: str, name: str) -> Any:
-        if (found := self._names.find(module, name)) is None:
+        if (found := self._modules.find(module, name)) is None:
             raise NotRecorded(name or module)
         return found
 
@@ -104,7 +104,7 @@ class _Rebuilder:
         # The file may have been edited, so its line only tells namesakes apart.
         matches = [
             code
-            for code in _functions_in(*self._names.source_of(module))
+            for code in _functions_in(*self._modules.source_of(module))
             if code.co_name == data["name"] and set(code.co_freevars) <= set(data["parts"])
         ]
         if not matches:

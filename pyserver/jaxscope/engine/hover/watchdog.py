@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
 
-from jaxscope.engine.hover import memory
+from jaxscope.engine.hover import worker_memory
 from jaxscope.engine.loading import frames
 from jaxscope.source.traces import Answer, Failure, Limits, out_of_memory, out_of_time
 
@@ -35,7 +35,7 @@ class Watchdog:
     def watching(self, limits: Limits, cancelled: threading.Event) -> Iterator[None]:
         self._set((limits, time.monotonic() + limits.seconds, cancelled))
         try:
-            with memory.allocations_capped(limits.megabytes):
+            with worker_memory.allocations_capped(limits.megabytes):
                 yield
         finally:
             self._set(None)
@@ -57,7 +57,7 @@ class Watchdog:
                     os._exit(1)
                 if time.monotonic() > deadline:
                     self._give_up(out_of_time, limits)
-                if memory.peak_megabytes() > limits.megabytes:
+                if worker_memory.peak_megabytes() > limits.megabytes:
                     self._give_up(out_of_memory, limits)
 
     def _give_up(self, explain: Callable[..., Failure], limits: Limits) -> NoReturn:

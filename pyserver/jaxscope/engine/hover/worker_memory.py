@@ -8,7 +8,7 @@ from collections.abc import Iterator
 MAX_GROWTH_MEGABYTES = 200
 
 
-class Growth:
+class MemoryGrowth:
     """JAX keeps caches, and every class that was ever registered as a pytree, until it exits."""
 
     def __init__(self) -> None:

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 MAX_LINES = 50_000
 
 
-class IsWork(BaseException):
+class DoesWork(BaseException):
     """The statement does the program's work. The message completes "the statement ..."."""
 
 
-class Vetter:
+class WorkGuard:
     """Judges a statement by its text, and each of the user's functions as it is entered."""
 
     def __init__(self, modules: dict[str, Module]) -> None:
@@ -44,11 +44,11 @@ class Vetter:
             self._may_load_data = before
 
     @contextlib.contextmanager
-    def vetting(self, node: ast.AST) -> Iterator[None]:
+    def refusing_work(self, node: ast.AST) -> Iterator[None]:
         if work := work_in([node]):
-            raise IsWork(work)
+            raise DoesWork(work)
         if not self._may_load_data and loads_data([node]):
-            raise IsWork("loads data")
+            raise DoesWork("loads data")
         # Watching would slow an import down several times.
         is_trusted = isinstance(node, ast.Import | ast.ImportFrom | FunctionNode)
         tracer, lines_left = sys.gettrace(), self._lines_left
@@ -69,11 +69,11 @@ class Vetter:
             entered = (f for f in module.functions if f.first_line == code.co_firstlineno)
             self._verdicts[key] = next(map(work_of, entered), None)
         if not code.co_name.startswith("<") and (work := self._verdicts[key]):
-            raise IsWork(work)
+            raise DoesWork(work)
         return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> "TraceFunction | None":
         self._lines_left -= 1
         if self._lines_left < 0:
-            raise IsWork(f"runs more than {MAX_LINES:,} lines of Python")
+            raise DoesWork(f"runs more than {MAX_LINES:,} lines of Python")
         return self._on_line

@@ -33,14 +33,16 @@ class Unrecorded:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """A second mention of the recipe with this number."""
+    """A second mention of the `Deferred` with this number."""
 
     number: int
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(eq=False)
-class Recipe:
+class Deferred:
+    """An object that is yet to be built from its `parts`."""
+
     kind: str
     number: int
     maker: Any
@@ -60,7 +62,7 @@ class Recipe:
         return children, (self.kind, self.number, _ByIdentity(self.maker), tuple(self.parts))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Iterable[object]) -> "Recipe":
+    def tree_unflatten(cls, static: Any, children: Iterable[object]) -> "Deferred":
         kind, number, maker, names = static
         return cls(kind, number, maker.value, dict(zip(names, children)))
 
@@ -71,65 +73,65 @@ class _ByIdentity:
 
 
 def build(value: object) -> Any:
-    """`value` with each recipe replaced by the object that it describes."""
-    recipes = {recipe.number: recipe for recipe in _recipes_in(value)}
-    return _Builder(recipes).build(value) if recipes else value
+    """`value` with each `Deferred` replaced by the object that it describes."""
+    by_number = {deferred.number: deferred for deferred in _deferred_in(value)}
+    return _Builder(by_number).build(value) if by_number else value
 
 
-def _is_recipe(value: object) -> bool:
-    return type(value) is Recipe
+def _is_deferred(value: object) -> bool:
+    return type(value) is Deferred
 
 
-def _recipes_in(value: object) -> Iterator[Recipe]:
-    for leaf in filter(_is_recipe, jax.tree.leaves(value, is_leaf=_is_recipe)):
+def _deferred_in(value: object) -> Iterator[Deferred]:
+    for leaf in filter(_is_deferred, jax.tree.leaves(value, is_leaf=_is_deferred)):
         yield leaf
-        yield from _recipes_in(list(leaf.parts.values()))
+        yield from _deferred_in(list(leaf.parts.values()))
 
 
 class _Builder:
-    def __init__(self, recipes: dict[int, Recipe]) -> None:
-        self._recipes = recipes
+    def __init__(self, by_number: dict[int, Deferred]) -> None:
+        self._by_number = by_number
         self._built: dict[int, object] = {}
 
     def build(self, value: object) -> Any:
-        return jax.tree.map(self._leaf, value, is_leaf=_is_recipe)
+        return jax.tree.map(self._leaf, value, is_leaf=_is_deferred)
 
     def _leaf(self, leaf: Any) -> object:
-        if type(leaf) not in (Recipe, Reference):
+        if type(leaf) not in (Deferred, Reference):
             return leaf
-        if leaf.number not in self._recipes:
+        if leaf.number not in self._by_number:
             return Unrecorded("shared object")
         if leaf.number not in self._built:
-            self._make(self._recipes[leaf.number])
+            self._make(self._by_number[leaf.number])
         return self._built[leaf.number]
 
-    def _make(self, recipe: Recipe) -> None:
+    def _make(self, deferred: Deferred) -> None:
         # Objects and closures exist before their parts do, since a part may lead back to them.
-        if recipe.kind == "object":
-            made = self._built[recipe.number] = object.__new__(recipe.maker)
-            for name, part in recipe.parts.items():
+        if deferred.kind == "object":
+            made = self._built[deferred.number] = object.__new__(deferred.maker)
+            for name, part in deferred.parts.items():
                 _set(made, name, self.build(part))
-        elif recipe.kind == "closure":
-            code, names = recipe.maker
+        elif deferred.kind == "closure":
+            code, names = deferred.maker
             cells = tuple(types.CellType() for _ in code.co_freevars)
-            made = self._built[recipe.number] = types.FunctionType(code, names, closure=cells)
+            made = self._built[deferred.number] = types.FunctionType(code, names, closure=cells)
             for name, cell in zip(code.co_freevars, cells):
-                cell.cell_contents = self.build(recipe.parts[name])
-            made.__defaults__ = self.build(recipe.parts["__defaults__"])
-            made.__kwdefaults__ = self.build(recipe.parts["__kwdefaults__"])
+                cell.cell_contents = self.build(deferred.parts[name])
+            made.__defaults__ = self.build(deferred.parts["__defaults__"])
+            made.__kwdefaults__ = self.build(deferred.parts["__kwdefaults__"])
         else:
-            self._built[recipe.number] = Unrecorded("cycle")
-            parts = {name: self.build(part) for name, part in recipe.parts.items()}
-            self._built[recipe.number] = _construct(recipe, parts)
+            self._built[deferred.number] = Unrecorded("cycle")
+            parts = {name: self.build(part) for name, part in deferred.parts.items()}
+            self._built[deferred.number] = _construct(deferred, parts)
 
 
-def _construct(recipe: Recipe, parts: dict[str, Any]) -> object:
-    if recipe.kind == "method":
+def _construct(deferred: Deferred, parts: dict[str, Any]) -> object:
+    if deferred.kind == "method":
         return types.MethodType(parts["function"], parts["self"])
-    if recipe.kind == "partial":
-        maker: type[functools.partial[Any]] = recipe.maker
+    if deferred.kind == "partial":
+        maker: type[functools.partial[Any]] = deferred.maker
         return maker(parts["func"], *parts["args"], **parts["keywords"])
-    return recipe.maker(**parts)
+    return deferred.maker(**parts)
 
 
 def _set(made: object, name: str, value: object) -> None:

@@ -11,28 +11,29 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.capture.marking import Marks
+from jaxscope.engine.capture.coverage import Coverage
 from jaxscope.engine.loading.harmless import Refused
-from jaxscope.engine.loading.scopes import Broken, NotRun, Scope, Unbound
-from jaxscope.engine.loading.vetting import Vetter
+from jaxscope.engine.loading.scopes import NotRun, Scope, StatementFailed, Unbound
+from jaxscope.engine.loading.work_guard import WorkGuard
 from jaxscope.model.captures import CaptureError
 from jaxscope.source.functions import FunctionNode
 
+_NO_VALUE = (NotRun, StatementFailed, Refused, Unbound)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
-class Missing(CaptureError):
+class NotCaptured(CaptureError):
     """A value that could not be captured, and why."""
 
 
 @dataclass
-class Account:
+class Choices:
     """Shared by the scopes of one replay: how to choose, and what was chosen."""
 
     stale: frozenset[str]
-    vetter: Vetter
-    marks: Marks
-    is_alike: Callable[[Any, Any], bool] | None
+    vetter: WorkGuard
+    marks: Coverage
+    are_equal: Callable[[object, object], bool] | None
     """In a control, a stale name is computed only to be compared with what was captured."""
     recomputed: set[str] = field(default_factory=set)
     kept: set[str] = field(default_factory=set)
@@ -48,115 +49,115 @@ class ReplayScope(Scope):
         owner: ast.Module | FunctionNode,
         file: tuple[str, str],
         namespace: dict[str, Any],
-        captured: Mapping[str, Callable[[], Any]],
-        account: Account,
-        outer: Callable[[str], Any] | None = None,
+        captured: Mapping[str, Callable[[], object]],
+        choices: Choices,
+        outer: Callable[[str], object] | None = None,
         is_script: bool = True,
     ) -> None:
         """`file` is the path, and the path as the model spells it."""
-        super().__init__(owner, file[0], namespace, account.vetter, outer, is_script)
-        self._shown, self._captured, self._account = file[1], captured, account
-        self._chosen: dict[str, Any] = {}
-        self.constants: dict[str, Any] = {}
+        super().__init__(owner, file[0], namespace, choices.vetter, outer, is_script)
+        self._shown, self._captured, self._choices = file[1], captured, choices
+        self._chosen: dict[str, object] = {}
+        self.constants: dict[str, object] = {}
         """Names that no source has."""
 
     def lookup(self, name: str) -> Any:
         if name in self.constants:
             return self.constants[name]
         # The captured value is the last one, and an earlier statement may have seen another.
-        is_last = all(index < self._position for index in self._touching.get(name, ()))
+        is_last = all(index < self._position for index in self._writers.get(name, ()))
         if name in self._captured and (is_last or self._is_defined(name)):
             if name not in self._chosen:
                 self._chosen[name] = self._choose(name)
             value = self._chosen[name]
         else:
             value = self._compute(name)
-        self._account.has_drawn |= isinstance(value, _GENERATORS)
+        self._choices.has_drawn |= isinstance(value, _GENERATORS)
         return value
 
     def has_stale_setup(self) -> bool:
         """Whether an edit may have changed what `set_up` does."""
         parts = (part for s in self._statements if s.is_setup for part in ast.walk(s.node))
-        return any(isinstance(p, ast.Name) and p.id in self._account.stale for p in parts)
+        return any(isinstance(p, ast.Name) and p.id in self._choices.stale for p in parts)
 
     def from_source(self, name: str) -> Any:
         with self._at(len(self._statements)):
             return super().lookup(name)
 
-    def _choose(self, name: str) -> Any:
-        account = self._account
-        if name not in account.stale or name not in self._touching or self._is_as_captured(name):
+    def _choose(self, name: str) -> object:
+        choices = self._choices
+        if name not in choices.stale or name not in self._writers or self._is_as_captured(name):
             try:
                 return self._captured[name]()
-            except Missing as reason:
+            except NotCaptured as reason:
                 return self._in_place_of_missing(name, reason)
         try:
             with self._nested():
                 value = super().lookup(name)
-        except (NotRun, Broken, Refused, Unbound) as error:
+        except _NO_VALUE as error:
             if self._is_defined(name):
                 raise
-            account.kept.add(name)
-            account.setbacks.append(f"`{name}` has its captured value: {explain(error)}")
+            choices.kept.add(name)
+            choices.setbacks.append(f"`{name}` has its captured value: {explain(error)}")
             return self._captured[name]()
-        if account.is_alike and not self._is_defined(name):
-            with contextlib.suppress(Missing):
+        if choices.are_equal and not self._is_defined(name):
+            with contextlib.suppress(NotCaptured):
                 captured = self._captured[name]()
-                if not account.is_alike(value, captured):
-                    account.kept.add(name)
+                if not choices.are_equal(value, captured):
+                    choices.kept.add(name)
                 return captured
-        account.recomputed.add(name)
+        choices.recomputed.add(name)
         return value
 
     def _is_as_captured(self, name: str) -> bool:
         """A plain nested function is the new code in any case, and only the capture has the very
         variables that it closed over."""
-        nodes = [self._statements[index].node for index in self._touching[name]]
+        nodes = [self._statements[index].node for index in self._writers[name]]
         is_plain = all(isinstance(n, ast.FunctionDef) and not n.decorator_list for n in nodes)
         return self._outer is not None and is_plain
 
     def _is_defined(self, name: str) -> bool:
-        binding = [self._statements[i] for i in self._touching.get(name, ())]
+        binding = [self._statements[i] for i in self._writers.get(name, ())]
         binding = [statement for statement in binding if name in statement.binds]
         return bool(binding) and all(statement.is_definition for statement in binding)
 
-    def _in_place_of_missing(self, name: str, reason: Missing) -> Any:
+    def _in_place_of_missing(self, name: str, reason: NotCaptured) -> object:
         try:
             return self._compute(name)
-        except (NotRun, Broken, Refused, Unbound):
+        except _NO_VALUE:
             raise CaptureError(
                 f"the call reads `{name}`, which was not captured, as {reason}"
             ) from None
 
-    def _compute(self, name: str) -> Any:
+    def _compute(self, name: str) -> object:
         """A name that the capture lacks. Its statement runs alone, which may not be faithful."""
-        account = self._account
-        binding = [self._statements[index] for index in self._touching.get(name, ())]
+        choices = self._choices
+        binding = [self._statements[index] for index in self._writers.get(name, ())]
         if (name, self._position) in self._values or not binding:
             return super().lookup(name)
-        is_judged = not account.depth and not all(statement.is_import for statement in binding)
-        notes, state = len(account.vetter.notes), _global_state()
-        account.has_drawn &= not is_judged
+        is_judged = not choices.depth and not all(statement.is_import for statement in binding)
+        notes, state = len(choices.vetter.notes), _global_state()
+        choices.has_drawn &= not is_judged
         with self._nested():
             value = super().lookup(name)
-        account.recomputed.add(name)
+        choices.recomputed.add(name)
         if is_judged:
-            account.doubts += account.vetter.notes[notes:]
-            if account.has_drawn or _global_state() != state:
-                account.doubts.append(f"`{name}` was drawn at random anew.")
+            choices.doubts += choices.vetter.notes[notes:]
+            if choices.has_drawn or _global_state() != state:
+                choices.doubts.append(f"`{name}` was drawn at random anew.")
         return value
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
-        self._account.depth += 1
+        self._choices.depth += 1
         try:
             yield
         finally:
-            self._account.depth -= 1
+            self._choices.depth -= 1
 
     def _execute(self, node: ast.stmt) -> None:
         super()._execute(node)
-        self._account.marks.note(self._shown, node)
+        self._choices.marks.note(self._shown, node)
 
 
 def explain(error: BaseException) -> str:
@@ -164,7 +165,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, NotRun):
         subject = f"line {error.place.line}, which sets `{error.name}`," if error.place else None
         return f"{subject or f'`{error.name}`'} {error.reason}"
-    if isinstance(error, Broken):
+    if isinstance(error, StatementFailed):
         place = f"line {error.place.line} of {os.path.basename(error.place.file)}"
         return f"{place} raised {guard.describe_error(error.__cause__ or error)}"
     if isinstance(error, Refused):

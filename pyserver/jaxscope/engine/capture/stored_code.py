@@ -1,9 +1,11 @@
-"""The part of a capture that holds code, as it is written and read."""
+"""The part of a capture that holds code, as it is written and read.
+
+The names of the fields are part of the stored format.
+"""
 
 import pickle
 import sys
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Code:
     """The name of each file's module."""
     path: list[str] = field(default_factory=list)
     """The entries of `sys.path` that are the user's."""
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, object] = field(default_factory=dict)
     """JAX's own."""
     argv: list[str] = field(default_factory=lambda: [str(word) for word in sys.argv])
 

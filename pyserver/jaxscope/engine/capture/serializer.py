@@ -17,13 +17,14 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxscope.bundle import PACKAGE
-from jaxscope.engine import guard
+from jaxscope.engine import guard, objects
 from jaxscope.engine.capture import pickles
-from jaxscope.engine.capture.holding import Held, Leaf, host_copy, sharding_of
-from jaxscope.engine.capture.invocations import EMPTY, Surroundings, contents
-from jaxscope.engine.capture.stored import Code, Definition
+from jaxscope.engine.capture.copies import LargeArray, PlacedArray, host_copy, sharding_of
+from jaxscope.engine.capture.invocations import CallContext
+from jaxscope.engine.capture.stored_code import Code, Definition
 from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.project import Project
 from jaxscope.model.captures import CaptureError, StoredArray
@@ -35,30 +36,33 @@ from jaxscope.source.slicing import slice_body
 _MAX_OBJECTS = 500_000
 _OUR_FOLDER = str(PACKAGE.parent)
 
+_Reference = tuple[Any, ...]
+"""What stands in a pickle for an array, or for a module, name or definition of the user's."""
 
-class TooLarge(CaptureError):
+
+class CaptureTooLarge(CaptureError):
     pass
 
 
-class Freezer:
+class Serializer:
     def __init__(
-        self, project: Project, surroundings: Surroundings, max_bytes: int, counts_arrays: bool
+        self, project: Project, context: CallContext, max_bytes: int, counts_arrays: bool
     ) -> None:
         """Unless it `counts_arrays` towards `max_bytes`, it leaves them where they are."""
         self._counts_arrays = counts_arrays
-        self._project, self._around, self._max_bytes = project, surroundings, max_bytes
-        options = surroundings.options.items()
+        self._project, self._context, self._max_bytes = project, context, max_bytes
+        options = context.options.items()
         self.code = Code(options={k: getattr(v, "value", v) for k, v in options})
-        self.arrays: list[tuple[StoredArray, Any]] = []
+        self.arrays: list[tuple[StoredArray, jax.Array | np.ndarray]] = []
         self.functions: dict[str, list[str]] = {}
         self.bytes = 0
         self._label = ""
         self._names: dict[int, str] = {}
         self._positions: dict[int, int] = {}
-        self._references: dict[int, Any] = {}
-        self._alive: list[Any] = []
+        self._references: dict[int, _Reference] = {}
+        self._alive: list[object] = []
         """An identity means something only while its object lives."""
-        self._pending: list[tuple[int, str, Any]] = []
+        self._pending: list[tuple[int, str, object]] = []
         self._visited: set[int] = set()
         self._opened: set[int] = set()
         """The objects whose attributes are being tried one by one."""
@@ -67,7 +71,7 @@ class Freezer:
         self._modules: dict[str, Module] = {}
         self._definitions = dict(self._top_level_definitions())
 
-    def freeze(self, call: Any, named: dict[str, Any]) -> None:
+    def serialize(self, call: object, named: dict[str, object]) -> None:
         """`named` gives names to the arrays of `call`. Raises `CaptureError`."""
         for name, value in named.items():
             self._name_arrays(name, value)
@@ -84,27 +88,27 @@ class Freezer:
         theirs = (f for f in folders if is_users(f) and f != _OUR_FOLDER)
         self.code.path = [self._project.display(folder) for folder in theirs]
 
-    def _pickle(self, value: Any, label: str) -> bytes:
+    def _pickle(self, value: object, label: str) -> bytes:
         try:
             return self._dump(value, label, is_lenient=False)
         except CaptureError:
             return self._dump(value, label, is_lenient=True)
 
-    def _dump(self, value: Any, label: str, is_lenient: bool) -> bytes:
-        freezer, stream, objects = self, io.BytesIO(), itertools.count()
+    def _dump(self, value: object, label: str, is_lenient: bool) -> bytes:
+        serializer, stream, objects = self, io.BytesIO(), itertools.count()
 
         class Pickler(pickles.cloudpickle().Pickler):
-            def persistent_id(self, obj: Any) -> Any:
+            def persistent_id(self, obj: object) -> _Reference | int | None:
                 if next(objects) > _MAX_OBJECTS:
                     raise CaptureError(f"it has more than {_MAX_OBJECTS:,} Python objects")
-                return id(obj) if id(obj) in freezer._opened else freezer._reference(obj)
+                return id(obj) if id(obj) in serializer._opened else serializer._reference(obj)
 
-            def reducer_override(self, obj: Any) -> Any:
-                if is_lenient and (reduced := freezer._with_gaps(obj, label)):
+            def reducer_override(self, obj: object) -> pickles.Reduced:
+                if is_lenient and (reduced := serializer._with_gaps(obj, label)):
                     return reduced
-                if reduced := freezer._past_its_hooks(obj):
+                if reduced := serializer._without_hooks(obj):
                     return reduced
-                return pickles.reduce(obj, freezer._is_library) or super().reducer_override(obj)
+                return pickles.reduce(obj, serializer._is_library) or super().reducer_override(obj)
 
         self._label, first_array, size = label, len(self.arrays), self.bytes
         try:
@@ -123,12 +127,12 @@ class Freezer:
                 raise
             raise CaptureError(f"it cannot be pickled ({guard.describe_error(error)})") from error
 
-    def _with_gaps(self, obj: Any, label: str) -> Any:
+    def _with_gaps(self, obj: object, label: str) -> pickles.Reduced | None:
         """A trainer's log file or data loader is no reason to lose the trainer."""
         kind = type(obj)
         if isinstance(obj, type) or not self._file_of(sys.modules.get(kind.__module__)):
             return None
-        reduced = self._past_its_hooks(obj) or pickles.past_getattr(obj) or obj.__reduce_ex__(4)
+        reduced = self._without_hooks(obj) or pickles.past_getattr(obj) or obj.__reduce_ex__(4)
         if len(reduced) < 3 or type(reduced[2]) is not dict:
             return None
         state = dict(reduced[2])
@@ -137,7 +141,7 @@ class Freezer:
             self._gaps[id(obj)] = self._gaps_in(obj, state, label)
         return (*reduced[:2], state | self._gaps[id(obj)], *reduced[3:])
 
-    def _gaps_in(self, obj: Any, state: dict[str, Any], label: str) -> dict[str, pickles.Gap]:
+    def _gaps_in(self, obj: object, state: dict[str, object], label: str) -> dict[str, pickles.Gap]:
         gaps = {}
         self._opened.add(id(obj))
         try:
@@ -152,7 +156,7 @@ class Freezer:
             self._opened.discard(id(obj))
         return gaps
 
-    def _past_its_hooks(self, obj: Any) -> Any:
+    def _without_hooks(self, obj: object) -> pickles.Reduced | None:
         """The user's `__getstate__` may print, or close a file, so it is never run."""
         kind = type(obj)
         hooks = (getattr(kind, name, None) for name in pickles.HOOKS)
@@ -167,9 +171,9 @@ class Freezer:
     def _count(self, size: int) -> None:
         self.bytes += size
         if self.bytes > self._max_bytes:
-            raise TooLarge("it is too large")
+            raise CaptureTooLarge("it is too large")
 
-    def _reference(self, obj: Any) -> Any:
+    def _reference(self, obj: Any) -> _Reference | None:
         kind = type(obj)
         if kind in (str, bytes) and len(obj) > self._max_bytes:
             self._count(len(obj))
@@ -182,12 +186,12 @@ class Freezer:
             self._references[id(obj)] = reference
         return self._references[id(obj)]
 
-    def _new_reference(self, obj: Any, kind: type) -> Any:
-        if kind is Held:
+    def _new_reference(self, obj: Any, kind: type) -> _Reference | None:
+        if kind is LargeArray:
             content = obj.content()
             self._name_arrays(self._names.get(id(obj), self._label), content)
             return self._reference(content)
-        if kind is Leaf:
+        if kind is PlacedArray:
             return self._array(obj, obj.value, "jax", obj.is_weak, obj.sharding)
         if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             # cloudpickle would rewind it and read it all, while the program reads on.
@@ -207,7 +211,7 @@ class Freezer:
         elif kind is ModuleType and (file := self._file_of(obj)):
             return "module", file
         elif id(obj) in self._definitions:
-            self._visit(obj)
+            self._note_functions_in(obj)
             return "name", *self._definitions[id(obj)]
         elif kind is FunctionType and self._project.is_source(obj.__code__.co_filename):
             return "definition", self._define_function(obj)
@@ -215,7 +219,9 @@ class Freezer:
             return self._class(obj, file)
         return None
 
-    def _array(self, obj: Any, array: Any, home: str, is_weak: bool, sharding: Any) -> Any:
+    def _array(
+        self, obj: object, array: Any, home: str, is_weak: bool, sharding: NamedSharding | None
+    ) -> _Reference:
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             home, array = str(jax.random.key_impl(array)), jax.random.key_data(array)
         self._count(array.nbytes if self._counts_arrays else 0)
@@ -229,13 +235,10 @@ class Freezer:
         self.arrays.append((about, host_copy(array) if self._counts_arrays else array))
         return "array", len(self.arrays) - 1, home, is_weak, sharding
 
-    def _name_arrays(self, name: str, value: Any, depth: int = 0) -> None:
-        if isinstance(value, dict | list | tuple) and depth < 8 and len(value) <= 1000:
-            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                if type(key) in (int, str):
-                    self._name_arrays(f"{name}[{key!r}]", item, depth + 1)
-        else:
-            self._names.setdefault(id(value), name)
+    def _name_arrays(self, name: str, value: object) -> None:
+        for part in objects.walk([objects.variable(name, value)], _indexed_items):
+            if not objects.is_plain(part.value) and (path := part.path):
+                self._names.setdefault(id(part.value), path)
 
     def _define_function(self, function: FunctionType) -> int:
         code = function.__code__
@@ -246,27 +249,25 @@ class Freezer:
                 f"`{code.co_name}` on line {code.co_firstlineno} of {file} cannot be told from the "
                 "other functions there"
             )
-        names = reversed(code.co_varnames[: code.co_argcount])
-        defaults = dict(zip(names, reversed(function.__defaults__ or ())))
-        defaults |= function.__kwdefaults__ or {}
+        defaults = objects.defaults(function)
         definition = Definition(file, module.key_of(found))
-        definition.defaults = {name: self._later(name, value) for name, value in defaults.items()}
+        definition.defaults = {name: self._enqueue(name, value) for name, value in defaults.items()}
         self._note_reads(function, definition)
         self.code.definitions.append(definition)
         return len(self.code.definitions) - 1
 
-    def _class(self, cls: type, file: str) -> Any:
+    def _class(self, cls: type, file: str) -> _Reference | None:
         namespace, name = vars(sys.modules[cls.__module__]), cls.__qualname__
         tree = self._parsed(file).tree
         if not any(isinstance(n, ast.ClassDef) and n.name == cls.__name__ for n in ast.walk(tree)):
             # Such as the result of `namedtuple`. Without a name, cloudpickle stores all of it.
             return ("name", file, name) if namespace.get(name) is cls else None
         definition = Definition(file, name.replace(".<locals>", ""), is_class=True)
-        self._visit(cls, definition)
+        self._note_functions_in(cls, definition)
         self.code.definitions.append(definition)
         return "definition", len(self.code.definitions) - 1
 
-    def _visit(self, obj: Any, definition: Definition | None = None) -> None:
+    def _note_functions_in(self, obj: object, definition: Definition | None = None) -> None:
         """Note what the functions in a decorated function or a class read."""
         pending = [(obj, 0)]
         while pending:
@@ -278,16 +279,16 @@ class Freezer:
             if type(obj) is FunctionType and self._project.is_source(obj.__code__.co_filename):
                 self._note_reads(obj, definition)
             if depth < 6:
-                pending += [(inner, depth + 1) for inner in self._inside(obj)]
+                pending += [(inner, depth + 1) for inner in self._callables_in(obj)]
 
-    def _inside(self, obj: Any) -> Iterable[Any]:
+    def _callables_in(self, obj: object) -> Iterable[object]:
         if isinstance(obj, type):
             mine = [c for c in obj.__mro__ if self._file_of(sys.modules.get(c.__module__))]
             return [member for cls in mine for member in list(vars(cls).values())]
         if type(obj) is FunctionType:
-            return [*map(contents, obj.__closure__ or ()), *vars(obj).values()]
+            return [*objects.closure(obj).values(), *vars(obj).values()]
         names = "__wrapped__", "__func__", "fget", "func"
-        attributes = pickles.own_attribute(obj, "__dict__") or {}
+        attributes = objects.attributes(obj)
         return [*(pickles.own_attribute(obj, name) for name in names), *attributes.values()]
 
     def _note_reads(self, function: FunctionType, definition: Definition | None) -> None:
@@ -298,25 +299,25 @@ class Freezer:
         found = filter(None, (function_of(module, inner) for inner in codes))
         self.functions.setdefault(file, []).extend(f.qualified_name for f in found)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()) if definition else ():
-            content = self._around.cells.get(id(cell), contents(cell))
-            if definition and content is not EMPTY and name != "__class__":
-                definition.cells[name] = self._later(name, content)
+            content = self._context.cells.get(id(cell), objects.cell_value(cell))
+            if definition and content is not objects.MISSING and name != "__class__":
+                definition.cells[name] = self._enqueue(name, content)
         self._note_variables(namespace, {name for inner in codes for name in inner.co_names}, set())
 
     def _note_variables(self, namespace: dict[str, Any], names: set[str], seen: set[int]) -> None:
         """`names` has attributes too, which is how `config.RATE` is found."""
         seen.add(id(namespace))
         variables = self.code.variables.setdefault(self._note_module(namespace), {})
-        earlier = self._around.variables if id(namespace) == self._around.namespace else {}
+        earlier = self._context.variables if id(namespace) == self._context.namespace else {}
         for name in sorted(names & namespace.copy().keys()):
             value = earlier.get(name, namespace.get(name))
             if not isinstance(value, ModuleType):
                 if name not in variables and not name.startswith("__"):
-                    variables[name] = self._later(name, value)
+                    variables[name] = self._enqueue(name, value)
             elif self._file_of(value) and id(vars(value)) not in seen:
                 self._note_variables(vars(value), names, seen)
 
-    def _later(self, name: str, value: Any) -> int:
+    def _enqueue(self, name: str, value: object) -> int:
         if id(value) not in self._positions:
             self._alive.append(value)
             self._positions[id(value)] = len(self.code.values)
@@ -355,7 +356,7 @@ class Freezer:
             self._modules[file] = parse(self._project.text(file))
         return self._modules[file]
 
-    def _file_of(self, module: Any) -> str | None:
+    def _file_of(self, module: object) -> str | None:
         """For a module of the user's."""
         path = module.__dict__.get("__file__") if type(module) is ModuleType else None
         is_mine = isinstance(path, str) and path.endswith(".py") and self._project.is_source(path)
@@ -363,3 +364,12 @@ class Freezer:
 
     def _is_library(self, module: ModuleType) -> bool:
         return module.__name__ != "__main__" and not self._file_of(module)
+
+
+def _indexed_items(value: object) -> list[objects.Part]:
+    """A capture names the fields of a named tuple by their positions."""
+    parts = objects.items(value) if objects.is_a(value, (dict, list, tuple)) else []
+    return [
+        objects.Part("item", position, part.value) if part.kind == "field" else part
+        for position, part in enumerate(parts)
+    ]

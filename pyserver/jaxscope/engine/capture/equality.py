@@ -7,27 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxscope.engine import objects
 from jaxscope.engine.capture import pickles
-from jaxscope.engine.capture.invocations import contents
 from jaxscope.engine.jax_internals import aliases, jaxprs
 from jaxscope.engine.loading import frames
 
 
-def is_alike(one: Any, other: Any) -> bool:
+def are_equal(one: object, other: object) -> bool:
     try:
         return _fingerprint(one) == _fingerprint(other)
     except Exception:
         return False
 
 
-def _fingerprint(value: Any) -> bytes:
+def _fingerprint(value: object) -> bytes:
     class Pickler(pickles.cloudpickle().Pickler):
-        def persistent_id(self, obj: Any) -> Any:
+        def persistent_id(self, obj: Any) -> object:
             if isinstance(obj, jax.Array | np.ndarray) and obj.dtype != object:
                 host = aliases.read(jaxprs.buffers(obj)[0])
                 return str(obj.dtype), host.shape, host.tobytes()
             if isinstance(obj, FunctionType):
-                code, cells = obj.__code__, map(contents, obj.__closure__ or ())
+                code, cells = obj.__code__, map(objects.cell_value, obj.__closure__ or ())
                 # The user's own have their variables in scopes, and not in cells.
                 is_users = code.co_filename in frames.sliced_files
                 held = () if is_users else [content for content in cells if content is not obj]
@@ -36,7 +36,7 @@ def _fingerprint(value: Any) -> bytes:
                 return getattr(obj, "__module__", ""), obj.__name__
             return None
 
-        def reducer_override(self, obj: Any) -> Any:
+        def reducer_override(self, obj: object) -> pickles.Reduced:
             return pickles.reduce(obj, _is_library) or super().reducer_override(obj)
 
     pickler = Pickler(stream := io.BytesIO(), protocol=4)

@@ -2,15 +2,16 @@
 
 import ast
 import builtins
-from typing import Any
+from typing import TypeVar
 
 from jaxscope.model.findings import Span
 from jaxscope.source.functions import FunctionNode, Module, walk_scope
 
 _MARK = "__jaxscope_ran__"
+_Node = TypeVar("_Node", bound=ast.AST)
 
 
-class Marks:
+class Coverage:
     def __init__(self) -> None:
         self._ran: set[tuple[str, int, int]] = set()
         setattr(builtins, _MARK, self._ran.add)
@@ -29,7 +30,7 @@ class Marks:
         return tuple(Span(*place) for place in sorted(self._ran))
 
 
-def marked(file: str, text: str) -> Module:
+def instrumented(file: str, text: str) -> Module:
     module = Module(text)
     for node in list(ast.walk(module.tree)):
         if isinstance(node, FunctionNode):
@@ -61,7 +62,7 @@ def _mark(file: str, node: ast.stmt | ast.expr) -> ast.expr:
     return _at(ast.Call(ast.Name(_MARK, ast.Load()), [place], []), node)
 
 
-def _at(new: Any, old: ast.stmt | ast.expr) -> Any:
+def _at(new: _Node, old: ast.stmt | ast.expr) -> _Node:
     """With no width, so that a debugger or a tap takes it for the start of that statement."""
     for part in ast.walk(new):
         vars(part).update(lineno=old.lineno, end_lineno=old.lineno)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from jaxscope.engine.jax_internals import rebuilding
 from jaxscope.engine.jax_internals.calls import ArrayImpl
@@ -22,46 +23,46 @@ _SECONDS_ON_DEVICE = 0.5
 
 
 @dataclass
-class Leaf:
+class PlacedArray:
     """A JAX array's contents, and how it lay on the devices."""
 
     value: Any
     is_weak: bool
-    sharding: Any
+    sharding: NamedSharding | None
 
-    def on_device(self) -> Any:
+    def on_device(self) -> jax.Array:
         # The call that is given it may donate it.
         array = jax.device_put(to_host(self.value), None if self.is_weak else self.sharding)
         array = rebuilding.weakly_typed(array) if self.is_weak else array
         return array if self.sharding is None else jax.device_put(array, self.sharding)
 
 
-class Held:
+class LargeArray:
     """Stands for a large array among a call's values."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: jax.Array) -> None:
         self.reference, self.since = weakref.ref(array), time.monotonic()
-        self.kept: Any = None
-        """The array, or later its `Leaf`. None for one that no capture has room for."""
+        self.kept: jax.Array | PlacedArray | None = None
+        """The array, or later its `PlacedArray`. None for one that no capture has room for."""
 
-    def content(self) -> Any:
-        """An array or a `Leaf`. Raises `CaptureError`."""
+    def content(self) -> jax.Array | PlacedArray:
+        """Raises `CaptureError`."""
         content = self.reference() if self.kept is None else self.kept
         if content is None:
             raise CaptureError("the program had deleted or donated a large array of it")
         return content
 
 
-class Holder:
+class LargeArrays:
     def __init__(self) -> None:
         self.max_bytes = 0
         """Of the large arrays that one call may keep after the program has dropped them."""
-        self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+        self._held: weakref.WeakValueDictionary[int, LargeArray] = weakref.WeakValueDictionary()
 
-    def hold(self, array: Any) -> Held:
+    def hold(self, array: jax.Array) -> LargeArray:
         held = self._held.get(id(array))
         if held is None or held.reference() is not array:
-            held = self._held[id(array)] = Held(array)
+            held = self._held[id(array)] = LargeArray(array)
         return held
 
     def spill(self) -> None:
@@ -78,8 +79,8 @@ class Holder:
 class Copier:
     """For one call. Copies what a training loop changes in place, as far as that is cheap."""
 
-    def __init__(self, holder: Holder) -> None:
-        self._holder, self._room = holder, holder.max_bytes
+    def __init__(self, large_arrays: LargeArrays) -> None:
+        self._large_arrays, self._room = large_arrays, large_arrays.max_bytes
         self._items, self._bytes = _MAX_COPIED_ITEMS, _MAX_COPIED_BYTES
 
     def copy(self, value: Any) -> Any:
@@ -104,42 +105,42 @@ class Copier:
                 return nnx.clone(value)
         return value
 
-    def _hold(self, array: Any) -> Held:
-        held = self._holder.hold(array)
+    def _hold(self, array: jax.Array) -> LargeArray:
+        held = self._large_arrays.hold(array)
         if array.nbytes <= self._room:
             self._room -= array.nbytes
             held.kept = array
         return held
 
 
-class Releaser(Copier):
+class Unwrapper(Copier):
     """Undoes a `Copier`, for values that are passed to the program's code again."""
 
     def __init__(self) -> None:
-        super().__init__(Holder())
+        super().__init__(LargeArrays())
 
     def copy(self, value: Any) -> Any:
         """Raises `CaptureError`."""
-        if type(value) is Held:
+        if type(value) is LargeArray:
             content = value.content()
-            return content.on_device() if type(content) is Leaf else content
+            return content.on_device() if type(content) is PlacedArray else content
         return super().copy(value) if type(value) in (dict, list, tuple) else value
 
 
-def sharding_of(leaf: Any) -> Any:
+def sharding_of(leaf: object) -> NamedSharding | None:
     """None for an array on one device."""
     sharding = getattr(leaf, "sharding", None)
-    is_spread = isinstance(sharding, jax.sharding.NamedSharding)
-    return sharding if is_spread and isinstance(sharding.mesh, jax.sharding.Mesh) else None
+    is_spread = isinstance(sharding, NamedSharding)
+    return sharding if is_spread and isinstance(sharding.mesh, Mesh) else None
 
 
-def host_copy(array: Any) -> np.ndarray:
+def host_copy(array: jax.Array | np.ndarray) -> np.ndarray:
     """Raises `CaptureError`."""
     if not isinstance(host := to_host(array), np.ndarray | np.generic):
         raise CaptureError("an array of it was donated, or lies partly in other processes")
     return np.asarray(host)
 
 
-def _on_host(array: Any) -> Leaf | None:
+def _on_host(array: Any) -> PlacedArray | None:
     host = to_host(array)
-    return None if host is None else Leaf(host, array.weak_type, sharding_of(array))
+    return None if host is None else PlacedArray(host, array.weak_type, sharding_of(array))
