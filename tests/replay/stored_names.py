@@ -1,5 +1,6 @@
 """All that a stored capture may name of jaxscope's. Entries may be added, and never changed."""
 
+import itertools
 import pickle
 import pickletools
 import zipfile
@@ -30,16 +31,15 @@ def check(path):
 
 
 def check_pickle(data):
-    """It is read, and not loaded. A module may also be named by a string, as `_member` takes it."""
-    names, memo, pushed = set(), [], []
+    """It is read, and not loaded. A name follows its module, for `pickle` and `_member` alike."""
+    memo, pushed = [], []
     for opcode, argument, _ in pickletools.genops(data):
         if opcode.name == "MEMOIZE":
             memo.append(pushed[-1])
         elif opcode.name != "FRAME":
-            if opcode.name == "STACK_GLOBAL" and pushed[-2] == PICKLES:
-                names.add(pushed[-1])
             pushed.append(memo[argument] if opcode.name.endswith("BINGET") else argument)
     modules = {text for text in pushed if isinstance(text, str) and text.startswith("jaxscope.")}
+    names = {name for module, name in itertools.pairwise(pushed) if module == PICKLES}
     assert modules <= {PICKLES, CLOUDPICKLE}
     assert names <= PARAMETERS.keys()
     return names

@@ -31,7 +31,7 @@ class Modules(Protocol):
 
 
 def rebuild(data: Description, modules: Modules, mesh: Mesh | None = None) -> Any:
-    """Undo `describe`, with a `jax.ShapeDtypeStruct` for an array and a `Deferred` for an object."""
+    """Undo `describe`, with a `ShapeDtypeStruct` for an array and a `Deferred` for an object."""
     try:
         return _Rebuilder(modules, mesh).visit(data)
     except (KeyError, TypeError, ValueError, AttributeError, OSError, SyntaxError):
