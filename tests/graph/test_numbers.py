@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from graph.graphs import assert_summarises, edge, graph_of, node, text_of
-from jaxscope.engine.graph import sweep
+from jaxscope.engine.graph import backward
 from jaxscope.engine.ir.program import CannotExamine
 
 X = np.array([0.5, -1.0, 2.0], np.float32)
@@ -126,12 +126,12 @@ def test_of_several_executions_the_first_that_fails_is_drawn():
 
 
 def test_a_rule_is_shown_by_the_graph_around_it():
-    def backward(x, g):
+    def bwd(x, g):
         return (g / x,)
 
     spike = jax.custom_vjp(lambda x: jnp.sign(x))
-    spike.defvjp(lambda x: (spike(x), x), backward)
-    graph = graph_of(jax.grad(lambda x: 2 * spike(x)), 0.0, focus=backward)
+    spike.defvjp(lambda x: (spike(x), x), bwd)
+    graph = graph_of(jax.grad(lambda x: 2 * spike(x)), 0.0, focus=bwd)
     assert graph.path.reason == "backward"
     assert graph.nodes[graph.path.node].text.endswith("(own rule)")
 
@@ -222,11 +222,11 @@ def test_the_path_of_a_nan_leads_to_its_birth_and_not_to_a_mask():
     graph = graph_of(forward, X)
     assert (graph.path.reason, graph.path.node) == ("forward", node(graph, "born").id)
 
-    def backward(x):
+    def at_zero(x):
         squared = jnp.sum((x - x) ** 2)
         return jnp.sqrt(squared) + 100 * x.sum()
 
-    graph = graph_of(backward, X)
+    graph = graph_of(at_zero, X)
     root = node(graph, "sqrt")
     assert (graph.path.reason, graph.path.node) == ("backward", root.id)
     assert edge(graph, node(graph, "squared"), root).partial.inf == 1
@@ -286,7 +286,7 @@ def test_the_path_takes_the_largest_term():
 
 @pytest.mark.parametrize("budget", [6000, 16])
 def test_a_loop_that_explodes(budget, monkeypatch):
-    monkeypatch.setattr(sweep, "OPS_PER_LOOP", budget)
+    monkeypatch.setattr(backward, "OPS_PER_LOOP", budget)
 
     def cell(h, _):
         grown = h * 3.0

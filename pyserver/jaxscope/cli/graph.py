@@ -66,7 +66,7 @@ def _stand_by() -> NoReturn:
     # A failure comes again when there is somebody to tell.
     with contextlib.suppress(Exception):
         _import_jax()
-        importlib.import_module("jaxscope.engine.graph.recorded")
+        importlib.import_module("jaxscope.engine.graph.from_capture")
     line = sys.stdin.readline()
     status = main(json.loads(line)) if line else 0
     sys.stderr.flush()
@@ -178,10 +178,10 @@ def _start_jax(request: Request, capture: Capture | None) -> str | None:
 def _graph(
     subject: Subject, request: Request, captures: list[tuple[Path, Capture]], cotangent: str | None
 ) -> Graph:
+    from jaxscope.engine.graph.from_capture import graph_of_capture
     from jaxscope.engine.graph.from_source import graph_of_source
     from jaxscope.engine.graph.marking import Focus
-    from jaxscope.engine.graph.parts import NotReached
-    from jaxscope.engine.graph.recorded import graph_of_capture
+    from jaxscope.engine.graph.selection import NotReached
 
     project = Project(subject.root, read_settings(subject.root)[0].libraries)
     node = subject.function.node

@@ -106,8 +106,8 @@ def unit_of(op: Op, call: CallInfo) -> str | None:
     if phase.pass_ != "backward":
         return None
     if phase.custom_rule == "jvp":
-        places = (*op.place.outwards(), *([call.caller] if call.caller else []))
-        names = (code.co_name for p in places for code, _ in p.frames() if is_jax_code(code))
+        frames = (*op.place.all_frames(), *(call.caller.frames() if call.caller else ()))
+        names = (code.co_name for code, _ in frames if is_jax_code(code))
         return next((name for name in names if name in WITH_OWN_RULE), None)
     return phase.derivative_of if phase.derivative_of in SATURATING else None
 

@@ -4,24 +4,31 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from types import UnionType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxscope.engine import guard
-from jaxscope.engine.graph import births, regions
-from jaxscope.engine.graph.activity import Cotangents, activate, is_whole, loop_arity
+from jaxscope.engine.graph import nan_paths, regions
+from jaxscope.engine.graph.activity import Cotangents, activate, is_whole
 from jaxscope.engine.graph.assembly import assemble
+from jaxscope.engine.graph.backward import BackwardPass
+from jaxscope.engine.graph.custom_rules import primals_of
+from jaxscope.engine.graph.derivatives import Pullbacks
+from jaxscope.engine.graph.executables import executables_for
+from jaxscope.engine.graph.forward import ForwardPass, OpFailed
 from jaxscope.engine.graph.marking import Focus, marking
+from jaxscope.engine.graph.measurements import Measurements
 from jaxscope.engine.graph.outline import Outline
-from jaxscope.engine.graph.parts import Part, choose_part
-from jaxscope.engine.graph.rules import insides_of
 from jaxscope.engine.graph.seeds import seed
-from jaxscope.engine.graph.sweep import StepFailed, Sweep
-from jaxscope.engine.ir.program import Atom, CannotExamine, Program
+from jaxscope.engine.graph.selection import Selection, select
+from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program
+from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.jax_internals import decisions, isolation
+from jaxscope.engine.jax_internals.core import Jaxpr
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Graph
@@ -32,20 +39,20 @@ MAX_BYTES = 8 * 10**9
 
 
 def graph_of_call(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     project: Project,
     focus: Focus | None = None,
-    cotangent: Any = None,
+    cotangent: object = None,
 ) -> Graph:
     """What the call differentiates, with its real cotangent, or else the call itself."""
     leaves, structure = jax.tree.flatten((tuple(args), dict(kwargs)))
 
-    def trace(kinds: Any) -> tuple[Any, list[Any]]:
+    def trace(kinds: type | UnionType) -> tuple[Jaxpr, list[ArrayLike]]:
         positions = [i for i, leaf in enumerate(leaves) if _is_data(leaf, kinds)]
 
-        def call(*arrays: Any) -> list[Any]:
+        def call(*arrays: jax.Array) -> list[jax.Array]:
             traced = dict(zip(positions, arrays))
             given, named = structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)])
             return [
@@ -85,32 +92,34 @@ def tracing(project: Project, focus: Focus | None) -> Iterator[None]:
 
 def graph_of_jaxpr(
     name: str,
-    jaxpr: Any,
-    arguments: Sequence[Any],
+    jaxpr: Jaxpr,
+    arguments: Sequence[ArrayLike],
     project: Project,
     focus: Focus | None,
-    cotangent: Any = None,
+    cotangent: object = None,
     parameters: Sequence[str] | None = None,
 ) -> Graph:
-    """Call this inside `isolation.ours()`. `parameters` is as for `choose_part`."""
-    part = choose_part(jaxpr, arguments, focus, cotangent is not None, parameters)
-    if not part.inputs:
+    """Call this inside `isolation.ours()`. `parameters` is as for `select`."""
+    selection = select(jaxpr, arguments, focus, cotangent is not None, parameters)
+    if not selection.inputs:
         raise CannotExamine("it has no floating-point argument to differentiate, such as 2.0")
-    notes, invented = list(part.notes), ()
-    if part.is_seeded:
-        cotangents: Cotangents = [np.ones(y.aval.shape, y.aval.dtype) for y in part.program.outputs]
+    notes, invented = list(selection.notes), ()
+    if selection.is_seeded:
+        cotangents: Cotangents = [
+            np.ones(y.aval.shape, y.aval.dtype) for y in selection.program.outputs
+        ]
     else:
-        cotangents, note, is_invented = seed(part.program, cotangent)
+        cotangents, note, is_invented = seed(selection.program, cotangent)
         notes, invented = [*notes, note], ("cotangent",) * is_invented
     home = Span(focus.file, focus.line) if focus else Span("", 1)
-    graph = _differentiate(name, part, cotangents, project, home)
+    graph = _differentiate(name, selection, cotangents, project, home)
     return _finished(replace(graph, notes=(*notes, *graph.notes), invented=invented), project)
 
 
 def _differentiate(
-    name: str, part: Part, cotangents: Cotangents, project: Project, home: Span
+    name: str, selection: Selection, cotangents: Cotangents, project: Project, home: Span
 ) -> Graph:
-    whole = part.program
+    whole = selection.program
     program, notes = whole.without_callbacks(), []
     made = {*program.inputs, *(var for op in program.ops for var in op.outputs)}
     seeds = [(y, ct) for y, ct in zip(whole.outputs, cotangents) if ct is not None]
@@ -125,29 +134,40 @@ def _differentiate(
             "at most. Give smaller arguments"
         )
     active: set[Atom] = set()
-    activate(program, part.inputs, active)
-    insides = insides_of(program, is_whole)
-    outline = Outline(program, insides, active, part.names, project, home)
-    sweep = Sweep(active, insides, outline.groups_of_ops())
-    try:
-        sweep.run(program, part.arguments, [ct for _, ct in seeds])
-    except StepFailed as failure:
-        guard.show_traceback(failure)
-        span = outline.span_of(failure.op.place)
-        cause = f" ({guard.describe_error(failure.__cause__)})" if failure.__cause__ else ""
-        raise CannotExamine(
-            f"`{failure.op.name}` at {span.file}:{span.line} {failure}{cause}"
-        ) from failure
-    return replace(assemble(name, outline, sweep), notes=tuple(notes))
+    activate(program, selection.inputs, active)
+    primals = primals_of(program, is_whole)
+    measurements = Measurements()
+    with executables_for(program) as executables, np.errstate(all="ignore"):
+        pullbacks = Pullbacks(active, executables)
+        # Other threads compile these while the outline is made, in the order of their use.
+        ops = [op for op in program.walk() if not op.bodies and op.name != OBSERVATION]
+        for op in ops:
+            executables.of_op(op)
+        for op in reversed(ops):
+            pullbacks.prepare(op)
+        outline = Outline(program, primals, active, selection.names, project, home)
+        forward = ForwardPass(primals, executables, measurements)
+        backward = BackwardPass(forward, pullbacks, active, outline.groups_of_ops())
+        try:
+            backward.run(forward.run(program, selection.arguments), [ct for _, ct in seeds])
+        except OpFailed as failure:
+            raise _explained(failure, outline.span_of(failure.op.place)) from failure
+    return replace(assemble(name, outline, measurements), notes=tuple(notes))
+
+
+def _explained(failure: OpFailed, span: Span) -> CannotExamine:
+    guard.show_traceback(failure)
+    cause = f" ({guard.describe_error(failure.__cause__)})" if failure.__cause__ else ""
+    return CannotExamine(f"`{failure.op.name}` at {span.file}:{span.line} {failure}{cause}")
 
 
 def _bytes_kept(program: Program) -> int:
     """Every value is kept for the backward pass, and so is each of a scan's carries."""
     total = 0
     for op in program.ops:
-        carried = loop_arity(op)[2] if op.name == "scan" else 0
+        carried = op.structure.carry if isinstance(op.structure, Loop) and not op.is_while else 0
         for position, var in enumerate(op.outputs):
-            copies = op.params["length"] if position < carried else 1
+            copies = op.length if position < carried else 1
             total += copies * math.prod(var.aval.shape) * var.aval.dtype.itemsize
         total += max(map(_bytes_kept, op.bodies), default=0)
     return total
@@ -158,7 +178,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
     for group in graph.groups:
         if group.loop and len(group.loop.shown) < group.loop.length:
             notes.append(
-                f"Inside the loop at {group.span.file}:{group.span.line}, the numbers cover "
+                f"Primal the loop at {group.span.file}:{group.span.line}, the numbers cover "
                 f"{len(group.loop.shown):,} of {group.loop.length:,} iterations, and its lines' "
                 "gains are estimated from those. Its plot and the numbers outside it cover all."
             )
@@ -168,7 +188,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
         graph,
         notes=tuple(dict.fromkeys(notes)),
         amplifiers=routes.amplifiers(),
-        path=births.main_path(graph, routes),
+        path=nan_paths.main_path(graph, routes),
         lines={
             f"{file}:{line}": texts[file][line - 1].strip()
             for file, line in sorted(places)
@@ -178,7 +198,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
     )
 
 
-def _is_data(leaf: Any, kinds: Any) -> bool:
+def _is_data(leaf: object, kinds: type | UnionType) -> bool:
     return isinstance(leaf, kinds) and not (
         isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU"
     )

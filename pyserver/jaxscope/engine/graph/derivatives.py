@@ -1,132 +1,203 @@
 """One op's derivative, by JAX's own rule for it or by the user's."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxscope.engine.graph.activity import Cotangents, is_elementwise
-from jaxscope.engine.graph.rules import CUSTOM
-from jaxscope.engine.graph.running import run_ops, suits_numpy
+from jaxscope.engine.graph.activity import (
+    Array,
+    Cotangents,
+    is_elementwise,
+    is_elementwise_primitive,
+)
+from jaxscope.engine.graph.custom_rules import CUSTOM
+from jaxscope.engine.graph.executables import Executables, eagerly, key_of, to_host
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.flatten import flatten
-from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program
+from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program, shape_dtype
 
-_Derivative = Callable[[list[Any], Cotangents], tuple[Cotangents, Cotangents]]
-"""From an op's operands and its results' cotangents, to the operands' cotangents and partials."""
+_Pull = Callable[..., Sequence[Array | None]]
+"""From an op's operands and then its results' cotangents, to its active operands' cotangents."""
+
+
+class _Derivative(NamedTuple):
+    active: tuple[int, ...]
+    """The positions of the operands that have a gradient."""
+    pull: _Pull
+    takes_any_shape: bool = False
+    """If so, `pull` broadcasts, and its results are yet to be summed to their operands' shapes."""
+    pull_partials: _Pull | None = None
 
 
 class Pullbacks:
     """Equal ops share one derivative, which is traced once."""
 
-    def __init__(self, active: set[Atom]) -> None:
-        self._active = active
-        self._of_ops: dict[Hashable, _Derivative] = {}
+    def __init__(self, active: set[Atom], executables: Executables) -> None:
+        self._active, self._executables = active, executables
+        self._by_op: dict[tuple[Op, tuple[bool, ...]], _Derivative] = {}
+        self._by_key: dict[Hashable, _Derivative | None] = {}
         self._of_bodies: dict[Program, Callable[..., Cotangents]] = {}
 
+    def prepare(self, op: Op) -> None:
+        """Begin to compile it. A rule of the user's is not run unless a cotangent reaches it."""
+        if op.name not in CUSTOM and not self._active.isdisjoint(op.outputs):
+            self._derivative(op, tuple(var in self._active for var in op.outputs))
+
     def of_op(
-        self, op: Op, inputs: list[Any], cotangents: Cotangents
+        self, op: Op, inputs: Sequence[Array], cotangents: Cotangents
     ) -> tuple[Cotangents, Cotangents]:
         """Each operand's cotangent, and its partial if the op is elementwise."""
-        which = self._which(op.inputs)
-        key = _likeness(op), which, tuple(cotangent is None for cotangent in cotangents)
-        if key not in self._of_ops:
-            self._of_ops[key] = _prepared(op, _derivative(op, which), inputs, cotangents)
-        leaving, partials = self._of_ops[key](inputs, cotangents)
-        return _on_host(leaving), _on_host(partials)
+        derivative = self._derivative(op, tuple(ct is not None for ct in cotangents))
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        leaving: Cotangents = [None] * len(inputs)
+        partials: Cotangents = [None] * len(inputs)
+        result = op.outputs[0].aval
+        for position, cotangent in zip(derivative.active, derivative.pull(*inputs, *given)):
+            if derivative.takes_any_shape and cotangent is not None:
+                shape = op.inputs[position].aval.shape
+                cotangent = self._executables.sum_to(_spread(cotangent, result.shape), shape)
+            leaving[position] = cotangent
+        if derivative.pull_partials:
+            operands = [*inputs, np.ones((), result.dtype)]
+            if not derivative.takes_any_shape:
+                operands = [_spread(x, result.shape) for x in operands]
+            for position, each in zip(derivative.active, derivative.pull_partials(*operands)):
+                partials[position] = None if each is None else _spread(each, result.shape)
+        return leaving, partials
 
-    def of_body(self, body: Program, inputs: list[Any], cotangents: Cotangents) -> Cotangents:
+    def of_body(self, body: Program, inputs: Sequence[Array], cotangents: Cotangents) -> Cotangents:
+        """Compiled whole, for an iteration that is not measured."""
         if body not in self._of_bodies:
-            which = self._which(body.inputs)
-            self._of_bodies[body] = jax.jit(
-                lambda xs, cts: _pull(lambda args: rewrite.evaluate(body, args), which, xs, cts)
-            )
-        return _on_host(self._of_bodies[body](inputs, cotangents))
+            active = self._positions(body.inputs)
 
-    def _which(self, atoms: Sequence[Atom]) -> tuple[int, ...]:
+            def pull(xs: Sequence[ArrayLike], cts: Cotangents) -> Cotangents:
+                reached = [ct is not None for ct in cts]
+                given = [ct for ct in cts if ct is not None]
+                pulled = _pull(partial(rewrite.evaluate, body), active, reached, *xs, *given)
+                return list(map(dict(zip(active, pulled)).get, range(len(xs))))
+
+            self._of_bodies[body] = jax.jit(pull)
+        return list(map(to_host, self._of_bodies[body](inputs, cotangents)))
+
+    def _positions(self, atoms: Sequence[Atom]) -> tuple[int, ...]:
         return tuple(i for i, atom in enumerate(atoms) if atom in self._active)
 
+    def _derivative(self, op: Op, reached: tuple[bool, ...]) -> _Derivative:
+        """`reached` says which of its results have a cotangent."""
+        if (op, reached) not in self._by_op:
+            active = self._positions(op.inputs)
+            pull = partial(_pull, partial(rewrite.apply, op), active, reached)
+            atoms = [*op.inputs, *(var for var, flag in zip(op.outputs, reached) if flag)]
+            if op.name in CUSTOM:
+                derivative = self._of_custom_rule(op, active, pull, atoms)
+            else:
+                derivative = self._of_any_shape(op, active, pull, atoms)
+                derivative = derivative or self._compiled_whole(op, active, pull, atoms, reached)
+            self._by_op[op, reached] = derivative
+        return self._by_op[op, reached]
 
-def _likeness(op: Op) -> Hashable:
-    key = op.primitive, tuple(op.params.items()), tuple(atom.aval for atom in op.inputs)
-    try:
-        hash(key)
-    except TypeError:
-        # Old JAX allows parameters that cannot be hashed.
-        return op
-    return key
-
-
-def _derivative(op: Op, which: tuple[int, ...]) -> _Derivative:
-    shapes = {atom.aval.shape for atom in (*op.inputs, *op.outputs)}
-    # Partials need operands as large as the result, and a rule's jaxpr is for its own shapes alone.
-    has_partials = is_elementwise(op) and not (op.name in CUSTOM and len(shapes) > 1)
-
-    def apply(inputs: list[Any]) -> list[Any]:
-        return rewrite.apply(op, inputs)
-
-    def derivative(inputs: list[Any], cotangents: Cotangents) -> tuple[Cotangents, Cotangents]:
-        leaving = _pull(apply, which, inputs, cotangents)
-        if not has_partials:
-            return leaving, [None] * len(inputs)
+    def _of_any_shape(
+        self, op: Op, active: tuple[int, ...], pull: _Pull, atoms: list[Atom]
+    ) -> _Derivative | None:
+        """Traced for scalars, it is elementwise too, and so needs no executables of its own."""
+        if not is_elementwise_primitive(op):
+            return None
+        key = key_of(op, tuple(atom.aval.dtype for atom in atoms)), active
+        if key not in self._by_key:
+            self._by_key[key] = None
+            program = _traced(pull, [jax.ShapeDtypeStruct((), atom.aval.dtype) for atom in atoms])
+            if program and all(map(is_elementwise_primitive, program.ops)):
+                for step in program.ops:
+                    self._executables.of_op(step)
+                run = partial(self._op_by_op, program)
+                self._by_key[key] = _Derivative(active, run, True, run)
         result = op.outputs[0].aval
-        spread = [jnp.broadcast_to(x, result.shape) for x in inputs]
-        return leaving, _pull(apply, which, spread, [jnp.ones(result.shape, result.dtype)])
+        for aval in (op.inputs[position].aval for position in active):
+            if aval.shape != result.shape:
+                given = jax.ShapeDtypeStruct(result.shape, aval.dtype)
+                self._executables.of_sum(given, aval.shape)
+        return self._by_key[key]
 
-    return derivative
+    def _compiled_whole(
+        self,
+        op: Op,
+        active: tuple[int, ...],
+        pull: _Pull,
+        atoms: list[Atom],
+        reached: tuple[bool, ...],
+    ) -> _Derivative:
+        def compiled(types: list[jax.ShapeDtypeStruct]) -> _Pull:
+            key = key_of(op, tuple(types)), active, reached
+            return self._executables.compiled(key, pull, types)
+
+        whole = compiled([shape_dtype(atom.aval) for atom in atoms])
+        if not is_elementwise(op):
+            return _Derivative(active, whole)
+        shape = op.outputs[0].aval.shape
+        spread = [jax.ShapeDtypeStruct(shape, atom.aval.dtype) for atom in atoms]
+        return _Derivative(active, whole, pull_partials=compiled(spread))
+
+    def _of_custom_rule(
+        self, op: Op, active: tuple[int, ...], pull: _Pull, atoms: list[Atom]
+    ) -> _Derivative:
+        """Op by op: no two calls of a rule are equal, so compiling one whole would not pay."""
+        run = cotangents = eagerly(pull)
+        if program := _traced(pull, [shape_dtype(atom.aval) for atom in atoms]):
+            if not any(step.bodies or step.name == CALLBACK for step in program.ops):
+                run = partial(self._op_by_op, program)
+            reached = _downstream(program, program.inputs[len(op.inputs) :])
+            cotangents = _without_constant_zeros(run, [y in reached for y in program.outputs])
+        # Partials need operands as large as the result, and a rule is for its own shapes alone.
+        has_partials = is_elementwise(op) and len({atom.aval.shape for atom in atoms}) == 1
+        return _Derivative(active, cotangents, pull_partials=run if has_partials else None)
+
+    def _op_by_op(self, program: Program, *arguments: Array) -> list[Array]:
+        return list(map(to_host, rewrite.rewrite(program, arguments, self._executables)[0]))
 
 
-def _prepared(op: Op, derivative: _Derivative, *example: Any) -> _Derivative:
-    """Op by op if that takes less compiling."""
-    is_custom = op.name in CUSTOM
-    # No two calls of a rule are equal, so compiling one as a whole would not pay.
-    whole = derivative if is_custom else jax.jit(derivative)
-    try:
-        jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)(*example)
-    except Exception:
-        # A rule may branch on values. Any other error comes again when it runs.
-        return derivative
-    program, structure = _without_dead_ops(flatten(jaxpr)), jax.tree.structure(shapes)
+def _pull(
+    function: Callable[[list[ArrayLike]], list[jax.Array]],
+    active: Sequence[int],
+    reached: Sequence[bool],
+    *arrays: ArrayLike,
+) -> list[jax.Array]:
+    """A `_Pull`, once it is given its first three arguments."""
+    count = len(arrays) - sum(reached)
+    inputs, cotangents = arrays[:count], arrays[count:]
 
-    def op_by_op(*arguments: Any) -> tuple[Cotangents, Cotangents]:
-        return structure.unflatten(run_ops(program, jax.tree.leaves(arguments)))
+    def restricted(*varied: ArrayLike) -> list[jax.Array]:
+        chosen = dict(zip(active, varied))
+        outputs = function([chosen.get(i, x) for i, x in enumerate(inputs)])
+        return [y for y, flag in zip(outputs, reached) if flag]
 
-    if not is_custom:
-        # The forward pass has compiled the op itself.
-        is_cheap = all(suits_numpy(step) or step.name == op.name for step in program.ops)
-        return op_by_op if is_cheap else whole
-    is_flat = not any(step.bodies or step.name == CALLBACK for step in program.ops)
-    reached = _reached(program, program.inputs[len(op.inputs) :])
-    is_reached, _ = structure.unflatten([atom in reached for atom in program.outputs])
-    return _without_constant_zeros(op_by_op if is_flat else whole, is_reached)
+    _, pullback = jax.vjp(restricted, *(inputs[i] for i in active))
+    return list(pullback(list(cotangents)))
 
 
-def _without_constant_zeros(derivative: _Derivative, is_reached: list[bool]) -> _Derivative:
+def _traced(pull: _Pull, types: Sequence[jax.ShapeDtypeStruct]) -> Program | None:
+    # A rule may branch on values. Any other error comes again when it runs.
+    with contextlib.suppress(Exception):
+        return _without_dead_ops(flatten(jax.make_jaxpr(pull)(*types)))
+    return None
+
+
+def _without_constant_zeros(pull: _Pull, is_reached: list[bool]) -> _Pull:
     """Where a rule gives None, `vjp` gives zeros, which an infinity upstream would turn to NaN."""
 
-    def corrected(inputs: list[Any], cotangents: Cotangents) -> tuple[Cotangents, Cotangents]:
-        leaving, partials = derivative(inputs, cotangents)
-        pairs = zip(_on_host(leaving), is_reached)
-        return [x if x is None or flag or x.any() else None for x, flag in pairs], partials
+    def corrected(*arrays: Array) -> Cotangents:
+        pairs = zip(pull(*arrays), is_reached)
+        return [x if x is None or flag or x.any() else None for x, flag in pairs]
 
     return corrected
 
 
-def _pull(
-    function: Callable[[list[Any]], list[Any]],
-    which: tuple[int, ...],
-    inputs: list[Any],
-    cotangents: Cotangents,
-) -> Cotangents:
-    def restricted(chosen: dict[int, Any]) -> list[Any]:
-        outputs = function([chosen.get(i, x) for i, x in enumerate(inputs)])
-        return [y for y, cotangent in zip(outputs, cotangents) if cotangent is not None]
-
-    _, pullback = jax.vjp(restricted, {i: inputs[i] for i in which})
-    (leaving,) = pullback([cotangent for cotangent in cotangents if cotangent is not None])
-    return [leaving.get(i) for i in range(len(inputs))]
+def _spread(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 def _without_dead_ops(program: Program) -> Program:
@@ -138,13 +209,9 @@ def _without_dead_ops(program: Program) -> Program:
     return Program(program.inputs, ops[::-1], program.outputs)
 
 
-def _reached(program: Program, sources: Sequence[Atom]) -> set[Atom]:
+def _downstream(program: Program, sources: Sequence[Atom]) -> set[Atom]:
     reached = set(sources)
     for op in program.ops:
         if not reached.isdisjoint(op.inputs):
             reached.update(op.outputs)
     return reached
-
-
-def _on_host(arrays: Cotangents) -> Cotangents:
-    return [None if array is None else np.asarray(array) for array in arrays]

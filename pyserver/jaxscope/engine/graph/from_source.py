@@ -2,17 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.graph import invention
 from jaxscope.engine.graph.build import MAX_BYTES, graph_of_jaxpr, tracing
 from jaxscope.engine.graph.marking import Focus
+from jaxscope.engine.graph.random_values import NORMAL, POSITIVE, random_values
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.abstract import abstract, is_traced
 from jaxscope.engine.hover.arguments import Candidate, Given, Sources
@@ -20,7 +19,7 @@ from jaxscope.engine.hover.explicit import BadArguments, read_arguments
 from jaxscope.engine.hover.failures import explain, lines_of
 from jaxscope.engine.hover.staging import Staged
 from jaxscope.engine.hover.targets import Script
-from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine, shape_dtype
 from jaxscope.engine.jax_internals import decisions, isolation
 from jaxscope.engine.loading.scopes import Scope
 from jaxscope.engine.loading.workspace import Workspace
@@ -54,7 +53,7 @@ def graph_of_source(
             raise NoGraph(explain(error, request.limits)) from error
 
 
-def read_cotangent(text: str, scope: Scope) -> Any:
+def read_cotangent(text: str, scope: Scope) -> object:
     advice = "Write it as in --cotangent '[1.0, 0.0]'"
     try:
         values = read_arguments(text, _TAKES_ANYTHING, scope).get("values", ())
@@ -112,10 +111,10 @@ def _graph(
 
 
 def _staged(
-    target: Any,
+    target: Callable[..., object],
     function: Function,
-    values: dict[str, Any],
-    typed: dict[str, Any],
+    values: dict[str, object],
+    typed: dict[str, object],
     project: Project,
     focus: Focus,
 ) -> Staged:
@@ -137,7 +136,7 @@ def _staged(
 
 def _as_typed(
     sources: Sources, text: str, function: Function, scope: Scope
-) -> Iterator[tuple[Candidate, dict[str, Any]]]:
+) -> Iterator[tuple[Candidate, dict[str, object]]]:
     """A list of numbers is first taken for an array, and then for a list."""
     candidates = list(sources.chosen(text))
     typed = read_arguments(text, function, scope)
@@ -152,10 +151,10 @@ def _as_typed(
     yield from ((candidate, typed) for candidate in candidates)
 
 
-def _with_arrays(value: Any) -> Any:
+def _with_arrays(value: object) -> object:
     """The same object if it has no list of numbers."""
 
-    def is_numbers(item: Any) -> bool:
+    def is_numbers(item: object) -> bool:
         leaves = jax.tree.leaves(item) if type(item) is list else []
         try:
             return bool(leaves) and np.asarray(item).dtype.kind in "biufc"
@@ -169,7 +168,7 @@ def _with_arrays(value: Any) -> Any:
 
 
 def _with_values(
-    staged: Staged, typed: dict[str, Any], project: Project, focus: Focus, cotangent: Any
+    staged: Staged, typed: dict[str, object], project: Project, focus: Focus, cotangent: object
 ) -> Graph:
     known = {
         name + jax.tree_util.keystr(path): leaf
@@ -178,13 +177,13 @@ def _with_values(
         if not is_traced(leaf)
     }
     names = staged.input_names
-    types: Any = staged.jaxpr.in_avals
+    types = [shape_dtype(aval) for aval in staged.jaxpr.in_avals]
     if (size := sum(math.prod(t.shape) * t.dtype.itemsize for t in types)) > MAX_BYTES:
         raise CannotExamine(f"its arguments come to {spell_bytes(size)}. Give smaller ones")
     missing = tuple(name for name in names if name not in known)
 
     def attempt(positive: bool) -> Graph:
-        made_up = invention.invent(types, positive)
+        made_up = random_values(types, positive)
         arguments = [known.get(name, value) for name, value in zip(names, made_up)]
         graph = graph_of_jaxpr(
             focus.name, staged.jaxpr, arguments, project, focus, cotangent, names
@@ -192,7 +191,7 @@ def _with_values(
         if not missing:
             return graph
         variables = dict.fromkeys(name.split("[")[0].split(".")[0] for name in missing)
-        kind = invention.POSITIVE if positive else invention.NORMAL
+        kind = POSITIVE if positive else NORMAL
         note = f"The values of `{'`, `'.join(variables)}` are invented: {kind}."
         return replace(graph, invented=(*missing, *graph.invented), notes=(note, *graph.notes))
 

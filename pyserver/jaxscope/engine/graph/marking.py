@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
 
 import jax
 
@@ -33,7 +32,7 @@ class Focus:
     """Of its `def`."""
 
 
-class Activation(marks.Mark):
+class FunctionCall(marks.Mark):
     """One execution of a function of the user's."""
 
     function: str
@@ -42,7 +41,7 @@ class Activation(marks.Mark):
     owner: object
 
 
-class Execution(marks.Mark):
+class StatementRun(marks.Mark):
     """One execution of a statement."""
 
     binds: str | None
@@ -51,7 +50,7 @@ class Execution(marks.Mark):
 
 
 @dataclass(eq=False)
-class Name:
+class ArrayName:
     """What an observation says of its array."""
 
     text: str
@@ -75,7 +74,8 @@ class _Marker:
         self._thread = threading.get_ident()
         self._frames: dict[FrameType, _Frame] = {}
         self._files: dict[str, FileSites | None] = {}
-        self._named: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._named: dict[tuple[int, int], tuple[object, object]] = {}
+        """Each is held, so that its id stays its own."""
 
     def wants(self, filename: str) -> bool:
         return self._project.owner(filename) == "user"
@@ -112,7 +112,7 @@ class _Marker:
             is_array = type(leaf) is tapping.CONCRETE_TYPES[0] or tapping.is_tappable(leaf)
             if is_array and (is_result or (id(staging), id(leaf)) not in self._named):
                 self._named[id(staging), id(leaf)] = staging, leaf
-                pullbacks.label(leaf, Name(text + jax.tree_util.keystr(path), span, is_result))
+                pullbacks.label(leaf, ArrayName(text + jax.tree_util.keystr(path), span, is_result))
 
     def _function_of(self, code: CodeType, file: str) -> FunctionSites | None:
         if file not in self._files:
@@ -140,14 +140,14 @@ class _Frame:
     ) -> None:
         self._marker, self._function, self._file = marker, function, file
         self._statement: Statement | None = None
-        self._execution: Execution | None = None
+        self._execution: StatementRun | None = None
         span, focus = Span(file, function.line), marker.focus
         is_focus = bool(focus and (focus.file, focus.line) == (file, function.line))
         is_focus &= bool(focus and function.name.endswith(focus.name))
-        self._activation = Activation(
+        self._call = FunctionCall(
             function=function.name, span=span, is_focus=is_focus, owner=object()
         )
-        marks.swap(None, self._activation)
+        marks.swap(None, self._call)
         spans = {site.name: site.span for site in function.parameters}
         for name, value in list(frame.f_locals.items()):
             marker.name(value, name, spans.get(name, span))
@@ -159,10 +159,10 @@ class _Frame:
             self._begin_statement(statement, frame)
 
     def leave(self, frame: FrameType, result: object) -> None:
-        if self._activation.is_focus:
-            self._marker.name(result, "return", self._activation.span, is_result=True)
+        if self._call.is_focus:
+            self._marker.name(result, "return", self._call.span, is_result=True)
         self._end_statement(frame)
-        marks.swap(self._activation, None)
+        marks.swap(self._call, None)
 
     def _begin_statement(self, statement: Statement | None, frame: FrameType) -> None:
         self._statement = statement
@@ -171,7 +171,7 @@ class _Frame:
         sites = statement.binds or ([statement.returns] if statement.returns else [])
         span = Span(self._file, sites[0].span.line if sites else frame.f_lineno)
         binds = ", ".join(dict.fromkeys(site.name for site in sites)) or None
-        self._execution = Execution(binds=binds, span=span, owner=self)
+        self._execution = StatementRun(binds=binds, span=span, owner=self)
         marks.swap(None, self._execution)
         for name in statement.reads.intersection(frame.f_code.co_names):
             if isinstance(value := frame.f_globals.get(name), jax.Array):

@@ -11,18 +11,21 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.graph.marking import Activation, Name
-from jaxscope.engine.graph.rules import function_name
+from jaxscope.engine.graph.custom_rules import function_name
+from jaxscope.engine.graph.marking import ArrayName, FunctionCall
 from jaxscope.engine.ir.places import Place, phase_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var, is_inexact
 from jaxscope.engine.jax_internals import jaxprs, marks, pullbacks, tap_removal, tapping
+from jaxscope.engine.jax_internals.core import Jaxpr, Tracer
 from jaxscope.model.findings import Span
+
+T = TypeVar("T")
 
 
 class Differentiated(marks.Mark):
@@ -68,7 +71,13 @@ class _Copier:
         finally:
             self._is_busy = before
 
-    def vjp(self, vjp: pullbacks.Vjp, function: Any, *primals: Any, **options: Any) -> Any:
+    def vjp(
+        self,
+        vjp: pullbacks.Vjp,
+        function: Callable[..., object],
+        *primals: object,
+        **options: object,
+    ) -> tuple[object, ...]:
         if self._is_busy or threading.get_ident() != self._thread or not tapping.is_tracing():
             return vjp(function, *primals, **options)
         with self.busy():
@@ -80,7 +89,7 @@ class _Copier:
                 **options,
             )
 
-        def pull_and_copy(cotangent: Any) -> Any:
+        def pull_and_copy(cotangent: object) -> object:
             with self.busy():
                 gradients = pullback(cotangent)
                 with marks.marked(Differentiated()):
@@ -92,34 +101,36 @@ class _Copier:
         return result, jax.tree_util.Partial(pull_and_copy), *rest
 
 
-def _trace_once(function: Any, primals: Any) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
+def _trace_once(
+    function: Callable[..., object], primals: Sequence[object]
+) -> tuple[Jaxpr, Callable[[Sequence[jax.Array]], Any]]:
     """Its jaxpr, and a way to put the jaxpr's results back among those that are not arrays."""
     seen: list[Any] = []
 
-    def arrays(*args: Any) -> list[Any]:
+    def arrays(*args: object) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(function(*args))
-        is_traced = [isinstance(leaf, tapping.Tracer) for leaf in leaves]
+        is_traced = [isinstance(leaf, Tracer) for leaf in leaves]
         seen[:] = structure, [None if flag else x for flag, x in zip(is_traced, leaves)]
         return list(itertools.compress(leaves, is_traced))
 
-    def rebuild(results: Sequence[Any]) -> Any:
+    def rebuild(results: Sequence[jax.Array]) -> Any:
         remaining = iter(results)
         return seen[0].unflatten([next(remaining) if x is None else x for x in seen[1]])
 
     return jax.make_jaxpr(arrays)(*primals), rebuild
 
 
-def _leaves(tree: Any) -> list[Any]:
+def _leaves(tree: object) -> list[Any]:
     return [jax.numpy.asarray(x) if np.isscalar(x) else x for x in jax.tree.leaves(tree)]
 
 
-def _boundary(role: str, function: Callable[..., Any], *args: Any) -> Any:
+def _boundary(role: str, function: Callable[..., T], *args: object) -> T:
     with marks.marked(Boundary(role=role)):
         return function(*args)
 
 
-def _seed(outputs: Any, cotangent: Any, gradients: Any) -> None:
-    name = Name("", Span("", 0))
+def _seed(outputs: object, cotangent: object, gradients: object) -> None:
+    name = ArrayName("", Span("", 0))
     for output, given in zip(_leaves(outputs), _leaves(cotangent)):
         if is_inexact(output):
             # Under `vmap`, a product lines up the lanes of the two.
@@ -180,7 +191,7 @@ def _returned(ops: list[Op]) -> list[Atom]:
     return [op.inputs[0] for op in returns if len(op.place.full_stack) == depth]
 
 
-def focus_inside(params: Mapping[str, Any]) -> Activation | None:
+def focus_inside(params: Mapping[str, Any]) -> FunctionCall | None:
     """An execution of the function in focus, in the jaxprs among an equation's parameters."""
     nested = (jaxpr for jaxpr in params.values() if jaxprs.is_jaxpr(jaxpr))
     inside = (inner for jaxpr in nested for inner in jaxprs.walk(jaxpr))
@@ -205,12 +216,12 @@ def is_under_vmap(region: Region) -> bool:
     return any(isinstance(entry, marks.Transform) and entry.name == "vmap" for entry in outside)
 
 
-def _is_copy(entry: Any) -> bool:
+def _is_copy(entry: object) -> bool:
     return isinstance(entry, Differentiated)
 
 
-def _is_focus(entry: Any) -> bool:
-    return isinstance(entry, Activation) and entry.is_focus
+def _is_focus(entry: object) -> bool:
+    return isinstance(entry, FunctionCall) and entry.is_focus
 
 
 def _execution_of_focus(op: Op) -> Hashable | None:
@@ -228,7 +239,7 @@ def _is_result(op: Op) -> bool:
     return getattr(op.params.get("tap"), "is_result", False)
 
 
-def _mark_of(op: Op, is_wanted: Callable[[Any], bool]) -> tuple[int, int] | None:
+def _mark_of(op: Op, is_wanted: Callable[[object], bool]) -> tuple[int, int] | None:
     """A jitted function that is called twice has the same marks both times, under two places."""
     for place in reversed(list(op.place.outwards())):
         for entry in filter(is_wanted, place.stack):

@@ -1,17 +1,15 @@
 """The cotangent of a function that the call itself does not differentiate."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from jaxscope.engine.graph.activity import Cotangents
-from jaxscope.engine.graph.invention import invent
+from jaxscope.engine.graph.random_values import random_values
 from jaxscope.engine.ir.program import CannotExamine, Program, is_inexact
 from jaxscope.model.spelling import spell_count, spell_type
 
 
-def seed(program: Program, cotangent: Any) -> tuple[Cotangents, str, bool]:
+def seed(program: Program, cotangent: object) -> tuple[Cotangents, str, bool]:
     """Each output's cotangent, what to say of them, and whether they are made up."""
     floats = [i for i, atom in enumerate(program.outputs) if is_inexact(atom.aval)]
     if not floats:
@@ -25,7 +23,7 @@ def seed(program: Program, cotangent: Any) -> tuple[Cotangents, str, bool]:
     cotangents: Cotangents = [None] * len(program.outputs)
     for position, leaf in zip(floats, given):
         aval = program.outputs[position].aval
-        leaf = invent([leaf])[0] if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+        leaf = random_values([leaf])[0] if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
         if np.ndim(leaf) and np.shape(leaf) != aval.shape:
             raise CannotExamine(
                 f"its result is {spell_type(aval.dtype.name, aval.shape)}, "

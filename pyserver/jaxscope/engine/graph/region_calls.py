@@ -3,61 +3,55 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.gradients.interpreter import Cell, Interpreter
+from jaxscope.engine.graph.activity import Array
 from jaxscope.engine.graph.regions import Region
 from jaxscope.engine.ir.program import Atom, CannotExamine, Op, Program
+from jaxscope.engine.ir.rewrite import EagerRule, rewrite
 
 
 @dataclass(frozen=True)
-class Visit:
+class RegionCall:
     """One time that the call came to a region."""
 
     region: Region
-    arguments: list[Any]
+    arguments: list[Array]
     iterations: tuple[int, ...]
     is_faulty: bool
 
 
-def visit(program: Program, arguments: Sequence[Any], regions: list[Region]) -> Visit:
+def find_call(program: Program, arguments: Sequence[Array], regions: list[Region]) -> RegionCall:
     """The first with a result that is not finite, or else the first region's last."""
     if len(regions) > 1 or regions[0].is_nested:
         for region in regions:
             region.probe.inputs += region.results
-    visitor = _Visitor(regions)
+    finder = _Finder(regions)
     with contextlib.suppress(_Found):
-        visitor.run(_needed_for(program, regions), [Cell(value) for value in arguments])
-    if visitor.found is None:
+        rewrite(_needed_for(program, regions), arguments, finder)
+    if finder.found is None:
         raise CannotExamine("the call reaches it only by way of a callback, or not at all")
-    return visitor.found
+    return finder.found
 
 
 class _Found(Exception):
     pass
 
 
-class _Visitor(Interpreter[None]):
+class _Finder(EagerRule):
     def __init__(self, regions: list[Region]) -> None:
         super().__init__()
         self._regions = {region.probe: region for region in regions}
-        self.found: Visit | None = None
+        self.found: RegionCall | None = None
 
-    def track(self, op: Op, inputs: list[Cell[None]], outputs: list[Any]) -> list[Cell[None]]:
-        return [Cell(output) for output in outputs]
-
-    def stack(self, cells: Sequence[Cell[None]]) -> None:
-        return None
-
-    def observation(self, op: Op, inputs: list[Cell[None]]) -> None:
+    def observe(self, op: Op, inputs: list[Array]) -> None:
         if (region := self._regions.get(op)) is None:
             return
-        values, count = [cell.value for cell in inputs], len(region.program.inputs)
-        is_faulty = not all(np.isfinite(result).all() for result in values[count:])
+        count = len(region.program.inputs)
+        is_faulty = not all(np.isfinite(result).all() for result in inputs[count:])
         if is_faulty or self.found is None or self.found.region is region:
-            self.found = Visit(region, values[:count], tuple(self.iterations), is_faulty)
+            self.found = RegionCall(region, inputs[:count], tuple(self.iterations), is_faulty)
         if is_faulty:
             raise _Found
 

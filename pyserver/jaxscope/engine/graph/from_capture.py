@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jaxscope.engine.capture.restoring import restored
 from jaxscope.engine.graph.build import graph_of_call
 from jaxscope.engine.graph.from_source import read_cotangent
 from jaxscope.engine.graph.marking import Focus
-from jaxscope.engine.graph.parts import NotReached
+from jaxscope.engine.graph.selection import NotReached
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.loading.harmless import Refused
 from jaxscope.engine.project import Project
@@ -23,7 +22,7 @@ def graph_of_capture(
     notes = [f"The real data of {capture.title}, as recorded."]
     with restored(path, project.root, {}) as call:
 
-        def graph(focus: Focus | None, given: Any) -> Graph:
+        def graph(focus: Focus | None, given: object) -> Graph:
             return graph_of_call(call.function, call.args, call.kwargs, project, focus, given)
 
         try:

@@ -1,17 +1,17 @@
 """A graph's nodes, groups and edges while they can still be moved, and have no numbers."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from jaxscope.engine.ir.program import Op
+from jaxscope.engine.ir.program import Atom, Op
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import GroupKind, NodeKind
 
 
 @dataclass(eq=False)
-class NodeDraft:
-    key: Hashable
-    """Under which the sweep records it."""
+class OutlineNode:
+    key: Atom | Op
+    """Under which it is measured."""
     kind: NodeKind
     span: Span
     type: str
@@ -19,12 +19,12 @@ class NodeDraft:
     name: str | None = None
     op: Op | None = None
     stack: str = ""
-    parent: "GroupDraft | None" = None
+    parent: "OutlineGroup | None" = None
     is_output: bool = False
 
 
 @dataclass(eq=False)
-class GroupDraft:
+class OutlineGroup:
     kind: GroupKind
     span: Span
     name: str | None = None
@@ -33,34 +33,34 @@ class GroupDraft:
     is_statement: bool = False
     op: Op | None = None
     """For a loop or a branch."""
-    children: list["GroupDraft | NodeDraft"] = field(default_factory=list)
-    parent: "GroupDraft | None" = None
+    children: list["OutlineGroup | OutlineNode"] = field(default_factory=list)
+    parent: "OutlineGroup | None" = None
 
-    def descendants(self) -> Iterator["GroupDraft | NodeDraft"]:
+    def descendants(self) -> Iterator["OutlineGroup | OutlineNode"]:
         for child in self.children:
             yield child
-            if isinstance(child, GroupDraft):
+            if isinstance(child, OutlineGroup):
                 yield from child.descendants()
 
 
 @dataclass(frozen=True)
-class EdgeDraft:
-    source: Hashable
-    target: NodeDraft
+class OutlineEdge:
+    source: Atom | Op
+    target: OutlineNode
     operand: int
     is_identity: bool = False
     is_elementwise: bool = False
     is_carried: bool = False
 
 
-def ancestors(item: GroupDraft | NodeDraft) -> Iterator[GroupDraft]:
+def ancestors(item: OutlineGroup | OutlineNode) -> Iterator[OutlineGroup]:
     """Innermost first."""
     while item.parent:
         yield (item := item.parent)
 
 
-def adopt(group: GroupDraft) -> None:
+def adopt(group: OutlineGroup) -> None:
     for child in group.children:
         child.parent = group
-        if isinstance(child, GroupDraft):
+        if isinstance(child, OutlineGroup):
             adopt(child)

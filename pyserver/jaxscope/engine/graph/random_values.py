@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxscope.engine.graph.activity import Array
 from jaxscope.engine.jax_internals import jaxprs
 
 NORMAL = "normal, scaled by 1/√rows for a matrix"
 POSITIVE = "uniform between 0.1 and 0.9"
 
 
-def invent(types: Sequence[Any], positive: bool = False) -> list[Any]:
+def random_values(types: Sequence[jax.ShapeDtypeStruct], positive: bool = False) -> list[Array]:
     generator = np.random.default_rng(0)
 
-    def array(shape: tuple[int, ...], dtype: Any) -> Any:
+    def array(shape: tuple[int, ...], dtype: np.dtype) -> Array:
         if jnp.issubdtype(dtype, jax.dtypes.prng_key):
             words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype)).shape
             bits = generator.integers(0, 2**32, words, np.uint32)

@@ -4,26 +4,26 @@ import itertools
 import re
 from collections import Counter
 
-from jaxscope.engine.graph.drafts import GroupDraft, NodeDraft
+from jaxscope.engine.graph.outline_items import OutlineGroup, OutlineNode
 
 _MAX_CHILDREN = 30
 MAX_INPUTS = 8
 
 
-def simplified(group: GroupDraft) -> GroupDraft | NodeDraft:
+def simplified(group: OutlineGroup) -> OutlineGroup | OutlineNode:
     """A group with one child says nothing that the child cannot."""
     if group.kind == "loop":
         group.children = [inner for child in group.children for inner in _unwrapped(child, group)]
-    group.children = [simplified(c) if isinstance(c, GroupDraft) else c for c in group.children]
+    group.children = [simplified(c) if isinstance(c, OutlineGroup) else c for c in group.children]
     group.children = [inner for child in group.children for inner in _around_loop(child)]
-    is_lone_focus = group.is_focus and not any(isinstance(c, GroupDraft) for c in group.children)
+    is_lone_focus = group.is_focus and not any(isinstance(c, OutlineGroup) for c in group.children)
     if len(group.children) != 1 or group.op or is_lone_focus:
         group.children = _bundled(group.children)
         return group
     (child,) = group.children
     if group.name and not (group.name == "return" and child.name):
         child.name = group.name
-    if isinstance(child, GroupDraft):
+    if isinstance(child, OutlineGroup):
         child.title = child.title if child.op else group.title or child.title
         child.span = group.span if group.is_statement and not child.op else child.span
         child.is_statement |= group.is_statement
@@ -31,28 +31,30 @@ def simplified(group: GroupDraft) -> GroupDraft | NodeDraft:
     return child
 
 
-def _unwrapped(child: GroupDraft | NodeDraft, loop: GroupDraft) -> list[GroupDraft | NodeDraft]:
+def _unwrapped(
+    child: OutlineGroup | OutlineNode, loop: OutlineGroup
+) -> list[OutlineGroup | OutlineNode]:
     """The function that is a loop's body needs no box of its own."""
     others = (other for other in loop.children if other is not child)
-    is_whole = all(isinstance(other, NodeDraft) and other.op is loop.op for other in others)
-    if not (is_whole and isinstance(child, GroupDraft) and child.kind == "function"):
+    is_whole = all(isinstance(other, OutlineNode) and other.op is loop.op for other in others)
+    if not (is_whole and isinstance(child, OutlineGroup) and child.kind == "function"):
         return [child]
     loop.is_focus |= child.is_focus
     return child.children
 
 
-def _around_loop(child: GroupDraft | NodeDraft) -> list[GroupDraft | NodeDraft]:
+def _around_loop(child: OutlineGroup | OutlineNode) -> list[OutlineGroup | OutlineNode]:
     """Nor does the statement that starts a loop."""
-    if not (isinstance(child, GroupDraft) and child.kind == "statement") or child.is_focus:
+    if not (isinstance(child, OutlineGroup) and child.kind == "statement") or child.is_focus:
         return [child]
     last = child.children[-1]
-    if not (isinstance(last, GroupDraft) and last.kind == "loop") or len(child.children) > 4:
+    if not (isinstance(last, OutlineGroup) and last.kind == "loop") or len(child.children) > 4:
         return [child]
     last.name = child.name
     return child.children
 
 
-def _bundled(children: list[GroupDraft | NodeDraft]) -> list[GroupDraft | NodeDraft]:
+def _bundled(children: list[OutlineGroup | OutlineNode]) -> list[OutlineGroup | OutlineNode]:
     """A Python loop's passes become groups, and so do runs of what is still too many."""
     if len(children) > _MAX_CHILDREN:
         lines = [(child.span.file, child.span.line, child.name) for child in children]
@@ -78,20 +80,20 @@ def _bundled(children: list[GroupDraft | NodeDraft]) -> list[GroupDraft | NodeDr
     return children
 
 
-def _bundle(children: list[GroupDraft | NodeDraft], title: str) -> GroupDraft | NodeDraft:
+def _bundle(children: list[OutlineGroup | OutlineNode], title: str) -> OutlineGroup | OutlineNode:
     if len(children) == 1:
         return children[0]
-    return GroupDraft("bundle", children[-1].span, children[-1].name, title, children=children)
+    return OutlineGroup("bundle", children[-1].span, children[-1].name, title, children=children)
 
 
-def bundled_inputs(nodes: list[NodeDraft]) -> list[GroupDraft | NodeDraft]:
+def bundled_inputs(nodes: list[OutlineNode]) -> list[OutlineGroup | OutlineNode]:
     if len(nodes) <= MAX_INPUTS:
         return list(nodes)
-    by_variable: dict[str, list[GroupDraft | NodeDraft]] = {}
+    by_variable: dict[str, list[OutlineGroup | OutlineNode]] = {}
     for node in nodes:
         by_variable.setdefault(re.split(r"[\[.]", node.name or node.kind)[0], []).append(node)
     return [
-        GroupDraft("bundle", some[0].span, name, f"{len(some)} arrays", children=_bundled(some))
+        OutlineGroup("bundle", some[0].span, name, f"{len(some)} arrays", children=_bundled(some))
         if len(some) > 1
         else some[0]
         for name, some in by_variable.items()

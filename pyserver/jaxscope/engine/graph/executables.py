@@ -1,0 +1,177 @@
+"""Running a program's ops one at a time through XLA, with as little compiling as can be.
+
+Compiling an op takes a thousand times as long as running it. So equal ops share an executable, an
+elementwise primitive has one for all shapes, and other threads compile while this one traces.
+"""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxscope.engine.graph.activity import Array, is_elementwise_primitive
+from jaxscope.engine.graph.custom_rules import CUSTOM
+from jaxscope.engine.ir import rewrite
+from jaxscope.engine.ir.program import Op, Program, shape_dtype
+from jaxscope.engine.ir.structure import Leaf
+from jaxscope.engine.jax_internals import callbacks, isolation
+
+_MIN_CHUNK, _MAX_CHUNK = 2**8, 2**14
+_MAX_THREADS = 4
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+
+Function = Callable[..., Sequence[Any]]
+"""From arrays to a list of arrays."""
+
+
+@contextlib.contextmanager
+def executables_for(program: Program) -> Iterator["Executables"]:
+    ops = filter(is_elementwise_primitive, program.walk())
+    largest = max((math.prod(op.outputs[0].aval.shape) for op in ops), default=1)
+    spare_cores = max((os.cpu_count() or 1) - 1, 1)
+    threads = ThreadPoolExecutor(min(spare_cores, _MAX_THREADS), "jaxscope-graph")
+    try:
+        yield Executables(threads, min(max(largest, _MIN_CHUNK), _MAX_CHUNK))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+class Executables(rewrite.EagerRule):
+    """As a rule, it runs a program with them."""
+
+    def __init__(self, threads: Executor, chunk: int) -> None:
+        """An elementwise executable takes flat arrays of `chunk` elements."""
+        super().__init__()
+        self._threads, self._chunk = threads, chunk
+        self._by_key: dict[Hashable, Function] = {}
+        self._by_op: dict[Op, Function] = {}
+
+    def apply(self, op: Op, inputs: Sequence[ArrayLike]) -> list[Array]:
+        """An elementwise op takes operands of any shapes that broadcast."""
+        return list(self.of_op(op)(*inputs))
+
+    def of_op(self, op: Op) -> Function:
+        """Ask for it early, and it is compiled by the time that it is needed."""
+        if op not in self._by_op:
+            self._by_op[op] = self._of_op(op)
+        return self._by_op[op]
+
+    def add(self, first: Array, second: Array) -> Array:
+        key = lax.add_p, (), (first.dtype, second.dtype)
+        return self._elementwise(key, lambda x, y: [lax.add(x, y)], key[2])(first, second)[0]
+
+    def sum_to(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """Undo the broadcasting of an operand that had this shape."""
+        if array.shape == shape:
+            return array
+        return self.of_sum(shape_dtype(array), shape)(array)[0]
+
+    def of_sum(self, given: jax.ShapeDtypeStruct, shape: tuple[int, ...]) -> Function:
+        axes = [i for i, size in enumerate(given.shape) if not shape or shape[i] != size]
+        key = "sum", given.shape, given.dtype, shape
+        return self.compiled(key, lambda x: [lax.reduce_sum(x, axes).reshape(shape)], [given])
+
+    def compiled(
+        self, key: Hashable, function: Function, types: Sequence[jax.ShapeDtypeStruct]
+    ) -> Function:
+        """What cannot be compiled runs eagerly, and gives any error only then."""
+        if key not in self._by_key:
+            self._by_key[key] = eagerly(function)
+            if not any(_is_extended(each.dtype) for each in types):
+                with contextlib.suppress(Exception):
+                    self._by_key[key] = _Executable(function, types, self._threads)
+        return self._by_key[key]
+
+    def _of_op(self, op: Op) -> Function:
+        def function(*inputs: ArrayLike) -> list[jax.Array]:
+            return rewrite.apply(op, inputs)
+
+        if op.name in callbacks.ALL or not isinstance(op.structure, Leaf) or op.name in CUSTOM:
+            return eagerly(function)
+        if is_elementwise_primitive(op):
+            dtypes = tuple(atom.aval.dtype for atom in op.inputs)
+            return self._elementwise(key_of(op, dtypes), function, dtypes)
+        types = [shape_dtype(atom.aval) for atom in op.inputs]
+        return self.compiled((key_of(op, tuple(types)), op.context), function, types)
+
+    def _elementwise(
+        self, key: Hashable, function: Function, dtypes: Sequence[np.dtype]
+    ) -> Function:
+        if key not in self._by_key:
+            types = [jax.ShapeDtypeStruct((self._chunk,), dtype) for dtype in dtypes]
+            flat = self.compiled(key, function, types)
+            self._by_key[key] = functools.partial(_in_chunks, flat, self._chunk)
+        return self._by_key[key]
+
+
+def key_of(op: Op, operands: Hashable) -> Hashable:
+    """Equal for ops that compute the same, if `operands` describes theirs well enough."""
+    key = op.primitive, tuple(op.params.items()), operands
+    try:
+        hash(key)
+    except TypeError:
+        # Old JAX allows parameters that cannot be hashed.
+        return op, operands
+    return key
+
+
+def eagerly(function: Function) -> Function:
+    return lambda *arrays: list(map(to_host, function(*arrays)))
+
+
+def to_host(array: Any) -> Any:
+    """NumPy has no type for a random key."""
+    return array if array is None or _is_extended(array.dtype) else np.asarray(array)
+
+
+@functools.cache
+def _is_extended(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.extended)
+
+
+class _Executable:
+    def __init__(
+        self, function: Function, types: Sequence[jax.ShapeDtypeStruct], threads: Executor
+    ) -> None:
+        self._dtypes = [each.dtype for each in types]
+        self._lowered = jax.jit(function).lower(*types)
+        self._is_for_cpu = jax.default_backend() == "cpu"
+        self._future = threads.submit(self._compile)
+        self._call: Function | None = None
+
+    def _compile(self) -> Function:
+        with isolation.ours():
+            return self._lowered.compile(_QUICK_TO_COMPILE if self._is_for_cpu else None)
+
+    def __call__(self, *arrays: ArrayLike) -> list[Array]:
+        if self._call is None:
+            # Sooner than wait for those that are ahead of it.
+            self._call = self._compile() if self._future.cancel() else self._future.result()
+        return list(map(to_host, self._call(*map(np.asarray, arrays, self._dtypes))))
+
+
+def _in_chunks(function: Function, chunk: int, *operands: ArrayLike) -> list[np.ndarray]:
+    shape = np.broadcast(*operands).shape
+    size = math.prod(shape)
+    rows = [_rows(np.asarray(operand), shape, size, chunk) for operand in operands]
+    # Always a copy, or a scalar would keep a whole chunk alive.
+    parts = [function(*row)[0][: size - i * chunk] for i, row in enumerate(zip(*rows))]
+    return [np.concatenate(parts).reshape(shape)]
+
+
+def _rows(operand: np.ndarray, shape: tuple[int, ...], size: int, chunk: int) -> np.ndarray:
+    """It is broadcast, flattened, and padded to fill the last row."""
+    if operand.size == size > 0 and size % chunk == 0:
+        return operand.reshape(-1, chunk)
+    rows = np.zeros((math.ceil(size / chunk) or 1, chunk), operand.dtype)
+    rows.reshape(-1)[:size].reshape(shape)[...] = operand
+    return rows
