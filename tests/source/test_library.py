@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxscope.source.calls import callers_of, calls_of
-from jaxscope.source.functions import MAX_CHARACTERS, TooLarge, parse, read_module
+from jaxscope.source.functions import MAX_CHARACTERS, FileTooLarge, parse, read_module
 from jaxscope.source.reach import reaches_jax
 from jaxscope.source.sites import FileSites
 from jaxscope.source.slicing import slice_body, without_nonlocal
@@ -85,6 +85,6 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     for size in (MAX_CHARACTERS + 1, 2**36):
         with path.open("ab") as file:
             file.truncate(size)
-        with pytest.raises(TooLarge, match="more than 2,000,000 characters"):
+        with pytest.raises(FileTooLarge, match="more than 2,000,000 characters"):
             read_module(path, {})
     path.unlink()

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+from ir.test_structure import REPEAT
 from jaxscope.engine.hover.equations import EquationReader
+from jaxscope.engine.hover.profiling import profile
+from jaxscope.engine.ir.structure import STRUCTURES
 
 
 def marked(x):
@@ -78,3 +81,20 @@ def test_stacks_are_spelt_as_in_hlo(nesting):
     assert expected and expected <= ours
     # XLA may drop or merge an equation, but only a derivative has any to spare.
     assert expected == ours or {"grad", "jvp"} & set(nesting)
+
+
+def test_a_made_up_loop_is_read_and_counted():
+    library = {}
+    exec(REPEAT, library)
+    try:
+        jaxpr = jax.make_jaxpr(lambda x: library["repeat"](lambda y: [marked(y)], 5, x))(
+            jnp.ones(3)
+        )
+        top = EquationReader(lambda file: file if file == __file__ else None).read(jaxpr, "step")
+    finally:
+        del STRUCTURES["repeat"]
+    lines = profile(top, lambda file: "")
+    (cell,) = [work for work in lines.work if work.is_own and "tanh" in work.primitives]
+    assert cell.line == marked.__code__.co_firstlineno + 2
+    assert cell.stack.startswith("jit(step)/") and "/while/body/" in cell.stack
+    assert (cell.flops, lines.flops, lines.caveats) == (5 * 2 * 3, 5 * 2 * 3, ())

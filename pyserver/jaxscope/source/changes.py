@@ -27,7 +27,7 @@ from jaxscope.source.functions import (
 from jaxscope.source.text import read_source
 
 Kind = Literal["statement", "import", "signature", "decorators", "field", "output"]
-Owner = tuple[str, ...]
+ScopePath = tuple[str, ...]
 
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 _OUTPUT = ("print", "pprint", "info", "debug", "warning", "log", "show", "savefig")
@@ -40,7 +40,7 @@ class Unit:
 
     span: Span
     """Its start, with the column in bytes, and its last line."""
-    owner: Owner
+    owner: ScopePath
     """The functions and classes around it, outermost first."""
     kind: Kind
     text: str
@@ -153,7 +153,7 @@ def _grouped(units: Iterable[Unit]) -> dict[object, list[Unit]]:
     return groups
 
 
-def _plain_functions(units: tuple[Unit, ...], others: tuple[Unit, ...]) -> set[Owner]:
+def _plain_functions(units: tuple[Unit, ...], others: tuple[Unit, ...]) -> set[ScopePath]:
     """Those with a name that `others` lacks. A method or a derivative's rule acts unnamed."""
     known = {(unit.owner, name) for unit in others for name in unit.binds}
     hooks = {(unit.owner, unit.defines) for unit in units if len(unit.binds) > 1}
@@ -179,7 +179,7 @@ def units_of(file: str, text: str) -> tuple[Unit, ...]:
 @dataclass
 class _Cutter:
     file: str
-    owner: Owner
+    owner: ScopePath
     locals: frozenset[str]
     is_class: bool = False
 

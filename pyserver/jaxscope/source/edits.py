@@ -12,7 +12,7 @@ _MAX_LINES_TO_COMPARE = 50
 
 
 @dataclass(frozen=True)
-class Followed:
+class CurrentSpan:
     span: Span
     stale: bool
     """Whether its text was changed or removed. If so, `span` is only the nearest line."""
@@ -23,14 +23,14 @@ def split_lines(text: str) -> list[str]:
     return re.split(r"\r\n|\r|\n", text)
 
 
-def follow(span: Span, then: str, now: str) -> Followed:
+def follow(span: Span, then: str, now: str) -> CurrentSpan:
     kept, changed = _match_lines(then, now)
     first, last = span.line, span.end_line or span.line
     shift = kept.get(first, 0) - first
     if first <= last and all(kept.get(line) == line + shift for line in range(first, last + 1)):
         end_line = span.end_line and span.end_line + shift
-        return Followed(replace(span, line=first + shift, end_line=end_line), stale=False)
-    return Followed(Span(span.file, kept.get(first) or changed.get(first, first)), stale=True)
+        return CurrentSpan(replace(span, line=first + shift, end_line=end_line), stale=False)
+    return CurrentSpan(Span(span.file, kept.get(first) or changed.get(first, first)), stale=True)
 
 
 @lru_cache(maxsize=64)

@@ -14,7 +14,7 @@ _PURE_METHODS = frozenset(
 )
 
 
-class Source:
+class Expressions:
     def __init__(self, text: str) -> None:
         self._text, self.lines = text, text.split("\n")
         self._nodes = list(ast.walk(syntax_tree(text)))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxscope.model.findings import Edit, Fix, Span
-from jaxscope.source.expressions import Source
-from jaxscope.source.roots import root_of
+from jaxscope.source.expressions import Expressions
+from jaxscope.source.square_roots import root_of
 from jaxscope.source.temporaries import temporary
 
 
@@ -39,12 +39,12 @@ _ELEMENTWISE = {
 
 def suggest(causes: Sequence[str], text: str, span: Span) -> Fix | None:
     try:
-        return _first_fix(causes, Source(text), span)
+        return _first_fix(causes, Expressions(text), span)
     except (SyntaxError, RecursionError):
         return None
 
 
-def _first_fix(causes: Sequence[str], source: Source, span: Span) -> Fix | None:
+def _first_fix(causes: Sequence[str], source: Expressions, span: Span) -> Fix | None:
     for rule in (rule for cause in causes for rule in _RULES.get(cause, ())):
         rewrites = {rewrite for node in source.at(span) if (rewrite := rule(source, node))}
         # Python 3.10 gives only the line, which may hold two candidates.
@@ -62,7 +62,7 @@ def _is_one(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value == 1
 
 
-def _safe_root(s: Source, node: ast.expr) -> _Rewrite | None:
+def _safe_root(s: Expressions, node: ast.expr) -> _Rewrite | None:
     root = root_of(s, node)
     named = root and temporary(s, node, root.radicand, root.name)
     if not (root and named):
@@ -72,7 +72,7 @@ def _safe_root(s: Source, node: ast.expr) -> _Rewrite | None:
     return _Rewrite(root.title, node, text, named.insertion)
 
 
-def _second_where(s: Source, node: ast.expr) -> _Rewrite | None:
+def _second_where(s: Expressions, node: ast.expr) -> _Rewrite | None:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.Pow):
         unsafe = node.right if isinstance(node.op, ast.Div) else node.left
     elif call := s.calls(
@@ -108,7 +108,7 @@ def _second_where(s: Source, node: ast.expr) -> _Rewrite | None:
     )
 
 
-def _entropy_term(s: Source, node: ast.expr) -> _Rewrite | None:
+def _entropy_term(s: Expressions, node: ast.expr) -> _Rewrite | None:
     call, product = s.calls(node, "numpy.log", "numpy.log2"), s.parents.get(node)
     if not call or not isinstance(product, ast.BinOp) or not isinstance(product.op, ast.Mult):
         return None
@@ -121,7 +121,7 @@ def _entropy_term(s: Source, node: ast.expr) -> _Rewrite | None:
     )
 
 
-def _log_of_activation(s: Source, node: ast.expr) -> _Rewrite | None:
+def _log_of_activation(s: Expressions, node: ast.expr) -> _Rewrite | None:
     call = s.calls(node, "numpy.log")
     inner = call and s.calls(call.args[0], "nn.softmax", "nn.sigmoid")
     if not inner or not s.nn or any(keyword.arg != "axis" for keyword in inner.keywords):
@@ -131,7 +131,7 @@ def _log_of_activation(s: Source, node: ast.expr) -> _Rewrite | None:
     return _Rewrite(f"Use `{name}`", node, f"{s.nn}.{name}({arguments})")
 
 
-def _stable_exp(s: Source, node: ast.expr) -> _Rewrite | None:
+def _stable_exp(s: Expressions, node: ast.expr) -> _Rewrite | None:
     call, parent = s.calls(node, "numpy.exp"), s.parents.get(node)
     if not call or parent is None:
         return None
@@ -162,7 +162,7 @@ def _stable_exp(s: Source, node: ast.expr) -> _Rewrite | None:
     return None
 
 
-def _softmax(s: Source, node: ast.expr) -> _Rewrite | None:
+def _softmax(s: Expressions, node: ast.expr) -> _Rewrite | None:
     for quotient in itertools.islice(s.ancestors(node), 3) if s.nn else ():
         if not (isinstance(quotient, ast.BinOp) and isinstance(quotient.op, ast.Div)):
             continue
@@ -177,7 +177,7 @@ def _softmax(s: Source, node: ast.expr) -> _Rewrite | None:
     return None
 
 
-def _sum_of_exp(s: Source, node: ast.AST) -> tuple[ast.Call, dict[str, str]] | None:
+def _sum_of_exp(s: Expressions, node: ast.AST) -> tuple[ast.Call, dict[str, str]] | None:
     """The `exp` that it sums, by function or by method, and the sum's options."""
     if not isinstance(node, ast.Call):
         return None
@@ -194,7 +194,7 @@ def _sum_of_exp(s: Source, node: ast.AST) -> tuple[ast.Call, dict[str, str]] | N
     return (call, options) if call and is_plain and options.keys() <= {"axis", "keepdims"} else None
 
 
-def _safe_arc(s: Source, node: ast.expr) -> _Rewrite | None:
+def _safe_arc(s: Expressions, node: ast.expr) -> _Rewrite | None:
     call = s.calls(node, "numpy.arccos", "numpy.arcsin", "numpy.acos", "numpy.asin")
     wish = "cosine" if call and s.full_name(call.func).endswith("cos") else "sine"
     named = call and temporary(s, call, call.args[0], wish)
@@ -206,7 +206,7 @@ def _safe_arc(s: Source, node: ast.expr) -> _Rewrite | None:
     return _Rewrite("Give it a zero gradient at ±1", call, text, named.insertion)
 
 
-def _finite_mask(s: Source, node: ast.expr) -> _Rewrite | None:
+def _finite_mask(s: Expressions, node: ast.expr) -> _Rewrite | None:
     call = s.calls(node, "numpy.where")
     if not call or len(call.args) != 3:
         return None
@@ -224,7 +224,7 @@ def _finite_mask(s: Source, node: ast.expr) -> _Rewrite | None:
     return None
 
 
-_RULES: dict[str, tuple[Callable[[Source, ast.expr], _Rewrite | None], ...]] = {
+_RULES: dict[str, tuple[Callable[[Expressions, ast.expr], _Rewrite | None], ...]] = {
     "double-where": (_second_where,),
     "norm-at-zero": (_safe_root,),
     "log-of-zero": (_log_of_activation, _entropy_term),

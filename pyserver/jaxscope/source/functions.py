@@ -27,7 +27,7 @@ _SHARING = (ast.Global, ast.Nonlocal)
 _JITS = ("jit", "pjit", "filter_jit")
 
 
-class TooLarge(SyntaxError):
+class FileTooLarge(SyntaxError):
     """Python could parse the file, and jaxscope will not."""
 
     def __init__(self) -> None:
@@ -110,7 +110,7 @@ class Module:
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_CHARACTERS:
-            raise TooLarge
+            raise FileTooLarge
         self.text = text
         self.lines = split_lines(text)
         self.tree = syntax_tree(text.removeprefix("\ufeff"))
@@ -211,7 +211,7 @@ _parsed = _Parsed()
 
 
 def parse(text: str) -> Module:
-    """Raises `SyntaxError` for any text that Python cannot parse, or that is `TooLarge`."""
+    """Raises `SyntaxError` for any text that Python cannot parse, or that is `FileTooLarge`."""
     return _parsed.get(text, None)
 
 
@@ -221,12 +221,12 @@ def read_module(path: Path, unsaved: Mapping[str, str]) -> Module:
 
 
 def read_text(path: Path, unsaved: Mapping[str, str]) -> str:
-    """A file as the user sees it. Raises `OSError` or `TooLarge`."""
+    """A file as the user sees it. Raises `OSError` or `FileTooLarge`."""
     if str(path) in unsaved:
         return unsaved[str(path)]
     # No character takes more than four bytes.
     if path.stat().st_size > 4 * MAX_CHARACTERS:
-        raise TooLarge
+        raise FileTooLarge
     return decode_source(path.read_bytes())
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 
 from jaxscope.model.findings import Span
-from jaxscope.source.changes import Changes, Owner, Unit
+from jaxscope.source.changes import Changes, ScopePath, Unit
 from jaxscope.source.functions import LAMBDA
 
-Place = tuple[str, Owner]
+_Scope = tuple[str, ScopePath]
 """A file, and a scope in it."""
 
 
@@ -16,7 +16,7 @@ def stale_names(edits: Changes) -> set[str]:
     Editing a function's body makes its results stale. The function itself is not, since it is
     taken from the new source in any case.
     """
-    stale: dict[Place, set[str]] = {}
+    stale: dict[_Scope, set[str]] = {}
     affected: set[str] = set()
     pending, waiting = {change.unit for change in edits.changes}, set(edits.units)
     while pending:
@@ -31,7 +31,7 @@ def stale_names(edits: Changes) -> set[str]:
     return set().union(*(names for place, names in stale.items() if place in enclosing))
 
 
-def _reads_any(unit: Unit, affected: set[str], stale: dict[Place, set[str]]) -> bool:
+def _reads_any(unit: Unit, affected: set[str], stale: dict[_Scope, set[str]]) -> bool:
     depths = range(1, len(unit.owner) + 1)
     scopes = (stale.get((unit.span.file, unit.owner[:depth]), ()) for depth in depths)
     return not all(map(unit.reads.isdisjoint, (affected, *scopes)))
@@ -81,7 +81,7 @@ class Sources:
         return not place[1] or place in self._drivers
 
 
-def _place(unit: Unit) -> Place:
+def _place(unit: Unit) -> _Scope:
     return unit.span.file, tuple(name for name in unit.owner if name != LAMBDA)
 
 

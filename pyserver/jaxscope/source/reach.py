@@ -18,7 +18,7 @@ from jaxscope.source.functions import (
     root_name,
 )
 from jaxscope.source.memo import while_alive
-from jaxscope.source.slicing import Statement, slice_body
+from jaxscope.source.slicing import Slice, slice_body
 
 _JAX_PACKAGES = frozenset(
     [
@@ -117,8 +117,8 @@ def _uses(module: Module) -> dict[Function, list[Function | ast.expr]]:
 
 
 @while_alive
-def _binders(module: Module) -> dict[str, list[Statement]]:
-    found: dict[str, list[Statement]] = {}
+def _binders(module: Module) -> dict[str, list[Slice]]:
+    found: dict[str, list[Slice]] = {}
     for statement in slice_body(module.tree):
         for name in statement.binds:
             found.setdefault(name, []).append(statement)
@@ -130,7 +130,7 @@ class _Search:
         self._folders = import_folders(start, root)
         self._unsaved = unsaved
         self._seen: set[tuple[Path, tuple[str, ...]]] = set()
-        self._read: set[tuple[Path, Statement]] = set()
+        self._read: set[tuple[Path, Slice]] = set()
         self._files_left = _MAX_FILES
         self._modules: dict[Path, Module | None] = {}
 
@@ -196,7 +196,7 @@ def _is_jax_package(name: str) -> bool:
 
 
 @while_alive
-def _names_in(statement: Statement) -> set[tuple[str, ...]]:
+def _names_in(statement: Slice) -> set[tuple[str, ...]]:
     return _dotted([statement.node])
 
 

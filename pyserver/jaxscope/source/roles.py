@@ -26,7 +26,7 @@ _CONVERSIONS = ("asarray", "array", "astype", "device_put", "float32", "float64"
 
 
 @dataclass(frozen=True, eq=False)
-class Role:
+class CallRole:
     drives: bool
     """It is the program itself, or gives nothing back, so it is never called again."""
     loops: bool = False
@@ -35,7 +35,7 @@ class Role:
     """The line after which a parameter may no longer hold what was passed."""
 
 
-DRIVER = Role(drives=True)
+DRIVER = CallRole(drives=True)
 
 
 def shows_its_variables(code: CodeType) -> bool:
@@ -43,7 +43,7 @@ def shows_its_variables(code: CodeType) -> bool:
     return not code.co_flags & inspect.CO_OPTIMIZED or not _READS_LOCALS.isdisjoint(code.co_names)
 
 
-def role_of(text: str, code: CodeType) -> Role:
+def role_of(text: str, code: CodeType) -> CallRole:
     if shows_its_variables(code) or code.co_flags & _SUSPENDS:
         return DRIVER
     try:
@@ -52,7 +52,7 @@ def role_of(text: str, code: CodeType) -> Role:
         return DRIVER
     if function is None:
         # A comprehension has a frame before Python 3.12, and is a part of the function around it.
-        return Role(False, arguments_last_until=0) if code.co_name.endswith("comp>") else DRIVER
+        return CallRole(False, arguments_last_until=0) if code.co_name.endswith("comp>") else DRIVER
     body = list(walk_scope(function.node.body))
     if is_driver(function) or not any(isinstance(n, ast.Return) and n.value for n in body):
         return DRIVER
@@ -64,7 +64,7 @@ def role_of(text: str, code: CodeType) -> Role:
         if not _only_converts(node) and parameters & bound_names(_targets(node))
     )
     loops = any(isinstance(node, ast.For | ast.While) for node in body)
-    return Role(False, loops, min(rebindings, default=math.inf))
+    return CallRole(False, loops, min(rebindings, default=math.inf))
 
 
 def function_of(module: Module, code: CodeType) -> Function | None:

@@ -37,7 +37,7 @@ OPTIONS_THAT_SHAPE_A_TRACE = (
 
 
 @dataclass(frozen=True, eq=False)
-class Statement:
+class Slice:
     node: ast.stmt
     conditions: Conditions
     """The tests of the enclosing `if`s, each with the outcome that leads here."""
@@ -71,7 +71,7 @@ class Statement:
 
 
 @while_alive
-def slice_body(owner: ast.Module | FunctionNode | ast.For | ast.While) -> tuple[Statement, ...]:
+def slice_body(owner: ast.Module | FunctionNode | ast.For | ast.While) -> tuple[Slice, ...]:
     first_round = [_first_item(owner)] if isinstance(owner, ast.For) else []
     return tuple(_slice([*first_round, *owner.body], ()))
 
@@ -117,7 +117,7 @@ def _first_item(loop: ast.For) -> ast.stmt:
     return ast.fix_missing_locations(ast.copy_location(ast.Assign([loop.target], item), loop.iter))
 
 
-def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
+def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Slice]:
     for node in body:
         if isinstance(node, _IMPORTS):
             # One name of an import may be needed, and its neighbour slow or missing.
@@ -132,7 +132,7 @@ def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
         ):
             if isinstance(node, ast.With):
                 bound = frozenset(bound_names(node.items))
-                yield Statement(node, conditions, bound, frozenset(), runnable=False)
+                yield Slice(node, conditions, bound, frozenset(), runnable=False)
             yield from _slice([*node.body, *getattr(node, "orelse", ())], conditions)
         elif isinstance(node, ast.Try):
             whole = [*node.body, *node.orelse, *node.finalbody]
@@ -144,7 +144,7 @@ def _slice(body: list[ast.stmt], conditions: Conditions) -> Iterator[Statement]:
             yield _statement(node, conditions, runnable and not _leaves(node))
 
 
-def _slice_branches(node: ast.If, conditions: Conditions) -> Iterator[Statement]:
+def _slice_branches(node: ast.If, conditions: Conditions) -> Iterator[Slice]:
     """A loop, since each `elif` is nested in the one before, and there may be hundreds."""
     rest: list[ast.stmt] = [node]
     while len(rest) == 1 and isinstance(branch := rest[0], ast.If):
@@ -165,9 +165,9 @@ def _only_defines(body: list[ast.stmt]) -> bool:
     return all(isinstance(node, (*_IMPORTS, *_DEFINITIONS, *_ASSIGNMENTS)) for node in body)
 
 
-def _statement(node: ast.stmt, conditions: Conditions, runnable: bool) -> Statement:
+def _statement(node: ast.stmt, conditions: Conditions, runnable: bool) -> Slice:
     amended = {name for part in walk_scope([node]) for name in _amended(part) if name}
-    return Statement(node, conditions, frozenset(bound_names([node])), frozenset(amended), runnable)
+    return Slice(node, conditions, frozenset(bound_names([node])), frozenset(amended), runnable)
 
 
 def _amended(node: ast.AST) -> Iterator[str]:

@@ -4,7 +4,7 @@ import ast
 import itertools
 from dataclasses import dataclass
 
-from jaxscope.source.expressions import EFFECTS, Source
+from jaxscope.source.expressions import EFFECTS, Expressions
 
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -21,7 +21,7 @@ class Temporary:
     """The number of a line, and a whole line to put before it."""
 
 
-def temporary(s: Source, node: ast.expr, value: ast.expr | str, wish: str) -> Temporary | None:
+def temporary(s: Expressions, node: ast.expr, value: ast.expr | str, wish: str) -> Temporary | None:
     """For a value that `node` computes before all else. None if there is no safe way."""
     if not isinstance(value, str) and _is_plain(value):
         return Temporary(s.text(value), s.text(value))
@@ -59,7 +59,9 @@ def _unused(wish: str, scopes: list[ast.AST]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _may_come_first(s: Source, node: ast.expr, within: list[ast.AST], statement: ast.stmt) -> bool:
+def _may_come_first(
+    s: Expressions, node: ast.expr, within: list[ast.AST], statement: ast.stmt
+) -> bool:
     """Whether it runs just once with its statement, and what runs before cannot tell."""
     if not isinstance(statement, _SIMPLE_STATEMENTS) or any(
         isinstance(n, _DEFERRING) or len(getattr(n, "comparators", ())) > 1 for n in within
@@ -75,7 +77,7 @@ def _may_come_first(s: Source, node: ast.expr, within: list[ast.AST], statement:
     return all(map(s.is_repeatable, earlier)) or not _reads_state(s, node)
 
 
-def _reads_state(s: Source, node: ast.expr) -> bool:
+def _reads_state(s: Expressions, node: ast.expr) -> bool:
     """Whether a call could change what it gives, by changing an object."""
     return any(
         isinstance(part, ast.Attribute | ast.Subscript)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from jaxscope.model.codec import encode
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.programs import Layout, Profile
-from jaxscope.source.functions import TooLarge
+from jaxscope.source.functions import FileTooLarge
 
 IR = Literal["jaxpr", "stablehlo", "hlo"]
 Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile", "purity"]
@@ -163,6 +163,6 @@ def out_of_memory(limits: Limits, place: Span | None = None) -> Failure:
 
 def syntax_error(error: SyntaxError, file: str) -> Failure:
     place = Span(file, error.lineno or 1)
-    if isinstance(error, TooLarge):
+    if isinstance(error, FileTooLarge):
         return Failure("source", error.msg, "Move its data into a file that is not Python.", place)
     return Failure("source", f"there is a syntax error: {error.msg}", "Fix it first.", place)

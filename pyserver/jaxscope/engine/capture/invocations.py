@@ -15,12 +15,11 @@ from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
-from jax.tree_util import PyTreeDef
 
 from jaxscope.engine import guard, objects
 from jaxscope.engine.capture.copies import Copier, LargeArrays, sharding_of
 from jaxscope.engine.jax_internals import entries, jaxprs, marks, rebuilding
-from jaxscope.engine.jax_internals.core import Jaxpr
+from jaxscope.engine.jax_internals.core import Jaxpr, PyTreeDef
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function
 from jaxscope.source import roles
@@ -86,7 +85,7 @@ class Invocations(entries.Listener):
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._roles: dict[int, roles.Role | str] = {}
+        self._roles: dict[int, roles.CallRole | str] = {}
         """By the identity of a code object, as its hash is slow. For a library's, its owner."""
         self._codes: dict[int, weakref.ref[CodeType]] = {}
         self.large_arrays = LargeArrays()
@@ -152,7 +151,7 @@ class Invocations(entries.Listener):
             role = known.get(id(frame.f_code)) or self._role(frame.f_code)
             if role == "jax":
                 depth = None  # Whatever is inside a transformation is part of the call.
-            elif isinstance(role, roles.Role):
+            elif isinstance(role, roles.CallRole):
                 if role.drives or (role.loops and has_users_code):
                     depth = len(frames) if depth is None else depth
                     if not is_transformed:
@@ -186,10 +185,10 @@ class Invocations(entries.Listener):
         return invocation
 
     def _is_users(self, frame: FrameType) -> bool:
-        return isinstance(self._roles[id(frame.f_code)], roles.Role)
+        return isinstance(self._roles[id(frame.f_code)], roles.CallRole)
 
-    def _role(self, code: CodeType) -> roles.Role | str:
-        role: roles.Role | str = self._project.owner(code.co_filename)
+    def _role(self, code: CodeType) -> roles.CallRole | str:
+        role: roles.CallRole | str = self._project.owner(code.co_filename)
         if role == "user":
             role = roles.role_of(self._text(code), code)
         elif roles.shows_its_variables(code):
@@ -209,7 +208,7 @@ class Invocations(entries.Listener):
 
     def _read(self, frame: FrameType, variables: Mapping[str, object]) -> EagerCall | None:
         code, role, caller = frame.f_code, self._roles[id(frame.f_code)], frame.f_back
-        if isinstance(role, roles.Role) and frame.f_lineno > role.arguments_last_until:
+        if isinstance(role, roles.CallRole) and frame.f_lineno > role.arguments_last_until:
             return None
         copy = Copier(self.large_arrays).copy
         names = (*parameters_of(code), *code.co_freevars)

@@ -19,12 +19,12 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import jax
-from jax.tree_util import PyTreeDef
 
 from jaxscope import bundle
 from jaxscope.engine import objects
 from jaxscope.engine.capture.copies import PlacedArray
 from jaxscope.engine.jax_internals import rebuilding
+from jaxscope.engine.jax_internals.core import Device, PyTreeDef
 from jaxscope.model.captures import CaptureError
 
 _CLOUDPICKLE = "jaxscope._cloudpickle"
@@ -122,7 +122,7 @@ def _is_inside_nnx_jit(function: object) -> bool:
 def reduce(value: Any, is_library: Callable[[ModuleType], bool]) -> Reduced | None:
     """As `Pickler.reducer_override` does it, or None for an object that needs no help."""
     kind = type(value)
-    if kind is rebuilding.Device:
+    if kind is Device:
         return _device, (value.platform, value.id)
     if kind is CodeType:
         # cloudpickle drops its file's name, and a fault inside it could not be placed.
@@ -242,7 +242,7 @@ def jit(
     return jax.jit(function, static_argnums=numbers, static_argnames=names)
 
 
-def _device(platform: str, number: int) -> object:
+def _device(platform: str, number: int) -> Device:
     for device in jax.local_devices(backend=platform):
         if device.id == number:
             return device

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxscope.engine.ir.places import Place, UserLines
 from jaxscope.engine.ir.structure import Branch, Call, Loop, Map, Opaque, Structure, structure
@@ -10,6 +10,7 @@ from jaxscope.engine.jax_internals import jaxprs, name_stacks
 from jaxscope.engine.jax_internals.core import (
     Jaxpr,
     JaxprEqn,
+    NameStackEntry,
 )
 from jaxscope.engine.jax_internals.name_stacks import Stack
 from jaxscope.source.listings import Line
@@ -79,7 +80,9 @@ class EquationReader:
     def is_cut_short(self) -> bool:
         return self._left <= 0
 
-    def read(self, jaxpr: Jaxpr, name: str, caller_stack: tuple[Any, ...] = ()) -> AnnotatedJaxpr:
+    def read(
+        self, jaxpr: Jaxpr, name: str, caller_stack: tuple[NameStackEntry, ...] = ()
+    ) -> AnnotatedJaxpr:
         """A jitted function that is differentiated from outside has that in `caller_stack`."""
         backward = name_stacks.is_under("transpose", caller_stack)
         return self._body(jaxpr, name_stacks.root(name), _Around((), backward, False, 1))

@@ -10,6 +10,7 @@ from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation
 from jaxscope.engine.hover.profiling import spell_aval
 from jaxscope.engine.jax_internals import printing
 from jaxscope.engine.jax_internals.core import (
+    Atom,
     Literal,
     ShapedArray,
     Var,
@@ -63,11 +64,11 @@ class _Printer:
         shown = [f"{self._atom(v)}:{spell_aval(v.aval)}" for v in variables[:_MAX_VARIABLES]]
         return " ".join(shown + ["…"] * (len(variables) > _MAX_VARIABLES))
 
-    def _atoms(self, atoms: Sequence[Var | Literal], joint: str) -> str:
+    def _atoms(self, atoms: Sequence[Atom], joint: str) -> str:
         shown = [self._atom(atom) for atom in atoms[:_MAX_VARIABLES]]
         return joint.join(shown + ["…"] * (len(atoms) > _MAX_VARIABLES))
 
-    def _atom(self, atom: Var | Literal) -> str:
+    def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Literal):
             aval = cast(ShapedArray, atom.aval)
             return "[…]" if aval.shape else f"{aval.dtype.type(atom.val)!s}"

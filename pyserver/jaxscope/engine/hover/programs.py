@@ -10,7 +10,7 @@ from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation, EquationReader
 from jaxscope.engine.hover.profiling import profile
-from jaxscope.engine.jax_internals import compilations, jaxprs, marks
+from jaxscope.engine.jax_internals import compilations, jax_frames, jaxprs, marks
 from jaxscope.engine.jax_internals.compilations import FEATURE, Compilation
 from jaxscope.engine.project import Project
 from jaxscope.model.programs import Program
@@ -111,5 +111,5 @@ def _calls_grad(equation: Equation) -> bool:
     """Whether the outermost of the user's frames lies outside JAX's differentiation."""
     frames = [code for code, _ in marks.frames(equation.eqn.source_info.traceback)]
     outermost = os.path.basename(equation.own_lines[-1][0])
-    inside = itertools.takewhile(lambda c: not c.co_filename.endswith(outermost), reversed(frames))
-    return not any(code.co_name in ("vjp", "_vjp", "linearize") for code in inside)
+    outside = itertools.takewhile(lambda c: not c.co_filename.endswith(outermost), reversed(frames))
+    return not any(code in jax_frames.DIFFERENTIATION for code in outside)

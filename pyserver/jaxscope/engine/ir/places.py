@@ -3,16 +3,14 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxscope.engine.code_lines import line_at
-from jaxscope.engine.jax_internals import marks
-from jaxscope.engine.jax_internals.core import SourceInfo, Traceback
+from jaxscope.engine.jax_internals import jax_frames, marks
+from jaxscope.engine.jax_internals.core import NameStackEntry, SourceInfo, Traceback
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Frame, Pass, Span
 from jaxscope.source.listings import Line
-
-_PLUMBING = ("reraise_with_filtered_traceback", "cache_miss", "deferring_binary_op", "op", "meth")
 
 # Their rules differentiate another way to compute them, which leaves a second mark.
 _BY_AUTODIFF = (
@@ -33,7 +31,7 @@ class Place:
         self,
         parent: "Place | None",
         traceback: Traceback | None,
-        stack: tuple[Any, ...],
+        stack: tuple[NameStackEntry, ...],
         call: str | None = None,
     ) -> None:
         self.parent, self.traceback, self.stack = parent, traceback, stack
@@ -51,7 +49,7 @@ class Place:
         return cls(parent, source.traceback, stack, call)
 
     @cached_property
-    def full_stack(self) -> tuple[Any, ...]:
+    def full_stack(self) -> tuple[NameStackEntry, ...]:
         return (self.parent.full_stack if self.parent else ()) + self.stack
 
     def outwards(self) -> Iterator["Place"]:
@@ -92,7 +90,9 @@ class Element(NamedTuple):
     """The index that the user's code saw."""
 
 
-def split_lanes(stack: Sequence[Any], index: Sequence[int], shape: Sequence[int]) -> Element:
+def split_lanes(
+    stack: Sequence[NameStackEntry], index: Sequence[int], shape: Sequence[int]
+) -> Element:
     """Take the axes of `vmap` and of devices out of an index into an equation's result."""
     mesh = next((entry.sizes for entry in stack if isinstance(entry, Shards)), {})
     index, shape, lanes, position = list(index), list(shape), [], {}
@@ -127,7 +127,7 @@ class Phase:
         return "tangent" if self.pass_ == "forward" and self.derivative_of else self.pass_
 
 
-def phase_of(stack: tuple[Any, ...], primitive: str) -> Phase:
+def phase_of(stack: tuple[NameStackEntry, ...], primitive: str) -> Phase:
     transposes, derivative_of, custom_rule, differentiated = 0, None, None, False
     only_derivative = False
     for entry in stack:
@@ -188,7 +188,7 @@ def locate(place: Place, caller: Place | None, project: Project) -> Location:
                 library, library_function = project.span(code, offset), code.co_name
             elif owner == "jax" and library is None:
                 jax_files.append(code.co_filename.replace("\\", "/"))
-                if _is_public(code.co_name, jax_files[-1]):
+                if jax_frames.is_array_function(code):
                     called = code.co_name
     return Location(None, None, library, library_function, called, tuple(jax_files), False)
 
@@ -229,7 +229,7 @@ class UserLines:
         return tuple(lines)
 
 
-def order_of_derivative(stack: tuple[Any, ...], primitive: str) -> int:
+def order_of_derivative(stack: tuple[NameStackEntry, ...], primitive: str) -> int:
     """2 for the work of a second derivative. Each differentiation leaves one mark."""
     found = [entry for entry in stack if isinstance(entry, marks.Derivative)]
     under = [*(mark.primitive for mark in found[1:]), primitive]
@@ -238,10 +238,3 @@ def order_of_derivative(stack: tuple[Any, ...], primitive: str) -> int:
         is_primal = mark.with_primal and mark.primitive == work
         order += not is_primal and not (mark.primitive in _BY_AUTODIFF and mark is not found[-1])
     return max(order, 1)
-
-
-def _is_public(name: str, file: str) -> bool:
-    in_library = any(f"/_src/{part}/" in file for part in ("numpy", "nn", "scipy", "lax", "ops"))
-    return (
-        in_library and "control_flow" not in file and name[0] not in "_<" and name not in _PLUMBING
-    )

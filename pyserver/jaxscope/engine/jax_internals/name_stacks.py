@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import jax
 import jax.core
@@ -12,6 +11,7 @@ from jax._src import source_info_util
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.jax_internals.core import (
     JaxprEqn,
+    NameStackEntry,
 )
 from jaxscope.engine.jax_internals.marks import Mark, Scope, Transform
 
@@ -20,10 +20,10 @@ from jaxscope.engine.jax_internals.marks import Mark, Scope, Transform
 class Stack:
     closed: str = ""
     """The part that is already text."""
-    entries: tuple[Any, ...] = ()
+    entries: tuple[NameStackEntry, ...] = ()
     """The rest, in which a transform still wraps the scope that comes next."""
 
-    def __add__(self, entries: tuple[Any, ...]) -> "Stack":
+    def __add__(self, entries: tuple[NameStackEntry, ...]) -> "Stack":
         return Stack(self.closed, self.entries + entries) if entries else self
 
     def __str__(self) -> str:
@@ -46,11 +46,11 @@ def root(name: str) -> Stack:
     return Stack().within(f"jit({name})", *_dialect().root)
 
 
-def entries_of(eqn: JaxprEqn) -> tuple[Any, ...]:
+def entries_of(eqn: JaxprEqn) -> tuple[NameStackEntry, ...]:
     return tuple(e for e in eqn.source_info.name_stack.stack if not isinstance(e, Mark))
 
 
-def is_under(transform: str, entries: tuple[Any, ...]) -> bool:
+def is_under(transform: str, entries: tuple[NameStackEntry, ...]) -> bool:
     return any(isinstance(e, Transform) and e.name == transform for e in entries)
 
 

@@ -3,7 +3,7 @@
 import ast
 from typing import NamedTuple
 
-from jaxscope.source.expressions import Source
+from jaxscope.source.expressions import Expressions
 
 _ROOT = "Give the root a zero gradient at 0"
 _NORMS = {
@@ -23,7 +23,7 @@ class Root(NamedTuple):
     """With `before`, the text that takes the root of what stands between them."""
 
 
-def root_of(s: Source, node: ast.expr) -> Root | None:
+def root_of(s: Expressions, node: ast.expr) -> Root | None:
     if call := s.calls(node, "numpy.sqrt", "lax.sqrt", "numpy.cbrt", "lax.cbrt"):
         is_square = s.full_name(call.func).endswith("sqrt")
         title = "Give the square root a zero gradient at 0" if is_square else _ROOT
@@ -40,7 +40,7 @@ def root_of(s: Source, node: ast.expr) -> Root | None:
     return _norm(s, node) or _deviation(s, node)
 
 
-def _norm(s: Source, node: ast.expr) -> Root | None:
+def _norm(s: Expressions, node: ast.expr) -> Root | None:
     call = s.calls(node, *(f"numpy.linalg.{name}" for name in _NORMS))
     if not call or any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
@@ -63,7 +63,7 @@ def _norm(s: Source, node: ast.expr) -> Root | None:
     return Root(title, squared, "squared_norm", f"{s.jnp}.sqrt(")
 
 
-def _deviation(s: Source, node: ast.expr) -> Root | None:
+def _deviation(s: Expressions, node: ast.expr) -> Root | None:
     if not isinstance(node, ast.Call):
         return None
     if s.calls(node, "numpy.std"):
