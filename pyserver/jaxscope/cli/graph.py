@@ -37,7 +37,7 @@ _ENVIRONMENT = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     # Each op runs once or a few times, so compiling it costs more than running it.
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
-    # NumPy gets only small matrices, on which its threads would spin for longer than they work.
+    # NumPy only sums up, and the threads of its BLAS would spin beside those that compile.
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "MPLBACKEND": "agg",
@@ -154,6 +154,8 @@ def _import_jax() -> None:
     importlib.import_module("jax")
     # Or each full collection would walk through all of JAX.
     gc.freeze()
+    # Nearly all that a graph allocates lives until the end.
+    gc.set_threshold(200_000)
 
 
 def _start_jax(request: Request, capture: Capture | None) -> str | None:

@@ -1,5 +1,6 @@
 """A graph's numbers in a few characters, and on the scale of its colours."""
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -85,6 +86,8 @@ def norm(number: float | None) -> str:
     return "not finite" if number is None else spell_number(number)
 
 
+# A group has the numbers of its last node.
+@functools.lru_cache(2**16)
 def in_full(summary: Summary | None) -> str:
     if summary is None:
         return "none"
@@ -120,6 +123,7 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
+@functools.lru_cache(2**16)
 def _number(number: float | None) -> str:
     return spell_number((number or 0.0) + 0.0, 3)
 

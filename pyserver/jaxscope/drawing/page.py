@@ -6,14 +6,14 @@ import hashlib
 import json
 import re
 from html import escape
-from typing import Any
 
 from jaxscope.drawing import captions, theme
 from jaxscope.drawing.scene import Scene
+from jaxscope.drawing.shapes import Shapes, legend
 from jaxscope.model.graph import Graph, magnitude
 from jaxscope.model.graph_routes import Routes
 
-_MODULES = ("draw", "camera", "sidebar", "main")
+_MODULES = ("picture", "camera", "sidebar", "main")
 _MAX_LISTED_INPUTS = 300
 _MAX_PLAIN_CHARACTERS = 1_000_000
 
@@ -23,34 +23,40 @@ def to_html(graph: Graph) -> str:
     modules = "\n".join(theme.asset(f"viewer/{name}.mjs") for name in _MODULES)
     # One inline script, in which the modules share a scope.
     script = re.sub(r"^import .*;\n|^export ", "", modules, flags=re.MULTILINE)
-    data = json.dumps(_data(Scene(graph)), separators=(",", ":"), allow_nan=False)
+    scene = Scene(graph)
+    data = json.dumps(_data(scene), separators=(",", ":"), allow_nan=False)
     if len(data) > _MAX_PLAIN_CHARACTERS:
         data = base64.b64encode(gzip.compress(data.encode(), 3, mtime=0)).decode()
     fields = {
         "policy": f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
         "title": escape(captions.shortened(graph.function, 200)),
         "style": style,
+        "legend": legend(scene.scale),
         "data": data.replace("<", "\\u003c"),
         "script": script,
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda match: fields[match[1]], theme.asset("viewer/page.html"))
 
 
-def _data(scene: Scene) -> dict[str, Any]:
+def _data(scene: Scene) -> dict[str, object]:
     graph, path = scene.graph, scene.graph.path
     routes = Routes(graph)
     followed = {*routes.onward, *(path.edges if path else ())}.union(*routes.detours.values())
     inputs = [node for node in graph.nodes if node.kind == "input" and node.grad]
     inputs.sort(key=lambda node: -magnitude(node.grad))
+    shapes = Shapes(scene)
+    boxes = [_box(scene, shapes, number, followed) for number in range(len(scene.boxes))]
     return {
         "function": graph.function,
         "root": graph.root,
         "notes": graph.notes,
         "isInvented": bool(graph.invented),
         "key": captions.KEY,
-        "scale": [scene.scale.low, scene.scale.high, captions.LEVELS],
         "lines": graph.lines,
-        "boxes": [_box(scene, number, followed) for number in range(len(scene.boxes))],
+        "boxes": boxes,
+        "shapes": [
+            vars(each) | {"contents": each.contents and vars(each.contents)} for each in shapes.all
+        ],
         "focus": graph.focus,
         "opened": sorted(scene.opened),
         "onward": {
@@ -80,7 +86,7 @@ def _data(scene: Scene) -> dict[str, Any]:
     }
 
 
-def _box(scene: Scene, number: int, followed: set[int | None]) -> dict[str, Any]:
+def _box(scene: Scene, shapes: Shapes, number: int, followed: set[int | None]) -> dict[str, object]:
     box = scene.boxes[number]
     span = box.span
     data = {
@@ -93,22 +99,17 @@ def _box(scene: Scene, number: int, followed: set[int | None]) -> dict[str, Any]
         "place": box.place,
         "about": box.about,
         "looks": box.looks,
-        "size": box.size,
+        "closed": shapes.closed(number),
         "loop": box.loop,
-        "plot": box.plot and vars(box.plot),
+        "plot": box.plot and {"caption": box.plot.caption, "stops": box.plot.stops},
         "standsFor": box.stands_for,
     }
     if box.children:
-        layout = scene.layout_of(number)
-        lanes = iter(layout.lanes)
-        data["width"] = layout.width
-        widths = map(scene.width_of, box.children)
-        data["children"] = list(zip(box.children, layout.rows, layout.centres, widths))
+        data["opened"], data["children"] = shapes.opened(number), box.children
         data["links"] = [
             {
                 "source": link.source,
                 "target": link.target,
-                "lanes": None if link.is_carried else next(lanes),
                 "looks": link.looks,
                 "edges": [index for index in link.edges if index in followed],
             }

@@ -8,19 +8,13 @@ import math
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from jaxscope.drawing import captions
-from jaxscope.drawing.layout import Layout, lay_out
 from jaxscope.model.findings import Span
 from jaxscope.model.graph import Edge, Graph, Group, Node, Share, gain, magnitude
 from jaxscope.model.values import Summary
 
-CHARACTER = 6.7
-LINE = 15
-PLOT = 74
-PADDING = 14
-_WAY_BACK = 24
 _MAX_CHARACTERS = 36
 _MAX_PORTS = 8
 _MAX_PLOTTED = 240
@@ -39,7 +33,7 @@ class Plot:
     """For each measured iteration, how far along it is, and its caption."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Link:
     source: int
     target: int
@@ -49,7 +43,7 @@ class Link:
     """Pooled, and then for each measured iteration."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Box:
     kind: str
     parent: int | None
@@ -67,17 +61,6 @@ class Box:
     links: list[Link] = field(default_factory=list)
     stands_for: int | None = None
     """For a port, the box outside."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        numbers = max((len(text) for text, _ in self.looks), default=0)
-        first = len(self.title) + len(self.type) + bool(self.type) + 3 * bool(self.children)
-        lengths = [first, len(self.code), numbers + len(self.place) + 1, 36 * bool(self.plot)]
-        if self.kind == "port":
-            return round(first * CHARACTER) + 18, LINE + 6
-        height = LINE * (2 + bool(self.code)) + 8 + PLOT * bool(self.plot)
-        # In steps, so that a loop's passes look alike, and share one layout.
-        return 20 * math.ceil(max(lengths) * CHARACTER / 20 + 1), height
 
 
 class Scene:
@@ -105,26 +88,9 @@ class Scene:
         for group in graph.groups:
             self._describe(group)
         self.opened = self._opened_at_first()
-        self._layouts: dict[int, Layout] = {}
 
     def box_of(self, node: int) -> int:
         return len(self.graph.groups) + node
-
-    def layout_of(self, number: int) -> Layout:
-        """Of a group's children, with room for those that are open at first."""
-        if number not in self._layouts:
-            box = self.boxes[number]
-            position = {child: index for index, child in enumerate(box.children)}
-            forward = (link for link in box.links if not link.is_carried)
-            links = tuple((position[link.source], position[link.target]) for link in forward)
-            layout = lay_out(tuple(map(self.width_of, box.children)), links)
-            way_back = _WAY_BACK * any(link.is_carried for link in box.links)
-            self._layouts[number] = replace(layout, width=layout.width + way_back)
-        return self._layouts[number]
-
-    def width_of(self, number: int) -> int:
-        inside = self.layout_of(number).width + 2 * PADDING if number in self.opened else 0
-        return max(self.boxes[number].size[0], inside)
 
     def _opened_at_first(self) -> set[int]:
         """Down to the user's variables, as far as one screen allows, and down to a NaN's birth."""

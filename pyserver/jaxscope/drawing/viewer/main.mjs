@@ -1,7 +1,7 @@
 // The viewer's state, and what the mouse, the keys and the editor do to it.
 
 import { Camera } from "./camera.mjs";
-import { Drawing } from "./draw.mjs";
+import { Picture } from "./picture.mjs";
 import { button, byId, fillSidebar, showDetails } from "./sidebar.mjs";
 
 const data = await readData(byId("data").textContent);
@@ -18,7 +18,7 @@ const state = {
   matches: [],
   match: -1,
 };
-let drawing;
+let picture;
 
 /** A large graph is packed, to a tenth of its size. */
 function readData(text) {
@@ -38,37 +38,37 @@ function groupsAround(id) {
 
 /** The box itself, or the closed group that hides it. */
 function visible(id) {
-  return drawing.spots.has(id) || id === undefined ? id : visible(boxes[id].parent);
+  return picture.spots.has(id) || id === undefined ? id : visible(boxes[id].parent);
 }
 
 function redraw() {
-  drawing = new Drawing(boxes, state);
-  byId("world").replaceChildren(drawing.element);
+  picture = new Picture(data, state);
+  byId("world").replaceChildren(picture.element);
   const trail = [...groupsAround(state.root), state.root];
   byId("trail").replaceChildren(...trail.map((id) => button(() => enter(id), boxes[id].title)));
   decorate();
 }
 
 function decorate() {
-  drawing.highlight(state.path);
-  drawing.mark("birth", new Set(data.path.isFault ? [visible(data.path.box)] : []));
-  drawing.mark("found", new Set(state.matches.map(visible)));
-  drawing.mark("selected", new Set([state.selected]));
+  picture.highlight(state.path);
+  picture.mark("birth", new Set(data.path.isFault ? [visible(data.path.box)] : []));
+  picture.mark("found", new Set(state.matches.map(visible)));
+  picture.mark("selected", new Set([state.selected]));
 }
 
 function enter(id) {
   state.root = id;
   state.opened.add(id);
   redraw();
-  camera.fit(drawing, true);
+  camera.fit(picture, true);
 }
 
 function toggle(id) {
   if (!boxes[id].children || id === state.root) return;
-  const before = drawing.boundsOf(id);
+  const before = picture.boundsOf(id);
   if (!state.opened.delete(id)) state.opened.add(id);
   redraw();
-  const after = drawing.boundsOf(id);
+  const after = picture.boundsOf(id);
   const dx = before.x + before.width / 2 - after.x - after.width / 2;
   camera.pan(dx * camera.scale, (before.y - after.y) * camera.scale);
 }
@@ -84,19 +84,19 @@ function select(id, { inSource = true } = {}) {
 function show(id, options) {
   const around = groupsAround(id);
   if (!around.length) return enter(id);
-  if (!drawing.spots.has(id)) {
+  if (!picture.spots.has(id)) {
     if (!around.includes(state.root)) state.root = 0;
     for (const group of around) state.opened.add(group);
     redraw();
   }
   select(id, options);
-  camera.reveal(drawing.boundsOf(id));
+  camera.reveal(picture.boundsOf(id));
 }
 
 /** For a group, from its last result. */
 function highlightFrom(id) {
   let start = id;
-  while (boxes[start].children) start = boxes[start].children.at(-1)[0];
+  while (boxes[start].children) start = boxes[start].children.at(-1);
   state.path = new Set();
   for (const seen = new Set(); data.onward[start] && !seen.has(start); ) {
     seen.add(start);
@@ -133,7 +133,7 @@ function nextMatch(step) {
 }
 
 function step(by) {
-  const order = [...drawing.spots.keys()].filter((id) => boxes[id].kind !== "port");
+  const order = [...picture.spots.keys()].filter((id) => boxes[id].kind !== "port");
   const next = order[Math.max(order.indexOf(state.selected) + by, 0)];
   if (next !== undefined) show(next);
 }
@@ -151,7 +151,7 @@ function follow({ file, line }) {
   const rank = (id) => {
     const around = groupsAround(id);
     const shared = around.filter((group) => near.includes(group) || group === state.root).length;
-    return drawing.spots.has(id) * 1e6 + shared * 1e3 - around.length;
+    return picture.spots.has(id) * 1e6 + shared * 1e3 - around.length;
   };
   const best = found.reduce((a, b) => (rank(b) > rank(a) ? b : a), found[0]);
   if (best !== undefined) show(best, { inSource: false });
@@ -181,7 +181,7 @@ const KEYS = {
   ArrowRight: withSelected((id) => (state.opened.has(id) ? step(1) : toggle(id))),
   ArrowLeft: withSelected((id) => {
     if (state.opened.has(id)) toggle(id);
-    else if (drawing.spots.has(boxes[id].parent)) show(boxes[id].parent);
+    else if (picture.spots.has(boxes[id].parent)) show(boxes[id].parent);
   }),
   Enter: withSelected((id) => boxes[id].children && enter(id)),
   Backspace: () => enter(boxes[state.root].parent ?? 0),
@@ -191,7 +191,7 @@ const KEYS = {
   "+": () => camera.zoom(1.25),
   "=": () => camera.zoom(1.25),
   "-": () => camera.zoom(0.8),
-  0: () => camera.fit(drawing, false),
+  0: () => camera.fit(picture, false),
 };
 addEventListener("keydown", (event) => {
   const { key, target, ctrlKey, metaKey, altKey } = event;
@@ -225,7 +225,7 @@ redraw();
 new ResizeObserver((_, observer) => {
   if (!canvas.clientWidth) return;
   observer.disconnect();
-  camera.fit(drawing, true);
+  camera.fit(picture, true);
   const birth = data.path.isFault ? visible(data.path.box) : undefined;
-  if (birth !== undefined) camera.reveal(drawing.boundsOf(birth));
+  if (birth !== undefined) camera.reveal(picture.boundsOf(birth));
 }).observe(canvas.parentElement);

@@ -1,7 +1,5 @@
 // The text around the graph. The user's names only ever become text nodes.
 
-import { shape } from "./draw.mjs";
-
 export const byId = (id) => document.getElementById(id);
 
 function make(tag, ...children) {
@@ -29,13 +27,6 @@ export function fillSidebar(data, show) {
   }
   if (data.path.isFault) byId("inputs").append(new Option("The NaN or infinity", ""));
   for (const [id, text] of data.inputs) byId("inputs").append(new Option(text, id));
-
-  const [low, high, levels] = data.scale;
-  const scale = byId("scale");
-  shape(scale, "text", { class: "end", x: 54, y: 12 }, `∇ 1e${low}`);
-  for (let i = 0; i < levels; i++)
-    shape(scale, "path", { class: `m${i}`, d: `M${60 + 16 * i} 8h16` });
-  shape(scale, "text", { x: 66 + 16 * levels, y: 12 }, `1e${high}`);
 }
 
 export function showDetails(data, id) {

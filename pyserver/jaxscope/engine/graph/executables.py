@@ -25,8 +25,9 @@ from jaxscope.engine.ir.program import Op, Program, shape_dtype
 from jaxscope.engine.ir.structure import Leaf
 from jaxscope.engine.jax_internals import callbacks, isolation
 
-_MIN_CHUNK, _MAX_CHUNK = 2**8, 2**14
+_MIN_CHUNK, _MAX_CHUNK = 2**8, 2**13
 _MAX_THREADS = 4
+_ALIGNMENT = 64
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 
 Function = Callable[..., Sequence[Any]]
@@ -108,8 +109,9 @@ class Executables(rewrite.EagerRule):
     ) -> Function:
         if key not in self._by_key:
             types = [jax.ShapeDtypeStruct((self._chunk,), dtype) for dtype in dtypes]
+            buffers = [_aligned(self._chunk, dtype) for dtype in dtypes]
             flat = self.compiled(key, function, types)
-            self._by_key[key] = functools.partial(_in_chunks, flat, self._chunk)
+            self._by_key[key] = functools.partial(_in_chunks, flat, buffers)
         return self._by_key[key]
 
 
@@ -159,19 +161,27 @@ class _Executable:
         return list(map(to_host, self._call(*map(np.asarray, arrays, self._dtypes))))
 
 
-def _in_chunks(function: Function, chunk: int, *operands: ArrayLike) -> list[np.ndarray]:
-    shape = np.broadcast(*operands).shape
+def _in_chunks(
+    function: Function, buffers: Sequence[np.ndarray], *operands: ArrayLike
+) -> list[np.ndarray]:
+    """Each operand is broadcast and flattened, and goes to `function` through its buffer."""
+    shape, chunk = np.broadcast(*operands).shape, len(buffers[0])
     size = math.prod(shape)
-    rows = [_rows(np.asarray(operand), shape, size, chunk) for operand in operands]
-    # Always a copy, or a scalar would keep a whole chunk alive.
-    parts = [function(*row)[0][: size - i * chunk] for i, row in enumerate(zip(*rows))]
-    return [np.concatenate(parts).reshape(shape)]
+    if size <= chunk:
+        for buffer, operand in zip(buffers, operands):
+            buffer[:size].reshape(shape)[...] = operand
+        # A copy, or a scalar would keep a whole chunk alive.
+        return [function(*buffers)[0][:size].reshape(shape).copy()]
+    flat = [np.broadcast_to(operand, shape).reshape(-1) for operand in operands]
+    parts = [
+        _in_chunks(function, buffers, *(x[start : start + chunk] for x in flat))[0]
+        for start in range(0, size, chunk)
+    ]
+    return [np.concatenate(parts, out=_aligned(size, parts[0].dtype)).reshape(shape)]
 
 
-def _rows(operand: np.ndarray, shape: tuple[int, ...], size: int, chunk: int) -> np.ndarray:
-    """It is broadcast, flattened, and padded to fill the last row."""
-    if operand.size == size > 0 and size % chunk == 0:
-        return operand.reshape(-1, chunk)
-    rows = np.zeros((math.ceil(size / chunk) or 1, chunk), operand.dtype)
-    rows.reshape(-1)[:size].reshape(shape)[...] = operand
-    return rows
+def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
+    """XLA reads such an array where it lies, and copies any other."""
+    memory = np.zeros(size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size * dtype.itemsize].view(dtype)

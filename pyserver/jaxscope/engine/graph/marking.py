@@ -13,9 +13,9 @@ from types import CodeType, FrameType
 
 import jax
 
-from jaxscope.engine.jax_internals import marks, pullbacks, tapping
+from jaxscope.engine.jax_internals import marks, pullbacks, trace_stack
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps import frame_events
+from jaxscope.engine.taps import frame_events, tapping
 from jaxscope.model.findings import Span
 from jaxscope.source.sites import FileSites, FunctionSites, Statement
 
@@ -82,7 +82,7 @@ class _Marker:
 
     def enter(self, frame: FrameType) -> bool:
         code = frame.f_code
-        is_ours = threading.get_ident() == self._thread and tapping.is_tracing()
+        is_ours = threading.get_ident() == self._thread and trace_stack.is_tracing()
         if code.co_flags & _SUSPENDS or not is_ours:
             return False
         file = self._project.display(code.co_filename)
@@ -98,10 +98,10 @@ class _Marker:
 
     def name(self, value: object, text: str, span: Span, is_result: bool = False) -> None:
         """An array keeps the first name that it has in each jaxpr."""
-        staging = tapping.current_staging()
+        staging = trace_stack.current_staging()
         if not (staging and tapping.keeps_taps(staging)):
             return
-        if pullbacks.traced_for(staging).startswith("custom_"):
+        if trace_stack.traced_for(staging).startswith("custom_"):
             return
         try:
             leaves = jax.tree_util.tree_flatten_with_path(value)[0]

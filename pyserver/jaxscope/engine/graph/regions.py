@@ -21,8 +21,9 @@ from jaxscope.engine.graph.custom_rules import function_name
 from jaxscope.engine.graph.marking import ArrayName, FunctionCall
 from jaxscope.engine.ir.places import Place, phase_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var, is_inexact
-from jaxscope.engine.jax_internals import jaxprs, marks, pullbacks, tap_removal, tapping
+from jaxscope.engine.jax_internals import jaxprs, marks, pullbacks, trace_stack
 from jaxscope.engine.jax_internals.core import Jaxpr, Tracer
+from jaxscope.engine.taps import removal
 from jaxscope.model.findings import Span
 
 T = TypeVar("T")
@@ -78,11 +79,11 @@ class _Copier:
         *primals: object,
         **options: object,
     ) -> tuple[object, ...]:
-        if self._is_busy or threading.get_ident() != self._thread or not tapping.is_tracing():
+        if self._is_busy or threading.get_ident() != self._thread or not trace_stack.is_tracing():
             return vjp(function, *primals, **options)
         with self.busy():
             jaxpr, rebuild = _trace_once(function, primals)
-            plain = tap_removal.strip(jaxpr)
+            plain = removal.strip(jaxpr)
             result, pullback, *rest = vjp(
                 lambda *args: rebuild(pullbacks.evaluate(plain, jax.tree.leaves(args))),
                 *primals,
