@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.graph.custom_rules import CUSTOM
+from jaxscope.engine.graph.custom_rules import CUSTOM, function_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, is_inexact, shaped
 from jaxscope.engine.ir.structure import Call, Loop, structure
 from jaxscope.engine.jax_internals import jaxprs
@@ -35,14 +35,14 @@ def is_whole(eqn: JaxprEqn) -> bool:
 
 def is_elementwise(op: Op) -> bool:
     """Whether it has a partial for each element, as a `custom_jvp` function may have too."""
-    if op.name != "custom_jvp_call":
+    if op.name != "custom_jvp_call" or (function := function_of(op)) is None:
         return op.name in _ELEMENTWISE
     return len(op.outputs) == 1 and all(
         eqn.primitive.name in _ELEMENTWISE_IN_A_CALL
         or isinstance(structure(eqn), Call)
         or not eqn.outvars
         or not any(shaped(v).shape for v in eqn.invars)
-        for eqn in jaxprs.walk(op.params["call_jaxpr"])
+        for eqn in jaxprs.walk(function)
     )
 
 

@@ -19,7 +19,6 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxscope.engine.graph.activity import Array, is_elementwise_primitive
-from jaxscope.engine.graph.custom_rules import CUSTOM
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import Op, Program, shape_dtype
 from jaxscope.engine.ir.structure import Leaf
@@ -96,7 +95,7 @@ class Executables(rewrite.EagerRule):
         def function(*inputs: ArrayLike) -> list[jax.Array]:
             return rewrite.apply(op, inputs)
 
-        if op.name in callbacks.ALL or not isinstance(op.structure, Leaf) or op.name in CUSTOM:
+        if op.name in callbacks.ALL or not isinstance(op.structure, Leaf):
             return eagerly(function)
         if is_elementwise_primitive(op):
             dtypes = tuple(atom.aval.dtype for atom in op.inputs)

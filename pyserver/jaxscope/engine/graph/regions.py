@@ -9,7 +9,7 @@ behind, whose results are multiplied by the cotangent. That copy goes through wh
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscope.engine.graph.custom_rules import function_name
+from jaxscope.engine.graph.custom_rules import function_name, function_of
 from jaxscope.engine.graph.marking import ArrayName, FunctionCall
 from jaxscope.engine.ir.places import Place, phase_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, Var, is_inexact
@@ -192,10 +192,9 @@ def _returned(ops: list[Op]) -> list[Atom]:
     return [op.inputs[0] for op in returns if len(op.place.full_stack) == depth]
 
 
-def focus_inside(params: Mapping[str, Any]) -> FunctionCall | None:
-    """An execution of the function in focus, in the jaxprs among an equation's parameters."""
-    nested = (jaxpr for jaxpr in params.values() if jaxprs.is_jaxpr(jaxpr))
-    inside = (inner for jaxpr in nested for inner in jaxprs.walk(jaxpr))
+def focus_inside(bodies: Iterable[Jaxpr]) -> FunctionCall | None:
+    """A call of the function in focus, at any depth."""
+    inside = (inner for jaxpr in bodies for inner in jaxprs.walk(jaxpr))
     entries = (entry for inner in inside for entry in Place.of(inner.source_info).stack)
     return next(filter(_is_focus, entries), None)
 
@@ -231,9 +230,9 @@ def _execution_of_focus(op: Op) -> Hashable | None:
 
 def _is_rule_of_focus(op: Op) -> bool:
     """Whether it is a call of the function in focus, which has a derivative of its own."""
-    name = function_name(op)
-    focus = focus_inside(op.params) if name else None
-    return focus is not None and focus.function.rpartition(".")[2] == name
+    function = function_of(op)
+    focus = None if function is None else focus_inside([function])
+    return focus is not None and focus.function.rpartition(".")[2] == function_name(op)
 
 
 def _is_result(op: Op) -> bool:

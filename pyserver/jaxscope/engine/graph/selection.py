@@ -14,8 +14,9 @@ from jaxscope.engine.graph.marking import ArrayName, Focus
 from jaxscope.engine.graph.region_calls import RegionCall, find_call
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program, is_inexact
+from jaxscope.engine.ir.structure import bodies
 from jaxscope.engine.jax_internals import jaxprs
-from jaxscope.engine.jax_internals.core import Jaxpr
+from jaxscope.engine.jax_internals.core import Jaxpr, JaxprEqn
 from jaxscope.model.findings import Span
 
 
@@ -83,9 +84,11 @@ def select(
 
 def _inside_a_rule(jaxpr: Jaxpr, focus: Focus) -> tuple[Program, list[regions.Region]]:
     """A solver with a derivative of its own calls the user's function inside that one op."""
-    program = flatten(
-        jaxpr, is_whole=lambda eqn: is_whole(eqn) and not regions.focus_inside(eqn.params)
-    )
+
+    def stays_whole(eqn: JaxprEqn) -> bool:
+        return is_whole(eqn) and not regions.focus_inside(body.jaxpr for body in bodies(eqn))
+
+    program = flatten(jaxpr, is_whole=stays_whole)
     regions.cut_copies(program)
     if found := regions.cut_focus(program):
         return program, found
