@@ -105,6 +105,9 @@ class BackwardPass:
     def _total(self, atom: Atom, terms: list[_Term]) -> tuple[Array | None, Tally | None]:
         if not terms:
             return None, None
+        if len(terms) == 1 and not (terms[0].op and terms[0].op.bodies):
+            self._measurements.add(atom, grad=terms[0].tally)
+            return terms[0].cotangent, terms[0].tally
         sums: dict[tuple[int, ...], tuple[Array, Tally]] = {
             (index,): (term.cotangent, term.tally) for index, term in enumerate(terms)
         }
@@ -118,7 +121,7 @@ class BackwardPass:
 
         by_group: dict[Hashable, list[int]] = {}
         for index, (op, _, _) in enumerate(terms):
-            if op is not None and (len(terms) > 1 or op.bodies):
+            if op is not None:
                 for group in self._groups.get(op, ()):
                     by_group.setdefault(group, []).append(index)
         for group, members in by_group.items():

@@ -1,9 +1,9 @@
 """One op's derivative, by JAX's own rule for it or by the user's."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxscope.engine.graph.activity import (
     is_elementwise_primitive,
 )
 from jaxscope.engine.graph.custom_rules import CUSTOM
-from jaxscope.engine.graph.executables import Executables, eagerly, key_of, to_host
+from jaxscope.engine.graph.executables import Executables, Type, eagerly, key_of, to_host, types_of
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program, shape_dtype
@@ -25,13 +25,9 @@ _Pull = Callable[..., Sequence[Array | None]]
 """From an op's operands and then its results' cotangents, to its active operands' cotangents."""
 
 
-class _Derivative(NamedTuple):
-    active: tuple[int, ...]
-    """The positions of the operands that have a gradient."""
-    pull: _Pull
-    takes_any_shape: bool = False
-    """If so, `pull` broadcasts, and its results are yet to be summed to their operands' shapes."""
-    pull_partials: _Pull | None = None
+_Both = tuple[Sequence[Array | None], Sequence[Array | None]]
+_Derivative = Callable[[Sequence[Array], Sequence[Array]], _Both]
+"""From the same, to the active operands' cotangents, and their partials if there are any."""
 
 
 class Pullbacks:
@@ -40,7 +36,7 @@ class Pullbacks:
     def __init__(self, active: set[Atom], executables: Executables) -> None:
         self._active, self._executables = active, executables
         self._by_op: dict[tuple[Op, tuple[bool, ...]], _Derivative] = {}
-        self._by_key: dict[Hashable, _Derivative | None] = {}
+        self._for_scalars: dict[Hashable, Program | None] = {}
         self._of_bodies: dict[Program, Callable[..., Cotangents]] = {}
 
     def prepare(self, op: Op) -> None:
@@ -54,21 +50,9 @@ class Pullbacks:
         """Each operand's cotangent, and its partial if the op is elementwise."""
         derivative = self._derivative(op, tuple(ct is not None for ct in cotangents))
         given = [cotangent for cotangent in cotangents if cotangent is not None]
-        leaving: Cotangents = [None] * len(inputs)
-        partials: Cotangents = [None] * len(inputs)
-        result = op.outputs[0].aval
-        for position, cotangent in zip(derivative.active, derivative.pull(*inputs, *given)):
-            if derivative.takes_any_shape and cotangent is not None:
-                shape = op.inputs[position].aval.shape
-                cotangent = self._executables.sum_to(_spread(cotangent, result.shape), shape)
-            leaving[position] = cotangent
-        if derivative.pull_partials:
-            operands = [*inputs, np.ones((), result.dtype)]
-            if not derivative.takes_any_shape:
-                operands = [_spread(x, result.shape) for x in operands]
-            for position, each in zip(derivative.active, derivative.pull_partials(*operands)):
-                partials[position] = None if each is None else _spread(each, result.shape)
-        return leaving, partials
+        pulled, slopes = derivative(inputs, given)
+        active = self._positions(op.inputs)
+        return _at(active, pulled, len(inputs)), _at(active, slopes, len(inputs))
 
     def of_body(self, body: Program, inputs: Sequence[Array], cotangents: Cotangents) -> Cotangents:
         """Compiled whole, for an iteration that is not measured."""
@@ -79,7 +63,7 @@ class Pullbacks:
                 reached = [ct is not None for ct in cts]
                 given = [ct for ct in cts if ct is not None]
                 pulled = _pull(partial(rewrite.evaluate, body), active, reached, *xs, *given)
-                return list(map(dict(zip(active, pulled)).get, range(len(xs))))
+                return _at(active, pulled, len(xs))
 
             self._of_bodies[body] = jax.jit(pull)
         return list(map(to_host, self._of_bodies[body](inputs, cotangents)))
@@ -92,69 +76,67 @@ class Pullbacks:
         if (op, reached) not in self._by_op:
             active = self._positions(op.inputs)
             pull = partial(_pull, partial(rewrite.apply, op), active, reached)
-            atoms = [*op.inputs, *(var for var, flag in zip(op.outputs, reached) if flag)]
+            types = types_of([*op.inputs, *itertools.compress(op.outputs, reached)])
             if op.name in CUSTOM:
-                derivative = self._of_custom_rule(op, active, pull, atoms)
+                derivative = self._of_custom_rule(op, pull, types)
+            elif program := self._traced_for_scalars(op, active, pull, types):
+                derivative = self._of_elementwise(program, [types[i] for i in active], types[-1])
             else:
-                derivative = self._of_any_shape(op, active, pull, atoms)
-                derivative = derivative or self._compiled_whole(op, active, pull, atoms, reached)
+                derivative = self._compiled_whole(op, (active, reached), pull, types)
             self._by_op[op, reached] = derivative
         return self._by_op[op, reached]
 
-    def _of_any_shape(
-        self, op: Op, active: tuple[int, ...], pull: _Pull, atoms: list[Atom]
-    ) -> _Derivative | None:
-        """Traced for scalars, it is elementwise too, and so needs no executables of its own."""
+    def _traced_for_scalars(
+        self, op: Op, active: tuple[int, ...], pull: _Pull, types: Sequence[Type]
+    ) -> Program | None:
+        """If all of it is elementwise, it serves any shapes with the executables that there are."""
         if not is_elementwise_primitive(op):
             return None
-        key = key_of(op, tuple(atom.aval.dtype for atom in atoms)), active
-        if key not in self._by_key:
-            self._by_key[key] = None
-            program = _traced(pull, [jax.ShapeDtypeStruct((), atom.aval.dtype) for atom in atoms])
+        key = key_of(op, tuple(each.dtype for each in types)), active
+        if key not in self._for_scalars:
+            self._for_scalars[key] = None
+            program = _traced(pull, [Type((), each.dtype) for each in types])
             if program and all(map(is_elementwise_primitive, program.ops)):
+                self._for_scalars[key] = program
                 for step in program.ops:
                     self._executables.of_op(step)
-                run = partial(self._op_by_op, program)
-                self._by_key[key] = _Derivative(active, run, True, run)
-        result = op.outputs[0].aval
-        for aval in (op.inputs[position].aval for position in active):
-            if aval.shape != result.shape:
-                given = jax.ShapeDtypeStruct(result.shape, aval.dtype)
-                self._executables.of_sum(given, aval.shape)
-        return self._by_key[key]
+        return self._for_scalars[key]
+
+    def _of_elementwise(self, program: Program, active: list[Type], result: Type) -> _Derivative:
+        sums = [self._executables.of_sum(result.shape, each) for each in active]
+        shape = 2, *result.shape
+
+        def derivative(inputs: Sequence[Array], cotangents: Sequence[Array]) -> _Both:
+            # A cotangent of ones gives the partials, in the same run.
+            both = np.empty(shape, result.dtype)
+            both[0], both[1] = cotangents[0], 1
+            pulled = [_spread(x, shape) for x in self._op_by_op(program, *inputs, both)]
+            return [sum_(x[0])[0] for sum_, x in zip(sums, pulled)], [x[1] for x in pulled]
+
+        return derivative
 
     def _compiled_whole(
-        self,
-        op: Op,
-        active: tuple[int, ...],
-        pull: _Pull,
-        atoms: list[Atom],
-        reached: tuple[bool, ...],
+        self, op: Op, variant: Hashable, pull: _Pull, types: tuple[Type, ...]
     ) -> _Derivative:
-        def compiled(types: list[jax.ShapeDtypeStruct]) -> _Pull:
-            key = key_of(op, tuple(types)), active, reached
-            return self._executables.compiled(key, pull, types)
+        def compiled(given: tuple[Type, ...]) -> _Pull:
+            return self._executables.compiled((key_of(op, given), variant), pull, given)
 
-        whole = compiled([shape_dtype(atom.aval) for atom in atoms])
         if not is_elementwise(op):
-            return _Derivative(active, whole)
-        shape = op.outputs[0].aval.shape
-        spread = [jax.ShapeDtypeStruct(shape, atom.aval.dtype) for atom in atoms]
-        return _Derivative(active, whole, pull_partials=compiled(spread))
+            return _with_partials(compiled(types), None, types[-1])
+        spread = tuple(Type(types[-1].shape, each.dtype) for each in types)
+        return _with_partials(compiled(types), compiled(spread), types[-1])
 
-    def _of_custom_rule(
-        self, op: Op, active: tuple[int, ...], pull: _Pull, atoms: list[Atom]
-    ) -> _Derivative:
+    def _of_custom_rule(self, op: Op, pull: _Pull, types: Sequence[Type]) -> _Derivative:
         """Op by op: no two calls of a rule are equal, so compiling one whole would not pay."""
         run = cotangents = eagerly(pull)
-        if program := _traced(pull, [shape_dtype(atom.aval) for atom in atoms]):
+        if program := _traced(pull, types):
             if not any(step.bodies or step.name == CALLBACK for step in program.ops):
                 run = partial(self._op_by_op, program)
             reached = _downstream(program, program.inputs[len(op.inputs) :])
             cotangents = _without_constant_zeros(run, [y in reached for y in program.outputs])
         # Partials need operands as large as the result, and a rule is for its own shapes alone.
-        has_partials = is_elementwise(op) and len({atom.aval.shape for atom in atoms}) == 1
-        return _Derivative(active, cotangents, pull_partials=run if has_partials else None)
+        has_partials = is_elementwise(op) and len({each.shape for each in types}) == 1
+        return _with_partials(cotangents, run if has_partials else None, types[-1])
 
     def _op_by_op(self, program: Program, *arguments: Array) -> list[Array]:
         return list(map(to_host, rewrite.rewrite(program, arguments, self._executables)[0]))
@@ -179,11 +161,27 @@ def _pull(
     return list(pullback(list(cotangents)))
 
 
-def _traced(pull: _Pull, types: Sequence[jax.ShapeDtypeStruct]) -> Program | None:
+def _traced(pull: _Pull, types: Sequence[Type]) -> Program | None:
     # A rule may branch on values. Any other error comes again when it runs.
     with contextlib.suppress(Exception):
-        return _without_dead_ops(flatten(jax.make_jaxpr(pull)(*types)))
+        return _without_dead_ops(flatten(jax.make_jaxpr(pull)(*map(shape_dtype, types))))
     return None
+
+
+def _with_partials(pull: _Pull, pull_partials: _Pull | None, result: Type) -> _Derivative:
+    """`pull_partials` is given operands of the result's shape, and a cotangent of ones."""
+
+    def derivative(inputs: Sequence[Array], cotangents: Sequence[Array]) -> _Both:
+        if pull_partials is None:
+            return pull(*inputs, *cotangents), ()
+        spread = [_spread(x, result.shape) for x in inputs]
+        return pull(*inputs, *cotangents), pull_partials(*spread, np.ones(*result))
+
+    return derivative
+
+
+def _at(positions: Sequence[int], arrays: Sequence[Array | None], count: int) -> Cotangents:
+    return list(map(dict(zip(positions, arrays)).get, range(count)))
 
 
 def _without_constant_zeros(pull: _Pull, is_reached: list[bool]) -> _Pull:

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxscope.engine.graph.activity import Array, is_elementwise_primitive
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import Op, Program, shape_dtype
+from jaxscope.engine.ir.program import Atom, Op, Program, shape_dtype
 from jaxscope.engine.ir.structure import Leaf
 from jaxscope.engine.jax_internals import callbacks, isolation
 
@@ -33,12 +33,23 @@ Function = Callable[..., Sequence[Any]]
 """From arrays to a list of arrays."""
 
 
+class Type(NamedTuple):
+    """Much quicker to make and to hash than a `ShapeDtypeStruct`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def types_of(atoms: Sequence[Atom]) -> tuple[Type, ...]:
+    return tuple(Type(atom.aval.shape, atom.aval.dtype) for atom in atoms)
+
+
 @contextlib.contextmanager
 def executables_for(program: Program) -> Iterator["Executables"]:
     ops = filter(is_elementwise_primitive, program.walk())
-    largest = max((math.prod(op.outputs[0].aval.shape) for op in ops), default=1)
-    spare_cores = max((os.cpu_count() or 1) - 1, 1)
-    threads = ThreadPoolExecutor(min(spare_cores, _MAX_THREADS), "jaxscope-graph")
+    # A derivative has twice the elements of its op.
+    largest = 2 * max((math.prod(op.outputs[0].aval.shape) for op in ops), default=1)
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "jaxscope-graph")
     try:
         yield Executables(threads, min(max(largest, _MIN_CHUNK), _MAX_CHUNK))
     finally:
@@ -69,20 +80,18 @@ class Executables(rewrite.EagerRule):
         key = lax.add_p, (), (first.dtype, second.dtype)
         return self._elementwise(key, lambda x, y: [lax.add(x, y)], key[2])(first, second)[0]
 
-    def sum_to(self, array: Array, shape: tuple[int, ...]) -> Array:
-        """Undo the broadcasting of an operand that had this shape."""
-        if array.shape == shape:
-            return array
-        return self.of_sum(shape_dtype(array), shape)(array)[0]
+    def of_sum(self, shape: tuple[int, ...], operand: Type) -> Function:
+        """It takes a cotangent of `shape` back to an operand that was broadcast to that."""
+        if shape == operand.shape:
+            return lambda x: [x]
+        axes = [i for i, size in enumerate(shape) if not operand.shape or operand.shape[i] != size]
+        return self.compiled(
+            ("sum", shape, operand),
+            lambda x: [lax.reduce_sum(x, axes).reshape(operand.shape)],
+            [Type(shape, operand.dtype)],
+        )
 
-    def of_sum(self, given: jax.ShapeDtypeStruct, shape: tuple[int, ...]) -> Function:
-        axes = [i for i, size in enumerate(given.shape) if not shape or shape[i] != size]
-        key = "sum", given.shape, given.dtype, shape
-        return self.compiled(key, lambda x: [lax.reduce_sum(x, axes).reshape(shape)], [given])
-
-    def compiled(
-        self, key: Hashable, function: Function, types: Sequence[jax.ShapeDtypeStruct]
-    ) -> Function:
+    def compiled(self, key: Hashable, function: Function, types: Sequence[Type]) -> Function:
         """What cannot be compiled runs eagerly, and gives any error only then."""
         if key not in self._by_key:
             self._by_key[key] = eagerly(function)
@@ -100,14 +109,14 @@ class Executables(rewrite.EagerRule):
         if is_elementwise_primitive(op):
             dtypes = tuple(atom.aval.dtype for atom in op.inputs)
             return self._elementwise(key_of(op, dtypes), function, dtypes)
-        types = [shape_dtype(atom.aval) for atom in op.inputs]
-        return self.compiled((key_of(op, tuple(types)), op.context), function, types)
+        types = types_of(op.inputs)
+        return self.compiled((key_of(op, types), op.context), function, types)
 
     def _elementwise(
         self, key: Hashable, function: Function, dtypes: Sequence[np.dtype]
     ) -> Function:
         if key not in self._by_key:
-            types = [jax.ShapeDtypeStruct((self._chunk,), dtype) for dtype in dtypes]
+            types = [Type((self._chunk,), dtype) for dtype in dtypes]
             buffers = [_aligned(self._chunk, dtype) for dtype in dtypes]
             flat = self.compiled(key, function, types)
             self._by_key[key] = functools.partial(_in_chunks, flat, buffers)
@@ -131,7 +140,9 @@ def eagerly(function: Function) -> Function:
 
 def to_host(array: Any) -> Any:
     """NumPy has no type for a random key."""
-    return array if array is None or _is_extended(array.dtype) else np.asarray(array)
+    if array is None or type(array) is np.ndarray or _is_extended(array.dtype):
+        return array
+    return np.asarray(array)
 
 
 @functools.cache
@@ -140,11 +151,9 @@ def _is_extended(dtype: np.dtype) -> bool:
 
 
 class _Executable:
-    def __init__(
-        self, function: Function, types: Sequence[jax.ShapeDtypeStruct], threads: Executor
-    ) -> None:
+    def __init__(self, function: Function, types: Sequence[Type], threads: Executor) -> None:
         self._dtypes = [each.dtype for each in types]
-        self._lowered = jax.jit(function).lower(*types)
+        self._lowered = jax.jit(function).lower(*map(shape_dtype, types))
         self._is_for_cpu = jax.default_backend() == "cpu"
         self._future = threads.submit(self._compile)
         self._call: Function | None = None

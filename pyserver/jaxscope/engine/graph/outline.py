@@ -3,6 +3,7 @@
 A group is a run of consecutive ops, so collapsing any of them leaves a graph with no cycle.
 """
 
+import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -241,7 +242,12 @@ def _is_scope(entry: object) -> bool:
 
 
 def _type(atom: Atom) -> str:
-    return spell_type(atom.aval.dtype.name, atom.aval.shape)
+    return _spelt_type(atom.aval.dtype, atom.aval.shape)
+
+
+@functools.lru_cache(1024)
+def _spelt_type(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return spell_type(dtype.name, shape)
 
 
 def _literal(atom: Atom | Op) -> str:
