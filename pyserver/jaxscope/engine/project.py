@@ -25,6 +25,9 @@ class Project:
         self._owners: dict[str, Owner] = {}
         self._texts: dict[str, str] = {}
         self._lines: dict[str, list[str]] = {}
+        self._displayed: dict[str, str] = {}
+        self._spans: dict[tuple[int, int], tuple[weakref.ref[CodeType], Span]] = {}
+        """By the identity of the code, as its hash is slow, and the offset."""
         self._cells: dict[str, str] = {}
         """The model's name for each of IPython's."""
         self._noticed: weakref.WeakSet[CodeType] = weakref.WeakSet()
@@ -73,6 +76,7 @@ class Project:
         if now and now != then and is_compiled_from(code, now) and not is_compiled_from(code, then):
             self._texts[file] = now
             self._lines.pop(file, None)
+            self._spans.clear()
             for listener in self.on_reload:
                 listener(file)
 
@@ -88,6 +92,11 @@ class Project:
         """The path as the model spells it."""
         if cell := self._cell(filename):
             return cell
+        if filename not in self._displayed or not os.path.isabs(filename):
+            self._displayed[filename] = self._relative_to_root(filename)
+        return self._displayed[filename]
+
+    def _relative_to_root(self, filename: str) -> str:
         for path in (Path(os.path.realpath(filename)), Path(os.path.abspath(filename))):
             if path.is_relative_to(self.root):
                 return path.relative_to(self.root).as_posix()
@@ -111,6 +120,12 @@ class Project:
 
     def span(self, code: CodeType, offset: int) -> Span:
         """Where the instruction at `offset` was written."""
+        known = self._spans.get(key := (id(code), offset))
+        if known is None or known[0]() is not code:
+            known = self._spans[key] = weakref.ref(code), self._find_span(code, offset)
+        return known[1]
+
+    def _find_span(self, code: CodeType, offset: int) -> Span:
         self.notice(code)
         file = self.display(code.co_filename)
         if sys.version_info >= (3, 11):

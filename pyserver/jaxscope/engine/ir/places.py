@@ -193,6 +193,12 @@ def locate(place: Place, caller: Place | None, project: Project) -> Location:
     return Location(None, None, library, library_function, called, tuple(jax_files), False)
 
 
+def user_span(place: Place, project: Project) -> Span | None:
+    """The `span` that `locate` gives, which is quicker to find alone."""
+    mine = (frame for frame in place.all_frames() if project.owner(frame[0].co_filename) == "user")
+    return next((project.span(*frame) for frame in mine), None)
+
+
 def stack_of(place: Place, caller: Place | None, project: Project) -> tuple[Frame, ...]:
     """The user's calls that led to `place`, outermost first. The last is what `locate` gives.
 
