@@ -5,7 +5,6 @@ of this module are what the proxy asks debugpy to evaluate.
 """
 
 import sys
-from typing import Any
 
 from jaxscope.debugger.runtime import console, editor_breakpoints
 from jaxscope.debugger.runtime.options import options
@@ -37,19 +36,19 @@ def breakpoints_changed() -> None:
     editor_breakpoints.read_from_debugpy()
 
 
-def scope(name: str) -> Any:
+def scope(name: str) -> object:
     from jaxscope.debugger.runtime import view
 
     return view.scope(name)
 
 
-def choose_lane(text: str) -> Any:
+def choose_lane(text: str) -> object:
     from jaxscope.debugger.runtime import view
 
     return view.choose_lane(text)
 
 
-def picture(value: Any, index: list[int]) -> Any:
+def picture(value: object, index: list[int]) -> object:
     from jaxscope.debugger.runtime import array_picture
 
     return array_picture.as_json(value, index)

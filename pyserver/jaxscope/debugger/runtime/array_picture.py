@@ -33,7 +33,7 @@ def as_json(value: Any, index: Sequence[int]) -> Text:
     return Text(json.dumps({**about, **picture}, allow_nan=False))
 
 
-def _on_host(value: Any) -> np.ndarray:
+def _on_host(value: object) -> np.ndarray:
     if isinstance(value, Tracer):
         raise TypeError("This is a tracer, which has no values yet.")
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
@@ -46,7 +46,7 @@ def _on_host(value: Any) -> np.ndarray:
     return data
 
 
-def _picture(plane: np.ndarray) -> dict[str, Any]:
+def _picture(plane: np.ndarray) -> dict[str, object]:
     """Each cell stands for a block, by its most telling element, so that no NaN can hide."""
     block = [math.ceil(side / _MAX_SIDE) for side in plane.shape]
     shape = [math.ceil(side / step) for side, step in zip(plane.shape, block)]
@@ -100,7 +100,7 @@ def _real(data: np.ndarray) -> np.ndarray:
     return data if data.dtype in (np.float32, np.float64) else data.astype(np.float64)
 
 
-def _histogram(plane: np.ndarray, low: float, high: float) -> dict[str, Any]:
+def _histogram(plane: np.ndarray, low: float, high: float) -> dict[str, object]:
     if plane.size > _MAX_BINNED:
         # At random, because a stride can fall in step with the array's own pattern.
         positions = np.sort(np.random.default_rng(0).integers(plane.size, size=_MAX_BINNED))

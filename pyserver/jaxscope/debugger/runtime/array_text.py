@@ -5,7 +5,7 @@ import itertools
 import math
 import reprlib
 import sys
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,10 @@ class Part:
     offset: int = 0
 
 
-def in_one_line(array: Any) -> str:
+Viewed = jax.Array | Part
+
+
+def in_one_line(array: Viewed) -> str:
     """`f32[3] [1.0, 2.0, 3.0]`, or `f32[64,10] 3 NaN, min -1 max 2.5 mean 0.02`."""
     if _is_deleted(array):
         return f"{_type(array)} deleted or donated"
@@ -40,15 +43,15 @@ def in_one_line(array: Any) -> str:
     return f"{_type(array)} {_statistics(data)}"
 
 
-def in_full(array: Any, abridged: bool) -> str:
+def in_full(array: Viewed, abridged: bool) -> str:
     if _is_deleted(array) or data_of(array).size <= _ELEMENTS_IN_LINE:
         return in_one_line(array)
     elements = _elements(data_of(array), 1000 if abridged else sys.maxsize)
     return f"{in_one_line(array)}\n{elements}"
 
 
-def children(array: Any) -> list[tuple[str, Any, str | None]]:
-    facts: list[tuple[str, Any, str | None]] = []
+def children(array: Viewed) -> list[tuple[str, object, str | None]]:
+    facts: list[tuple[str, object, str | None]] = []
     if not isinstance(array, Part):
         facts = [("shape", array.shape, ".shape"), ("dtype", str(array.dtype), ".dtype")]
     if _is_deleted(array) or (data := data_of(array)).ndim == 0:
@@ -68,11 +71,11 @@ def children(array: Any) -> list[tuple[str, Any, str | None]]:
     return facts
 
 
-def outline(container: Any) -> str | None:
+def outline(container: object) -> str | None:
     """`{'w': f32[3,2], 'b': f32[2]}`, or None for a container that shows no array."""
-    arrays: list[Any] = []
+    arrays: list[jax.Array] = []
 
-    def spell(value: Any, depth: int) -> str:
+    def spell(value: object, depth: int) -> str:
         if isinstance(value, jax.Array) and not isinstance(value, Tracer):
             arrays.append(value)
             return _type(value) if value.ndim else in_one_line(value)
@@ -94,7 +97,7 @@ def outline(container: Any) -> str | None:
     return text if arrays else None
 
 
-def module_in_one_line(module: Any) -> str | None:
+def module_in_one_line(module: object) -> str | None:
     """`Linear: 2 arrays, 9 elements, 1 NaN`, or None if it holds no array, or a tracer."""
     leaves = [leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, jax.Array)]
     if not leaves or any(isinstance(x, Tracer) or x.is_deleted() for x in leaves):
@@ -108,20 +111,20 @@ def module_in_one_line(module: Any) -> str | None:
     return f"{size}, {nans} NaN" if nans else size
 
 
-def _type(array: Any) -> str:
-    array = array.data if isinstance(array, Part) else array
-    return spell_type(str(array.dtype), array.shape)
+def _type(array: Viewed) -> str:
+    shaped = array.data if isinstance(array, Part) else array
+    return spell_type(str(shaped.dtype), shaped.shape)
 
 
-def _is_key(array: Any) -> bool:
+def _is_key(array: Viewed | np.ndarray | np.generic) -> TypeGuard[jax.Array]:
     return not isinstance(array, Part) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _is_deleted(array: Any) -> bool:
+def _is_deleted(array: Viewed) -> bool:
     return not isinstance(array, Part) and array.is_deleted()
 
 
-def data_of(array: Any) -> np.ndarray:
+def data_of(array: Viewed | np.ndarray | np.generic) -> np.ndarray:
     if isinstance(array, Part):
         return array.data
     # Looking at a NaN is not the program reading it.

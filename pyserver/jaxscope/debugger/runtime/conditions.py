@@ -5,8 +5,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxscope.debugger.runtime import expressions
 from jaxscope.debugger.runtime.editor_breakpoints import Breakpoint
@@ -14,7 +16,7 @@ from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.engine.jax_internals.core import Tracer
 
 
-def trace(breakpoint_: Breakpoint, frame: Frame) -> Any | None:
+def trace(breakpoint_: Breakpoint, frame: Frame) -> ArrayLike | None:
     """The condition as a traced boolean, or None if the host has to evaluate it."""
     if not breakpoint_.condition or _reads_changing_global(breakpoint_.condition, frame):
         return None
@@ -43,13 +45,13 @@ def _reads_changing_global(condition: str, frame: Frame) -> bool:
     return not all(isinstance(value, types.ModuleType) or callable(value) for value in values)
 
 
-def _truth(value: Any) -> Any:
+def _truth(value: object) -> jax.Array | np.bool_:
     if isinstance(value, Tracer):
         return jnp.reshape(value, ()).astype(bool)
     return np.bool_(bool(value))
 
 
-def _join(is_and: bool, *operands: Callable[[], Any]) -> Any:
+def _join(is_and: bool, *operands: Callable[[], object]) -> ArrayLike:
     traced = None
     for operand in operands:
         value = operand()
@@ -61,7 +63,7 @@ def _join(is_and: bool, *operands: Callable[[], Any]) -> Any:
     return is_and if traced is None else traced
 
 
-def _not(value: Any) -> Any:
+def _not(value: object) -> ArrayLike:
     return ~_truth(value) if isinstance(value, Tracer) else not value
 
 

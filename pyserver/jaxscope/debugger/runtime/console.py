@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from typing import Any
 
 import debugpy
 import pydevd  # pyright: ignore[reportMissingImports]
@@ -20,7 +19,7 @@ def editor_is_connected() -> bool:
     return debugpy.is_client_connected()
 
 
-def send_event(name: str, body: dict[str, Any]) -> None:
+def send_event(name: str, body: dict[str, object]) -> None:
     debugger = pydevd.get_global_debugger()
     if debugger and debugger.writer and editor_is_connected():
         event = {"type": "event", "event": name, "body": body}

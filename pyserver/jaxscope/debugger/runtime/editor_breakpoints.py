@@ -87,7 +87,7 @@ is_staged: Callable[[FrameType], bool] = lambda _: False  # noqa: E731
 traced_lines: dict[str, set[int]] = {}
 """The lines, by file, that may be in a program that JAX has cached."""
 
-_known: dict[tuple[Any, ...], Breakpoint] = {}
+_known: dict[tuple[object, ...], Breakpoint] = {}
 _by_file: dict[str, dict[int, Breakpoint]] = {}
 _was_jax_running = "jax" in sys.modules
 _overtaken = threading.Event()
@@ -102,12 +102,12 @@ def install() -> None:
     stock_log = functools.partial(type(debugger).handle_breakpoint_expression, debugger)
     line_type = pydevd_breakpoints.LineBreakpoint
 
-    def decide(info: Any, placed: Any, frame: FrameType) -> bool:
+    def decide(info: object, placed: Any, frame: FrameType) -> bool:
         if type(placed) is not line_type:
             return stock(info, placed, frame)
         return not is_staged(frame) and _stops_in_python(placed, frame)
 
-    def log(placed: Any, info: Any, frame: FrameType) -> None:
+    def log(placed: Any, info: object, frame: FrameType) -> None:
         if type(placed) is not line_type:
             stock_log(placed, info, frame)
 

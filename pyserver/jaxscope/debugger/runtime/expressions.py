@@ -1,7 +1,11 @@
 """The Python expressions that the user gives a breakpoint."""
 
 import ast
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # It needs JAX, which the program may not have imported yet.
+    from jaxscope.debugger.runtime.frames import Frame
 
 
 def names_in(expression: str | None) -> set[str]:
@@ -12,6 +16,6 @@ def names_in(expression: str | None) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def namespace_of(frame: Any) -> dict[str, Any]:
+def namespace_of(frame: "Frame | FrameType") -> dict[str, object]:
     """One dict, because a comprehension in `eval` sees only globals."""
     return {**frame.f_globals, **frame.f_locals}

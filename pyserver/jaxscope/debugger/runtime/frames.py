@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,7 +29,11 @@ class Frame:
     """As much of a Python frame as debugpy reads, for a function that is no longer running."""
 
     def __init__(
-        self, code: CodeType, line: int, globals_: dict[str, Any], variables: dict[str, Any]
+        self,
+        code: CodeType,
+        line: int,
+        globals_: dict[str, object],
+        variables: Mapping[str, object],
     ) -> None:
         self.f_code = code
         self.f_lineno = line
@@ -39,21 +43,21 @@ class Frame:
         self.f_back: Frame | FrameType | None = None
         self.f_lasti = -1
         self.f_trace = None
-        self.gradients: dict[str, Any] | None = None
+        self.gradients: dict[str, object] | None = None
 
-    def show_gradients(self, gradients: dict[str, Any]) -> None:
+    def show_gradients(self, gradients: dict[str, object]) -> None:
         self.gradients = gradients
         self.f_locals.setdefault("grads", gradients)
 
 
-class _FixedVariables(dict[str, Any]):
+class _FixedVariables(dict[str, object]):
     """Takes new names from the Debug Console, but no change that the program would not see."""
 
-    def __init__(self, variables: dict[str, Any]) -> None:
+    def __init__(self, variables: Mapping[str, object]) -> None:
         super().__init__(variables)
         self._fixed = frozenset(variables)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if name in self._fixed and value is not self.get(name):
             raise TypeError(f"`{name}` cannot be changed in traced code. Use a new name.")
         super().__setitem__(name, value)
@@ -63,11 +67,11 @@ class _FixedVariables(dict[str, Any]):
 class RecordedFrame:
     code: CodeType
     line: int
-    globals: dict[str, Any]
+    globals: dict[str, object]
     variables: dict[str, Snapshot]
-    globals_read: dict[str, Any]
+    globals_read: dict[str, object]
 
-    def rebuild(self, arrays: Sequence[Any]) -> Frame:
+    def rebuild(self, arrays: Sequence[object]) -> Frame:
         # A global that was rebound after tracing has its old value in the compiled code.
         variables = {n: v for n, v in self.globals_read.items() if self.globals.get(n) is not v}
         variables |= {name: value.rebuild(arrays) for name, value in self.variables.items()}
@@ -154,7 +158,7 @@ def copy(frame: FrameType) -> Frame:
     return Frame(frame.f_code, frame.f_lineno, frame.f_globals, variables)
 
 
-def _globals_of(code: CodeType) -> dict[str, Any]:
+def _globals_of(code: CodeType) -> dict[str, object]:
     for module in list(sys.modules.values()):
         # Not `getattr`, which would load a lazy module.
         if issubclass(type(module), type(sys)):

@@ -7,39 +7,39 @@ from typing import Any
 import jax
 
 from jaxscope.engine.jax_internals import refs
-from jaxscope.engine.jax_internals.core import Tracer
+from jaxscope.engine.jax_internals.core import PyTreeDef, Tracer
 
 
-class Gradients(dict[str, Any]):
+class Gradients(dict[str, object]):
     """What the user knows as `grads`."""
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         raise KeyError(f"{name} has no gradient here; these have: {', '.join(self) or 'none'}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    structure: Any
+    structure: PyTreeDef
     keys: list[Any]
     """For each leaf, what its gradient will be found by, or None."""
 
 
-def tracers_in(value: Any) -> tuple[list[Any | None], Any]:
+def tracers_in(value: object) -> tuple[list[Tracer | None], PyTreeDef]:
     """A pytree's leaves, with None for all but tracers of inexact arrays, and its structure."""
     try:
         leaves, structure = jax.tree_util.tree_flatten(value)
     except Exception:  # keys that cannot be sorted, or an object that is half built
-        return [], None
+        return [], jax.tree.structure(None)
     return [leaf if _can_have_gradient(leaf) else None for leaf in leaves], structure
 
 
-def layout_of(value: Any, key_of: Callable[[Any], Any]) -> Layout | None:
+def layout_of(value: object, key_of: Callable[[Tracer], object]) -> Layout | None:
     leaves, structure = tracers_in(value)
     keys = [None if leaf is None else key_of(leaf) for leaf in leaves]
     return Layout(structure, keys) if any(key is not None for key in keys) else None
 
 
-def assemble(layouts: Mapping[str, Layout], find: Callable[[Any], Any | None]) -> Gradients:
+def assemble(layouts: Mapping[str, Layout], find: Callable[[Any], object]) -> Gradients:
     """A leaf that is not differentiated is None, and a variable with no other kind is left out."""
     gradients = Gradients()
     for name, layout in layouts.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxscope.engine.stops.stop_primitive import Visit, VmapAxes
 
@@ -16,7 +17,7 @@ def sizes_of(lanes: VmapAxes) -> tuple[int, ...]:
     return tuple(size for size, _ in lanes)
 
 
-def by_lane(array: Any, lanes: VmapAxes, operand: int) -> np.ndarray:
+def by_lane(array: ArrayLike, lanes: VmapAxes, operand: int) -> np.ndarray:
     """A view of an operand, with one leading axis for each `vmap`."""
     array = np.asarray(array)
     for level, (_, axes) in enumerate(lanes):
@@ -54,12 +55,12 @@ def spell(lane: Lane) -> str:
     return ", ".join(map(str, lane))
 
 
-class LaneArrays(Sequence[Any]):
+class LaneArrays(Sequence[jax.Array]):
     """A visit's operands, from `start` on, in one lane. Each is copied when it is first read."""
 
     def __init__(self, visit: Visit, lane: Lane, start: int) -> None:
         self._visit, self._lane, self._start = visit, lane, start
-        self._copies: dict[int, Any] = {}
+        self._copies: dict[int, jax.Array] = {}
 
     def __len__(self) -> int:
         return len(self._visit.arrays) - self._start

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxscope.debugger.runtime import (
     conditions,
@@ -26,6 +26,7 @@ from jaxscope.debugger.runtime.recording import Recording
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.stops import stop_primitive
+from jaxscope.engine.stops.gradient_stops import GradientProbe
 from jaxscope.engine.stops.stop_primitive import Role, Route, Trigger, Visit, VmapAxes
 
 
@@ -49,7 +50,9 @@ class Point:
     def has_condition(self) -> bool:
         return self.compiled is not None
 
-    def stage(self, operands: Sequence[Any], mapped: VmapAxes = (), ordered: bool = False) -> None:
+    def stage(
+        self, operands: Sequence[ArrayLike], mapped: VmapAxes = (), ordered: bool = False
+    ) -> None:
         found = self._breakpoints()
         # Operands that already have lanes are not what the condition was written for.
         if len(found) == 1 and found[0].condition and not mapped:
@@ -95,7 +98,7 @@ class Point:
         pending = stepping.pending
         return pending is not None and pending.ends_at(self._position(route, visit))
 
-    def _top_frame(self, arrays: Sequence[Any]) -> Frame:
+    def _top_frame(self, arrays: Sequence[object]) -> Frame:
         frame = self.recorded[0].rebuild(arrays)
         if self.gradients is not None:
             frame.show_gradients(gradients.assemble(self.gradients, arrays.__getitem__))
@@ -105,10 +108,10 @@ class Point:
         live = lanes.running(visit)
         running = lanes.listed(live)
 
-        def arrays_in(lane: Lane) -> Sequence[Any]:
+        def arrays_in(lane: Lane) -> Sequence[object]:
             return lanes.LaneArrays(visit, lane, start=self.has_condition)
 
-        def namespace(lane: Lane) -> dict[str, Any]:
+        def namespace(lane: Lane) -> editor_breakpoints.Namespace:
             return expressions.namespace_of(self._top_frame(arrays_in(lane)))
 
         hits = {b: self._hit(b, visit, live, namespace) for b in self._breakpoints()}
@@ -138,7 +141,7 @@ class Point:
         breakpoint_: Breakpoint,
         visit: Visit,
         live: np.ndarray,
-        namespace: Callable[[Lane], dict[str, Any]],
+        namespace: Callable[[Lane], editor_breakpoints.Namespace],
     ) -> list[Lane]:
         """The lanes that stop at this breakpoint."""
         if breakpoint_ is self.compiled:
@@ -175,13 +178,18 @@ class BackwardPoint:
         stop_primitive.stage(point, recording.tracers, Role.AWAIT_DERIVATIVE)
 
     def stage_backward(
-        self, values: Sequence[Any], mapped: VmapAxes, gradient_of: Callable[[Any], Any]
+        self,
+        values: Sequence[ArrayLike],
+        mapped: VmapAxes,
+        gradient_of: Callable[[GradientProbe], ArrayLike | None],
     ) -> None:
         with warning_on_failure("skipped a breakpoint in the backward pass"):
             operands, sources = list(values), list(range(self.arity))
 
-            def add(key: Any) -> int | None:
-                cotangent = gradient_of(key[0]) if key else None
+            def add(key: tuple[GradientProbe, int] | None) -> int | None:
+                if key is None:
+                    return None
+                cotangent = gradient_of(key[0])
                 if cotangent is None or np.shape(cotangent) != np.shape(values[key[1]]):
                     return None
                 operands.append(cotangent)

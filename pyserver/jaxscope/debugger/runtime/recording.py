@@ -5,7 +5,6 @@ import dis
 import functools
 from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from jaxscope.model.spelling import spell_type
 @dataclasses.dataclass
 class Recording:
     frames: list[RecordedFrame]  # innermost first
-    tracers: list[Any]
+    tracers: list[jax.Array]
     depth: int  # how many of the frames are the user's, whichever were asked for
     is_staged: bool  # the code is becoming a jaxpr, so the callback will run after it has returned
 
@@ -57,7 +56,7 @@ class _Operands:
         self, traces: trace_stack.Traces | None, is_staged: bool, may_close_over: bool
     ) -> None:
         self.is_staged = is_staged
-        self.tracers: list[Any] = []
+        self.tracers: list[jax.Array] = []
         self._may_close_over = may_close_over
         self._traces = traces
         self._added: dict[int, Snapshot] = {}

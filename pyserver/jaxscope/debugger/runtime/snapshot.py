@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxscope.engine import objects
 from jaxscope.engine.jax_internals import refs
 from jaxscope.engine.jax_internals.core import Tracer
 
@@ -18,6 +19,8 @@ _OPAQUE = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType),
     *(str, bytes, int, float, complex, types.NoneType),
 )
+
+_Opened = tuple[list[object], Callable[[list[object]], object]]
 
 
 class Unavailable:
@@ -31,7 +34,7 @@ class Unavailable:
     def __repr__(self) -> str:
         return f"<not available here: {self._reason}>"
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> Any:
         raise ValueError(f"not available here: {self._reason}")
 
     # Otherwise `x == 0` would be False and `bool(x)` True, as if they were answers.
@@ -48,7 +51,7 @@ class Snapshot:
     holds_tracers: bool = True
 
 
-def constant(value: Any) -> Snapshot:
+def constant(value: object) -> Snapshot:
     return Snapshot(lambda _: value, holds_tracers=False)
 
 
@@ -56,7 +59,7 @@ def unavailable(reason: str) -> Snapshot:
     return Snapshot(lambda _: Unavailable(reason))
 
 
-def take(value: Any, on_tracer: Callable[[Any], Snapshot]) -> Snapshot:
+def take(value: object, on_tracer: Callable[[Any], Snapshot]) -> Snapshot:
     """`on_tracer` decides what becomes of each tracer and each mutable array in `value`."""
     return _Walk(on_tracer).visit(value, 0)
 
@@ -66,22 +69,20 @@ class _Walk:
         self._on_tracer = on_tracer
         self._budget = _MAX_OBJECTS
         # Holding each object keeps its id from being reused by one that flattening makes.
-        self._seen: dict[int, tuple[Any, Snapshot]] = {}
+        self._seen: dict[int, tuple[object, Snapshot]] = {}
 
-    def visit(self, value: Any, depth: int) -> Snapshot:
-        # Not `isinstance`, which would wake a lazy proxy by asking for its `__class__`.
-        kind = type(value)
-        if issubclass(kind, Tracer) or refs.is_mutable_array(value):
+    def visit(self, value: object, depth: int) -> Snapshot:
+        if objects.is_a(value, Tracer) or refs.is_mutable_array(value):
             return self._on_tracer(value)
         self._budget -= 1
-        if issubclass(kind, _OPAQUE) or depth > _MAX_DEPTH or self._budget < 0:
+        if objects.is_a(value, _OPAQUE) or depth > _MAX_DEPTH or self._budget < 0:
             return constant(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, constant(value)  # what a cycle finds
             self._seen[id(value)] = value, self._visit_parts(value, depth)
         return self._seen[id(value)][1]
 
-    def _visit_parts(self, value: Any, depth: int) -> Snapshot:
+    def _visit_parts(self, value: object, depth: int) -> Snapshot:
         opened = _open(value)
         if opened is None or len(opened[0]) > self._budget:
             return constant(value)
@@ -93,7 +94,7 @@ class _Walk:
             return constant(value)
         name = type(value).__name__
 
-        def rebuild(arrays: Sequence[Any]) -> Any:
+        def rebuild(arrays: Sequence[object]) -> object:
             try:
                 return close([part.rebuild(arrays) for part in parts])
             except Exception as error:  # a pytree's `unflatten` is the user's code
@@ -102,7 +103,7 @@ class _Walk:
         return Snapshot(rebuild, holds_tracers)
 
 
-def _open(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+def _open(value: Any) -> _Opened | None:
     """A container's children, and the function that puts new ones in their place."""
     kind = type(value)
     if kind is dict:  # as a pytree it would lose its order, and fail on keys of mixed types
@@ -119,17 +120,23 @@ def _open(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
         return None
 
 
-def _open_plain_object(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+def _open_plain_object(value: object) -> _Opened | None:
     kind = type(value)
     # A copy's `__del__` would release what the original owns.
-    if hasattr(kind, "__del__") or kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+    has_finalizer = objects.class_attribute(kind, "__del__") is not objects.MISSING
+    if has_finalizer or objects.class_package(kind) in ("jax", "jaxlib"):
         return None
-    attributes = dict(object.__getattribute__(value, "__dict__"))
+    attributes = objects.attributes(value)
     names = list(attributes)
 
-    def close(children: list[Any]) -> Any:
+    def close(children: list[object]) -> object:
         copy = types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
-        object.__getattribute__(copy, "__dict__").update(zip(names, children))
+        for name, child in zip(names, children):
+            slot = objects.class_attribute(kind, name)
+            if type(slot) is types.MemberDescriptorType:
+                slot.__set__(copy, child)
+            else:
+                object.__getattribute__(copy, "__dict__")[name] = child
         return copy
 
     return list(attributes.values()), close

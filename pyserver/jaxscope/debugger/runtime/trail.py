@@ -7,7 +7,6 @@ that hold those frames' variables, even in the backward pass.
 import dataclasses
 import threading
 from types import CodeType, FrameType
-from typing import Any
 
 from jaxscope.debugger.runtime import gradients, snapshot
 from jaxscope.debugger.runtime.gradients import Layout
@@ -30,7 +29,7 @@ class Statement(marks.Mark):
     owner: object
     code: CodeType
     line: int
-    globals: dict[str, Any]
+    globals: dict[str, object]
     before: Variables
     after: Variables
 
@@ -52,9 +51,9 @@ class Trail:
     """The marks of one execution of a function's body."""
 
     def __init__(self, frame: FrameType) -> None:
-        self.taps: dict[tuple[str, int], tuple[Any, Tap]] = {}
+        self.taps: dict[tuple[str, int], tuple[Tracer, Tap]] = {}
         self._owner = object()
-        self._read: dict[str, tuple[Any, Variables]] = {}
+        self._read: dict[str, tuple[object, Variables]] = {}
         self._mark = self._new_mark(frame, Variables())
         marks.swap(None, self._mark)
         _stack.trails.append(self)
@@ -79,7 +78,7 @@ class Trail:
         place = {"code": frame.f_code, "line": frame.f_lineno, "globals": frame.f_globals}
         return Statement(owner=self._owner, before=before, after=before, **place)
 
-    def _variable(self, name: str, value: Any) -> Variables:
+    def _variable(self, name: str, value: object) -> Variables:
         known = self._read.get(name)
         if known and known[0] is value and type(value) not in (list, dict):
             return known[1]

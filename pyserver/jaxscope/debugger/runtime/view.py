@@ -5,7 +5,6 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxscope.debugger.runtime import lanes
 from jaxscope.debugger.runtime.frames import Frame
@@ -31,7 +30,7 @@ class Rows:
     """A row that opens, to show rows that are made only then."""
 
     summary: str
-    children: Callable[[], dict[str, Any]]
+    children: Callable[[], dict[str, object]]
     expression: str | None = None
     """How the user would write a child, with `{}` for its name."""
 
@@ -64,21 +63,21 @@ class View:
         for frame, other in zip(self.frames, self._frames_in(lane)):
             frame.f_locals, frame.gradients = other.f_locals, other.gradients
 
-    def facts(self) -> dict[str, Any]:
-        rows: dict[str, Any] = {name: Text(fact) for name, fact in self._facts.items() if fact}
+    def facts(self) -> dict[str, object]:
+        rows: dict[str, object] = {name: Text(fact) for name, fact in self._facts.items() if fact}
         if self.lane:
             rows["lane"] = Text(lanes.spell(self.lane))
             summary = f"{len(self._stopping)} of {len(self._running)} stop here"
             rows["lanes"] = Rows(summary, self._lane_rows)
         return rows
 
-    def _lane_rows(self) -> dict[str, Any]:
+    def _lane_rows(self) -> dict[str, object]:
         return {
             f"[{lanes.spell(lane)}]": Rows("", functools.partial(self._variables_in, lane))
             for lane in self._stopping[:_LISTED_LANES]
         }
 
-    def _variables_in(self, lane: Lane) -> dict[str, Any]:
+    def _variables_in(self, lane: Lane) -> dict[str, object]:
         return dict(self._frames_in(lane)[0].f_locals)
 
 

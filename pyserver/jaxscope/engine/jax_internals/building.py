@@ -22,6 +22,7 @@ from jaxscope.engine.jax_internals.core import (
 )
 
 _UNSPECIFIED = sharding_impls.UNSPECIFIED  # pyright: ignore[reportPrivateImportUsage]
+_ON_DEVICE = getattr(getattr(core, "MemorySpace", None), "Device", None)
 # What a call's parameters say of an added operand, and of an added result.
 _PER_OPERAND = {
     "in_shardings": _UNSPECIFIED,
@@ -29,8 +30,14 @@ _PER_OPERAND = {
     "donated_invars": False,
     "in_specs": PartitionSpec(),
     "prevent_cse": False,
+    "exclude_mask": False,
 }
-_PER_RESULT = {"out_shardings": _UNSPECIFIED, "out_layouts": None, "out_specs": PartitionSpec()}
+_PER_RESULT = {
+    "out_shardings": _UNSPECIFIED,
+    "out_layouts": None,
+    "out_specs": PartitionSpec(),
+    "out_memory_spaces": _ON_DEVICE,
+}
 
 
 def like(atom: Atom) -> Var:

@@ -24,7 +24,7 @@ class Listener(Protocol):
 def install(listener: Listener) -> None:
     def telling(call: Callable[..., Any], has_results: bool) -> Callable[..., Any]:
         @functools.wraps(call)
-        def call_and_tell(*operands: Any, **params: Any) -> Any:
+        def call_and_tell(*operands: object, **params: object) -> object:
             if not has_results:
                 # First, as the callback may well end the program when it sees a NaN.
                 with guard.guarded(FEATURE):

@@ -116,7 +116,9 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_functions: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_functions: weakref.WeakKeyDictionary[Jaxpr, dict[Sequence[bool], object]] = (
+    weakref.WeakKeyDictionary()
+)
 _WATCHING = "watching compiled calls"
 
 
@@ -194,7 +196,7 @@ def _without_borrowed_source(jaxpr: Jaxpr, name: str) -> Jaxpr:
 def _watch(
     listener: Listener,
     function: Any,
-    args: Any,
+    args: object,
     call: Callable[[], Any],
     describe: Callable[[Any], tuple[Executable, Any]],
 ) -> Any:
@@ -242,7 +244,7 @@ def _executable_of(function: Any, compiled: Any, constants: Sequence[Any] | None
 
 
 def _watching_slow_calls(listener: Listener, call_impl: Callable[..., Any]) -> Callable[..., Any]:
-    def call_and_watch(*args: Any, **params: Any) -> Any:
+    def call_and_watch(*args: object, **params: Any) -> object:
         function = _thread.slow_call = None
         with guard.guarded(_WATCHING):
             donated = tuple(params["donated_invars"])
@@ -273,7 +275,7 @@ def _announcing_fast_calls(
     listener: Listener, get_fastpath_data: Callable[..., Any]
 ) -> Callable[..., Any]:
     @functools.wraps(get_fastpath_data)
-    def cache_entry(*args: Any, **kwargs: Any) -> Any:
+    def cache_entry(*args: object, **kwargs: object) -> object:
         data = get_fastpath_data(*args, **kwargs)
         slow_call, _thread.slow_call = _thread.slow_call, None
         if data is None or slow_call is None or slow_call[0] is not data.xla_executable:
@@ -290,7 +292,9 @@ def _announcing_fast_calls(
 
 
 def _post_hook(listener: Listener) -> Callable[..., None]:
-    def post_hook(jitted: Any, args: Any, kwargs: Any, _: Any) -> None:
+    def post_hook(
+        jitted: object, args: Sequence[object], kwargs: dict[str, object], _: object
+    ) -> None:
         fast_call = _thread.fast_call
         if fast_call is None:
             return
@@ -321,7 +325,7 @@ def _keep_post_hook(hook: Callable[..., None]) -> None:
     old_global: Any = None if state else patches.OLD_POST_HOOK.current()
     old_local: Any = None if state else patches.OLD_LOCAL_POST_HOOK.current()
 
-    def after_nan_check(*call: Any) -> None:
+    def after_nan_check(*call: object) -> None:
         fast_call, _thread.fast_call = _thread.fast_call, None
         api._nan_check_posthook(*call)
         _thread.fast_call = fast_call
@@ -354,7 +358,7 @@ def _hook_ahead_of_time(listener: Listener) -> None:
     lower, compile_, call = stages.Traced.lower, stages.Lowered.compile, stages.Compiled.__call__
 
     @functools.wraps(lower)
-    def lower_and_remember(traced: Any, *args: Any, **kwargs: Any) -> Any:
+    def lower_and_remember(traced: Any, *args: object, **kwargs: object) -> object:
         lowered: Any = lower(traced, *args, **kwargs)
         if guard.thread.ours:
             return lowered
@@ -366,7 +370,7 @@ def _hook_ahead_of_time(listener: Listener) -> None:
         return lowered
 
     @functools.wraps(compile_)
-    def compile_and_remember(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_and_remember(lowered: Any, *args: Any, **kwargs: Any) -> object:
         start = time.monotonic()
         compiled: Any = compile_(lowered, *args, **kwargs)
         if hasattr(lowered, "_jaxscope"):
@@ -379,7 +383,7 @@ def _hook_ahead_of_time(listener: Listener) -> None:
         return compiled
 
     @functools.wraps(call)
-    def call_and_watch(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call_and_watch(compiled: Any, /, *args: object, **kwargs: object) -> object:
         executable = getattr(compiled, "_jaxscope", None)
         if executable is None:
             return call(compiled, *args, **kwargs)

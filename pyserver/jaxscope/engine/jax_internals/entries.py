@@ -94,7 +94,7 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 _listeners: list[Listener] = []
-_made: dict[int, tuple[weakref.ref[Any], tuple[CodeType, int]]] = {}
+_made: dict[int, tuple[weakref.ref[object], tuple[CodeType, int]]] = {}
 """By the identity of something that the jitted object owns, and that its dispatcher is given."""
 on_compile: list[Callable[[float, bool, Entry | None], None]] = []
 """Each hears of every lowering and compilation for the program, eager ones too: the
@@ -160,7 +160,7 @@ def _module(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
 
-def _remember(jitted: Any, token: Callable[[], Any]) -> Any:
+def _remember(jitted: object, token: Callable[[], object]) -> object:
     with guard.guarded(FEATURE):
         frame = sys._getframe()
         while frame.f_back and (
@@ -194,7 +194,9 @@ def _entry(
     return entry
 
 
-def _jit_entry(fun: Any, info: Any, args: Any, kwargs: Any) -> Entry | None:
+def _jit_entry(
+    fun: Callable[..., object], info: Any, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> Entry | None:
     if not _is_heard():
         return None
     if id(info) in _made:
@@ -237,13 +239,18 @@ def _hook_jit() -> None:
     is_nested = patches.OLD_RUN_JIT.exists()
 
     @_replace(patches.MAKE_JIT)
-    def _(make: Callable[..., Any], fun: Any, info: Any) -> Any:
+    def _(make: Callable[..., Any], fun: Callable[..., object], info: Any) -> Any:
         return _remember(make(fun, info), lambda: info)
 
     infer_params = patches.INFER_PARAMS.current()
 
     @functools.wraps(infer_params)
-    def infer(fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
+    def infer(
+        fun: Callable[..., object],
+        info: Any,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> Any:
         _thread.handed_on = None
         entry = _jit_entry(fun, info, args, kwargs)
         if entry is None:
@@ -283,7 +290,7 @@ def _hook_jit() -> None:
     running.apply(lambda _: run)
 
 
-def _end_run(outer: Entry | None, result: Any, error: BaseException | None) -> None:
+def _end_run(outer: Entry | None, result: object, error: BaseException | None) -> None:
     entry, _thread.current = _thread.current, outer
     if entry is not None and entry is not outer:
         entry.result, entry.error = result, error
@@ -372,7 +379,12 @@ def _hook_old_pmap() -> None:
 
     @_replace(patches.PREPARE_OLD_PMAP)
     def _(
-        prepare: Callable[..., Any], fun: Any, in_axes: Any, out_axes: Any, static: Any, *rest: Any
+        prepare: Callable[..., Any],
+        fun: Callable[..., object],
+        in_axes: object,
+        out_axes: object,
+        static: Iterable[int],
+        *rest: Any,
     ) -> Any:
         prepared = prepare(fun, in_axes, out_axes, static, *rest)
         _thread.handed_on = None
@@ -392,7 +404,7 @@ def _hook_old_pmap() -> None:
         return result
 
     @_replace(patches.OLD_PMAP_ENTRY)
-    def _(get_callable: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    def _(get_callable: Callable[..., Any], /, *args: object, **params: object) -> object:
         entry, _thread.handed_on = _thread.handed_on, None
         if entry is None:
             return get_callable(*args, **params)
@@ -401,7 +413,7 @@ def _hook_old_pmap() -> None:
         call, _ = pmaps.old_parts(found)
         _tell("before_run", entry)
 
-        def run(*flat: Any) -> Any:
+        def run(*flat: object) -> object:
             entry.result = _stage(entry, lambda: call(*flat), is_trace=False)
             _tell("after", entry)
             return entry.result

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import jax
@@ -94,7 +94,7 @@ def bind(primitive: Primitive, arguments: Sequence[Any], params: Params) -> list
     return list(result) if primitive.multiple_results else [result]
 
 
-def random_stream(eqn_context: Any) -> contextlib.AbstractContextManager[Any]:
+def random_stream(eqn_context: Any) -> contextlib.AbstractContextManager[object]:
     """The one setting of an equation's context that changes its result."""
     partitionable = getattr(eqn_context, "threefry_partitionable", None)
     if hasattr(eqn_context, "configs"):
@@ -121,7 +121,7 @@ def solve_of(params: Params, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]
     return params["jaxprs"].solve, [*own, *operands[sum(lengths) :]]
 
 
-def manual_axes(params: Params) -> dict[Any, int]:
+def manual_axes(params: Params) -> dict[Hashable, int]:
     """The mesh axes that a `shard_map` splits, with their sizes."""
     chosen = params.get("newly_manual_axes", params.get("manual_axes"))
     return {name: size for name, size in params["mesh"].shape.items() if name in chosen}
@@ -146,7 +146,7 @@ def discharged(jaxpr: Jaxpr) -> Jaxpr:
         return _ClosedJaxpr(*discharge_state(*opened(jaxpr)))
 
 
-def buffers(tree: Any) -> list[Any]:
+def buffers(tree: object) -> list[Any]:
     """A pytree's leaves as the dispatcher sees them: a PRNG key is its integers."""
     return tree_util.dispatch_registry.flatten(tree)[0]
 

@@ -31,11 +31,8 @@ Transform: Any = source_info_util.Transform
 current_source: Callable[[], SourceInfo] = source_info_util.current
 
 _state = source_info_util._source_info_context
-# Their rules call the rules of the equations inside them.
-_HIGHER_ORDER = (
-    *("jit", "pjit", "scan", "while", "cond", "remat", "checkpoint", "shard_map", "xla_pmap"),
-    *("custom_", "closed_call", "eval_jaxpr", "linear_call", "call_hi", "jaxscope"),
-)
+# These stand for a function only while JAX transforms it, or are ours.
+_NEVER_MARKED = ("custom_", "remat", "call_hi", "jaxscope")
 
 
 class Mark(Scope):
@@ -120,16 +117,22 @@ def hide_our_frames() -> None:
         traceback_util.register_exclusion(launcher)
 
 
-def install() -> None:
+def install(runs_jaxprs: Callable[[str], bool]) -> None:
+    """A primitive that `runs_jaxprs` gets no mark: its rules call those of the equations inside."""
+
+    @functools.cache
+    def is_marked(name: str) -> bool:
+        return not (name.startswith(_NEVER_MARKED) or runs_jaxprs(name))
+
     for primitive in list(ad.primitive_jvps):
-        if not primitive.name.startswith(_HIGHER_ORDER):
+        if is_marked(primitive.name):
             mark = functools.partial(_marking_jvp, primitive.name)
             patches.JVP_RULES.apply_to_rule(primitive, mark)
     for primitive in list(ad.primitive_linearizations):
         if primitive.name == "sin":
             patches.LINEARIZATION_RULES.apply_to_rule(primitive, _marking_linearization)
     patches.CUSTOM_RULE.apply(_marking_custom_rules)
-    patches.MARK_LANES.apply(_marking_lanes)
+    patches.MARK_LANES.apply(functools.partial(_marking_lanes, is_marked))
 
 
 def _push(mark: Mark, keep_traceback: bool = True) -> SourceInfo:
@@ -191,11 +194,13 @@ def _call_rule(mark: CustomRule, rule: Callable[[], object]) -> object:
         _state.context = before
 
 
-def _marking_lanes(process_primitive: Callable[..., Any]) -> Callable[..., object]:
+def _marking_lanes(
+    is_marked: Callable[[str], bool], process_primitive: Callable[..., Any]
+) -> Callable[..., object]:
     def process(
         self: batching.BatchTrace, primitive: Primitive, tracers: Sequence[object], params: Params
     ) -> object:
-        if primitive.name.startswith(_HIGHER_ORDER):
+        if not is_marked(primitive.name):
             return process_primitive(self, primitive, tracers, params)
         mark = Lanes(axis_name=self.axis_data.name)
         before = _push(mark)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax._src import config, mesh
 from jax._src.lax import lax
+from jax.sharding import Mesh
 
 _JITTED: Any = type(jax.jit(abs))
 Device: Any = jax.Device
@@ -20,22 +21,22 @@ def parts_of_jit(value: Any) -> tuple[Any, tuple[int, ...], tuple[str, ...]] | N
     return value._fun, info.static_argnums, info.static_argnames
 
 
-def weakly_typed(array: Any) -> Any:
+def weakly_typed(array: jax.Array) -> Any:
     return lax._convert_element_type(array, array.dtype, weak_type=True)
 
 
-def current_meshes() -> tuple[Any, Any]:
+def current_meshes() -> tuple[Mesh | None, Mesh | None]:
     """That of `jax.set_mesh`, and that of `with mesh:`. Either may be None."""
     new, old = mesh.get_concrete_mesh(), mesh.thread_resources.env.physical_mesh
     return None if new is None or new.empty else new, None if old.empty else old
 
 
-def using_mesh(chosen: Any) -> Any:
+def using_mesh(chosen: Mesh) -> contextlib.AbstractContextManager[object]:
     return (getattr(jax.sharding, "use_mesh", None) or jax.sharding.set_mesh)(chosen)
 
 
 @contextlib.contextmanager
-def using_options(options: Mapping[str, Any]) -> Iterator[None]:
+def using_options(options: Mapping[str, object]) -> Iterator[None]:
     """On this thread only. They are named as for `jax.config.update`."""
     with contextlib.ExitStack() as stack:
         for name, value in options.items():

@@ -12,6 +12,7 @@ from jaxscope.engine.checks.running import Checks
 from jaxscope.engine.history.eager_gains import EagerGains
 from jaxscope.engine.history.samples import Samples
 from jaxscope.engine.hover.programs import Programs
+from jaxscope.engine.ir import structure
 from jaxscope.engine.jax_internals import (
     callbacks,
     calls,
@@ -81,7 +82,7 @@ class Features:
         isolation.install()
         self._programs.start()
         with guard.guarded("telling passes and lanes apart"):
-            marks.install()
+            marks.install(structure.runs_jaxprs)
             distributions.install()
         hooks.install(
             frame_events.Both(self._tapper, self._purity.observer), self._hold_eager_value

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from jaxscope.engine.jax_internals import trace_stack
 
-TraceFunction = Callable[[FrameType, str, Any], Any]
+TraceFunction = Callable[..., Any]
 """As `sys.settrace` takes."""
 
 # A function that plain Python calls this often is hot, and is left alone until a trace begins.
