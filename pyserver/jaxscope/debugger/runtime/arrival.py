@@ -26,14 +26,14 @@ class StackOptions:
 
 
 @dataclasses.dataclass(frozen=True)
-class Arrival:
+class StopContext:
     visit: Visit
     executions: Sequence[Execution]
     """The runs of the compiled program that this may be. Threads can run it at once."""
     running_top: FrameType | None
 
     @classmethod
-    def of(cls, visit: Visit, running_top: FrameType | None) -> "Arrival":
+    def of(cls, visit: Visit, running_top: FrameType | None) -> "StopContext":
         running = visit.executions or ()
         own = [each for each in running if each.thread is threading.current_thread()]
         return cls(visit, own[-1:] or running, running_top)

@@ -90,7 +90,7 @@ traced_lines: dict[str, set[int]] = {}
 _known: dict[tuple[object, ...], Breakpoint] = {}
 _by_file: dict[str, dict[int, Breakpoint]] = {}
 _was_jax_running = "jax" in sys.modules
-_overtaken = threading.Event()
+_is_trace_stale = threading.Event()
 version = 0
 """Goes up whenever what JAX has traced becomes out of date."""
 
@@ -153,12 +153,12 @@ def trace_again() -> None:
 
 def trace_again_soon() -> None:
     """A trace that was under way during a change has yet to be cached."""
-    _overtaken.set()
+    _is_trace_stale.set()
 
 
 def trace_again_if_due() -> None:
-    if _overtaken.is_set():
-        _overtaken.clear()
+    if _is_trace_stale.is_set():
+        _is_trace_stale.clear()
         trace_again()
 
 

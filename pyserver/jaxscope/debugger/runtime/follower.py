@@ -14,7 +14,7 @@ from jaxscope.debugger.runtime.options import options
 from jaxscope.debugger.runtime.points import BackwardPoint, Point
 from jaxscope.debugger.runtime.recording import Recording, record
 from jaxscope.debugger.runtime.statements import Lines, StatementLines
-from jaxscope.debugger.runtime.trail import Trail
+from jaxscope.debugger.runtime.trail import StatementMarker
 from jaxscope.engine import guard
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.jax_internals import trace_stack
@@ -52,12 +52,12 @@ class _Budget:
     """Shared by all that is traced for one compiled program."""
 
     version: int
-    is_armed: bool = False
+    has_breakpoint: bool = False
     points: int = 0
     operands: int = 0
 
     def allows_steps(self) -> bool:
-        return self.is_armed and self.points < _MAX_POINTS and self.operands < _MAX_OPERANDS
+        return self.has_breakpoint and self.points < _MAX_POINTS and self.operands < _MAX_OPERANDS
 
 
 @dataclasses.dataclass
@@ -68,7 +68,7 @@ class _Activation:
     statements: dict[int, Lines]
     budget: _Budget | None
     """None in eager code, which decides at each statement as it runs."""
-    trail: Trail | None = None
+    marker: StatementMarker | None = None
     probes: dict[int, tuple[Tracer, GradientProbe]] | None = None
     """By tracer, if a breakpoint here wants the backward pass."""
     lines: Lines = range(0)
@@ -135,8 +135,8 @@ class _Follower:
         if activation.is_tapped:
             self._tapper.leave(frame, returned, result)
         self._stack.activations.pop()
-        if activation.trail:
-            activation.trail.end()
+        if activation.marker:
+            activation.marker.end()
         budget = activation.budget
         if budget and budget.version != editor_breakpoints.version and not self._budget():
             editor_breakpoints.trace_again_soon()
@@ -158,7 +158,7 @@ class _Follower:
         if budget:
             file = editor_breakpoints.canonical(code.co_filename)
             editor_breakpoints.traced_lines.setdefault(file, set()).update(statements)
-            budget.is_armed |= bool(own) or "breakpoint" in code.co_names
+            budget.has_breakpoint |= bool(own) or "breakpoint" in code.co_names
         is_users = self._tapper.wants(code.co_filename)
         if not (is_users or own):
             return None
@@ -166,13 +166,13 @@ class _Follower:
             code,
             statements,
             budget,
-            trail=Trail(frame) if options.nan and is_users else None,
+            marker=StatementMarker(frame) if options.nan and is_users else None,
             probes={} if any(each.applies(code, backward=True) for each in own) else None,
         )
 
     def _begin_statement(self, activation: _Activation, frame: FrameType) -> None:
-        if activation.trail:
-            activation.trail.begin_statement(frame)
+        if activation.marker:
+            activation.marker.begin_statement(frame)
         budget = activation.budget
         may_step_here = budget.allows_steps() if budget else stepping.pending is not None
         line = _breakpoint_line(activation.code, activation.lines)
@@ -183,8 +183,8 @@ class _Follower:
             point.stage(recording.tracers)
 
     def _end_statement(self, activation: _Activation, frame: FrameType, lines: Lines) -> None:
-        if activation.trail:
-            activation.trail.end_statement(frame)
+        if activation.marker:
+            activation.marker.end_statement(frame)
         probes = activation.probes
         if probes is None:
             return

@@ -17,7 +17,7 @@ from jaxscope.debugger.runtime import (
     lanes,
     stepping,
 )
-from jaxscope.debugger.runtime.arrival import Arrival, StackOptions
+from jaxscope.debugger.runtime.arrival import StackOptions, StopContext
 from jaxscope.debugger.runtime.editor_breakpoints import Breakpoint
 from jaxscope.debugger.runtime.frames import Frame, RecordedFrame
 from jaxscope.debugger.runtime.gradients import Layout
@@ -79,9 +79,9 @@ class Point:
                 console.editor_is_connected()
                 and self.trigger(visit.route, visit) is not Trigger.NEVER
             ):
-                arrival = Arrival.of(visit, self.running_top)
-                if not arrival.is_evaluating():
-                    arrival.run(lambda: self._decide(visit, arrival))
+                context = StopContext.of(visit, self.running_top)
+                if not context.is_evaluating():
+                    context.run(lambda: self._decide(visit, context))
 
     def _breakpoints(self) -> list[Breakpoint]:
         code = self.recorded[0].code
@@ -90,9 +90,9 @@ class Point:
         return [each for each in found if each.applies(code, self.gradients is not None)]
 
     def _position(self, route: Route, visit: Visit) -> stepping.Position:
-        arrival = Arrival.of(visit, self.running_top)
-        depth = self.depth + arrival.depth(route)
-        return stepping.Position(arrival.thread, visit.partition, depth, self.recorded[0].code)
+        context = StopContext.of(visit, self.running_top)
+        depth = self.depth + context.depth(route)
+        return stepping.Position(context.thread, visit.partition, depth, self.recorded[0].code)
 
     def _ends_step(self, route: Route, visit: Visit) -> bool:
         pending = stepping.pending
@@ -104,7 +104,7 @@ class Point:
             frame.show_gradients(gradients.assemble(self.gradients, arrays.__getitem__))
         return frame
 
-    def _decide(self, visit: Visit, arrival: Arrival) -> None:
+    def _decide(self, visit: Visit, context: StopContext) -> None:
         live = lanes.running(visit)
         running = lanes.listed(live)
 
@@ -129,12 +129,12 @@ class Point:
             arrays = arrays_in(lane)
             return [self._top_frame(arrays), *(f.rebuild(arrays) for f in self.recorded[1:])]
 
-        view = View(frames_in, arrival.facts(self.gradients is not None), stopping, running)
+        view = View(frames_in, context.facts(self.gradients is not None), stopping, running)
         if pending and pending.lane != view.lane and pending.lane in stopping:
             view.choose(pending.lane)
         ids = [each.id for each, hit in hits.items() if hit]
         position = self._position(visit.route, visit)
-        arrival.stop(view, self.stack_options, position, reason, ids)
+        context.stop(view, self.stack_options, position, reason, ids)
 
     def _hit(
         self,

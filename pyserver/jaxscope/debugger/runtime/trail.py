@@ -36,18 +36,18 @@ class Statement(marks.Mark):
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.trails: list[Trail] = []
+        self.markers: list[StatementMarker] = []
 
 
 _stack = _Stack()
 
 
 def note_tap(tracer: Tracer, tap: Tap) -> None:
-    if _stack.trails:
-        _stack.trails[-1].taps[tap.binding.variable.site.name, id(tracer)] = tracer, tap
+    if _stack.markers:
+        _stack.markers[-1].taps[tap.binding.variable.site.name, id(tracer)] = tracer, tap
 
 
-class Trail:
+class StatementMarker:
     """The marks of one execution of a function's body."""
 
     def __init__(self, frame: FrameType) -> None:
@@ -56,7 +56,7 @@ class Trail:
         self._read: dict[str, tuple[object, Variables]] = {}
         self._mark = self._new_mark(frame, Variables())
         marks.swap(None, self._mark)
-        _stack.trails.append(self)
+        _stack.markers.append(self)
 
     def begin_statement(self, frame: FrameType) -> None:
         old, self._mark = self._mark, self._new_mark(frame, self._mark.after)
@@ -71,7 +71,7 @@ class Trail:
         )
 
     def end(self) -> None:
-        _stack.trails.remove(self)
+        _stack.markers.remove(self)
         marks.swap(self._mark, None)
 
     def _new_mark(self, frame: FrameType, before: Variables) -> Statement:
@@ -86,7 +86,7 @@ class Trail:
 
         def tap_of(tracer: Tracer) -> Tap | None:
             # A closure's variable was tapped by the function that it comes from.
-            found = (trail.taps.get((name, id(tracer))) for trail in reversed(_stack.trails))
+            found = (marker.taps.get((name, id(tracer))) for marker in reversed(_stack.markers))
             return next((tap for _, tap in filter(None, found)), None)
 
         def on_tracer(tracer: Tracer) -> Snapshot:

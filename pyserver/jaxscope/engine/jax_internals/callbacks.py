@@ -22,9 +22,9 @@ class Listener(Protocol):
 
 
 def install(listener: Listener) -> None:
-    def telling(call: Callable[..., Any], has_results: bool) -> Callable[..., Any]:
+    def notifying(call: Callable[..., Any], has_results: bool) -> Callable[..., Any]:
         @functools.wraps(call)
-        def call_and_tell(*operands: object, **params: object) -> object:
+        def call_and_notify(*operands: object, **params: object) -> object:
             if not has_results:
                 # First, as the callback may well end the program when it sees a NaN.
                 with guard.guarded(FEATURE):
@@ -39,11 +39,11 @@ def install(listener: Listener) -> None:
                     with guard.guarded(FEATURE):
                         listener.called_back(params["callback"], operands, results)
 
-        return call_and_tell
+        return call_and_notify
 
-    patches.PURE_CALLBACK.apply(lambda call: telling(call, has_results=True))
-    patches.IO_CALLBACK.apply(lambda call: telling(call, has_results=True))
-    patches.DEBUG_CALLBACK.apply(lambda call: telling(call, has_results=False))
+    patches.PURE_CALLBACK.apply(lambda call: notifying(call, has_results=True))
+    patches.IO_CALLBACK.apply(lambda call: notifying(call, has_results=True))
+    patches.DEBUG_CALLBACK.apply(lambda call: notifying(call, has_results=False))
 
 
 def firings(jaxpr: Any, times: int | None = 1) -> Iterator[tuple[Any, int | None, str]]:

@@ -55,7 +55,7 @@ def install(listener: Callable[[Compilation], None]) -> None:
 
     @patches.NOTE_COMPILATION.apply
     def _(compile_: Callable[..., object]) -> Callable[..., object]:
-        def compile_and_tell(
+        def compile_and_notify(
             computation: pxla.MeshComputation, *args: object, **kwargs: object
         ) -> object:
             executable = compile_(computation, *args, **kwargs)
@@ -65,7 +65,7 @@ def install(listener: Callable[[Compilation], None]) -> None:
                     listener(compilation)
             return executable
 
-        return compile_and_tell
+        return compile_and_notify
 
 
 def _describe(args: Sequence[object], jaxpr: Jaxpr, params: Params) -> Compilation:

@@ -85,9 +85,9 @@ class Listener:
 class _ThreadState(threading.local):
     current: Entry | None = None
     is_tracing = False
-    handed_on: Entry | None = None
+    pending: Entry | None = None
     """Between the two halves of JAX's dispatcher."""
-    is_telling = False
+    is_notifying = False
     trace_began = 0.0
     shard_map_call: object | None = None
 
@@ -128,19 +128,19 @@ def install() -> None:
         _hook_eager_shard_map()
 
 
-def _tell(event: str, entry: Entry) -> None:
-    was_telling, _thread.is_telling = _thread.is_telling, True
+def _notify(event: str, entry: Entry) -> None:
+    was_notifying, _thread.is_notifying = _thread.is_notifying, True
     try:
         for listener in _listeners:
             if listener.feature not in guard.failures:
                 with guard.guarded(listener.feature):
                     getattr(listener, event)(entry)
     finally:
-        _thread.is_telling = was_telling
+        _thread.is_notifying = was_notifying
 
 
-def _is_heard() -> bool:
-    return not (guard.thread.ours or _thread.is_telling or _thread.is_tracing)
+def _is_programs_call() -> bool:
+    return not (guard.thread.ours or _thread.is_notifying or _thread.is_tracing)
 
 
 def _replace(patch: Patch) -> Callable[[Callable[..., object]], None]:
@@ -197,7 +197,7 @@ def _entry(
 def _jit_entry(
     fun: Callable[..., object], info: Any, args: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> Entry | None:
-    if not _is_heard():
+    if not _is_programs_call():
         return None
     if id(info) in _made:
         with guard.guarded(FEATURE):
@@ -208,7 +208,7 @@ def _jit_entry(
     return None
 
 
-def _stage(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
+def _run_part(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
     """Do part of a call. If that fails, the entry is over."""
     outer = _thread.current, _thread.is_tracing
     _thread.current, _thread.is_tracing = entry, is_trace
@@ -220,8 +220,8 @@ def _stage(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
     except BaseException as error:
         entry.error = error
         if entry.traced and entry.jaxpr is None:
-            _tell("after_trace", entry)
-        _tell("after", entry)
+            _notify("after_trace", entry)
+        _notify("after", entry)
         # The error's traceback holds this frame, and so the entry.
         entry.error = None
         raise
@@ -231,7 +231,7 @@ def _end_trace(entry: Entry, jaxpr: Jaxpr) -> None:
     entry.jaxpr = jaxpr
     if entry.traced:
         entry.trace_seconds = time.perf_counter() - _thread.trace_began
-        _tell("after_trace", entry)
+        _notify("after_trace", entry)
 
 
 def _hook_jit() -> None:
@@ -251,22 +251,22 @@ def _hook_jit() -> None:
         args: tuple[object, ...],
         kwargs: Mapping[str, object],
     ) -> Any:
-        _thread.handed_on = None
+        _thread.pending = None
         entry = _jit_entry(fun, info, args, kwargs)
         if entry is None:
             result = infer_params(fun, info, args, kwargs)
-            _thread.handed_on = None
+            _thread.pending = None
             return result
         entry.is_call = sys._getframe(1).f_code in jax_frames.CACHE_MISSES
-        _tell("before", entry)
-        result = _stage(entry, lambda: infer_params(fun, info, args, kwargs), is_trace=True)
+        _notify("before", entry)
+        result = _run_part(entry, lambda: infer_params(fun, info, args, kwargs), is_trace=True)
         with guard.guarded(FEATURE):
             _end_trace(entry, result[0].params["jaxpr"])
-        _tell("before_run" if entry.is_call else "after", entry)
+        _notify("before_run" if entry.is_call else "after", entry)
         if entry.is_call and is_nested:
             _thread.current = entry
         elif entry.is_call:
-            _thread.handed_on = entry
+            _thread.pending = entry
         return result
 
     running = patches.OLD_RUN_JIT if is_nested else patches.RUN_JIT
@@ -275,8 +275,8 @@ def _hook_jit() -> None:
     @functools.wraps(run_pjit)
     def run(*args: object, **kwargs: object) -> object:
         outer = _thread.current
-        if _thread.handed_on is not None:
-            _thread.current, _thread.handed_on = _thread.handed_on, None
+        if _thread.pending is not None:
+            _thread.current, _thread.pending = _thread.pending, None
         try:
             result = run_pjit(*args, **kwargs)
         except BaseException as error:
@@ -294,7 +294,7 @@ def _end_run(outer: Entry | None, result: object, error: BaseException | None) -
     entry, _thread.current = _thread.current, outer
     if entry is not None and entry is not outer:
         entry.result, entry.error = result, error
-        _tell("after", entry)
+        _notify("after", entry)
         entry.error = None
 
 
@@ -307,12 +307,12 @@ def _hook_stages() -> None:
         entry = _thread.current
         if entry is not None and _thread.is_tracing and not entry.traced:
             entry.traced = True
-            _tell("before_trace", entry)
+            _notify("before_trace", entry)
             _thread.trace_began = time.perf_counter()
         start_trace(trace, *args, **kwargs)
 
     def stop(self: Any, kind: object, error: object, traceback: object) -> object:
-        if kind is None and self.event in events and _is_heard():
+        if kind is None and self.event in events and _is_programs_call():
             with guard.guarded(FEATURE):
                 seconds, entry = time.time() - self.start_time, _thread.current
                 is_compilation = self.event == dispatch.BACKEND_COMPILE_EVENT
@@ -387,12 +387,16 @@ def _hook_old_pmap() -> None:
         *rest: Any,
     ) -> Any:
         prepared = prepare(fun, in_axes, out_axes, static, *rest)
-        _thread.handed_on = None
+        _thread.pending = None
         caller = sys._getframe(2)
-        if _is_heard() and core.trace_state_clean() and caller.f_code in jax_frames.CACHE_MISSES:
+        if (
+            _is_programs_call()
+            and core.trace_state_clean()
+            and caller.f_code in jax_frames.CACHE_MISSES
+        ):
             with guard.guarded(FEATURE):
                 token = caller.f_locals["prepare_pmap_fn"]
-                _thread.handed_on = _entry("pmap", token, fun, rest[-2], rest[-1], static)
+                _thread.pending = _entry("pmap", token, fun, rest[-2], rest[-1], static)
         return prepared
 
     @_replace(patches.OLD_PMAP_TRACED)
@@ -405,17 +409,17 @@ def _hook_old_pmap() -> None:
 
     @_replace(patches.OLD_PMAP_ENTRY)
     def _(get_callable: Callable[..., Any], /, *args: object, **params: object) -> object:
-        entry, _thread.handed_on = _thread.handed_on, None
+        entry, _thread.pending = _thread.pending, None
         if entry is None:
             return get_callable(*args, **params)
-        _tell("before", entry)
-        found = _stage(entry, lambda: get_callable(*args, **params), is_trace=True)
+        _notify("before", entry)
+        found = _run_part(entry, lambda: get_callable(*args, **params), is_trace=True)
         call, _ = pmaps.old_parts(found)
-        _tell("before_run", entry)
+        _notify("before_run", entry)
 
         def run(*flat: object) -> object:
-            entry.result = _stage(entry, lambda: call(*flat), is_trace=False)
-            _tell("after", entry)
+            entry.result = _run_part(entry, lambda: call(*flat), is_trace=False)
+            _notify("after", entry)
             return entry.result
 
         return pmaps.old_with_call(found, run)

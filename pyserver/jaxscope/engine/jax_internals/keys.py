@@ -30,14 +30,14 @@ def install(listener: Listener) -> None:
     def folded(operands: Sequence[object], result: object) -> None:
         listener.folded(*jaxprs.buffers((*operands, result)))
 
-    patches.RANDOM_BITS.apply(functools.partial(_telling, consumed))
-    patches.RANDOM_SPLIT.apply(functools.partial(_telling, consumed))
-    patches.RANDOM_FOLD_IN.apply(functools.partial(_telling, folded))
+    patches.RANDOM_BITS.apply(functools.partial(_notifying, consumed))
+    patches.RANDOM_SPLIT.apply(functools.partial(_notifying, consumed))
+    patches.RANDOM_FOLD_IN.apply(functools.partial(_notifying, folded))
 
     @patches.BIND_SCAN.apply
     def _(bind: Callable[..., object]) -> Callable[..., object]:
         def bind_scan(*operands: object, **params: object) -> object:
-            if _is_heard() and trace_stack.is_differentiating():
+            if _is_on() and trace_stack.is_differentiating():
                 with guard.guarded(FEATURE):
                     listener.differentiating_scan(params)
             return bind(*operands, **params)
@@ -45,20 +45,20 @@ def install(listener: Listener) -> None:
         return bind_scan
 
 
-def _is_heard() -> bool:
+def _is_on() -> bool:
     return not guard.thread.ours and FEATURE not in guard.failures
 
 
-def _telling(
-    tell: Callable[[Sequence[object], object], None], evaluate: Callable[..., object]
+def _notifying(
+    notify: Callable[[Sequence[object], object], None], evaluate: Callable[..., object]
 ) -> Callable[..., object]:
-    def evaluate_and_tell(*operands: object, **params: object) -> object:
+    def evaluate_and_notify(*operands: object, **params: object) -> object:
         result = evaluate(*operands, **params)
-        if _is_heard():
+        if _is_on():
             try:
-                tell(operands, result)
+                notify(operands, result)
             except Exception as error:
                 guard.fail(FEATURE, error)
         return result
 
-    return evaluate_and_tell
+    return evaluate_and_notify

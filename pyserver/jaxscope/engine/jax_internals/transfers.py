@@ -27,20 +27,20 @@ class Listener(Protocol):
 
 
 def install(listener: Listener) -> None:
-    def telling(read: Callable[..., Any]) -> Callable[..., Any]:
-        def read_and_tell(self: jax.Array, *args: object) -> object:
+    def notifying(read: Callable[..., Any]) -> Callable[..., Any]:
+        def read_and_notify(self: jax.Array, *args: object) -> object:
             result = read(self, *args)
             if not guard.thread.ours:
                 listener.host_read(self, result)
             return result
 
-        return read_and_tell
+        return read_and_notify
 
-    patches.HOST_VALUE.apply(lambda value: property(telling(value.fget)))
+    patches.HOST_VALUE.apply(lambda value: property(notifying(value.fget)))
     if SEES_NUMPY_READS:
-        patches.HOST_BUFFER.apply(telling)
+        patches.HOST_BUFFER.apply(notifying)
     else:
-        patches.HOST_ITEM.apply(lambda item: functools.wraps(item)(telling(item)))
+        patches.HOST_ITEM.apply(lambda item: functools.wraps(item)(notifying(item)))
     with guard.guarded("following arrays between devices"):
         _hook_device_put(listener)
 
@@ -66,7 +66,7 @@ def shares_memory(host: np.ndarray, device_array: jax.Array) -> bool:
 def _hook_device_put(listener: Listener) -> None:
     put = patches.DEVICE_PUT.current()
 
-    def put_and_tell(*sources: object, **params: object) -> object:
+    def put_and_notify(*sources: object, **params: object) -> object:
         copies = put(*sources, **params)
         if not guard.thread.ours:
             with guard.guarded("following arrays between devices"):
@@ -75,5 +75,5 @@ def _hook_device_put(listener: Listener) -> None:
                         listener.moved(source, copy)
         return copies
 
-    patches.DEVICE_PUT.apply(lambda _: put_and_tell)
-    patches.DEVICE_PUT_RULE.apply(lambda rule: put_and_tell if rule is put else rule)
+    patches.DEVICE_PUT.apply(lambda _: put_and_notify)
+    patches.DEVICE_PUT_RULE.apply(lambda rule: put_and_notify if rule is put else rule)

@@ -57,12 +57,12 @@ class _Activation:
     function: FunctionSites
     budget: _TraceBudget
     cells: tuple[str, ...]
-    is_callback: bool
+    is_called_by_library: bool
     """Whether a library called it."""
     statement: Statement | None = None
     values: dict[str, object] = field(default_factory=dict)
     tapped: dict[int, Tracer] = field(default_factory=dict)
-    borrowed: list[tuple[Tracer, Tap]] = field(default_factory=list)
+    shared: list[tuple[Tracer, Tap]] = field(default_factory=list)
     """Tracers that others hold too. Their uses stop counting when the function ends."""
     aliases: dict[str, tuple[Tracer, Tap]] = field(default_factory=dict)
     """Second names for a tracer. Only uses in the statements that read the name count."""
@@ -122,9 +122,13 @@ class Tapper:
             if not (staging or budget.sampled):
                 return False
             caller = frame.f_back.f_code.co_filename if frame.f_back else ""
-            is_callback = self._project.owner(caller) == "library"
+            is_called_by_library = self._project.owner(caller) == "library"
             activation = _Activation(
-                next(self._numbers), function, budget, frame.f_code.co_cellvars, is_callback
+                next(self._numbers),
+                function,
+                budget,
+                frame.f_code.co_cellvars,
+                is_called_by_library,
             )
             self._bind_parameters(activation, frame.f_locals)
             self._stack.activations.append(activation)
@@ -223,7 +227,7 @@ class Tapper:
         activation.open_aliases = [p for p in activation.open_aliases if id(p[0]) not in returned]
         site = activation.statement.returns if activation.statement else None
         self._end_statement(activation, frame)
-        for tracer, tap in reversed(activation.borrowed):
+        for tracer, tap in reversed(activation.shared):
             if id(tracer) not in returned and tapping.is_tappable(tracer):
                 tapping.probe(tracer, tap, -1)
         if site:
@@ -251,7 +255,10 @@ class Tapper:
         for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
             kind = spell_type(leaf.dtype.name, leaf.shape)
             is_essential = (
-                activation.is_callback and site.role == "parameter" and bare and not leaf.shape
+                activation.is_called_by_library
+                and site.role == "parameter"
+                and bare
+                and not leaf.shape
             )
             tap = Tap(binding, jax.tree_util.keystr(path), kind, position, is_essential)
             tapping.observe(leaf, tap)
@@ -285,7 +292,7 @@ class Tapper:
             aliased = False
         if trace_stack.is_closed_over(tracer):
             if site.role != "return":
-                begin = functools.partial(_begin_borrowing, activation, tap)
+                begin = functools.partial(_probe_until_return, activation, tap)
                 activation.on_leave.append(
                     tracers.await_use(trace_stack.current_staging(), tracer, begin)
                 )
@@ -294,7 +301,7 @@ class Tapper:
         elif site.role == "parameter" or any(
             id(tracer) in a.tapped for a in self._stack.activations
         ):
-            _begin_borrowing(activation, tap, tracer)
+            _probe_until_return(activation, tap, tracer)
         else:
             tapping.probe(tracer, tap, 1)
         activation.tapped[id(tracer)] = tracer
@@ -323,10 +330,10 @@ def _note_repeat(activation: _Activation, tracer: Tracer, taps: list[Tap]) -> No
     first.repeat = Repeat(positions, {v: n for v, n in activation.notes.items() if v in variables})
 
 
-def _begin_borrowing(activation: _Activation, tap: Tap, tracer: Tracer) -> None:
+def _probe_until_return(activation: _Activation, tap: Tap, tracer: Tracer) -> None:
     with guard.guarded(FEATURE):
         tapping.probe(tracer, tap, 1)
-        activation.borrowed.append((tracer, tap))
+        activation.shared.append((tracer, tap))
 
 
 def _arrays(value: object) -> list[tuple[jax.tree_util.KeyPath, jax.Array]]:
