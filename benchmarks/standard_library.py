@@ -21,7 +21,7 @@ from pathlib import Path
 from types import CodeType
 
 from jaxscope.engine.checks.impure.reordering import _Wrapper
-from jaxscope.engine.checks.impure.statements import File
+from jaxscope.engine.checks.impure.statements import ParsedFile
 from jaxscope.model.findings import Span
 from jaxscope.source import calls, changes, fixes, reach, roles, stores, work
 from jaxscope.source.definitions import definition_of
@@ -152,7 +152,7 @@ def check_readers(module: Module, whole: CodeType, chance: random.Random) -> Non
     """A replay sees no change in a comment, and the checks for side effects do not raise."""
     assert not changes.compare({"file": module.text}, {"file": module.text + "\n#"}).changes
     list(stores.lasting_stores(module.text))
-    file, codes = File("file", module.text), list(codes_in(whole))
+    file, codes = ParsedFile("file", module.text), list(codes_in(whole))
     for code in chance.sample(codes, min(len(codes), FOLLOWED_PER_FILE)):
         file.body_of(code)
         roles.role_of(module.text, code)

@@ -4,7 +4,6 @@ python benchmarks/trace_twice.py [ROUNDS]
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -14,20 +13,23 @@ from pathlib import Path
 
 MODELS = ("mlp", "rnn", "transformer")
 STEP_SECONDS = 1.0
-MODES = {
-    "watched": ([], {}),
-    "twice": (["--trace-twice"], {}),
-    "no fork": (["--trace-twice"], {"JAXSCOPE_NO_FORK": "1"}),
-}
+MODES = {"watched": [], "twice": ["--trace-twice"], "worker": ["--trace-twice"]}
+"""For `worker`, the step also reads the clock, to no effect. That makes it a suspect."""
 
 
-def subject(model: str) -> None:
+def subject(model: str, mode: str) -> None:
     """Print the seconds that the first call takes, and those of a later one."""
     import jax
     from workloads import MODELS, training_step
 
     loss, params, batch = MODELS[model]()
-    step = jax.jit(training_step(loss))
+    plain_step = training_step(loss)
+
+    def timed_step(params: object, batch: object) -> object:
+        time.time()
+        return plain_step(params, batch)
+
+    step = jax.jit(timed_step if mode == "worker" else plain_step)
     start = time.perf_counter()
     jax.block_until_ready(step(params, batch))
     first, count, start = time.perf_counter() - start, 0, time.perf_counter()
@@ -39,44 +41,37 @@ def subject(model: str) -> None:
 
 
 def measure(model: str, mode: str) -> list[float]:
-    flags, environment = MODES[mode]
-    run = [sys.executable, "-m", "jaxscope", "run", "--json", "report.json", *flags]
+    run = [sys.executable, "-m", "jaxscope", "run", "--json", "report.json", *MODES[mode]]
+    start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
-            [*run, str(Path(__file__).resolve()), "subject", model],
+            [*run, str(Path(__file__).resolve()), "subject", model, mode],
             cwd=folder,
-            env=os.environ | environment,
             capture_output=True,
             text=True,
             check=True,
         )
         findings = json.loads(Path(folder, "report.json").read_text())["findings"]
     # A second trace that gave up early would look cheap.
-    gave_up = any("not traced twice" in finding["message"] for finding in findings)
-    assert gave_up == (mode == "no fork"), done.stderr
-    return [float(word) for word in done.stdout.split()]
+    assert not any("not traced twice" in finding["message"] for finding in findings), done.stderr
+    return [*map(float, done.stdout.split()), time.perf_counter() - start]
 
 
 def main(rounds: int) -> None:
-    print("| Model | First call | `--trace-twice` | without fork | Later step | `--trace-twice` |")
-    print("|---|---|---|---|---|---|")
+    parts = ("First call", "Later step", "Whole run")
+    print("| Model |" + "".join(f" {part} | No suspect | A suspect |" for part in parts))
+    print("|---" * 10 + "|")
     for model in MODELS:
         samples = [{mode: measure(model, mode) for mode in MODES} for _ in range(rounds)]
-        first, step = (
-            {mode: statistics.median(sample[mode][part] for sample in samples) for mode in MODES}
-            for part in (0, 1)
-        )
-        cells = [
-            f"{first['watched']:.2f} s",
-            *(f"{first[mode] / first['watched']:.2f}×" for mode in ("twice", "no fork")),
-            f"{step['watched'] * 1000:.2f} ms",
-            f"{step['twice'] / step['watched']:.2f}×",
-        ]
+        cells = []
+        for part, (unit, scale) in enumerate((("s", 1), ("ms", 1000), ("s", 1))):
+            watched, *others = (statistics.median(s[mode][part] for s in samples) for mode in MODES)
+            cells += [f"{watched * scale:.2f} {unit}", *(f"{t / watched:.2f}×" for t in others)]
         print(f"| {model} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["subject"]:
-        subject(sys.argv[2])
+        subject(*sys.argv[2:])
     else:
         main(int(sys.argv[1]) if sys.argv[1:] else 5)

@@ -5,9 +5,12 @@ working directory nor the package's neighbours are on its `sys.path`. Its entry 
 takes the rest of the command line. This file needs only the standard library.
 """
 
+import contextlib
 import importlib
 import os
 import sys
+from collections.abc import MutableMapping
+from subprocess import DEVNULL, PIPE, Popen
 from typing import BinaryIO, NoReturn
 
 FLAG = "--worker"
@@ -15,6 +18,7 @@ TOO_OLD = 78
 """The status with which `__main__.py` ends in a Python that is too old, once it has said so."""
 
 _PACKAGE = os.path.dirname(os.path.realpath(__file__))
+_DETACH = "--detach"
 _INHERITANCE = "jaxscope.engine.session.children.inheritance"
 
 Word = str | os.PathLike[str]
@@ -31,7 +35,35 @@ def command(entry: str, *arguments: Word, python: str | list[str] | None = None)
     return cli_command(FLAG, entry, *arguments, python=python)
 
 
+def start_detached(entry: str, environment: dict[str, str]) -> tuple[BinaryIO, BinaryIO]:
+    """From the user's program. Returns the worker's input and output, and raises `OSError`.
+
+    It is no child of this process, whose `os.wait` would find it, and gets no Ctrl+C.
+    """
+    # A debugger would attach to it.
+    unpatched = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", None)
+    with unpatched() if unpatched else contextlib.nullcontext():
+        process = Popen(
+            command(_DETACH, entry),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=None if environment.get("JAXSCOPE_DEBUG") else DEVNULL,
+            env=environment,
+            start_new_session=True,
+        )
+    if hasattr(os, "fork"):
+        process.wait()
+    else:
+        process.returncode = 0  # Windows leaves nothing to be waited for.
+    return process.stdin, process.stdout  # type: ignore
+
+
 def main(entry: str, *arguments: str) -> NoReturn:
+    if entry == _DETACH:
+        # This process is new and has one thread, so it is safe to fork anywhere.
+        if hasattr(os, "fork") and os.fork():
+            os._exit(0)
+        main(*arguments)
     # A watched program passes its run on to every Python that it starts, and this is not its own.
     if inheritance := sys.modules.get(_INHERITANCE):
         inheritance.disown()
@@ -54,8 +86,8 @@ def take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     return streams
 
 
-def use_cpu() -> None:
-    """Before importing JAX: take no accelerator from a training job, and fill no cache."""
-    os.environ.pop("JAX_PLATFORM_NAME", None)
-    os.environ.pop("JAX_DISABLE_JIT", None)
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+def use_cpu(environment: MutableMapping[str, str] = os.environ) -> None:
+    """Before JAX is imported: take no accelerator from a training job, and fill no cache."""
+    environment.pop("JAX_PLATFORM_NAME", None)
+    environment.pop("JAX_DISABLE_JIT", None)
+    environment.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")

@@ -1,4 +1,4 @@
-"""State that is frozen into a trace, and effects that happen only then, with and without fork."""
+"""State that is frozen into a trace, and effects that happen only then, with and without a worker."""
 
 import pytest
 
@@ -300,38 +300,40 @@ print(traces)
 
 
 @pytest.fixture(scope="module")
-def forked(run_program):
+def traced_twice(run_program):
     return run_program(IMPORTS + FAULTS)
 
 
 @pytest.fixture(scope="module")
-def unforked(run_program):
-    return run_program(IMPORTS + FAULTS, forks=False)
+def traced_once(run_program):
+    return run_program(IMPORTS + FAULTS, worker=False)
 
 
-def test_each_fault_is_blamed_where_the_state_enters(forked):
-    forked.check()
-    (notice,) = forked.of("unchecked").values()
-    assert notice["line"] == forked.line("next(spent)") and "StopIteration" in notice["message"]
+def test_each_fault_is_blamed_where_the_state_enters(traced_twice):
+    traced_twice.check()
+    notices = {line: found["message"] for line, found in traced_twice.of("unchecked").items()}
+    assert "StopIteration" in notices.pop(traced_twice.line("next(spent)"))
+    assert "uses a `generator`" in notices.pop(traced_twice.line("def accumulate"))
+    assert not notices
 
 
-def test_without_fork_the_same_faults_are_found_and_the_gap_is_stated_once(unforked):
-    unforked.check()
-    (notice,) = unforked.of("unchecked").values()
+def test_without_a_worker_the_same_faults_are_found_and_the_gap_is_stated_once(traced_once):
+    traced_once.check()
+    (notice,) = traced_once.of("unchecked").values()
     assert notice["severity"] == "info" and "JAXSCOPE_NO_FORK is set" in notice["message"]
     assert "state inside libraries" in notice["notes"][-1]
 
 
-def test_output_and_random_state_are_those_of_a_plain_run(forked, unforked):
-    plain = python(forked.folder, "main.py", env={"JAX_NUM_CPU_DEVICES": "2"})
+def test_output_and_random_state_are_those_of_a_plain_run(traced_twice, traced_once):
+    plain = python(traced_twice.folder, "main.py", env={"JAX_NUM_CPU_DEVICES": "2"})
     assert plain.stdout.count("largest") == 1
-    assert forked.process.stdout == unforked.process.stdout == plain.stdout
-    assert "fork" not in forked.process.stderr
+    assert traced_twice.process.stdout == traced_once.process.stdout == plain.stdout
+    assert "fork" not in traced_twice.process.stderr
 
 
-def test_the_difference_between_the_jaxprs_is_shown(forked):
+def test_the_difference_between_the_jaxprs_is_shown(traced_twice):
     def sides(text):
-        first, second = forked.finding(text)["notes"][-2:]
+        first, second = traced_twice.finding(text)["notes"][-2:]
         assert first.startswith("as traced:")
         return first, second
 
@@ -340,14 +342,14 @@ def test_the_difference_between_the_jaxprs_is_shown(forked):
     assert [side.split()[-2] for side in sides("w - rate * w")] == ["0.2", "0.02"]
     assert sum("rev" in side for side in sides("random.random() < 0.5")) == 1
     assert sides("columns = [")[1].startswith("in the reverse order:")
-    assert forked.finding("w - rate * w")["notes"][0] == "it was `0.2`, and is now `0.02`"
+    assert traced_twice.finding("w - rate * w")["notes"][0] == "it was `0.2`, and is now `0.02`"
 
 
-@pytest.mark.parametrize("forks", [True, False])
-def test_memos_seeds_and_logging_raise_no_alarm(run_program, forks):
-    outcome = run_program(IMPORTS + HARMLESS, forks=forks)
+@pytest.mark.parametrize("worker", [True, False])
+def test_memos_seeds_and_logging_raise_no_alarm(run_program, worker):
+    outcome = run_program(IMPORTS + HARMLESS, worker=worker)
     outcome.check()
-    assert len(outcome.of("unchecked")) == (not forks)
+    assert len(outcome.of("unchecked")) == (not worker)
     assert outcome.process.stdout.count("compiling for") == 1
     assert outcome.process.stderr.count("tracing ") == 1
     assert outcome.process.stdout.split()[-1] == "1"

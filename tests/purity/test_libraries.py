@@ -72,8 +72,8 @@ for _ in range(2):
 """
 
 
-@pytest.mark.parametrize("forks", [True, False])
-def test_libraries(run_program, forks):
-    outcome = run_program(PROGRAM, forks=forks)
+@pytest.mark.parametrize("worker", [True, False])
+def test_libraries(run_program, worker):
+    outcome = run_program(PROGRAM, worker=worker)
     outcome.check()
-    assert len(outcome.of("unchecked")) == (not forks), outcome.process.stderr
+    assert len(outcome.of("unchecked")) == (not worker), outcome.process.stderr

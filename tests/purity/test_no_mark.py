@@ -117,16 +117,19 @@ def test_state_inside_a_library_is_blamed_on_the_line_that_took_it(outcome):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        ("maps", "shared memory"),
         ("spawns", "would start a process"),
-        ("computes", "computes with XLA"),
-        ("waits", "waited for another thread"),
+        ("waits", "uses a `ThreadPoolExecutor`, which cannot be copied"),
     ],
 )
 def test_a_second_trace_that_cannot_be_made_is_owned_up_to(outcome, function, reason):
     notice = outcome.of("unchecked")[outcome.line(f"def {function}(")]
     assert notice["severity"] == "info"
     assert f"`{function}` was not traced twice" in notice["message"] and reason in notice["message"]
+
+
+def test_a_mapped_file_and_computing_with_xla_are_no_obstacle(outcome):
+    untraced = {f["line"] for f in outcome.findings if "not traced twice" in f["message"]}
+    assert untraced == {outcome.line("def spawns("), outcome.line("def waits(")}
 
 
 def test_a_change_that_cannot_be_put_to_the_test_is_owned_up_to(outcome):
@@ -137,8 +140,8 @@ def test_a_change_that_cannot_be_put_to_the_test_is_owned_up_to(outcome):
 def test_without_the_flag_only_what_is_free_is_checked(run_program):
     outcome = run_program(
         """
-        import os, time
-        os.register_at_fork(before=lambda: print("forked"))
+        import sys, time
+        sys.addaudithook(lambda event, _: event == "subprocess.Popen" and print("started"))
         def step(params, x):
             print(params)  # expect: impure "prints a tracer"
             text = f"x is {x}"
@@ -155,4 +158,4 @@ def test_without_the_flag_only_what_is_free_is_checked(run_program):
         flags=(),
     )
     outcome.check()
-    assert "forked" not in outcome.process.stdout
+    assert "started" not in outcome.process.stdout

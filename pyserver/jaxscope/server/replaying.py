@@ -6,7 +6,7 @@ import itertools
 import json
 import tempfile
 from asyncio.subprocess import DEVNULL, PIPE
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from jaxscope import workers
 from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf
 from jaxscope.replay.export import export, test_name
 from jaxscope.server.documents import Document, path_of
+from jaxscope.server.lsp import messages
 from jaxscope.server.progress import progress
 from jaxscope.server.runs import findings
 from jaxscope.server.runs.view import Marker
@@ -48,10 +49,10 @@ class _Fault:
 
 class Replays:
     def __init__(
-        self, server: LanguageServer, explorer: Explorer, refresh: Callable[[], None]
+        self, server: LanguageServer, state: Explorer, refresh: Callable[[], None]
     ) -> None:
-        self._server, self._explorer, self._refresh = server, explorer, refresh
-        self._view = explorer.view
+        self._server, self._state, self._refresh = server, state, refresh
+        self._overlay = state.view
         self._found: dict[Any, tuple[Path, Capture] | None] = {}
         self._running: dict[Path, asyncio.Task[Any]] = {}
         self._verdicts: dict[Path, tuple[dict[str, str], str]] = {}
@@ -61,16 +62,15 @@ class Replays:
 
     def lenses(self, document: Document) -> list[types.CodeLens]:
         found, seen = [], set()
-        for marker in self._view.markers(document):
+        for marker in self._overlay.markers(document):
             if (fault := self._fault(marker)) and fault.path not in seen:
                 seen.add(fault.path)
-                start = document.position(marker.place.span.line, 0)
-                place = types.Range(start, start)
-                found += [types.CodeLens(place, command) for command in self._commands(fault)]
+                line = marker.place.span.line
+                found += [document.lens(line, command) for command in self._commands(fault)]
         return found
 
     def actions(self, marker: Marker) -> list[types.CodeAction]:
-        fault, fix = self._fault(marker), findings.quick_fix(self._view, marker)
+        fault, fix = self._fault(marker), findings.quick_fix(self._overlay, marker)
         if not (fault and fix) or fault.capture.problem:
             return []
         title = f"Check by replay: {fix.title[0].lower()}{fix.title[1:]}"
@@ -95,13 +95,13 @@ class Replays:
         debug = types.Command("Debug this capture", _DEBUG, arguments=[root, str(fault.path)])
         return [
             types.Command(title, REPLAY, arguments=address),
-            *[debug] * self._explorer.has_views,
+            *[debug] * self._state.has_views,
             types.Command("Export as test", EXPORT, arguments=address),
         ]
 
     def _fault(self, marker: Marker) -> _Fault | None:
         finding, stored = marker.finding, marker.stored
-        if self._explorer.tracer is None or finding.code not in CAPTURED_CODES:
+        if self._state.tracer is None or finding.code not in CAPTURED_CODES:
             return None
         shelf = Shelf(stored.root)
         key = stored.root, stored.run.id, finding.span, stamp_of(shelf.folder)
@@ -112,25 +112,23 @@ class Replays:
         return found and _Fault(marker, *found)
 
     def _texts(self, fault: _Fault) -> dict[str, str]:
-        unsaved = self._view.documents.texts()
+        unsaved = self._state.documents.texts()
         return current_texts(fault.capture.sources, fault.marker.stored.root, unsaved)
 
     def _register(self, name: str, act: Callable[[_Fault], Any]) -> None:
-        # pygls converts arguments to their annotated types, and on Python 3.10 `Any` is not one.
-        async def command(*arguments):  # noqa: ANN002, ANN202
+        @messages.command(self._server, name)
+        async def _(arguments: Sequence[object]) -> object:
             if [type(argument) for argument in arguments] != [str, int]:
                 raise JsonRpcInvalidParams("expected the arguments that a lens or an action gave")
-            if self._explorer.tracer is None:
+            if self._state.tracer is None:
                 return self._say("a capture holds code, so it needs a trusted workspace.")
             if fault := self._at(list(arguments)):
                 return await act(fault)
             return self._say("that capture is gone. Run the program again to record one.")
 
-        self._server.command(name)(command)
-
     def _at(self, address: list[Any]) -> _Fault | None:
-        document = self._view.documents.open.get(address[0])
-        markers = self._view.markers(document) if document else []
+        document = self._state.documents.open.get(address[0])
+        markers = self._overlay.markers(document) if document else []
         faults = (self._fault(marker) for marker in markers if _address(marker) == address)
         return next(filter(None, faults), None)
 
@@ -139,17 +137,17 @@ class Replays:
             running.cancel()
             return None
         texts = self._texts(fault)
-        if report := await self._run(fault, self._view.documents.texts()):
+        if report := await self._run(fault, self._state.documents.texts()):
             self._verdicts = {fault.path: (texts, _outcome(report))}
             self._say(_spell(report), _VERDICTS[_outcome(report)][1])
             self._refresh()
         return report
 
     async def _check(self, fault: _Fault) -> Any:
-        fix = findings.quick_fix(self._view, fault.marker)
+        fix = findings.quick_fix(self._overlay, fault.marker)
         if fix is None or fix.edit is None or fault.path in self._running:
             return self._say("that fix no longer fits, or a replay is under way. Try again.")
-        texts = self._view.documents.texts() | self._with(fix.edit)
+        texts = self._state.documents.texts() | self._with(fix.edit)
         if report := await self._run(fault, texts):
             kind, text = _VERDICTS[_outcome(report)][1], f"with this fix, {_spell(report)}"
             if _outcome(report) == "gone":
@@ -159,13 +157,10 @@ class Replays:
         return report
 
     async def _offer(self, fault: _Fault, text: str, checked: dict[str, str]) -> None:
-        question = types.ShowMessageRequestParams(
-            types.MessageType.Info, f"jaxscope: {text}", [types.MessageActionItem(_APPLY)]
-        )
-        if await self._server.window_show_message_request_async(question):
+        if await messages.pick(self._server, f"jaxscope: {text}", [_APPLY]) is not None:
             # The user may have typed meanwhile.
             now = self._at(_address(fault.marker))
-            fix = now and findings.quick_fix(self._view, now.marker)
+            fix = now and findings.quick_fix(self._overlay, now.marker)
             if not (fix and fix.edit):
                 return self._say("the line has changed since, so the fix was not applied.")
             texts = current_texts(fault.capture.sources, fault.marker.stored.root, checked)
@@ -176,7 +171,7 @@ class Replays:
         texts = {}
         for uri, changes in (edit.changes or {}).items():
             path = path_of(uri)
-            if document := path and self._view.documents.at(path.resolve()):
+            if document := path and self._state.documents.at(path.resolve()):
                 for change in sorted(changes, key=lambda c: c.range.start, reverse=True):
                     partial = types.TextDocumentContentChangePartial(change.range, change.new_text)
                     document = document.edited(partial)
@@ -184,8 +179,8 @@ class Replays:
         return texts
 
     async def _run(self, fault: _Fault, texts: dict[str, str]) -> dict[str, Any] | None:
-        assert self._explorer.tracer
-        interpreter = self._explorer.tracer.interpreter_for(fault.marker.place.document.path)
+        assert self._state.tracer
+        interpreter = self._state.tracer.interpreter_for(fault.marker.place.document.path)
         task = self._running[fault.path] = asyncio.create_task(_replay(interpreter, fault, texts))
         self._refresh()
         try:
@@ -209,14 +204,14 @@ class Replays:
             await asyncio.to_thread(export, fault.path, root, test)
         except CaptureError as error:
             return self._say(str(error), types.MessageType.Error)
-        uri, window = self._view.documents.uri_of(test), self._server.client_capabilities.window
+        uri, window = self._state.documents.uri_of(test), self._server.client_capabilities.window
         self._say(f"wrote {test.name}, and its data in {test.stem}.zip.", types.MessageType.Info)
         if window and window.show_document and window.show_document.support:
             self._server.window_show_document(types.ShowDocumentParams(uri, take_focus=True))
         return uri
 
     def _say(self, text: str, kind: types.MessageType = types.MessageType.Warning) -> None:
-        self._server.window_show_message(types.ShowMessageParams(kind, f"jaxscope: {_inert(text)}"))
+        messages.show(self._server, kind, f"jaxscope: {_inert(text)}")
 
 
 async def _replay(interpreter: str, fault: _Fault, texts: dict[str, str]) -> dict[str, Any]:

@@ -265,11 +265,6 @@ CHECKIFY_CODES = _impure(
     retired_by="requiring a JAX whose checkify has no counter",
     until="0.10.2",
 )
-EVALUATE = _impure(
-    "jax._src.core:EvalTrace.process_primitive",
-    "A forked child has none of XLA's threads, and would wait for them for ever",
-    retired_by="tracing twice without a fork",
-)
 TRACER_REPR = _impure("jax._src.core:Tracer.__repr__", "A print of a tracer runs only once")
 TRACER_STR = _impure("jax._src.core:Tracer.__str__", "A print of a tracer runs only once")
 

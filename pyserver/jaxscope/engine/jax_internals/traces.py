@@ -1,22 +1,21 @@
-"""Hearing of each function that JAX traces to a jaxpr, and tracing it again.
+"""Hearing of each function that JAX traces to a jaxpr.
 
 This is below `jit`, `pmap`, `shard_map` and the loops, which all come here with the function and
-its abstract arguments. Tracing again from here runs the user's Python and nothing else.
+its abstract arguments. Tracing again from here (`retracing.py`) runs
+the user's Python and nothing else.
 """
 
 import contextlib
 import functools
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import jax
-import numpy as np
-from jax._src import config, core, dtypes, linear_util, xla_bridge
+from jax._src import config, core, xla_bridge
 
 from jaxscope.engine import guard
 from jaxscope.engine.jax_internals import jaxprs, patches
@@ -45,21 +44,6 @@ class Request:
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     entry_point: Callable[..., Any]
-
-    def repeater(self) -> Callable[[], Traced]:
-        """A way to make the request again. JAX's caches count on the function being free to die."""
-        entry_point, arguments, options = self.entry_point, self.arguments, self.options
-        rebuild, axes = _weakly(self.function), core.trace_ctx.axis_env
-
-        def repeat() -> Traced:
-            before = core.trace_ctx.axis_env
-            core.trace_ctx.set_axis_env(axes)
-            try:
-                return _traced(entry_point(rebuild(), *arguments, **options))
-            finally:
-                core.trace_ctx.set_axis_env(before)
-
-        return repeat
 
 
 class Listener(Protocol):
@@ -102,38 +86,12 @@ class _Announcing:
             return result
         finally:
             with guard.guarded(FEATURE):
-                self._listener.end(result and _traced(result))
+                self._listener.end(result and result_of(result))
 
 
-def _traced(result: Sequence[Any]) -> Traced:
+def result_of(result: Sequence[Any]) -> Traced:
     jaxpr, constants = jaxprs.opened(result[0])
     return Traced(jaxpr, result[2] if len(result) > 2 else constants)
-
-
-def _weakly(function: Any) -> Callable[[], Any]:
-    if not isinstance(function, linear_util.WrappedFun):
-        return _reference(function)
-    inner, info, params = _reference(function.f), function.debug_info, dict(function.params)
-    layers = [
-        (*layer, bool(store is not None))
-        for layer, store in zip(function.transforms, function.stores)
-    ]
-
-    def rebuild() -> Any:
-        # Each layer's store can be filled only once.
-        rebuilt = linear_util.wrap_init(inner(), params, debug_info=info)
-        for transform, static, has_store in reversed(layers):
-            rebuilt = rebuilt.wrap(transform, static, linear_util.Store() if has_store else None)
-        return rebuilt
-
-    return rebuild
-
-
-def _reference(function: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(function)
-    except TypeError:
-        return lambda: function
 
 
 @contextlib.contextmanager
@@ -147,23 +105,6 @@ def past_the_caches(attempt: int) -> Iterator[None]:
         # This setting is in the key of every cache of traces, and means nothing to tracing.
         stack.enter_context(config.jax_xla_profile_version(_FIRST_UNUSED_VERSION + attempt))
         yield
-
-
-def forbid_computing(give_up: Callable[[], NoReturn]) -> None:
-    """For a forked child, where XLA's threads are missing and it would wait for them for ever."""
-    patches.EVALUATE.apply(lambda _: lambda *_, **__: give_up())
-
-
-def convert_anew(array: np.ndarray) -> None:
-    """For a forked child. JAX remembers its float32 copy of an array that has changed in place."""
-    with contextlib.suppress(AttributeError, TypeError, ValueError):
-        copy = np.asarray(getattr(dtypes, "canonicalize_value")(array))  # noqa: B009
-        if not np.may_share_memory(copy, array):
-            owner = copy
-            while isinstance(owner.base, np.ndarray):
-                owner = owner.base
-            owner.setflags(write=True)
-            owner[...] = array
 
 
 def accelerator() -> str | None:

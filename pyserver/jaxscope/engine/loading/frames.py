@@ -4,14 +4,9 @@ from collections.abc import Iterable
 from types import FrameType
 
 from jaxscope.model.findings import Span
-from jaxscope.source.installed import is_users
 
 sliced_files: set[str] = set()
 """The files that the current request has loaded on demand."""
-
-
-def is_library(file: str) -> bool:
-    return not is_users(file)
 
 
 def users_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Span]:

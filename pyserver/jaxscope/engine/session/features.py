@@ -1,13 +1,14 @@
 """Putting the features together around the watcher, and patching JAX for them."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.capture.invocations import Invocations
-from jaxscope.engine.checks.impure.running import Purity
+from jaxscope.engine.checks.impure.check import ImpureCheck
 from jaxscope.engine.checks.running import Checks
 from jaxscope.engine.history.eager_gains import EagerGains
 from jaxscope.engine.history.samples import Samples
@@ -57,7 +58,7 @@ class Features:
         self._eager_gains = EagerGains(project, settings, watcher, values, captures.note_gradient)
         self._programs = Programs(project)
         self._checks = Checks(project, watcher.findings, lambda: self.trace_twice)
-        self._purity = Purity(project, self._report, lambda: self.trace_twice)
+        self._impure = ImpureCheck(project, self._reporter, lambda: self.trace_twice)
         self._listen()
 
     def _listen(self) -> None:
@@ -74,6 +75,7 @@ class Features:
         events.joint_samples_due.append(samples.examine_jointly)
         events.idle.append(self._use_idle_time)
         events.settling.append(self._settle)
+        events.settling.append(lambda _: self._impure.wait())
         events.restart.append(self._restart)
 
     def start(self) -> None:
@@ -85,11 +87,11 @@ class Features:
             marks.install(structure.runs_jaxprs)
             distributions.install()
         hooks.install(
-            frame_events.Both(self._tapper, self._purity.observer), self._hold_eager_value
+            frame_events.Both(self._tapper, self._impure.observer), self._hold_eager_value
         )
         with guard.guarded(traces.FEATURE):
-            self._purity.observer.install()
-            watcher.events.new_function.append(self._purity.adopt)
+            self._impure.observer.install()
+            watcher.events.new_function.append(self._impure.adopt)
         watcher.start_threads()
         calls.install(watcher.ledger)
         transfers.install(watcher.reads)
@@ -124,10 +126,15 @@ class Features:
     def _note_template(self, function: Function) -> None:
         function.template = self._invocations.template_of(function.jaxpr)
 
-    def _report(self, finding: Finding) -> None:
-        """From any thread. The store is written on the examiner's."""
-        if self.watcher.findings.add(finding, (self.watcher.ledger.serial, 0)):
-            self._has_news = True
+    def _reporter(self) -> Callable[[Finding], None]:
+        """For findings about the call under way, from any thread. The examiner's stores them."""
+        serial = self.watcher.ledger.serial
+
+        def report(finding: Finding) -> None:
+            if self.watcher.findings.add(finding, (serial, 0)):
+                self._has_news = True
+
+        return report
 
     def _hold_eager_value(self, array: Value, **params: Any) -> None:
         ledger = self.watcher.ledger
@@ -174,4 +181,4 @@ class Features:
     def _restart(self) -> None:
         for part in (self._tapper, self._eager_values, self.samples, self.captures, self._checks):
             part.restart()
-        self._purity.forget()
+        self._impure.restart()

@@ -50,7 +50,7 @@ def start_child(link: Link) -> None:
 
 
 def _prepare(session: Session, caller: object) -> None:
-    # Ours are that of `--trace-twice`, and that of `subprocess` on its way to `exec`.
+    # Ours is that of `subprocess`, on its way to `exec`.
     file = getattr(getattr(caller, "f_code", None), "co_filename", "")
     _fork.is_the_programs = bool(inheritance.link) and not file.startswith(f"{PACKAGE}{os.sep}")
     _fork.can_be_watched = _fork.is_the_programs and not session.has_hooked_jax

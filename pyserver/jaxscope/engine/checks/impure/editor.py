@@ -5,14 +5,17 @@ from functools import cache
 from types import CodeType
 
 from jaxscope.engine.checks.impure import wording
-from jaxscope.engine.checks.impure.observer import BRANCHES, Observer, Trace
-from jaxscope.engine.checks.impure.verdict import Retracer, judge_by_sight
+from jaxscope.engine.checks.impure.jaxpr_diff import summarize
+from jaxscope.engine.checks.impure.observer import BRANCHES, ObservedTrace, Observer
+from jaxscope.engine.checks.impure.retracer import Attempt, Retracer, without_second_trace
 from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.jax_internals import traces
+from jaxscope.engine.jax_internals.retracing import Repeat
 from jaxscope.engine.jax_internals.traces import Request, Traced
 from jaxscope.engine.loading import frames
 from jaxscope.engine.taps import frame_events
 from jaxscope.model.findings import Finding, Span
+from jaxscope.source.installed import is_users
 
 _UNUSED_ATTEMPT = 0
 
@@ -51,7 +54,7 @@ class _Checker:
             self._observer.forget_files()
 
     def is_users(self, filename: str) -> bool:
-        return not frames.is_library(filename)
+        return is_users(filename)
 
     def read(self, filename: str) -> tuple[str, str]:
         is_loaded = self._text_of and filename in frames.sliced_files
@@ -61,21 +64,22 @@ class _Checker:
         is_users = code.co_filename in frames.sliced_files
         return Span(code.co_filename, line_at(code, offset)) if is_users else None
 
-    def _new_trace(self, request: Request) -> Trace | None:
+    def _new_trace(self, request: Request) -> ObservedTrace | None:
         is_skipped, self._skips_next = self._skips_next, False
         if is_skipped or self._text_of is None or request.kind in BRANCHES:
             return None
-        return Trace(request, lambda code: code not in self._checked)
+        return ObservedTrace(request, lambda code: code not in self._checked)
 
-    def _judge(self, trace: Trace, traced: Traced) -> None:
+    def _judge(self, trace: ObservedTrace, traced: Traced) -> None:
         found = [wording.finding(suspect, None) for suspect in trace.prints.values()]
         if trace.observation and trace.code:
             self._checked.add(trace.code)
             evidence = trace.observation.evidence
+            retracer = Retracer(self._observer, Repeat(trace.request))
             try:
-                found += Retracer(self._observer, trace.request).judge(evidence, traced).findings
+                found += retracer.judge(Attempt(evidence, summarize(traced))).findings
             except Exception:
-                found += judge_by_sight(evidence)
+                found += without_second_trace(evidence)
         self._findings.update((finding.span, finding) for finding in found)
 
 

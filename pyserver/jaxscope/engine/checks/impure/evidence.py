@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxscope.engine.checks.impure.clocks import Binding
-from jaxscope.engine.checks.impure.places import Place
+from jaxscope.engine.checks.impure.locations import Location
 from jaxscope.engine.checks.impure.state import Snapshot
-from jaxscope.engine.checks.impure.statements import File
+from jaxscope.engine.checks.impure.statements import ParsedFile
 from jaxscope.model.findings import Frame, Span
 
 Kind = Literal[
@@ -40,13 +40,13 @@ class Suspect:
     """The code that it is about, as in `time.time()` or `self.step`."""
     flows: bool = False
     """Whether a traced value was seen to depend on it."""
-    is_plain: bool = True
+    is_evident: bool = True
     """Whether it is a fault by its looks, where no second trace can tell."""
     in_loop: bool = False
     """Whether it is in the body of a compiled loop."""
     others: list[Span] = field(default_factory=list)
     """More lines that change the same thing."""
-    iterated: tuple[File, ast.expr, dict[str, Any]] | None = None
+    iterated: tuple[ParsedFile, ast.expr, dict[str, Any]] | None = None
     """For a set: its expression, and the globals that it is evaluated in."""
     stack: tuple[Frame, ...] = ()
     """The user's calls inside the trace, outermost first, up to its own function."""
@@ -60,10 +60,10 @@ class Suspect:
 class Read:
     """A value from outside that the trace used, and that may change afterwards."""
 
-    place: Place
+    location: Location
     span: Span
     subject: str
-    file: File
+    file: ParsedFile
     seen: Snapshot
     spelling: str | None
     """The value, if it is short."""

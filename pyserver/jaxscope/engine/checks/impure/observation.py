@@ -6,34 +6,35 @@ and is followed through local variables, to see whether it flows into a traced v
 
 import ast
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.checks.impure import sources, state
+from jaxscope.engine.checks.impure import libraries, nondeterminism, state
 from jaxscope.engine.checks.impure.changes import Change, Changes
 from jaxscope.engine.checks.impure.evidence import Evidence, Kind, Read, Suspect
-from jaxscope.engine.checks.impure.places import Names, Place, Reached
+from jaxscope.engine.checks.impure.locations import Location, Resolved, Variables
 from jaxscope.engine.checks.impure.reads import new_read
-from jaxscope.engine.checks.impure.state import Outside
+from jaxscope.engine.checks.impure.state import OlderObjects
 from jaxscope.engine.checks.impure.statements import (
-    Call,
+    AccessPath,
     Iteration,
-    Path,
-    Statement,
+    ParsedCall,
+    ParsedStatement,
     called_name,
     path_of,
 )
+from jaxscope.engine.objects import CONTAINERS, is_a
 from jaxscope.model.findings import Frame
 
 _MAX_PASSES = 64
 """Of one statement in one trace. A long Python loop repeats itself."""
 _MAX_VALUES = 2000
 _MAX_SUBJECT = 40
-_MUTABLE = (*state.CONTAINERS, *state.GENERATORS, np.ndarray)
+_MUTABLE = (*CONTAINERS, *state.GENERATORS, np.ndarray)
 
 Taint = set[Suspect | Read]
 
@@ -43,13 +44,13 @@ class Activation:
     """One execution of a function's body."""
 
     frame: FrameType
-    body: dict[int, Statement]
+    body: dict[int, ParsedStatement]
     is_memo: bool
-    statement: Statement | None = None
+    statement: ParsedStatement | None = None
     taint: Taint = field(default_factory=set)
     """What the running statement depends on."""
     variables: dict[str, Taint] = field(default_factory=dict)
-    branches: list[tuple[Statement, Taint]] = field(default_factory=list)
+    branches: list[tuple[ParsedStatement, Taint]] = field(default_factory=list)
     pending: list[Change] = field(default_factory=list)
     changes_before: int = 0
     consumes_iterator: bool = False
@@ -64,14 +65,17 @@ class Observation:
         evidence: Evidence,
         roots: list[Any],
         stack_of: Callable[[FrameType], tuple[Frame, ...]],
+        is_users: Callable[[str], bool],
     ) -> None:
-        self.evidence, self._stack_of = evidence, stack_of
+        self.evidence, self._stack_of, self._is_users = evidence, stack_of, is_users
+        self.may_hide_state = False
+        """Whether it could reach code or an object whose effects are not seen here."""
         self.reads: dict[tuple[Any, ...], Read] = {}
         self.read_log: list[Read] = []
         """In order, so that an inner trace can tell which were its own."""
-        self.passes: Counter[Statement] = Counter()
+        self.passes: Counter[ParsedStatement] = Counter()
         self.activations: list[Activation] = []
-        self._outsides = [Outside(roots)]
+        self._outsides = [OlderObjects(roots)]
         self._changes = Changes()
         self._suspects: dict[Any, Suspect] = {}
         self._loops = 0
@@ -80,7 +84,7 @@ class Observation:
         """What a loop's body finds is outside to it, though the trace around it made it."""
         self._loops += 1
         if roots is not None:
-            self._outsides.append(Outside(roots))
+            self._outsides.append(OlderObjects(roots))
 
     def end_loop(self) -> None:
         self._loops -= 1
@@ -89,12 +93,13 @@ class Observation:
 
     def finish(self) -> None:
         self._changes.settle(0)
+        self._note_reachable(self._outsides[0])
         changed = self._changes.lasting(self.reads)
         # What the function computes with comes before what it only keeps count of.
         found = dict.fromkeys([*changed, *self._suspects.values()])
         self.evidence.suspects = sorted(found, key=lambda suspect: not suspect.flows)
 
-    def enter(self, frame: FrameType, body: dict[int, Statement], is_memo: bool) -> None:
+    def enter(self, frame: FrameType, body: dict[int, ParsedStatement], is_memo: bool) -> None:
         is_memo |= bool(self.activations) and self.activations[-1].is_memo
         self.activations.append(Activation(frame, body, is_memo))
 
@@ -102,7 +107,7 @@ class Observation:
         activation = self.activations[-1]
         statement = activation.body.get(line)
         if statement is not activation.statement:
-            names = Names(activation.frame, self._outsides)
+            names = Variables(activation.frame, self._outsides)
             self._end_statement(activation, names)
             if statement and self.passes[statement] < _MAX_PASSES:
                 self.passes[statement] += 1
@@ -112,12 +117,12 @@ class Observation:
         activation = self.activations[-1]
         statement, taint = activation.statement, activation.taint
         try:
-            self._end_statement(activation, Names(activation.frame, self._outsides))
+            self._end_statement(activation, Variables(activation.frame, self._outsides))
         finally:
             self.activations.pop()
         caller = self.activations[-1] if self.activations else None
         for suspect in activation.made if activation.is_memo else ():
-            suspect.is_plain = suspect.kind == "tracer"
+            suspect.is_evident = suspect.kind == "tracer"
         if statement and statement.returns:
             if caller is None or (taint and state.holds_tracer(result)):
                 _mark_flowing(taint)
@@ -125,10 +130,12 @@ class Observation:
                 caller.taint |= taint
         if caller and caller.statement:
             caller.made += activation.made
-            if sources.has_no_order(result):
+            if nondeterminism.has_no_order(result):
                 self._returned_set(caller, activation.frame.f_code.co_name)
 
-    def _begin_statement(self, activation: Activation, statement: Statement, names: Names) -> None:
+    def _begin_statement(
+        self, activation: Activation, statement: ParsedStatement, names: Variables
+    ) -> None:
         line = statement.node.lineno
         activation.branches = [
             (head, taint)
@@ -146,7 +153,7 @@ class Observation:
         for path in statement.writes:
             self._write(activation, path, names)
 
-    def _end_statement(self, activation: Activation, names: Names) -> None:
+    def _end_statement(self, activation: Activation, names: Variables) -> None:
         statement, taint = activation.statement, activation.taint
         if statement is None:
             return
@@ -168,61 +175,67 @@ class Observation:
             activation.branches.append((statement, taint))
         activation.statement, activation.consumes_iterator = None, False
 
-    def _read(self, activation: Activation, path: Path, names: Names) -> None:
+    def _read(self, activation: Activation, path: AccessPath, names: Variables) -> None:
         assert activation.statement
         inherited = activation.variables.get(path.root, set())
         is_sorted = path.root in activation.statement.sorts
         activation.taint |= _without_sets(inherited) if is_sorted else inherited
-        reached = names.reach(path)
-        place = reached.place
-        if place is None or place.depth or state.is_a(reached.value, ModuleType):
+        resolved = names.resolve(path)
+        self._note_reachable([resolved.value])
+        location = resolved.location
+        if location is None or location.depth or is_a(resolved.value, ModuleType):
             return
-        key = (*place.key, reached.method)
-        if key not in self.reads and (read := new_read(reached, path, activation.statement.file)):
+        key = (*location.key, resolved.method)
+        if key not in self.reads and (read := new_read(resolved, path, activation.statement.file)):
             self.reads[key], read.stack = read, self._stack(activation)
         if read := self.reads.get(key):
             self.read_log.append(read)
             activation.taint.add(read)
 
-    def _call(self, activation: Activation, call: Call, names: Names) -> None:
-        callee = names.reach(call.callee)
-        if source := sources.source_of(callee, call.node, names):
+    def _note_reachable(self, values: Iterable[object]) -> None:
+        self.may_hide_state = self.may_hide_state or any(
+            libraries.may_hide_state(value, self._is_users) for value in values
+        )
+
+    def _call(self, activation: Activation, call: ParsedCall, names: Variables) -> None:
+        callee = names.resolve(call.callee)
+        if source := nondeterminism.source_of(callee, call.node, names):
             self._suspect(activation, source, call.node, call.is_certain)
             if source == "clock":
                 self.evidence.clocks.append((names.globals, call.callee.root))
             return
-        receiver, method = sources.receiver_of(callee), called_name(call.node)
-        if state.is_a(receiver, _MUTABLE):
+        receiver, method = nondeterminism.receiver_of(callee), called_name(call.node)
+        if is_a(receiver, _MUTABLE):
             subject = callee.text if callee.rest else callee.text.rpartition(".")[0] or callee.text
             self._expect(activation, receiver, names, call.node, subject)
         elif method == "__next__":
             self._consume(activation, replace(callee, rest=()), names, call.node, call.is_certain)
         given = [*call.node.args, *(keyword.value for keyword in call.node.keywords)]
         for argument in filter(None, map(path_of, given)):
-            reached = names.reach(argument)
+            resolved = names.resolve(argument)
             if callee.value is next:
-                self._consume(activation, reached, names, call.node, call.is_certain)
-            elif state.is_a(reached.value, state.GENERATORS) and not reached.rest:
-                self._expect(activation, reached.value, names, call.node, reached.text)
+                self._consume(activation, resolved, names, call.node, call.is_certain)
+            elif is_a(resolved.value, state.GENERATORS) and not resolved.rest:
+                self._expect(activation, resolved.value, names, call.node, resolved.text)
 
-    def _iterate(self, activation: Activation, iteration: Iteration, names: Names) -> None:
-        if sources.is_unordered(iteration.node, names):
+    def _iterate(self, activation: Activation, iteration: Iteration, names: Variables) -> None:
+        if nondeterminism.is_unordered(iteration.node, names):
             self._suspect_set(activation, iteration)
-        elif sources.may_be_unordered(iteration.node, names):
+        elif nondeterminism.may_be_unordered(iteration.node, names):
             self._suspect_set(activation, replace(iteration, keeps_order=False))
         elif path := path_of(iteration.node):
-            self._consume(activation, names.reach(path), names, iteration.node, True)
+            self._consume(activation, names.resolve(path), names, iteration.node, True)
             if not path.steps and names.is_global(path.root):
                 self._iterate_global(activation, iteration, path.root, names)
 
     def _iterate_global(
-        self, activation: Activation, iteration: Iteration, name: str, names: Names
+        self, activation: Activation, iteration: Iteration, name: str, names: Variables
     ) -> None:
         """As in `COLUMNS = list(set(...))`, which keeps the set's order."""
         assert activation.statement
         definition = activation.statement.file.definition_of(name)
         for origin in definition.iterations if definition else ():
-            if origin.keeps_order and sources.is_unordered(origin.node, names):
+            if origin.keeps_order and nondeterminism.is_unordered(origin.node, names):
                 self._suspect_set(activation, iteration, origin.node)
 
     def _returned_set(self, caller: Activation, function: str) -> None:
@@ -238,48 +251,53 @@ class Observation:
         suspect = self._suspect(activation, "set", origin or iteration.node, iteration.keeps_order)
         suspect.iterated = activation.statement.file, iteration.node, activation.frame.f_globals
 
-    def _write(self, activation: Activation, path: Path, names: Names) -> None:
-        statement, reached = activation.statement, names.reach(path, to_write=True)
+    def _write(self, activation: Activation, path: AccessPath, names: Variables) -> None:
+        statement, resolved = activation.statement, names.resolve(path, to_write=True)
         assert statement
         accumulates = any(
             (read.root, read.steps) == (path.root, path.steps) for read in statement.reads
         )
         kind = "counter" if accumulates else "store"
-        if reached.rest and state.is_a(reached.value, _MUTABLE):
+        if resolved.rest and is_a(resolved.value, _MUTABLE):
             subject = _spell(path.node)
-            self._expect(activation, reached.value, names, statement.node, subject, kind)
-        elif not reached.rest and reached.place:
-            suspect = self._new(activation, kind, statement.node, reached.text)
-            activation.pending.append(Change(suspect, reached.place, is_store=True))
+            self._expect(activation, resolved.value, names, statement.node, subject, kind)
+        elif not resolved.rest and resolved.location:
+            suspect = self._new(activation, kind, statement.node, resolved.text)
+            activation.pending.append(Change(suspect, resolved.location, is_store=True))
 
     def _expect(
         self,
         activation: Activation,
         value: Any,
-        names: Names,
+        names: Variables,
         node: ast.stmt | ast.expr,
         subject: str,
         kind: Kind = "container",
     ) -> None:
         """The statement may change this object."""
-        if place := names.place_of(value):
-            kind = "generator" if state.is_a(value, state.GENERATORS) else kind
+        if location := names.location_of(value):
+            kind = "generator" if is_a(value, state.GENERATORS) else kind
             is_reset = called_name(node) in ("seed", "setstate", "set_state", "setdefault", "clear")
             suspect = self._new(activation, "store" if is_reset else kind, node, subject)
-            activation.pending.append(Change(suspect, place, is_store=False))
+            activation.pending.append(Change(suspect, location, is_store=False))
 
     def _consume(
-        self, activation: Activation, reached: Reached, names: Names, node: ast.expr, is_plain: bool
+        self,
+        activation: Activation,
+        resolved: Resolved,
+        names: Variables,
+        node: ast.expr,
+        is_evident: bool,
     ) -> None:
         """An iterator's position cannot be read, so advancing it is taken from the text."""
-        is_iterator = not reached.rest and sources.is_iterator(reached.value)
-        if is_iterator and names.place_of(reached.value):
-            self._suspect(activation, "iterator", node, is_plain).subject = reached.text
+        is_iterator = not resolved.rest and nondeterminism.is_iterator(resolved.value)
+        if is_iterator and names.location_of(resolved.value):
+            self._suspect(activation, "iterator", node, is_evident).subject = resolved.text
             activation.consumes_iterator = True
 
     def _note_change(self, activation: Activation, change: Change) -> None:
         if change.is_store:
-            self._outsides[0].exclude(change.place.read())
+            self._outsides[0].exclude(change.location.read())
         if any(outer.consumes_iterator for outer in self.activations[:-1]):
             return
         if change.is_of_generator and change.suspect.kind == "store":
@@ -290,19 +308,19 @@ class Observation:
         activation.taint.add(suspect)
         activation.made.append(suspect)
         # Filling an entry that was missing, after a test, is how a memo looks.
-        activation.is_memo |= change.suspect.kind == "store" and _tests(activation, change.place)
+        activation.is_memo |= change.suspect.kind == "store" and _tests(activation, change.location)
 
-    def _bind(self, activation: Activation, path: Path, names: Names) -> None:
+    def _bind(self, activation: Activation, path: AccessPath, names: Variables) -> None:
         statement, taint = activation.statement, activation.taint
         assert statement
         if not (taint or statement.calls or path.root in activation.variables):
             return
-        reached = names.reach(path)
-        if state.holds_tracer(reached.value):
+        resolved = names.resolve(path)
+        if state.holds_tracer(resolved.value):
             _mark_flowing(taint)
             taint = set()
         elif statement.calls and len(self.evidence.values) < _MAX_VALUES:
-            seen = state.snapshot(reached.value, through_objects=False)
+            seen = state.snapshot(resolved.value, through_objects=False)
             self.evidence.values.append((statement.file.span(statement.node), seen))
         if path.steps:
             taint = taint | activation.variables.get(path.root, set())
@@ -311,10 +329,10 @@ class Observation:
         )
 
     def _suspect(
-        self, activation: Activation, kind: Kind, node: ast.expr, is_plain: bool
+        self, activation: Activation, kind: Kind, node: ast.expr, is_evident: bool
     ) -> Suspect:
         suspect = self._new(activation, kind, node, _spell(node))
-        suspect.is_plain = is_plain
+        suspect.is_evident = is_evident
         suspect = self._suspects.setdefault(suspect.key, suspect)
         activation.taint.add(suspect)
         activation.made.append(suspect)
@@ -333,10 +351,10 @@ class Observation:
         return activation.stack
 
 
-def _tests(activation: Activation, place: Place) -> bool:
-    """Whether the function has branched on what is at this place, or catches its absence."""
+def _tests(activation: Activation, location: Location) -> bool:
+    """Whether the function has branched on what is at this location, or catches its absence."""
     is_tested = any(
-        isinstance(item, Read) and item.place.read() is place.read()
+        isinstance(item, Read) and item.location.read() is location.read()
         for _, taint in activation.branches
         for item in taint
     )

@@ -1,6 +1,5 @@
 """Tying JAX's traces to the user's frames that run inside them."""
 
-import inspect
 import sys
 import threading
 import time
@@ -13,8 +12,9 @@ from typing import Protocol
 
 from jaxscope.engine import guard
 from jaxscope.engine.checks.impure.evidence import Evidence, Read, Suspect
+from jaxscope.engine.checks.impure.libraries import SUSPENDS
 from jaxscope.engine.checks.impure.observation import Observation
-from jaxscope.engine.checks.impure.statements import File, Statement
+from jaxscope.engine.checks.impure.statements import ParsedFile, ParsedStatement
 from jaxscope.engine.jax_internals import traces
 from jaxscope.engine.jax_internals.traces import FEATURE, Request, Traced
 from jaxscope.model.findings import Frame, Span
@@ -22,11 +22,10 @@ from jaxscope.model.findings import Frame, Span
 _LOOPS = ("scan", "fori_loop", "while_body", "while_cond")
 BRANCHES = ("cond", "switch")
 _KEPT = ("jit", "pmap", *_LOOPS, *BRANCHES)
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_SPELLERS = ("__repr__", "__str__", "__format__")
+_TO_TEXT = ("__repr__", "__str__", "__format__")
 
 
-class Sources(Protocol):
+class UserFiles(Protocol):
     def is_users(self, filename: str) -> bool: ...
 
     def read(self, filename: str) -> tuple[str, str]:
@@ -39,7 +38,7 @@ class Sources(Protocol):
 
 
 @dataclass(eq=False)
-class Trace:
+class ObservedTrace:
     """The outermost trace whose jaxpr JAX keeps, or runs more than once."""
 
     request: Request
@@ -62,7 +61,7 @@ class Trace:
 
 
 class _Thread(threading.local):
-    trace: Trace | None = None
+    trace: ObservedTrace | None = None
 
 
 class Observer:
@@ -70,26 +69,26 @@ class Observer:
 
     def __init__(
         self,
-        sources: Sources,
-        new_trace: Callable[[Request], Trace | None],
-        on_end: Callable[[Trace, Traced], None],
+        files: UserFiles,
+        new_trace: Callable[[Request], ObservedTrace | None],
+        on_end: Callable[[ObservedTrace, Traced], None],
     ) -> None:
-        self.sources, self._new_trace, self._on_end = sources, new_trace, on_end
-        self._files: dict[str, File | None] = {}
+        self.files, self._new_trace, self._on_end = files, new_trace, on_end
+        self._parsed: dict[str, ParsedFile | None] = {}
         self._thread = _Thread()
 
     def install(self) -> None:
         traces.install(self)
-        traces.on_tracer_spelt(self._tracer_spelt)
+        traces.on_tracer_spelt(self._tracer_printed)
 
     def forget_files(self) -> None:
-        self._files.clear()
+        self._parsed.clear()
 
     @contextmanager
-    def observing(self, request: Request) -> Iterator[Trace]:
+    def observing(self, request: Request) -> Iterator[ObservedTrace]:
         """For a trace that we make ourselves, past JAX's entry point."""
         interrupted = self._thread.trace
-        trace = self._thread.trace = Trace(request, lambda _: True, self._depth())
+        trace = self._thread.trace = ObservedTrace(request, lambda _: True, self._depth())
         try:
             yield trace
         finally:
@@ -130,7 +129,7 @@ class Observer:
             self._on_end(trace, traced)
 
     def wants(self, filename: str) -> bool:
-        return self.sources.is_users(filename)
+        return self.files.is_users(filename)
 
     def enter(self, frame: FrameType) -> bool:
         trace, code = self._thread.trace, frame.f_code
@@ -138,6 +137,9 @@ class Observer:
             return False
         with guard.guarded(FEATURE):
             if not _is_followable(code) or (body := self._body_of(code)) is None:
+                # The text of a comprehension is read with its statement.
+                if trace.observation and not code.co_name.endswith(("comp>", "expr>")):
+                    trace.observation.may_hide_state = True
                 return False
             if trace.code is None:
                 trace.code = code
@@ -162,12 +164,11 @@ class Observer:
         activations = observation.activations if observation else ()
         return observation if activations and activations[-1].frame is frame else None
 
-    def _observe(self, trace: Trace, code: CodeType) -> Observation:
-        request, file = trace.request, self.sources.read(code.co_filename)[0]
+    def _observe(self, trace: ObservedTrace, code: CodeType) -> Observation:
+        request, file = trace.request, self.files.read(code.co_filename)[0]
         evidence = Evidence(code.co_name, Span(file, code.co_firstlineno))
-        observation = Observation(
-            evidence, [request.function, request.arguments], partial(self._stack, trace.callers)
-        )
+        roots, stack_of = [request.function, request.arguments], partial(self._stack, trace.callers)
+        observation = Observation(evidence, roots, stack_of, self.files.is_users)
         if request.kind in _LOOPS:
             observation.begin_loop(None)
         for inner, _ in trace.open:
@@ -192,28 +193,28 @@ class Observer:
         return tuple(
             Frame(span, code.co_name)
             for code, offset in self._users_frames(frame)[callers:]
-            if (span := self.sources.locate(code, max(offset, 0)))
+            if (span := self.files.locate(code, max(offset, 0)))
         )
 
-    def _body_of(self, code: CodeType) -> dict[int, Statement] | None:
-        if code.co_filename not in self._files:
+    def _body_of(self, code: CodeType) -> dict[int, ParsedStatement] | None:
+        if code.co_filename not in self._parsed:
             try:
-                self._files[code.co_filename] = File(*self.sources.read(code.co_filename))
+                self._parsed[code.co_filename] = ParsedFile(*self.files.read(code.co_filename))
             except (SyntaxError, ValueError, RecursionError):
-                self._files[code.co_filename] = None
-        file = self._files[code.co_filename]
+                self._parsed[code.co_filename] = None
+        file = self._parsed[code.co_filename]
         return file and file.body_of(code)
 
-    def _tracer_spelt(self, frame: FrameType | None) -> None:
+    def _tracer_printed(self, frame: FrameType | None) -> None:
         trace = self._thread.trace
         while trace and frame:
             code = frame.f_code
-            is_speller = code.co_name in _SPELLERS
-            if not is_speller and str(frame.f_globals.get("__name__")).startswith(
+            makes_text = code.co_name in _TO_TEXT
+            if not makes_text and str(frame.f_globals.get("__name__")).startswith(
                 ("jax.", "logging")
             ):
                 return
-            if not is_speller and self.wants(code.co_filename) and (body := self._body_of(code)):
+            if not makes_text and self.wants(code.co_filename) and (body := self._body_of(code)):
                 if statement := _printing(body, frame.f_lineno):
                     span = statement.file.span(statement.node)
                     stack = self._stack(trace.callers, frame)
@@ -226,10 +227,10 @@ class Observer:
 def _is_followable(code: CodeType) -> bool:
     # Before Python 3.13, reading a frame's variables refills the dict that `locals` hands out.
     shares_locals = sys.version_info < (3, 13) and {"locals", "exec", "eval"} & set(code.co_names)
-    return not (code.co_flags & _SUSPENDS or shares_locals)
+    return not (code.co_flags & SUSPENDS or shares_locals)
 
 
-def _printing(body: dict[int, Statement], line: int) -> Statement | None:
+def _printing(body: dict[int, ParsedStatement], line: int) -> ParsedStatement | None:
     """The statement on this line if it prints, or else a later one that prints what it binds."""
     statement = body.get(line)
     if statement is None or statement.prints:
@@ -239,7 +240,7 @@ def _printing(body: dict[int, Statement], line: int) -> Statement | None:
     return next((s for s in later if any(path.root in bound for path in s.reads)), None)
 
 
-def _runs_once(frame: FrameType, body: dict[int, Statement]) -> bool:
+def _runs_once(frame: FrameType, body: dict[int, ParsedStatement]) -> bool:
     """Whether it is behind a cache, or is being run by an import."""
     statement = next(iter(body.values()), None)
     is_cached = bool(statement and statement.file.is_cached(frame.f_code))

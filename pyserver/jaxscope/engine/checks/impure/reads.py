@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxscope.engine.checks.impure import sources, state
+from jaxscope.engine.checks.impure import nondeterminism, state
 from jaxscope.engine.checks.impure.evidence import Aspect, Read
-from jaxscope.engine.checks.impure.places import Reached
-from jaxscope.engine.checks.impure.statements import File, Path
+from jaxscope.engine.checks.impure.locations import Resolved
+from jaxscope.engine.checks.impure.statements import AccessPath, ParsedFile
 from jaxscope.engine.jax_internals import traces
+from jaxscope.engine.objects import CONTAINERS, MISSING, is_a
 from jaxscope.model.findings import Span
 from jaxscope.source.text import syntax_tree
 
@@ -20,29 +21,32 @@ _MAX_SPELLING = 40
 _ABOUT_SHAPE = ("shape", "ndim", "dtype", "size", "__len__")
 
 
-def new_read(reached: Reached, path: Path, file: File) -> Read | None:
+def new_read(resolved: Resolved, path: AccessPath, file: ParsedFile) -> Read | None:
     """None for what cannot go stale, or is not a value."""
-    value, place = reached.value, reached.place
-    assert place
-    is_constant = traces.is_array(value) or state.is_a(value, FunctionType)
-    if len(place.key) == 1 and place.key[0] == id(value) and is_constant:
+    value, location = resolved.value, resolved.location
+    assert location
+    is_constant = traces.is_array(value) or is_a(value, FunctionType)
+    if len(location.key) == 1 and location.key[0] == id(value) and is_constant:
         return None
-    if value is state.MISSING or state.is_a(value, state.GENERATORS) or sources.is_iterator(value):
+    if value is MISSING or is_a(value, state.GENERATORS) or nondeterminism.is_iterator(value):
         return None
-    method = inspect.getattr_static(type(value), reached.method or "__call__", None)
-    method = getattr(method, "fget", method) if state.is_a(method, property) else method
+    method = inspect.getattr_static(type(value), resolved.method or "__call__", None)
+    method = getattr(method, "fget", method) if is_a(method, property) else method
     aspect: Aspect = "contents"
-    if state.is_a(method, FunctionType) and _is_in(method, file):
+    if is_a(method, FunctionType) and _is_in(method, file):
         aspect = "identity"
-    elif reached.method in _ABOUT_SHAPE and (
-        _is_array(value) or state.is_a(value, state.CONTAINERS)
-    ):
+    elif resolved.method in _ABOUT_SHAPE and (_is_array(value) or is_a(value, CONTAINERS)):
         aspect = "shape"
-    seen = look(value, aspect)
-    return Read(place, file.span(path.node), reached.text, file, seen, spell(value), aspect)
+    seen = _look(value, aspect)
+    return Read(location, file.span(path.node), resolved.text, file, seen, spell(value), aspect)
 
 
-def look(value: Any, aspect: Aspect) -> state.Snapshot:
+def look_again(read: Read) -> state.Snapshot | None:
+    value = read.location.read()
+    return None if value is MISSING else _look(value, read.aspect)
+
+
+def _look(value: Any, aspect: Aspect) -> state.Snapshot:
     if aspect == "identity":
         return (state.Identity(value),)
     if aspect == "shape" and _is_array(value):
@@ -50,14 +54,15 @@ def look(value: Any, aspect: Aspect) -> state.Snapshot:
     return state.snapshot(value, by_identity=True)[: 1 if aspect == "shape" else None]
 
 
-def is_plainly_other(read: Read, value: Any, now: state.Snapshot) -> bool:
+def is_evident(read: Read, now: state.Snapshot) -> bool:
     """Whether a change speaks for itself, where no second trace can tell if it matters.
 
     A memo that has grown does not, nor does an object of which some unknown part has changed.
     """
-    if state.is_a(value, dict | set) and now[0] != read.seen[0]:
+    value = read.location.read()
+    if is_a(value, dict | set) and now[0] != read.seen[0]:
         return False
-    if state.is_a(value, (*state.PLAIN, *state.CONTAINERS, np.ndarray)):
+    if is_a(value, (*state.PLAIN, *CONTAINERS, np.ndarray)):
         return True
     before, after = (
         [t for t in seen if isinstance(t, state.Identity)] for seen in (read.seen, now)
@@ -66,14 +71,14 @@ def is_plainly_other(read: Read, value: Any, now: state.Snapshot) -> bool:
 
 
 def spell(value: Any) -> str | None:
-    if state.is_a(value, float | np.floating):
+    if is_a(value, float | np.floating):
         return f"{float(value):.6g}"
-    if type(value) in (bool, int, str, type(None)) or state.is_a(value, np.integer):
+    if type(value) in (bool, int, str, type(None)) or is_a(value, np.integer):
         is_huge = type(value) is int and value.bit_length() > 128
         text = "" if is_huge else repr(value) if type(value) is str else str(value)
         return text if 0 < len(text) <= _MAX_SPELLING else None
     name = inspect.getattr_static(value, "__name__", None) if callable(value) else None
-    name = value.__name__ if state.is_a(value, FunctionType) else name
+    name = value.__name__ if is_a(value, FunctionType) else name
     return name if type(name) is str else None
 
 
@@ -98,8 +103,8 @@ def _last_name(node: ast.AST) -> str | None:
 
 
 def _is_array(value: Any) -> bool:
-    return traces.is_array(value) or state.is_a(value, np.ndarray)
+    return traces.is_array(value) or is_a(value, np.ndarray)
 
 
-def _is_in(function: FunctionType, file: File) -> bool:
+def _is_in(function: FunctionType, file: ParsedFile) -> bool:
     return function.__code__.co_filename.replace("\\", "/").endswith(file.name)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from jaxscope.engine.checks.impure.sources import has_no_order
-from jaxscope.engine.checks.impure.statements import File
+from jaxscope.engine.checks.impure.nondeterminism import has_no_order
+from jaxscope.engine.checks.impure.statements import ParsedFile
 from jaxscope.engine.code_lines import with_inner
 from jaxscope.source.quiet import ignoring_warnings
 from jaxscope.source.text import syntax_tree
@@ -20,7 +20,9 @@ _HOOK = "_jaxscope_reversed"
 
 
 @contextlib.contextmanager
-def reversing(file: File, iterated: ast.expr, namespace: dict[str, Any]) -> Iterator[list[Any]]:
+def reversing(
+    file: ParsedFile, iterated: ast.expr, namespace: dict[str, Any]
+) -> Iterator[list[Any]]:
     """Yields a list that stays empty unless the loop did run backwards."""
     reached: list[Any] = []
 

@@ -1,14 +1,12 @@
-"""Looking at the program's objects without running any of its code."""
+"""Snapshots of the program's state, taken without running any of its code."""
 
-import gc
 import inspect
 import io
-import itertools
 import logging
 import random
 import weakref
 import zlib
-from collections import deque, namedtuple
+from collections import namedtuple
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from types import (
@@ -17,39 +15,38 @@ from types import (
     FrameType,
     FunctionType,
     MemberDescriptorType,
-    MethodType,
     ModuleType,
 )
 from typing import Any
 
+import jax
 import numpy as np
 import numpy.random
 
+from jaxscope.engine import objects
 from jaxscope.engine.checks.impure.statements import Step
 from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.jax_internals import traces
+from jaxscope.engine.jax_internals.core import Tracer
+from jaxscope.engine.objects import CONTAINERS, MISSING, Part, is_a
 
-MISSING: Any = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, np.generic, range)
-CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 GENERATORS = (
     *(random.Random, np.random.Generator, np.random.RandomState),
     *(np.random.BitGenerator, np.random.SeedSequence),
 )
 
-_OPAQUE = (ModuleType, type, CodeType, FrameType, logging.Logger, io.IOBase, weakref.ref)
+_OPAQUE = (
+    *(ModuleType, type, CodeType, FrameType, logging.Logger, io.IOBase, weakref.ref),
+    type(jax.tree_util.default_registry),
+)
 _FIELDS = (MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"]))
 _MAX_WALKED = 2000
 _MAX_ITEMS = 300
 _MAX_CHECKSUMMED = 2**16
-_MAX_OUTSIDE = 5000
+_MAX_OLDER = 15_000
 
 Snapshot = tuple[Any, ...]
-
-
-def is_a(value: object, kinds: Any) -> bool:
-    """`isinstance` would read `__class__`, which a proxy computes."""
-    return issubclass(type(value), kinds)
 
 
 def follow(holder: Any, step: Step) -> Any:
@@ -62,7 +59,7 @@ def follow(holder: Any, step: Step) -> Any:
         return holder[key] if is_in_range and key >= -len(holder) else MISSING
     if is_a(holder, ModuleType):
         return read_global(vars(holder), key)
-    if is_a(holder, (traces.Tracer, np.ndarray)) or traces.is_array(holder):
+    if is_a(holder, (Tracer, np.ndarray)) or traces.is_array(holder):
         return MISSING
     found = inspect.getattr_static(holder, key, MISSING)
     if is_a(found, _FIELDS) and not is_a(holder, type):
@@ -95,26 +92,22 @@ def snapshot(value: Any, through_objects: bool = True, by_identity: bool = False
 
 
 def tracers_in(value: Any) -> set["Identity"]:
-    return {Identity(item) for item in _walk(value, True) if is_a(item, traces.Tracer)}
+    return {Identity(item) for item in _walk(value, True) if is_a(item, Tracer)}
 
 
 def holds_tracer(value: Any) -> bool:
-    return any(is_a(item, traces.Tracer) for item in _walk(value, True))
+    return any(is_a(item, Tracer) for item in _walk(value, True))
 
 
-def numpy_arrays_in(value: Any) -> list[np.ndarray]:
-    return [item for item in _walk(value, True) if type(item) is np.ndarray]
+def contains(value: Any, addresses: set[int], through_objects: bool = False) -> bool:
+    inside = (id(item) for item in _walk(value, through_objects) if not is_a(item, PLAIN))
+    return bool(addresses) and not addresses.isdisjoint(inside)
 
 
-def contains(container: Any, addresses: list[int]) -> bool:
-    inside = (id(item) for item in _walk(container, False) if not is_a(item, PLAIN))
-    return bool(addresses) and not set(addresses).isdisjoint(inside)
-
-
-def checksum(array: np.ndarray, limit: int | None = None) -> int:
+def checksum(array: np.ndarray, limit: int) -> int:
     if array.dtype.hasobject:
         return 0
-    if limit and array.size > limit:
+    if array.size > limit:
         array = array.flat[:: array.size // limit | 1]  # type: ignore
     return zlib.crc32(array.tobytes())
 
@@ -145,11 +138,11 @@ def _token(item: Any, by_identity: bool) -> Any:
         return kind, item
     if issubclass(kind, np.ndarray):
         return kind, item.shape, checksum(np.asarray(item), _MAX_CHECKSUMMED)
-    if issubclass(kind, traces.Tracer):
+    if issubclass(kind, Tracer):
         # Held strongly, it would look leaked to `jax.checking_leaks`.
         return Identity(item)
     if issubclass(kind, CONTAINERS):
-        return kind, _base(item).__len__(item)
+        return kind, objects.container_type(item).__len__(item)  # type: ignore
     if issubclass(kind, GENERATORS):
         return kind, _generator_state(item)
     is_atom = traces.is_array(item) or (callable(item) and _is_atom(item))
@@ -175,53 +168,29 @@ def _generator_state(generator: Any) -> Any:
 
 
 def _walk(value: Any, through_objects: bool) -> Iterator[Any]:
-    pending, seen = deque([value]), set()
-    for _ in range(_MAX_WALKED):
-        if not pending:
-            return
-        item = pending.popleft()
-        yield item
-        if id(item) in seen or _is_leaf(item) or len(pending) > _MAX_WALKED:
-            continue
-        seen.add(id(item))
-        if is_a(item, CONTAINERS):
-            pending += _items(item)
-        elif through_objects and not _is_atom(item):
-            pending += _parts(item)
+    """With the keys of dicts."""
+
+    def parts_of(item: Any) -> list[Part]:
+        is_opened = is_a(item, CONTAINERS) or (through_objects and not _is_atom(item))
+        return _parts(item) if is_opened else []
+
+    for part in objects.walk([objects.unnamed(value)], parts_of, _MAX_WALKED):
+        if part.kind == "item" and part.owner and is_a(part.owner.value, dict):
+            yield part.key
+        yield part.value
 
 
 def _is_leaf(item: Any) -> bool:
-    return is_a(
-        item, (*PLAIN, *_OPAQUE, *GENERATORS, np.ndarray, traces.Tracer)
-    ) or traces.is_array(item)
+    return is_a(item, (*PLAIN, *_OPAQUE, *GENERATORS, np.ndarray, Tracer)) or traces.is_array(item)
 
 
-def _base(container: Any) -> Any:
-    return next(kind for kind in CONTAINERS if is_a(container, kind))
+def _parts(item: Any) -> list[Part]:
+    if is_a(item, CONTAINERS):
+        return objects.items(item, _MAX_ITEMS)
+    return [] if _is_leaf(item) else objects.referents(item)
 
 
-def _items(container: Any) -> list[Any]:
-    """Both ends of a long one, where appending and popping show."""
-    base = _base(container)
-    source = dict.items(container) if base is dict else container
-    methods: Any = type(source) if base is dict else base
-    items = list(itertools.islice(methods.__iter__(source), _MAX_ITEMS))
-    if len(items) == _MAX_ITEMS and hasattr(methods, "__reversed__"):
-        items += itertools.islice(methods.__reversed__(source), _MAX_ITEMS)
-    return [part for pair in items for part in pair] if base is dict else items
-
-
-def _parts(item: Any) -> list[Any]:
-    """An object's attributes, whether or not Python has made a `__dict__` for them yet."""
-    if is_a(item, _OPAQUE):
-        return []
-    if type(item).__dictoffset__ and not is_a(item, MethodType):
-        # Otherwise, asking for `vars` between two snapshots would tell them apart.
-        inspect.getattr_static(item, "_", None)
-    return [part for part in gc.get_referents(item) if not is_a(part, type)]
-
-
-class Outside:
+class OlderObjects:
     """The objects that a trace can reach and that existed before it began."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -233,41 +202,37 @@ class Outside:
     def __contains__(self, value: object) -> bool:
         return id(value) in self._objects
 
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._objects.values())
+
     def exclude(self, value: Any) -> None:
         """The trace has put this where older objects are found."""
         self._newer.add(id(value))
 
     def add(self, *roots: Any) -> None:
-        pending, room = deque(roots), _MAX_OUTSIDE
-        while pending and room:
-            item = pending.popleft()
+        unopened: set[int] = set()
+
+        def parts_of(item: Any) -> list[Part]:
+            if id(item) not in unopened:
+                return []
+            if is_a(item, FunctionType):
+                return [*objects.parts(item), objects.unnamed(item.__dict__)]
+            return _parts(item)
+
+        for part in objects.walk(map(objects.unnamed, roots), parts_of, _MAX_OLDER):
+            item = part.value
             is_known = id(item) in self._objects or id(item) in self._newer
-            if is_known or is_a(item, (*PLAIN, traces.Tracer)):
+            if is_known or is_a(item, (*PLAIN, Tracer)):
                 continue
             self._objects[id(item)] = item
-            room -= 1
-            if is_a(item, FunctionType):
-                for name in item.__code__.co_freevars:
-                    self._closures.setdefault(name, []).append(item)
-                pending += (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__)
-                pending.append(item.__dict__)
-            elif is_a(item, CONTAINERS):
-                pending += _items(item)
-            elif not _is_leaf(item):
-                pending += _parts(item)
+            unopened.add(id(item))
+            for name in item.__code__.co_freevars if is_a(item, FunctionType) else ():
+                self._closures.setdefault(name, []).append(item)
 
     def closure_with(self, name: str, code: CodeType, value: Any) -> FunctionType | None:
         """A function whose cell is the variable `name`, as a frame that runs `code` sees it."""
         for function in self._closures.get(name, ()):
             encloses = any(inner is code for inner in with_inner(function.__code__))
-            if encloses and read_cell(function, name) is value:
+            if encloses and objects.closure(function).get(name, MISSING) is value:
                 return function
         return None
-
-
-def read_cell(function: FunctionType, name: str) -> Any:
-    assert function.__closure__
-    try:
-        return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-    except ValueError:
-        return MISSING

@@ -19,7 +19,7 @@ _PRINT = {"print", "pprint", "pp", "write"}
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
+class AccessPath:
     """A name with the attributes and items that follow it, as in `self.config["rate"]`."""
 
     root: str
@@ -28,8 +28,8 @@ class Path:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    callee: Path
+class ParsedCall:
+    callee: AccessPath
     node: ast.Call
     is_certain: bool
     """False in a branch of `and`, `or` or a conditional expression."""
@@ -43,14 +43,14 @@ class Iteration:
 
 
 @dataclass(eq=False)
-class Statement:
+class ParsedStatement:
     """A simple statement, or the head of a compound one. Those that share a line are one."""
 
-    file: "File"
+    file: "ParsedFile"
     node: ast.stmt | ast.expr
-    reads: list[Path] = field(default_factory=list)
-    writes: list[Path] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    reads: list[AccessPath] = field(default_factory=list)
+    writes: list[AccessPath] = field(default_factory=list)
+    calls: list[ParsedCall] = field(default_factory=list)
     iterations: list[Iteration] = field(default_factory=list)
     sorts: set[str] = field(default_factory=set)
     """The names that it puts in order."""
@@ -60,12 +60,12 @@ class Statement:
     """The last line that runs, or does not, as this statement decides."""
 
 
-class File:
+class ParsedFile:
     def __init__(self, name: str, text: str) -> None:
         self.name, self.text = name, text
         self._lines = text.split("\n")
         self._functions: dict[tuple[int, str], list[_Function]] = {}
-        self._bodies: dict[_Function, dict[int, Statement]] = {}
+        self._bodies: dict[_Function, dict[int, ParsedStatement]] = {}
         tree = syntax_tree(text)
         self._assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
         for node in ast.walk(tree):
@@ -75,7 +75,10 @@ class File:
                     key = line, getattr(node, "name", "<lambda>")
                     self._functions.setdefault(key, []).append(node)
 
-    def body_of(self, code: CodeType) -> dict[int, Statement] | None:
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return ParsedFile, (self.name, self.text)
+
+    def body_of(self, code: CodeType) -> dict[int, ParsedStatement] | None:
         """A function's statements, by each of their lines."""
         candidates = self._functions.get((code.co_firstlineno, code.co_name))
         if not candidates:
@@ -94,12 +97,12 @@ class File:
             for word in ("cache", "memo")
         )
 
-    def definition_of(self, name: str) -> Statement | None:
+    def definition_of(self, name: str) -> ParsedStatement | None:
         """The assignment of a global, if there is just one."""
         found = [node for node in self._assignments if _names_in(node.targets[0]) == {name}]
         if len(found) != 1 or f"{name}.sort(" in self.text:
             return None
-        statement = Statement(self, found[0])
+        statement = ParsedStatement(self, found[0])
         _Reader(statement, found[0]).visit(found[0].value)
         return statement
 
@@ -109,14 +112,14 @@ class File:
         end = character_column(self._lines[last - 1], node.end_col_offset or 0)
         return Span(self.name, node.lineno, column, last, end)
 
-    def _read(self, function: _Function) -> dict[int, Statement]:
-        body: dict[int, Statement] = {}
+    def _read(self, function: _Function) -> dict[int, ParsedStatement]:
+        body: dict[int, ParsedStatement] = {}
         nodes = [function.body] if isinstance(function, ast.Lambda) else _statements(function.body)
         for node in nodes:
             parts = _head(node)
             if not parts:
                 continue
-            statement = body.get(node.lineno) or Statement(self, parts[-1])
+            statement = body.get(node.lineno) or ParsedStatement(self, parts[-1])
             for line in range(node.lineno, max(p.end_lineno or 0 for p in parts) + 1):
                 body[line] = statement
             for part in parts:
@@ -130,7 +133,7 @@ class File:
         return body
 
 
-def path_of(node: ast.expr) -> Path | None:
+def path_of(node: ast.expr) -> AccessPath | None:
     steps: list[Step] = []
     current = node
     while not isinstance(current, ast.Name):
@@ -144,7 +147,7 @@ def path_of(node: ast.expr) -> Path | None:
             key = current.slice.value if isinstance(current.slice, ast.Constant) else ...
             steps.append(("item", key))
         current = current.value
-    return Path(current.id, tuple(reversed(steps)), node)
+    return AccessPath(current.id, tuple(reversed(steps)), node)
 
 
 def called_name(node: ast.AST | None) -> str | None:
@@ -172,7 +175,13 @@ def _head(node: ast.stmt | ast.expr) -> list[Any]:
         return [node.subject]
     if isinstance(node, ast.With):
         return [part for i in node.items for part in (i.optional_vars, i.context_expr) if part]
+    if isinstance(node, ast.FunctionDef):
+        return _defaults(node)
     return [] if isinstance(node, ast.stmt) and hasattr(node, "body") else [node]
+
+
+def _defaults(function: ast.FunctionDef | ast.Lambda) -> list[ast.expr]:
+    return [*function.args.defaults, *filter(None, function.args.kw_defaults)]
 
 
 def _names_in(node: ast.AST) -> set[str]:
@@ -199,7 +208,7 @@ def _is_bound_name(node: ast.AST) -> bool:
 
 
 class _Reader(ast.NodeVisitor):
-    def __init__(self, statement: Statement, owner: ast.AST) -> None:
+    def __init__(self, statement: ParsedStatement, owner: ast.AST) -> None:
         self._statement = statement
         self._parents: list[ast.AST] = [owner]
         self._hidden: set[str] = set()
@@ -207,6 +216,8 @@ class _Reader(ast.NodeVisitor):
 
     def visit(self, node: ast.AST) -> None:
         if isinstance(node, ast.Lambda):
+            for default in _defaults(node):
+                self.visit(default)
             return
         if isinstance(node, _COMPREHENSIONS):
             self._comprehension(node)
@@ -221,15 +232,15 @@ class _Reader(ast.NodeVisitor):
         self.generic_visit(node)
         self._parents.pop()
 
-    def _path(self, path: Path) -> None:
+    def _path(self, path: AccessPath) -> None:
         parent, node = self._parents[-1], path.node
         if called_name(parent) == "get" and isinstance(parent, ast.Call) and parent.func is node:
             # `config.get("rate")` reads one item, and not the whole of `config`.
             key = parent.args[0] if parent.args else None
             if isinstance(key, ast.Constant):
-                path = Path(path.root, (*path.steps[:-1], ("item", key.value)), parent)
+                path = AccessPath(path.root, (*path.steps[:-1], ("item", key.value)), parent)
         if called_name(parent) == "len" and getattr(parent, "func", None) is not node:
-            path = Path(path.root, (*path.steps, ("attribute", "__len__")), node)
+            path = AccessPath(path.root, (*path.steps, ("attribute", "__len__")), node)
         if path.root not in self._hidden:
             is_read = isinstance(getattr(node, "ctx", None), ast.Load)
             if is_read or isinstance(parent, ast.AugAssign):
@@ -253,7 +264,7 @@ class _Reader(ast.NodeVisitor):
                 or (isinstance(outer, ast.BoolOp) and inner is not outer.values[0])
                 for outer, inner in zip(self._parents, [*self._parents[1:], node])
             )
-            self._statement.calls.append(Call(callee, node, is_certain))
+            self._statement.calls.append(ParsedCall(callee, node, is_certain))
             if name == "sort":
                 self._statement.sorts.add(callee.root)
             self._statement.prints |= name in _PRINT and ("attribute", "debug") not in callee.steps

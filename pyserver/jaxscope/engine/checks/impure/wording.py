@@ -2,10 +2,12 @@
 
 from jaxscope.engine.checks.impure import reads
 from jaxscope.engine.checks.impure.evidence import Kind, Read, Suspect
-from jaxscope.engine.checks.impure.listing import Difference
+from jaxscope.engine.checks.impure.jaxpr_diff import Difference
 from jaxscope.model.findings import Finding, Frame, Related, Span
 
 CODE = "impure"
+NOT_EXACT = "a copy of it gives another jaxpr, and lacks large arrays, tracers or a library's state"
+NOT_COPIED = "the new value is in a library or in a large array, which are not copied"
 _MAX_RELATED = 3
 
 _CLOCK = (
@@ -99,13 +101,13 @@ def finding(
 
 def stale(
     changed: list[Read],
-    value: object,
+    now: str | None,
     function: str,
     call: Span | None,
     difference: Difference | None,
 ) -> Finding:
-    """`value` is what the first of those that changed holds now."""
-    read, now = changed[0], reads.spell(value)
+    """`now` is what the first of those that changed holds now, if it is short."""
+    read = changed[0]
     subject = _code(read.subject)
     is_spelt = read.spelling and now and read.spelling != now
     change = f"it was `{_code(read.spelling or '')}`, and is now `{_code(now or '')}`"

@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.checks.impure import state
-from jaxscope.engine.jax_internals import jaxprs, tap_removal, traces
+from jaxscope.engine.ir.structure import bodies
+from jaxscope.engine.jax_internals import isolation, jaxprs, traces
+from jaxscope.engine.jax_internals.core import Jaxpr, JaxprEqn, SourceInfo, Tracer, Var
+from jaxscope.engine.taps import removal
+from jaxscope.engine.watch.arrays import to_host
 from jaxscope.model.spelling import spell_type
 
 _COMMUTATIVE = {"add", "add_any", "mul", "max", "min", "and", "or"}
 _LABELS = {"name", "debug_info"}
 _SHOWN_ELEMENTS = 4
-_MAX_READ_BYTES = 2**26
+_MAX_READ_BYTES = 2**24
+_MAX_CHECKSUMMED = 2**24
 _MAX_ROW = 100
 
 
@@ -26,10 +31,10 @@ class Row:
 
     head: str
     operands: str = ""
-    params: tuple[tuple[str, Any], ...] = ()
+    params: tuple[tuple[str, str], ...] = ()
     constants: tuple[str, ...] = ()
     """Digests, since long ones are shown only in part."""
-    traceback: Any = field(default=None, compare=False)
+    source: SourceInfo | None = field(default=None, compare=False)
 
     def beside(self, other: "Row") -> str:
         """As text, with only the parameters that tell it from the other."""
@@ -43,20 +48,20 @@ class Row:
 class Difference:
     first: str
     second: str
-    traceback: Any
+    source: SourceInfo | None
 
 
 @dataclass(frozen=True)
-class Listing:
+class JaxprSummary:
     digest: str
     """Of what it computes. Names, dead code and the order of independent work do not count."""
     rows: tuple[Row, ...]
 
-    def as_data(self) -> "Listing":
+    def as_data(self) -> "JaxprSummary":
         """Fit to be sent to another process."""
-        return Listing(self.digest, tuple(replace(row, traceback=None) for row in self.rows))
+        return JaxprSummary(self.digest, tuple(replace(row, source=None) for row in self.rows))
 
-    def difference(self, other: "Listing") -> Difference | None:
+    def difference(self, other: "JaxprSummary") -> Difference | None:
         if self.digest == other.digest:
             return None
         end = Row("(no more equations)")
@@ -64,13 +69,14 @@ class Listing:
         mine, theirs = next(((a, b) for a, b in pairs if a != b), (end, end))
         first, second = mine.beside(theirs), theirs.beside(mine)
         hint = " (differs further on)" * (first == second)
-        return Difference(first, second + hint, theirs.traceback or mine.traceback)
+        return Difference(first, second + hint, theirs.source or mine.source)
 
 
-def list_jaxpr(traced: traces.Traced) -> Listing:
+def summarize(traced: traces.Traced) -> JaxprSummary:
     reader = _Reader()
-    body = jaxprs.opened(tap_removal.strip(traced.jaxpr))[0]
-    return Listing(reader.read(body, traced.constants), tuple(reader.rows))
+    body = jaxprs.opened(removal.strip(traced.jaxpr))[0]
+    with isolation.ours():
+        return JaxprSummary(reader.read(body, traced.constants), tuple(reader.rows))
 
 
 class _Reader:
@@ -78,8 +84,8 @@ class _Reader:
         self.rows: list[Row] = []
         self._digests: dict[int, str] = {}
 
-    def read(self, jaxpr: Any, constants: Sequence[Any]) -> str:
-        values: dict[Any, tuple[str, str]] = {}
+    def read(self, jaxpr: Jaxpr, constants: Sequence[object]) -> str:
+        values: dict[Var, tuple[str, str]] = {}
         """For each variable: how it is shown, and a digest of how it is computed."""
         fresh = map(_variable_name, itertools.count())
         names = itertools.chain(
@@ -98,9 +104,9 @@ class _Reader:
         for eqn in jaxpr.eqns:
             inputs, name = operands(eqn.invars), eqn.primitive.name
             # The rows of the jaxprs inside it come first, as they hold the finer difference.
-            params = [
-                (k, self._parameter(v)) for k, v in sorted(eqn.params.items()) if k not in _LABELS
-            ]
+            inner = [body.jaxpr for body in bodies(eqn)] or jaxprs.nested(eqn)
+            described = sorted({**eqn.params, "bodies": [*map(self._digest_of, inner)]}.items())
+            params = [(key, _parameter(value)) for key, value in described if key not in _LABELS]
             digests = [digest for _, digest in inputs]
             types = [_type(variable.aval) for variable in eqn.outvars]
             digest = _hash(
@@ -115,36 +121,42 @@ class _Reader:
         self._add_row("return", outputs, [], None)
         return _hash([digest for _, digest in outputs], effects)
 
-    def _add_row(self, head: str, inputs: list[tuple[str, str]], params: Any, eqn: Any) -> None:
+    def _add_row(
+        self,
+        head: str,
+        inputs: list[tuple[str, str]],
+        params: Sequence[tuple[str, str]],
+        eqn: JaxprEqn | None,
+    ) -> None:
         shown = " ".join(shown for shown, _ in inputs)
         constants = tuple(digest for _, digest in inputs if digest.startswith("constant"))
-        self.rows.append(
-            Row(head, shown, tuple(params), constants, eqn and eqn.source_info.traceback)
-        )
+        self.rows.append(Row(head, shown, tuple(params), constants, eqn and eqn.source_info))
 
-    def _parameter(self, value: Any) -> str:
-        if jaxprs.is_jaxpr(value):
-            if id(value) not in self._digests:
-                self._digests[id(value)] = self.read(*jaxprs.opened(value))
-            return self._digests[id(value)]
-        if isinstance(value, tuple | list):
-            return f"({', '.join(map(self._parameter, value))})"
-        if isinstance(value, np.ndarray | np.generic):
-            return _constant(value)[1]
-        is_data = value is None or isinstance(value, int | float | str | np.dtype | Enum)
-        # Anything else, such as a rule or a callback, is a new object in each trace.
-        return repr(value) if is_data else type(value).__name__
+    def _digest_of(self, jaxpr: Jaxpr) -> str:
+        if id(jaxpr) not in self._digests:
+            self._digests[id(jaxpr)] = self.read(*jaxprs.opened(jaxpr))
+        return self._digests[id(jaxpr)]
+
+
+def _parameter(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_parameter, value))})"
+    if isinstance(value, np.ndarray | np.generic):
+        return _constant(value)[1]
+    is_data = value is None or isinstance(value, int | float | str | np.dtype | Enum)
+    # Anything else, such as a jaxpr or a callback, is a new object in each trace.
+    return repr(value) if is_data else type(value).__name__
 
 
 def _constant(value: Any) -> tuple[str, str]:
-    if isinstance(value, traces.Tracer):
+    if isinstance(value, Tracer):
         return "<traced>", "tracer"
     if traces.is_array(value):
         buffer = jaxprs.buffers(value)[0]
-        is_at_hand = not buffer.is_deleted() and len(buffer.devices()) == 1 and buffer.is_ready()
-        if not is_at_hand or buffer.nbytes > _MAX_READ_BYTES:
+        is_small = not buffer.is_deleted() and buffer.nbytes <= _MAX_READ_BYTES
+        if not isinstance(host := to_host(buffer) if is_small else None, np.ndarray):
             return _type(value), f"constant at {id(value)}"
-        value = buffer
+        value = host
     elif not isinstance(value, int | float | complex) and not hasattr(value, "__array__"):
         return type(value).__name__, "opaque"
     elif hasattr(getattr(value, "aval", None), "inner_aval"):
@@ -156,7 +168,7 @@ def _constant(value: Any) -> tuple[str, str]:
     ]
     more = " …" * (array.size > _SHOWN_ELEMENTS)
     shown = f"[{' '.join(items)}{more}]" if array.ndim else items[0]
-    return shown, f"constant {array.shape} {state.checksum(array)}"
+    return shown, f"constant {array.shape} {state.checksum(array, _MAX_CHECKSUMMED)}"
 
 
 def _type(aval: Any) -> str:

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
+from jaxscope.engine import objects
 from jaxscope.engine.checks.impure import state
-from jaxscope.engine.checks.impure.state import MISSING, Outside
-from jaxscope.engine.checks.impure.statements import Path, Step
+from jaxscope.engine.checks.impure.state import OlderObjects
+from jaxscope.engine.checks.impure.statements import AccessPath, Step
+from jaxscope.engine.objects import MISSING, is_a
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A variable or an object that outlives a trace, and the steps from it to a value."""
 
     start: Callable[[], Any]
     steps: tuple[Step, ...]
     key: tuple[Any, ...]
-    """Equal for two ways to spell one place."""
+    """Equal for two ways to spell one location."""
     depth: int
     """Of the outermost trace that it outlives. 0 is the whole trace, and the rest are loops."""
 
@@ -31,13 +33,13 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Reached:
+class Resolved:
     """As far as a path can be followed without running code."""
 
     value: Any
     rest: tuple[Step, ...]
     """The steps that were left, such as a method's name."""
-    place: Place | None
+    location: Location | None
     """None for what the trace itself made."""
     text: str
 
@@ -46,10 +48,10 @@ class Reached:
         return self.rest[0][1] if self.rest and self.rest[0][0] == "attribute" else None
 
 
-class Names:
+class Variables:
     """A frame's variables at one moment."""
 
-    def __init__(self, frame: FrameType, outsides: Sequence[Outside]) -> None:
+    def __init__(self, frame: FrameType, outsides: Sequence[OlderObjects]) -> None:
         self._code, self._outsides = frame.f_code, outsides
         self._locals, self.globals = frame.f_locals, frame.f_globals
 
@@ -59,13 +61,13 @@ class Names:
             return vars(builtins).get(name, MISSING) if value is MISSING else value
         return self._locals.get(name, MISSING)
 
-    def reach(self, path: Path, to_write: bool = False) -> Reached:
+    def resolve(self, path: AccessPath, to_write: bool = False) -> Resolved:
         """`to_write` counts an attribute that is not there yet, and an item as its container."""
         value, text = self.value(path.root), path.root
         steps = [self._concrete(step) for step in path.steps]
-        place = self._variable(path.root, value)
+        location = self._variable(path.root, value)
         while steps and value is not MISSING:
-            place = place or self.place_of(value)
+            location = location or self.location_of(value)
             is_last = to_write and len(steps) == 1
             if is_last and steps[0][0] != "attribute":
                 break
@@ -73,19 +75,21 @@ class Names:
             if child is MISSING and not is_last:
                 break
             step = steps.pop(0)
-            if state.is_a(value, ModuleType | type):
+            if is_a(value, ModuleType | type):
                 self._outsides[0].add(child)
             # Something of this trace's that was hung on an older object is still this trace's.
             depth = self._depth(value)
-            if place and depth is not None:
-                place = Place(place.start, (*place.steps, step), (id(value), step[1]), depth)
+            if location and depth is not None:
+                location = Location(
+                    location.start, (*location.steps, step), (id(value), step[1]), depth
+                )
             else:
-                place = None
+                location = None
             text += f".{step[1]}" if step[0] == "attribute" else f"[{step[1]!r}]"
             value = child
         if not (to_write and not steps):
-            place = place or self.place_of(value)
-        return Reached(value, tuple(steps), place, text)
+            location = location or self.location_of(value)
+        return Resolved(value, tuple(steps), location, text)
 
     def _concrete(self, step: Step) -> Step:
         kind, key = step
@@ -102,26 +106,28 @@ class Names:
             name in own for own in (code.co_varnames, code.co_cellvars, code.co_freevars)
         )
 
-    def _variable(self, name: str, value: Any) -> Place | None:
+    def _variable(self, name: str, value: Any) -> Location | None:
         if self.is_global(name):
             namespace = self.globals
             self._outsides[0].add(value)
-            return Place(lambda: state.read_global(namespace, name), (), (id(namespace), name), 0)
+            return Location(
+                lambda: state.read_global(namespace, name), (), (id(namespace), name), 0
+            )
         for depth, outside in enumerate(self._outsides if name in self._code.co_freevars else ()):
             if function := outside.closure_with(name, self._code, value):
                 cell = function.__closure__[function.__code__.co_freevars.index(name)]  # type: ignore
-                return Place(_cell_reader(function, name), (), (id(cell),), depth)
+                return Location(_cell_reader(function, name), (), (id(cell),), depth)
         return None
 
     def _depth(self, value: Any) -> int | None:
-        if state.is_a(value, ModuleType | type):
+        if is_a(value, ModuleType | type):
             return 0
         return next((n for n, outside in enumerate(self._outsides) if value in outside), None)
 
-    def place_of(self, value: Any) -> Place | None:
+    def location_of(self, value: Any) -> Location | None:
         """The object itself, under whatever name, if it outlives a trace."""
         depth = None if value is MISSING else self._depth(value)
-        return None if depth is None else Place(_weak_reader(value), (), (id(value),), depth)
+        return None if depth is None else Location(_weak_reader(value), (), (id(value),), depth)
 
 
 def _weak_reader(value: Any) -> Callable[[], Any]:
@@ -134,4 +140,6 @@ def _weak_reader(value: Any) -> Callable[[], Any]:
 
 def _cell_reader(function: Any, name: str) -> Callable[[], Any]:
     read = _weak_reader(function)
-    return lambda: MISSING if (alive := read()) is MISSING else state.read_cell(alive, name)
+    return lambda: (
+        MISSING if (alive := read()) is MISSING else objects.closure(alive).get(name, MISSING)
+    )

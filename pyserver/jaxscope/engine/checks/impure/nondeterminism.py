@@ -15,8 +15,9 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxscope.engine.checks.impure import clocks, state
-from jaxscope.engine.checks.impure.places import Names, Reached
+from jaxscope.engine.checks.impure.locations import Resolved, Variables
 from jaxscope.engine.checks.impure.statements import called_name, path_of
+from jaxscope.engine.objects import MISSING, is_a
 
 Source = Literal["clock", "calendar", "entropy", "hash"]
 """A `calendar` is a clock that cannot be shifted for the second trace."""
@@ -41,13 +42,13 @@ _SET_OPERATORS = {
 _MAX_MEMBERS = 10_000
 
 
-def source_of(callee: Reached, call: ast.Call, names: Names) -> Source | None:
+def source_of(callee: Resolved, call: ast.Call, names: Variables) -> Source | None:
     function = clocks.unshifted(callee.value)
-    if state.is_a(receiver_of(callee), random.SystemRandom):
+    if is_a(receiver_of(callee), random.SystemRandom):
         return "entropy"
     if callee.rest:
         is_date = function is datetime.datetime or function is datetime.date
-        is_date = is_date or (state.is_a(function, type) and issubclass(function, clocks.DATES))
+        is_date = is_date or (is_a(function, type) and issubclass(function, clocks.DATES))
         return "clock" if is_date and callee.method in ("now", "utcnow", "today") else None
     if _is_among(function, clocks.FUNCTIONS):
         return "clock"
@@ -56,7 +57,7 @@ def source_of(callee: Reached, call: ast.Call, names: Names) -> Source | None:
     if _is_among(function, _ENTROPY) or function is random.SystemRandom:
         return "entropy"
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-    is_bits = state.is_a(function, type) and issubclass(function, np.random.BitGenerator)
+    is_bits = is_a(function, type) and issubclass(function, np.random.BitGenerator)
     if is_bits or _is_among(function, _SEEDED):
         return "entropy" if all(_value(a, names) is None for a in arguments) else None
     if function is hash and arguments:
@@ -65,26 +66,26 @@ def source_of(callee: Reached, call: ast.Call, names: Names) -> Source | None:
     return None
 
 
-def receiver_of(callee: Reached) -> Any:
+def receiver_of(callee: Resolved) -> Any:
     """The object whose method is called. `random.random` is one of a hidden generator."""
     if callee.rest:
         return callee.value
     if callee.value is np.random.seed:
         return np.random.get_state.__self__  # type: ignore
-    is_bound = state.is_a(callee.value, BuiltinFunctionType | MethodType)
-    return callee.value.__self__ if is_bound else state.MISSING
+    is_bound = is_a(callee.value, BuiltinFunctionType | MethodType)
+    return callee.value.__self__ if is_bound else MISSING
 
 
 def is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
 
 
-def is_unordered(node: ast.expr, names: Names) -> bool:
+def is_unordered(node: ast.expr, names: Variables) -> bool:
     """Whether this is a set whose order is another in each process."""
     return has_no_order(_set(node, names))
 
 
-def may_be_unordered(node: ast.expr, names: Names) -> bool:
+def may_be_unordered(node: ast.expr, names: Variables) -> bool:
     """Whether this is a set whose members are not known until it is made."""
     sides = (node.left, node.right) if isinstance(node, ast.BinOp) else (node,)
     is_set = any(
@@ -103,24 +104,22 @@ def _is_among(value: Any, functions: Any) -> bool:
 
 def _hash_varies(value: Any) -> bool:
     if type(value) is tuple:
-        return all(state.is_a(v, state.PLAIN) for v in value) and any(map(_hash_varies, value))
+        return all(is_a(v, state.PLAIN) for v in value) and any(map(_hash_varies, value))
     if value is not None and type(value).__hash__ is object.__hash__:
-        return value is not state.MISSING
-    return state.is_a(value, str | bytes) or (
-        state.is_a(value, Enum) and not state.is_a(value, int)
-    )
+        return value is not MISSING
+    return is_a(value, str | bytes) or (is_a(value, Enum) and not is_a(value, int))
 
 
-def _value(node: ast.expr, names: Names) -> Any:
+def _value(node: ast.expr, names: Variables) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Tuple | ast.List):
         return tuple(_value(item, names) for item in node.elts)
-    reached = (path := path_of(node)) and names.reach(path)
-    return reached.value if reached and not reached.rest else state.MISSING
+    resolved = (path := path_of(node)) and names.resolve(path)
+    return resolved.value if resolved and not resolved.rest else MISSING
 
 
-def _set(node: ast.expr, names: Names) -> Any:
+def _set(node: ast.expr, names: Variables) -> Any:
     """The set that an expression will give, if it can be told without running any code."""
     name = called_name(node)
     if isinstance(node, ast.Set):
@@ -143,15 +142,15 @@ def _set(node: ast.expr, names: Names) -> Any:
     return None if left is None or right is None else combine(left, right)
 
 
-def _members(node: ast.expr, names: Names) -> set[Any] | None:
+def _members(node: ast.expr, names: Variables) -> set[Any] | None:
     if isinstance(node, ast.Call) and called_name(node) == "keys":
         node = getattr(node.func, "value", node)
     items = _set(node, names)
     items = _value(node, names) if items is None else items
-    if state.is_a(items, dict):
+    if is_a(items, dict):
         items = dict.keys(items)
     elif type(items) not in (set, frozenset, list, tuple):
         return None
     if len(items) > _MAX_MEMBERS:
         return None
-    return {item for item in items if state.is_a(item, state.PLAIN) or _hash_varies(item)}
+    return {item for item in items if is_a(item, state.PLAIN) or _hash_varies(item)}
