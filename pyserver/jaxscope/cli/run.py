@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     session.adopt_children()
     session.own_the_process()
     options.stop_on = options.stop_on or session.stop_on
-    live = Live(session, options.stop_on, partial(_spell, root))
+    live = Live(session, options.stop_on, partial(_spell, root), guard.interject)
     process, ending = os.getpid(), _Ending(session, options, live)
     session.on_findings = ending.print_early
     termination.on_terminate(session.can_finish_now, ending.before_terminating)

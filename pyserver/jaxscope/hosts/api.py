@@ -8,6 +8,7 @@ from jaxscope.cli.terminal import run_text
 from jaxscope.engine.session.live import Live, spell_reason
 from jaxscope.engine.session.sections import Section, Sections
 from jaxscope.engine.session.stopping import Stopped
+from jaxscope.hosts.late_printer import LatePrinter
 from jaxscope.model.findings import SEVERITIES, Finding, Severity, is_at_least
 from jaxscope.model.runs import Run
 
@@ -37,6 +38,7 @@ class Watch:
         self._trace_twice = trace_twice
         self._stop_on: Severity | None = stop_on
         self._live: Live | None = None
+        self._printer = LatePrinter()
         self._sections: Sections | None = None
         self._section: Section | None = None
         self._run: Run | None = None
@@ -48,8 +50,8 @@ class Watch:
         self._section = self._sections.begin(self._trace_twice, after_unwatched_calls=True)
         session, is_inner = self._sections.session, self._sections.is_latest_within_another
         self._stop_on = self._stop_on or (None if is_inner else session.stop_on)
-        spell = None if is_inner else lambda finding, _: f"jaxscope: {spell_reason(finding)}"
-        self._live = Live(session, self._stop_on, spell, self._section.findings.listed)
+        write = (lambda _: None) if is_inner else self._printer.write
+        self._live = Live(session, self._stop_on, _spell, write, self._section.findings.listed)
         return self
 
     def __exit__(
@@ -61,6 +63,7 @@ class Watch:
         section, self._section = self._section, None
         assert self._sections and section and self._live
         self._live.close()
+        self._printer.close()
         self._run = self._sections.end(section, error)
         first = next((f for f in self._run.findings if is_at_least(f, self._stop_on)), None)
         if isinstance(error, Stopped) and first:
@@ -79,14 +82,18 @@ class Watch:
         return run_text(run, self._sections.session.project.root)
 
     def _account(self) -> Run:
-        if self._sections and self._section and self._live:
-            self._live.is_muted = True
+        if self._sections and self._section:
+            self._printer.is_muted = True
             try:
                 return self._sections.so_far(self._section)
             finally:
-                self._live.is_muted = False
+                self._printer.is_muted = False
         if self._sections is None:
             raise RuntimeError("nothing was watched. Write `with jaxscope.watch() as run:`.")
         if self._run is None:
             raise RuntimeError("examining this block was interrupted, so its findings are unknown.")
         return self._run
+
+
+def _spell(finding: Finding, _: Run) -> str:
+    return f"jaxscope: {spell_reason(finding)}"

@@ -22,7 +22,7 @@ from jaxscope.engine.taps import statistics
 from jaxscope.engine.taps.statistics import Observation
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch import reruns
-from jaxscope.engine.watch.large_states import move_to_host
+from jaxscope.engine.watch.liveness import move_to_host
 from jaxscope.engine.watch.records import Call, Function, Held, Sample, Window
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Budget, Terms, Vote, attempt

@@ -1,9 +1,7 @@
 """Telling of findings while the program runs, and stopping it at one."""
 
 import contextlib
-import queue
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,31 +14,30 @@ from jaxscope.model.merging import mistake_of
 from jaxscope.model.runs import Run
 
 _POLL_SECONDS = 1.0
-_BLOCK_SECONDS = 3.0
-"""A block that ends so soon is left to tell of its findings itself."""
 
 
 class Live:
+    """A listener to the session. It tells of each mistake once, and only after that is stored."""
+
     def __init__(
         self,
         session: Session,
         stop_on: Severity | None,
-        spell: Callable[[Finding, Run], str] | None,
+        spell: Callable[[Finding, Run], str],
+        write: Callable[[str], None],
         own: Callable[[], tuple[Finding, ...]] | None = None,
     ) -> None:
-        """Make it on the thread that is to be stopped. Without `spell` it prints nothing.
+        """Make it on the thread that is to be stopped.
 
         `own` gives the findings that concern it, if they are not all of the session's.
         """
-        self._session, self._spell, self._own = session, spell, own
+        self._session, self._spell, self._write, self._own = session, spell, write, own
         self._stop_on: Severity | None = stop_on
         self._stopper = Stopper(session.project) if stop_on else None
         self._told: set[object] = set()
         self._lock = threading.RLock()
         self._is_over = threading.Event()
-        self._started: list[Callable[[], None]] = []
-        self._queue: queue.SimpleQueue[tuple[float, str]] = queue.SimpleQueue()
-        self.is_muted = False
+        self._is_polling = False
         session.listen(self)
         inheritance.on_child.append(self._follow_children)
 
@@ -63,29 +60,7 @@ class Live:
         self._session.listen(self, is_on=self._own is None)
 
     def note_line(self, line: str) -> None:
-        if self._spell and not self.is_muted:
-            self._print(f"jaxscope: {line}")
-
-    def _print(self, text: str) -> None:
-        if self._own is None:
-            guard.interject(text)
-        else:
-            self._queue.put((time.monotonic() + _BLOCK_SECONDS, text))
-            self._start(self._print_later)
-
-    def _print_later(self) -> None:
-        while not self._is_over.is_set():
-            with contextlib.suppress(queue.Empty):
-                when, text = self._queue.get(timeout=_POLL_SECONDS)
-                if not self._is_over.wait(when - time.monotonic()):
-                    guard.interject(text)
-
-    def _start(self, loop: Callable[[], None]) -> None:
-        if loop not in self._started and self._session.is_own_process():
-            self._started.append(loop)
-            # Python refuses new threads while it shuts down.
-            with contextlib.suppress(RuntimeError):
-                threading.Thread(target=loop, name="jaxscope live", daemon=True).start()
+        self._write(f"jaxscope: {line}")
 
     def note_change(self, run: Run) -> None:
         """From any thread, once `run` has been stored."""
@@ -98,8 +73,7 @@ class Live:
             new = [f for f in run.findings if not f.pending and _identity(f) not in self._told]
             self._told.update(map(_identity, new))
             for finding in (f for f in new if f.severity != "info" and f.code != "unchecked"):
-                if self._spell and not self.is_muted:
-                    self._print(self._spell(finding, run))
+                self._write(self._spell(finding, run))
         if self._stopper and self._stop_on and (reason := self._why_stop(new, self._stop_on)):
             self._stopper.stop(reason)
 
@@ -113,7 +87,11 @@ class Live:
 
     def _follow_children(self) -> None:
         """They print nothing themselves, as the program may be reading what they print."""
-        self._start(self._poll)
+        if not self._is_polling and self._session.is_own_process():
+            self._is_polling = True
+            # Python refuses new threads while it shuts down.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._poll, name="jaxscope live", daemon=True).start()
 
     def _poll(self) -> None:
         seen: set[object] = set()

@@ -351,6 +351,6 @@ class Session:
         """What a reader would otherwise take for clean."""
         if "unchecked" in self._settings.ignore:
             return []
-        gaps = [*self._gaps, *(self._watcher.gaps if self._watcher else ())]
+        gaps = [*self._gaps, *(self._watcher.gaps() if self._watcher else ())]
         notices = self._features.notices() if self._features else []
         return snapshots.unchecked(Span(self._script or "", 1), gaps, notices)

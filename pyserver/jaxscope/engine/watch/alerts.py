@@ -2,16 +2,17 @@
 
 import contextlib
 import threading
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 from jaxscope.engine import guard
 from jaxscope.engine.nans.explanation import unexamined
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent
 from jaxscope.engine.watch.events import Events
-from jaxscope.engine.watch.faults import describe, origin_unknown
 from jaxscope.engine.watch.records import Call, Slot, Taint
+from jaxscope.engine.watch.unexplained import describe, origin_unknown
 from jaxscope.model.findings import Finding
 
 _SECONDS, _SECONDS_FOR_ARRAYS = 1.0, 5.0
@@ -23,10 +24,11 @@ _NOT_YET = "jaxscope was still looking for its origin"
 
 @dataclass(eq=False)
 class Alert:
+    """It goes through its stages in order: whoever reads its line may kill the run."""
+
     finding: Finding
     line: str
-    is_stored: bool = False
-    is_told: bool = False
+    stage: Literal["quiet", "stored", "told"] = "quiet"
 
 
 class Alerts:
@@ -39,7 +41,7 @@ class Alerts:
         self.restart()
 
     def restart(self) -> None:
-        self._places: set[Any] = set()
+        self._places: set[Hashable] = set()
         self._open: list[Alert] = []
 
     def of_results(self, slots: list[Slot]) -> Alert | None:
@@ -53,9 +55,9 @@ class Alerts:
 
     def _is_new(self, slot: Slot) -> bool:
         taint = slot.taint
-        if not (taint and taint.nans and slot.call) or taint.likely_ancestor:
+        if not (taint and taint.nans and slot.call) or taint.verdict.fallback:
             return False
-        is_out = taint.is_state or slot.failed_test or slot.read
+        is_out = taint.is_state or slot.reading.is_seen
         is_new = (id(slot.function.counter), slot.index) not in self._places
         return is_out and is_new and not intent.passed_over(slot, self._project)
 
@@ -66,7 +68,7 @@ class Alerts:
         self._places.add(place)
         when = f", by call {call.number}" if call.function.is_named else ""
         line = f"a NaN left {unexamined.subject(call.function.own_name)} through a callback{when}"
-        taint = Taint(1, 0, call, -1, False, False, 0)
+        taint = Taint(call, index=-1, nans=1, infs=0)
         return self._raise(taint, line, _SECONDS if is_number else _SECONDS_FOR_ARRAYS)
 
     def _raise(self, taint: Taint, line: str, seconds: float) -> Alert | None:
@@ -88,15 +90,14 @@ class Alerts:
 
     def _tell_late(self, alert: Alert) -> None:
         with guard.guarded("telling of a NaN"), self._lock:
-            if alert not in self._open or any(o.is_stored and o is not alert for o in self._open):
+            if alert not in self._open or any(other is not alert for other in self._stored()):
                 return
-            was_stored, alert.is_stored = alert.is_stored, True
-            # It is stored first: whoever reads the line may kill the run.
+            was_quiet, alert.stage = alert.stage == "quiet", "stored"
             self._events.changed.emit()
-            if self.has_ended and not was_stored:
+            if self.has_ended and was_quiet:
                 self._tell_after(_SECONDS_AT_END, alert)
             else:
-                alert.is_told = True
+                alert.stage = "told"
                 self._events.message.emit(f"{alert.line}. Looking for its origin")
 
     def close(self, alert: Alert | None, is_fault: bool | None) -> None:
@@ -105,17 +106,20 @@ class Alerts:
             if alert is None or alert not in self._open:
                 return
             self._open.remove(alert)
-        if alert.is_told and is_fault is False:
+        if alert.stage == "told" and is_fault is False:
             self._events.message.emit("that NaN is no error")
-        elif is_fault and not (alert.is_told or self.has_ended):
+        elif is_fault and alert.stage != "told" and not self.has_ended:
             self._events.message.emit(alert.line)
-        if alert.is_stored:
+        if alert.stage != "quiet":
             self._events.changed.emit()
 
     def findings(self) -> tuple[Finding, ...]:
         """For a run that is killed meanwhile."""
-        told = (alert.finding for alert in list(self._open) if alert.is_stored)
+        told = (alert.finding for alert in self._stored())
         return tuple(replace(f, notes=(*f.notes, _NOT_YET), pending=True) for f in told)
+
+    def _stored(self) -> list[Alert]:
+        return [alert for alert in list(self._open) if alert.stage != "quiet"]
 
     def take_open(self) -> list[Finding]:
         with self._lock:

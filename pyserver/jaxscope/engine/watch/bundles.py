@@ -6,62 +6,51 @@ when an array is wanted on its own.
 
 import weakref
 from collections.abc import Sequence
-from operator import is_, itemgetter
-from typing import Any
+from operator import is_
 
-from jaxscope.engine.watch.records import Call, Slot
+import jax
+
+from jaxscope.engine.watch.records import Call, Feed, Slot, Value
 
 
-class Feed:
-    """Which of a function's results its next call is given, and where."""
-
-    def __init__(self, call: Call, positions: dict[int, int]) -> None:
-        """`positions` has an argument's position for each of those results."""
-        self.indices, self.positions = tuple(positions), tuple(positions.values())
-        self.arity = len(call.inputs)
-        self.other_positions = sorted(set(range(self.arity)) - set(self.positions))
-        self.other_outputs = [i for i in call.function.array_outputs if i not in positions]
-        self.among_results = itemgetter(*self.indices)
-        self.among_arguments = itemgetter(*self.positions)
-
-    @classmethod
-    def of(cls, call: Call) -> "Feed | None":
-        function = call.function
-        can_roll_forward = function.is_replayable and not call.executable.spans_processes
-        if not (function.is_named and function.is_light and can_roll_forward):
-            return None
-        positions = {
-            source.index: position
-            for position, source in enumerate(call.inputs)
-            if type(source) is Slot and source.function is function and source.index >= 0
-        }
-        return cls(call, positions) if len(positions) > 1 else None
+def feed_of(call: Call) -> Feed | None:
+    function = call.function
+    can_roll_forward = function.is_replayable and not call.executable.spans_processes
+    if not (function.is_named and function.is_light and can_roll_forward):
+        return None
+    positions = {
+        source.index: position
+        for position, source in enumerate(call.inputs)
+        if type(source) is Slot and source.function is function and source.index >= 0
+    }
+    return Feed(function, len(call.inputs), positions) if len(positions) > 1 else None
 
 
 class Bundle:
-    """Stands in for the slots of the results that a `Feed` names."""
+    """It stands in for the slots of the results that a `Feed` names, and holds those results until
+    the next call has consumed them all."""
 
     __slots__ = ("_made", "_refs", "call", "feed", "values")
 
-    def __init__(self, call: Call, feed: Feed, results: Sequence[Any]) -> None:
+    def __init__(self, call: Call, feed: Feed, results: Sequence[jax.Array]) -> None:
         self.call, self.feed = call, feed
-        self.values: tuple[Any, ...] = feed.among_results(results)
+        self.values: tuple[jax.Array, ...] = feed.among_results(results)
         """Empty once the next call has consumed them."""
-        self._refs: tuple[Any, ...] = ()
+        self._refs: tuple[weakref.ref[jax.Array], ...] = ()
         self._made: list[list[Slot]] = []
 
-    def let_go_if_among(self, arguments: list[Any]) -> bool:
+    def let_go_if_among(self, arguments: list[Value]) -> bool:
         values = self.values
         if not values or not all(map(is_, values, self.feed.among_arguments(arguments))):
             return False
         self._refs, self.values = tuple(map(weakref.ref, values)), ()
         self.call.touched = True
         # By now the program has dropped the state before. Its references would busy the collector.
-        if (earlier := self.call.fed_by) and not earlier.is_alive():
+        if type(earlier := self.call.fed_by) is Bundle and not earlier.is_alive():
             earlier._refs = ()
         return True
 
-    def has(self, array: Any) -> bool:
+    def has(self, array: object) -> bool:
         return id(array) in map(id, self.values or [ref() for ref in self._refs])
 
     def is_alive(self) -> bool:

@@ -7,18 +7,19 @@ in order, so it belongs to the earliest one that is not over.
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+import jax
 import numpy as np
 
-from jaxscope.engine.ir.program import CannotExamine, is_inexact
+from jaxscope.engine.ir.program import CannotExamine, is_inexact, shaped
 from jaxscope.engine.ir.stand_ins import tape_type
 from jaxscope.engine.jax_internals.aliases import alias
 from jaxscope.engine.jax_internals.calls import ArrayImpl
+from jaxscope.engine.jax_internals.core import ShapedArray
 from jaxscope.engine.watch.events import Events
-from jaxscope.engine.watch.records import SMALL_BYTES, Function, Tape
+from jaxscope.engine.watch.records import SMALL_BYTES, Function, Tape, Value
 
 _MAX_PENDING, _MAX_PATTERNS = 256, 32
 
@@ -28,7 +29,7 @@ class _Recording:
     """Of one callback in one call."""
 
     expected: int | None = None
-    result: Callable[[], Any] = lambda: None
+    result: Callable[[], Value] = lambda: None
     """One of the call's, which is ready once it is over."""
     thread: int | None = None
     columns: dict[int, bytearray] = field(default_factory=dict)
@@ -47,7 +48,7 @@ class _Recording:
         except (RuntimeError, ValueError):
             return None
 
-    def column(self, position: int, aval: Any) -> np.ndarray:
+    def column(self, position: int, aval: ShapedArray) -> np.ndarray:
         if self.is_over() is False:
             self.result().block_until_ready()
         # XLA leaves out a pure callback whose results are not used.
@@ -65,7 +66,7 @@ class _Recording:
 
 @dataclass
 class _Log:
-    dtypes: list[Any]
+    dtypes: list[np.dtype]
     pending: deque[_Recording] = field(default_factory=lambda: deque(maxlen=_MAX_PENDING))
     early: _Recording = field(default_factory=_Recording)
     """Of the call that is being dispatched."""
@@ -85,7 +86,7 @@ class Callbacks:
         self._is_on, self._on_bytes = is_on, on_bytes
         self._logs: dict[int, _Log] = {}
         self._lock = threading.RLock()
-        self._infinities: set[Any] = set()
+        self._infinities: set[Hashable] = set()
         self.sightings = 0
         """How often a callback was handed a NaN, or infinities unlike any before."""
 
@@ -96,10 +97,10 @@ class Callbacks:
         for eqn, _ in function.callbacks:
             callback = eqn.params["callback"]
             if (key := id(callback)) not in self._logs:
-                self._logs[key] = _Log([var.aval.dtype for var in eqn.outvars])
+                self._logs[key] = _Log([shaped(var).dtype for var in eqn.outvars])
                 weakref.finalize(callback, self._logs.pop, key, None).atexit = False
 
-    def tapes(self, function: Function, results: Sequence[Any]) -> list[Tape]:
+    def tapes(self, function: Function, results: Sequence[jax.Array]) -> list[Tape]:
         """For the call that has just been dispatched. They fill as it runs."""
         tapes, result = [], _least_fleeting(function, results)
         with self._lock:
@@ -109,10 +110,14 @@ class Callbacks:
                 recording.expected, recording.result = expected if results else None, result
                 recording.thread, recording.is_closed = threading.get_ident(), not results
                 log.pending.append(recording)
-                tapes += [Tape(recording.column, i, var.aval) for i, var in enumerate(eqn.outvars)]
+                tapes += [
+                    Tape(recording.column, i, shaped(var)) for i, var in enumerate(eqn.outvars)
+                ]
         return tapes
 
-    def called_back(self, function: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    def called_back(
+        self, function: object, operands: Sequence[object], results: Sequence[Value]
+    ) -> None:
         if not self._is_on():
             return
         if results and (log := self._logs.get(id(function))):
@@ -131,7 +136,7 @@ class Callbacks:
             if has_nan and not results:
                 self._events.nan_in_callback.emit(any(x.size == 1 and np.isnan(x) for x in floats))
 
-    def _record(self, recording: _Recording, results: Sequence[Any]) -> None:
+    def _record(self, recording: _Recording, results: Sequence[np.ndarray]) -> None:
         size = sum(y.nbytes for y in results)
         recording.size += size
         if recording.size > self._max_bytes:
@@ -159,7 +164,7 @@ def _running(log: _Log) -> _Recording:
     return log.early
 
 
-def _least_fleeting(function: Function, results: Sequence[Any]) -> Callable[[], Any]:
+def _least_fleeting(function: Function, results: Sequence[jax.Array]) -> Callable[[], Value]:
     arrays = [i for i, result in enumerate(results) if type(result) is ArrayImpl]
     if not arrays:
         return lambda: None

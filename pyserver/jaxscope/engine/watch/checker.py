@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -13,26 +12,29 @@ from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.lineage import Lineage
-from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Taint, Window, fed_back
-
-MAX_AGE = 2
-"""An unexplained result holds its whole history, so after this many windows it is examined."""
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Taint, Value, Window
 
 _VIEWED_BYTES = 2**22
 """Up to this size, an array on the CPU is checked by NumPy, while the program cannot donate it."""
 
 
 class Checker:
-    def __init__(
-        self, ledger: Ledger, max_bytes: int, events: Events, examine: Callable[[list[Slot]], None]
-    ) -> None:
-        self._ledger, self._max_bytes, self._examine = ledger, max_bytes, examine
-        self._checks = 0
-        self._lineage = Lineage()
-        self._events = events
+    """A finite result loses its history. Any other keeps it, and gets a `Taint`."""
 
-    def check(self, window: Window) -> None:
-        self._checks += 1
+    def __init__(
+        self,
+        ledger: Ledger,
+        max_bytes: int,
+        events: Events,
+        examine: Callable[[list[Slot]], list[Slot]],
+    ) -> None:
+        """`examine` queues results, and returns those that may stand in for later ones."""
+        self._ledger, self._max_bytes = ledger, max_bytes
+        self._events, self._examine = events, examine
+        self._lineage = Lineage()
+
+    def check(self, window: Window) -> list[Slot]:
+        """Returns the results that are not finite."""
         try:
             calls = [slot.call for slot in window.slots]
             _time_calls(window)
@@ -51,17 +53,15 @@ class Checker:
                     self._ledger.settle(slot)
             if window.counts and self._ledger.large.due is not window:
                 self._ledger.large.move_batches([s.recipe for s in window.counts if s.recipe])
+            return tainted
         finally:
-            calls, window.copies = (
-                [],
-                [],
-            )  # They lead to the last snapshot, which may now be replaced.
-            with self._ledger.lock:
-                self._ledger.unsettled -= 1
-            window.checked.set()
+            window.copies = []  # They lead to the last snapshot, which may now be replaced.
+
+    def queue_if_due(self, tainted: list[Slot]) -> None:
+        """The results of one window are examined together."""
         # A repeat's copy would wait in the queue, and tell no more than the one before it.
-        news = [slot for slot in tainted if slot.call or slot.read or slot.failed_test]
-        if any(has_come_out(slot) or (slot.taint and slot.taint.age >= MAX_AGE) for slot in news):
+        news = [slot for slot in tainted if slot.call or slot.reading.is_seen]
+        if any(has_come_out(s) or (s.taint and self._lineage.is_overdue(s.taint)) for s in news):
             self._queue(news)
 
     def reconsider(self, slots: list[Slot], at_exit: bool = False) -> None:
@@ -71,8 +71,7 @@ class Checker:
             self._queue(due)
 
     def _queue(self, slots: list[Slot]) -> None:
-        self._examine(slots)
-        self._lineage.note_queued(slots)
+        self._lineage.note_queued(self._examine(slots))
 
     def _set_aside(self, slot: Slot) -> None:
         """A copy on the host lets the program's array die, and be donated."""
@@ -106,7 +105,7 @@ class Checker:
                     slot.call = None
         return [slot for slot in slots if slot.call is not None]
 
-    def _check(self, slot: Slot, begun: list[Any] | None = None) -> bool:
+    def _check(self, slot: Slot, begun: list[Value] | None = None) -> bool:
         value, call = slot.value, slot.call
         if (value is None and begun is None) or call is None:
             return False
@@ -130,18 +129,19 @@ class Checker:
         if not nans and not infs:
             slot.call = None
             return False
-        state = fed_back(call)
+        state = call.fed_back()
         # Where NumPy's reads go unseen, a step's loss has most likely been read.
-        slot.read |= not SEES_NUMPY_READS and bool(state) and slot.nbytes <= 8 and not slot.used
-        bare, index = call.with_inputs([]), slot.index
-        slot.taint = Taint(nans, infs, bare, index, index in state, bool(state), self._checks)
+        if not SEES_NUMPY_READS and state and slot.nbytes <= 8 and not slot.used:
+            with self._ledger.lock:
+                slot.reading = slot.reading._replace(is_read=True)
+        slot.taint = Taint(call.bare(), slot.index, nans, infs, state)
         return True
 
     def _keep_siblings(
         self, tainted: list[Slot], slots: list[Slot], calls: list[Call | None]
     ) -> None:
         """Whether a dropped result matters depends on what became of the call's other results."""
-        taints = [slot.taint for slot in tainted if slot.taint and not slot.taint.ancestor]
+        taints = [slot.taint for slot in tainted if slot.taint and slot.call]
         siblings: dict[int, list[Slot]] = {taint.call.serial: [] for taint in taints}
         for slot, call in zip(slots, calls):
             if call is not None and call.serial in siblings:
@@ -157,12 +157,11 @@ class Checker:
 
 def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
     taint = slot.taint
-    if taint is None or taint.root.is_reported:
+    if taint is None or taint.is_reported:
         return False
     dropped = slot.ref is None or slot.ref() is None
     return (
-        slot.read
-        or slot.failed_test
+        slot.reading.is_seen
         or (taint.is_state and bool(taint.nans))
         or (not slot.used and (dropped or at_exit))
     )
@@ -171,7 +170,7 @@ def has_come_out(slot: Slot, at_exit: bool = False) -> bool:
 def _is_spent(slot: Slot) -> bool:
     """A large state that is known to be NaN is not worth the memory to roll forward from."""
     is_large = slot.nbytes > SMALL_BYTES and not slot.function.is_light
-    return is_large and bool(slot.taint and slot.taint.nans and slot.taint.root.is_reported)
+    return is_large and bool(slot.taint and slot.taint.nans and slot.taint.is_reported)
 
 
 def _time_calls(window: Window) -> None:

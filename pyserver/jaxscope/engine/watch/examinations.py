@@ -15,6 +15,8 @@ _BYTES_PER_CALL = 2**13
 
 
 class Examinations:
+    """`pending` has one entry for each task that it has given the examiner, in the same order."""
+
     def __init__(
         self, examiner: Examiner, faults: Faults, sinks: Sinks, alerts: Alerts, max_bytes: int
     ) -> None:
@@ -27,11 +29,10 @@ class Examinations:
         self.from_callback: Alert | None = None
         """It waits for its call to be checked."""
 
-    def note_queued(self, slots: list[Slot]) -> None:
+    def stand_ins_among(self, slots: list[Slot]) -> list[Slot]:
         """What descends from one need not wait to be examined, and need not be held."""
-        for slot in slots:
-            assert slot.taint
-            slot.taint.is_queued = len(self.pending) >= _MAX_QUEUED or has_come_out(slot)
+        is_long = len(self.pending) >= _MAX_QUEUED
+        return [slot for slot in slots if is_long or has_come_out(slot)]
 
     def add_results(self, slots: list[Slot], at_exit: bool) -> None:
         if len(self.pending) >= _MAX_QUEUED:

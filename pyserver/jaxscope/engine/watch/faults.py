@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxscope.engine import guard
 from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.memory import NoRoom
-from jaxscope.engine.ir.places import Place, locate, phase_of, stack_of
+from jaxscope.engine.ir.places import Place, locate, phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.jax_internals import early_work
 from jaxscope.engine.nans.explanation import non_finite, unexamined
@@ -20,13 +19,14 @@ from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.examiner import USUAL_SECONDS, Examiner
 from jaxscope.engine.watch.findings import Findings, Follows
 from jaxscope.engine.watch.lineage import follow_reported
-from jaxscope.engine.watch.precedents import Precedents
-from jaxscope.engine.watch.records import Call, Function, Held, Slot, Taint
+from jaxscope.engine.watch.lookalikes import Lookalikes
+from jaxscope.engine.watch.pass_through import PassThrough
+from jaxscope.engine.watch.records import Call, Failure, Function, Held, Slot, StandIn, Taint
 from jaxscope.engine.watch.releasing import release_all_but
-from jaxscope.engine.watch.repeats import Repeats
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
-from jaxscope.engine.watch.roll_forward import History
-from jaxscope.model.findings import Finding, Moment, Span
+from jaxscope.engine.watch.roll_forward import NOT_REPRODUCED, History
+from jaxscope.engine.watch.unexplained import describe, origin_unknown, span_of, unchecked
+from jaxscope.model.findings import Finding, Moment
 
 _MAX_TRAILS_PER_RESULT = 64
 _MAX_HELD_FIRSTS = 4
@@ -39,6 +39,9 @@ _NOT_EVERY_CALL = (
 )
 
 
+_Line = tuple[str, int] | None
+
+
 @dataclass(eq=False)
 class _First:
     """The first birth on a line that reached a result which the program dropped."""
@@ -48,13 +51,15 @@ class _First:
 
 
 class Faults:
+    """A birth is reported once, and only after a result that it spoilt has come out."""
+
     def __init__(
         self, project: Project, findings: Findings, examiner: Examiner, events: Events
     ) -> None:
         self._project, self._findings, self._examiner = project, findings, examiner
         self._events = events
         self.may_release_arrays = False
-        self._deferred: dict[Any, Slot] = {}
+        self.lookalikes = Lookalikes(project)
         self._announced: list[tuple[Taint, Finding | None]] = []
         self._under_way: tuple[History, list[Slot]] | None = None
         self._origins = Origins()
@@ -64,11 +69,10 @@ class Faults:
     def restart(self) -> None:
         """Forget all but the origins of the non-finite results that are still about."""
         self._budget = Budget(allowance=10.0, share=0.02)
-        self._precedents = Precedents(self._call_span)
-        self._repeats = Repeats(self._origins)
+        self.lookalikes.restart()
+        self._pass_through = PassThrough(self._origins)
         self._dated: set[tuple[Function, int]] = set()
-        self._seen: set[tuple[Function, int]] = set()
-        self._firsts: dict[tuple[Function, int, Any], _First] = {}
+        self._firsts: dict[tuple[Function, int, _Line], _First] = {}
         self.first_error: int | None = None
         """The serial of the earliest call that gave birth to one."""
         self.presumed_benign = 0
@@ -77,8 +81,8 @@ class Faults:
         self._reported = {b: finding for b, finding in self._reported.items() if b in births}
 
     def history(self, terms: Terms) -> History:
-        self._repeats.spreads = 0
-        return History(self._project, terms, self._repeats)
+        self._pass_through.spreads = 0
+        return History(self._project, terms, self._pass_through)
 
     def examine(self, slots: list[Slot], at_exit: bool) -> None:
         follow_reported(slots)
@@ -88,22 +92,15 @@ class Faults:
             try:
                 self.explain(history, unexplained, may_defer=True)
             except NoRoom:
-                self._defer(slots)
+                self.announce(slots)
+                for slot in slots:
+                    self.lookalikes.defer(slot)
                 return
         self.conclude(history, slots, at_exit)
 
-    def _defer(self, slots: list[Slot]) -> None:
-        """Each holds its history, so the first from a place stands for the later ones."""
-        self.announce(slots)
-        for slot in slots:
-            first = self._deferred.setdefault(self._precedents.likeness(slot), slot)
-            if first is not slot and slot.taint and slot.call:
-                slot.taint.ancestor, slot.call = first.taint, None
-                first.read |= slot.read
-
     @property
     def has_deferred(self) -> bool:
-        return bool(self._deferred)
+        return self.lookalikes.has_deferred
 
     @property
     def has_deferred_state(self) -> bool:
@@ -115,8 +112,7 @@ class Faults:
 
     def examine_deferred(self) -> None:
         """Call this while the program stands still, and may have let go of its arrays."""
-        if slots := list(self._deferred.values()):
-            self._deferred = {}
+        if slots := self.lookalikes.take_deferred():
             self.make_room(slots)
             history = self.history(self._examiner.terms())
             self.explain(history, [slot for slot in slots if slot.call], may_defer=False)
@@ -139,7 +135,7 @@ class Faults:
                     f"jaxscope: {describe(taint)}. There is no room to examine it "
                     "beside the program, so its line is named when that ends."
                 )
-            taint.is_reported = True
+            taint.verdict.is_reported = True
             self._announced.append((taint, found))
         self._events.examination_ended.emit([])
 
@@ -147,16 +143,17 @@ class Faults:
         """From another thread, which cannot wait for these results' examination any longer."""
         history, under_way = self._under_way or (None, [])
         for slot in dict.fromkeys([*under_way, *slots]):
-            if (taint := slot.taint) and not taint.root.tags and has_come_out(slot, True):
-                taint.failure, taint.lead = reason, history.lead if history else None
-                self._report_unchecked(taint)
+            if (taint := slot.taint) and not taint.tags and has_come_out(slot, True):
+                failure = Failure(reason, history.lead if history else None)
+                taint.verdict.explanation = taint.verdict.explanation or failure
+                self._report_unchecked(taint, failure)
 
     def conclude(self, history: History, slots: list[Slot], at_exit: bool) -> None:
         """Report what has come out, of results that have been examined."""
         known, taints = set(self._reported), {slot.taint for slot in slots}
         for taint, found in [pair for pair in self._announced if pair[0].root in taints]:
             self._announced.remove((taint, found))
-            taint.is_reported = False
+            taint.verdict.is_reported = False
             if found:
                 self._findings.withdraw(found)
         arrived = [
@@ -182,9 +179,9 @@ class Faults:
                     new_nans.append((trail.birth, tag & ELEMENT_MASK))
         for slot in slots:
             assert slot.taint
-            births = self._origins.births([slot.taint.root.tags])
-            slot.taint.root.is_reported |= bool(births) and births <= self._reported.keys()
-            slot.taint.is_queued = False
+            births = self._origins.births([slot.taint.tags])
+            if births and births <= self._reported.keys():
+                slot.taint.root.verdict.is_reported = True
         self._tell_births(history, known)
         if new_nans:
             birth, element = new_nans[0]
@@ -206,12 +203,14 @@ class Faults:
             history.birth_calls = {earlier.call.serial: first.held, **history.birth_calls}
         return first.tag
 
-    def _line_of(self, birth: Birth) -> Any:
+    def _line_of(self, birth: Birth) -> _Line:
         span = birth.op and locate(birth.op.place, birth.call.caller, self._project).span
         return span and (span.file, span.line)
 
     def _note_firsts(self, history: History, slots: list[Slot]) -> None:
-        dropped = (s for s in slots if s.taint and not (s.read or s.used or s.taint.is_state))
+        dropped = (
+            s for s in slots if s.taint and not (s.reading.is_read or s.used or s.taint.is_state)
+        )
         found = [(call.function, index, tags) for call, index, tags in history.earlier]
         found += [
             (s.function, s.index, tags) for s in dropped if s.taint and (tags := s.taint.tags)
@@ -237,7 +236,7 @@ class Faults:
     def explain(self, history: History, slots: list[Slot], may_defer: bool) -> None:
         """Give each result its tags or a reason. Raises `NoRoom` if it may be deferred."""
         self._under_way = history, slots
-        beside = (s for s in slots if s.taint and s.taint.is_beside_state and not s.taint.is_state)
+        beside = (s for s in slots if s.taint and s.taint.is_beside_state)
         undated = [slot for slot in beside if (slot.function, slot.index) not in self._dated]
         try:
             with self._budget.spending():
@@ -250,39 +249,30 @@ class Faults:
             self._under_way = None
         self._dated.update((slot.function, slot.index) for slot in undated)
         self._note_firsts(history, slots)
-        self._note_precedents(slots)
+        self._note_examined(slots)
 
     def fail(self, slots: list[Slot], reason: str, lead: Moment | None = None) -> None:
         for slot in slots:
             if slot.taint and slot.call is not None:
-                slot.taint.failure, slot.taint.lead, slot.call = reason, lead, None
+                slot.explain(Failure(reason, lead))
 
     def take_over(self, pairs: list[tuple[Slot, Slot]]) -> None:
         """Give each first result what the examination found for the second, which is its twin."""
         for slot, twin in pairs:
             assert slot.taint and twin.taint
-            mine, known = slot.taint, twin.taint
-            mine.tags, mine.failure, mine.lead, slot.call = (
-                known.tags,
-                known.failure,
-                known.lead,
-                None,
-            )
-            if mine.tags:
-                self._origins.hold(mine.tags, mine)
-        self._note_precedents([slot for slot, _ in pairs])
+            slot.explain(twin.taint.verdict.explanation or Failure(NOT_REPRODUCED))
+            if tags := slot.taint.tags:
+                self._origins.hold(tags, slot.taint)
+        self._note_examined([slot for slot, _ in pairs])
 
-    def _note_precedents(self, slots: list[Slot]) -> None:
+    def _note_examined(self, slots: list[Slot]) -> None:
         for slot in slots:
-            if slot.taint and slot.taint.failure and slot.taint.likely_ancestor:
-                slot.taint.ancestor = slot.taint.likely_ancestor
-            if slot.taint and slot.taint.ancestor is None:
-                self._precedents.note(slot)
-                self._seen.add((slot.function, slot.index))
-
-    def has_seen(self, slot: Slot) -> bool:
-        """Whether an earlier NaN in this result of its function was examined."""
-        return (slot.function, slot.index) in self._seen
+            assert slot.taint
+            verdict = slot.taint.verdict
+            if type(verdict.explanation) is Failure and verdict.fallback:
+                verdict.explanation = StandIn(verdict.fallback)
+            if type(verdict.explanation) is not StandIn:
+                self.lookalikes.note_examined(slot)
 
     def presume_if_late(self, slots: list[Slot]) -> list[Slot]:
         """Returns those that are left to examine."""
@@ -291,36 +281,34 @@ class Faults:
         return [slot for slot in slots if slot.call is not None]
 
     def presume(self, slots: list[Slot]) -> None:
-        """Save time by taking each result that has a precedent to be like it."""
+        """Save time by taking each result that has a lookalike to be like it."""
         repeated = set()
-        for slot in slots:
-            if slot.call is None or not (found := self._precedents.of(slot)):
-                continue
-            assert slot.taint
-            precedent, is_alike = found
-            slot.taint.ancestor, slot.taint.is_presumed, slot.call = precedent, True, None
-            reported = self._origins.births([precedent.tags]) & self._reported.keys()
-            repeated |= {(self._reported[birth], slot.taint.call.serial) for birth in reported}
-            if not reported and not is_alike and not intent.passed_over(slot, self._project):
-                self.presumed_benign += slot.read or slot.taint.is_state
+        for slot in (slot for slot in slots if slot.call):
+            may_hide_fault, taint = self.lookalikes.presume(slot), slot.taint
+            if taint and taint.is_presumed:
+                reported = self._origins.births([taint.tags]) & self._reported.keys()
+                repeated |= {(self._reported[birth], taint.call.serial) for birth in reported}
+                self.presumed_benign += may_hide_fault and not reported
         for finding, _ in repeated:
             self._findings.repeat(finding)
 
     def _faults_in(self, slot: Slot, at_exit: bool) -> Iterator[int]:
         taint = slot.taint
         assert taint
-        if (tags := taint.root.tags) is None:
-            taint.failure = taint.failure or taint.root.failure
-            is_unchecked = taint.failure and (slot.read or slot.failed_test or taint.nans)
-            if is_unchecked and not (taint.is_presumed or intent.passed_over(slot, self._project)):
-                self._report_unchecked(taint)
+        if (tags := taint.tags) is None:
+            matters = (slot.reading.is_seen or taint.nans) and not taint.is_presumed
+            if (
+                (failure := taint.failure)
+                and matters
+                and not intent.passed_over(slot, self._project)
+            ):
+                is_own = taint.root is taint
+                self._report_unchecked(taint, failure if is_own else Failure(failure.reason))
             return
         for tag in tags.firsts[:_MAX_TRAILS_PER_RESULT]:
             trail = self._origins.trail(tag)
             if trail.birth.kind != "given" and (
-                slot.read
-                or slot.failed_test
-                or intent.matters_unread(slot, trail, at_exit, self._project)
+                slot.reading.is_seen or intent.matters_unread(slot, trail, at_exit, self._project)
             ):
                 yield tag
 
@@ -363,34 +351,21 @@ class Faults:
             call, index = first, position
         function = call.function
         if not function.is_named:
-            return Arrival(self._call_span(call), None, None, None, excuse)
+            return Arrival(span_of(call, self._project), None, None, None, excuse)
         path, like = function.output_path(index), function.matching_argument(index)
-        return Arrival(self._call_span(call), function.name, path, like, excuse)
+        return Arrival(span_of(call, self._project), function.name, path, like, excuse)
 
-    def _call_span(self, call: Call) -> Span | None:
-        return _span_of(call, self._project)
-
-    def _report_unchecked(self, taint: Taint) -> None:
-        call = taint.call
-        if (span := self._call_span(call)) is None:
-            return
+    def _report_unchecked(self, taint: Taint, failure: Failure) -> None:
+        order = taint.call.serial, 0
         # An infinity may be a mask, and without its origin there is no telling.
-        if taint.nans and (found := origin_unknown(taint, self._project)):
-            taint.is_reported = self._findings.add(found, (call.serial, 0))
-        name, moment = call.function.own_name, Moment(call.name, call.number)
-        gap = unexamined.unchecked(
-            span,
-            stack_of(Place.of(call.source), None, self._project),
-            name,
-            moment,
-            bool(taint.nans),
-            taint.failure or "",
-        )
-        self._findings.add(gap, (call.serial, 0))
+        if taint.nans and (found := origin_unknown(taint, self._project, failure.lead)):
+            taint.verdict.is_reported = self._findings.add(found, order)
+        if gap := unchecked(taint, self._project, failure.reason):
+            self._findings.add(gap, order)
 
     def examine_failure(self, call: Call) -> None:
         """The program died of this call's run-time error, which a masked NaN may have caused."""
-        taints = (x.taint.root for x in call.inputs if type(x) is Slot and x.taint and x.taint.nans)
+        taints = (x.taint for x in call.sources if x.taint and x.taint.nans)
         births = self._origins.births(taint.tags for taint in taints) & self._reported.keys()
         if birth := min(births, key=lambda birth: birth.serial, default=None):
             subject = unexamined.subject(call.function.own_name)
@@ -412,25 +387,3 @@ class Faults:
             known = set(self._reported)
             self._add(tag, None, note)
             self._tell_births(history, known)
-
-
-def _span_of(call: Call, project: Project) -> Span | None:
-    location = locate(Place.of(call.source), None, project)
-    return location.span or location.library
-
-
-def origin_unknown(taint: Taint, project: Project) -> Finding | None:
-    call, function = taint.call, taint.call.function
-    output = function.output_path(taint.index) if function.is_named and taint.index >= 0 else None
-    span, moment = _span_of(call, project), Moment(call.name, call.number, output=output)
-    stack = stack_of(Place.of(call.source), None, project)
-    return span and unexamined.origin_unknown(span, stack, function.own_name, moment, taint.lead)
-
-
-def describe(taint: Taint) -> str:
-    call, function = taint.call, taint.call.function
-    if not function.is_named:
-        return f"a NaN came out of an eager `{function.name}`"
-    path = function.output_path(taint.index)
-    where = f", in `{path}`" if path and path != "result" else ""
-    return f"a NaN came out of `{function.name}` in call {call.number}{where}"

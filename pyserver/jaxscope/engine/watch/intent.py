@@ -2,21 +2,28 @@
 
 import math
 import re
+import weakref
 from functools import lru_cache
 
 import numpy as np
 
 from jaxscope.engine.ir.places import Place, locate, phase_of
 from jaxscope.engine.jax_internals import callbacks
+from jaxscope.engine.jax_internals.core import SourceInfo
 from jaxscope.engine.nans.origins import Trail
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch.records import Function, Slot
+from jaxscope.engine.watch.jaxpr_facts import type_of
+from jaxscope.engine.watch.records import Function, Reading, Slot, Taint
 from jaxscope.model.findings import Span
 from jaxscope.source import uses
 
 _MAX_METRIC_BYTES = 2**14
 _KEY = re.compile(r"\['([^']*)'\]|\.(\w+)")
 _UNREAD = "the program never looks at it"
+
+_passed_over: weakref.WeakKeyDictionary[Taint, tuple[Reading, str | None]]
+_passed_over = weakref.WeakKeyDictionary()
+"""An answer holds until the program reads the result again."""
 
 
 def matters_unread(slot: Slot, trail: Trail, at_exit: bool, project: Project) -> bool:
@@ -26,7 +33,7 @@ def matters_unread(slot: Slot, trail: Trail, at_exit: bool, project: Project) ->
     phase = phase_of(taint.call.source.name_stack.stack, "")
     if phase.differentiated and phase.pass_ != "backward":
         return False  # A residual, or a value that `grad` throws away.
-    if trail.pass_ == "backward" or not taint.is_call_heeded:
+    if trail.pass_ == "backward" or not taint.is_call_used:
         return True
     if trail.pass_ == "tangent" and not taint.is_state:
         return False  # A residual, inside a pullback that was returned.
@@ -47,16 +54,16 @@ def excuse(slot: Slot, trail: Trail, project: Project) -> str | None:
         is_marker = birth.kind == "data" and slot.function.sinks[slot.index].operand is not None
         is_own = birth.parent and birth.parent.name is None
         return _OWN if is_marker and is_own else None
-    shape = slot.function.out_avals[slot.index].shape
+    shape = type_of(slot.function.out_avals[slot.index])[0] or ()
     if birth.kind == "data" and birth.parent and trail.pass_ == "forward" and not taint.is_state:
-        if slot.failed_test and not slot.read and shape:
+        if slot.reading.is_tested and not slot.reading.is_read and shape:
             return "the program tests for it, and may well handle it"
         if birth.parent.name is None and taint.nans < math.prod(shape):
             return _OWN
     if birth.kind != "computed" or birth.dtype != np.float16 or np.isnan(birth.results).any():
         return None
     is_backward = phase_of(birth.call.stack + birth.op.place.full_stack, "").pass_ == "backward"
-    is_skipped = slot.failed_test or (taint.is_beside_state and not taint.is_state)
+    is_skipped = slot.reading.is_tested or taint.is_beside_state
     if is_backward and is_skipped:
         return "the program goes on without this gradient, as dynamic loss scaling does"
     return None
@@ -67,17 +74,25 @@ _OWN = "the program wrote this NaN itself, most likely to mark a missing value"
 
 def passed_over(slot: Slot, project: Project) -> str | None:
     """Why, if the program only hands it to `np.nanmean` or its kin, or leaves it in a dict."""
-    taint, function = slot.taint, slot.function
+    taint, reading = slot.taint, slot.reading
     assert taint
-    if taint.is_state or slot.failed_test:
+    known = _passed_over.get(taint)
+    if known is None or known[0] != reading:
+        known = _passed_over[taint] = reading, _ask_source(slot, taint, reading, project)
+    return known[1]
+
+
+def _ask_source(slot: Slot, taint: Taint, reading: Reading, project: Project) -> str | None:
+    function = slot.function
+    if taint.is_state or reading.is_tested:
         return None
     caller = locate(Place.of(taint.call.source), None, project)
     if function.sinks:
         return _at_sink(slot, project)
     path = function.output_path(slot.index) or ""
     others = frozenset(_keys(function) - {a or b for a, b in _KEY.findall(path)})
-    if slot.read:
-        places = [place and (project.span(*place), place[0].co_name) for place in slot.read_at]
+    if reading.is_read:
+        places = [place and (project.span(*place), place[0].co_name) for place in reading.places]
         found = [p and _of_operand(project.text(p[0].file), *p, others) for p in places]
         return _spell(found[0]) if taint.nans and found and all(found) else None
     is_small = slot.nbytes <= _MAX_METRIC_BYTES
@@ -101,7 +116,7 @@ def _at_sink(slot: Slot, project: Project) -> str | None:
     return _spell(_of_operand(project.text(own.span.file), own.span, own.function, others))
 
 
-def is_masked_later(call_source: object, project: Project) -> bool:
+def is_masked_later(call_source: SourceInfo, project: Project) -> bool:
     """For an eager decision, whose consequences are in later calls."""
     caller = locate(Place.of(call_source), None, project)
     if caller.library or not (caller.span and caller.function):

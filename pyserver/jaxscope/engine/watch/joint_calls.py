@@ -8,12 +8,15 @@ process reads. So each result has a twin here, which changes only when all proce
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import jax
 
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch import arrays
-from jaxscope.engine.watch.large_states import move_to_host
-from jaxscope.engine.watch.records import Call, Slot, Taint
+from jaxscope.engine.watch.jaxpr_facts import Sites
+from jaxscope.engine.watch.liveness import Input, move_to_host
+from jaxscope.engine.watch.records import Call, Slot, Taint, Value
 
 
 class Report(NamedTuple):
@@ -30,19 +33,23 @@ class Report(NamedTuple):
 
 
 class JointCalls:
+    """It changes only with a call or a meeting, so it is the same in every process."""
+
     def __init__(self) -> None:
-        self.sampled: dict[Any, Call] = {}
+        self.sampled: dict[Sites, Call] = {}
         """Each function's first call after the snapshot."""
         self._recent: dict[int, tuple[Call, dict[int, Slot]]] = {}
         """By number, the calls since the last meeting, with their results."""
         self._numbers: dict[int, int] = {}
         self._results: dict[int, Slot] = {}
-        self._batches: list[tuple[list[Any], int]] = []
+        self._batches: list[Input] = []
 
     def __len__(self) -> int:
         return len(self._recent)
 
-    def add(self, number: int, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+    def add(
+        self, number: int, call: Call, arguments: list[Value], results: Sequence[jax.Array]
+    ) -> None:
         twin = call.with_inputs([self._source(*pair) for pair in zip(call.inputs, arguments)])
         self._batches += [
             (twin.inputs, i) for i, x in enumerate(twin.inputs) if type(x) is ArrayImpl
@@ -54,7 +61,7 @@ class JointCalls:
         if call.function.sites:
             self.sampled.setdefault(call.function.sites, twin)
 
-    def _source(self, source: Any, argument: Any) -> Any:
+    def _source(self, source: Value, argument: Value) -> Value:
         twin = self._results.get(id(argument))
         if twin and twin.ref() is argument:
             twin.is_superseded = True
@@ -78,12 +85,13 @@ class JointCalls:
     def mark(self, report: Report) -> None:
         """Add one process's counts to the twin's."""
         if (twin := self.twin_of(report)) and twin.call:
-            bare, is_state = twin.call.with_inputs([]), report.is_state
-            taint = twin.taint = twin.taint or Taint(0, 0, bare, twin.index, is_state, is_state, 0)
+            state = [twin.index] * report.is_state
+            taint = twin.taint = twin.taint or Taint(twin.call.bare(), twin.index, 0, 0, state)
             taint.nans, taint.infs = taint.nans + report.nans, taint.infs + report.infs
-            taint.is_first_in_state |= report.is_first_in_state
+            if report.is_first_in_state:
+                taint.trend = "first"
 
-    def state(self) -> list[tuple[Slot, Any]]:
+    def state(self) -> list[tuple[Slot, jax.Array]]:
         """The results that are alive, and that no snapshot has."""
         alive = ((slot, slot.ref()) for slot in self._results.values() if slot.value is None)
         return [(slot, x) for slot, x in alive if x is not None and not x.is_deleted()]

@@ -5,16 +5,16 @@ Recipes lead back to one snapshot on the host, which is taken again as a budget 
 """
 
 import contextlib
-import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import jax
 
 from jaxscope.engine.ir.memory import host_has
 from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch import arrays
+from jaxscope.engine.watch.liveness import Input, move_to_host
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
 
 CHECK_SHARE = SNAPSHOT_SHARE = 0.01
@@ -28,6 +28,8 @@ _CHECKER_PATIENCE_SECONDS = 60.0
 
 
 class LargeState:
+    """There is at most one snapshot, and every recipe leads back to it."""
+
     def __init__(
         self,
         max_bytes: int,
@@ -46,8 +48,9 @@ class LargeState:
         self._taken, self._seconds_per_byte = time.monotonic(), 1 / _COPIED_BYTES_PER_SECOND
         self._batch_bytes = self._size = 0
         self._functions: set[Function] = set()
-        self._non_finite: set[Any] = set()
-        self._walked, self._kept = 0, []
+        self._non_finite: set[tuple[Function, int, bool]] = set()
+        self._walked = 0
+        self._kept: list[Input] = []
 
     def hurry(self) -> None:
         """The program has read a NaN."""
@@ -87,7 +90,7 @@ class LargeState:
         share = _PRESSED_SHARE if batch_bytes > self._max_bytes // 2 else SNAPSHOT_SHARE
         return size * self._seconds_per_byte <= share * (time.monotonic() - self._taken)
 
-    def refresh(self, alive: Callable[[], list[tuple[Slot, Any]]]) -> None:
+    def refresh(self, alive: Callable[[], list[tuple[Slot, jax.Array]]]) -> None:
         """On the program's thread, between two calls and with no lock held."""
         window, self.due = self.due, None
         if window is None or not window.checked.wait(_CHECKER_PATIENCE_SECONDS):
@@ -100,7 +103,7 @@ class LargeState:
         window.slots, window.counts = [], {}  # The first snapshot may be among them.
         self.take(alive(), is_whole=True)
 
-    def take(self, state: Sequence[tuple[Slot, Any]], is_whole: bool) -> None:
+    def take(self, state: Sequence[tuple[Slot, jax.Array]], is_whole: bool) -> None:
         """Copy these arrays to the host. A `whole` state replaces the last, which goes first."""
         size = sum(arrays.local_bytes(array) for _, array in state)
         if not state:
@@ -139,24 +142,6 @@ class LargeState:
         self._kept = [place for place in move_to_host(found) if id(place) in new]
 
 
-def move_to_host(places: list[tuple[list[Any], int]]) -> list[tuple[list[Any], int]]:
-    """Move the arrays at these places of lists, but for those that something else holds too."""
-    uses = Counter(id(inputs[position]) for inputs, position in places)
-    copies, left = {}, []
-    for place in places:
-        inputs, position = place
-        key = id(inputs[position])
-        # `getrefcount` counts its own argument.
-        if key not in copies and sys.getrefcount(inputs[position]) <= uses[key] + 1:
-            with isolation.ours():
-                copies[key] = arrays.to_host(inputs[position])
-        if key in copies:
-            inputs[position] = copies[key]
-        else:
-            left.append(place)
-    return left
-
-
 def _is_fleeting(slot: Slot) -> bool:
     """A data set that is made once is the program's to hold. A state is soon replaced."""
     if slot.nbytes <= SMALL_BYTES or type(slot.value) is not ArrayImpl or slot.call is None:
@@ -168,12 +153,12 @@ def _is_fleeting(slot: Slot) -> bool:
     return slot.index in function.donated_outputs or is_like_argument or (slot.call.number or 0) > 1
 
 
-def _seconds_to_check(array: Any) -> float:
+def _seconds_to_check(array: jax.Array) -> float:
     devices = len(array.sharding.addressable_devices)
     speed = _CPU_BYTES_PER_SECOND if arrays.is_on_cpu(array) else _ACCELERATOR_BYTES_PER_SECOND
     speed = _COPIED_BYTES_PER_SECOND / 2 if arrays.is_offloaded(array) else speed
     return devices * _SECONDS_PER_SHARD + array.nbytes / speed
 
 
-def _non_finite(window: Window) -> set[Any]:
+def _non_finite(window: Window) -> set[tuple[Function, int, bool]]:
     return {(s.function, s.index, bool(s.taint.nans)) for s in window.slots if s.taint}

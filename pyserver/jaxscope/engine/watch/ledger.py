@@ -8,36 +8,43 @@ A state that is too large for that is `large_states`'s.
 
 import contextlib
 import signal
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import FrameType
 
+import jax
 import numpy as np
 
+from jaxscope.engine import guard
 from jaxscope.engine.jax_internals import callbacks, marks
 from jaxscope.engine.jax_internals.calls import ArrayImpl, Executable
+from jaxscope.engine.jax_internals.core import ClosedJaxpr
 from jaxscope.engine.project import Project
-from jaxscope.engine.watch import arrays, donations
-from jaxscope.engine.watch.bundles import Bundle, Feed
+from jaxscope.engine.watch import arrays, donations, liveness
+from jaxscope.engine.watch.bundles import Bundle, feed_of
 from jaxscope.engine.watch.callbacks import Callbacks
 from jaxscope.engine.watch.candidates import Candidates
+from jaxscope.engine.watch.check_queue import CheckQueue
 from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.examiner import Examiner
+from jaxscope.engine.watch.finiteness_tests import FinitenessTests
+from jaxscope.engine.watch.jaxpr_facts import ArrayType
 from jaxscope.engine.watch.large_states import LargeState
 from jaxscope.engine.watch.numbering import Numbering
-from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot, Window
+from jaxscope.engine.watch.records import Call, Feed, Function, Slot, Value, Window
 
 _WINDOW_CALLS = ((4096, 384), (1024, 128), (0, 32))
 """From so many calls on, so many in a window. A check costs as much as twenty quick steps."""
 _MAX_WINDOW_CALLS = 2048
+_MAX_COMPARED_BYTES = 2**20
 _INTERRUPT_DELAY_SECONDS = 0.05
 
 
 class Ledger:
-    """A `calls.Listener`."""
+    """A `calls.Listener`. Each live result of the open window is held, or can be computed again
+    from what is."""
 
     def __init__(
         self,
@@ -46,11 +53,10 @@ class Ledger:
         max_bytes: int,
         events: Events,
         examiner: Examiner,
-        hand_over: Callable[[Window | Slot], None],
+        to_check: CheckQueue,
         invocation_of: Callable[[Function], object],
     ) -> None:
-        """`hand_over` takes closed windows, and checked results that were read or dropped."""
-        self._project, self._numbering, self.hand_over = project, numbering, hand_over
+        self._project, self._numbering, self._to_check = project, numbering, to_check
         self._events, self._invocation_of = events, invocation_of
         self._recorded, self._returned = events.call_recorded, events.call_returned
         self.on_function = events.new_function
@@ -60,12 +66,13 @@ class Ledger:
         self.donation_lock = threading.Lock()
         """Held while the checker has a NumPy view of an array, which would block its donation."""
         self._slots: dict[int, Slot | Bundle] = {}
+        self._bundles: list[Bundle] = []
+        self.tests = FinitenessTests()
         self.tainted: dict[int, Slot] = {}
         self.window = Window(time.monotonic())
         self._window_calls = _WINDOW_CALLS[-1][1]
         self.close_soon = self.is_stopped = False
-        self.unsettled = 0
-        """How many closed windows the checker has yet to finish."""
+        self.has_left_out_calls = False
         self.serial = 0
         self.candidates = Candidates(self.lock, max_bytes // 4)
         self.large = LargeState(max_bytes, self.candidates.withdraw_large, lambda: examiner.is_busy)
@@ -76,13 +83,13 @@ class Ledger:
         self._sightings = 0
         self.calling_back: Call | None = None
         """The latest call that hands floats to a callback, without its inputs."""
-        self.under_way: tuple[Function, list[Any]] | None = None
+        self.under_way: tuple[Function, list[Value]] | None = None
         """That call's function and arguments, until it returns."""
         self._is_wait_due = False
         self.failed_call: Call | None = None
-        self.compared: Sequence[Any] = ()
+        self.compared: Sequence[jax.Array] = ()
         """The small arrays of the latest comparison, until something else is computed."""
-        self.donated_types: set[Any] = set()
+        self.donated_types: set[ArrayType] = set()
 
     def ask_to_wait(self) -> None:
         """Have `between_calls` emitted after the program's next call."""
@@ -96,7 +103,11 @@ class Ledger:
             return False
         return True
 
-    def new_function(self, jaxpr: Any, name: str, donated: Sequence[bool]) -> Function:
+    def may_wait(self) -> bool:
+        """Whether this thread may wait for the checker, which could else be waiting for it."""
+        return not guard.thread.is_in_callback and not self.is_locked_by_this_thread()
+
+    def new_function(self, jaxpr: ClosedJaxpr, name: str, donated: Sequence[bool]) -> Function:
         function = Function(jaxpr, name, donated, self._project)
         self.donated_types |= function.donated_types
         function.is_light = function.total_out_bytes <= self.max_window_bytes // 2
@@ -105,7 +116,7 @@ class Ledger:
         self._events.new_function.emit(function)
         return function
 
-    def viewing(self, array: Any) -> contextlib.AbstractContextManager[Any]:
+    def viewing(self, array: Value) -> contextlib.AbstractContextManager[object]:
         """For reading an array of the program's from another thread."""
         is_viewed = type(array) is ArrayImpl and arrays.is_on_cpu(array)
         return self.donation_lock if is_viewed else contextlib.nullcontext()
@@ -117,7 +128,7 @@ class Ledger:
         self.window.input_bytes += size
         self.window.bytes_added += size
 
-    def renamed(self, array: Any, twin: Any) -> None:
+    def renamed(self, array: jax.Array, twin: jax.Array) -> None:
         with self.lock:
             if slot := self.find(array):
                 self._slots.pop(id(array), None)
@@ -125,49 +136,29 @@ class Ledger:
                 slot.value = twin if slot.value is array else slot.value
                 slot.ref, self._slots[id(twin)] = weakref.ref(twin), slot
 
-    def before_call(self, function: Function, arguments: list[Any]) -> dict[int, Slot] | None:
+    def before_call(self, function: Function, arguments: list[Value]) -> dict[int, Slot] | None:
         if function.calls_back:
             # It may run for days before it returns.
             call = self.calling_back = Call(Executable(function), [], marks.current_source(), 0)
             call.name, call.number = function.own_name, function.counter[0] + 1
             self.under_way = None if self.is_stopped else (function, arguments)
-        is_large = not function.is_light or function.donated_bytes > self.max_window_bytes // 2
         if self.is_stopped or len(arguments) != function.arity:
             return None
-        # Held by reference, a first state would stay on the device beside the next two.
-        is_first = is_large and function.is_named and not function.counter[0]
-        positions = {*function.donated, *(function.inputs_like_outputs if is_first else ())}
-        if not positions:
+        at_risk = donations.AtRisk(function, self.max_window_bytes // 2)
+        if not at_risk.positions:
             return None
         with self.donation_lock if function.donated else contextlib.nullcontext(), self.lock:
-            copies, state = {}, []
-            for position in sorted(positions):
-                argument = arguments[position]
-                if type(argument) is not ArrayImpl or argument.is_deleted():
-                    continue
-                slot, is_state = self.find(argument), is_large and argument.nbytes > SMALL_BYTES
-                if not is_state and position not in function.donated:
-                    continue
-                if slot is None:
-                    slot = copies[position] = Slot.of_copy(function, None)
-                elif slot.value is not argument or donations.will_be_held(slot, self.window):
-                    continue
-                slot.ref = slot.ref or weakref.ref(argument)
-                if is_state:
-                    slot.value = None
-                    state.append((slot, argument))
-                else:
-                    slot.value = donations.copy_one(argument)
-            self.large.take(state, is_whole=is_first)
+            copies, state = at_risk.save(arguments, self.find, self.window)
+            self.large.take(state, is_whole=at_risk.is_first_state)
             return copies
 
     def after_call(
         self,
         executable: Executable,
-        arguments: list[Any],
-        results: Sequence[Any],
-        saved: Any,
-        caller: Any,
+        arguments: list[Value],
+        results: Sequence[jax.Array],
+        saved: dict[int, Slot] | None,
+        caller: FrameType | None,
     ) -> None:
         function: Function = executable.function
         if self.is_stopped:
@@ -181,7 +172,7 @@ class Ledger:
             self._invocation_of(function)  # Before `key, _ = split(key)` rebinds an argument.
             with self.lock:
                 self.serial += 1
-                self._note_predicate(executable, arguments, results)
+                self._note_predicate(function, arguments, results)
             if self._returned:
                 self._returned.emit(function, arguments, results)
             return
@@ -197,7 +188,7 @@ class Ledger:
             if self._recorded:
                 self._recorded.emit(call, arguments, results)
             if not function.is_replayable and function.is_light:
-                self._pin(window.slots[first_slot:])
+                donations.pin(window.slots[first_slot:])
             if function.sites and not executable.spans_processes:
                 self.candidates.offer(call, window)
                 function.calls_until_sample -= 1
@@ -220,7 +211,7 @@ class Ledger:
         if self._returned:
             self._returned.emit(function, arguments, results)
 
-    def _note_sinks(self, call: Call, arguments: list[Any]) -> None:
+    def _note_sinks(self, call: Call, arguments: list[Value]) -> None:
         function, window = call.function, self.window
         if function.calls_back:
             window.token, self.under_way = callbacks.latest_token(), None
@@ -236,7 +227,11 @@ class Ledger:
             window.with_sinks.append(call)
 
     def _wait_between_calls(
-        self, executable: Executable, joint: Call | None, arguments: list[Any], results: Any
+        self,
+        executable: Executable,
+        joint: Call | None,
+        arguments: list[Value],
+        results: Sequence[jax.Array],
     ) -> None:
         try:
             if joint:
@@ -247,12 +242,14 @@ class Ledger:
             self.large.refresh(self._state_to_copy)
             if self._is_wait_due:
                 self._is_wait_due = False
+                if self.may_wait():
+                    self._to_check.wait_if_behind()
                 self._events.between_calls.emit()
         except KeyboardInterrupt:
             # The call has donated the old state, so the program must first be given the new.
             threading.Timer(_INTERRUPT_DELAY_SECONDS, signal.raise_signal, [signal.SIGINT]).start()
 
-    def _state_to_copy(self) -> list[tuple[Slot, Any]]:
+    def _state_to_copy(self) -> list[tuple[Slot, jax.Array]]:
         """The live arrays that have recipes. What else leads to the last snapshot is forgotten."""
         with self.lock:
             slots = {key: slot for key, slot in self._slots.items() if type(slot) is Slot}
@@ -264,10 +261,10 @@ class Ledger:
             pairs = [(s, s.ref()) for s in slots if type(s) is Slot and s.recipe and s.ref]
         return [(slot, x) for slot, x in pairs if x is not None and not x.is_deleted()]
 
-    def _note_results(self, call: Call, results: Sequence[Any]) -> None:
+    def _note_results(self, call: Call, results: Sequence[jax.Array]) -> None:
         function, window, table = call.function, self.window, self._slots
         if feed := function.feed:
-            window.bundles.append(bundle := Bundle(call, feed, results))
+            self._bundles.append(bundle := Bundle(call, feed, results))
             table.update(dict.fromkeys(map(id, bundle.values), bundle))
         for index in feed.other_outputs if feed else function.array_outputs:
             result = results[index]
@@ -275,7 +272,7 @@ class Ledger:
             window.slots.append(slot)
 
     def may_close(self) -> bool:
-        return not self.unsettled and time.monotonic() >= self.large.next_check
+        return not self._to_check.has_windows and time.monotonic() >= self.large.next_check
 
     def _close_if_possible(self, window: Window, is_due: bool) -> None:
         if is_due and self.may_close():
@@ -283,22 +280,28 @@ class Ledger:
             return
         self._unpack_all()
         window.forget_dead_slots()
-        # `getrefcount` counts the slot's reference and its own.
-        held = [s for s in window.slots if type(s.value) is ArrayImpl]
-        ours = sum(s.nbytes for s in held if sys.getrefcount(s.value) <= 2)
-        is_large = sum(s.nbytes for s in held) - ours > self.max_window_bytes // 2
-        is_long = window.calls >= _MAX_WINDOW_CALLS or (is_due and not is_large)
-        if is_long or ours + window.input_bytes > self.max_window_bytes:
+        held = [slot for slot in window.slots if type(slot.value) is ArrayImpl]
+        size, limit = sum(slot.nbytes for slot in held), self.max_window_bytes
+        if window.calls >= _MAX_WINDOW_CALLS or (is_due and size <= limit // 2):
+            self.close(is_between_calls=True)
+            return
+        ours = sum(slot.nbytes for slot in held if liveness.is_only_ours(slot))
+        # While its check lags, a window is not closed on a large state that the program holds.
+        if (is_due and size - ours <= limit // 2) or ours + window.input_bytes > limit:
             self.close(is_between_calls=True)
         else:
             window.bytes_added = ours + window.input_bytes
 
     def _new_call(
-        self, executable: Executable, arguments: list[Any], saved: Any, caller: Any
+        self,
+        executable: Executable,
+        arguments: list[Value],
+        saved: dict[int, Slot] | None,
+        caller: FrameType | None,
     ) -> Call:
         function: Function = executable.function
         window, last, new_bytes = self.window, function.last_inputs, 0
-        inputs: list[Any] = [None] * len(arguments)
+        inputs: list[Value] = [None] * len(arguments)
         bundle = self._take_bundle(function.feed, arguments) if function.feed else None
         for position in bundle.feed.other_positions if bundle else range(len(arguments)):
             inputs[position] = argument = arguments[position]
@@ -319,8 +322,6 @@ class Ledger:
                     inputs[position] = np.array(argument)
                     new_bytes += argument.nbytes
                 continue
-            elif slot.tested:
-                continue  # The outcome of `isnan` is held as it is: its call is not recorded.
             inputs[position], slot.used = slot, True
             if slot.function is function:
                 slot.is_superseded = True
@@ -337,12 +338,12 @@ class Ledger:
                 window.copies.append(copy)
         if function.first_call is None:
             function.first_call = time.monotonic(), function.counter[0]
-        call = Call(executable, inputs, self._source(function, caller), self.serial)
+        call = Call(executable, inputs, self._numbering.source(function, caller), self.serial)
         call.fed_by, call.invocation = bundle, self._invocation_of(function)
         self._numbering.number(call)
         return call
 
-    def _take_bundle(self, feed: Feed, arguments: list[Any]) -> Bundle | None:
+    def _take_bundle(self, feed: Feed, arguments: list[Value]) -> Bundle | None:
         found = len(arguments) == feed.arity and self._slots.get(id(arguments[feed.positions[0]]))
         is_whole = type(found) is Bundle and found.feed is feed and found.let_go_if_among(arguments)
         return found if is_whole else None  # type: ignore
@@ -356,54 +357,33 @@ class Ledger:
                 self._slots[key] = slot
 
     def _unpack_all(self) -> None:
-        bundles, self.window.bundles = self.window.bundles, []
+        bundles, self._bundles = self._bundles, []
         for bundle in filter(Bundle.is_alive, bundles):
             self._unpack(bundle)
 
-    def _source(self, function: Function, caller: Any) -> Any:
-        """Where the call is made. A loop's call is where it was last time, which is quicker."""
-        if caller is None or not function.is_named or not marks.is_plain_context():
-            return marks.current_source()
-        code, offset, source = function.last_source
-        # A function's line may have been reached by other calls this time.
-        if code is not caller.f_code or offset != caller.f_lasti or code.co_name != "<module>":
-            source = marks.current_source()
-            if self._project.owner(caller.f_code.co_filename) == "user":
-                function.last_source = caller.f_code, caller.f_lasti, source
-        return source
-
     def _note_predicate(
-        self, executable: Executable, arguments: list[Any], results: Sequence[Any]
+        self, function: Function, arguments: list[Value], results: Sequence[jax.Array]
     ) -> None:
         """A call with no float result. It may mask a NaN, or be a step in a test for one."""
         tested: list[Slot] = []
         compared = []
         for argument in arguments:
-            slot = self.find(argument)
-            if slot is None:
-                continue
-            if executable.function.is_finiteness_test:
+            if (slot := self.find(argument)) is None:
+                tested += self.tests.tested_by(argument)
+            elif function.is_finiteness_test:
                 self.keep(slot, argument)
                 tested.append(slot)
             else:
-                tested += slot.tested
                 slot.used = True
-                compared += [argument] if slot.nbytes <= 2**20 and not slot.tested else []
+                compared += [argument] if slot.nbytes <= _MAX_COMPARED_BYTES else []
         self.compared = compared or self.compared
         if tested:
-            call = Call(executable, [], None, self.serial)
-            for index, result in enumerate(results):
-                slot = self._slots[id(result)] = Slot(call, call.function, index, None, None)
-                slot.ref, slot.tested, slot.pinned = (
-                    weakref.ref(result),
-                    tuple(tested[-1000:]),
-                    True,
-                )
+            self.tests.note(results, tested)
 
     def may_raise(self, function: Function) -> bool:
         return function.has_assertion
 
-    def call_raised(self, function: Function, arguments: list[Any], error: Exception) -> None:
+    def call_raised(self, function: Function, arguments: list[Value], error: Exception) -> None:
         self.under_way = None
         if isinstance(error, RuntimeError):
             arguments = [*arguments, *self.callbacks.tapes(function, ())]
@@ -411,14 +391,14 @@ class Ledger:
                 self.serial += 1
                 self.failed_call = self._new_call(Executable(function), arguments, None, None)
 
-    def hold_copy(self, function: Function, array: Any, host: np.ndarray) -> None:
+    def hold_copy(self, function: Function, array: Value, host: np.ndarray) -> None:
         """Let a copy on the host stand in for an array that no watched call made."""
         slot = Slot.of_copy(function, host)
         with self.lock:
             slot.ref, self._slots[id(array)] = weakref.ref(array), slot
             self._note_bytes(host.nbytes)
 
-    def find(self, array: Any) -> Slot | None:
+    def find(self, array: Value) -> Slot | None:
         slot = self._slots.get(id(array))
         if type(slot) is Bundle:
             with self.lock:
@@ -433,53 +413,46 @@ class Ledger:
             return slot
         return None
 
-    def producer_of(self, array: Any) -> Call | None:
+    def producer_of(self, array: Value) -> Call | None:
         """The call that returned `array`, until that is checked."""
         slot = self.find(array)
         return slot.call if slot else None
 
-    def keep(self, slot: Slot, array: Any) -> None:
+    def keep(self, slot: Slot, array: Value) -> None:
         """Hold a result until its window closes, whatever consumes it. Call with the lock held."""
         if slot.window is self.window:
             slot.pinned = True
             if slot.value is None:
                 slot.value = array
 
-    def _pin(self, slots: list[Slot]) -> None:
-        """Hold results that cannot be computed again."""
-        for slot in slots:
-            slot.pinned, slot.ref = True, weakref.ref(slot.value)
-        donations.copy_those_at_risk(slots)
-
     def close(self, is_between_calls: bool = False) -> None:
         with self.lock:
             self._unpack_all()
-            window, self.window = self.window, Window(time.monotonic(), self.window.number + 1)
+            window, self.window = self.window, Window(time.monotonic())
             self.close_soon = False
             self._window_calls = next(n for since, n in _WINDOW_CALLS if self.serial >= since)
-            for slot in window.slots:
-                if slot.value is not None and slot.is_by_product():
-                    slot.ref, slot.value = weakref.ref(slot.value), None
-                # The state that a step has just consumed lives on until that step returns.
-                if slot.value is None and (slot.function.is_light or not slot.is_superseded):
-                    slot.value = slot.ref()
-                if slot.value is None:
-                    slot.window = None
-                else:
-                    slot.ref = slot.ref or weakref.ref(slot.value)
-            alive = [slot for slot in window.slots if slot.window]
-            window.slots = sorted(alive, key=lambda slot: slot.call.serial if slot.call else 0)
+            window.hold_survivors()
             for function, call in {slot.function: slot.call for slot in window.slots}.items():
-                function.feed = function.feed or (call and Feed.of(call))
+                function.feed = function.feed or (call and feed_of(call))
             self._slots = {
                 key: slot
                 for key, slot in self._slots.items()
                 if type(slot) is Slot and slot.ref and slot.ref() is not None
             }
+            if is_between_calls and self._to_check.is_stuck:
+                self._leave_out(window)
+                return
             self.large.let_go(window, is_between_calls)
-            donations.copy_those_at_risk(alive)
-            self.unsettled += 1
-            self.hand_over(window)
+            donations.copy_those_at_risk(window.slots)
+            self._to_check.put_window(window)
+            if self._to_check.seconds_to_wait() > 0:
+                self.ask_to_wait()
+
+    def _leave_out(self, window: Window) -> None:
+        self.has_left_out_calls = True
+        for slot in window.slots:
+            slot.call = None
+            self.settle(slot)
 
     def settle(self, slot: Slot) -> None:
         """The slot has been checked. Call this with the lock held."""
@@ -495,9 +468,14 @@ class Ledger:
         if (slot.taint or slot.value is array) and self._slots.get(key) is slot:
             del self._slots[key]
 
+    def reconsider(self, slot: Slot) -> None:
+        """The program has read or dropped it, which matters if it was checked and is not finite."""
+        if slot.taint and slot.window is None:
+            self._to_check.put(slot)
+
     def _dropped(self, key: int, slot: Slot) -> None:
         if self.tainted.get(key) is slot:
             del self.tainted[key]
         slot.ref = None
-        if not slot.used and not slot.read:
-            self.hand_over(slot)
+        if not slot.used and not slot.reading.is_read:
+            self.reconsider(slot)

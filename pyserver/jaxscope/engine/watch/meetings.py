@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
+
 from jaxscope.engine import guard
 from jaxscope.engine.ir.memory import NoRoom
 from jaxscope.engine.ir.running import OutOfTime
@@ -21,7 +23,7 @@ from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.joint_calls import JointCalls, Report
 from jaxscope.engine.watch.large_states import CHECK_SHARE
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Call, Slot, Taint
+from jaxscope.engine.watch.records import Call, Slot, StandIn, Taint, Value
 from jaxscope.engine.watch.resources import progress
 
 MEETING_SECONDS, _VOTE_SECONDS = 30.0, 120.0
@@ -31,8 +33,12 @@ _MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS, _INTERVAL_SHARE = 2.0, 30.0, 0.05
 _NOT_MET = "the job's other processes did not come to examine it, or made other calls"
 
 
+_News = dict[str, Any]
+"""What one process tells the others, as JSON."""
+
+
 class Meetings:
-    """Every process has the same `JointCalls`, which changes only by a call or at a meeting."""
+    """Every process comes to a meeting after the same call, or all learn that it failed."""
 
     def __init__(
         self,
@@ -58,7 +64,7 @@ class Meetings:
         self._cause: Taint | None = None
         self.is_over = False
 
-    def note_call(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+    def note_call(self, call: Call, arguments: list[Value], results: Sequence[jax.Array]) -> None:
         self._count += 1
         if not self.is_over and not self._wanted:
             self._calls.add(self._count, call, arguments, results)
@@ -81,9 +87,7 @@ class Meetings:
 
     def is_awaited(self, slot: Slot) -> bool:
         """Whether the next meeting will see to it."""
-        return (
-            not self.is_over and is_joint(slot) and not (slot.taint and slot.taint.root.is_examined)
-        )
+        return not self.is_over and is_joint(slot) and not (slot.taint and slot.taint.is_examined)
 
     def meet(self, is_last: bool, patience: float | None = None) -> None:
         """On the program's thread, between two calls."""
@@ -106,13 +110,14 @@ class Meetings:
                 self.is_over = not self._examiner.wait_for(partial(self._examine, samples, is_last))
             if self.is_over:
                 self._faults.give_up(self.unexamined(), str(OutOfTime()))
-            for taint in followers:
-                taint.ancestor = self._cause
+            if cause := self._cause:
+                for taint in followers:
+                    taint.verdict.explanation = StandIn(cause)
             self.is_over |= is_last
             if not self.is_over and not self._wanted:
                 self._go_on(told)
 
-    def _news(self, own: list[Slot], is_last: bool, is_checked: bool) -> dict[str, Any]:
+    def _news(self, own: list[Slot], is_last: bool, is_checked: bool) -> _News:
         large, now, fresh = self._ledger.large, time.monotonic(), self._calls.batch_bytes()
         interval = min(_INTERVAL_SHARE * (now - self._started), _MAX_INTERVAL_SECONDS)
         interval = max(interval, _MIN_INTERVAL_SECONDS, large.check_seconds / CHECK_SHARE)
@@ -169,7 +174,7 @@ class Meetings:
             with _Votes(self._peers) as votes:
                 self._events.joint_samples_due.emit(calls, faulty, votes.agree, is_last)
 
-    def _go_on(self, told: list[Any]) -> None:
+    def _go_on(self, told: list[_News]) -> None:
         takes_snapshot = any(news["snapshot"] for news in told)
         self._calls.note_meeting(takes_snapshot)
         if takes_snapshot:

@@ -5,7 +5,6 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,24 +19,28 @@ from jaxscope.engine.nans.origins import NO_TAG, Birth, Tagged, Tags
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.arrays import count_non_finite, to_host
-from jaxscope.engine.watch.records import SMALL_BYTES, Call, Function, Slot
-from jaxscope.engine.watch.repeats import Repeats
+from jaxscope.engine.watch.pass_through import PassThrough
+from jaxscope.engine.watch.records import SMALL_BYTES, Call, Failure, Function, Held, Slot, Value
 from jaxscope.engine.watch.reruns import Counts, precision_of
 from jaxscope.engine.watch.resources import Terms
 from jaxscope.model.findings import Moment
 
 _MAX_BIRTH_CALLS = 4
 _CALLS_PER_PLAN = 512
+NOT_REPRODUCED = "running the call again did not reproduce it"
+_NOT_EXAMINED = "an earlier call's non-finite result was not examined"
 _NEEDS_CALLBACK = "it depends on a callback whose results could not be recorded"
 
 
 class History:
-    """One examination. With no `repeats`, which has the run's origins, it gives values alone."""
+    """One examination. Without `pass_through`, and so the run's origins, it gives only values."""
 
-    def __init__(self, project: Project, terms: Terms, repeats: Repeats | None = None) -> None:
-        self._project, self.terms, self._repeats = project, terms, repeats
-        self._origins = repeats and repeats.origins
-        self._held: dict[Slot, Any] = {}
+    def __init__(
+        self, project: Project, terms: Terms, pass_through: PassThrough | None = None
+    ) -> None:
+        self._project, self.terms, self._pass_through = project, terms, pass_through
+        self._origins = pass_through and pass_through.origins
+        self._held: dict[Slot, Value] = {}
         """The program's thread and the checker go on changing slots, so each is read once."""
         self._made: dict[Slot, Tagged | CannotExamine] = {}
         self._readers: Counter[Slot] = Counter()
@@ -50,7 +53,7 @@ class History:
         """For each result that is to be dated, the first call on the way that had it too."""
         self.mothers: dict[int, Call] = {}
         """By serial, every call that gave birth to something."""
-        self.birth_calls: dict[int, tuple[Call, list[Any]]] = {}
+        self.birth_calls: dict[int, Held] = {}
         """By serial, the first few calls that may have given birth, with their arguments."""
 
     def explain(self, slots: Sequence[Slot], is_last: bool, undated: Sequence[Slot]) -> None:
@@ -81,31 +84,31 @@ class History:
         call, blamer = self._first_bad
         return Moment(call.name, call.number, *blamer.lead or ((), ()))
 
-    def arguments(self, call: Call) -> list[Any]:
+    def arguments(self, call: Call) -> list[Value]:
         """Each is on the host or on the device, as it was held or computed."""
-        for _ in self._roll_forward(_slots_of(call), keeps=True):
+        for _ in self._roll_forward(call.sources, keeps=True):
             pass
         return self._values(call)
 
-    def calls_up_to(self, call: Call) -> Iterator[tuple[Call, Callable[[], list[Any]]]]:
+    def calls_up_to(self, call: Call) -> Iterator[tuple[Call, Callable[[], list[Value]]]]:
         """In order, with a way to get each one's arguments that lasts until the next is yielded."""
-        for earlier in self._roll_forward(_slots_of(call), keeps=True):
+        for earlier in self._roll_forward(call.sources, keeps=True):
             yield earlier, partial(self._values, earlier)
         yield call, partial(self._values, call)
 
     def each_with_arguments(
         self, calls: Sequence[Call]
-    ) -> Iterator[tuple[Call, Callable[[], list[Any]]]]:
+    ) -> Iterator[tuple[Call, Callable[[], list[Value]]]]:
         """As `calls_up_to`, for these calls alone, which are in order."""
         for start in range(0, len(calls), _CALLS_PER_PLAN):
             wanted = deque(calls[start : start + _CALLS_PER_PLAN])
             self._held, self._made, self._readers = {}, {}, Counter()
-            sources = [slot for call in wanted for slot in _slots_of(call)]
+            sources = [slot for call in wanted for slot in call.sources]
             for earlier in itertools.chain(self._roll_forward(sources, keeps=True), [None]):
                 while wanted and (earlier is None or wanted[0].serial <= earlier.serial):
                     call = wanted.popleft()
                     yield call, partial(self._values, call)
-                    self._release(_slots_of(call))
+                    self._release(call.sources)
 
     def _release(self, sources: list[Slot], others: Sequence[Slot] = ()) -> None:
         self._readers.subtract(sources)
@@ -156,7 +159,7 @@ class History:
             for slot in filter(suspects.__contains__, outputs[call]):
                 self._record(slot)
             if call is not calls[-1] or keeps:
-                self._release(_slots_of(call), outputs[call])
+                self._release(call.sources, outputs[call])
 
     def _plan(self, slots: Sequence[Slot], keeps: bool) -> tuple[dict[Call, list[Slot]], set[Slot]]:
         """The results to get from each call, and those of them whose origins are wanted."""
@@ -177,24 +180,24 @@ class History:
             if call is None or not (is_suspect or value is None):
                 continue
             if call not in outputs:
-                self._readers.update(_slots_of(call))
+                self._readers.update(call.sources)
             if slot not in outputs.setdefault(call, []):
                 outputs[call].append(slot)
             suspects.update([slot] * is_suspect)
             if (call, is_suspect) not in entered:
                 entered.add((call, is_suspect))
-                pending += [(source, is_suspect) for source in _slots_of(call)]
+                pending += [(source, is_suspect) for source in call.sources]
         return outputs, suspects
 
     def _run(self, call: Call, slots: list[Slot], suspects: set[Slot]) -> None:
-        sources = _slots_of(call)
+        sources = call.sources
         if cause := next(filter(None, map(self._consequences.get, sources)), None):
             self._consequences.update(dict.fromkeys(slots, cause))
             return
         runner, function = self.terms.runner(call.executable), call.function
         values, spare = self._place(call, runner)
         is_read = any(self._readers[slot] > 0 and self._held[slot] is None for slot in slots)
-        results: list[Any] | None = None
+        results: list[Value] | None = None
         found: list[Tagged] | None = None
         if wanted := [slot for slot in slots if slot in suspects]:
             counts = self._known_counts(call, wanted)
@@ -224,14 +227,14 @@ class History:
                 CannotExamine(_NEEDS_CALLBACK) if is_unknown else Tagged(value, each.tags)
             )
 
-    def _place(self, call: Call, runner: Runner) -> tuple[list[Any], set[int]]:
+    def _place(self, call: Call, runner: Runner) -> tuple[list[Value], set[int]]:
         """Its arguments on its devices, and the positions of those that nothing else needs."""
         values, spare = self._values(call), set()
         size = reruns.bytes_to_place(call, values, runner)
         if not call.function.is_light or runner.spans_processes:
             runner.permit(size)
         may_use_up = self._may_use_up and not call.function.is_light
-        occurrences = Counter(_slots_of(call))
+        occurrences = Counter(call.sources)
         for position, source in enumerate(call.inputs):
             is_last = type(source) is Slot and self._readers[source] == occurrences[source] == 1
             is_made = type(source) is Slot and self._held.get(source) is None
@@ -264,11 +267,16 @@ class History:
         return counts
 
     def _blame(
-        self, call: Call, values: list[Any], runner: Runner, counts: Counts | None, results: Any
+        self,
+        call: Call,
+        values: list[Value],
+        runner: Runner,
+        counts: Counts | None,
+        results: list[Value] | None,
     ) -> list[Tagged]:
-        assert self._origins and self._repeats
+        assert self._origins and self._pass_through
         inputs = self._tagged(call, values, runner)
-        if counts and (alike := self._repeats.alike(call, inputs, runner, counts, results)):
+        if counts and (alike := self._pass_through.alike(call, inputs, runner, counts, results)):
             return alike
         blamer = Blamer(self._origins, call.info(), self._project, runner)
         inherited = self._origins.births(each.tags for each in inputs)
@@ -277,12 +285,12 @@ class History:
             self._first_bad = self._first_bad or (call, blamer)
         found = blamer.explain(call.function.program, inputs, counts)
         if self._origins.births(each.tags for each in found) <= inherited:
-            self._repeats.note(call, inputs, runner, counts, found)
+            self._pass_through.note(call, inputs, runner, counts, found)
             return found
         self.mothers[call.serial] = call
         for index, each in enumerate(found):
             for birth in self._origins.births([each.tags]) - inherited:
-                birth.came_out = birth.came_out or (call.with_inputs([]), index)
+                birth.came_out = birth.came_out or (call.bare(), index)
         if counts and not runner.spans_processes:
             self._note_drift(found, counts, runner)
         limit = _MAX_BIRTH_CALLS if call.function.is_light else 1
@@ -318,16 +326,16 @@ class History:
             return
         made = self._made.get(slot) or Tagged(None, self._consequences[slot])
         if isinstance(made, CannotExamine):
-            taint.failure = str(made)
+            slot.explain(Failure(str(made)))
         elif made.tags is None:
-            taint.failure = "running the call again did not reproduce it"
+            slot.explain(Failure(NOT_REPRODUCED))
         else:
             is_kept = is_small(slot.function.out_avals[slot.index])
-            taint.tags = made.tags if is_kept else Tags(made.tags.firsts)
-            self._origins.hold(taint.tags, taint)
-        slot.call = None
+            tags = made.tags if is_kept else Tags(made.tags.firsts)
+            self._origins.hold(tags, taint)
+            slot.explain(tags)
 
-    def _values(self, call: Call) -> list[Any]:
+    def _values(self, call: Call) -> list[Value]:
         function = call.function
         if len(call.inputs) != len(function.in_avals):
             raise CannotExamine("its arguments are of a kind that cannot be held")
@@ -337,7 +345,7 @@ class History:
                 for x, aval in zip(call.inputs, function.in_avals)
             ]
 
-    def _value(self, source: Any) -> Any:
+    def _value(self, source: Value) -> Value:
         value = source
         if type(source) is Slot:
             value, made = self._held.get(source, source.value), self._made.get(source)
@@ -351,7 +359,7 @@ class History:
             )
         return jaxprs.buffers(value)[0]
 
-    def _tagged(self, call: Call, values: list[Any], runner: Runner) -> list[Tagged]:
+    def _tagged(self, call: Call, values: list[Value], runner: Runner) -> list[Tagged]:
         assert self._origins
         known = [self._tags(source) for source in call.inputs]
         counts = runner.count([None if tags else x for x, tags in zip(values, known)])
@@ -368,41 +376,35 @@ class History:
             inputs.append(Tagged(value, birth and self._origins.given(*found, birth)))
         return inputs
 
-    def _tags(self, source: Any) -> Tags | None:
+    def _tags(self, source: Value) -> Tags | None:
         assert self._origins
         if type(source) is not Slot:
             return None
         if isinstance(made := self._made.get(source), Tagged) and made.tags:
             return made.tags
-        if source.taint is None:
+        if (taint := source.taint) is None:
             return None
-        known = source.taint.root
-        if known.tags is None:
-            raise CannotExamine(
-                known.failure or "an earlier call's non-finite result was not examined"
-            )
-        if known is source.taint:
-            return known.tags
-        first = known.tags.firsts[0]
+        if (tags := taint.tags) is None:
+            failure = taint.failure
+            raise CannotExamine(failure.reason if failure else _NOT_EXAMINED)
+        if taint.root is taint:
+            return tags
+        first = tags.firsts[0]
         self._origins.trail(first).birth.skips_calls = True
-        return self._origins.explaining(Tags((first,)), source.taint.nans, source.taint.infs)
+        return self._origins.explaining(Tags((first,)), taint.nans, taint.infs)
 
 
 class _Found(Exception):
     pass
 
 
-def _slots_of(call: Call) -> list[Slot]:
-    return [source for source in call.inputs if type(source) is Slot]
-
-
-def _may_be_tainted(slot: Slot, value: Any) -> bool:
+def _may_be_tainted(slot: Slot, value: Value) -> bool:
     if slot.taint:
         return slot.taint.tags is None
     return slot.function.floats[slot.index] and (value is None or any(count_non_finite(value)))
 
 
-def _name(call: Call, argument: str | None, value: Any) -> str | None:
+def _name(call: Call, argument: str | None, value: Value) -> str | None:
     if call.function.is_named:
         return argument or "an argument"
     # A Python number is written in the source, as a literal is.

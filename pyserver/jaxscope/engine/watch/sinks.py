@@ -5,18 +5,18 @@ are then examined as any results are.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
 
 from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.program import CannotExamine, Op
+from jaxscope.engine.jax_internals.calls import Executable
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import intent, reruns
 from jaxscope.engine.watch.callbacks import Callbacks
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
-from jaxscope.engine.watch.records import Call, Function, Slot, Taint, Window
+from jaxscope.engine.watch.records import READ, Call, Function, Slot, Taint, Value, Window
 from jaxscope.engine.watch.resources import Budget, Terms, attempt
 from jaxscope.engine.watch.roll_forward import History
 
@@ -24,6 +24,8 @@ _SLOW_SECONDS, _LONG_SECONDS = 0.05, 2.0
 
 
 class Sinks:
+    """A suspected call is examined, or named in `skipped`, unless a fault is already known."""
+
     def __init__(
         self, project: Project, faults: Faults, examiner: Examiner, log: Callbacks
     ) -> None:
@@ -32,8 +34,8 @@ class Sinks:
 
     def restart(self) -> None:
         self._budget = Budget(allowance=10.0, share=0.02)
-        self._tried: set[Any] = set()
-        self._twins: dict[Any, Any] = {}
+        self._tried: set[Hashable] = set()
+        self._twins: dict[Executable, Executable] = {}
         self.skipped: dict[str, str] = {}
         """Why some suspected calls of a function were not examined, by its name."""
 
@@ -54,7 +56,10 @@ class Sinks:
         for call in calls if self._faults.first_error is None else ():
             self.skipped[call.function.name] = "time ran out"
 
-    def decides(self, call: Call, arguments: list[Any], terms: Terms) -> list[Op]:
+    def note_failure(self, call: Call, reason: CannotExamine) -> None:
+        self.skipped[call.function.name] = str(reason)
+
+    def decides(self, call: Call, arguments: list[Value], terms: Terms) -> list[Op]:
         """The ops at which a NaN decides something that matters."""
         function, runner = call.function, terms.runner(call.executable)
         if not function.deciding:
@@ -81,12 +86,9 @@ class Sinks:
         history, slots = History(self._project, self._examiner.terms()), []
         with self._budget.spending():
             try:
-                attempt(lambda: self._witness_all(history, calls, slots))
+                attempt(lambda: self._witness_all(history, calls, slots, note))
             except CannotExamine as reason:
-                self.skipped[calls[0].function.name] = str(reason)
-            for slot in slots:
-                assert slot.taint
-                slot.taint.note = note
+                self.note_failure(calls[0], reason)
             if slots:
                 self._faults.examine(slots, at_exit=False)
 
@@ -105,11 +107,15 @@ class Sinks:
         self.skip([call] * (not has_time))
         return has_time
 
-    def _witness_all(self, history: History, calls: list[Call], slots: list[Slot]) -> None:
+    def _witness_all(
+        self, history: History, calls: list[Call], slots: list[Slot], note: str | None
+    ) -> None:
         for call, arguments in history.each_with_arguments(calls):
-            slots += self._witness(call, arguments, history.terms)
+            slots += self._witness(call, arguments, history.terms, note)
 
-    def _witness(self, call: Call, arguments: Callable[[], list[Any]], terms: Terms) -> list[Slot]:
+    def _witness(
+        self, call: Call, arguments: Callable[[], list[Value]], terms: Terms, note: str | None
+    ) -> list[Slot]:
         function = call.function
         terms.deadline.allow_for(function.seconds + function.compile_seconds)
         twin, runner = self._twin(call), terms.runner(call.executable)
@@ -125,10 +131,8 @@ class Sinks:
             hit = [i for i in hit if sinks[i].operand is not None or function.deciding[i] in ops]
         slots = [Slot(twin, twin.function, i, runner.fetch(witnesses[i]), None) for i in hit]
         for slot in slots:
-            slot.read = True
-            slot.taint = Taint(
-                *counts[slot.index], twin.with_inputs([]), slot.index, False, False, 0
-            )
+            slot.reading = READ
+            slot.taint = Taint(twin.bare(), slot.index, *counts[slot.index], note=note)
         return slots
 
     def _twin(self, call: Call) -> Call:
@@ -141,11 +145,11 @@ class Sinks:
         return twin
 
 
-def _place(call: Call) -> Any:
+def _place(call: Call) -> Hashable:
     function = call.function
     return id(function.counter), None if function.is_named else hash(call.source.traceback)
 
 
 def _is_given_unreported_nan(call: Call) -> bool:
-    taints = (source.taint for source in call.inputs if type(source) is Slot)
-    return any(t and t.nans and not t.is_state and not t.root.is_reported for t in taints)
+    taints = (source.taint for source in call.sources)
+    return any(t and t.nans and not t.is_state and not t.is_reported for t in taints)

@@ -3,8 +3,6 @@
 The checker's thread is quick, and frees what the ledger holds. The examiner's may take seconds.
 """
 
-import contextlib
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +17,7 @@ from jaxscope.engine.jax_internals import (
 from jaxscope.engine.jax_internals.distributed import Peers
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.alerts import Alerts
+from jaxscope.engine.watch.check_queue import CheckQueue
 from jaxscope.engine.watch.checker import Checker
 from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.examinations import Examinations
@@ -63,23 +62,22 @@ class Watcher:
         """Whether the program stands still while a NaN that it has met is examined."""
         self.is_settling = False
         """Whether results that are merely held count, as they do when the program ends."""
-        self.gaps: list[str] = []
-        """What was left unchecked at the end."""
+        self._gaps: list[str] = []
         self._cut_short: str | None = None
         """Why the listeners to `settling` were not waited for."""
         self._pausing = Budget(allowance=10.0, share=0.02)
-        self._to_check: queue.SimpleQueue[Window | Slot | Task] = queue.SimpleQueue()
         self._meetings: Meetings | None = None
         self._told: tuple[Finding, ...] = ()
         self._stopped = self._has_raised = self._is_pause_due = False
         self._threads: list[threading.Thread] = []
         max_bytes = settings.hold_bytes
+        self._to_check = CheckQueue(max_bytes)
         self.findings = Findings(project, settings)
         self.alerts = Alerts(project, events)
         self.examiner = examiner = Examiner(settings.examine_seconds, self._use_idle_time)
         self._numbering = Numbering(project, latest_eager_call)
         self.ledger = Ledger(
-            project, self._numbering, max_bytes, events, examiner, self._to_check.put, invocation_of
+            project, self._numbering, max_bytes, events, examiner, self._to_check, invocation_of
         )
         self.reads = Reads(self.ledger, project, events)
         self._checker = Checker(self.ledger, max_bytes, events, self._queue_examination)
@@ -129,6 +127,12 @@ class Watcher:
             self.reads.take_as_read(array)
         self.events.uncaught_error.emit(error)
 
+    def gaps(self) -> list[str]:
+        """What was left unchecked."""
+        if not self.ledger.has_left_out_calls:
+            return list(self._gaps)
+        return [*self._gaps, "some calls are unchecked: an earlier one took too long to finish"]
+
     def notices(self) -> list[str]:
         """What was passed over to save time."""
         notices = [
@@ -160,19 +164,21 @@ class Watcher:
             self._has_raised = True
         try:
             with self.examiner.device_lock.waiting():
-                if self._finish_faults(0, is_last=True):
+                is_done = self._finish_faults(0, is_last=True)
+                self.events.before_report.emit()
+                if is_done:
                     self._finish_statistics(on_findings)
         except KeyboardInterrupt:
             self.examiner.abandon()
             self._give_up("Ctrl+C was pressed")
-            self.gaps.append("examining was interrupted, so the last calls are unchecked")
+            self._gaps.append("examining was interrupted, so the last calls are unchecked")
         self.report_alerts()
         self.ledger.is_stopped = self._stopped = self.examiner.is_stopped = True
         self._to_check.put(lambda: None)
         self.examiner.tasks.put(lambda: None)
         for thread in self._threads:
             # Only what was given up may still be under way.
-            thread.join(TICK_SECONDS if self.examiner.is_abandoned or self.gaps else USUAL_SECONDS)
+            thread.join(TICK_SECONDS if self.examiner.is_abandoned or self._gaps else USUAL_SECONDS)
             if thread.is_alive():
                 exit_safely_beside(thread)
 
@@ -185,7 +191,7 @@ class Watcher:
 
     def _finish_faults(self, survivors_since: int, is_last: bool) -> bool:
         if not self.check_all(lambda: self._reconsider_survivors(survivors_since)):
-            self.gaps.append("the last calls had not finished, so they are unchecked")
+            self._gaps.append("the last calls had not finished, so they are unchecked")
             return False
         if self._meetings:
             patience = _SECONDS_FOR_PEERS_AFTER_ERROR if self._has_raised else None
@@ -208,7 +214,7 @@ class Watcher:
             [*waiting, *(self._meetings.unexamined() if self._meetings else ())], reason
         )
         if not all(self._examinations.pending):
-            self.gaps.append(f"a NaN that is in no result was not examined: {reason}")
+            self._gaps.append(f"a NaN that is in no result was not examined: {reason}")
 
     def _finish_statistics(self, on_findings: Callable[[], None]) -> None:
         waiting = [on_findings]
@@ -238,7 +244,7 @@ class Watcher:
     def _hurry(self, slot: Slot) -> None:
         """The program has read a NaN, as it does at each step in a metric that is not due."""
         self.ledger.large.hurry()
-        self.ledger.close_soon |= not self.faults.has_seen(slot)
+        self.ledger.close_soon |= not self.faults.lookalikes.has_seen(slot)
         self._pause()
 
     def _ask_to_pause(self) -> None:
@@ -254,8 +260,7 @@ class Watcher:
 
     def _pause(self) -> None:
         """So that a program that is to stop at a fault does not go on to save a checkpoint."""
-        is_free = not guard.thread.is_in_callback and not self.ledger.is_locked_by_this_thread()
-        if self.waits_for_origins and is_free:
+        if self.waits_for_origins and self.ledger.may_wait():
             self._is_pause_due = False
             if self._pausing.allows() and not self._meetings and not self.ledger.is_stopped:
                 with self._pausing.spending(), self.examiner.device_lock.waiting():
@@ -269,7 +274,9 @@ class Watcher:
         """
         try:
             with self.examiner.device_lock.waiting():
-                if self._finish_faults(survivors_since, is_last=False):
+                is_done = self._finish_faults(survivors_since, is_last=False)
+                self.events.before_report.emit()
+                if is_done:
                     self.examiner.wait_for(lambda: self._settle_listeners(is_last=False))
         finally:
             self.report_alerts()
@@ -278,7 +285,7 @@ class Watcher:
 
     def restart(self) -> None:
         """Take what comes next for a program of its own. Call this once settled."""
-        self.gaps = []
+        self._gaps, self.ledger.has_left_out_calls = [], False
         with self.examiner.device_lock.waiting():
             self.examiner.wait_for(self._restart)
 
@@ -307,17 +314,13 @@ class Watcher:
                     self._check_next()
 
     def _check_next(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            item = self._to_check.get(timeout=TICK_SECONDS)
-            if isinstance(item, Window):
-                self.events.window_closed.emit(item)
-                self._checker.check(item)
-                if item.with_sinks:
-                    self._examinations.add_suspects(self.sinks.suspects(item))
-            elif isinstance(item, Slot):
-                self._checker.reconsider([item])
-            else:
-                item()
+        item = self._to_check.get()
+        if isinstance(item, Window):
+            self._check_window(item)
+        elif isinstance(item, Slot):
+            self._checker.reconsider([item])
+        elif item:
+            item()
         window = self.ledger.window
         if not window.calls:
             window.opened = time.monotonic()
@@ -329,16 +332,27 @@ class Watcher:
             else:
                 self.ledger.close_soon = True
 
+    def _check_window(self, window: Window) -> None:
+        try:
+            self.events.window_closed.emit(window)
+            tainted = self._checker.check(window)
+        finally:
+            self._to_check.note_checked()
+        self._checker.queue_if_due(tainted)
+        if window.with_sinks:
+            self._examinations.add_suspects(self.sinks.suspects(window))
+
     def _reconsider_survivors(self, since: int = 0) -> None:
         self.is_settling = True
         held = list(self.ledger.tainted.values())
         self._checker.reconsider([s for s in held if s.taint and s.taint.call.serial > since], True)
 
-    def _queue_examination(self, slots: list[Slot]) -> None:
+    def _queue_examination(self, slots: list[Slot]) -> list[Slot]:
         self.events.examination_queued.emit()
-        self._examinations.note_queued(slots)
+        stand_ins = self._examinations.stand_ins_among(slots)
         own = [slot for slot in slots if not (self._meetings and self._meetings.is_awaited(slot))]
         self._examinations.add_results(own, self.is_settling)
+        return stand_ins
 
     def _note_handed(self, is_number: bool) -> None:
         self._examinations.note_handed(self.ledger.calling_back, is_number)

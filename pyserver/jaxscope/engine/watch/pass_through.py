@@ -2,14 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from jaxscope.engine.ir.program import Op
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.nans import stacks
 from jaxscope.engine.nans.origins import Origins, Tagged
 from jaxscope.engine.watch import reruns
-from jaxscope.engine.watch.records import Call, Function
+from jaxscope.engine.watch.records import Call, Function, Value
 from jaxscope.engine.watch.reruns import Counts
 
 _CALLS_BEFORE_SHORTCUT = 3
@@ -18,7 +17,9 @@ _MAX_SPREADS = 16
 
 
 @dataclass
-class _Precedent:
+class _Usual:
+    """The results of the latest call that was examined, and gave birth to nothing."""
+
     found: list[Tagged]
     counts: Counts
     markers: frozenset[Op]
@@ -26,12 +27,14 @@ class _Precedent:
     own_nans: int
 
 
-class Repeats:
+class PassThrough:
+    """A call is spared only if its counts show nothing that the usual origins do not explain."""
+
     def __init__(self, origins: Origins) -> None:
         self.origins = origins
         self._handed_on: Counter[Function] = Counter()
         self.spreads = 0
-        self._precedents: dict[Function, _Precedent] = {}
+        self._usual: dict[Function, _Usual] = {}
 
     def note(
         self,
@@ -48,10 +51,10 @@ class Repeats:
             tags = [Tagged((), each.tags) for each in found]
             births = (self.origins.trail(t).birth for f in tags if f.tags for t in f.tags.firsts)
             markers = frozenset(b.op for b in births if b.op and b.kind == "given")
-            if known := self._precedents.get(function):
+            if known := self._usual.get(function):
                 markers |= known.markers
             own_nans = self._own_nans(call, inputs, runner, counts, markers)
-            self._precedents[function] = _Precedent(tags, counts, markers, own_nans)
+            self._usual[function] = _Usual(tags, counts, markers, own_nans)
 
     def alike(
         self,
@@ -59,30 +62,26 @@ class Repeats:
         inputs: list[Tagged],
         runner: Runner,
         counts: Counts,
-        results: list[Any] | None,
+        results: list[Value] | None,
     ) -> list[Tagged] | None:
-        """The origins of the precedent's results, unless these show something that they did not."""
-        precedent, births = self._precedents.get(call.function), self.origins.births
-        if not precedent or births(f.tags for f in precedent.found) != births(
-            i.tags for i in inputs
-        ):
+        """The origins that its function's results usually have, unless these show more."""
+        usual, births = self._usual.get(call.function), self.origins.births
+        if not usual or births(f.tags for f in usual.found) != births(i.tags for i in inputs):
             return None
-        for each, (_, infs_before), (nans, infs) in zip(precedent.found, precedent.counts, counts):
+        for each, (_, infs_before), (nans, infs) in zip(usual.found, usual.counts, counts):
             is_explained = not (nans or infs) or (each.tags and each.tags.explains(nans, infs))
             if not is_explained or (not nans and infs > infs_before):
                 return None
-        has_spread = any(now[0] > before[0] for now, before in zip(counts, precedent.counts))
+        has_spread = any(now[0] > before[0] for now, before in zip(counts, usual.counts))
         is_patient = call.function.is_light and self.spreads < _MAX_SPREADS
         if has_spread and is_patient and births(i.tags for i in inputs):
             self.spreads += 1
             return None
-        if self._own_nans(call, inputs, runner, counts, precedent.markers) > precedent.own_nans:
+        if self._own_nans(call, inputs, runner, counts, usual.markers) > usual.own_nans:
             return None
         if results is None:
-            return [
-                Tagged((), f.tags and f.tags.of_kinds(*n)) for f, n in zip(precedent.found, counts)
-            ]
-        return [stacks.fitted(runner, y, f.tags) for y, f in zip(results, precedent.found)]
+            return [Tagged((), f.tags and f.tags.of_kinds(*n)) for f, n in zip(usual.found, counts)]
+        return [stacks.fitted(runner, y, f.tags) for y, f in zip(results, usual.found)]
 
     def _own_nans(
         self,

@@ -1,0 +1,217 @@
+"""What watching needs to know of a jaxpr, worked out once, when it is compiled."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from jaxscope.engine.code_lines import defined_at
+from jaxscope.engine.ir import decisions, stand_ins
+from jaxscope.engine.ir.flatten import flatten
+from jaxscope.engine.ir.places import Place, locate
+from jaxscope.engine.ir.program import EMPTY, Op, Program, is_inexact
+from jaxscope.engine.ir.structure import Branch, Loop, bodies, structure
+from jaxscope.engine.jax_internals import callbacks, entries, jaxprs, pmaps, tap_primitives
+from jaxscope.engine.jax_internals.core import AbstractValue, ClosedJaxpr, Jaxpr, JaxprEqn
+from jaxscope.engine.project import Project
+
+Sites = frozenset[tuple[object, bool]]
+"""The variables that a function observes, each with whether it is its gradient."""
+ArrayType = tuple[tuple[int, ...] | None, np.dtype | None]
+
+_MAX_CONSTANT_BYTES = 2**24
+_FINITENESS_TESTS = {"isnan", "isfinite", "isinf", "is_finite", "_isinf"}
+
+
+class JaxprFacts:
+    """All of it follows from the jaxpr and how it was compiled, so none of it ever changes."""
+
+    def __init__(
+        self, jaxpr: ClosedJaxpr, name: str, donated: Sequence[bool], project: Project
+    ) -> None:
+        self.jaxpr, self._project = jaxpr, project
+        body, _ = jaxprs.opened(jaxpr)
+        eqns = list(jaxprs.walk(body))
+        self._read_name(body, name)
+        self._read_callbacks(body, eqns)
+        self._read_results([var.aval for var in body.outvars])
+        self._read_arguments(body, donated)
+        self.may_decide = any(map(decisions.may_decide, eqns))
+        self.has_sinks = self.calls_back or self.may_decide
+        self.is_recorded = any(self.floats) or bool(self.donated) or self.has_sinks
+        self.sites = self._find_sites(body, eqns)
+        """Its signatures share them. A function that has any is sampled."""
+        self.has_gradients = any(is_gradient for _, is_gradient in self.sites)
+        self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
+        # XLA has its own copy of a NumPy array that was closed over, which may change later.
+        self._constants = {
+            id(constant): np.array(host)
+            for constant in jaxprs.constants(jaxpr)
+            if isinstance(host := jaxprs.unwrapped(constant), np.ndarray)
+            and host.nbytes <= _MAX_CONSTANT_BYTES
+        }
+
+    def _read_name(self, body: Jaxpr, name: str) -> None:
+        self.name, self.definition = name, body.debug_info.func_src_info or ""
+        path, is_pmap = defined_at(body.debug_info)[0], pmaps.is_wrapper(body.debug_info)
+        if is_pmap and (entry := entries.current()) and entry.kind == "pmap":
+            self.name, self.definition = pmaps.name_and_definition(entry.function)
+        self.is_named = self._project.owner(path) in ("user", "library") or is_pmap
+        """Whether it is a function that someone jitted, and not one of JAX's own."""
+        self.own_name = self.name if self.is_named else None
+        self.is_finiteness_test = name in _FINITENESS_TESTS and not self.is_named
+
+    def _read_callbacks(self, body: Jaxpr, eqns: list[JaxprEqn]) -> None:
+        hosted = [eqn for eqn in eqns if eqn.primitive.name in callbacks.ALL]
+        returning = [eqn for eqn in hosted if eqn.outvars]
+        self.callbacks = _recordable(self.jaxpr, self._project) if returning else []
+        """Equations whose results are kept, with how often a call fires each if that is fixed."""
+        self.calls_back = any(_is_float(var.aval) for eqn in hosted for var in eqn.invars)
+        # A callback in a branch is most often an assertion, which a healthy call never reaches.
+        self.has_assertion = bool(returning) and _are_only_in_branches(returning, body, eqns)
+        # What memory held before is other garbage the next time.
+        has_garbage = any(eqn.primitive.name in EMPTY for eqn in body.eqns)
+        self.is_replayable = (self.has_assertion or not returning) and not has_garbage
+
+    def _read_results(self, avals: list[AbstractValue]) -> None:
+        self.out_avals = avals
+        self.out_bytes = list(map(_bytes, avals))
+        self.total_out_bytes = sum(self.out_bytes)
+        self.array_outputs = [i for i, aval in enumerate(avals) if _is_array(aval)]
+        self.floats = list(map(_is_float, avals))
+
+    def _read_arguments(self, body: Jaxpr, donated: Sequence[bool]) -> None:
+        self.arity = len(body.invars)
+        tapes = [stand_ins.tape_type(var.aval) for eqn, _ in self.callbacks for var in eqn.outvars]
+        self.in_avals: list[AbstractValue] = [*(var.aval for var in body.invars), *tapes]
+        """After its own arguments come tapes, of what its callbacks returned."""
+        self.total_in_bytes = sum(map(_bytes, self.in_avals))
+        self.donated = [i for i, is_donated in enumerate(donated) if is_donated]
+        self.donated_bytes = sum(_bytes(self.in_avals[i]) for i in self.donated)
+        self.donated_types = {type_of(self.in_avals[i]) for i in self.donated}
+        both = set(map(type_of, self.in_avals)) & set(map(type_of, self.out_avals))
+        self.outputs_like_inputs = {i for i, x in enumerate(self.out_avals) if type_of(x) in both}
+        self.inputs_like_outputs = {i for i, x in enumerate(self.in_avals) if type_of(x) in both}
+
+    def _find_sites(self, body: Jaxpr, eqns: list[JaxprEqn]) -> Sites:
+        sites = frozenset(
+            (tap.binding.variable, bool(eqn.params["transposition"]))
+            for eqn in eqns
+            if eqn.primitive is tap_primitives.observe_p
+            for tap in eqn.params["taps"]
+        )
+        if sites or not self.may_decide:
+            return sites
+        # With no variables, it is sampled all the same, for a NaN that may decide something.
+        if self.is_named:
+            return frozenset([(self.definition, False)])
+        is_control_flow = any(
+            eqn.primitive.name == self.name and isinstance(structure(eqn), Loop | Branch)
+            for eqn in body.eqns
+        )
+        return frozenset([(id(self), False)]) if is_control_flow else sites
+
+    @cached_property
+    def program(self) -> Program:
+        return self._flatten(keeps_prints=False)
+
+    def _flatten(self, keeps_prints: bool) -> Program:
+        program = flatten(
+            self.jaxpr, self._constants, keeps_shardings=True, keeps_prints=keeps_prints
+        )
+        eqns = [eqn for eqn, _ in self.callbacks]
+        return stand_ins.with_recorded_results(program, eqns) if eqns else program
+
+    @cached_property
+    def deciding(self) -> list[Op]:
+        return self._deciding_in(self.program) if self.may_decide else []
+
+    def _deciding_in(self, program: Program) -> list[Op]:
+        return decisions.find(program, lambda op: _is_users(op.place, self._project))
+
+    def output_path(self, index: int) -> str | None:
+        info = jaxprs.opened(self.jaxpr)[0].debug_info
+        paths = getattr(info, "result_paths", None)
+        path = paths[index] if isinstance(paths, tuple) and index < len(paths) else ""
+        # Equinox's `filter_jit` returns the function's own result second.
+        if any(
+            name.startswith(("dynamic_donate[", "dynamic_nodonate["))
+            for name in info.arg_names or ()
+        ):
+            path = path.replace("result[1]", "result", 1)
+        return path or None
+
+    def matching_argument(self, index: int) -> str | None:
+        """`params['w']` for `result[1]['w']`, if no other argument has such a type and path."""
+        path, kind = self.output_path(index) or "", type_of(self.out_avals[index])
+        names = [
+            var.name
+            for var in self.program.inputs
+            if var.name and type_of(var.aval) == kind
+            if (tail := re.sub(r"^\w+", "", var.name))
+            and path.endswith(tail)
+            and not re.fullmatch(r"(\[\d+\])+", tail)
+        ]
+        return names[0] if len(names) == 1 else None
+
+
+def type_of(aval: object) -> ArrayType:
+    """A token has neither."""
+    return getattr(aval, "shape", None), getattr(aval, "dtype", None)
+
+
+def _is_float(aval: AbstractValue) -> bool:
+    return hasattr(aval, "dtype") and is_inexact(aval)
+
+
+def _is_array(aval: AbstractValue) -> bool:
+    _, dtype = type_of(aval)
+    return dtype is not None and dtype != jax.dtypes.float0
+
+
+def _bytes(aval: AbstractValue) -> int:
+    shape, dtype = type_of(aval)
+    # An exported function may have symbolic dimensions.
+    if shape is None or dtype is None or not all(isinstance(n, int | np.integer) for n in shape):
+        return 0
+    return math.prod(shape) * dtype.itemsize
+
+
+def _is_users(place: Place, project: Project) -> bool:
+    location = locate(place, None, project)
+    in_routine = any(part in file for file in location.jax_files for part in ("/random", "/scipy/"))
+    return bool(location.span) and not location.library and not in_routine
+
+
+def _recordable(jaxpr: ClosedJaxpr, project: Project) -> list[tuple[JaxprEqn, int | None]]:
+    """A library's callback in a branch is an assertion, which does not return."""
+    alike: dict[int, list[tuple[JaxprEqn, int | None, str]]] = {}
+    for firing in callbacks.firings(jaxpr):
+        alike.setdefault(id(firing[0].params["callback"]), []).append(firing)
+    found = []
+    for eqns, counts, kinds in (zip(*firings) for firings in alike.values()):
+        is_assertion = "branch" in kinds and not _is_users(Place.of(eqns[0].source_info), project)
+        types = {tuple(type_of(var.aval) for var in eqn.outvars) for eqn in eqns}
+        if not is_assertion and "apart" not in kinds and len(types) == 1:
+            found.append((eqns[0], None if None in counts else sum(counts)))
+    return found
+
+
+def _are_only_in_branches(wanted: list[JaxprEqn], body: Jaxpr, eqns: list[JaxprEqn]) -> bool:
+    branches = (b.jaxpr for e in eqns if isinstance(structure(e), Branch) for b in bodies(e))
+    inside = {id(eqn) for branch in branches for eqn in jaxprs.walk(branch)}
+    # A jitted function that is called in both places has one jaxpr.
+    inside -= set(map(id, _outside_branches(body, set())))
+    return inside.issuperset(map(id, wanted))
+
+
+def _outside_branches(jaxpr: Jaxpr, seen: set[int]) -> Iterator[JaxprEqn]:
+    if id(jaxpr) not in seen:
+        seen.add(id(jaxpr))
+        for eqn in jaxprs.opened(jaxpr)[0].eqns:
+            yield eqn
+            for body in () if isinstance(structure(eqn), Branch) else bodies(eqn):
+                yield from _outside_branches(body.jaxpr, seen)
