@@ -196,7 +196,7 @@ def test_findings_come_before_statistics_which_ctrl_c_skips(tmp_path):
         import signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         from jaxscope.engine.taps import statistics
-        statistics.observe = lambda *_: threading.Event().wait()
+        statistics.read = lambda *_: threading.Event().wait()
         def shifted(x):
             return jnp.log(x - 2).sum()
         print(jax.jit(shifted)(jnp.ones(3)))

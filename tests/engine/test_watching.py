@@ -180,27 +180,22 @@ def test_what_is_held_is_soon_freed(tmp_path):
     check(
         tmp_path,
         """
-        import gc, time, weakref
+        import weakref
         @jax.jit
         def power(batch):
             squares = batch**2
             return squares.mean()
-        batches = []
-        # The checker may lag at any moment, but it must catch up while the loop still runs.
-        while len(batches) < 1000 or sum(ref() is not None for ref in batches) >= 300:
-            assert len(batches) < 10_000, "batches pile up"
-            batch = jax.device_put(np.full((7, 5), len(batches), np.float32))
+        batches, most = [], 0
+        for i in range(1000):
+            batch = jax.device_put(np.full((7, 5), i, np.float32))
             batches.append(weakref.ref(batch))
             float(power(batch))
-            time.sleep(0.0005)
+            most = max(most, sum(ref() is not None for ref in batches))
+        assert most < 300, most
         del batch
-        for _ in range(600):
-            if not any(ref() is not None for ref in batches):
-                break
-            time.sleep(0.1)
-        else:
-            raise SystemExit("batches are still held")
+        waiting.until(lambda: not any(ref() is not None for ref in batches))
         """,
+        prelude=WAITING,
     )
 
 

@@ -6,7 +6,8 @@ import sys
 import weakref
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+
+import jax
 
 from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
 from jaxscope.debugger.runtime.arrival import leave_traced_code
@@ -23,7 +24,7 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.stops import gradient_stops
 from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.examiner import USUAL_SECONDS
-from jaxscope.engine.watch.records import Call, Function, Held
+from jaxscope.engine.watch.records import Call, Function, Held, Value
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
@@ -32,12 +33,12 @@ _BREAKING = "cannot break on NaN"
 
 
 def install(watcher: Watcher, project: Project, settings: Settings) -> None:
-    _Alarm(watcher, project, settings.examine_seconds or USUAL_SECONDS).install()
+    _NanBreakpoint(watcher, project, settings.examine_seconds or USUAL_SECONDS).install()
     tapping.on_observe.append(trail.note_tap)
     tap_primitives.on_concrete.append(note_eager_value)
 
 
-class _Alarm:
+class _NanBreakpoint:
     """Runs on the program's own threads."""
 
     def __init__(self, watcher: Watcher, project: Project, seconds: float) -> None:
@@ -46,8 +47,8 @@ class _Alarm:
         self._replays = Replays(project, seconds)
         self._printed = 0
         self._stopped_at: set[tuple[str, int]] = set()
-        self._eager_cotangents: list[weakref.ref[Any]] = []
-        self._residuals: dict[int, tuple[Any, Call]] = {}
+        self._eager_cotangents: list[weakref.ref[jax.Array]] = []
+        self._residuals: dict[int, tuple[weakref.ref[jax.Array], Call]] = {}
         self._families: list[set[Call]] = []
         """In this backward pass, each call with the forward calls that fed it."""
 
@@ -63,7 +64,9 @@ class _Alarm:
         if options.nan:
             self._waiting.append(Fault(birth, element, finding, held))
 
-    def _on_return(self, function: Function, arguments: Sequence[Any], results: Any) -> None:
+    def _on_return(
+        self, function: Function, arguments: list[Value], results: Sequence[jax.Array]
+    ) -> None:
         editor_breakpoints.trace_again_if_due()
         if self._is_on():
             with warning_on_failure(_BREAKING):
@@ -73,7 +76,9 @@ class _Alarm:
         is_watching = not self._watcher.ledger.is_stopped and not guard.thread.ours
         return options.nan and is_watching and console.editor_is_connected()
 
-    def _after_call(self, function: Function, arguments: Sequence[Any], results: Any) -> None:
+    def _after_call(
+        self, function: Function, arguments: list[Value], results: Sequence[jax.Array]
+    ) -> None:
         phase = phase_of(marks.current_source().name_stack.stack, "")
         if phase.pass_ == "backward":
             fed_by = {entry[1] for x in arguments if (entry := self._residuals.get(id(x)))}
@@ -88,7 +93,7 @@ class _Alarm:
             # The result of a single eager operation has come out only once the program reads it.
             self._check(results if function.is_named else ())
 
-    def _call_with_variables(self, function: Function, results: Sequence[Any]) -> Call | None:
+    def _call_with_variables(self, function: Function, results: Sequence[jax.Array]) -> Call | None:
         calls = map(self._watcher.ledger.producer_of, results if function.sites else ())
         return next(filter(None, calls), None)
 
@@ -97,7 +102,7 @@ class _Alarm:
         self._check([ref() for ref in results])
         self._families = []
 
-    def _remember_residuals(self, call: Call, results: Sequence[Any]) -> None:
+    def _remember_residuals(self, call: Call, results: Sequence[jax.Array]) -> None:
         for result in results:
             if type(result) is ArrayImpl:
                 forget = functools.partial(self._residuals.pop, id(result))
@@ -108,7 +113,7 @@ class _Alarm:
         families = (f for f in self._families if any(call.serial == serial for call in f))
         return {call for family in families for call in family if call.serial != serial}
 
-    def _check(self, arrays: Sequence[Any], are_results: bool = True) -> None:
+    def _check(self, arrays: Sequence[Value], are_results: bool = True) -> None:
         if not self._is_on():
             return
         with warning_on_failure(_BREAKING):
@@ -150,7 +155,7 @@ def _may_wait(top: FrameType) -> bool:
     return not in_callback and not stopping.is_evaluating(top)
 
 
-def _has_nan(array: Any) -> bool:
+def _has_nan(array: Value) -> bool:
     if type(array) is not ArrayImpl or array.is_deleted() or not is_inexact(array):
         return False
     try:

@@ -4,17 +4,18 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from jaxscope.engine.gradients import explanation, gains
 from jaxscope.engine.gradients.gains import Suspect
 from jaxscope.engine.history.onsets import EARLIER, Onsets
-from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine, Op
+from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.statistics import Observation
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.findings import Findings
-from jaxscope.engine.watch.records import Call, Sample
+from jaxscope.engine.watch.jaxpr_facts import Sites
+from jaxscope.engine.watch.records import Call, Sample, Value
 from jaxscope.engine.watch.resources import Terms, attempt
 from jaxscope.model.findings import Finding
 
@@ -37,9 +38,9 @@ class GradientSizes:
         self.restart()
 
     def restart(self) -> None:
-        self._followed: dict[tuple[Any, str], float] = {}
+        self._followed: dict[tuple[Sites, str], float] = {}
         """By a function's variables and a code, the size of the last suspect followed up."""
-        self._blamed: set[tuple[Any, str]] = set()
+        self._blamed: set[tuple[Sites, str]] = set()
 
     def check(
         self, sample: Sample, observations: list[Observation], terms: Terms, is_thorough: bool
@@ -53,7 +54,7 @@ class GradientSizes:
             if not is_thorough and (key in self._blamed or not is_new):
                 continue
             # An exact zero is ordinary, as under a layer that starts at zero, but for a loop's.
-            is_ordinary = suspect.size == 0 and not any(op.name == "scan" for op in program.walk())
+            is_ordinary = suspect.size == 0 and not any(map(_is_counted_loop, program.walk()))
             is_faint = is_ordinary or not suspect.is_extreme
             if not is_faint or (is_new and gains.may_be_one_op(suspect, program, sample.info)):
                 self._followed[key] = suspect.size
@@ -94,7 +95,7 @@ class GradientSizes:
                     return found if found and found.line == finding.line else None
             return None
 
-        def has_it(call: Call, arguments: list[Any]) -> bool:
+        def has_it(call: Call, arguments: list[Value]) -> bool:
             return like(Sample.of(call, arguments), is_quick) is not None
 
         with contextlib.suppress(CannotExamine):
@@ -106,6 +107,10 @@ class GradientSizes:
             if found:
                 return first, _with_note(found, onset.note)
         return sample, _with_note(finding, EARLIER)
+
+
+def _is_counted_loop(op: Op) -> bool:
+    return isinstance(op.structure, Loop) and not op.is_while
 
 
 def _with_note(finding: Finding, note: str | None) -> Finding:

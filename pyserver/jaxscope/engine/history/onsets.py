@@ -4,13 +4,12 @@ import bisect
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jaxscope.engine.history.recent import held_bytes
 from jaxscope.engine.ir.program import CannotExamine
-from jaxscope.engine.watch.records import Call, Function, Window
+from jaxscope.engine.watch.records import Call, Function, Value, Window
 from jaxscope.engine.watch.resources import attempt
 from jaxscope.engine.watch.roll_forward import History
 
@@ -18,25 +17,26 @@ _MAX_CALLS = 2**14
 _EARLY_CALLS = 2**12
 """For a function that decides nothing, only the start of the run is kept: holding calls for long
 busies the garbage collector, which a small step would feel."""
-_SCAN_SECONDS = 1.0
+SCAN_SECONDS = 1.0
 EARLIER = "this call was sampled, and it may have begun in an earlier one that was not kept"
+NOT_ALL_EARLIER = (
+    "the call before did not have this, but not all calls before that were examined, "
+    "so it may have come and gone"
+)
 
-Test = Callable[[Call, list[Any]], bool]
+Test = Callable[[Call, list[Value]], bool]
 """Whether a call, with these arguments, has the fault."""
 
 
-@dataclass(frozen=True)
-class Onset:
+class Onset(NamedTuple):
     call: Call
-    is_first: bool
-    """False if calls before it may have had the fault too."""
-
-    @property
-    def note(self) -> str | None:
-        return None if self.is_first else EARLIER
+    note: str | None
+    """None only if every earlier call of its function was seen not to have the fault."""
 
 
 class Onsets:
+    """It keeps the latest windows that fit its cap, of functions that decide or have gradients."""
+
     def __init__(self, max_bytes: int, history: Callable[[], History]) -> None:
         self._max_bytes, self._history = max_bytes, history
         self._windows: deque[tuple[list[Call], int, int]] = deque()
@@ -73,7 +73,7 @@ class Onsets:
         calls = (call for kept, _, _ in list(self._windows)[-2:] for call in kept)
         return list({call.function: call for call in calls}.values())
 
-    def arguments(self, call: Call) -> list[Any]:
+    def arguments(self, call: Call) -> list[Value]:
         return attempt(lambda: self._history().arguments(call))
 
     def first(self, faulty: Call, test: Test) -> Onset:
@@ -88,18 +88,31 @@ class Onsets:
         try:
             at = attempt(lambda: bisect.bisect_left(calls, True, hi=len(calls) - 1, key=has_it))
         except CannotExamine:
-            return Onset(faulty, faulty.number == 1)
+            return Onset(faulty, _doubt(faulty, set()))
         # It may have come and gone before.
-        call = next(self.scan(calls[:at], test, _SCAN_SECONDS), calls[at])
-        before = calls[calls.index(call) - 1] if call is not calls[0] else None
-        return Onset(call, (call.number or 1) - 1 <= ((before and before.number) or 0))
+        clean, earlier = self.scan(calls[:at], test, SCAN_SECONDS)
+        if earlier is None and at:
+            clean.append(calls[at - 1])
+        call = earlier or calls[at]
+        return Onset(call, _doubt(call, {each.number for each in clean}))
 
-    def scan(self, calls: list[Call], test: Test, seconds: float) -> Iterator[Call]:
-        """Those that have the fault, in order, for as long as there is time."""
-        deadline = time.monotonic() + seconds
+    def scan(self, calls: list[Call], test: Test, seconds: float) -> tuple[list[Call], Call | None]:
+        """Test them in order while there is time. Returns those that were seen not to have the
+        fault, and the first that has it."""
+        deadline, clean = time.monotonic() + seconds, []
         with contextlib.suppress(CannotExamine):
             for call, arguments in self._history().each_with_arguments(calls):
                 if time.monotonic() > deadline:
-                    return
+                    break
                 if attempt(lambda call=call, arguments=arguments: test(call, arguments())):
-                    yield call
+                    return clean, call
+                clean.append(call)
+        return clean, None
+
+
+def _doubt(call: Call, clean: set[int | None]) -> str | None:
+    """`clean` has the numbers of the calls that were seen not to have the fault."""
+    number = call.number or 1
+    if all(earlier in clean for earlier in range(1, number)):
+        return None
+    return NOT_ALL_EARLIER if number - 1 in clean else EARLIER

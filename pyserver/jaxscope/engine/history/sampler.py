@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+
+import jax
 
 from jaxscope.engine import guard
 from jaxscope.engine.history.backlog import Backlog
@@ -19,7 +20,7 @@ from jaxscope.engine.jax_internals.aliases import alias
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch.arrays import copy_on_device, has_room_for, to_host
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Call, Function, Slot
+from jaxscope.engine.watch.records import Call, Function, Slot, Value
 from jaxscope.engine.watch.resources import Budget
 
 FEATURE = "recording history"
@@ -41,9 +42,9 @@ class _Progress:
     step: int = 0
     when: float = 0.0
     """Of the call that was last due."""
-    ahead: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    ahead: dict[int, tuple[weakref.ref[jax.Array], Value]] = field(default_factory=dict)
     """Copies of results that the next call will donate: by identity, with a weak reference."""
-    steady: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    steady: dict[int, tuple[weakref.ref[jax.Array], Value]] = field(default_factory=dict)
     """By position, an outside argument and its copy on the host. A data set is copied once."""
 
 
@@ -65,7 +66,7 @@ class Sampler:
     def can_take(self, function: Function) -> bool:
         return function.is_light and function.total_in_bytes <= self._max_bytes
 
-    def offer(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+    def offer(self, call: Call, arguments: list[Value], results: Sequence[jax.Array]) -> None:
         """The call is due, or the next one is."""
         function = call.function
         if call.number is None or not self.can_take(function) or FEATURE in guard.failures:
@@ -93,19 +94,20 @@ class Sampler:
         on_the_way = self._bytes_sent - self._bytes_arrived
         return on_the_way + progress.size <= self._max_bytes and self._budget.allows()
 
-    def _copy_ahead(self, function: Function, results: Sequence[Any], progress: _Progress) -> None:
+    def _copy_ahead(
+        self, function: Function, results: Sequence[jax.Array], progress: _Progress
+    ) -> None:
         """A donated argument is gone by the time that its call is seen."""
         state = [results[index] for index in sorted(function.donated_outputs)]
         if state and (copies := self._copy(state)):
             progress.ahead = {id(x): (weakref.ref(x), copy) for x, copy in zip(state, copies)}
 
-    def _take(self, call: Call, arguments: list[Any], progress: _Progress) -> None:
+    def _take(self, call: Call, arguments: list[Value], progress: _Progress) -> None:
         held, fleeting, size = list(call.inputs), [], call.function.total_in_bytes
         for position, (source, argument) in enumerate(zip(call.inputs, arguments)):
             if type(source) is not Slot:
-                original, host = progress.steady.get(position, (None, None))
-                if original and original() is argument:
-                    held[position], size = host, size - host.nbytes
+                if (steady := progress.steady.get(position)) and steady[0]() is argument:
+                    held[position], size = steady[1], size - steady[1].nbytes
                 continue
             original, copy = progress.ahead.get(id(argument), (None, None))
             if original and original() is argument:
@@ -128,7 +130,7 @@ class Sampler:
         self._bytes_sent += size
         self._on_checker(partial(self._move_to_host, call.with_inputs(held), size, progress))
 
-    def _copy(self, arrays: list[Any]) -> list[Any] | None:
+    def _copy(self, arrays: list[jax.Array]) -> list[jax.Array] | None:
         try:
             with isolation.ours():
                 return copy_on_device(arrays) if has_room_for(arrays) else None

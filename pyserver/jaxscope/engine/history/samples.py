@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from jaxscope.engine import guard
 from jaxscope.engine.history import sampler
@@ -13,17 +14,20 @@ from jaxscope.engine.history.gradient_sizes import GradientSizes
 from jaxscope.engine.history.onsets import Onsets
 from jaxscope.engine.history.timeline_recorder import TimelineRecorder
 from jaxscope.engine.history.timelines import Key
+from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.places import phase_of
-from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.ir.program import CannotExamine, Program
 from jaxscope.engine.ir.running import OutOfTime
 from jaxscope.engine.jax_internals.calls import ArrayImpl
+from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import statistics
-from jaxscope.engine.taps.statistics import Observation
+from jaxscope.engine.taps.statistics import Gauge, Observation
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch import reruns
+from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.liveness import move_to_host
-from jaxscope.engine.watch.records import Call, Function, Held, Sample, Window
+from jaxscope.engine.watch.records import Call, Function, Held, Sample, Value, Window
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Budget, Terms, Vote, attempt
 from jaxscope.engine.watch.roll_forward import History
@@ -45,13 +49,31 @@ _LAST_SECONDS, _HEALTHY_SHARE, _FAULTY_SHARE = 8.0, 0.1, 0.5
 """By default, the last calls' statistics may take so long, or that share of the run's time."""
 
 
+class Gauges(Protocol):
+    """Numbers to add to a call's statistics, for whoever wants them."""
+
+    def gauges(self, program: Program) -> list[Gauge]: ...
+
+    def on_readings(self, readings: Mapping[Gauge, float], call: CallInfo) -> None: ...
+
+
+class _Measured(NamedTuple):
+    observations: list[Observation]
+    readings: dict[Gauge, float]
+    has_decided: bool
+    """Whether a NaN reached any deciding op."""
+
+
 class Samples:
+    """A function that has variables gets statistics of a call, or an entry in `failures`."""
+
     def __init__(
         self,
         project: Project,
         settings: Settings,
         watcher: Watcher,
         values: ValueTable,
+        gauges: Gauges,
         on_sample: Callable[[Sample], None],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
@@ -66,12 +88,12 @@ class Samples:
         self._detaching = Budget(allowance=3.0, share=0.01)
         self._examining = Budget(allowance=0.0, share=0.02)
         self._settling = Budget(allowance=5.0, share=0.02)
-        self._waiting: dict[tuple[Any, bool], Sample] = {}
-        self._last_seen: dict[Any, tuple[int, float]] = {}
-        self._examined: set[Any] = set()
+        self._waiting: dict[tuple[Sites, bool], Sample] = {}
+        self._last_seen: dict[Sites, tuple[int, float]] = {}
+        self._examined: set[Sites] = set()
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
-        self._on_sample = on_sample
+        self._gauges, self._on_sample = gauges, on_sample
         self.recorder = TimelineRecorder(
             project,
             ledger,
@@ -83,13 +105,24 @@ class Samples:
         )
         self.onsets = Onsets(settings.hold_bytes // 8, self._history)
         self._deciding_nans = DecidingNans(
-            watcher.sinks, self.onsets, examiner, self._has_decided, self._is_quick
+            watcher.sinks,
+            self.onsets,
+            examiner,
+            self._has_decided,
+            self._is_quick,
+            partial(self._is_free, is_first=False),
         )
         self._sizes = GradientSizes(
-            project, values, findings, self.onsets, lambda *a: self._measure(*a)[0], on_finding
+            project,
+            values,
+            findings,
+            self.onsets,
+            lambda *a: self._measure(*a).observations,
+            on_finding,
         )
-        self._measured: set[Any] = set()
-        self._shown_faulty: set[Any] = set()
+        self._compiled_early: set[tuple[Sites, bool]] = set()
+        self._measured: set[Sites] = set()
+        self._shown_faulty: set[Sites] = set()
 
     def note_window(self, window: Window) -> None:
         """On the checker's thread."""
@@ -103,7 +136,7 @@ class Samples:
     def use_idle_time(self) -> bool:
         """Free what idle functions' calls hold, and examine one if it is time. True if one was."""
         has_news = self._examine_faulty() | self.recorder.use_idle_time()
-        self._deciding_nans.tend()
+        self._deciding_nans.look_at_latest()
         now = time.monotonic()
         self._detach_first_calls()
         has_news |= self._examine_a_first_call()
@@ -133,13 +166,22 @@ class Samples:
         return has_news
 
     def _examine_a_first_call(self) -> bool:
-        """It is due at the end anyway. Beside a loop of steps, compiling keeps nobody waiting."""
-        for key, sample in self._waiting.items():
-            is_stepping = sample.function.counter[0] >= _STEPS_BEFORE_FIRST_LOOK
-            if key[1] and is_stepping and self._is_quick(sample.call):
-                self._examine(self._waiting.pop(key), self._examiner.terms(locks_devices=False))
+        for (sites, is_first), sample in self._waiting.items():
+            if is_first and self._is_free(sample.call, is_first):
+                del self._waiting[sites, is_first]
+                self._examine(sample, self._examiner.terms(locks_devices=False))
                 return True
         return False
+
+    def _is_free(self, call: Call, is_first: bool) -> bool:
+        """True once for a function's first call, and once for its latest. Their statistics are
+        compiled at the end anyway, and beside a loop of steps that keeps nobody waiting."""
+        key = call.function.sites, is_first
+        is_stepping = max(call.function.counter[0], call.number or 0) >= _STEPS_BEFORE_FIRST_LOOK
+        if key in self._compiled_early or not (is_stepping and self._is_quick(call)):
+            return False
+        self._compiled_early.add(key)
+        return True
 
     def can_afford(self, calls: list[Call]) -> bool:
         return self._examining.allows(sum(map(self._cost, calls)))
@@ -182,6 +224,7 @@ class Samples:
         self._deciding_nans.restart()
         self.failures, self._last_seen = {}, {}
         self._sizes.restart()
+        self._compiled_early = set()
         self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
         self.recorder.timelines.restart()
 
@@ -228,7 +271,7 @@ class Samples:
             )
         return None
 
-    def note_faulty(self, call: Call, arguments: list[Any]) -> None:
+    def note_faulty(self, call: Call, arguments: list[Value]) -> None:
         """Its statistics wait until the findings are out."""
         self.recorder.note_fault(call)
         self._faulty = Sample.of(call, arguments)
@@ -324,7 +367,7 @@ class Samples:
         except CannotExamine as reason:
             self._note_failure(function, reason)
 
-    def _examine_in_passing(self, call: Call, arguments: list[Any]) -> None:
+    def _examine_in_passing(self, call: Call, arguments: list[Value]) -> None:
         """For the timeline."""
         sample, terms = Sample.of(call, arguments), self._examiner.terms(locks_devices=False)
         with precision_of(call.function):
@@ -333,30 +376,32 @@ class Samples:
                 self._sizes.check(sample, observations, terms, is_thorough=False)
 
     def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
-        observations, has_decided = self._measure(sample, terms)
+        observations, readings, has_decided = self._measure(sample, terms)
         info = sample.info
+        self._gauges.on_readings(readings, info)
         if info.number and observations:
             self.recorder.timelines.record(_key(sample), info.number, info.serial, observations)
         if has_decided:
-            self._deciding_nans.follow_up(sample.call, sample.arguments, terms)
+            self._deciding_nans.follow_up(sample, terms)
         return observations
 
-    def _measure(self, sample: Sample, terms: Terms) -> tuple[list[Observation], bool]:
+    def _measure(self, sample: Sample, terms: Terms) -> _Measured:
         function, runner = sample.function, terms.runner(sample.call.executable)
         self._examined.add(function.sites)
 
-        def measure() -> tuple[list[Observation], bool]:
+        def measure() -> _Measured:
             values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)
-            program, deciding = function.program, function.deciding
-            return statistics.observe(program, deciding, values, runner, _is_brief(function))
+            program, deciding = function.program, Gauge(tuple(function.deciding), decisions.has_nan)
+            gauges = [deciding, *self._gauges.gauges(program)]
+            found, readings = statistics.read(program, gauges, values, runner, _is_brief(function))
+            return _Measured(found, readings, readings.get(deciding, 0) > 0)
 
         with precision_of(function):
             return attempt(measure)
 
-    def _has_decided(self, call: Call, arguments: list[Any]) -> bool:
-        return self._measure(Sample.of(call, arguments), self._examiner.terms(locks_devices=False))[
-            1
-        ]
+    def _has_decided(self, call: Call, arguments: list[Value]) -> bool:
+        terms = self._examiner.terms(locks_devices=False)
+        return self._measure(Sample.of(call, arguments), terms).has_decided
 
 
 def _is_brief(function: Function) -> bool:

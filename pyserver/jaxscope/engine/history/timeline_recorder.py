@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from jaxscope.engine.history.backlog import MAX_BYTES, Backlog
 from jaxscope.engine.history.jumps import Jumps
@@ -15,8 +14,9 @@ from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.examiner import Examiner
+from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import Call, Slot, Window
+from jaxscope.engine.watch.records import Call, Slot, Value, Window
 from jaxscope.engine.watch.resources import Budget, attempt
 from jaxscope.engine.watch.roll_forward import History
 
@@ -40,7 +40,7 @@ class TimelineRecorder:
         examiner: Examiner,
         max_bytes: int,
         on_checker: Callable[[Callable[[], None]], None],
-        observe: Callable[[Call, list[Any]], None],
+        observe: Callable[[Call, list[Value]], None],
         is_affordable: Callable[[Call], bool],
     ) -> None:
         """`observe` takes a call's statistics, given its arguments, and records them."""
@@ -52,7 +52,7 @@ class TimelineRecorder:
         self.sampler = Sampler(ledger, self._backlog, max_bytes // _SHARE_OF_CAP, on_checker)
         self._recent = Recent(max_bytes // _SHARE_OF_CAP)
         self._detaching = Budget(allowance=1.0, share=0.005)
-        self._detached: dict[Any, int] = {}
+        self._detached: dict[Sites, int] = {}
         self._jumps = Jumps(ledger)
         self._looking = Budget(allowance=0.1, share=0.005)
         self._leaping = Budget(allowance=1.0, share=0.005)
@@ -133,7 +133,7 @@ class TimelineRecorder:
     def _history(self) -> History:
         return History(self._project, self._examiner.terms(_ROLLING_SECONDS, locks_devices=False))
 
-    def _arguments(self, call: Call) -> list[Any]:
+    def _arguments(self, call: Call) -> list[Value]:
         return attempt(lambda: reruns.off_devices(call, self._history().arguments(call)))
 
     def _detach_large_calls(self) -> None:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
@@ -28,10 +27,11 @@ from jaxscope.engine.jax_internals import (
 )
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events, hooks
-from jaxscope.engine.taps.eager import EagerValues
+from jaxscope.engine.taps.eager import Concrete, EagerValues
+from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.taps.value_table import ValueTable
-from jaxscope.engine.watch.records import Function, Held, Value
+from jaxscope.engine.watch.records import Function, Held
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.model.runs import Run
@@ -51,13 +51,13 @@ class Features:
         )
         self.values = values = ValueTable()
         self.captures = captures = Captures(project, self._invocations, settings)
+        self._checks = checks = Checks(project, watcher.findings, lambda: self.trace_twice)
         self.samples = Samples(
-            project, settings, watcher, values, captures.note_sample, captures.note_gradient
+            project, settings, watcher, values, checks, captures.note_sample, captures.note_gradient
         )
         self._eager_values = EagerValues(values, self.samples.recorder.timelines.note_eager)
         self._eager_gains = EagerGains(project, settings, watcher, values, captures.note_gradient)
         self._programs = Programs(project)
-        self._checks = Checks(project, watcher.findings, lambda: self.trace_twice)
         self._impure = ImpureCheck(project, self._reporter, lambda: self.trace_twice)
         self._listen()
 
@@ -136,13 +136,19 @@ class Features:
 
         return report
 
-    def _hold_eager_value(self, array: Value, **params: Any) -> None:
+    def _hold_eager_value(
+        self,
+        array: Concrete,
+        taps: tuple[Tap, ...],
+        transposition: object,
+        lanes: tuple[int | None, ...],
+    ) -> None:
         ledger = self.watcher.ledger
         if not guard.thread.ours and not ledger.is_stopped:
             with guard.guarded(tap_primitives.FEATURE):
-                self._eager_values.hold(array, ledger.serial, **params)
-                if params["transposition"]:
-                    self._eager_gains.note_term(array, params["taps"], params["lanes"])
+                self._eager_values.hold(array, ledger.serial, taps, transposition, lanes)
+                if transposition:
+                    self._eager_gains.note_term(array, taps, lanes)
                 else:
                     self._eager_gains.end_recording()
 

@@ -3,8 +3,9 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxscope.engine.ir.rewrite import lanes_first
@@ -17,8 +18,11 @@ _MAX_PENDING_BYTES = 256 * 2**20
 _MAX_SUSPECTS = 16
 
 
+Concrete = jax.Array | np.ndarray | complex
+
+
 class _Held(NamedTuple):
-    array: Any
+    array: Concrete
     serial: int
     taps: tuple[Tap, ...]
     transposition: object
@@ -33,7 +37,7 @@ class EagerValues:
         self._values, self._on_observation = values, on_observation
         self._pending: deque[_Held] = deque()
         self._pending_bytes = 0
-        self._sums: dict[Tap, tuple[object, Any]] = {}
+        self._sums: dict[Tap, tuple[object, np.ndarray]] = {}
         self._trace_number = 0
         self._serials: dict[int, int] = {}
         self._incomplete: set[int] = set()
@@ -45,7 +49,14 @@ class EagerValues:
         self.frozen = False
         """Once a fault is found, later steps would show nothing but its spread."""
 
-    def hold(self, array: Any, serial: int, taps: tuple[Tap, ...], **params: Any) -> None:
+    def hold(
+        self,
+        array: Concrete,
+        serial: int,
+        taps: tuple[Tap, ...],
+        transposition: object,
+        lanes: tuple[int | None, ...],
+    ) -> None:
         """Keep an array, to be read off the program's thread."""
         if self.frozen:
             return
@@ -55,7 +66,13 @@ class EagerValues:
             return
         self._pending_bytes += getattr(array, "nbytes", 0)
         self._pending.append(
-            _Held(array.copy() if type(array) is np.ndarray else array, serial, taps, **params)
+            _Held(
+                array.copy() if type(array) is np.ndarray else array,
+                serial,
+                taps,
+                transposition,
+                lanes,
+            )
         )
 
     def restart(self) -> None:
@@ -117,7 +134,7 @@ class EagerValues:
             self._latest[observation[:2]] = observation
             self._span = self._span[0], held.serial
 
-    def _add_term(self, tap: Tap, held: _Held, term: np.ndarray) -> Any:
+    def _add_term(self, tap: Tap, held: _Held, term: np.ndarray) -> np.ndarray:
         transposition, total = self._sums.get(tap, (None, 0))
         wide = term.astype(np.complex128 if np.iscomplexobj(term) else np.float64)
         with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxscope.engine.ir import decisions, rewrite
+from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program, is_small
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.jax_internals import aliases
@@ -93,18 +93,6 @@ class Gauge:
 
     ops: tuple[Op, ...]
     measure: Callable[[Op, list[jax.Array], list[jax.Array]], ArrayLike]
-
-
-def observe(
-    program: Program,
-    deciding: Sequence[Op],
-    arguments: Sequence[Any],
-    runner: Runner,
-    is_brief: bool,
-) -> tuple[list[Observation], bool]:
-    gauge = Gauge(tuple(deciding), decisions.has_nan)
-    observations, readings = read(program, [gauge], arguments, runner, is_brief)
-    return observations, readings.get(gauge, 0) > 0
 
 
 def read(

@@ -1,8 +1,8 @@
 """The calls from which statistics may be taken: the first and the latest of each function."""
 
 import threading
-from typing import Any
 
+from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.records import Call, Window
 
 
@@ -11,9 +11,9 @@ class Candidates:
 
     def __init__(self, lock: threading.RLock, max_bytes: int) -> None:
         self._lock, self._max_bytes = lock, max_bytes
-        self._latest: dict[Any, Call] = {}
-        self._since_snapshot: set[Any] = set()
-        self._first: dict[Any, Call | None] = {}
+        self._latest: dict[Sites, Call] = {}
+        self._since_snapshot: set[Sites] = set()
+        self._first: dict[Sites, Call | None] = {}
 
     def offer(self, call: Call, window: Window) -> None:
         """Call this with the lock held."""

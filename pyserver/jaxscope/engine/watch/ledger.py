@@ -59,7 +59,6 @@ class Ledger:
         self._project, self._numbering, self._to_check = project, numbering, to_check
         self._events, self._invocation_of = events, invocation_of
         self._recorded, self._returned = events.call_recorded, events.call_returned
-        self.on_function = events.new_function
         self.max_window_bytes = max_bytes // 2
         # Re-entrant, because a finaliser may call JAX at any allocation.
         self.lock = threading.RLock()

@@ -1,8 +1,7 @@
 """Making a held call again, for its results or only for their counts of NaNs and infinities."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,46 +19,50 @@ from jaxscope.engine.ir.program import (
 )
 from jaxscope.engine.ir.running import Runner, count, place, shard_bytes
 from jaxscope.engine.jax_internals import isolation, jaxprs
+from jaxscope.engine.jax_internals.core import AbstractValue
 from jaxscope.engine.watch.arrays import HostShards, copy_on_device, to_host
-from jaxscope.engine.watch.records import Call, Function, Slot
+from jaxscope.engine.watch.jaxpr_facts import type_of
+from jaxscope.engine.watch.records import Call, Function, Slot, Value
 
 Counts = list[tuple[int, int]]
 
 
-def precision_of(function: Function) -> contextlib.AbstractContextManager[Any]:
+def precision_of(function: Function) -> contextlib.AbstractContextManager[object]:
     """The program may have switched `jax_enable_x64` since the call."""
     return isolation.double_precision(function.is_double_precision)
 
 
-def typed(value: Any, aval: Any) -> Any:
+def typed(value: Value, aval: AbstractValue) -> Value:
     """A held argument as the jaxpr takes it."""
     if not isinstance(value, jax.Array | HostShards):
-        value = np.asarray(value) if is_key(aval) else np.asarray(value, aval.dtype)
+        value = np.asarray(value) if is_key(aval) else np.asarray(value, type_of(aval)[1])
     return value if type(value) is HostShards else jaxprs.as_argument(value, aval)
 
 
-def off_device(value: Any, aval: Any) -> Any:
+def off_device(value: Value, aval: AbstractValue) -> Value:
     if (host := to_host(jaxprs.buffers(value)[0])) is None:
         raise CannotExamine("an argument was donated before it could be copied")
     return typed(host, aval)
 
 
-def off_devices(call: Call, values: Sequence[Any]) -> list[Any]:
+def off_devices(call: Call, values: Sequence[Value]) -> list[Value]:
     with precision_of(call.function):
         return [off_device(*pair) for pair in zip(values, call.function.in_avals)]
 
 
-def sharding_for(call: Call, position: int, runner: Runner) -> Any:
+def sharding_for(call: Call, position: int, runner: Runner) -> jax.sharding.Sharding:
     shardings = call.executable.shardings
     return runner.sharding_like(shardings[position] if position < len(shardings) else None)
 
 
-def bytes_to_place(call: Call, values: Sequence[Any], runner: Runner) -> int:
+def bytes_to_place(call: Call, values: Sequence[Value], runner: Runner) -> int:
     hosts = ((i, x) for i, x in enumerate(values) if not isinstance(x, jax.Array))
     return sum(shard_bytes(x, sharding_for(call, position, runner)) for position, x in hosts)
 
 
-def on_device(call: Call, position: int, value: Any, runner: Runner, is_copy: bool = False) -> Any:
+def on_device(
+    call: Call, position: int, value: Value, runner: Runner, is_copy: bool = False
+) -> Value:
     """An argument where the program had it. On the CPU, only a copy has memory of its own."""
     aval, (buffer,) = call.function.in_avals[position], jaxprs.buffers(value)
     if type(buffer) is HostShards:
@@ -72,7 +75,7 @@ def on_device(call: Call, position: int, value: Any, runner: Runner, is_copy: bo
     return jaxprs.as_argument(place(to_host(buffer), sharding, is_copy), aval)
 
 
-def placed(call: Call, values: Sequence[Any], runner: Runner) -> list[Any]:
+def placed(call: Call, values: Sequence[Value], runner: Runner) -> list[Value]:
     runner.permit(bytes_to_place(call, values, runner))
     return [on_device(call, position, x, runner) for position, x in enumerate(values)]
 
@@ -93,7 +96,7 @@ def move_to_devices(call: Call, runner: Runner) -> None:
         slot.value = jax.block_until_ready(place(slot.value, sharding))
 
 
-def results(call: Call, values: Sequence[Any], runner: Runner, spare: set[int]) -> list[Any]:
+def results(call: Call, values: Sequence[Value], runner: Runner, spare: set[int]) -> list[Value]:
     """None for each that needs a callback. The arguments at `spare` positions may be destroyed."""
     executable, function = call.executable, call.function
     if executable.rerun is None or (executable.is_spread and not runner.mesh):
@@ -112,7 +115,7 @@ def results(call: Call, values: Sequence[Any], runner: Runner, spare: set[int]) 
 
 
 def counts(
-    call: Call, values: Sequence[Any], runner: Runner, markers: frozenset[Op] | None = None
+    call: Call, values: Sequence[Value], runner: Runner, markers: frozenset[Op] | None = None
 ) -> Counts | None:
     """With no memory for the results. None if a callback is needed.
 
@@ -122,7 +125,7 @@ def counts(
     if program.always_calls_back:
         return None
 
-    def counting(*arguments: Any) -> Any:
+    def counting(*arguments: jax.Array) -> tuple[object, object, None]:
         rule = None if markers is None else _WithoutMarkers(markers)
         outputs, has_called_back = rewrite.evaluate_checked(program, arguments, runner.mesh, rule)
         found = [count(jnp.asarray(y)) if is_inexact(y) else [0, 0] for y in outputs]
@@ -139,7 +142,7 @@ class _WithoutMarkers(rewrite.NotingCallbacks):
     def __init__(self, markers: frozenset[Op]) -> None:
         self._markers = markers
 
-    def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
+    def operands(self, op: Op, inputs: list[jax.Array]) -> list[jax.Array]:
         if op not in self._markers:
             return inputs
         return [
@@ -148,7 +151,7 @@ class _WithoutMarkers(rewrite.NotingCallbacks):
         ]
 
 
-def without_nans(value: Any, runner: Runner, cache: dict[Any, Any]) -> Any:
+def without_nans(value: Value, runner: Runner, cache: dict[Hashable, object]) -> Value:
     if not isinstance(value, jax.Array):
         return np.where(np.isnan(value), 1, value).astype(value.dtype)
     key = "without NaNs", value.shape, value.dtype, value.sharding
@@ -156,11 +159,11 @@ def without_nans(value: Any, runner: Runner, cache: dict[Any, Any]) -> Any:
 
 
 def _rewritten(
-    program: Program, values: Sequence[Any], runner: Runner, spare: set[int]
-) -> list[Any]:
+    program: Program, values: Sequence[Value], runner: Runner, spare: set[int]
+) -> list[Value]:
     known = program.without_callbacks()
 
-    def running(*arguments: Any) -> Any:
+    def running(*arguments: jax.Array) -> tuple[object, object, None]:
         return (*rewrite.evaluate_checked(known, arguments, runner.mesh), None)
 
     donated = sorted(position for position in spare if not is_small(values[position]))
