@@ -128,9 +128,8 @@ def test_no_cpu_backend_is_needed(tmp_path):
         except RuntimeError:
             print("none")
         from jaxscope.engine.jax_internals import isolation
-        from jaxscope.engine.stops import stop_primitive
-        with isolation.ours():
-            stop_primitive.on_host(lambda: print(jnp.ones(2).sum()))
+        with isolation.ours(), isolation.on_cpu():
+            print(jnp.ones(2).sum())
         def shifted(x):
             return jnp.log(x - 2).sum()  # expect: nan forward
         print(jax.jit(shifted)(jnp.ones(3)))

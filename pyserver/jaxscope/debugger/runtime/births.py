@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
+from types import CodeType
 from typing import Any
 
 import jax.numpy as jnp
@@ -231,9 +232,9 @@ def view_of(fault: Fault, found: dict[Key, Any], project: Project) -> View:
     return View(lambda _: stack, facts)
 
 
-def _code_at_birth(fault: Fault, project: Project) -> Any | None:
+def _code_at_birth(fault: Fault, project: Project) -> CodeType | None:
     assert fault.birth.op
     caller, span = fault.birth.call.caller, fault.finding.span
-    places = (*fault.birth.op.place.outwards(), *([caller] if caller else []))
-    codes = (code for place in places for code, _ in place.frames())
+    places = fault.birth.op.place.all_frames(), caller.frames() if caller else ()
+    codes = (code for code, _ in itertools.chain(*places))
     return next((c for c in codes if project.display(c.co_filename) == span.file), None)

@@ -17,11 +17,12 @@ from jaxscope.engine import guard
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import is_inexact
-from jaxscope.engine.jax_internals import isolation, jax_frames, marks, tap_primitives, tapping
+from jaxscope.engine.jax_internals import isolation, jax_frames, marks, tap_primitives
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
 from jaxscope.engine.stops import gradient_stops
+from jaxscope.engine.taps import tapping
 from jaxscope.engine.watch.arrays import count_non_finite
 from jaxscope.engine.watch.examiner import USUAL_SECONDS
 from jaxscope.engine.watch.records import Call, Function, Held, Value
@@ -151,7 +152,7 @@ class _NanBreakpoint:
 
 def _may_wait(top: FrameType) -> bool:
     """In a callback, the watcher would be waiting for the very call that waits for us."""
-    in_callback = any(jax_frames.is_callback_code(frame.f_code) for frame in frames.stack(top))
+    in_callback = any(frame.f_code in jax_frames.CALLBACKS for frame in frames.stack(top))
     return not in_callback and not stopping.is_evaluating(top)
 
 

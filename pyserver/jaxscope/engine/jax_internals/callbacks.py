@@ -2,13 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from jax._src import core, dispatch
+from jax._src import dispatch
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import jaxprs, patches
+from jaxscope.engine.jax_internals import patches
 from jaxscope.engine.jax_internals.core import Params, PyTreeDef
 
 FEATURE = "following callbacks"
@@ -44,22 +44,6 @@ def install(listener: Listener) -> None:
     patches.PURE_CALLBACK.apply(lambda call: notifying(call, has_results=True))
     patches.IO_CALLBACK.apply(lambda call: notifying(call, has_results=True))
     patches.DEBUG_CALLBACK.apply(lambda call: notifying(call, has_results=False))
-
-
-def firings(jaxpr: Any, times: int | None = 1) -> Iterator[tuple[Any, int | None, str]]:
-    """Each callback that has results: its equation, how often one call fires it if that is always
-    the same, and `branch` or `apart`, if it is in a `cond` or has no place in one order of events.
-    """
-    for eqn in jaxprs.opened(jaxpr)[0].eqns:
-        name = eqn.primitive.name
-        if name in WITH_RESULTS and eqn.outvars:
-            yield eqn, times, ""
-        inner = times and times * eqn.params.get("length", 1) if name == "scan" else times
-        for body in core.jaxprs_in_params(eqn.params):
-            is_test = name == "while" and body is jaxprs.opened(eqn.params["cond_jaxpr"])[0]
-            is_apart = is_test or name in ("shard_map", "xla_pmap")
-            for found, count, kind in firings(body, None if name in ("cond", "while") else inner):
-                yield found, count, "apart" if is_apart else kind or "branch" * (name == "cond")
 
 
 def keys_of_operands(params: Params) -> list[set[str]]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.ir import decisions, stand_ins
+from jaxscope.engine.ir.firings import Firing, firings
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.places import Place, locate
 from jaxscope.engine.ir.program import EMPTY, Op, Program, is_inexact
-from jaxscope.engine.ir.structure import Branch, Loop, bodies, structure
+from jaxscope.engine.ir.structure import Branch, Loop, structure
 from jaxscope.engine.jax_internals import callbacks, entries, jaxprs, pmaps, tap_primitives
 from jaxscope.engine.jax_internals.core import AbstractValue, ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxscope.engine.project import Project
@@ -67,11 +68,13 @@ class JaxprFacts:
     def _read_callbacks(self, body: Jaxpr, eqns: list[JaxprEqn]) -> None:
         hosted = [eqn for eqn in eqns if eqn.primitive.name in callbacks.ALL]
         returning = [eqn for eqn in hosted if eqn.outvars]
-        self.callbacks = _recordable(self.jaxpr, self._project) if returning else []
+        fired = list(firings(body)) if returning else []
+        self.callbacks = _recordable(fired, self._project)
         """Equations whose results are kept, with how often a call fires each if that is fixed."""
         self.calls_back = any(_is_float(var.aval) for eqn in hosted for var in eqn.invars)
         # A callback in a branch is most often an assertion, which a healthy call never reaches.
-        self.has_assertion = bool(returning) and _are_only_in_branches(returning, body, eqns)
+        are_known = bool(fired) and {id(f.eqn) for f in fired} == set(map(id, returning))
+        self.has_assertion = are_known and all(firing.is_in_branch for firing in fired)
         # What memory held before is other garbage the next time.
         has_garbage = any(eqn.primitive.name in EMPTY for eqn in body.eqns)
         self.is_replayable = (self.has_assertion or not returning) and not has_garbage
@@ -186,32 +189,15 @@ def _is_users(place: Place, project: Project) -> bool:
     return bool(location.span) and not location.library and not in_routine
 
 
-def _recordable(jaxpr: ClosedJaxpr, project: Project) -> list[tuple[JaxprEqn, int | None]]:
+def _recordable(fired: list[Firing], project: Project) -> list[tuple[JaxprEqn, int | None]]:
     """A library's callback in a branch is an assertion, which does not return."""
-    alike: dict[int, list[tuple[JaxprEqn, int | None, str]]] = {}
-    for firing in callbacks.firings(jaxpr):
-        alike.setdefault(id(firing[0].params["callback"]), []).append(firing)
+    alike: dict[int, list[Firing]] = {}
+    for firing in fired:
+        alike.setdefault(id(firing.eqn.params["callback"]), []).append(firing)
     found = []
-    for eqns, counts, kinds in (zip(*firings) for firings in alike.values()):
-        is_assertion = "branch" in kinds and not _is_users(Place.of(eqns[0].source_info), project)
+    for eqns, times, in_branch, unordered in (zip(*each) for each in alike.values()):
+        is_assertion = any(in_branch) and not _is_users(Place.of(eqns[0].source_info), project)
         types = {tuple(type_of(var.aval) for var in eqn.outvars) for eqn in eqns}
-        if not is_assertion and "apart" not in kinds and len(types) == 1:
-            found.append((eqns[0], None if None in counts else sum(counts)))
+        if not is_assertion and not any(unordered) and len(types) == 1:
+            found.append((eqns[0], None if None in times else sum(times)))
     return found
-
-
-def _are_only_in_branches(wanted: list[JaxprEqn], body: Jaxpr, eqns: list[JaxprEqn]) -> bool:
-    branches = (b.jaxpr for e in eqns if isinstance(structure(e), Branch) for b in bodies(e))
-    inside = {id(eqn) for branch in branches for eqn in jaxprs.walk(branch)}
-    # A jitted function that is called in both places has one jaxpr.
-    inside -= set(map(id, _outside_branches(body, set())))
-    return inside.issuperset(map(id, wanted))
-
-
-def _outside_branches(jaxpr: Jaxpr, seen: set[int]) -> Iterator[JaxprEqn]:
-    if id(jaxpr) not in seen:
-        seen.add(id(jaxpr))
-        for eqn in jaxprs.opened(jaxpr)[0].eqns:
-            yield eqn
-            for body in () if isinstance(structure(eqn), Branch) else bodies(eqn):
-                yield from _outside_branches(body.jaxpr, seen)
