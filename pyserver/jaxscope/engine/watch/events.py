@@ -55,8 +55,6 @@ class Events:
     """The program, or a test or a cell of it, has ended in this error."""
     program_ended: Event[[]] = field(default_factory=Event)
     """Its last calls have yet to be checked."""
-    before_report: Event[[]] = field(default_factory=Event)
-    """The last calls have been examined. A listener may wait for findings of its own."""
     can_afford_samples: list[Callable[[list[Call]], bool]] = field(default_factory=list)
     """Before the processes of a job meet: whether there is time to sample these calls."""
 

@@ -164,9 +164,7 @@ class Watcher:
             self._has_raised = True
         try:
             with self.examiner.device_lock.waiting():
-                is_done = self._finish_faults(0, is_last=True)
-                self.events.before_report.emit()
-                if is_done:
+                if self._finish_faults(0, is_last=True):
                     self._finish_statistics(on_findings)
         except KeyboardInterrupt:
             self.examiner.abandon()
@@ -274,9 +272,7 @@ class Watcher:
         """
         try:
             with self.examiner.device_lock.waiting():
-                is_done = self._finish_faults(survivors_since, is_last=False)
-                self.events.before_report.emit()
-                if is_done:
+                if self._finish_faults(survivors_since, is_last=False):
                     self.examiner.wait_for(lambda: self._settle_listeners(is_last=False))
         finally:
             self.report_alerts()
