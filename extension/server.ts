@@ -52,9 +52,9 @@ export class Server implements vscode.Disposable {
   }
 
   private readonly replace = serial(async () => {
+    if (!this.isShutDown) this.status.show({ state: "starting", message: "Starting" });
     await this.stop();
     if (this.isShutDown) return;
-    this.status.show({ state: "starting", message: "Starting" });
     try {
       await this.start(await this.interpreters.forServer());
     } catch (error) {

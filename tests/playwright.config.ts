@@ -11,7 +11,6 @@ export default defineConfig({
   expect: { timeout: 60_000 },
   projects: [
     { name: "client", testMatch: ["extension/*.spec.ts", "syntaxes/*.spec.ts"] },
-    // A keystroke can be lost while the editor moves its focus. A retried test is listed as flaky.
-    { name: "editor", testMatch: "editor/*.spec.ts", retries: 1 },
+    { name: "editor", testMatch: "editor/*.spec.ts" },
   ],
 });

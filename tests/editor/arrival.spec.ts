@@ -4,6 +4,7 @@ import * as path from "node:path";
 import { expect, test } from "./harness";
 import { ENVIRONMENTS, pythonOf } from "./harness/paths";
 import { TextEditor } from "./harness/textEditor";
+import { Workbench } from "./harness/workbench";
 
 test("the walkthrough leads to a marker", async ({ workbench, workspace }) => {
   const { page } = workbench;
@@ -15,8 +16,9 @@ test("the walkthrough leads to a marker", async ({ workbench, workspace }) => {
   await workbench.screenshot("walkthrough");
 
   await page.getByRole("button", { name: "Open the Example", exact: true }).click();
-  await workbench.runButton.click();
   const example = new TextEditor(page, "train_embeddings.py");
+  await example.expectFocus();
+  await workbench.runButton.click();
   await expect(workbench.terminal).toContainText("jaxscope: 1 error", { timeout: 120_000 });
   await example.goTo(workspace.lineOf("train_embeddings.py", "jnp.sqrt"));
   await expect.poll(() => example.gutter()).toHaveLength(1);
@@ -30,7 +32,7 @@ test("the walkthrough leads to a marker", async ({ workbench, workspace }) => {
     await workbench.command("View: Close Editor");
     await expect(example.root).toHaveCount(0);
     await page.getByRole("button", { name: "Open the Example", exact: true }).click();
-    await expect(example.root).toBeVisible();
+    await example.expectFocus();
     await example.goTo(workspace.lineOf("train_embeddings.py", "jnp.sqrt"));
     await expect(example.line("jnp.sqrt")).toContainText("# mine");
   });
@@ -46,8 +48,11 @@ def loss(x):
 print(jax.jit(loss)(-1.0))
 `;
 
-test("each folder of a workspace has its own interpreter", async ({ workbench, scratch }) => {
-  const { page } = workbench;
+test("each folder of a workspace has its own interpreter", async ({
+  workbench: shared,
+  workspace,
+  scratch,
+}) => {
   const at = (file: string) => path.join(scratch, "two [roots]", file);
   for (const folder of ["site", "lab"]) {
     fs.mkdirSync(at(`${folder}/.vscode`), { recursive: true });
@@ -57,10 +62,11 @@ test("each folder of a workspace has its own interpreter", async ({ workbench, s
   fs.symlinkSync(ENVIRONMENTS.jaxOnly, at("lab/.venv"));
   const folders = [{ path: "site" }, { path: "lab" }];
   fs.writeFileSync(at("both.code-workspace"), JSON.stringify({ folders }));
-  const home = page.url();
-  await page.goto(
-    new URL(`?workspace=${encodeURIComponent(at("both.code-workspace"))}`, home).href,
-  );
+  const page = await shared.page.context().newPage();
+  const query = `?workspace=${encodeURIComponent(at("both.code-workspace"))}`;
+  await page.goto(new URL(query, shared.page.url()).href);
+  await expect(page.getByRole("treeitem", { name: "lab_model.py" })).toBeVisible();
+  const workbench = new Workbench(page, workspace);
   const lab = await workbench.open("lab_model.py");
 
   await test.step("a slow view opens at once, even from a cold start", async () => {
@@ -80,14 +86,17 @@ test("each folder of a workspace has its own interpreter", async ({ workbench, s
   });
 
   await test.step("the first has none, until its setting changes", async () => {
-    await workbench.reset();
+    await workbench.closeAll();
     const site = await workbench.open("site_model.py");
     await site.hover("def loss", "loss", "JAX is not installed");
+    await workbench.expectState("error");
     const settings = { "jaxscope.interpreter": "../lab/.venv" };
     fs.writeFileSync(at("site/.vscode/settings.json"), JSON.stringify(settings));
+    await workbench.expectState("ready");
     await site.hover("def loss", "loss", "log x");
     expect(await site.gutter()).toEqual([]);
   });
-  await page.goto(home);
-  await expect(page.locator(".part.statusbar")).toBeVisible();
+  // Unloading is what tells VS Code to stop this window's extensions.
+  await page.goto("about:blank");
+  await page.close();
 });

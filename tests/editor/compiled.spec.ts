@@ -53,8 +53,10 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
 
   await debug.variable("h").click({ button: "right" });
   const item = page.getByRole("menuitem", { name: "View Array" });
-  // A menu ignores clicks in its first moments.
-  await item.click({ delay: 200 });
+  // A menu ignores clicks in its first moments, and nothing shows when those are over.
+  await item.hover();
+  await expect(item).toBeFocused();
+  await page.keyboard.press("Enter");
   const view = page.frameLocator("iframe.webview.ready").frameLocator("#active-frame");
   await expect(view.locator("h1")).toHaveText("h: f32[3,32,48]");
   await expect(view.locator("#heat-map rect")).toHaveCount(32 * 48);
@@ -78,9 +80,8 @@ test('"Debug this" stops at a NaN in the backward pass', async ({
 }) => {
   const file = "train_embeddings.py";
   const line = workspace.lineOf(file, "jnp.sqrt(squared)");
+  await workspace.haveRun(file);
   const editor = await workbench.open(file);
-  await workspace.runOutside(file);
-  await editor.goTo(line);
   await expect.poll(() => editor.linesWith(".squiggly-error")).toEqual([line]);
   await editor.quickFix(line, "Debug this");
 

@@ -44,10 +44,11 @@ test("launch.json is honoured, and an ordinary breakpoint works", async ({
     args: ["wide world"],
     env: { GREETING: "hello " },
   };
-  workspace.write(".vscode/launch.json", JSON.stringify({ configurations: [configuration] }));
+  await workbench.configure({}, [configuration]);
   const editor = await workbench.open("greet.py");
   await editor.goTo(3);
   await workbench.page.keyboard.press("F9");
+  await expect.poll(() => editor.linesWith(".codicon-debug-breakpoint")).toEqual([3]);
   await workbench.launch("Greet");
 
   await expect.poll(() => editor.linesWith(STOPPED)).toEqual([3]);

@@ -51,7 +51,9 @@ test("the views are linked to the source, and follow it", async ({ workbench }) 
     await workbench.command("Fold");
     await expect(jaxpr.line("tanh")).toBeHidden();
     await workbench.command("Unfold");
+    await expect(jaxpr.line("tanh")).toBeVisible();
     await jaxpr.line("tanh").click({ position: { x: 100, y: 5 } });
+    await jaxpr.expectFocus();
     await page.keyboard.press("F12");
     await expect(page.locator(".editor-group-container.active .active-line-number")).toHaveText(
       "9",
@@ -91,9 +93,12 @@ test("the views are linked to the source, and follow it", async ({ workbench }) 
 
 test("a line's hover, the tree, the lens and an error", async ({ workbench }) => {
   const source = await workbench.open(FILE);
-  await expect(source.line("mixed =").or(source.line("w @ state")).first()).toContainText(
-    "f32[64]",
-  );
+  // The lens first: until the trace ends, hints may be those that VS Code kept from the last test.
+  await expect(source.lens("xs: f32[100,64]")).toBeVisible();
+  await expect(source.line("w @ state")).toContainText("f32[64]");
+  // The first hover starts XLA's compilation, and does not wait long for it.
+  await source.hover("w @ state", "@", "transpose(jvp(unroll))/while/body/cell");
+  await workbench.expectState("ready");
   const hover = await source.hover("w @ state", "@", "HLO (cpu)");
   await expect(hover).toContainText("transpose(jvp(unroll))/while/body/cell");
   await workbench.screenshot("line-hover", [hover, source.line("w @ state")]);
@@ -116,6 +121,7 @@ test("a line's hover, the tree, the lens and an error", async ({ workbench }) =>
     await workbench.answer("f32[8,8], f32[5,3]");
     await expect(source.lens("does not trace")).toBeVisible();
     await expect.poll(() => source.linesWith(".squiggly-error")).toEqual([8]);
+    await expect(source.line("w @ state")).not.toContainText("f32[");
     await source.hover("w @ state", "@", "do not broadcast together");
     await workbench.screenshot("trace-error");
   });

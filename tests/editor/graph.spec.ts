@@ -26,7 +26,7 @@ function graphIn(page: Page) {
 }
 
 test("a finding opens its call's graph, linked to the source", async ({ workbench, workspace }) => {
-  await workspace.runOutside(EMBEDDINGS);
+  await workspace.haveRun(EMBEDDINGS);
   const editor = await workbench.open(EMBEDDINGS);
   await editor.goTo(workspace.lineOf(EMBEDDINGS, "jnp.sqrt"));
   const hover = await editor.hover("return jnp.sqrt", "sqrt", "Show the gradient graph");

@@ -1,4 +1,5 @@
 import { expect, test } from "./harness";
+import { TRACED } from "./harness/textEditor";
 
 const FILE = "train_classifier.py";
 const STATISTICS = /f32\[64,32\]\sμ\s\S+\s∇\s\d/;
@@ -14,10 +15,11 @@ test("a healthy run leaves hints, which have a hover and a switch", async ({
 
   await workspace.runOutside(FILE);
   await expect(hidden).toContainText(/f32\[64,32\]\s∇\s\d/);
-  workspace.setSettings({ "jaxscope.inlayHints.show": "statistics" });
+  await workbench.configure({ "jaxscope.inlayHints.show": "statistics" });
   await expect(hidden).toContainText(STATISTICS);
   await expect(editor.line("jax.nn.log_softmax")).toContainText("∇");
   await expect(editor.line("def predict")).toContainText("f32[64,2]");
+  await expect(editor.lens(TRACED)).toBeVisible();
   // More than VS Code's own allowance for one line.
   await expect(editor.line("def cross_entropy")).toContainText(/i32\[64\]/);
   expect(await editor.gutter()).toEqual([]);

@@ -1,4 +1,5 @@
 import { expect, test } from "./harness";
+import { TRACED } from "./harness/textEditor";
 
 test("a backward NaN from another terminal is marked, explained and followed", async ({
   workbench,
@@ -17,6 +18,8 @@ test("a backward NaN from another terminal is marked, explained and followed", a
     await workspace.runOutside(file);
     await expectIcon(line, "backward-dark");
     await expect.poll(() => editor.linesWith(".squiggly-error")).toEqual([line]);
+    await expect(editor.root).toContainText(/200\scalls/);
+    await expect(editor.lens(TRACED)).toBeVisible();
     await workbench.command("View: Focus Problems (Errors, Warnings, Infos)");
     await workbench.resizePanel(160);
     await expect(workbench.problems.filter({ hasText: `Ln ${line},` }).first()).toContainText(
@@ -41,10 +44,10 @@ test("a backward NaN from another terminal is marked, explained and followed", a
   });
 
   await test.step("light theme", async () => {
-    workspace.setSettings({ "workbench.colorTheme": "Light Modern" });
+    await workbench.configure({ "workbench.colorTheme": "Light Modern" });
     await expectIcon(line, "backward-light");
     await workbench.screenshot("marker-light");
-    workspace.setSettings({});
+    await workbench.configure({});
     await expectIcon(line, "backward-dark");
   });
 
@@ -71,13 +74,14 @@ test("a forward NaN in a scan has its own icon, until a run is healthy", async (
   const editor = await workbench.open(file);
   await editor.goTo(line);
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "forward-dark" }]);
+  await expect(editor.lens(TRACED)).toBeVisible();
 
-  workspace.setSettings({ "workbench.colorTheme": "Light Modern" });
+  await workbench.configure({ "workbench.colorTheme": "Light Modern" });
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "forward-light" }]);
   const hover = await editor.hover("jnp.sqrt(variance", "sqrt", /iteration \d+/);
   await expect(hover).toContainText("negative");
   await workbench.screenshot("marker-forward", [hover, editor.line("return (log_price")]);
-  workspace.setSettings({});
+  await workbench.configure({});
 
   const fixed = workspace.read(file).replace("(variance * DT)", "(jnp.abs(variance) * DT)");
   workspace.write(file, fixed);

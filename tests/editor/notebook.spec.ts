@@ -2,7 +2,7 @@ import { execFile } from "node:child_process";
 import * as path from "node:path";
 import { promisify } from "node:util";
 import { expect, test } from "./harness";
-import { ENVIRONMENTS, pythonOf, ROOT } from "./harness/paths";
+import { ENVIRONMENTS, pythonOf, ROOT, USERS_VARIABLES } from "./harness/paths";
 import { TextEditor } from "./harness/textEditor";
 
 const FILE = "work.ipynb";
@@ -25,7 +25,7 @@ test("a notebook's cells have hovers, markers and hints", async ({ workbench, wo
   const cells = [{ cell_type: "markdown", metadata: {}, source: "Distances" }, ...CELLS.map(code)];
   const metadata = { language_info: { name: "python" } };
   workspace.write(FILE, JSON.stringify({ cells, metadata, nbformat: 4, nbformat_minor: 4 }));
-  await workbench.search(FILE, FILE);
+  await workbench.openTab(FILE);
   const root = page.locator(".code-cell-row .monaco-editor").filter({ hasText: "square" });
   const cell = new TextEditor(page, FILE, false, root);
 
@@ -36,7 +36,7 @@ test("a notebook's cells have hovers, markers and hints", async ({ workbench, wo
 
   await promisify(execFile)(pythonOf(ENVIRONMENTS.newest), ["-c", RUN_CELLS, FILE, ...CELLS], {
     cwd: workspace.root,
-    env: { ...process.env, PYTHONPATH: path.join(ROOT, "tests") },
+    env: { ...USERS_VARIABLES, PYTHONPATH: path.join(ROOT, "tests") },
   });
   await expect(root.locator(".squiggly-error")).toHaveCount(1);
   await expect(cell.line("x * x")).toContainText("∇");

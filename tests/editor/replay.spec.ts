@@ -1,4 +1,5 @@
 import { expect, test } from "./harness";
+import { exactly } from "./harness/quickInput";
 
 const FILE = "train_embeddings.py";
 
@@ -8,23 +9,18 @@ test("a capture is replayed, debugged, and tried with a quick fix", async ({
   debug,
 }) => {
   const line = workspace.lineOf(FILE, "jnp.sqrt(squared)");
-  const [editor] = await Promise.all([workbench.open(FILE), workspace.runOutside(FILE)]);
+  await workspace.haveRun(FILE);
+  const editor = await workbench.open(FILE);
   await editor.goTo(line);
   const { page } = workbench;
-  const lens = (title: string) =>
-    page.locator(".codelens-decoration").getByText(title, { exact: true });
+  const lens = (title: string) => editor.lens(exactly(title));
   const toast = (text: string) => page.locator(".notification-toast").filter({ hasText: text });
 
   await test.step("Replay", async () => {
-    // The other lenses move this one when they arrive, and a click would miss.
-    await expect(page.locator(".codelens-decoration").getByText("recorded").first()).toBeVisible();
-    await expect(async () => {
-      await lens("Replay").click({ timeout: 5000 });
-      await expect(lens("Replay")).toBeHidden({ timeout: 10_000 });
-    }).toPass();
+    await lens("Replay").click();
     await expect(toast(`${FILE}:${line} remains in call 134`)).toBeVisible();
     await expect(lens("Replay: the fault remains")).toBeVisible();
-    await workbench.command("Notifications: Clear All Notifications");
+    await workbench.clearNotifications();
   });
 
   await test.step("Debug this capture", async () => {

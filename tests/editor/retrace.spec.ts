@@ -19,6 +19,7 @@ test("a run's recompilations show as a warning and a lens", async ({ workbench, 
   await workbench.runButton.click();
   await expect(workbench.terminal).toContainText("1 warning");
   await expect(workbench.editorArea).toContainText(/5\scalls\s·\s4\scompilations/);
+  await expect.poll(() => editor.linesWith(".squiggly-warning")).toHaveLength(1);
   const hover = await editor.hover('total({"x"', "total", "compiled 4 times");
   await expect(hover).toContainText("f32[32,17] → f32[32,18]");
   await workbench.screenshot("retrace");

@@ -50,12 +50,12 @@ test("an interpreter without JAX is named, and another can be chosen", async ({
 
 test("an interpreter that does not exist is named", async ({ workbench, workspace }) => {
   await workbench.open(FILE);
-  workspace.setSettings({ "jaxscope.interpreter": "./typo/python" });
+  await workbench.configure({ "jaxscope.interpreter": "./typo/python" });
   await workbench.expectState("error");
   await expect(workbench.notifications).toContainText(
     `${workspace.path("typo/python")} (set in jaxscope.interpreter) does not exist`,
   );
-  workspace.setSettings({});
+  await workbench.configure({});
   await workbench.expectState("ready");
 });
 
@@ -66,25 +66,25 @@ exec "${pythonOf(ENVIRONMENTS.jaxOnly)}" "$@"
 `;
   workspace.write("broken-python", script, 0o755);
   await workbench.open(FILE);
-  workspace.setSettings({ "jaxscope.interpreter": "./broken-python" });
+  await workbench.configure({ "jaxscope.interpreter": "./broken-python" });
   await expect(workbench.notifications).toContainText(["did not start. OSError: the disk is full"]);
   await expect(workbench.notifications).toHaveCount(1);
-  workspace.setSettings({});
+  await workbench.configure({});
   await workbench.expectState("ready");
 });
 
 test("one server is left after a crash, and after restarts that race", async ({
   workbench,
-  workspace,
   codeServer,
 }) => {
+  const latest = () =>
+    Number([...codeServer.log().matchAll(/running as process (\d+)/g)].at(-1)?.[1] ?? 0);
   const expectOnlyTheLatest = async (replaced: number) => {
-    await expect(() => {
-      const latest = [...codeServer.log().matchAll(/running as process (\d+)/g)].at(-1)?.[1];
-      expect(Number(latest)).not.toBe(replaced);
-      expect(codeServer.languageServers()).toEqual([Number(latest)]);
-    }).toPass({ timeout: 60_000 });
+    await expect.poll(latest).not.toBe(replaced);
     await workbench.expectState("ready");
+    await expect
+      .poll(() => codeServer.languageServers().map((id) => id === latest()))
+      .toEqual([true]);
   };
   await workbench.open(FILE);
   await expectOnlyTheLatest(0);
@@ -94,10 +94,13 @@ test("one server is left after a crash, and after restarts that race", async ({
   await expectOnlyTheLatest(first);
 
   const [second] = codeServer.languageServers();
-  workspace.setSettings({ "jaxscope.interpreter": ".venv" });
+  await workbench.configure({ "jaxscope.interpreter": ".venv" });
   await workbench.command("jaxscope: Restart Server");
-  workspace.setSettings({});
+  await workbench.configure({});
   await workbench.command("jaxscope: Restart Server");
+  // The extension shows this menu only after it has seen both commands.
+  await workbench.status.click();
+  await workbench.pick("Show Log");
   await expectOnlyTheLatest(second);
   await expect(workbench.notifications).toHaveCount(0);
 });

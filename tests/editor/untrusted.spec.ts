@@ -3,14 +3,18 @@ import { ENVIRONMENTS, pythonOf } from "./harness/paths";
 
 test.use({ trusted: false });
 
+// Before the window opens, as in a repository that has just been cloned.
+test.beforeAll(({ workspace }) => {
+  const wrapper = `#!/bin/sh\ntouch "$0.ran"\nexec "${pythonOf(ENVIRONMENTS.jaxOnly)}" "$@"\n`;
+  workspace.write("tools/python", wrapper, 0o755);
+  workspace.write(".vscode/settings.json", '{"jaxscope.interpreter": "tools/python"}');
+});
+
 test("nothing of the workspace's runs until it is trusted", async ({
   workbench,
   workspace,
   codeServer,
 }) => {
-  const wrapper = `#!/bin/sh\ntouch "$0.ran"\nexec "${pythonOf(ENVIRONMENTS.jaxOnly)}" "$@"\n`;
-  workspace.write("tools/python", wrapper, 0o755);
-  workspace.setSettings({ "jaxscope.interpreter": "tools/python" });
   await workspace.runOutside("price_option.py");
 
   const editor = await workbench.open("price_option.py");

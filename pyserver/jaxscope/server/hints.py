@@ -21,6 +21,8 @@ from jaxscope.source.traces import spell_origins
 
 
 async def hints(state: Explorer, traces: Checks, document: Document) -> list[types.InlayHint]:
+    # First, so that the rest is as of the reply: VS Code ignores a refresh while it awaits one.
+    profiles = await _profiles_by_line(state, traces, document)
     mode, found = state.settings.hint_mode, []
     if mode in ("shapes", "statistics"):
         recorded = state.view.values(document)
@@ -29,7 +31,7 @@ async def hints(state: Explorer, traces: Checks, document: Document) -> list[typ
             found.append(values.hint(value, place, history, with_mean=mode == "statistics"))
         known = {(place.span.line, value.name) for value, place in recorded}
         found += _traced_types(state, traces, document, known)
-    for line, profile in sorted((await _profiles_by_line(state, traces, document)).items()):
+    for line, profile in sorted(profiles.items()):
         end = document.position(line, len(document.line(line).rstrip()))
         labels = {f"⚠ {flag.label}": markdown.prose(flag.message) for flag in profile.flags}
         if mode in ("scopes", "cost") and profile.work:

@@ -2,7 +2,7 @@ import { type ChildProcess, execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import * as fs from "node:fs";
 import * as path from "node:path";
-import { CODE_SERVER, ENVIRONMENTS, VSIX } from "./paths";
+import { CODE_SERVER, ENVIRONMENTS, USERS_VARIABLES, VSIX } from "./paths";
 import baseSettings from "./settings.json";
 
 const TEST_SETTINGS = {
@@ -19,6 +19,8 @@ const TEST_SETTINGS = {
   // Without the GPU, the terminal's text is in the DOM.
   "terminal.integrated.gpuAcceleration": "off",
   "terminal.integrated.stickyScroll.enabled": false,
+  // A terminal or a webview takes the focus whenever it has loaded.
+  "workbench.quickOpen.closeOnFocusLost": false,
   "workbench.reduceMotion": "on",
 };
 
@@ -38,11 +40,9 @@ export class CodeServer {
       ...["--extensions-dir", path.join(this.home, "extensions")],
     ];
     const xdg = path.join(this.home, "xdg");
-    // PORT would override the address, and the other two would hand the tests our own package.
-    const { PORT, PYTHONPATH, VIRTUAL_ENV, ...inherited } = process.env;
     const env = {
-      ...inherited,
-      PATH: [path.join(ENVIRONMENTS.jaxOnly, "bin"), inherited.PATH].join(path.delimiter),
+      ...USERS_VARIABLES,
+      PATH: [path.join(ENVIRONMENTS.jaxOnly, "bin"), process.env.PATH].join(path.delimiter),
       // Keeps that PATH, which VS Code would otherwise replace with a login shell's.
       VSCODE_CLI: "1",
       EXTENSIONS_GALLERY: "{}",
@@ -76,15 +76,19 @@ export class CodeServer {
     });
   }
 
-  /** What the extension has written to its output channel. */
+  /** What the extension has written to its output channel, in the window that the tests share. */
   log(): string {
+    return this.logs()[0] ?? "";
+  }
+
+  /** One for each window that has been opened. */
+  logs(): string[] {
     const folder = path.join(this.home, "data/logs");
     return fs
       .readdirSync(folder, { recursive: true, encoding: "utf8" })
       .filter((file) => path.basename(file) === "jaxscope.log")
       .sort()
-      .map((file) => fs.readFileSync(path.join(folder, file), "utf8"))
-      .join("");
+      .map((file) => fs.readFileSync(path.join(folder, file), "utf8"));
   }
 
   /** The ids of this editor's `jaxscope lsp` processes. */

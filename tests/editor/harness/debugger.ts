@@ -25,13 +25,14 @@ export class Debugger {
     const view = this.page.locator(".debug-watch");
     await view.dblclick();
     await view.locator("input").fill(expression);
-    await this.page.keyboard.press("Enter");
+    await view.locator("input").press("Enter");
     return view.locator(".monaco-list-row").filter({ hasText: expression });
   }
 
   /** Types into the Debug Console, which must be open, and gives the result. */
   async evaluate(expression: string): Promise<Locator> {
     await this.page.locator(".repl-input-wrapper").click();
+    await expect(this.page.locator(".repl-input-wrapper .monaco-editor.focused")).toBeVisible();
     await this.page.keyboard.insertText(expression);
     await this.page.keyboard.press("Enter");
     await expect(this.console).toContainText(expression);

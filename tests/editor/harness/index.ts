@@ -52,30 +52,32 @@ export const test = base.extend<PerTest, Shared>({
   window: [
     async ({ codeServer, workspace, trusted }, use) => {
       const [url, browser] = await Promise.all([codeServer.start({ trusted }), launchBrowser()]);
-      const page = await browser.newPage({
+      const context = await browser.newContext({
         viewport: { width: 1100, height: 760 },
         deviceScaleFactor: process.env.UPDATE_SCREENSHOTS ? 1.5 : 1,
       });
-      page.setDefaultTimeout(60_000);
+      context.setDefaultTimeout(60_000);
+      const page = await context.newPage();
       await page.goto(`${url}?folder=${encodeURIComponent(workspace.root)}`);
       await expect(page.getByRole("treeitem", { name: "pyproject.toml" })).toBeVisible();
-      const workbench = new Workbench(page);
-      await workbench.reset();
+      const workbench = new Workbench(page, workspace);
+      await workbench.closeAll();
       await use(workbench);
       await browser.close();
     },
     worker,
   ],
 
-  workbench: async ({ window, workspace, codeServer }, use, info) => {
+  workbench: async ({ window, codeServer }, use, info) => {
     await use(window);
     if (info.status === info.expectedStatus) {
       await window.reset();
-      workspace.reset();
     } else {
       // Playwright opens a new window after a failure.
-      await window.screenshot("failure");
-      fs.writeFileSync(info.outputPath("jaxscope.log"), codeServer.log());
+      for (const [index, page] of window.page.context().pages().entries()) {
+        await page.screenshot({ path: info.outputPath(`failure-${index}.png`) });
+      }
+      fs.writeFileSync(info.outputPath("jaxscope.log"), codeServer.logs().join("\n"));
     }
   },
 

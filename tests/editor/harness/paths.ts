@@ -13,3 +13,9 @@ export const ENVIRONMENTS = {
 };
 
 export const pythonOf = (environment: string) => path.join(environment, "bin/python");
+
+// PORT would override the editor's address, and the next two would hand the tests our own package.
+// Without bytecode, every Python process would compile the whole bundle anew.
+const { PORT, PYTHONPATH, VIRTUAL_ENV, PYTHONDONTWRITEBYTECODE, ...inherited } = process.env;
+/** The variables that a user's editor or terminal would have. */
+export const USERS_VARIABLES: NodeJS.ProcessEnv = inherited;

@@ -1,4 +1,10 @@
 import { expect, type Locator, type Page } from "@playwright/test";
+import { QuickInput } from "./quickInput";
+
+export const STATUS = '[id="jaxscope.jaxscope.status"]';
+
+/** In the lens of a function whose trace has ended. A file's traces end together. */
+export const TRACED = /·\s(recorded|from\sa\scall)/;
 
 export interface Gutter {
   line: number;
@@ -30,11 +36,15 @@ export class TextEditor {
     return this.root.locator(".view-line").filter({ hasText: text }).first();
   }
 
+  /** Until then a keystroke would go elsewhere. */
+  async expectFocus(): Promise<void> {
+    await expect(this.root.locator(".native-edit-context, textarea.inputarea")).toBeFocused();
+  }
+
+  /** This must be the active editor. */
   async goTo(line: number): Promise<void> {
-    const input = this.page.locator(".quick-input-box input");
-    await this.page.keyboard.press("F1");
-    await input.fill(`:${line}`);
-    await input.press("Enter");
+    await new QuickInput(this.page).choose(`:${line}`, new RegExp(`go to line ${line}\\b`, "i"));
+    await this.expectFocus();
     await expect(this.root.locator(".active-line-number")).toHaveText(String(line));
   }
 
@@ -45,28 +55,31 @@ export class TextEditor {
     await this.page.keyboard.insertText(text);
   }
 
-  /** Tries again because VS Code may cancel its request, and then says that there are none. */
+  /** On an indented line, whose marker is already shown. */
   async quickFix(line: number, title: string): Promise<void> {
+    // Soon after the cursor moves, VS Code asks for the light bulb's actions, which cancels any
+    // other request for them. The bulb shows that this is over, and indentation has none.
+    const bulb = this.root.locator('.lightBulbWidget:visible, [class*="codicon-gutter-lightbulb"]');
+    await this.goTo(line);
+    await expect(bulb).toHaveCount(0);
+    await this.page.keyboard.press("Home");
+    await expect(bulb).toHaveCount(1);
+    await this.page.keyboard.press("Control+.");
     const row = this.page.locator(".action-widget .monaco-list-row").filter({ hasText: title });
-    await expect(async () => {
-      await this.page.keyboard.press("Escape");
-      await this.goTo(line);
-      await this.page.keyboard.press("Control+.");
-      // The list ignores the mouse until it has moved.
-      await row.hover({ force: true, timeout: 5000 });
-      await row.click({ timeout: 5000 });
-    }).toPass({ timeout: 60_000 });
+    // The list ignores the mouse until it has moved.
+    await row.hover({ force: true });
+    await row.click();
   }
 
-  /** Points at `word` on the line that has `context` until the hover says `expected`. */
+  /**
+   * Points at `word` on the line that has `context`, once. So wait first for whatever the hover is
+   * to tell of, for hints before the word, and in a scrolled file for lenses, which scroll it.
+   */
   async hover(context: string, word: string, expected: string | RegExp): Promise<Locator> {
-    await expect(async () => {
-      await this.dismissHover();
-      const { x, y } = await this.pointOf(context, word);
-      await this.page.mouse.move(x - 1, y);
-      await this.page.mouse.move(x, y);
-      await expect(this.hoverBox).toContainText(expected, { timeout: 10_000 });
-    }).toPass({ timeout: 90_000 });
+    await expect(this.page.locator(STATUS)).toHaveAttribute("aria-label", /^jaxscope (?!starting)/);
+    await this.dismissHover();
+    await this.line(context).hover({ position: await this.pointOf(context, word) });
+    await expect(this.hoverBox).toContainText(expected);
     return this.hoverBox;
   }
 
@@ -76,7 +89,7 @@ export class TextEditor {
     await expect(this.hoverBox).toBeHidden();
   }
 
-  /** The middle of the first character of `word`, which may be split among several tokens. */
+  /** Within its line, the middle of the first character of `word`, which may span tokens. */
   private pointOf(context: string, word: string): Promise<{ x: number; y: number }> {
     return this.line(context).evaluate((line, word) => {
       let offset = line.textContent.replace(/\s/g, " ").indexOf(word);
@@ -87,8 +100,9 @@ export class TextEditor {
           const range = document.createRange();
           range.setStart(node, offset);
           range.setEnd(node, offset + 1);
+          const origin = line.getBoundingClientRect();
           const { x, y, width, height } = range.getBoundingClientRect();
-          return { x: x + width / 2, y: y + height / 2 };
+          return { x: x + width / 2 - origin.x, y: y + height / 2 - origin.y };
         }
         offset -= node.length;
       }
@@ -96,7 +110,8 @@ export class TextEditor {
     }, word);
   }
 
-  lens(text: string): Locator {
+  /** One that has a command. For a file that it has seen, VS Code first draws old titles alone. */
+  lens(text: string | RegExp): Locator {
     return this.root.locator(".codelens-decoration a").filter({ hasText: text }).first();
   }
 

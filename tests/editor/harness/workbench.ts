@@ -1,7 +1,13 @@
+import * as fs from "node:fs";
 import * as path from "node:path";
 import { expect, type Locator, type Page, test } from "@playwright/test";
 import { ROOT } from "./paths";
-import { TextEditor } from "./textEditor";
+import { exactly, QuickInput } from "./quickInput";
+import { STATUS, TextEditor } from "./textEditor";
+import type { Workspace } from "./workspace";
+
+const SETTINGS = ".vscode/settings.json";
+const LAUNCHES = ".vscode/launch.json";
 
 /** The window around the files. With `TextEditor` and `Debugger`, it holds the selectors. */
 export class Workbench {
@@ -13,10 +19,14 @@ export class Workbench {
   readonly editorArea: Locator;
   readonly panel: Locator;
   readonly sideBar: Locator;
-  private readonly quickInput: Locator;
+  private readonly quickInput: QuickInput;
+  private configurations = 0;
 
-  constructor(readonly page: Page) {
-    this.status = page.locator('[id="jaxscope.jaxscope.status"]');
+  constructor(
+    readonly page: Page,
+    private readonly workspace: Workspace,
+  ) {
+    this.status = page.locator(STATUS);
     this.notifications = page.locator(".notification-toast").filter({ hasText: "jaxscope" });
     this.terminal = page.locator(".terminal-wrapper.active .xterm-rows");
     this.problems = page.locator(".markers-panel .monaco-list-row");
@@ -24,15 +34,22 @@ export class Workbench {
     this.editorArea = page.locator(".part.editor");
     this.panel = page.locator(".part.panel");
     this.sideBar = page.locator(".part.sidebar");
-    this.quickInput = page.locator(".quick-input-box input");
+    this.quickInput = new QuickInput(page);
+  }
+
+  async open(file: string): Promise<TextEditor> {
+    await this.openTab(file);
+    const editor = new TextEditor(this.page, file);
+    await expect(editor.root.locator(".view-line").first()).toBeVisible();
+    await editor.expectFocus();
+    // The extension is active, and so its commands are there.
+    await expect(this.status).toHaveAttribute("aria-label", /^jaxscope \w+$/);
+    return editor;
   }
 
   /** The settings leave history out of this search, or it could find a namesake from elsewhere. */
-  async open(file: string): Promise<TextEditor> {
-    await this.search(file, file);
-    const editor = new TextEditor(this.page, file);
-    await expect(editor.root.locator(".view-line").first()).toBeVisible();
-    return editor;
+  openTab(file: string): Promise<void> {
+    return this.quickInput.choose(file, file);
   }
 
   /** A view of a function's IR, by its tab's name. */
@@ -48,27 +65,30 @@ export class Workbench {
 
   /** Runs a command by its whole title in the palette. */
   command(title: string): Promise<void> {
-    return this.search(`>${title}`, title);
+    return this.quickInput.choose(`>${title}`, title);
   }
 
   /** Starts a configuration from launch.json. */
   launch(name: string): Promise<void> {
-    return this.search(`debug ${name}`, name);
+    return this.quickInput.choose(`debug ${name}`, name);
   }
 
   /** Chooses from the list that is open. */
-  async pick(label: string, timeout?: number): Promise<void> {
-    const labels = this.page.locator(".quick-input-list .label-name");
-    await labels
-      .filter({ hasText: exactly(label) })
-      .first()
-      .click({ timeout });
+  pick(label: string): Promise<void> {
+    return this.quickInput.pick(label);
   }
 
-  async answer(text: string): Promise<void> {
-    await expect(this.page.locator(".quick-input-message")).toContainText("to confirm");
-    await this.quickInput.fill(text);
-    await this.quickInput.press("Enter");
+  answer(text: string): Promise<void> {
+    return this.quickInput.answer(text);
+  }
+
+  /** Replaces the workspace's settings and launch.json, and waits until VS Code has read them. */
+  async configure(settings: object, launches?: object[]): Promise<void> {
+    if (launches) this.workspace.write(LAUNCHES, JSON.stringify({ configurations: launches }));
+    else fs.rmSync(this.workspace.path(LAUNCHES), { force: true });
+    const title = `configuration ${++this.configurations}`;
+    this.workspace.write(SETTINGS, JSON.stringify({ ...settings, "window.title": title }));
+    await expect(this.page).toHaveTitle(title);
   }
 
   /** Drags the open panel's edge. Only the terminal's visible rows can be read. */
@@ -89,12 +109,13 @@ export class Workbench {
   }
 
   /**
-   * Keeps a picture with the results. Given `parts`, `./dev screenshots` also saves one for the
-   * docs: the strip of the window that they span, from the gutter or further left.
+   * Under `./dev screenshots`, keeps a picture with the results. Given `parts`, it also saves one
+   * for the docs: the strip of the window that they span, from the gutter or further left.
    */
   async screenshot(name: string, parts?: Locator[]): Promise<void> {
+    if (!process.env.UPDATE_SCREENSHOTS) return;
     await this.page.screenshot({ path: test.info().outputPath(`${name}.png`) });
-    if (!parts || !process.env.UPDATE_SCREENSHOTS) return;
+    if (!parts) return;
     const found = await Promise.all([this.editorArea, ...parts].map((part) => part.boundingBox()));
     const [area, ...boxes] = found.filter((box) => box !== null);
     const x = Math.min(area.x, ...boxes.map((box) => box.x));
@@ -105,28 +126,31 @@ export class Workbench {
     await this.page.screenshot({ path: file, clip: { x, y, width, height } });
   }
 
-  /** Leaves an empty window for the next test. */
+  /** Leaves an empty window. */
+  async closeAll(): Promise<void> {
+    const { page } = this;
+    const close = async (shown: Locator, act: () => Promise<void>) => {
+      if (!(await shown.first().isVisible())) return;
+      await act();
+      await expect(shown.first()).toBeHidden();
+    };
+    await page.mouse.move(0, 0);
+    await close(page.locator(".tab.dirty"), () => this.command("File: Revert File"));
+    await close(page.locator(".notification-toast"), () => this.clearNotifications());
+    await close(this.editorArea.locator(".tab"), () => this.command("View: Close All Editors"));
+    await close(this.panel, () => page.keyboard.press("Control+j"));
+    await close(this.sideBar, () => page.keyboard.press("Control+b"));
+  }
+
+  clearNotifications(): Promise<void> {
+    return this.command("Notifications: Clear All Notifications");
+  }
+
+  /** Leaves the window and the workspace as the next test expects them. */
   async reset(): Promise<void> {
-    await this.page.keyboard.press("Escape");
-    if (await this.page.locator(".tab.dirty").count()) await this.command("File: Revert File");
-    if (await this.page.locator(".notification-toast").count()) {
-      await this.command("Notifications: Clear All Notifications");
-    }
-    await this.command("View: Close All Editors");
-    if (await this.panel.isVisible()) await this.page.keyboard.press("Control+j");
-    if (await this.sideBar.isVisible()) await this.page.keyboard.press("Control+b");
+    await this.closeAll();
+    this.workspace.reset();
+    const { "window.title": _, ...settings } = JSON.parse(this.workspace.read(SETTINGS));
+    if (Object.keys(settings).length || this.workspace.has(LAUNCHES)) await this.configure({});
   }
-
-  /** Tries again because a list is made once, perhaps before its file or command exists. */
-  async search(query: string, label: string): Promise<void> {
-    await expect(async () => {
-      await this.page.keyboard.press("F1");
-      await this.quickInput.fill(query, { timeout: 5000 });
-      await this.pick(label, 5000);
-    }).toPass({ timeout: 60_000 });
-  }
-}
-
-function exactly(text: string): RegExp {
-  return new RegExp(`^\\s*${text.replace(/[^\w\s]/g, "\\$&")}$`);
 }

@@ -2,13 +2,14 @@ import { execFile, type PromiseWithChild } from "node:child_process";
 import * as fs from "node:fs";
 import * as path from "node:path";
 import { promisify } from "node:util";
-import { ENVIRONMENTS, pythonOf, ROOT } from "./paths";
+import { ENVIRONMENTS, pythonOf, ROOT, USERS_VARIABLES } from "./paths";
 
 /** A user's project: the examples, and a `.venv` that has only JAX. */
 export class Workspace {
   constructor(readonly root: string) {
     this.reset();
     this.write("pyproject.toml", "");
+    this.write(".vscode/settings.json", "{}");
     fs.symlinkSync(ENVIRONMENTS.jaxOnly, this.path(".venv"));
   }
 
@@ -29,10 +30,6 @@ export class Workspace {
     fs.writeFileSync(this.path(file), text, { mode });
   }
 
-  setSettings(settings: object): void {
-    this.write(".vscode/settings.json", JSON.stringify(settings));
-  }
-
   /** The number of the first line that has this text. */
   lineOf(file: string, text: string): number {
     const index = this.read(file)
@@ -45,14 +42,27 @@ export class Workspace {
   /** Runs a file as from a terminal that the editor knows nothing about. */
   runOutside(file: string): PromiseWithChild<unknown> {
     const args = [path.join(ROOT, "bundled/jaxscope"), "run", file];
-    return promisify(execFile)(pythonOf(ENVIRONMENTS.jaxOnly), args, { cwd: this.root });
+    return promisify(execFile)(pythonOf(ENVIRONMENTS.jaxOnly), args, {
+      cwd: this.root,
+      env: USERS_VARIABLES,
+    });
   }
 
-  reset(): void {
-    for (const leftover of [".jaxscope", ".vscode/launch.json"]) {
-      fs.rmSync(this.path(leftover), { recursive: true, force: true });
+  /** For a test that starts from an example's run. The first runs it, and the rest get a copy. */
+  async haveRun(example: string): Promise<void> {
+    const [store, kept] = [this.path(".jaxscope"), `${this.root} after ${example}`];
+    if (fs.existsSync(kept)) {
+      fs.cpSync(kept, `${kept} copy`, { recursive: true });
+      fs.renameSync(`${kept} copy`, store);
+    } else {
+      await this.runOutside(example);
+      fs.cpSync(store, kept, { recursive: true });
     }
-    this.setSettings({});
+  }
+
+  /** Leaves `.vscode` alone, which is for `Workbench.configure`. */
+  reset(): void {
+    fs.rmSync(this.path(".jaxscope"), { recursive: true, force: true });
     for (const name of fs.readdirSync(path.join(ROOT, "examples"))) {
       if (!name.endsWith(".py")) continue;
       const text = fs.readFileSync(path.join(ROOT, "examples", name), "utf8");
