@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from graph.graphs import assert_summarises, edge, graph_of, node
+from jaxscope.engine.graph import derivatives
 from jaxscope.engine.graph.executables import executables_for
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.flatten import flatten
@@ -80,6 +81,17 @@ def test_a_subnormal_is_what_jax_makes_of_it():
 def test_an_underflow_gives_zero_as_in_xla():
     graph = graph_of(lambda x, y: lax.exp(x) + y * y, -100.0, 1e-20)
     assert (node(graph, "exp").value.max, node(graph, "mul").value.max) == (0, 0)
+
+
+def test_a_derivative_that_is_compiled_whole_once_it_has_run_often():
+    def function(x):
+        def step(h, _):
+            return lax.max(h + 0.01 * lax.mul(lax.sin(h), x), np.float32(0.5)), None
+
+        return lax.scan(step, x, length=derivatives._RUNS_WORTH_COMPILING + 5)[0].sum()
+
+    x = ORDINARY[0, 0, 0]
+    assert_summarises(node(graph_of(function, x), "x", "input").grad, jax.grad(function)(x))
 
 
 def test_an_operand_that_is_broadcast_has_the_sum_of_its_cotangents():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
@@ -16,10 +17,21 @@ from jaxscope.engine.graph.activity import (
     is_elementwise_primitive,
 )
 from jaxscope.engine.graph.custom_rules import CUSTOM
-from jaxscope.engine.graph.executables import Executables, Type, eagerly, key_of, to_host, types_of
+from jaxscope.engine.graph.executables import (
+    Executables,
+    Function,
+    Type,
+    eagerly,
+    key_of,
+    to_host,
+    types_of,
+)
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Atom, Op, Program, shape_dtype
+
+_RUNS_WORTH_COMPILING = 200
+"""Running a derivative op by op so many times costs about what compiling it whole does."""
 
 _Pull = Callable[..., Sequence[Array | None]]
 """From an op's operands and then its results' cotangents, to its active operands' cotangents."""
@@ -37,6 +49,7 @@ class Pullbacks:
         self._active, self._executables = active, executables
         self._by_op: dict[tuple[Op, tuple[bool, ...]], _Derivative] = {}
         self._for_scalars: dict[Hashable, Program | None] = {}
+        self._runs: Counter[Program] = Counter()
         self._of_bodies: dict[Program, Callable[..., Cotangents]] = {}
 
     def prepare(self, op: Op) -> None:
@@ -110,10 +123,16 @@ class Pullbacks:
             # A cotangent of ones gives the partials, in the same run.
             both = np.empty(shape, result.dtype)
             both[0], both[1] = cotangents[0], 1
-            pulled = [_spread(x, shape) for x in self._op_by_op(program, *inputs, both)]
+            pulled = [_spread(x, shape) for x in self._of_scalars(program)(*inputs, both)]
             return [sum_(x[0])[0] for sum_, x in zip(sums, pulled)], [x[1] for x in pulled]
 
         return derivative
+
+    def _of_scalars(self, program: Program) -> Function:
+        self._runs[program] += 1
+        if program.ops and self._runs[program] > _RUNS_WORTH_COMPILING:
+            return self._executables.of_scalars(program)
+        return partial(self._op_by_op, program)
 
     def _compiled_whole(
         self, op: Op, variant: Hashable, pull: _Pull, types: tuple[Type, ...]

@@ -76,6 +76,12 @@ class Executables(rewrite.EagerRule):
             self._by_op[op] = self._of_op(op)
         return self._by_op[op]
 
+    def of_scalars(self, program: Program) -> Function:
+        """A program of scalars, compiled whole, for operands of any shapes that broadcast."""
+        each = functools.partial(rewrite.evaluate, program)
+        dtypes = [var.aval.dtype for var in program.inputs]
+        return self._elementwise(program, lambda *xs: jax.vmap(each)(xs), dtypes)
+
     def add(self, first: Array, second: Array) -> Array:
         key = lax.add_p, (), (first.dtype, second.dtype)
         return self._elementwise(key, lambda x, y: [lax.add(x, y)], key[2])(first, second)[0]
@@ -178,14 +184,14 @@ def _in_chunks(
     if size <= chunk:
         for buffer, operand in zip(buffers, operands):
             buffer[:size].reshape(shape)[...] = operand
-        # A copy, or a scalar would keep a whole chunk alive.
-        return [function(*buffers)[0][:size].reshape(shape).copy()]
+        # Copies, or a scalar would keep a whole chunk alive.
+        return [y[:size].reshape(shape).copy() for y in function(*buffers)]
     flat = [np.broadcast_to(operand, shape).reshape(-1) for operand in operands]
     parts = [
-        _in_chunks(function, buffers, *(x[start : start + chunk] for x in flat))[0]
+        _in_chunks(function, buffers, *(x[start : start + chunk] for x in flat))
         for start in range(0, size, chunk)
     ]
-    return [np.concatenate(parts, out=_aligned(size, parts[0].dtype)).reshape(shape)]
+    return [np.concatenate(y, out=_aligned(size, y[0].dtype)).reshape(shape) for y in zip(*parts)]
 
 
 def _aligned(size: int, dtype: np.dtype) -> np.ndarray:

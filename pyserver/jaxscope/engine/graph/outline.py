@@ -22,7 +22,7 @@ from jaxscope.engine.graph.outline_items import (
     ancestors,
 )
 from jaxscope.engine.graph.regions import Differentiated, role_of
-from jaxscope.engine.ir.places import Place, locate
+from jaxscope.engine.ir.places import Place, user_span
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Const, Op, Program
 from jaxscope.engine.ir.structure import Branch
 from jaxscope.engine.jax_internals import marks
@@ -86,7 +86,7 @@ class Outline:
         return groups
 
     def span_of(self, place: Place) -> Span:
-        return locate(place, None, self._project).span or self._home
+        return user_span(place, self._project) or self._home
 
     def _resolve(self, atom: Atom | Op) -> Atom | Op:
         while atom in self._aliases:
