@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax._src import core
-from jax.custom_batching import sequential_vmap
 
 from jaxscope.engine.ir.structure import STRUCTURES, Entry, Loop
 from jaxscope.engine.stops import routing, stop_primitive
@@ -53,12 +52,18 @@ def test_a_made_up_loop_counts_its_iterations(monkeypatch, has_test):
     assert point.visits == [((0,), 1), ((1,), 2), ((2,), 4)]
 
 
+def with_jvp_rule(function):
+    wrapped = jax.custom_jvp(lambda x: function(x))
+    wrapped.defjvps(lambda tangent, *_: 2 * tangent)
+    return wrapped
+
+
 @pytest.mark.parametrize(
     "call",
     [
         jax.jit,
         jax.checkpoint,
-        sequential_vmap,
+        with_jvp_rule,
         lambda f: lambda x: lax.switch(x.astype(int) % 2, [f, f], x),
     ],
 )
