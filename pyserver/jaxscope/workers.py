@@ -6,6 +6,7 @@ takes the rest of the command line. This file needs only the standard library.
 """
 
 import contextlib
+import faulthandler
 import importlib
 import os
 import sys
@@ -19,6 +20,7 @@ TOO_OLD = 78
 
 _PACKAGE = os.path.dirname(os.path.realpath(__file__))
 _DETACH = "--detach"
+_START_SECONDS = 120
 _INHERITANCE = "jaxscope.engine.session.children.inheritance"
 
 Word = str | os.PathLike[str]
@@ -63,6 +65,8 @@ def main(entry: str, *arguments: str) -> NoReturn:
         # This process is new and has one thread, so it is safe to fork anywhere.
         if hasattr(os, "fork") and os.fork():
             os._exit(0)
+        # Nobody can kill it, so it ends itself unless its entry calls this timer off.
+        faulthandler.dump_traceback_later(_START_SECONDS, exit=True, file=2)
         main(*arguments)
     # A watched program passes its run on to every Python that it starts, and this is not its own.
     if inheritance := sys.modules.get(_INHERITANCE):

@@ -164,6 +164,24 @@ def test_only_state_that_cannot_be_copied_is_unchecked(outcome):
     assert "uses a `Condition`, which cannot be copied" in notice["message"]
 
 
+def test_a_worker_that_dies_is_owned_up_to_and_replaced(run_program):
+    outcome = run_program(
+        """
+        import os, random
+        program = os.getpid()
+        def exits(x):
+            if os.getpid() != program:
+                os._exit(1)
+            return x + 1
+        jax.jit(exits)(1.0)
+        jax.jit(lambda x: x * random.random())(1.0)  # expect: impure "drawn"
+        """
+    )
+    outcome.check()
+    assert "ended its process" in outcome.of("unchecked")[outcome.line("def exits")]["message"]
+    assert outcome.finding("random.random()")["notes"][-1].startswith("traced again")
+
+
 def test_a_function_with_no_suspect_starts_no_worker(run_program):
     outcome = run_program(
         """

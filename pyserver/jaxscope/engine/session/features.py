@@ -59,6 +59,7 @@ class Features:
         self._eager_gains = EagerGains(project, settings, watcher, values, captures.note_gradient)
         self._programs = Programs(project)
         self._impure = ImpureCheck(project, self._reporter, lambda: self.trace_twice)
+        self._impure.is_urgent = lambda: watcher.waits_for_origins
         self._listen()
 
     def _listen(self) -> None:

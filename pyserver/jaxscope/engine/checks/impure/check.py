@@ -63,6 +63,8 @@ class ImpureCheck:
         self._project, self._reporter, self._traces_twice = project, reporter, traces_twice
         self.observer = Observer(self, self._new_trace, self._check)
         project.on_reload.append(lambda _: self.observer.forget_files())
+        self.is_urgent: Callable[[], bool] = lambda: False
+        """Whether a finding is to stop the program, which must then wait for the worker."""
         self._worker = worker_queue.WorkerQueue()
         self._kept: weakref.WeakKeyDictionary[Jaxpr, _Record] = weakref.WeakKeyDictionary()
         self._marked: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
@@ -168,6 +170,7 @@ class ImpureCheck:
             _report_all(answer.findings, report)
 
         self._worker.submit(job, on_answer)
+        self._wait_if_urgent()
 
     def _test_change(self, record: _Record, changed: Changed, report: Report) -> None:
         staleness, call = record.staleness, self._caller()
@@ -186,6 +189,11 @@ class ImpureCheck:
                 report(finding)
 
         self._worker.submit(job, on_answer, is_wanted=lambda: staleness.baseline is not None)
+        self._wait_if_urgent()
+
+    def _wait_if_urgent(self) -> None:
+        if self.is_urgent():
+            self.wait()
 
     def _keep(self, traced: Traced) -> _Record:
         record = self._kept[traced.jaxpr] = _Record(traces.fingerprints(traced.jaxpr))

@@ -30,8 +30,10 @@ class Staleness:
 
     def __init__(self, watched: list[Read], function: str) -> None:
         # What the trace itself has changed is a side effect or a memo, and is judged as one.
-        self._reads = [replace(read) for read in watched if reads.look_again(read) == read.seen]
-        self.has_changed_itself = len(self._reads) < len(watched)
+        now = {read: reads.look_again(read) for read in watched}
+        self._reads = [replace(read) for read in watched if now[read] == read.seen]
+        # A built-in is not found again, and is not watched.
+        self.has_changed_itself = any(now[read] not in (None, read.seen) for read in watched)
         self.baseline: JaxprSummary | None = None
         """What tracing gives while nothing changes. With none, a change is not put to the test."""
         self._function = function

@@ -66,6 +66,7 @@ def serve() -> None:
     answers.write(b"\n" + READY)
     with contextlib.suppress(EOFError):
         while True:
+            faulthandler.cancel_dump_traceback_later()
             answers.flush()
             job: Job = pickle.load(jobs)
             # Its thread needs no lock of Python's, so it ends any loop.
@@ -73,7 +74,6 @@ def serve() -> None:
             files.texts = job.files
             observer.forget_files()
             pickle.dump(_answer(job, observer), answers)
-            faulthandler.cancel_dump_traceback_later()
 
 
 def _answer(job: Job, observer: Observer) -> Answer:
@@ -103,7 +103,8 @@ def _become_like_the_program(job: Job) -> None:
     sys.path[:] = job.path
     with contextlib.suppress(OSError):
         os.chdir(job.folder)
-    os.environ.update({n: v for n, v in job.environment.items() if not n.startswith("JAX")})
+    shared = (pair for pair in job.environment.items() if not pair[0].startswith(("JAX_", "XLA_")))
+    os.environ.update(shared)
     retracing.set_options(job.options)
 
 

@@ -73,12 +73,16 @@ class WorkerQueue:
     """Each job is answered once, and in order. The worker lives only while jobs keep coming."""
 
     def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
         self._tasks: deque[_Task] = deque()
         """The first may be under way."""
         self._changed = threading.Condition()
-        self._is_serving = False
+        self._is_serving = self._is_ready = False
         self._pipes: tuple[BinaryIO, BinaryIO] | None = None
-        self._is_ready = False
         self._devices = 1
 
     def submit(
@@ -98,14 +102,18 @@ class WorkerQueue:
             self._changed.notify_all()
             if self._is_serving:
                 return
-            self._is_serving, self._devices = True, retracing.device_count()
-            # Here and now, as the program must not find a child that it did not start.
-            with contextlib.suppress(OSError):
-                self._start()
+            self._is_serving = True
         try:
-            threading.Thread(target=self._serve, name="jaxscope second trace", daemon=True).start()
-        except RuntimeError:  # Python refuses new threads while it shuts down.
-            self._serve(idle_seconds=0)
+            # On the program's thread, which must not find a child that it did not start.
+            with contextlib.suppress(OSError):
+                self._devices = retracing.device_count()
+                self._start()
+        finally:
+            thread = threading.Thread(target=self._serve, name="jaxscope retracing", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # Python refuses new threads while it shuts down.
+                self._serve(idle_seconds=0)
 
     def wait(self) -> None:
         """Until all is answered. Each job has its own time limit."""
@@ -143,8 +151,10 @@ class WorkerQueue:
             jobs, answers = self._pipes or self._start()
             self._is_ready = self._is_ready or READY in answers
             started = time.monotonic()
-            pickle.dump(job, jobs)
-            jobs.flush()
+            unsent = memoryview(pickle.dumps(job))
+            while unsent:
+                # Past the buffer, which a forked child would flush too.
+                unsent = unsent[os.write(jobs.fileno(), unsent) :]
             return pickle.load(answers)
         except Exception as error:
             has_begun = self._is_ready
