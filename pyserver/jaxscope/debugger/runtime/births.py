@@ -6,7 +6,6 @@ import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from types import CodeType
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -17,16 +16,16 @@ from jaxscope.debugger.runtime.snapshot import Unavailable
 from jaxscope.debugger.runtime.trail import Statement
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine import guard
-from jaxscope.engine.gradients.interpreter import Body, Cell, Interpreter
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import CannotExamine, Op, Program
+from jaxscope.engine.ir.program import CannotExamine, Op
 from jaxscope.engine.ir.running import Deadline
 from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps.eager import Lanes
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.watch import reruns
-from jaxscope.engine.watch.records import Call
+from jaxscope.engine.watch.records import Call, Held, Value
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Terms, attempt
 from jaxscope.engine.watch.roll_forward import History
@@ -41,11 +40,11 @@ class Fault:
     birth: Birth
     element: int
     finding: Finding
-    held: Sequence[tuple[Call, list[Any]]] = ()
+    held: Sequence[Held] = ()
     """The call that gave birth, with its arguments, if it has variables."""
 
     @property
-    def name_stack(self) -> tuple[Any, ...]:
+    def name_stack(self) -> tuple[object, ...]:
         assert self.birth.op
         caller = self.birth.call.caller
         return (caller.stack if caller else ()) + self.birth.op.place.full_stack
@@ -56,19 +55,21 @@ class Fault:
         return (*([] if moment.shard is None else [moment.shard]), *moment.lanes) if moment else ()
 
 
-def _statements(name_stack: Sequence[Any]) -> list[Statement]:
+def _statements(name_stack: Sequence[object]) -> list[Statement]:
     """Outermost first. JAX repeats parts of a name stack when it transposes."""
     return list({e.owner: e for e in name_stack if isinstance(e, Statement)}.values())
 
 
-Term = tuple[Any, Sequence[int | None]]
+Term = tuple[Value, Lanes]
 """An array, and the axis of each `vmap` in it, innermost first."""
 
 _eager: weakref.WeakKeyDictionary[Tap, dict[bool, tuple[object, list[Term]]]]
 _eager = weakref.WeakKeyDictionary()
 
 
-def note_eager_value(array: Any, taps: Sequence[Tap], transposition: object, lanes: Any) -> None:
+def note_eager_value(
+    array: Value, taps: Sequence[Tap], transposition: object, lanes: Lanes
+) -> None:
     for tap in taps if options.nan and not guard.thread.ours else ():
         seen, is_gradient = _eager.setdefault(tap, {}), bool(transposition)
         if not is_gradient or seen.get(True, (None,))[0] is not transposition:
@@ -88,7 +89,7 @@ class Replays:
     def __init__(self, project: Project, seconds: float) -> None:
         self._project, self._seconds = project, seconds
 
-    def values(self, fault: Fault, relatives: Iterable[Call]) -> dict[Key, Any]:
+    def values(self, fault: Fault, relatives: Iterable[Call]) -> dict[Key, Value]:
         """What the taps in the birth's frames held. One that is in doubt is left out."""
         terms = Terms(Deadline(self._seconds))
         collector = _Collector(fault, terms.deadline)
@@ -118,74 +119,58 @@ def _choose(sightings: list[_Sighting], is_forward: bool) -> list[Term] | None:
     return alike[0].terms if len(alike) == 1 else None
 
 
-class _Collector(Interpreter[None]):
+class _Collector(rewrite.EagerRule):
     def __init__(self, fault: Fault, deadline: Deadline) -> None:
         super().__init__(deadline.check)
         self._fault, self._statements = fault, _statements(fault.name_stack)
         self._wanted = {tap for s in self._statements for tap in s.before.taps | s.after.taps}
-        self._outer: tuple[Any, ...] = ()
+        self._outer: tuple[object, ...] = ()
         self._is_born = False
         self.sightings: dict[Key, list[_Sighting]] = {}
 
-    def collect(self, call: Call, arguments: list[Any]) -> None:
+    def collect(self, call: Call, arguments: list[Value]) -> None:
         self._outer = call.source.name_stack.stack
-        self.run(
-            call.function.program, [Cell(value) for value in reruns.off_devices(call, arguments)]
-        )
+        rewrite.rewrite(call.function.program, reruns.off_devices(call, arguments), self)
 
     def is_on_the_way(self) -> bool:
         return tuple(self.iterations) == self._fault.birth.iterations[: len(self.iterations)]
 
-    def track(self, op: Op, inputs: list[Cell[None]], outputs: list[Any]) -> list[Cell[None]]:
+    def ran(self, op: Op, inputs: list[Value], outputs: list[Value]) -> None:
         self._is_born |= op is self._fault.birth.op and self.is_on_the_way()
-        return [Cell(output) for output in outputs]
 
-    def stack(self, cells: Sequence[Cell[None]]) -> None:
-        return None
+    def iterate(self, op: Op, iteration: rewrite.Iteration) -> list[Value]:
+        """Every iteration but the birth's runs compiled."""
+        if not self.is_on_the_way():
+            outputs = rewrite.run_compiled(op.bodies[-1], iteration.inputs)
+            if outputs is not None:
+                return outputs
+        return super().iterate(op, iteration)
 
-    def loop_body(self, body: Program) -> Body[None]:
-        return _ChosenIteration(self, body)
-
-    def observation(self, op: Op, inputs: list[Cell[None]]) -> None:
+    def observe(self, op: Op, inputs: list[Value]) -> None:
         tap = op.params["tap"]
         if tap in self._wanted and self.is_on_the_way():
             pairs = zip(_statements(self._outer + op.place.full_stack), self._statements)
             likeness = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
             lanes = op.params.get("lanes") or [()]
-            terms: list[Term] = [(cell.value, axes) for cell, axes in zip(inputs, lanes)]
+            terms: list[Term] = list(zip(inputs, lanes))
             sighting = _Sighting(terms, likeness, not self._is_born)
             self.sightings.setdefault((tap, op.params["is_gradient"]), []).append(sighting)
-
-
-class _ChosenIteration(Body[None]):
-    """Every iteration but the birth's runs compiled."""
-
-    def __init__(self, collector: _Collector, program: Program) -> None:
-        super().__init__(collector, program)
-        self._collector = collector
-
-    def run(self, inputs: list[Cell[None]]) -> list[Cell[None]]:
-        if not self._collector.is_on_the_way():
-            outputs = rewrite.run_compiled(self.program, [cell.value for cell in inputs])
-            if outputs is not None:
-                return [Cell(output) for output in outputs]
-        return super().run(inputs)
 
 
 class _Values:
     """What snapshots are rebuilt from: each tap's array, in the birth's lane if that is known."""
 
-    def __init__(self, found: dict[Key, Any], lane: tuple[int, ...]) -> None:
+    def __init__(self, found: dict[Key, Value], lane: tuple[int, ...]) -> None:
         self._found, self._lane = found, lane
 
-    def __getitem__(self, tap: Tap | None) -> Any:
+    def __getitem__(self, tap: Tap | None) -> Value:
         value = self._find(tap, False) if tap else None
         return Unavailable("it was not kept") if value is None else value
 
-    def gradient(self, tap: Tap) -> Any | None:
+    def gradient(self, tap: Tap) -> Value | None:
         return self._find(tap, True)
 
-    def _find(self, tap: Tap, is_gradient: bool) -> Any | None:
+    def _find(self, tap: Tap, is_gradient: bool) -> Value | None:
         eager = _eager.get(tap, {}).get(is_gradient, (None, None))[1]
         terms = self._found.get((tap, is_gradient)) or eager
         if not terms:
@@ -193,15 +178,15 @@ class _Values:
         arrays = [self._in_lane(array, axes) for array, axes in terms]
         return sum(arrays[1:], arrays[0])
 
-    def _in_lane(self, array: Any, axes: Sequence[int | None]) -> Any:
+    def _in_lane(self, array: Value, axes: Sequence[int | None]) -> Value:
         array = rewrite.lanes_first(jnp.asarray(array), axes, jnp)
         if len(axes) != len(self._lane):
             return array
         return array[tuple(i if size > 1 else 0 for i, size in zip(self._lane, array.shape))]
 
 
-def view_of(fault: Fault, found: dict[Key, Any], project: Project) -> View:
-    values: Any = _Values(found, fault.lane)
+def view_of(fault: Fault, found: dict[Key, Value], project: Project) -> View:
+    values: Value = _Values(found, fault.lane)
     finding, statements = fault.finding, _statements(fault.name_stack)
     is_forward = finding.pass_ == "forward"
     stack = []

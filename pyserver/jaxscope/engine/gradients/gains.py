@@ -17,7 +17,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxscope.engine.gradients import slopes
-from jaxscope.engine.gradients.interpreter import Cell
 from jaxscope.engine.ir.places import Phase, Place, phase_of
 from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_inexact, is_small
 from jaxscope.engine.ir.rewrite import EagerRule, rewrite
@@ -286,15 +285,3 @@ _largest_on_device = jax.jit(lambda x: jnp.abs(x).max())
 def _is_seed(atom: Atom) -> bool:
     """The 1 with which `grad` begins."""
     return isinstance(atom, Const) and np.ndim(atom.value) == 0 and atom.value == 1
-
-
-class GainTracker:
-    """Until `history/eager_gains.py` calls `paths_through`."""
-
-    def __init__(self, taps: Collection[Tap], call: CallInfo, runner: Runner) -> None:
-        self._call, self._runner = call, runner
-
-    def run(self, program: Program, cells: Sequence[Cell[Path]]) -> list[Cell[Path]]:
-        arrays, paths = [cell.value for cell in cells], [cell.extra for cell in cells]
-        found = paths_through(program, arrays, paths, self._call, self._runner)
-        return [Cell(None, path) for path in found]

@@ -5,24 +5,26 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+import jax
 import numpy as np
 
 from jaxscope.engine.gradients import explanation, gains, slopes
-from jaxscope.engine.gradients.interpreter import Cell
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.ir.running import Runner
 from jaxscope.engine.jax_internals import jaxprs
+from jaxscope.engine.jax_internals.core import AbstractValue
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps.eager import Concrete, Lanes
 from jaxscope.engine.taps.statistics import Tally
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.arrays import HostShards, to_host
-from jaxscope.engine.watch.records import Call, Sample
+from jaxscope.engine.watch.jaxpr_facts import type_of
+from jaxscope.engine.watch.records import Call, Sample, Value
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import attempt
 from jaxscope.engine.watch.watcher import Watcher
@@ -35,8 +37,10 @@ _MAX_WAITING_PASSES = 4
 @dataclass
 class _BackwardPass:
     thread: int
-    calls: list[tuple[Call, list[Any], Sequence[Any]]] = field(default_factory=list)
-    terms: dict[Tap, list[tuple[Any, Any]]] = field(default_factory=lambda: defaultdict(list))
+    calls: list[tuple[Call, list[Value], Sequence[jax.Array]]] = field(default_factory=list)
+    terms: dict[Tap, list[tuple[Concrete, Lanes]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     """Each term of each gradient, with the axes of its lanes."""
     held_bytes: int = 0
 
@@ -59,7 +63,7 @@ class EagerGains:
         self._followed: set[tuple[Variable, str, str]] = set()
         """Of the suspects that are not extreme, which are followed only once."""
 
-    def note_term(self, array: Any, taps: tuple[Tap, ...], lanes: Any) -> None:
+    def note_term(self, array: Concrete, taps: tuple[Tap, ...], lanes: Lanes) -> None:
         """Only a tapped pass has terms, so the first of them starts the recording."""
         # A program with no eager gradient pays nothing for each call.
         if self._note_call not in self._call_recorded:
@@ -69,7 +73,7 @@ class EagerGains:
             for tap in taps:
                 backward.terms[tap].append((array, lanes))
 
-    def _note_call(self, call: Call, arguments: list[Any], results: Sequence[Any]) -> None:
+    def _note_call(self, call: Call, arguments: list[Value], results: Sequence[jax.Array]) -> None:
         backward = self.recording
         if backward is None or backward.thread != threading.get_ident():
             return
@@ -130,18 +134,20 @@ class EagerGains:
         for call, arguments, results in backward.calls:
             function = call.function
             with precision_of(function):
-                cells = [
-                    Cell(jaxprs.as_argument(_as_array(x, aval), aval), paths.get(id(x)))
+                arrays = [
+                    jaxprs.as_argument(_as_array(x, aval), aval)
                     for x, aval in zip(arguments, function.in_avals)
                 ]
-                outputs = gains.GainTracker((), call.info(), runner).run(function.program, cells)
-            paths.update((id(y), cell.extra) for y, cell in zip(results, outputs) if cell.extra)
+                given = [paths.get(id(x)) for x in arguments]
+                found = gains.paths_through(function.program, arrays, given, call.info(), runner)
+            paths.update((id(y), path) for y, path in zip(results, found) if path)
         return {
-            tap: max(found, key=lambda path: (path.size, path.hops))
+            tap: path
             for tap in taps
-            if (found := [paths[id(x)] for x, _ in backward.terms[tap] if id(x) in paths])
+            if (path := gains.strongest(paths.get(id(x)) for x, _ in backward.terms[tap]))
         }
 
 
-def _as_array(value: Any, aval: Any) -> Any:
-    return np.asarray(value, aval.dtype) if isinstance(value, int | float | complex) else value
+def _as_array(value: Value, aval: AbstractValue) -> Value:
+    is_number = isinstance(value, int | float | complex)
+    return np.asarray(value, type_of(aval)[1]) if is_number else value

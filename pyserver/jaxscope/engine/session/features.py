@@ -27,7 +27,7 @@ from jaxscope.engine.jax_internals import (
 )
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events, hooks
-from jaxscope.engine.taps.eager import Concrete, EagerValues
+from jaxscope.engine.taps.eager import Concrete, EagerValues, Lanes
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.taps.tapper import Tapper
 from jaxscope.engine.taps.value_table import ValueTable
@@ -142,7 +142,7 @@ class Features:
         array: Concrete,
         taps: tuple[Tap, ...],
         transposition: object,
-        lanes: tuple[int | None, ...],
+        lanes: Lanes,
     ) -> None:
         ledger = self.watcher.ledger
         if not guard.thread.ours and not ledger.is_stopped:

@@ -19,6 +19,8 @@ _MAX_SUSPECTS = 16
 
 
 Concrete = jax.Array | np.ndarray | complex
+Lanes = tuple[int | None, ...]
+"""The axis of each `vmap` in an array, innermost first."""
 
 
 class _Held(NamedTuple):
@@ -26,7 +28,7 @@ class _Held(NamedTuple):
     serial: int
     taps: tuple[Tap, ...]
     transposition: object
-    lanes: tuple[int | None, ...]
+    lanes: Lanes
 
 
 class EagerValues:
@@ -55,7 +57,7 @@ class EagerValues:
         serial: int,
         taps: tuple[Tap, ...],
         transposition: object,
-        lanes: tuple[int | None, ...],
+        lanes: Lanes,
     ) -> None:
         """Keep an array, to be read off the program's thread."""
         if self.frozen:
