@@ -74,7 +74,7 @@ class Bench:
             pass
 
     def roll_forward(self):
-        return History(self.project, self.examiner.terms(locks_devices=False))
+        return History(self.project, self.examiner.limits(locks_devices=False))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from jaxscope.engine.ir.running import Deadline
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.records import Sample
-from jaxscope.engine.watch.resources import Terms
+from jaxscope.engine.watch.resources import Limits
 from jaxscope.engine.watch.sinks import Sinks
 from jaxscope.source.settings import Settings
 
@@ -61,5 +61,5 @@ def test_a_deciding_nan_that_cannot_be_followed_up_is_listed_as_skipped(bench):
     deciding = DecidingNans(sinks, kept, examiner, lambda *_: True, lambda _: True, lambda _: True)
     sample, deadline = Sample.of(kept.calls()[-1], [jnp.float32(-1)]), Deadline(60)
     deadline.expire()
-    assert not deciding.follow_up(sample, Terms(deadline))
+    assert not deciding.follow_up(sample, Limits(deadline))
     assert "examine-seconds" in sinks.skipped["choose"]

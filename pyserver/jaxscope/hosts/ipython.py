@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
@@ -32,15 +33,15 @@ _PATCHED = (
 )
 _COLOURS = {"error": "#e5484d", "warning": "#d9930d", "info": "#3b8eea"}
 
-_kernels: dict[Any, "_Kernel"] = {}
+_kernels: dict[InteractiveShell, "_Kernel"] = {}
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: InteractiveShell) -> None:
     if shell not in _kernels:
         _kernels[shell] = _Kernel(shell)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: InteractiveShell) -> None:
     if kernel := _kernels.pop(shell, None):
         kernel.stop()
 
@@ -182,7 +183,7 @@ class _Kernel:
         self._shell.display_pub.publish(by_mime_type)
 
 
-def _notebook_name(shell: Any) -> str:
+def _notebook_name(shell: InteractiveShell) -> str:
     """VS Code and Jupyter each have a way to tell the kernel."""
     names = (shell.user_ns.get(name) for name in ("__vsc_ipynb_file__", "__session__"))
     known = (name for name in (*names, os.environ.get("JPY_SESSION_NAME")) if isinstance(name, str))

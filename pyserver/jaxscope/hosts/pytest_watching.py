@@ -11,7 +11,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.session.sections import Section, Sections
 from jaxscope.hosts.pytest_summary import Summary
 from jaxscope.model.codec import encode
-from jaxscope.model.findings import CODES
+from jaxscope.model.codes import codes
 from jaxscope.model.runs import Run
 
 Wrapper = Generator[None, Any, None]
@@ -101,14 +101,14 @@ class Watching:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         for item in items:
             for marker in item.iter_markers("jaxscope_ignore"):
-                if marker.kwargs or any(code not in CODES for code in marker.args):
+                if marker.kwargs or any(code not in codes() for code in marker.args):
                     raise pytest.UsageError(
                         f"{item.nodeid}: `jaxscope_ignore` takes codes, each as an argument. "
-                        f"Choose from: {', '.join(CODES)}."
+                        f"Choose from: {', '.join(codes())}."
                     )
 
 
 def _without_ignored(run: Run, item: pytest.Item) -> Run:
     markers = item.iter_markers("jaxscope_ignore")
-    ignored = {code for marker in markers for code in marker.args or CODES}
+    ignored = {code for marker in markers for code in marker.args or codes()}
     return replace(run, findings=tuple(f for f in run.findings if f.code not in ignored))

@@ -27,7 +27,7 @@ from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.records import Call, Held, Value
 from jaxscope.engine.watch.reruns import precision_of
-from jaxscope.engine.watch.resources import Terms, attempt
+from jaxscope.engine.watch.resources import Limits, attempt
 from jaxscope.engine.watch.roll_forward import History
 from jaxscope.model.findings import Finding
 
@@ -91,13 +91,16 @@ class Replays:
 
     def values(self, fault: Fault, relatives: Iterable[Call]) -> dict[Key, Value]:
         """What the taps in the birth's frames held. One that is in doubt is left out."""
-        terms = Terms(Deadline(self._seconds))
-        collector = _Collector(fault, terms.deadline)
+        limits = Limits(Deadline(self._seconds))
+        collector = _Collector(fault, limits.deadline)
         held = list(fault.held)
         for call in relatives:
             with contextlib.suppress(CannotExamine):
                 held.append(
-                    (call, attempt(lambda call=call: History(self._project, terms).arguments(call)))
+                    (
+                        call,
+                        attempt(lambda call=call: History(self._project, limits).arguments(call)),
+                    )
                 )
         try:
             for call, arguments in sorted(held, key=lambda pair: pair[0].serial):

@@ -8,7 +8,7 @@ from jaxscope.engine.ir.program import CannotExamine, Op
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.records import Call, Sample, Value
-from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.resources import Budget, Limits, attempt
 from jaxscope.engine.watch.sinks import Sinks
 
 _FIRST_LOOK_SECONDS = 2.0
@@ -68,14 +68,14 @@ class DecidingNans:
 
     def _scan(self, calls: list[Call], seconds: float) -> None:
         def look(call: Call, arguments: list[Value]) -> bool:
-            terms = self._examiner.terms(locks_devices=False)
+            limits = self._examiner.limits(locks_devices=False)
             return self._has_decided(call, arguments) and self.follow_up(
-                Sample.of(call, arguments), terms
+                Sample.of(call, arguments), limits
             )
 
         self._onsets.scan(calls, look, seconds)
 
-    def follow_up(self, sample: Sample, terms: Terms) -> bool:
+    def follow_up(self, sample: Sample, limits: Limits) -> bool:
         """A NaN has reached a deciding op in this call. Returns whether that is a new fault."""
         call, function = sample.call, sample.function
         if self._found.issuperset(function.deciding) or not self._sinks.is_worth_examining(call):
@@ -87,7 +87,7 @@ class DecidingNans:
             return False
         with self._following.spending(is_free=is_first):
             try:
-                ops = attempt(lambda: self._sinks.decides(call, sample.arguments, terms))
+                ops = attempt(lambda: self._sinks.decides(call, sample.arguments, limits))
             except CannotExamine as reason:
                 self._sinks.note_failure(call, reason)
                 return False
@@ -100,7 +100,7 @@ class DecidingNans:
         def has_it(earlier: Call, given: list[Value]) -> bool:
             if not self._has_decided(earlier, given):
                 return False
-            found = self._sinks.decides(earlier, given, self._examiner.terms(locks_devices=False))
+            found = self._sinks.decides(earlier, given, self._examiner.limits(locks_devices=False))
             is_other_signature = earlier.function is not sample.function
             return bool(found) and (is_other_signature or not ops.isdisjoint(found))
 

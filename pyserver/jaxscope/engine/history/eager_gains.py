@@ -128,7 +128,7 @@ class EagerGains:
         return False
 
     def _paths(self, backward: _BackwardPass, taps: Collection[Tap]) -> dict[Tap, gains.Path]:
-        runner = Runner(self._examiner.terms().deadline)
+        runner = Runner(self._examiner.limits().deadline)
         seed = next(iter(backward.terms.values()))[0][0]
         paths = {id(seed): gains.Path(gains.largest(seed))}
         for call, arguments, results in backward.calls:

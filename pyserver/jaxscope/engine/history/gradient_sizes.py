@@ -16,7 +16,7 @@ from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.records import Call, Sample, Value
-from jaxscope.engine.watch.resources import Terms, attempt
+from jaxscope.engine.watch.resources import Limits, attempt
 from jaxscope.model.findings import Finding
 
 _QUICK_PATH_SECONDS = 0.3
@@ -30,7 +30,7 @@ class GradientSizes:
         values: ValueTable,
         findings: Findings,
         onsets: Onsets,
-        measure: Callable[[Sample, Terms], list[Observation]],
+        measure: Callable[[Sample, Limits], list[Observation]],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
         self._project, self._values, self._findings = project, values, findings
@@ -43,7 +43,7 @@ class GradientSizes:
         self._blamed: set[tuple[Sites, str]] = set()
 
     def check(
-        self, sample: Sample, observations: list[Observation], terms: Terms, is_thorough: bool
+        self, sample: Sample, observations: list[Observation], limits: Limits, is_thorough: bool
     ) -> None:
         """Following a suspect is slow, so unless it `is_thorough` most repeats are passed over."""
         program = sample.function.program
@@ -58,7 +58,7 @@ class GradientSizes:
             is_faint = is_ordinary or not suspect.is_extreme
             if not is_faint or (is_new and gains.may_be_one_op(suspect, program, sample.info)):
                 self._followed[key] = suspect.size
-                self._follow(sample, suspect, terms)
+                self._follow(sample, suspect, limits)
 
     def _suspects(self, observations: list[Observation]) -> list[Suspect]:
         # A backward call has no values of its own.
@@ -67,31 +67,31 @@ class GradientSizes:
             observations, lambda tap: values[tap] if tap in values else self._values.magnitude(tap)
         )
 
-    def _follow(self, sample: Sample, suspect: Suspect, terms: Terms) -> None:
+    def _follow(self, sample: Sample, suspect: Suspect, limits: Limits) -> None:
         key, start = (sample.function.sites, suspect.code), time.monotonic()
-        if not (finding := self._explain(sample, suspect, terms)):
+        if not (finding := self._explain(sample, suspect, limits)):
             return
         if key not in self._blamed and (sample.call.number or 1) > 1:
             is_quick = time.monotonic() - start < _QUICK_PATH_SECONDS
-            sample, finding = self._first(sample, suspect, finding, terms, is_quick)
+            sample, finding = self._first(sample, suspect, finding, limits, is_quick)
         self._blamed.add(key)
         if self._findings.add(finding, (sample.info.serial, 0), follows="its function"):
             self._on_finding(sample, finding)
 
-    def _explain(self, sample: Sample, suspect: Suspect, terms: Terms) -> Finding | None:
-        program, runner = sample.function.program, terms.runner(sample.call.executable)
+    def _explain(self, sample: Sample, suspect: Suspect, limits: Limits) -> Finding | None:
+        program, runner = sample.function.program, limits.runner(sample.call.executable)
         paths = attempt(
             lambda: gains.paths_to(suspect.sizes, program, sample.arguments, sample.info, runner)
         )
         return explanation.explain(suspect, paths, sample.info, self._project)
 
     def _first(
-        self, sample: Sample, suspect: Suspect, finding: Finding, terms: Terms, is_quick: bool
+        self, sample: Sample, suspect: Suspect, finding: Finding, limits: Limits, is_quick: bool
     ) -> tuple[Sample, Finding]:
         def like(earlier: Sample, explains: bool) -> Finding | None:
-            for other in self._suspects(self._measure(earlier, terms)):
+            for other in self._suspects(self._measure(earlier, limits)):
                 if other.code == suspect.code and other.is_extreme >= suspect.is_extreme:
-                    found = self._explain(earlier, other, terms) if explains else finding
+                    found = self._explain(earlier, other, limits) if explains else finding
                     return found if found and found.line == finding.line else None
             return None
 

@@ -29,7 +29,7 @@ from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.liveness import move_to_host
 from jaxscope.engine.watch.records import Call, Function, Held, Sample, Value, Window
 from jaxscope.engine.watch.reruns import precision_of
-from jaxscope.engine.watch.resources import Budget, Terms, Vote, attempt
+from jaxscope.engine.watch.resources import Budget, Limits, Vote, attempt
 from jaxscope.engine.watch.roll_forward import History
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
@@ -160,7 +160,9 @@ class Samples:
             size = sum(x.nbytes for s in self._waiting.values() for x in s.arguments)
             if size > self._max_bytes // 2 or self.can_afford([self._waiting[key].call]):
                 with self._examining.spending(at_least=_MIN_COST_SECONDS):
-                    self._examine(self._waiting.pop(key), self._examiner.terms(locks_devices=False))
+                    self._examine(
+                        self._waiting.pop(key), self._examiner.limits(locks_devices=False)
+                    )
                     self.recorder.work_for(_MIN_COST_SECONDS / 2)
                 return True
         return has_news
@@ -169,7 +171,7 @@ class Samples:
         for (sites, is_first), sample in self._waiting.items():
             if is_first and self._is_free(sample.call, is_first):
                 del self._waiting[sites, is_first]
-                self._examine(sample, self._examiner.terms(locks_devices=False))
+                self._examine(sample, self._examiner.limits(locks_devices=False))
                 return True
         return False
 
@@ -191,7 +193,7 @@ class Samples:
         if is_due and not (is_idle and call.executable.is_spread):
             self._candidates.withdraw(call)
             with self._examining.spending():
-                self._examine_held(call, self._examiner.terms())
+                self._examine_held(call, self._examiner.limits())
             return True
         if is_idle:
             move_to_host(
@@ -241,11 +243,11 @@ class Samples:
         for _, held in sorted(waiting.items()):
             call = held if isinstance(held, Call) else held.call
             start, known = time.monotonic(), len(self._findings.listed())
-            terms = self._terms_within(call, end - start)
-            if terms and isinstance(held, Sample):
-                self._examine(held, terms)
-            elif terms:
-                self._examine_held(call, terms)
+            limits = self._limits_within(call, end - start)
+            if limits and isinstance(held, Sample):
+                self._examine(held, limits)
+            elif limits:
+                self._examine_held(call, limits)
             # Following one function's fault must not leave the next one unchecked.
             if len(self._findings.listed()) > known:
                 end += time.monotonic() - start
@@ -260,10 +262,10 @@ class Samples:
         default = max(_LAST_SECONDS, share * ((self._ended or time.monotonic()) - self._started))
         return self._examiner.examine_seconds or default
 
-    def _terms_within(self, call: Call, seconds: float) -> Terms | None:
+    def _limits_within(self, call: Call, seconds: float) -> Limits | None:
         """None for work that would not fit. What is begun may take longer than was reckoned."""
         if (cost := self._estimate(call.function)) <= seconds:
-            return self._examiner.terms(locks_devices=self._is_large(call))
+            return self._examiner.limits(locks_devices=self._is_large(call))
         if call.function.sites not in self._measured:
             self.failures[call.function.name] = (
                 f"they would take about {max(cost, 1):.0f} s more. To wait for them, "
@@ -279,8 +281,8 @@ class Samples:
 
     def _examine_faulty(self) -> bool:
         sample, self._faulty = self._faulty, None
-        if sample and (terms := self._terms_within(sample.call, self._allowance(_FAULTY_SHARE))):
-            self._examine(sample, terms, faulty=True)
+        if sample and (limits := self._limits_within(sample.call, self._allowance(_FAULTY_SHARE))):
+            self._examine(sample, limits, faulty=True)
         return sample is not None
 
     def examine_jointly(
@@ -293,14 +295,14 @@ class Samples:
         """Calls that span processes, all of which are here too."""
         end = time.monotonic() + self._allowance(_FAULTY_SHARE if faulty else _HEALTHY_SHARE)
         for call in [faulty[0]] if faulty else calls:
-            if (faulty or is_last) and not self._terms_within(call, end - time.monotonic()):
+            if (faulty or is_last) and not self._limits_within(call, end - time.monotonic()):
                 return
-            terms = replace(self._examiner.terms(), agree=agree)
+            limits = replace(self._examiner.limits(), agree=agree)
             with self._examining.spending():
                 if faulty:
-                    self._examine(Sample.of(*faulty), terms, faulty=True)
+                    self._examine(Sample.of(*faulty), limits, faulty=True)
                 else:
-                    self._examine_held(call, terms)
+                    self._examine_held(call, limits)
 
     def _is_quick(self, call: Call) -> bool:
         return self._estimate(call.function) <= min(self._allowance(0), _QUICK_SECONDS)
@@ -327,7 +329,7 @@ class Samples:
                 self._detach(call, first=True)
 
     def _history(self) -> History:
-        return History(self._project, self._examiner.terms(locks_devices=False))
+        return History(self._project, self._examiner.limits(locks_devices=False))
 
     def _detach(self, call: Call, first: bool) -> None:
         history = self._history()
@@ -335,15 +337,15 @@ class Samples:
             arguments = attempt(lambda: reruns.off_devices(call, history.arguments(call)))
             self._waiting[call.function.sites, first] = Sample.of(call, arguments)
 
-    def _examine_held(self, call: Call, terms: Terms) -> None:
+    def _examine_held(self, call: Call, limits: Limits) -> None:
         try:
             if self._ended and not call.executable.spans_processes:
-                attempt(lambda: reruns.move_to_devices(call, terms.runner(call.executable)))
-            arguments = attempt(lambda: History(self._project, terms).arguments(call))
+                attempt(lambda: reruns.move_to_devices(call, limits.runner(call.executable)))
+            arguments = attempt(lambda: History(self._project, limits).arguments(call))
         except CannotExamine as reason:
             self._note_failure(call.function, reason)
         else:
-            self._examine(Sample.of(call, arguments), terms)
+            self._examine(Sample.of(call, arguments), limits)
 
     def _note_failure(self, function: Function, reason: CannotExamine) -> None:
         if function.sites not in self._measured:
@@ -351,42 +353,42 @@ class Samples:
                 "time ran out" if isinstance(reason, OutOfTime) else str(reason)
             )
 
-    def _examine(self, sample: Sample, terms: Terms, faulty: bool = False) -> None:
+    def _examine(self, sample: Sample, limits: Limits, faulty: bool = False) -> None:
         function, info = sample.function, sample.info
-        terms.deadline.allow_for(function.seconds + function.compile_seconds)
+        limits.deadline.allow_for(function.seconds + function.compile_seconds)
         if not faulty:
             self._on_sample(sample)
         try:
             with precision_of(function):
-                observations = self._observe(sample, terms)
+                observations = self._observe(sample, limits)
                 rank = faulty, _is_differentiated(sample), info.serial
                 self._values.post(observations, rank, info.number)
                 self._measured.add(function.sites)
                 self.failures.pop(function.name, None)
-                self._sizes.check(sample, observations, terms, is_thorough=True)
+                self._sizes.check(sample, observations, limits, is_thorough=True)
         except CannotExamine as reason:
             self._note_failure(function, reason)
 
     def _examine_in_passing(self, call: Call, arguments: list[Value]) -> None:
         """For the timeline."""
-        sample, terms = Sample.of(call, arguments), self._examiner.terms(locks_devices=False)
+        sample, limits = Sample.of(call, arguments), self._examiner.limits(locks_devices=False)
         with precision_of(call.function):
-            observations = self._observe(sample, terms)
+            observations = self._observe(sample, limits)
             if self.recorder.timelines.fault is None:
-                self._sizes.check(sample, observations, terms, is_thorough=False)
+                self._sizes.check(sample, observations, limits, is_thorough=False)
 
-    def _observe(self, sample: Sample, terms: Terms) -> list[Observation]:
-        observations, readings, has_decided = self._measure(sample, terms)
+    def _observe(self, sample: Sample, limits: Limits) -> list[Observation]:
+        observations, readings, has_decided = self._measure(sample, limits)
         info = sample.info
         self._gauges.on_readings(readings, info)
         if info.number and observations:
             self.recorder.timelines.record(_key(sample), info.number, info.serial, observations)
         if has_decided:
-            self._deciding_nans.follow_up(sample, terms)
+            self._deciding_nans.follow_up(sample, limits)
         return observations
 
-    def _measure(self, sample: Sample, terms: Terms) -> _Measured:
-        function, runner = sample.function, terms.runner(sample.call.executable)
+    def _measure(self, sample: Sample, limits: Limits) -> _Measured:
+        function, runner = sample.function, limits.runner(sample.call.executable)
         self._examined.add(function.sites)
 
         def measure() -> _Measured:
@@ -400,8 +402,8 @@ class Samples:
             return attempt(measure)
 
     def _has_decided(self, call: Call, arguments: list[Value]) -> bool:
-        terms = self._examiner.terms(locks_devices=False)
-        return self._measure(Sample.of(call, arguments), terms).has_decided
+        limits = self._examiner.limits(locks_devices=False)
+        return self._measure(Sample.of(call, arguments), limits).has_decided
 
 
 def _is_brief(function: Function) -> bool:

@@ -131,7 +131,7 @@ class TimelineRecorder:
         self._on_checker(self._recent.clear)
 
     def _history(self) -> History:
-        return History(self._project, self._examiner.terms(_ROLLING_SECONDS, locks_devices=False))
+        return History(self._project, self._examiner.limits(_ROLLING_SECONDS, locks_devices=False))
 
     def _arguments(self, call: Call) -> list[Value]:
         return attempt(lambda: reruns.off_devices(call, self._history().arguments(call)))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from jaxscope.engine import guard
 from jaxscope.engine.import_hook import when_imported
@@ -183,7 +183,9 @@ class Session:
         self._may_release_arrays, register = True, atexit.register
 
         @functools.wraps(register)
-        def note_and_register(handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def note_and_register(
+            handler: Callable[..., object], /, *args: object, **kwargs: object
+        ) -> object:
             is_users = self.project.owner(sys._getframe(1).f_code.co_filename) == "user"
             self._may_release_arrays &= not (is_users and self._watcher is None)
             return register(handler, *args, **kwargs)

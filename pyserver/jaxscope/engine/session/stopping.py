@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -90,7 +91,7 @@ class Stopper:
             self._has_tried, target.f_trace = True, self._at_next_line
             sys.settrace(sys.gettrace() or (lambda *_: None))
 
-    def _at_next_line(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _at_next_line(self, frame: FrameType, event: str, _: object) -> Callable[..., Any]:
         self._waiting_at = None
         is_safe = not any(
             frame.f_lineno in lines for lines in _delicate_lines(frame.f_code.co_filename)

@@ -60,6 +60,7 @@ def on_exit(
     replace_function(os, "execve", replacing)
 
 
-def _can_run(path: Any) -> bool:
-    is_path = isinstance(path, str | bytes | os.PathLike)
-    return is_path and os.path.isfile(path) and os.access(path, os.X_OK)
+def _can_run(path: object) -> bool:
+    if not isinstance(path, str | bytes | os.PathLike):
+        return False
+    return os.path.isfile(path) and os.access(path, os.X_OK)

@@ -11,7 +11,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.ir.running import Deadline
 from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.watch.device_lock import DeviceLock
-from jaxscope.engine.watch.resources import Terms
+from jaxscope.engine.watch.resources import Limits
 
 TICK_SECONDS = 0.2
 USUAL_SECONDS = 120.0
@@ -38,14 +38,14 @@ class Examiner:
     def is_abandoned(self) -> bool:
         return self.end == -math.inf
 
-    def terms(self, seconds: float | None = None, locks_devices: bool = True) -> Terms:
+    def limits(self, seconds: float | None = None, locks_devices: bool = True) -> Limits:
         """The setting is firm. The default grows with the calls that are examined."""
         seconds = self.examine_seconds if seconds is None else seconds
         deadline = Deadline(USUAL_SECONDS if seconds is None else seconds, grows=seconds is None)
         if self.end < math.inf:
             deadline.limit(self.end - time.monotonic())
         self._deadline = deadline
-        return Terms(deadline, self.device_lock if locks_devices else None)
+        return Limits(deadline, self.device_lock if locks_devices else None)
 
     def run_forever(self) -> None:
         with isolation.ours():

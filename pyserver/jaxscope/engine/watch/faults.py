@@ -23,7 +23,7 @@ from jaxscope.engine.watch.lookalikes import Lookalikes
 from jaxscope.engine.watch.pass_through import PassThrough
 from jaxscope.engine.watch.records import Call, Failure, Function, Held, Slot, StandIn, Taint
 from jaxscope.engine.watch.releasing import release_all_but
-from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.resources import Budget, Limits, attempt
 from jaxscope.engine.watch.roll_forward import NOT_REPRODUCED, History
 from jaxscope.engine.watch.unexplained import describe, origin_unknown, span_of, unchecked
 from jaxscope.model.findings import Finding, Moment
@@ -80,14 +80,14 @@ class Faults:
         births = self._origins.prune()
         self._reported = {b: finding for b, finding in self._reported.items() if b in births}
 
-    def history(self, terms: Terms) -> History:
+    def history(self, limits: Limits) -> History:
         self._pass_through.spreads = 0
-        return History(self._project, terms, self._pass_through)
+        return History(self._project, limits, self._pass_through)
 
     def examine(self, slots: list[Slot], at_exit: bool) -> None:
         follow_reported(slots)
         unexplained = [slot for slot in slots if slot.call is not None]
-        history = self.history(self._examiner.terms())
+        history = self.history(self._examiner.limits())
         if unexplained := self.presume_if_late(unexplained):
             try:
                 self.explain(history, unexplained, may_defer=True)
@@ -114,7 +114,7 @@ class Faults:
         """Call this while the program stands still, and may have let go of its arrays."""
         if slots := self.lookalikes.take_deferred():
             self.make_room(slots)
-            history = self.history(self._examiner.terms())
+            history = self.history(self._examiner.limits())
             self.explain(history, [slot for slot in slots if slot.call], may_defer=False)
             self.conclude(history, slots, at_exit=True)
 
@@ -376,7 +376,7 @@ class Faults:
             self._findings.add_note(self._reported[birth], note)
             return
         history = self.history(
-            self._examiner.terms((self._examiner.examine_seconds or USUAL_SECONDS) / 4)
+            self._examiner.limits((self._examiner.examine_seconds or USUAL_SECONDS) / 4)
         )
         try:
             tag = attempt(lambda: history.first_birth(call))

@@ -154,7 +154,7 @@ class Meetings:
             _Votes(self._peers) as votes,
             progress("looking for the origin of a non-finite result"),
         ):
-            history = faults.history(replace(self._examiner.terms(), agree=votes.agree))
+            history = faults.history(replace(self._examiner.limits(), agree=votes.agree))
             try:
                 # An infinity may be a mask, for which the job's record must not stop.
                 has_nan = any(twin.taint and twin.taint.nans for twin in self._wanted)

@@ -47,7 +47,7 @@ class Budget:
 
 
 @dataclass
-class Terms:
+class Limits:
     """What one examination may use."""
 
     deadline: Deadline

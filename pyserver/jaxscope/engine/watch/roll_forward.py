@@ -22,7 +22,7 @@ from jaxscope.engine.watch.arrays import count_non_finite, to_host
 from jaxscope.engine.watch.pass_through import PassThrough
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Failure, Function, Held, Slot, Value
 from jaxscope.engine.watch.reruns import Counts, precision_of
-from jaxscope.engine.watch.resources import Terms
+from jaxscope.engine.watch.resources import Limits
 from jaxscope.model.findings import Moment
 
 _MAX_BIRTH_CALLS = 4
@@ -36,9 +36,9 @@ class History:
     """One examination. Without `pass_through`, and so the run's origins, it gives only values."""
 
     def __init__(
-        self, project: Project, terms: Terms, pass_through: PassThrough | None = None
+        self, project: Project, limits: Limits, pass_through: PassThrough | None = None
     ) -> None:
-        self._project, self.terms, self._pass_through = project, terms, pass_through
+        self._project, self.terms, self._pass_through = project, limits, pass_through
         self._origins = pass_through and pass_through.origins
         self._held: dict[Slot, Value] = {}
         """The program's thread and the checker go on changing slots, so each is read once."""

@@ -17,7 +17,7 @@ from jaxscope.engine.watch.callbacks import Callbacks
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.records import READ, Call, Function, Slot, Taint, Value, Window
-from jaxscope.engine.watch.resources import Budget, Terms, attempt
+from jaxscope.engine.watch.resources import Budget, Limits, attempt
 from jaxscope.engine.watch.roll_forward import History
 
 _SLOW_SECONDS, _LONG_SECONDS = 0.05, 2.0
@@ -59,9 +59,9 @@ class Sinks:
     def note_failure(self, call: Call, reason: CannotExamine) -> None:
         self.skipped[call.function.name] = str(reason)
 
-    def decides(self, call: Call, arguments: list[Value], terms: Terms) -> list[Op]:
+    def decides(self, call: Call, arguments: list[Value], limits: Limits) -> list[Op]:
         """The ops at which a NaN decides something that matters."""
-        function, runner = call.function, terms.runner(call.executable)
+        function, runner = call.function, limits.runner(call.executable)
         if not function.deciding:
             return []
         if not function.is_named and not function.sites:
@@ -83,7 +83,7 @@ class Sinks:
         if not calls:
             return
         self._tried.update(map(_place, calls))
-        history, slots = History(self._project, self._examiner.terms()), []
+        history, slots = History(self._project, self._examiner.limits()), []
         with self._budget.spending():
             try:
                 attempt(lambda: self._witness_all(history, calls, slots, note))
@@ -114,11 +114,11 @@ class Sinks:
             slots += self._witness(call, arguments, history.terms, note)
 
     def _witness(
-        self, call: Call, arguments: Callable[[], list[Value]], terms: Terms, note: str | None
+        self, call: Call, arguments: Callable[[], list[Value]], limits: Limits, note: str | None
     ) -> list[Slot]:
         function = call.function
-        terms.deadline.allow_for(function.seconds + function.compile_seconds)
-        twin, runner = self._twin(call), terms.runner(call.executable)
+        limits.deadline.allow_for(function.seconds + function.compile_seconds)
+        twin, runner = self._twin(call), limits.runner(call.executable)
         with reruns.precision_of(function):
             values = reruns.placed(call, arguments(), runner)
             witnesses = reruns.results(twin, values, runner, set())
@@ -127,7 +127,7 @@ class Sinks:
         counts, sinks = runner.count(witnesses), twin.function.sinks
         hit = [index for index in range(len(sinks)) if any(counts[index])]
         if any(index < len(function.deciding) for index in hit):
-            ops = self.decides(call, values, terms)
+            ops = self.decides(call, values, limits)
             hit = [i for i in hit if sinks[i].operand is not None or function.deciding[i] in ops]
         slots = [Slot(twin, twin.function, i, runner.fetch(witnesses[i]), None) for i in hit]
         for slot in slots:
