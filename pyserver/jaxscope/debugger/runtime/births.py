@@ -20,6 +20,7 @@ from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CannotExamine, Op
 from jaxscope.engine.ir.running import Deadline
 from jaxscope.engine.jax_internals import marks
+from jaxscope.engine.jax_internals.core import NameStackEntry
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.eager import Lanes
@@ -44,7 +45,7 @@ class Fault:
     """The call that gave birth, with its arguments, if it has variables."""
 
     @property
-    def name_stack(self) -> tuple[object, ...]:
+    def name_stack(self) -> tuple[NameStackEntry, ...]:
         assert self.birth.op
         caller = self.birth.call.caller
         return (caller.stack if caller else ()) + self.birth.op.place.full_stack
@@ -55,7 +56,7 @@ class Fault:
         return (*([] if moment.shard is None else [moment.shard]), *moment.lanes) if moment else ()
 
 
-def _statements(name_stack: Sequence[object]) -> list[Statement]:
+def _statements(name_stack: Sequence[NameStackEntry]) -> list[Statement]:
     """Outermost first. JAX repeats parts of a name stack when it transposes."""
     return list({e.owner: e for e in name_stack if isinstance(e, Statement)}.values())
 
@@ -127,7 +128,7 @@ class _Collector(rewrite.EagerRule):
         super().__init__(deadline.check)
         self._fault, self._statements = fault, _statements(fault.name_stack)
         self._wanted = {tap for s in self._statements for tap in s.before.taps | s.after.taps}
-        self._outer: tuple[object, ...] = ()
+        self._outer: tuple[NameStackEntry, ...] = ()
         self._is_born = False
         self.sightings: dict[Key, list[_Sighting]] = {}
 

@@ -130,7 +130,8 @@ class EagerGains:
     def _paths(self, backward: _BackwardPass, taps: Collection[Tap]) -> dict[Tap, gains.Path]:
         runner = Runner(self._examiner.limits().deadline)
         seed = next(iter(backward.terms.values()))[0][0]
-        paths = {id(seed): gains.Path(gains.largest(seed))}
+        size = gains.largest(seed if isinstance(seed, jax.Array) else np.asarray(seed))
+        paths = {id(seed): gains.Path(size)}
         for call, arguments, results in backward.calls:
             function = call.function
             with precision_of(function):

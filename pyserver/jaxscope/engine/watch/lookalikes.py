@@ -52,7 +52,7 @@ class Lookalikes:
         taint = slot.taint
         assert taint
         place, counts = self._places.get(self._place_of(slot)), (taint.nans, taint.infs)
-        if place is None or taint.trend == "slower":
+        if place is None or taint.trend in ("higher", "slower"):
             return False
         # A state's count drifts as a buffer fills, and its trend tells more.
         if counts not in place.counts and len(place.counts) < _MAX_COUNTS and not taint.is_state:
