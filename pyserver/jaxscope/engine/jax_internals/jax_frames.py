@@ -219,7 +219,3 @@ def _test_staging_frames() -> None:
 
 
 SELF_TESTS = (_test_frame_filter, _test_staging_frames)
-
-
-def is_callback_code(code: CodeType) -> bool:
-    return code in CALLBACKS

@@ -10,11 +10,18 @@ import jax.numpy as jnp
 from jax._src import config, core, source_info_util, tree_util
 from jax._src.state import discharge
 
-from jaxscope.engine.jax_internals.core import Atom, DebugInfo, Jaxpr, JaxprEqn, Params, Primitive
+from jaxscope.engine.jax_internals.core import (
+    Atom,
+    ClosedJaxpr,
+    DebugInfo,
+    Jaxpr,
+    JaxprEqn,
+    Params,
+    Primitive,
+)
 
-Literal: Any = core.Literal
-# From 0.11 or so a jaxpr carries its own constants.
-_ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+Literal = core.Literal
+_ClosedJaxpr: Any = ClosedJaxpr
 
 
 def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:

@@ -27,7 +27,7 @@ from jaxscope.engine.jax_internals.core import (
 
 Frame = jax_frames.Frame
 Scope: Any = source_info_util.Scope
-Transform: Any = source_info_util.Transform
+Transform = source_info_util.Transform
 current_source: Callable[[], SourceInfo] = source_info_util.current
 
 _state = source_info_util._source_info_context

@@ -48,7 +48,3 @@ def evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
 def label(array: object, name: object) -> None:
     """Observe it in the current trace, even if it is a constant."""
     tap_primitives.observe_p.bind(array, taps=(name,), transposition=None, lanes=())
-
-
-def traced_for(staging: Any) -> str:
-    return getattr(staging.frame.debug_info, "traced_for", None) or ""

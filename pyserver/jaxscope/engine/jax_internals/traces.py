@@ -15,14 +15,13 @@ from types import FrameType
 from typing import Any, Protocol
 
 import jax
-from jax._src import config, core, xla_bridge
+from jax._src import config, xla_bridge
 
 from jaxscope.engine import guard
 from jaxscope.engine.jax_internals import jaxprs, patches
-from jaxscope.engine.jax_internals.core import Jaxpr, Traceback
+from jaxscope.engine.jax_internals.core import Jaxpr, Traceback, Tracer
 
 FEATURE = "looking for side effects"
-Tracer: Any = core.Tracer
 
 _FIRST_UNUSED_VERSION = 1_000_000
 

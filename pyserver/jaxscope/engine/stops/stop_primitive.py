@@ -14,7 +14,7 @@ from typing import Protocol
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxscope.engine.jax_internals import host_calls, isolation, marks
+from jaxscope.engine.jax_internals import host_calls, marks
 from jaxscope.engine.jax_internals.core import NameStackEntry, Params
 from jaxscope.engine.jax_internals.effect_primitives import EffectPrimitive
 from jaxscope.engine.jax_internals.executions import Execution
@@ -125,11 +125,6 @@ def stage(
     ordered: bool = False,
 ) -> None:
     stop_p.bind(*operands, point=point, role=role, lanes=lanes, ordered=ordered)
-
-
-def on_host(work: Callable[[], None]) -> None:
-    with isolation.on_cpu():
-        work()
 
 
 def may_stop(params: Params) -> bool:
