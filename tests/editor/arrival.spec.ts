@@ -53,6 +53,8 @@ test("each folder of a workspace has its own interpreter", async ({
   workspace,
   scratch,
 }) => {
+  // It loads a window of its own.
+  test.slow();
   const at = (file: string) => path.join(scratch, "two [roots]", file);
   for (const folder of ["site", "lab"]) {
     fs.mkdirSync(at(`${folder}/.vscode`), { recursive: true });
