@@ -82,7 +82,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopSummary:
     length: int
     norms: tuple[float | None, ...]
     """For each iteration, the norm of the carry's gradient as it begins. None if not finite."""
@@ -103,7 +103,7 @@ class Group:
     """The variables that it binds."""
     title: str | None
     """The function or the scope that it consists of."""
-    loop: Loop | None = None
+    loop: LoopSummary | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Amplifier:
 
 
 @dataclass(frozen=True)
-class Path:
+class HighlightedPath:
     reason: Literal["gradient", "forward", "backward"]
     """It adds most to its first node's gradient, or carries a NaN or an infinity in that pass."""
     edges: tuple[int, ...]
@@ -143,7 +143,7 @@ class Graph:
     """Where the numbers come from, and whatever else a reader must know."""
     amplifiers: tuple[Amplifier, ...] = ()
     """Largest first."""
-    path: Path | None = None
+    path: HighlightedPath | None = None
     lines: dict[str, str] = field(default_factory=dict)
     """The text of each line that is named, by `file:line`."""
     root: str = ""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from jaxscope.model.findings import Span
-from jaxscope.model.graph import Amplifier, Edge, Graph, Node, Path, magnitude
+from jaxscope.model.graph import Amplifier, Edge, Graph, HighlightedPath, Node, magnitude
 
 _MAX_AMPLIFIERS = 20
 _LARGEST_EXPONENT = 700.0
@@ -47,7 +47,7 @@ class Routes:
             node = self._graph.edges[index].target
         return list(dict.fromkeys([*edges, *(i for n in seen for i in self.detours.get(n, ()))]))
 
-    def main_path(self) -> Path | None:
+    def main_path(self) -> HighlightedPath | None:
         """That of a NaN or an infinity, or else that of the input with the largest gradient."""
         nodes, edges = self._graph.nodes, self._graph.edges
         for output in (n for n in nodes if n.is_output and magnitude(n.value) == math.inf):
@@ -66,8 +66,8 @@ class Routes:
             )
             if route:
                 birth = edges[route[-1]].target
-                return Path("backward", (*route, *self.from_node(birth)), birth)
-        return Path("gradient", tuple(self.from_node(start.id)), start.id)
+                return HighlightedPath("backward", (*route, *self.from_node(birth)), birth)
+        return HighlightedPath("gradient", tuple(self.from_node(start.id)), start.id)
 
     def amplifiers(self) -> tuple[Amplifier, ...]:
         best: dict[_Line, tuple[float, int, int]] = {}
@@ -102,7 +102,7 @@ class Routes:
         others = (self._graph.edges[index] for index in self._uses[edge.source])
         return all(magnitude(edge.grad) >= magnitude(other.grad) for other in others)
 
-    def _to_forward_birth(self, output: Node, only_nans: bool) -> Path | None:
+    def _to_forward_birth(self, output: Node, only_nans: bool) -> HighlightedPath | None:
         """A NaN is traced through NaNs if it can be, since an infinity may be a mere mask."""
         nodes, edges = self._graph.nodes, self._graph.edges
 
@@ -113,7 +113,7 @@ class Routes:
             return node.is_birth or node.kind == "input"
 
         if is_origin(output):
-            return Path("forward", (), output.id)
+            return HighlightedPath("forward", (), output.id)
         route = self._search(
             output.id,
             lambda node: (
@@ -123,7 +123,11 @@ class Routes:
             ),
             lambda _, node: is_origin(nodes[node]),
         )
-        return Path("forward", tuple(route[::-1]), edges[route[-1]].source) if route else None
+        return (
+            HighlightedPath("forward", tuple(route[::-1]), edges[route[-1]].source)
+            if route
+            else None
+        )
 
     def _search(
         self,

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,8 @@ _MIDDLES = {"tanh": 0.0, "logistic": 0.5}
 _IN_SLOPES = {"mul", "div", "sub", "one_minus_square"}
 _MAX_FLAGS = 2**26
 _SAMPLED = 4096
+
+_Array = jax.Array | np.ndarray
 
 
 class _Units(NamedTuple):
@@ -137,7 +140,7 @@ def _within(op: Op) -> Sequence[Op]:
     return [op, *(inner for body in op.bodies for inner in body.walk())]
 
 
-def log_excess(factor: Any, result: Any, divides: bool) -> float:
+def log_excess(factor: _Array, result: _Array, divides: bool) -> float:
     """How much steeper the slope is at the largest element of `result` than is usual in `factor`.
 
     A choice of units makes all of the slopes steep, and a pole only those near it.
@@ -155,11 +158,11 @@ class Ends:
     """Where the forward pass left each unit's outputs, which its slope does not tell."""
 
     def __init__(self) -> None:
-        self._flags: dict[Op, Any] = {}
+        self._flags: dict[Op, _Array] = {}
         """For an `exp`, the inputs that are masked. Otherwise, the outputs in the upper half."""
         self._room = _MAX_FLAGS
 
-    def note(self, op: Op, inputs: list[Any], outputs: list[Any]) -> None:
+    def note(self, op: Op, inputs: Sequence[_Array], outputs: Sequence[jax.Array]) -> None:
         if op.name not in ("exp", *_MIDDLES) or not 0 < outputs[0].size < self._room:
             return
         self._room -= outputs[0].size * (op not in self._flags)
@@ -168,7 +171,7 @@ class Ends:
         else:
             self._flags[op] = outputs[0].real > _MIDDLES[op.name]
 
-    def pull(self, unit: str, cotangent: Any, factor: Any, factor_atom: Atom) -> float:
+    def pull(self, unit: str, cotangent: _Array, factor: _Array, factor_atom: Atom) -> float:
         """What the loss would gain, to first order, if the unit's outputs left their ends by 1.
 
         A confident classifier's are where the loss wants them, so nothing pulls on them.
@@ -192,7 +195,7 @@ class Ends:
         return sum(map(float, pulls))
 
 
-def _centred(xp: Any, cotangent: Any, weights: Any) -> Any:
+def _centred(xp: ModuleType, cotangent: _Array, weights: _Array) -> _Array:
     """One weight of a softmax rises only as another falls. Its axis is the one that sums to 1."""
     result = cotangent
     for axis in range(weights.ndim):
@@ -203,23 +206,23 @@ def _centred(xp: Any, cotangent: Any, weights: Any) -> Any:
     return result
 
 
-def _masked(xp: Any, x: Any) -> Any:
+def _masked(xp: ModuleType, x: _Array) -> _Array:
     """A mask gives many inputs one huge negative value, or nearly."""
-    return x.real <= xp.minimum(0.99 * x.real.min(), -9e3)
+    return xp.real(x) <= xp.minimum(0.99 * xp.real(x).min(), -9e3)
 
 
-def _worst_and_sample(xp: Any, factor: Any, result: Any) -> tuple[Any, Any]:
+def _worst_and_sample(xp: ModuleType, factor: _Array, result: _Array) -> tuple[_Array, _Array]:
     sizes = xp.abs(xp.broadcast_to(factor, result.shape)).ravel()
     every = xp.abs(factor).ravel()
     return sizes[xp.abs(result).argmax()], every[:: every.size // _SAMPLED + 1]
 
 
-def _pull(xp: Any, cotangent: Any, is_high: Any, is_masked: Any) -> Any:
+def _pull(xp: ModuleType, cotangent: _Array, is_high: _Array, is_masked: _Array) -> _Array:
     real = xp.real(cotangent).astype(np.float32)
     return xp.maximum(xp.where(is_high, real, -real), 0).sum(where=~is_masked)
 
 
-def _computed(function: Callable[..., Any], *arrays: Any) -> Any:
+def _computed(function: Callable[..., Any], *arrays: _Array) -> Any:
     """`function` takes an array module first. NumPy needs no compiling, but only small arrays."""
     if all(is_small(x) and getattr(x, "is_fully_addressable", True) for x in arrays):
         return function(np, *map(np.asarray, arrays))

@@ -9,7 +9,7 @@ from jaxscope.engine.graph.nan_paths import with_births_from_given
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.outline_items import OutlineEdge, OutlineGroup, OutlineNode, ancestors
 from jaxscope.engine.taps.statistics import Tally
-from jaxscope.model.graph import Edge, Graph, Group, Loop, Node, Reading, Share, gain
+from jaxscope.model.graph import Edge, Graph, Group, LoopSummary, Node, Reading, Share, gain
 from jaxscope.model.values import Summary
 
 _NOTHING = Measurement()
@@ -139,7 +139,7 @@ class _Assembler:
                 measured.norms.get(i, 0.0) for i in range(measured.length if measured.norms else 0)
             ]
             finite = tuple(norm if math.isfinite(norm) else None for norm in norms)
-            loop = Loop(measured.length, finite, self._shown[group])
+            loop = LoopSummary(measured.length, finite, self._shown[group])
         parent = None if group.parent is None else self._groups[group.parent]
         number = self._groups[group]
         return Group(number, parent, group.kind, group.span, group.name, group.title, loop)

@@ -18,9 +18,9 @@ from jaxscope.engine.graph.activity import (
 )
 from jaxscope.engine.graph.custom_rules import CUSTOM
 from jaxscope.engine.graph.executables import (
+    ArrayType,
     Executables,
     Function,
-    Type,
     eagerly,
     key_of,
     to_host,
@@ -37,8 +37,8 @@ _Pull = Callable[..., Sequence[Array | None]]
 """From an op's operands and then its results' cotangents, to its active operands' cotangents."""
 
 
-_Both = tuple[Sequence[Array | None], Sequence[Array | None]]
-_Derivative = Callable[[Sequence[Array], Sequence[Array]], _Both]
+_CotangentsAndPartials = tuple[Sequence[Array | None], Sequence[Array | None]]
+_Derivative = Callable[[Sequence[Array], Sequence[Array]], _CotangentsAndPartials]
 """From the same, to the active operands' cotangents, and their partials if there are any."""
 
 
@@ -100,7 +100,7 @@ class Pullbacks:
         return self._by_op[op, reached]
 
     def _traced_for_scalars(
-        self, op: Op, active: tuple[int, ...], pull: _Pull, types: Sequence[Type]
+        self, op: Op, active: tuple[int, ...], pull: _Pull, types: Sequence[ArrayType]
     ) -> Program | None:
         """If all of it is elementwise, it serves any shapes with the executables that there are."""
         if not is_elementwise_primitive(op):
@@ -108,18 +108,22 @@ class Pullbacks:
         key = key_of(op, tuple(each.dtype for each in types)), active
         if key not in self._for_scalars:
             self._for_scalars[key] = None
-            program = _traced(pull, [Type((), each.dtype) for each in types])
+            program = _traced(pull, [ArrayType((), each.dtype) for each in types])
             if program and all(map(is_elementwise_primitive, program.ops)):
                 self._for_scalars[key] = program
                 for step in program.ops:
                     self._executables.of_op(step)
         return self._for_scalars[key]
 
-    def _of_elementwise(self, program: Program, active: list[Type], result: Type) -> _Derivative:
+    def _of_elementwise(
+        self, program: Program, active: list[ArrayType], result: ArrayType
+    ) -> _Derivative:
         sums = [self._executables.of_sum(result.shape, each) for each in active]
         shape = 2, *result.shape
 
-        def derivative(inputs: Sequence[Array], cotangents: Sequence[Array]) -> _Both:
+        def derivative(
+            inputs: Sequence[Array], cotangents: Sequence[Array]
+        ) -> _CotangentsAndPartials:
             # A cotangent of ones gives the partials, in the same run.
             both = np.empty(shape, result.dtype)
             both[0], both[1] = cotangents[0], 1
@@ -135,17 +139,17 @@ class Pullbacks:
         return partial(self._op_by_op, program)
 
     def _compiled_whole(
-        self, op: Op, variant: Hashable, pull: _Pull, types: tuple[Type, ...]
+        self, op: Op, variant: Hashable, pull: _Pull, types: tuple[ArrayType, ...]
     ) -> _Derivative:
-        def compiled(given: tuple[Type, ...]) -> _Pull:
+        def compiled(given: tuple[ArrayType, ...]) -> _Pull:
             return self._executables.compiled((key_of(op, given), variant), pull, given)
 
         if not is_elementwise(op):
             return _with_partials(compiled(types), None, types[-1])
-        spread = tuple(Type(types[-1].shape, each.dtype) for each in types)
+        spread = tuple(ArrayType(types[-1].shape, each.dtype) for each in types)
         return _with_partials(compiled(types), compiled(spread), types[-1])
 
-    def _of_custom_rule(self, op: Op, pull: _Pull, types: Sequence[Type]) -> _Derivative:
+    def _of_custom_rule(self, op: Op, pull: _Pull, types: Sequence[ArrayType]) -> _Derivative:
         """Op by op: no two calls of a rule are equal, so compiling one whole would not pay."""
         run = cotangents = eagerly(pull)
         if program := _traced(pull, types):
@@ -180,17 +184,17 @@ def _pull(
     return list(pullback(list(cotangents)))
 
 
-def _traced(pull: _Pull, types: Sequence[Type]) -> Program | None:
+def _traced(pull: _Pull, types: Sequence[ArrayType]) -> Program | None:
     # A rule may branch on values. Any other error comes again when it runs.
     with contextlib.suppress(Exception):
         return _without_dead_ops(flatten(jax.make_jaxpr(pull)(*map(shape_dtype, types))))
     return None
 
 
-def _with_partials(pull: _Pull, pull_partials: _Pull | None, result: Type) -> _Derivative:
+def _with_partials(pull: _Pull, pull_partials: _Pull | None, result: ArrayType) -> _Derivative:
     """`pull_partials` is given operands of the result's shape, and a cotangent of ones."""
 
-    def derivative(inputs: Sequence[Array], cotangents: Sequence[Array]) -> _Both:
+    def derivative(inputs: Sequence[Array], cotangents: Sequence[Array]) -> _CotangentsAndPartials:
         if pull_partials is None:
             return pull(*inputs, *cotangents), ()
         spread = [_spread(x, result.shape) for x in inputs]

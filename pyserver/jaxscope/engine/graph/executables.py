@@ -33,15 +33,15 @@ Function = Callable[..., Sequence[Any]]
 """From arrays to a list of arrays."""
 
 
-class Type(NamedTuple):
+class ArrayType(NamedTuple):
     """Much quicker to make and to hash than a `ShapeDtypeStruct`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
 
 
-def types_of(atoms: Sequence[Atom]) -> tuple[Type, ...]:
-    return tuple(Type(atom.aval.shape, atom.aval.dtype) for atom in atoms)
+def types_of(atoms: Sequence[Atom]) -> tuple[ArrayType, ...]:
+    return tuple(ArrayType(atom.aval.shape, atom.aval.dtype) for atom in atoms)
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ class Executables(rewrite.EagerRule):
         key = lax.add_p, (), (first.dtype, second.dtype)
         return self._elementwise(key, lambda x, y: [lax.add(x, y)], key[2])(first, second)[0]
 
-    def of_sum(self, shape: tuple[int, ...], operand: Type) -> Function:
+    def of_sum(self, shape: tuple[int, ...], operand: ArrayType) -> Function:
         """It takes a cotangent of `shape` back to an operand that was broadcast to that."""
         if shape == operand.shape:
             return lambda x: [x]
@@ -94,10 +94,10 @@ class Executables(rewrite.EagerRule):
         return self.compiled(
             ("sum", shape, operand),
             lambda x: [lax.reduce_sum(x, axes).reshape(operand.shape)],
-            [Type(shape, operand.dtype)],
+            [ArrayType(shape, operand.dtype)],
         )
 
-    def compiled(self, key: Hashable, function: Function, types: Sequence[Type]) -> Function:
+    def compiled(self, key: Hashable, function: Function, types: Sequence[ArrayType]) -> Function:
         """What cannot be compiled runs eagerly, and gives any error only then."""
         if key not in self._by_key:
             self._by_key[key] = eagerly(function)
@@ -122,7 +122,7 @@ class Executables(rewrite.EagerRule):
         self, key: Hashable, function: Function, dtypes: Sequence[np.dtype]
     ) -> Function:
         if key not in self._by_key:
-            types = [Type((self._chunk,), dtype) for dtype in dtypes]
+            types = [ArrayType((self._chunk,), dtype) for dtype in dtypes]
             buffers = [_aligned(self._chunk, dtype) for dtype in dtypes]
             flat = self.compiled(key, function, types)
             self._by_key[key] = functools.partial(_in_chunks, flat, buffers)
@@ -157,7 +157,7 @@ def _is_extended(dtype: np.dtype) -> bool:
 
 
 class _Executable:
-    def __init__(self, function: Function, types: Sequence[Type], threads: Executor) -> None:
+    def __init__(self, function: Function, types: Sequence[ArrayType], threads: Executor) -> None:
         self._dtypes = [each.dtype for each in types]
         self._lowered = jax.jit(function).lower(*map(shape_dtype, types))
         self._is_for_cpu = jax.default_backend() == "cpu"

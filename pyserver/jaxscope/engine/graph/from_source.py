@@ -16,9 +16,8 @@ from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.abstract import abstract, is_traced
 from jaxscope.engine.hover.arguments import Candidate, Given, Sources
 from jaxscope.engine.hover.explicit import BadArguments, read_arguments
-from jaxscope.engine.hover.failures import explain, lines_of
+from jaxscope.engine.hover.failures import explain
 from jaxscope.engine.hover.staging import Staged
-from jaxscope.engine.hover.targets import Script
 from jaxscope.engine.ir.program import CannotExamine, shape_dtype
 from jaxscope.engine.jax_internals import decisions, isolation
 from jaxscope.engine.loading.scopes import Scope
@@ -28,7 +27,6 @@ from jaxscope.model.graph import Graph, magnitude
 from jaxscope.model.spelling import spell_bytes
 from jaxscope.source.functions import Function, parse
 from jaxscope.source.traces import Failure, Request, spell_origins
-from jaxscope.source.work import is_driver
 
 _MAX_CANDIDATES = 200
 _TAKES_ANYTHING = parse("def cotangent(*values): ...").functions[0]
@@ -67,20 +65,14 @@ def read_cotangent(text: str, scope: Scope) -> object:
 def _graph(
     request: Request, workspace: Workspace, project: Project, focus: Focus, text: str | None
 ) -> Graph:
-    top = workspace.load_script()
-    script = Script(workspace.sources[top.file], top, workspace.vetter)
-    function = script.source.function_at(request.line, request.column)
-    assert function
-    chosen = request.arguments
-    chosen = script.source.chosen_arguments(function) if chosen is None else chosen
-    if chosen is None and not request.recorded and is_driver(function):
+    sources = Sources.start(request, workspace)
+    assert sources
+    script, function, chosen = sources.script, sources.function, sources.written
+    if sources.is_hopeless:
         message = "it looks like the program's entry point or training loop"
         raise NoGraph(
             Failure("source", message, "Pick a function that it calls, such as the loss.")
         )
-    seen = request.recorded[0] if request.recorded and chosen is None else {}
-    function = script.with_closure_lifted(function, seen)
-    sources = Sources(script, function, workspace, request)
     scope = script.scope_around(function)
     cotangent = None if text is None else read_cotangent(text, scope)
     failures = []
@@ -97,8 +89,7 @@ def _graph(
             failures.append(explain(error, request.limits))
             if failures[-1].kind != "arguments":
                 raise
-            sources.feedback.progress = [span.line for span in lines_of(error)]
-            sources.feedback.message = str(error).split("\n\n")[0]
+            sources.note_failure(error)
             continue
         graph = _with_values(staged, typed, project, focus, cotangent)
         described = candidate.describe(function)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from jaxscope.engine.nans import flow
-from jaxscope.model.graph import Graph, Node, Path
+from jaxscope.model.graph import Graph, HighlightedPath, Node
 from jaxscope.model.graph_routes import Routes
 
 _ONLY_MOVE = {*flow.MOVES, "convert_element_type", "copy", "stop_gradient"}
@@ -39,7 +39,7 @@ def with_births_from_given(graph: Graph, turning: Collection[int]) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def main_path(graph: Graph, routes: Routes) -> Path | None:
+def main_path(graph: Graph, routes: Routes) -> HighlightedPath | None:
     """A partial that is not finite because a value was not, is blamed on that value's birth."""
     path = routes.main_path()
     if not path or path.reason != "backward" or graph.nodes[path.node].is_birth:
@@ -47,7 +47,7 @@ def main_path(graph: Graph, routes: Routes) -> Path | None:
     for only_nans in (True, False):
         if route := _to_birth(graph, path.node, only_nans):
             edges = tuple(dict.fromkeys([*route, *path.edges]))
-            return Path("forward", edges, graph.edges[route[0]].source)
+            return HighlightedPath("forward", edges, graph.edges[route[0]].source)
     return path
 
 

@@ -11,7 +11,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -220,7 +220,7 @@ def _is_copy(entry: object) -> bool:
     return isinstance(entry, Differentiated)
 
 
-def _is_focus(entry: object) -> bool:
+def _is_focus(entry: object) -> TypeGuard[FunctionCall]:
     return isinstance(entry, FunctionCall) and entry.is_focus
 
 
