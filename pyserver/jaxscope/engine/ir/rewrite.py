@@ -451,14 +451,6 @@ def _suits_host(value: Any) -> bool:
     return is_small(value) and not is_key(value) and getattr(value, "is_fully_addressable", True)
 
 
-def split_while(op: Op, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The constants of a loop's test, those of its body, and the carry."""
-    loop = op.structure
-    assert isinstance(loop, Loop)
-    first, second = loop.test_consts, loop.test_consts + loop.consts
-    return list(inputs[:first]), list(inputs[first:second]), list(inputs[second:])
-
-
 def keep_finished(running: Any, old: Any, new: Any) -> Any:
     """Under `vmap`, a lane whose loop has ended keeps its carry."""
     mask = lax.broadcast_in_dim(running, jnp.shape(new), tuple(range(jnp.ndim(running))))
