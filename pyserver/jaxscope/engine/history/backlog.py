@@ -13,6 +13,8 @@ _FEW_CALLS = 8
 
 
 class Backlog:
+    """It keeps within its bytes and its steps, by dropping the calls that are missed the least."""
+
     def __init__(self) -> None:
         self._calls: dict[int, dict[int, tuple[Call, int]]] = {}
         """By the identity of a function's counter, and then by serial, with their sizes."""

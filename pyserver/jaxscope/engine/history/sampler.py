@@ -49,6 +49,8 @@ class _Progress:
 
 
 class Sampler:
+    """What it sets aside is an alias or a copy, and never one of the program's own results."""
+
     def __init__(
         self,
         ledger: Ledger,

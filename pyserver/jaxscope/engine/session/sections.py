@@ -82,6 +82,8 @@ class _HostedSession(Session):
 
 @dataclass(eq=False)
 class Section:
+    """A test, a cell or a block, which has just the findings that came while it was open."""
+
     findings: Findings
     since: int
     """How many calls came before it."""

@@ -20,6 +20,8 @@ Task = Callable[[], None]
 
 
 class Examiner:
+    """It runs one task at a time, and gives the devices back to the program after each."""
+
     def __init__(self, examine_seconds: float | None, when_idle: Task) -> None:
         self.examine_seconds, self._when_idle = examine_seconds, when_idle
         self.device_lock = DeviceLock()

@@ -27,6 +27,8 @@ class _Entry:
 
 
 class Findings:
+    """There is at most one for each code and line, and a branch has those since it began."""
+
     def __init__(self, project: Project, settings: Settings) -> None:
         self._project, self._settings = project, settings
         self.branches: list[Findings] = []
