@@ -31,7 +31,7 @@ class Choices:
     """Shared by the scopes of one replay: how to choose, and what was chosen."""
 
     stale: frozenset[str]
-    vetter: WorkGuard
+    work_guard: WorkGuard
     marks: Coverage
     are_equal: Callable[[object, object], bool] | None
     """In a control, a stale name is computed only to be compared with what was captured."""
@@ -55,7 +55,7 @@ class ReplayScope(Scope):
         is_script: bool = True,
     ) -> None:
         """`file` is the path, and the path as the model spells it."""
-        super().__init__(owner, file[0], namespace, choices.vetter, outer, is_script)
+        super().__init__(owner, file[0], namespace, choices.work_guard, outer, is_script)
         self._shown, self._captured, self._choices = file[1], captured, choices
         self._chosen: dict[str, object] = {}
         self.constants: dict[str, object] = {}
@@ -136,13 +136,13 @@ class ReplayScope(Scope):
         if (name, self._position) in self._values or not binding:
             return super().lookup(name)
         is_judged = not choices.depth and not all(statement.is_import for statement in binding)
-        notes, state = len(choices.vetter.notes), _global_state()
+        notes, state = len(choices.work_guard.notes), _global_state()
         choices.has_drawn &= not is_judged
         with self._nested():
             value = super().lookup(name)
         choices.recomputed.add(name)
         if is_judged:
-            choices.doubts += choices.vetter.notes[notes:]
+            choices.doubts += choices.work_guard.notes[notes:]
             if choices.has_drawn or _global_state() != state:
                 choices.doubts.append(f"`{name}` was drawn at random anew.")
         return value

@@ -77,7 +77,7 @@ class Restorer(Workspace):
         super().__init__(Request(script, 1, order.root, order.texts))
         stale = self._stale_names() if order.stale is None else order.stale
         compare = are_equal if order.is_control else None
-        self.account = Choices(frozenset(stale), self.vetter, Coverage(), compare)
+        self.account = Choices(frozenset(stale), self.work_guard, Coverage(), compare)
         self.classes: set[str] = set()
         self._scopes: dict[str, ReplayScope] = {}
         self._modules: dict[str, ModuleType] = {}

@@ -81,7 +81,7 @@ class Sources:
     def start(cls, request: Request, workspace: Workspace) -> "Sources | None":
         """Load the request's file. None if its function is no longer there."""
         top = workspace.load_script()
-        script = Script(workspace.sources[top.file], top, workspace.vetter)
+        script = Script(workspace.sources[top.file], top, workspace.work_guard)
         if (function := script.source.function_at(request.line, request.column)) is None:
             return None
         is_recorded = request.recorded and _written_arguments(script, function, request) is None
@@ -165,7 +165,7 @@ class Sources:
         for script, call in itertools.islice(self._call_sites(), _MAX_CALLS):
             known = {}
             for name, node in call.arguments.items():
-                with contextlib.suppress(*_UNAVAILABLE), script.vetter.only_for_types():
+                with contextlib.suppress(*_UNAVAILABLE), script.work_guard.only_for_types():
                     value = script.scope_in(call.caller).evaluate(node)
                     known[name] = Given(self._as_passed(name, value), "call", call.line)
             if known:
@@ -177,7 +177,7 @@ class Sources:
             script = self.script
             if site.file != self._request.file:
                 top = self._workspace.load_caller(Path(site.file))
-                script = Script(self._workspace.sources[top.file], top, script.vetter)
+                script = Script(self._workspace.sources[top.file], top, script.work_guard)
             if call := call_at(script.source, site.line, site.column or 0, self.function):
                 yield script, call
         yield from ((self.script, call) for call in calls_of(self.script.source, self.function))
@@ -209,7 +209,7 @@ class Sources:
             return {}
         with (
             contextlib.suppress(*_UNAVAILABLE),
-            self.script.vetter.refusing_work(function.node.args),
+            self.script.work_guard.refusing_work(function.node.args),
         ):
             return {function.positional[0]: Given(abstract(cls(), ()), "guess")}
         return {}

@@ -28,8 +28,8 @@ _NEUTRAL_DECORATORS = ("jit", "pjit", "filter_jit", "staticmethod")
 class Script:
     """The file that was asked about, with a scope for each function's locals."""
 
-    def __init__(self, source: Module, top: Scope, vetter: WorkGuard) -> None:
-        self.source, self.top, self.vetter = source, top, vetter
+    def __init__(self, source: Module, top: Scope, work_guard: WorkGuard) -> None:
+        self.source, self.top, self.work_guard = source, top, work_guard
         self._locals: dict[Function, Scope] = {}
         self._resolving: set[tuple[Function, str]] = set()
 
@@ -45,7 +45,7 @@ class Script:
                 function.node,
                 self.top.file,
                 self.top.new_namespace(),
-                self.vetter,
+                self.work_guard,
                 outer=lambda name: self._outer_value(function, name),
             )
         return self._locals[function]

@@ -82,7 +82,7 @@ def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> An
         if request.ir == "purity":
             return Answer(findings=side_effects(staged.trace_again, request.was_compiled, text_of))
         shown = render(staged, request.ir, text_of)
-        notes = [*shown.notes, *candidate.notes, *script.vetter.notes]
+        notes = [*shown.notes, *candidate.notes, *script.work_guard.notes]
         if "guess" in candidate.origins:
             notes += _why_real_arguments_failed(failed, function)
         return replace(shown, arguments=candidate.describe(function), notes=tuple(notes))

@@ -54,14 +54,14 @@ class Scope:
         owner: ast.Module | FunctionNode | ast.For | ast.While,
         file: str,
         namespace: dict[str, Any],
-        vetter: WorkGuard,
+        work_guard: WorkGuard,
         outer: Callable[[str], object] | None = None,
         is_script: bool = True,
     ) -> None:
         self.file = file
         self.namespace = namespace
         self._statements = slice_body(owner)
-        self._vetter, self._outer, self._is_script = vetter, outer, is_script
+        self._work_guard, self._outer, self._is_script = work_guard, outer, is_script
         self._position = len(self._statements)
         self._running: set[int] = set()
         self._results: dict[int, dict[str, object]] = {}
@@ -101,7 +101,7 @@ class Scope:
         elif starts and (body := self._loop_around(node, index)):
             return body.evaluate(node)
         try:
-            with self._at(index), self._vetter.refusing_work(node):
+            with self._at(index), self._work_guard.refusing_work(node):
                 return eval(compile(ast.Expression(node), self.file, "eval"), self.namespace)
         except DoesWork as work:
             raise NotRun(ast.unparse(node), str(work), Span(self.file, node.lineno)) from None
@@ -216,7 +216,7 @@ class Scope:
             with self._failing_at(statement.node), self._at(index):
                 if isinstance(statement.node, ast.ClassDef):
                     self._expose(_READ_BY_DATACLASSES)
-                with self._vetter.refusing_work(statement.node):
+                with self._work_guard.refusing_work(statement.node):
                     self._execute(statement.node)
                 self._results[index] = dict(self.namespace)
         except DoesWork as work:
@@ -272,12 +272,14 @@ class Scope:
 
         if index not in self._loops:
             namespace = {name: self.namespace[name] for name in self._own_names}
-            self._loops[index] = Scope(loop, self.file, namespace, self._vetter, before_the_loop)
+            self._loops[index] = Scope(
+                loop, self.file, namespace, self._work_guard, before_the_loop
+            )
         return self._loops[index]
 
     def _note_skipped(self, name: str, reason: NotRun) -> None:
         where = f"line {reason.place.line}" if reason.place else "the code"
-        self._vetter.note(f"`{name}` is as it was before {where}, which was not run.")
+        self._work_guard.note(f"`{name}` is as it was before {where}, which was not run.")
 
 
 class _Fallback(dict[str, object]):

@@ -34,7 +34,7 @@ _finished: collections.deque[tuple["Workspace", list[Scope]]] = collections.dequ
 class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, request: Request) -> None:
         self.sources: dict[str, Module] = {}
-        self.vetter = WorkGuard(self.sources)
+        self.work_guard = WorkGuard(self.sources)
         self._request = request
         self._file, self._root = Path(request.file), Path(request.root)
         self._folders = import_folders(self._file, self._root)
@@ -154,7 +154,9 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         file = os.path.realpath(module.__file__)
         tree = self._parse(file).tree
         is_script |= module is self._script
-        module.jaxscope_scope = Scope(tree, file, vars(module), self.vetter, is_script=is_script)
+        module.jaxscope_scope = Scope(
+            tree, file, vars(module), self.work_guard, is_script=is_script
+        )
         module.jaxscope_scope.set_up()
 
     def get_source(self, name: str) -> str:
