@@ -4,6 +4,7 @@ python benchmarks/trace_twice.py [ROUNDS]
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -17,8 +18,14 @@ MODES = {"watched": [], "twice": ["--trace-twice"], "worker": ["--trace-twice"]}
 """For `worker`, the step also reads the clock, to no effect. That makes it a suspect."""
 
 
+def cpu_seconds() -> float:
+    """Of this thread, and of the processes that it has waited for."""
+    times = os.times()
+    return time.thread_time() + times.children_user + times.children_system
+
+
 def subject(model: str, mode: str) -> None:
-    """Print the seconds that the first call takes, and those of a later one."""
+    """Print the seconds of CPU that tracing takes, those of the first call, and of a later one."""
     import jax
     from workloads import MODELS, training_step
 
@@ -30,14 +37,16 @@ def subject(model: str, mode: str) -> None:
         return plain_step(params, batch)
 
     step = jax.jit(timed_step if mode == "worker" else plain_step)
-    start = time.perf_counter()
+    start, used = time.perf_counter(), cpu_seconds()
+    step.trace(params, batch)
+    tracing = cpu_seconds() - used
     jax.block_until_ready(step(params, batch))
     first, count, start = time.perf_counter() - start, 0, time.perf_counter()
     while time.perf_counter() - start < STEP_SECONDS:
         params, value = step(params, batch)
         value.block_until_ready()
         count += 1
-    print(first, (time.perf_counter() - start) / count)
+    print(tracing, first, (time.perf_counter() - start) / count)
 
 
 def measure(model: str, mode: str) -> list[float]:
@@ -58,13 +67,13 @@ def measure(model: str, mode: str) -> list[float]:
 
 
 def main(rounds: int) -> None:
-    parts = ("First call", "Later step", "Whole run")
+    parts = ("Tracing, CPU", "First call", "Later step", "Whole run")
     print("| Model |" + "".join(f" {part} | No suspect | A suspect |" for part in parts))
-    print("|---" * 10 + "|")
+    print("|---" * 13 + "|")
     for model in MODELS:
         samples = [{mode: measure(model, mode) for mode in MODES} for _ in range(rounds)]
         cells = []
-        for part, (unit, scale) in enumerate((("s", 1), ("ms", 1000), ("s", 1))):
+        for part, (unit, scale) in enumerate((("s", 1), ("s", 1), ("ms", 1000), ("s", 1))):
             watched, *others = (statistics.median(s[mode][part] for s in samples) for mode in MODES)
             cells += [f"{watched * scale:.2f} {unit}", *(f"{t / watched:.2f}×" for t in others)]
         print(f"| {model} | {' | '.join(cells)} |", flush=True)

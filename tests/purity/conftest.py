@@ -32,7 +32,9 @@ def run_program(tmp_path_factory):
     def run(source, *, flags=("--trace-twice",), worker=True, settings="", status=0):
         folder, source = tmp_path_factory.mktemp("purity"), PRELUDE + textwrap.dedent(source)
         (folder / "main.py").write_text(source, encoding="utf-8")
-        (folder / "pyproject.toml").write_text(f"[tool.jaxscope]\n{settings}\n")
+        # On a busy machine, statistics that are given up would add notices of their own.
+        settings = f"[tool.jaxscope]\nexamine-seconds = 600\n{settings}\n"
+        (folder / "pyproject.toml").write_text(settings)
         env = {"JAX_NUM_CPU_DEVICES": "2", "JAXSCOPE_NO_FORK": "0" if worker else "1"}
         process = jaxscope(folder, "run", "--json", "report.json", *flags, "main.py", env=env)
         assert process.returncode == status, process.stderr

@@ -122,6 +122,7 @@ class Features:
         """What was left out, though every result was checked."""
         failures = self.samples.failures.items()
         own = [f"`{name}` has no statistics: {why}" for name, why in failures]
+        own += self._impure.notices() if self.watcher.alerts.has_ended else []
         return [*own, *self.watcher.notices()]
 
     def _note_template(self, function: Function) -> None:

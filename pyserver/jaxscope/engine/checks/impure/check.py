@@ -88,6 +88,11 @@ class ImpureCheck:
         """Until every second trace so far has been reported on."""
         self._worker.wait()
 
+    def notices(self) -> list[str]:
+        """For a report that was given without waiting."""
+        notice = "some functions were not traced twice: the run ended first"
+        return [notice] if self._worker.is_busy() else []
+
     def restart(self) -> None:
         """A new test or cell gets its own findings."""
         self._repeats.clear()

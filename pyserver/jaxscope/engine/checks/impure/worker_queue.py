@@ -117,14 +117,11 @@ class WorkerQueue:
 
     def wait(self) -> None:
         """Until all is answered. Each job has its own time limit."""
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._tasks)
-        except KeyboardInterrupt:
-            with self._changed:
-                while self._tasks:
-                    self._tasks.popleft().on_answer("Ctrl+C was pressed")
-            raise
+        with self._changed:
+            self._changed.wait_for(lambda: not self._tasks)
+
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
 
     def _serve(self, idle_seconds: float = _IDLE_SECONDS) -> None:
         if hasattr(signal, "pthread_sigmask") and idle_seconds:
@@ -140,10 +137,9 @@ class WorkerQueue:
             if isinstance(answer, Job):
                 answer = self._ask(answer) if task.is_wanted() else ""
             with self._changed, guard.guarded(FEATURE):
-                if self._tasks and self._tasks[0] is task:
-                    self._tasks.popleft()
-                    self._changed.notify_all()
-                    task.on_answer(answer)
+                self._tasks.popleft()
+                self._changed.notify_all()
+                task.on_answer(answer)
 
     def _ask(self, job: Job) -> Answer:
         started = time.monotonic()
