@@ -23,7 +23,7 @@ class Signature:
     """The qualified name, without `<locals>`."""
     arguments: dict[str, Any]
     """By name, for its parameters and what it captures, as
-    `jaxscope.engine.hover.recorded.describe` spells them."""
+    `jaxscope.engine.loading.descriptions.describe` spells them."""
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from jaxscope.engine.checks.reaching import reach
 from jaxscope.engine.ir.places import Place, locate, stack_of
 from jaxscope.engine.ir.program import shaped
 from jaxscope.engine.ir.structure import bodies
-from jaxscope.engine.jax_internals import entries, jaxprs, marks, tap_removal
+from jaxscope.engine.jax_internals import entries, jaxprs, marks
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.jax_internals.core import Jaxpr, Var
+from jaxscope.engine.taps import removal
 from jaxscope.model.findings import Finding, Related, Span
 from jaxscope.model.spelling import spell_bytes, spell_type
 from jaxscope.source.stores import binding_of
@@ -48,7 +49,7 @@ class LargeConstant(Check, entries.Listener):
             return
         if sum(map(_size, jaxprs.constants(entry.jaxpr))) < LARGE_BYTES:
             return
-        constants = {id(c.array): c for c in _used(tap_removal.strip(entry.jaxpr), None, set())}
+        constants = {id(c.array): c for c in _used(removal.strip(entry.jaxpr), None, set())}
         call = as_written(entry, self.project)
         roots = [("", call.function), *call.arguments()]
         arrays = list(reach(roots, _is_candidate, self.project))

@@ -1,27 +1,21 @@
 """Noting what changed between one line's compilations of a function."""
 
-import inspect
 import os
 import threading
+from itertools import dropwhile
 from types import FrameType
 from typing import Any
-
-from jax import lax
 
 from jaxscope.engine.checks.base import Check, Context
 from jaxscope.engine.checks.call_sites import as_written, live_frames, unwrap
 from jaxscope.engine.checks.compilations import Compilations, Totals
 from jaxscope.engine.checks.retrace.cache_keys import CacheKey
 from jaxscope.engine.checks.retrace.explanation import Recompilations, explain
-from jaxscope.engine.jax_internals import entries
+from jaxscope.engine.jax_internals import entries, jax_frames
 from jaxscope.model.findings import Finding
 from jaxscope.source.statements import is_test_file
 
 _MAX_SERIES = 2000
-_CONTROL_FLOW = frozenset(
-    inspect.unwrap(function).__code__
-    for function in (lax.scan, lax.map, lax.while_loop, lax.fori_loop, lax.cond, lax.switch)
-)
 
 
 class Retrace(Check, entries.Listener):
@@ -89,8 +83,7 @@ class Retrace(Check, entries.Listener):
         frames = list(live_frames())
         if name == "shard_map":
             # The user's frames inside it are those of its body.
-            names = [frame.f_code.co_name for frame in frames]
-            frames = frames[names.index("_shard_map_impl") :] if "_shard_map_impl" in names else []
+            frames = list(dropwhile(lambda f: f.f_code not in jax_frames.EAGER_SHARD_MAP, frames))
         mine = [
             (frame.f_code, frame.f_lasti)
             for frame in frames
@@ -146,7 +139,7 @@ class Retrace(Check, entries.Listener):
             owner = self.project.owner(code.co_filename)
             if owner in ("user", "library"):
                 return called if owner == "user" else None
-            if code in _CONTROL_FLOW:
+            if code in jax_frames.CONTROL_FLOW:
                 called = frame
         return None
 

@@ -1,17 +1,14 @@
 """When a birth happened, and in which part of the data."""
 
-import inspect
 from dataclasses import replace
 
 import numpy as np
-from jax import lax
 from jax.sharding import Sharding
 
 from jaxscope.engine.ir.places import phase_of, split_lanes
+from jaxscope.engine.jax_internals import jax_frames
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.model.findings import Moment
-
-_WHILE_LOOP = inspect.unwrap(lax.while_loop).__code__
 
 
 def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
@@ -46,8 +43,8 @@ def counting_note(birth: Birth) -> str | None:
     """JAX cannot reverse a `while_loop`, so one in a backward pass is some rule's own."""
     assert birth.op
     for place in birth.op.place.outwards():
-        codes = (code for code, _ in place.frames())
-        is_loop = place is not birth.op.place and _WHILE_LOOP in codes
+        is_while = any(code in jax_frames.WHILE_LOOP for code, _ in place.frames())
+        is_loop = place is not birth.op.place and is_while
         phase = phase_of(birth.call.stack + place.full_stack, "")
         if birth.iterations and is_loop and phase.custom_rule == "bwd":
             return (
