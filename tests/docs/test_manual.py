@@ -14,7 +14,7 @@ import pytest
 
 import jaxscope
 from jaxscope import cli
-from jaxscope.model.findings import CODES
+from jaxscope.model.codes import codes
 from jaxscope.source.settings import Settings
 from programs import python
 
@@ -95,7 +95,7 @@ def test_the_reference_has_the_flags_of_each_command(command, capsys):
 def test_the_reference_has_every_setting_and_code():
     settings = {field.name.replace("_", "-") for field in dataclasses.fields(Settings)}
     assert names_in("reference.md", "Project settings") == settings
-    assert names_in("reference.md", "Codes") == set(CODES)
+    assert names_in("reference.md", "Codes") == set(codes())
 
 
 @pytest.mark.parametrize("page", ["editor.md", "../extension/README.md"])

@@ -11,7 +11,7 @@ def dies(function):
     try:
         function()
     except Exception as error:
-        session.died_of(error)
+        session.note_crash(error)
     else:
         raise SystemExit(f"{function.__name__} did not die")
 x = np.ones(2, "f")

@@ -14,7 +14,7 @@ from pathlib import Path
 from jaxscope.engine.session import replay_call, replay_worker  # noqa: F401
 from jaxscope.engine.watch import watcher  # noqa: F401
 from jaxscope.model.codec import decode, encode
-from jaxscope.model.replays import Trial
+from jaxscope.model.replays import ReplayResult
 from jaxscope.replay import calls
 from jaxscope.replay.replaying import replay
 
@@ -37,7 +37,7 @@ def forked(request, capture):
             os._exit(0)
         os.close(writing)
         with open(reading) as answer:
-            known[key] = decode(Trial, json.load(answer))
+            known[key] = decode(ReplayResult, json.load(answer))
         os.waitpid(child, 0)
     yield lambda: known[key]
 

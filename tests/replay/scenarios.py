@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import programs
-from jaxscope.model.captures import Shelf, read_capture
+from jaxscope.model.captures import CaptureStore, read_capture
 from replay import stored_names
 
 
@@ -27,11 +27,11 @@ def replay_all(folder, source, edits, others=None, libraries=(), devices=1):
         (folder / file).write_text(text)
     outcome = programs.run(folder, source, devices=devices)
     files = {"main.py": outcome.source, **(others or {})}
-    for path in Shelf(folder).paths():
+    for path in CaptureStore(folder).paths():
         stored_names.check(path)
     captures = {
         files[fault.span.file].split("\n")[fault.span.line - 1]: str(path)
-        for path in Shelf(folder).paths(kind="fault")
+        for path in CaptureStore(folder).paths(kind="fault")
         for fault in read_capture(path).findings
     }
     orders = {}

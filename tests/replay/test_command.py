@@ -9,7 +9,7 @@ import pytest
 
 import programs
 from debugger.dap_client import Client
-from jaxscope.model.captures import Capture, Shelf, read_capture
+from jaxscope.model.captures import Capture, CaptureStore, read_capture
 from jaxscope.model.runs import Run
 from jaxscope.model.store import MAX_RUNS, Store, new_run_id
 from jaxscope.replay.calls import environment_of
@@ -55,7 +55,7 @@ def fix(folder):
 
 
 def capture_in(folder):
-    (path,) = Shelf(folder).paths(kind="fault")
+    (path,) = CaptureStore(folder).paths(kind="fault")
     return path
 
 
@@ -241,7 +241,7 @@ def test_debugging_a_capture_stops_at_the_birth(project, recorded):
 
 
 def test_captures_go_with_their_runs_and_stay_within_their_bound(tmp_path):
-    store, shelf = Store(tmp_path), Shelf(tmp_path)
+    store, shelf = Store(tmp_path), CaptureStore(tmp_path)
     runs = [Run(f"{new_run_id()}{n:02}") for n in range(MAX_RUNS + 2)]
     for run in runs:
         shelf.write(Capture(run.id, "f"), 0, lambda archive: archive.writestr("0", bytes(10_000)))

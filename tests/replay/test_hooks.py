@@ -1,7 +1,7 @@
 """An object is saved without running its class's own pickling, or its `__getattr__`."""
 
 import programs
-from jaxscope.model.captures import Shelf
+from jaxscope.model.captures import CaptureStore
 from replay import stored_names
 
 
@@ -37,7 +37,7 @@ def test_it_is_replayed_from_its_attributes(tmp_path):
     )
     assert outcome.process.stdout == "start\nnan\n"
     assert "pickle" not in outcome.process.stderr.lower()
-    (capture,) = Shelf(tmp_path).paths(kind="fault")
+    (capture,) = CaptureStore(tmp_path).paths(kind="fault")
     assert {"Gap", "_blank", "_set_attributes"} <= stored_names.check(capture)
     replayed = programs.jaxscope(tmp_path, "replay")
     assert "remains" in replayed.stdout + replayed.stderr

@@ -17,15 +17,15 @@ from lsprotocol import converters
 
 from jaxscope.cli.terminal import print_run
 from jaxscope.model.store import Store, StoreError, run_to_json
-from jaxscope.server.documents import Documents
 from jaxscope.server.hints import hints
 from jaxscope.server.hover import hover
+from jaxscope.server.lsp.documents import Documents
+from jaxscope.server.lsp.settings import ClientSettings
+from jaxscope.server.on_type.traces import OpenFileTraces
 from jaxscope.server.runs import findings
+from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.stored import Poller
-from jaxscope.server.runs.view import View
-from jaxscope.server.settings import Settings as ClientSettings
-from jaxscope.server.tracing.checks import Checks
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.state import State
 from jaxscope.source.functions import parse
 from jaxscope.source.listings import read_hlo, read_stablehlo, unpack
 from jaxscope.source.settings import Settings, read_settings
@@ -198,20 +198,20 @@ def is_refused_or_shown(path, whole, place, patch):
     print_run(found, root, io.StringIO())
     assert json.loads(run_to_json(found))["id"] == found.id
 
-    view = View(Documents())
-    view.documents.did_open(uri := (root / "main.py").as_uri(), whole["sources"]["main.py"])
+    overlay = Overlay(Documents())
+    overlay.documents.did_open(uri := (root / "main.py").as_uri(), whole["sources"]["main.py"])
     runs, problems = Poller().poll([root], [])
     assert runs or problems
-    view.runs = runs or view.runs
-    shown = asyncio.run(all_that_is_shown(Explorer(view), view.documents.open[uri]))
+    overlay.runs = runs or overlay.runs
+    shown = asyncio.run(all_that_is_shown(State(overlay), overlay.documents.open[uri]))
     return json.dumps(CONVERTER.unstructure(shown), allow_nan=False)
 
 
 async def all_that_is_shown(explorer, document):
-    view, checks = explorer.view, Checks(explorer, lambda: None)
+    overlay, checks = explorer.overlay, OpenFileTraces(explorer, lambda: None)
     shown = [*await hints(explorer, checks, document)]
-    for marker in view.markers(document):
-        shown += [findings.diagnostic(view, marker), findings.quick_fix(view, marker)]
+    for marker in overlay.markers(document):
+        shown += [findings.diagnostic(overlay, marker), findings.quick_fix(overlay, marker)]
     inside = document.line(3).index("jnp.sqrt")
     return [*shown, await hover(explorer, checks, document, (3, inside))]
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxscope
 import programs
-from jaxscope.source.installed import is_installed, owner_of
+from jaxscope.source.owners import is_installed, owner_of
 
 SCRIPTS = sysconfig.get_path("scripts")
 

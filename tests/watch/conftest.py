@@ -16,7 +16,7 @@ from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.records import Window
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 
 SEED = int(os.environ.get("JAXSCOPE_TEST_SEED", "0"))
 PROGRAMS = int(os.environ.get("JAXSCOPE_TEST_PROGRAMS", "20"))
@@ -74,7 +74,7 @@ class Bench:
             pass
 
     def roll_forward(self):
-        return History(self.project, self.examiner.limits(locks_devices=False))
+        return RollForward(self.project, self.examiner.limits(locks_devices=False))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from jaxscope.engine.history import onsets
 from jaxscope.engine.history.deciding_nans import DecidingNans
 from jaxscope.engine.history.onsets import EARLIER, NOT_ALL_EARLIER, Onsets
-from jaxscope.engine.ir.running import Deadline
+from jaxscope.engine.ir.runner import Deadline
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.records import Sample

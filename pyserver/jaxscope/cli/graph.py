@@ -11,19 +11,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from jaxscope.cli.targets import Unusable, fail, find_subject, parse_options, report_failure
+from jaxscope.cli.targets import Unusable, fail, find_target, parse_options, report_failure
 from jaxscope.drawing.page import to_html
 from jaxscope.drawing.svg import to_svg
 from jaxscope.engine.guard import describe_error
 from jaxscope.engine.loading import harmless
 from jaxscope.engine.project import Project
-from jaxscope.model.captures import Capture, CaptureError, Shelf
+from jaxscope.model.captures import Capture, CaptureError, CaptureStore
 from jaxscope.model.codec import encode
 from jaxscope.model.graph import Graph
 from jaxscope.model.spelling import spell_count
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
 from jaxscope.replay.calls import environment_of
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.settings import read_settings
 from jaxscope.source.traces import Request
 
@@ -50,8 +50,8 @@ def main(argv: list[str]) -> int:
         _stand_by()
     options = _parse_options(argv)
     try:
-        subject = find_subject(options.target)
-        return _draw(subject, options)
+        target = find_target(options.target)
+        return _draw(target, options)
     except Unusable as error:
         return error.report()
     except KeyboardInterrupt:
@@ -106,11 +106,11 @@ def _output(text: str) -> Path:
     return path
 
 
-def _draw(subject: Subject, options: argparse.Namespace) -> int:
-    name = subject.function.node.name
-    request = subject.request()
+def _draw(target: Target, options: argparse.Namespace) -> int:
+    name = target.function.node.name
+    request = target.request()
     request = request if options.args is None else replace(request, arguments=options.args)
-    captures = _captures(subject) if options.args is None else []
+    captures = _captures(target) if options.args is None else []
     if problem := _start_jax(request, captures[0][1] if captures else None):
         return fail(problem, "Run jaxscope with the Python that has your JAX.", code=1)
     from jaxscope.engine.graph.from_source import NoGraph
@@ -120,7 +120,7 @@ def _draw(subject: Subject, options: argparse.Namespace) -> int:
     folder = Path.cwd()
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            graph = _graph(subject, request, captures, options.cotangent)
+            graph = _graph(target, request, captures, options.cotangent)
     except NoGraph as error:
         # The place in the message is relative to where the user is.
         os.chdir(folder)
@@ -131,11 +131,11 @@ def _draw(subject: Subject, options: argparse.Namespace) -> int:
     return _write(graph, options.output)
 
 
-def _captures(subject: Subject) -> list[tuple[Path, Capture]]:
+def _captures(target: Target) -> list[tuple[Path, Capture]]:
     """Those of the newest run that has any, starting with a fault in the function itself."""
-    file = Project(subject.root).display(str(subject.path))
-    found = Shelf(subject.root).of_function(file, subject.function.qualified_name)
-    node = subject.function.node
+    file = Project(target.root).display(str(target.path))
+    found = CaptureStore(target.root).of_function(file, target.function.qualified_name)
+    node = target.function.node
 
     def is_elsewhere(pair: tuple[Path, Capture]) -> bool:
         spans = (finding.span for finding in pair[1].findings)
@@ -178,16 +178,16 @@ def _start_jax(request: Request, capture: Capture | None) -> str | None:
 
 
 def _graph(
-    subject: Subject, request: Request, captures: list[tuple[Path, Capture]], cotangent: str | None
+    target: Target, request: Request, captures: list[tuple[Path, Capture]], cotangent: str | None
 ) -> Graph:
     from jaxscope.engine.graph.from_capture import graph_of_capture
     from jaxscope.engine.graph.from_source import graph_of_source
     from jaxscope.engine.graph.marking import Focus
     from jaxscope.engine.graph.selection import NotReached
 
-    project = Project(subject.root, read_settings(subject.root)[0].libraries)
-    node = subject.function.node
-    focus = Focus(node.name, project.display(str(subject.path)), node.lineno)
+    project = Project(target.root, read_settings(target.root)[0].libraries)
+    node = target.function.node
+    focus = Focus(node.name, project.display(str(target.path)), node.lineno)
     for path, capture in captures:
         with contextlib.suppress(NotReached):
             return graph_of_capture(path, capture, project, focus, cotangent)

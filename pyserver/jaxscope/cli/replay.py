@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxscope.cli import terminal
 from jaxscope.engine import guard
 from jaxscope.model.captures import CaptureError, read_capture
-from jaxscope.model.replays import Order, Replay
+from jaxscope.model.replays import Replay, ReplayRequest
 from jaxscope.model.sharing import report_json
 from jaxscope.model.store import find_root
 from jaxscope.replay import calls
@@ -80,13 +80,13 @@ def _call_here(path: Path, root: Path) -> int:
     os.environ.update(calls.environment_of(read_capture(path)))
     from jaxscope.engine.session.replay_worker import call_here
 
-    call_here(Order(str(path), str(root)))
+    call_here(ReplayRequest(str(path), str(root)))
     return 0
 
 
 def check(path: Path, root: Path) -> int:
     """What an exported test runs. Later edits are no longer news, so only the call is judged."""
-    request = Order(str(path), str(root), any_version=True)
+    request = ReplayRequest(str(path), str(root), any_version=True)
     with calls.started(request, read_capture(path)) as wait:
         result = wait()
     faults = [finding for finding in result.run.findings if finding.severity != "info"]

@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
     live.close()
     status = 1 if isinstance(error, Stopped) else launch.exit_status(error)
     if isinstance(error, Exception):
-        session.died_of(error)
+        session.note_crash(error)
     has_raised = error is not None and not isinstance(error, SystemExit)
     session.note_ending(type(error).__name__ if has_raised else _spell_status(status))
     if isinstance(error, Stopped):

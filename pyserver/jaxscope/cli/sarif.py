@@ -6,7 +6,8 @@ from typing import Any
 from urllib.parse import quote
 
 from jaxscope import __version__
-from jaxscope.model.findings import CODES, Finding, Fix, Frame, Span
+from jaxscope.model.codes import codes
+from jaxscope.model.findings import Finding, Fix, Frame, Span
 from jaxscope.model.runs import Run
 from jaxscope.model.sharing import shared_findings
 
@@ -15,15 +16,15 @@ _ROOT = "SRCROOT"
 
 
 def run_to_sarif(run: Run, root: Path) -> str:
-    codes = list(dict.fromkeys(finding.code for finding in run.findings))
-    rules = [{"id": code, "shortDescription": {"text": CODES.get(code, code)}} for code in codes]
+    found = list(dict.fromkeys(finding.code for finding in run.findings))
+    rules = [{"id": code, "shortDescription": {"text": codes().get(code, code)}} for code in found]
     analysis = {
         "tool": {"driver": {"name": "jaxscope", "version": __version__, "rules": rules}},
         "invocations": [{"executionSuccessful": run.status == "finished"}],
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "results": [
-            _result(finding, codes.index(finding.code)) for finding in shared_findings(run)
+            _result(finding, found.index(finding.code)) for finding in shared_findings(run)
         ],
     }
     return json.dumps({"version": "2.1.0", "runs": [analysis]}, indent=2)

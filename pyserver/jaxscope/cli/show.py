@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import replace
 
-from jaxscope.cli.targets import Unusable, find_subject, parse_options, report_failure
+from jaxscope.cli.targets import Unusable, find_target, parse_options, report_failure
 from jaxscope.server.explorer.listings import heading, listing_of
 from jaxscope.server.tracing.worker import Worker
 from jaxscope.source.traces import Answer, Request
@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     options = _parse_options(argv)
     name = options.target.rpartition(":")[2]
     try:
-        target = find_subject(options.target)
+        target = find_target(options.target)
     except Unusable as error:
         return error.report()
     request = target.request(ir=options.ir, grad=options.grad)

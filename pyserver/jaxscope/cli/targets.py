@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxscope.model.store import Store, StoreError, find_root
 from jaxscope.server.runs.stored_run import StoredRun, read_run
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.functions import Function, Module, read_module
 from jaxscope.source.traces import Answer, Failure, spell_origins, spell_signature, syntax_error
 
@@ -44,7 +44,7 @@ def parse_options(
     return options
 
 
-def find_subject(target: str) -> Subject:
+def find_target(target: str) -> Target:
     file, _, name = target.rpartition(":")
     path = Path(os.path.realpath(file))
     try:
@@ -56,7 +56,7 @@ def find_subject(target: str) -> Subject:
     function = _find(module, name, file)
     root = find_root(Path.cwd())
     root = root if path.is_relative_to(root) else find_root(path.parent)
-    return Subject(path, module, function, root, list(_runs(path)))
+    return Target(path, module, function, root, list(_runs(path)))
 
 
 def _find(module: Module, name: str, file: str) -> Function:

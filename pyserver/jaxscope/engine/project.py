@@ -13,7 +13,7 @@ from jaxscope.engine.code_lines import line_at
 from jaxscope.model.cells import cell_name, is_cell
 from jaxscope.model.findings import Frame, Span
 from jaxscope.source.compiled import is_compiled_from
-from jaxscope.source.installed import Owner, is_installed, owner_of, standard_library
+from jaxscope.source.owners import Owner, is_installed, owner_of, standard_library
 from jaxscope.source.text import character_column, read_source
 
 

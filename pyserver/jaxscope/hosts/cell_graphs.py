@@ -23,13 +23,13 @@ from jaxscope.model.spelling import spell_count
 _MAX_UNASKED_BYTES = 2**22
 
 
-class Call(NamedTuple):
+class CellCall(NamedTuple):
     function: Callable[..., object]
     args: tuple[object, ...]
     kwargs: dict[str, object]
 
 
-def may_draw_unasked(call: Call, project: Project) -> bool:
+def may_draw_unasked(call: CellCall, project: Project) -> bool:
     """Only a small call of a function that JAX has traced, and which should therefore be pure."""
     code = getattr(call.function, "__code__", None)
     is_traced = code is None or project.owner(code.co_filename) == "jax"
@@ -38,7 +38,7 @@ def may_draw_unasked(call: Call, project: Project) -> bool:
     return is_traced and size <= _MAX_UNASKED_BYTES
 
 
-def draw(call: Call, project: Project, name_cells: Callable[[str], str]) -> dict[str, str]:
+def draw(call: CellCall, project: Project, name_cells: Callable[[str], str]) -> dict[str, str]:
     """By MIME type. Raises `CannotExamine`."""
     with _unnoticed():
         graph = graph_of_call(*call, project)

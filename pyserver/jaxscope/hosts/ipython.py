@@ -115,10 +115,10 @@ class _Kernel:
             self._say(_PATCHED)
         # A terminal cannot show a graph.
         if self._faulty_call and self._switches["graph"] and hasattr(self._shell, "kernel"):
-            from jaxscope.hosts.cell_graphs import Call, may_draw_unasked
+            from jaxscope.hosts.cell_graphs import CellCall, may_draw_unasked
 
             is_error = run.findings[0].severity == "error"
-            if is_error and may_draw_unasked(Call(*self._faulty_call[:3]), self._project):
+            if is_error and may_draw_unasked(CellCall(*self._faulty_call[:3]), self._project):
                 self._draw(*self._faulty_call)
             else:
                 self._say("To draw this call's gradient graph, run `%jaxscope graph` next.")
@@ -161,11 +161,13 @@ class _Kernel:
     def _draw(self, function: Any, args: Any, kwargs: Any, options: Any = None) -> None:
         from jaxscope.engine.ir.program import CannotExamine
         from jaxscope.engine.jax_internals.rebuilding import using_options
-        from jaxscope.hosts.cell_graphs import Call, draw
+        from jaxscope.hosts.cell_graphs import CellCall, draw
 
         try:
             with using_options(options or {}):
-                self._publish(draw(Call(function, args, kwargs), self._project, self._name_cells))
+                self._publish(
+                    draw(CellCall(function, args, kwargs), self._project, self._name_cells)
+                )
         except CannotExamine as reason:
             self._say(f"jaxscope cannot draw this call's graph: {reason}")
 

@@ -111,7 +111,7 @@ def read_capture(path: Path) -> Capture:
         return decode(Capture, data)
 
 
-class Shelf:
+class CaptureStore:
     def __init__(self, root: Path) -> None:
         self._store = Store(root)
         self.folder = self._store.captures_folder

@@ -8,19 +8,6 @@ Pass = Literal["forward", "backward", "tangent"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
-CODES = {
-    "nan": "A NaN came out of the program",
-    "inf": "An infinity came out of the program",
-    "blowup": "A gradient is far too large",
-    "vanish": "A gradient is far too small",
-    "impure": "Python state or a side effect was frozen into a trace",
-    "retrace": "A function is compiled again and again",
-    "trace-error": "A function cannot be traced as written",
-    "key-reuse": "A random key is used twice",
-    "large-constant": "A large array is baked into a compiled program",
-    "unchecked": "Something could not be examined",
-}
-
 
 @dataclass(frozen=True)
 class Span:

@@ -10,7 +10,7 @@ Verdict = Literal["gone", "remains", "unknown"]
 
 
 @dataclass(frozen=True)
-class Order:
+class ReplayRequest:
     capture: str
     """Absolute, like the other paths here."""
     root: str
@@ -27,7 +27,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Trial:
+class ReplayResult:
     """The result of one request."""
 
     run: Run

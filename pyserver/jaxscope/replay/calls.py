@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxscope import workers
 from jaxscope.model.captures import AUTOMATIC_PLATFORMS, Capture
 from jaxscope.model.codec import decode, encode
-from jaxscope.model.replays import Order, Trial
+from jaxscope.model.replays import ReplayRequest, ReplayResult
 from jaxscope.model.runs import Run
 
 # A training job may have the GPU.
@@ -30,7 +30,7 @@ def environment_of(capture: Capture) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def started(request: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
+def started(request: ReplayRequest, capture: Capture) -> Iterator[Callable[[], ReplayResult]]:
     """Yields a function that waits for the result. What a control prints is thrown away."""
     output = subprocess.DEVNULL if request.is_control else None
     with tempfile.TemporaryDirectory(prefix="jaxscope-") as folder:
@@ -43,12 +43,14 @@ def started(request: Order, capture: Capture) -> Iterator[Callable[[], Trial]]:
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment
         )
 
-        def wait() -> Trial:
+        def wait() -> ReplayResult:
             status = process.wait()
             try:
-                return decode(Trial, json.loads(result_file.read_bytes()))
+                return decode(ReplayResult, json.loads(result_file.read_bytes()))
             except (OSError, ValueError):
-                return Trial(Run(""), f"the process that made the call ended with status {status}")
+                return ReplayResult(
+                    Run(""), f"the process that made the call ended with status {status}"
+                )
 
         with process:
             try:

@@ -7,8 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf, read_capture
-from jaxscope.model.replays import Order, Replay, Trial
+from jaxscope.model.captures import (
+    CAPTURED_CODES,
+    Capture,
+    CaptureError,
+    CaptureStore,
+    read_capture,
+)
+from jaxscope.model.replays import Replay, ReplayRequest, ReplayResult
 from jaxscope.model.store import Store, id_of
 from jaxscope.replay import calls
 from jaxscope.replay.verdicts import Comparison, cannot_tell
@@ -19,15 +25,15 @@ _MAX_CONCURRENT_ELEMENTS = 2**25
 
 def latest_capture(root: Path) -> Path:
     """That of the most important fault in the latest run that had one. Raises `CaptureError`."""
-    store, shelf = Store(root), Shelf(root)
+    store, captures = Store(root), CaptureStore(root)
     for parts in store.groups():
         run, _ = store.read_group(parts)
         faults = [f for f in run.findings if f.code in CAPTURED_CODES] if run else []
         faults = [fault for fault in faults if fault.severity != "info"]
         if run and faults:
-            found = (shelf.of_finding(run.id, fault) for fault in faults)
+            found = (captures.of_finding(run.id, fault) for fault in faults)
             readable = [path for path, _ in filter(None, found)]
-            if paths := readable[:1] or shelf.paths(run.id, "fault"):
+            if paths := readable[:1] or captures.paths(run.id, "fault"):
                 return paths[0]
             raise CaptureError(
                 f"the fault at {faults[0].span.file}:{faults[0].span.line} has no capture: its "
@@ -56,7 +62,7 @@ def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:
     except SyntaxError as error:
         return cannot_tell(capture, changes.describe_syntax_error(error))
     stale = influence.stale_names(edits)
-    request = Order(str(path), str(root), dict(texts), tuple(sorted(stale)))
+    request = ReplayRequest(str(path), str(root), dict(texts), tuple(sorted(stale)))
     if not edits.changes:
         return Comparison(capture, now, edits, _make_calls(capture, request)[0], None).decide()
     old = {os.path.realpath(root / file): text for file, text in capture.sources.items()}
@@ -72,7 +78,7 @@ def replay(path: Path, root: Path, texts: Mapping[str, str]) -> Replay:
     return Comparison(capture, now, edits, result, control).decide()
 
 
-def _make_calls(capture: Capture, *requests: Order) -> list[Trial]:
+def _make_calls(capture: Capture, *requests: ReplayRequest) -> list[ReplayResult]:
     """A TPU takes one process at a time, and a real model fills any device."""
     is_small = sum(math.prod(array.shape) for array in capture.arrays) <= _MAX_CONCURRENT_ELEMENTS
     if len(requests) > 1 and not (capture.platform == "cpu" and is_small):

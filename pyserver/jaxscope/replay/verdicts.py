@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from jaxscope.model.captures import Capture
 from jaxscope.model.findings import Finding, Span
-from jaxscope.model.replays import Replay, Trial
+from jaxscope.model.replays import Replay, ReplayResult
 from jaxscope.model.runs import Run
 from jaxscope.replay.identity import is_same_fault, line_now, line_text
-from jaxscope.source.changes import Change, Changes
+from jaxscope.source.changes import SourceChanges, StatementChange
 from jaxscope.source.influence import Sources
 
 _RUN_AGAIN = "Run the program again to find out."
@@ -37,9 +37,9 @@ class Comparison:
         self,
         capture: Capture,
         now: Mapping[str, str],
-        edits: Changes,
-        result: Trial,
-        control: Trial | None,
+        edits: SourceChanges,
+        result: ReplayResult,
+        control: ReplayResult | None,
     ) -> None:
         """There is a control whenever there are edits."""
         self._capture, self._now, self._result, self._control = capture, now, result, control
@@ -155,7 +155,9 @@ class Comparison:
         notes = [*[note] * bool(feeding), *result.setbacks]
         return cannot_tell(self._capture, result.failure or "", result.failed_at, notes, self._now)
 
-    def _unknown(self, reason: str, edit: Change | None = None, seen: str | None = None) -> Replay:
+    def _unknown(
+        self, reason: str, edit: StatementChange | None = None, seen: str | None = None
+    ) -> Replay:
         span = edit.unit.span if edit else self._follow(self._fault.span)
         span = self._follow(span) if edit and edit.is_removal else span
         notes = [*filter(None, [seen]), *self._result.setbacks]
@@ -164,7 +166,7 @@ class Comparison:
             self._capture, f"{reason.rstrip('.')}. {_RUN_AGAIN}", place, notes, self._now
         )
 
-    def _why_skipped(self, skipped: list[Change]) -> str:
+    def _why_skipped(self, skipped: list[StatementChange]) -> str:
         if feeding := [change for change in skipped if self._feeds(change)]:
             return (
                 f"{_spell_edits(feeding)} cannot take effect in a replay, which takes the call's "
@@ -212,7 +214,7 @@ class Comparison:
     def _follow(self, span: Span) -> Span:
         return line_now(span, self._capture.sources, self._now)
 
-    def _matters(self, change: Change) -> bool:
+    def _matters(self, change: StatementChange) -> bool:
         """Printing is no cause and no cure, and a helper or an import acts where it is used."""
         unit = change.unit
         if unit.kind == "import":
@@ -222,7 +224,7 @@ class Comparison:
             return self._feeds(change) and not change.is_removal
         return not change.is_in_new_helper
 
-    def _took_effect(self, change: Change) -> bool:
+    def _took_effect(self, change: StatementChange) -> bool:
         unit = change.unit
         is_old_field = unit.kind == "field" and not change.is_addition
         if is_old_field and unit.owner[-1] in self._result.classes:
@@ -233,7 +235,7 @@ class Comparison:
             return (unit.span.file, unit.owner) in self._entered
         return not unit.binds.isdisjoint(self._result.recomputed)
 
-    def _feeds(self, change: Change) -> bool:
+    def _feeds(self, change: StatementChange) -> bool:
         unit = change.unit
         if "enable_x64" in unit.text:
             return True  # It runs, but the captured arrays keep their widths.
@@ -249,13 +251,13 @@ def _spell(finding: Finding, article: str = "the") -> str:
     return f"{article} {noun} at {finding.span.file}:{finding.span.line}"
 
 
-def _spell_edits(edits: list[Change]) -> str:
+def _spell_edits(edits: list[StatementChange]) -> str:
     places = list(dict.fromkeys(_places(edits)))
     more = f" and {len(places) - _MAX_PLACES} more" if len(places) > _MAX_PLACES else ""
     return f"the edit{'s' * (len(places) > 1)} at {', '.join(places[:_MAX_PLACES])}{more}"
 
 
-def _places(edits: list[Change]) -> Iterator[str]:
+def _places(edits: list[StatementChange]) -> Iterator[str]:
     for change in edits:
         span = change.unit.span
         yield f"{span.file}:{span.line}" + " (removed)" * change.is_removal

@@ -6,14 +6,17 @@ from pathlib import Path
 from lsprotocol import types
 
 from jaxscope.server.on_type import diagnostics as on_type
+from jaxscope.server.on_type.traces import OpenFileTraces
 from jaxscope.server.runs.findings import diagnostic
-from jaxscope.server.runs.view import View
-from jaxscope.server.tracing.checks import Checks
+from jaxscope.server.runs.overlay import Overlay
 
 
 class Diagnostics:
     def __init__(
-        self, overlay: View, traces: Checks, send: Callable[[types.PublishDiagnosticsParams], None]
+        self,
+        overlay: Overlay,
+        traces: OpenFileTraces,
+        send: Callable[[types.PublishDiagnosticsParams], None],
     ) -> None:
         self._overlay, self._traces, self._send = overlay, traces, send
         self._published: dict[str, list[types.Diagnostic]] = {}

@@ -5,9 +5,9 @@ from pathlib import Path
 from lsprotocol import types
 
 from jaxscope.model.captures import CAPTURED_CODES
-from jaxscope.server.documents import Document
 from jaxscope.server.lsp import markdown
-from jaxscope.server.runs.view import Marker
+from jaxscope.server.lsp.documents import Document
+from jaxscope.server.runs.overlay import Marker
 
 SHOW_GRAPH = "jaxscope.showGraph"
 

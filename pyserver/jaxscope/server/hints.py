@@ -8,26 +8,26 @@ from collections.abc import Iterator
 from lsprotocol import types
 
 from jaxscope.model.spelling import spell_bytes
-from jaxscope.server.documents import Document
 from jaxscope.server.explorer import line_profiles
 from jaxscope.server.explorer.line_profiles import LineProfile
 from jaxscope.server.lsp import markdown
+from jaxscope.server.lsp.documents import Document
+from jaxscope.server.on_type.traces import OpenFileTraces
 from jaxscope.server.runs import values
 from jaxscope.server.runs.values import MAX_HINT_CHARACTERS
-from jaxscope.server.tracing.checks import Checks
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.state import State
 from jaxscope.source.text import character_column
 from jaxscope.source.traces import spell_origins
 
 
-async def hints(state: Explorer, traces: Checks, document: Document) -> list[types.InlayHint]:
+async def hints(state: State, traces: OpenFileTraces, document: Document) -> list[types.InlayHint]:
     # First, so that the rest is as of the reply: VS Code ignores a refresh while it awaits one.
     profiles = await _profiles_by_line(state, traces, document)
     mode, found = state.settings.hint_mode, []
     if mode in ("shapes", "statistics"):
-        recorded = state.view.values(document)
+        recorded = state.overlay.values(document)
         for value, place in recorded:
-            history = values.history(state.view, value, place, with_link=state.has_views)
+            history = values.history(state.overlay, value, place, with_link=state.has_views)
             found.append(values.hint(value, place, history, with_mean=mode == "statistics"))
         known = {(place.span.line, value.name) for value, place in recorded}
         found += _traced_types(state, traces, document, known)
@@ -44,10 +44,10 @@ async def hints(state: Explorer, traces: Checks, document: Document) -> list[typ
 
 
 async def _profiles_by_line(
-    state: Explorer, traces: Checks, document: Document
+    state: State, traces: OpenFileTraces, document: Document
 ) -> dict[int, LineProfile]:
     """A run speaks for the lines that have not changed since, and a trace for the rest."""
-    _, recorded = await asyncio.to_thread(line_profiles.of_the_run, state.view, document)
+    _, recorded = await asyncio.to_thread(line_profiles.of_the_run, state.overlay, document)
     traced = [
         line_profiles.of_a_trace(trace.answer, functools.partial(trace.locate, document=document))
         for trace in traces
@@ -61,7 +61,7 @@ async def _profiles_by_line(
 
 
 def _traced_types(
-    state: Explorer, traces: Checks, document: Document, known: set[tuple[int, str]]
+    state: State, traces: OpenFileTraces, document: Document, known: set[tuple[int, str]]
 ) -> Iterator[types.InlayHint]:
     if (module := state.module(document.path)) is None:
         return

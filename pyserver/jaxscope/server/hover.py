@@ -3,18 +3,18 @@
 from lsprotocol import types
 
 from jaxscope.server import graphs
-from jaxscope.server.documents import Document, Point
 from jaxscope.server.explorer import function_hover, line_hover
 from jaxscope.server.lsp import markdown
+from jaxscope.server.lsp.documents import Document, Point
+from jaxscope.server.on_type.traces import OpenFileTraces
 from jaxscope.server.runs import findings, values
-from jaxscope.server.tracing.checks import Checks
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.state import State
 
 
 async def hover(
-    state: Explorer, traces: Checks, document: Document, point: Point
+    state: State, traces: OpenFileTraces, document: Document, point: Point
 ) -> types.Hover | None:
-    overlay = state.view
+    overlay = state.overlay
     sections: list[str | None] = [
         markdown.markup(
             findings.explanation(overlay, marker),

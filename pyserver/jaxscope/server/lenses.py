@@ -6,12 +6,12 @@ from lsprotocol import types
 
 from jaxscope.model.spelling import spell_count, spell_number
 from jaxscope.server import graphs
-from jaxscope.server.documents import Document
 from jaxscope.server.explorer.arguments import SET_ARGUMENTS
-from jaxscope.server.runs.view import View
-from jaxscope.server.tracing.checks import Checks
-from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.lsp.documents import Document
+from jaxscope.server.on_type.traces import OpenFileTraces
+from jaxscope.server.runs.overlay import Overlay
+from jaxscope.server.state import State
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.traces import Answer, spell_signature
 
 _MAX_TITLE_CHARACTERS = 110
@@ -25,14 +25,14 @@ _ORIGINS = {
 }
 
 
-async def lenses(state: Explorer, traces: Checks, document: Document) -> list[types.CodeLens]:
-    found = _compilations(state.view, document)
+async def lenses(state: State, traces: OpenFileTraces, document: Document) -> list[types.CodeLens]:
+    found = _compilations(state.overlay, document)
     if (module := state.module(document.path)) is None:
         return found
     # A row of lenses pushes the lines below it down. So one that a trace will fill is there from
     # the start, or a run's lenses would move from under the pointer when the trace ends.
     pending = await traces.pending(document.path, module)
-    rows: dict[str, tuple[Subject, Answer | None]] = {t.key: (t, None) for t in pending}
+    rows: dict[str, tuple[Target, Answer | None]] = {t.key: (t, None) for t in pending}
     rows |= {key: (trace.target, trace.answer) for key, trace in traces.of(document.path).items()}
     has_graphs = state.has_views and graphs.can_draw(document.path)
     for key, (target, answer) in rows.items():
@@ -50,7 +50,7 @@ async def lenses(state: Explorer, traces: Checks, document: Document) -> list[ty
     return found
 
 
-def _compilations(overlay: View, document: Document) -> list[types.CodeLens]:
+def _compilations(overlay: Overlay, document: Document) -> list[types.CodeLens]:
     """From the latest run, for the functions whose first line is as it ran."""
     if (stored := overlay.runs.current.get(document.path)) is None:
         return []
@@ -68,7 +68,7 @@ def _compilations(overlay: View, document: Document) -> list[types.CodeLens]:
     return found
 
 
-def _signature(target: Subject, answer: Answer) -> str:
+def _signature(target: Target, answer: Answer) -> str:
     signature = spell_signature("", answer)
     if len(signature) > _MAX_TITLE_CHARACTERS:
         signature = spell_signature("", replace(answer, result=""))

@@ -14,7 +14,6 @@ from pygls.protocol.json_rpc import RPCMessage
 
 from jaxscope import __version__
 from jaxscope.server.diagnostics import Diagnostics
-from jaxscope.server.documents import Documents, path_of
 from jaxscope.server.explorer import requests as explorer_requests
 from jaxscope.server.explorer.lookup import UNTRUSTED
 from jaxscope.server.hints import hints
@@ -22,18 +21,19 @@ from jaxscope.server.history import requests as history_requests
 from jaxscope.server.hover import hover
 from jaxscope.server.lenses import lenses
 from jaxscope.server.lsp import messages
+from jaxscope.server.lsp.documents import Documents, path_of
+from jaxscope.server.lsp.progress import progress
+from jaxscope.server.lsp.settings import ClientSettings, interpreters_by_folder, member
 from jaxscope.server.notebooks import joining
 from jaxscope.server.notebooks.cell_messages import CellMessages, CellProtocol
 from jaxscope.server.notebooks.kernel_runs import KernelRuns
-from jaxscope.server.progress import progress
-from jaxscope.server.replaying import Replays
+from jaxscope.server.on_type.traces import OpenFileTraces
+from jaxscope.server.replays import Replays
 from jaxscope.server.runs import findings
+from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.snapshot import Runs
 from jaxscope.server.runs.stored import Poller
-from jaxscope.server.runs.view import View
-from jaxscope.server.settings import Settings, interpreters_by_folder, member
-from jaxscope.server.tracing.checks import Checks
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.state import State
 from jaxscope.server.tracing.pool import Status, WorkerPool
 
 _POLL_SECONDS = 0.3
@@ -74,9 +74,9 @@ class Server(LanguageServer):
         self._kernel_runs = KernelRuns(opened)
         cast(_Protocol, self.protocol).cells = CellMessages(opened)
         joining.register(self, opened, self._notebook_changed)
-        self.overlay = View(self.documents)
-        self.state = Explorer(self.overlay)
-        self.traces = Checks(self.state, self._refresh_all)
+        self.overlay = Overlay(self.documents)
+        self.state = State(self.overlay)
+        self.traces = OpenFileTraces(self.state, self._refresh_all)
         self._diagnostics = Diagnostics(
             self.overlay, self.traces, self.text_document_publish_diagnostics
         )
@@ -93,7 +93,7 @@ class Server(LanguageServer):
 
     def configure(self, params: types.InitializeParams) -> None:
         options = params.initialization_options
-        self.state.settings = Settings.read(member(options, "settings"))
+        self.state.settings = ClientSettings.read(member(options, "settings"))
         self.state.has_views = member(options, "views") is True
         encoding = self.workspace.position_encoding or "utf-16"
         self.documents.encoding = getattr(encoding, "value", encoding)
@@ -215,7 +215,7 @@ def _register_features(server: Server) -> None:
     @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
     def configuration_changed(params: types.DidChangeConfigurationParams) -> None:
         if (settings := member(params.settings, "jaxscope")) is not None:
-            server.state.settings = Settings.read(settings)
+            server.state.settings = ClientSettings.read(settings)
             server.refresh_hints()
             server.traces.schedule()
 

@@ -25,7 +25,7 @@ _KEEP_THE_ARGUMENTS = (
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSite:
     line: int
     caller: Function | None
     """None at the top level."""
@@ -33,7 +33,7 @@ class Call:
     """By parameter name."""
 
 
-def calls_of(module: Module, function: Function) -> list[Call]:
+def calls_of(module: Module, function: Function) -> list[CallSite]:
     """Direct calls, and calls through `jit`, `grad` and the like, outermost scopes first."""
     function, known = _as_written(module, function), _known_calls(module)
     if function not in known:
@@ -42,11 +42,11 @@ def calls_of(module: Module, function: Function) -> list[Call]:
 
 
 @while_alive
-def _known_calls(module: Module) -> dict[Function, list[Call]]:
+def _known_calls(module: Module) -> dict[Function, list[CallSite]]:
     return {}
 
 
-def _find_calls(module: Module, function: Function) -> list[Call]:
+def _find_calls(module: Module, function: Function) -> list[CallSite]:
     if function.is_method:
         return _calls_on_instances(module, function)
     mentions, name = _mentions(module), function.node.name
@@ -60,7 +60,7 @@ def _find_calls(module: Module, function: Function) -> list[Call]:
         if isinstance(node, ast.Call) and _refers_to(node.func, function, module, aliases):
             caller = module.function_around(node.lineno)
             if caller is not function:
-                calls.append(Call(node.lineno, caller, bind(node, function)))
+                calls.append(CallSite(node.lineno, caller, bind(node, function)))
     return sorted(calls, key=lambda call: (call.caller is not None, call.line))
 
 
@@ -92,14 +92,14 @@ def callers_of(module: Module, function: Function) -> list[Function]:
     return found[:0:-1]
 
 
-def call_at(module: Module, line: int, column: int, function: Function) -> Call | None:
+def call_at(module: Module, line: int, column: int, function: Function) -> CallSite | None:
     """The call whose callee ends at this byte, taken as a call of `function`."""
     for node in _nodes(module):
         if not isinstance(node, ast.Call):
             continue
         if (node.func.end_lineno, node.func.end_col_offset) == (line, column):
             call = _with_receiver(node, function) if function.is_method else node
-            return Call(node.lineno, module.function_around(node.lineno), bind(call, function))
+            return CallSite(node.lineno, module.function_around(node.lineno), bind(call, function))
     return None
 
 
@@ -134,7 +134,7 @@ def _names_in(node: ast.AST) -> frozenset[str]:
     return frozenset(map(last_name, ast.walk(node)))
 
 
-def _calls_on_instances(module: Module, method: Function) -> list[Call]:
+def _calls_on_instances(module: Module, method: Function) -> list[CallSite]:
     """`model(x)` and `model.apply(params, x)`, where `model = Model(...)`."""
     instances = {
         ast.unparse(node.targets[0])
@@ -147,7 +147,9 @@ def _calls_on_instances(module: Module, method: Function) -> list[Call]:
     tails = ("", ".apply", ".init") if name == "__call__" else (f".{name}",)
     callees = {instance + tail for instance in instances for tail in tails}
     return [
-        Call(n.lineno, module.function_around(n.lineno), bind(_with_receiver(n, method), method))
+        CallSite(
+            n.lineno, module.function_around(n.lineno), bind(_with_receiver(n, method), method)
+        )
         for n in (_nodes(module) if callees else ())
         if isinstance(n, ast.Call) and ast.unparse(n.func) in callees
     ]

@@ -68,7 +68,7 @@ class Unit:
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class StatementChange:
     unit: Unit
     """In the new source, unless it was removed."""
     is_removal: bool = False
@@ -78,8 +78,8 @@ class Change:
 
 
 @dataclass
-class Changes:
-    changes: list[Change] = field(default_factory=list)
+class SourceChanges:
+    changes: list[StatementChange] = field(default_factory=list)
     units: list[Unit] = field(default_factory=list)
     """All of the new source."""
 
@@ -95,9 +95,9 @@ def describe_syntax_error(error: SyntaxError) -> str:
     return f"{error.filename} has a syntax error on line {error.lineno or 1}: {error.msg}"
 
 
-def compare(then: Mapping[str, str], now: Mapping[str, str]) -> Changes:
+def compare(then: Mapping[str, str], now: Mapping[str, str]) -> SourceChanges:
     """By file. Raises `SyntaxError`, with the file's name, if a new text cannot be parsed."""
-    found = Changes()
+    found = SourceChanges()
     if all(text == then[file] for file, text in now.items()):
         return found
     for file, text in now.items():
@@ -117,7 +117,7 @@ def compare(then: Mapping[str, str], now: Mapping[str, str]) -> Changes:
     return found
 
 
-def _differences(old: tuple[Unit, ...], new: tuple[Unit, ...]) -> Iterator[Change]:
+def _differences(old: tuple[Unit, ...], new: tuple[Unit, ...]) -> Iterator[StatementChange]:
     helpers = _plain_functions(old, new) | _plain_functions(new, old)
     before, after = _grouped(old), _grouped(new)
     for group in {**before, **after}:
@@ -135,7 +135,7 @@ def _differences(old: tuple[Unit, ...], new: tuple[Unit, ...]) -> Iterator[Chang
                 is_helper = any(path[: len(helper)] == helper for helper in helpers)
                 replaces = _is_import_by_name(unit) and (was or _shadows(unit, old))
                 is_addition = tag == "insert" and not replaces
-                yield Change(unit, tag == "delete", is_addition, is_helper)
+                yield StatementChange(unit, tag == "delete", is_addition, is_helper)
 
 
 def _is_import_by_name(unit: Unit) -> bool:

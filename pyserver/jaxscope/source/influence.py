@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable
 
 from jaxscope.model.findings import Span
-from jaxscope.source.changes import Changes, ScopePath, Unit
+from jaxscope.source.changes import ScopePath, SourceChanges, Unit
 from jaxscope.source.functions import LAMBDA
 
 _Scope = tuple[str, ScopePath]
 """A file, and a scope in it."""
 
 
-def stale_names(edits: Changes) -> set[str]:
+def stale_names(edits: SourceChanges) -> set[str]:
     """The variables whose values may differ now.
 
     Editing a function's body makes its results stale. The function itself is not, since it is

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxscope import bundle
-from jaxscope.model.findings import CODES, SEVERITIES, Severity
+from jaxscope.model.codes import codes
+from jaxscope.model.findings import SEVERITIES, Severity
 from jaxscope.source.text import read_source
 
 
@@ -56,8 +57,8 @@ def _problem(key: str, value: Any) -> str | None:
         )
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         return "must be a list of strings"
-    if key == "ignore" and not set(value) <= set(CODES):
-        return f"may hold only {', '.join(CODES)}"
+    if key == "ignore" and not set(value) <= set(codes()):
+        return f"may hold only {', '.join(codes())}"
     return None
 
 

@@ -28,7 +28,7 @@ class Site:
 
 
 @dataclass(eq=False)
-class Statement:
+class StatementSites:
     """What runs between two stops of a line tracer: a statement, a header, or a line of several."""
 
     binds: list[Site] = field(default_factory=list)
@@ -44,7 +44,7 @@ class FunctionSites:
     """Qualified, without `<locals>`."""
     line: int
     parameters: list[Site]
-    statements: dict[int, Statement] = field(default_factory=dict)
+    statements: dict[int, StatementSites] = field(default_factory=dict)
     """By each of the lines that they cover."""
 
 
@@ -111,8 +111,8 @@ class FileSites:
 
     def _add(
         self, function: FunctionSites, parts: list[ast.AST], line: int, returned: ast.expr | None
-    ) -> Statement:
-        statement = function.statements.get(line) or Statement()
+    ) -> StatementSites:
+        statement = function.statements.get(line) or StatementSites()
         nodes = [node for part in parts for node in ast.walk(part)]
         reads = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
         statement.binds = [

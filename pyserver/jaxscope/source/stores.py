@@ -11,7 +11,7 @@ _MUTATORS = ("append", "appendleft", "extend", "insert", "add", "update", "setde
 
 
 @dataclass(frozen=True)
-class Store:
+class Assignment:
     line: int
     end_line: int
     target: str
@@ -71,7 +71,7 @@ def returns_of_callee(text: str, call: Span) -> list[int]:
     return [node.lineno for node in nodes if isinstance(node, ast.Return)]
 
 
-def lasting_stores(text: str) -> Iterator[Store]:
+def lasting_stores(text: str) -> Iterator[Assignment]:
     module = _parsed(text)
     for function in (*module.functions, *module.lambdas):
         nodes = list(walk_scope(function.node.body))
@@ -83,7 +83,7 @@ def lasting_stores(text: str) -> Iterator[Store]:
             for target, name in _targets(node, shared):
                 assert isinstance(node, ast.stmt | ast.expr)
                 last = node.end_lineno or node.lineno
-                yield Store(node.lineno, last, target, name, lines, _mentions(node))
+                yield Assignment(node.lineno, last, target, name, lines, _mentions(node))
 
 
 def _targets(node: ast.AST, shared: set[str]) -> Iterator[tuple[str, str]]:

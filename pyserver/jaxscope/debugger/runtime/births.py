@@ -13,12 +13,12 @@ from jaxscope.debugger.runtime import frames, gradients, lanes
 from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.debugger.runtime.options import options
 from jaxscope.debugger.runtime.snapshot import Unavailable
-from jaxscope.debugger.runtime.trail import Statement
+from jaxscope.debugger.runtime.statement_marks import StatementRun
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine import guard
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CannotExamine, Op
-from jaxscope.engine.ir.running import Deadline
+from jaxscope.engine.ir.runner import Deadline
 from jaxscope.engine.jax_internals import marks
 from jaxscope.engine.jax_internals.core import NameStackEntry
 from jaxscope.engine.nans.origins import Birth
@@ -29,7 +29,7 @@ from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.records import Call, Held, Value
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Limits, attempt
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 from jaxscope.model.findings import Finding
 
 Key = tuple[Tap, bool]
@@ -56,9 +56,9 @@ class Fault:
         return (*([] if moment.shard is None else [moment.shard]), *moment.lanes) if moment else ()
 
 
-def _statements(name_stack: Sequence[NameStackEntry]) -> list[Statement]:
+def _statements(name_stack: Sequence[NameStackEntry]) -> list[StatementRun]:
     """Outermost first. JAX repeats parts of a name stack when it transposes."""
-    return list({e.owner: e for e in name_stack if isinstance(e, Statement)}.values())
+    return list({e.owner: e for e in name_stack if isinstance(e, StatementRun)}.values())
 
 
 Term = tuple[Value, Lanes]
@@ -86,7 +86,7 @@ class _Sighting:
     is_before_birth: bool
 
 
-class Replays:
+class Reruns:
     def __init__(self, project: Project, seconds: float) -> None:
         self._project, self._seconds = project, seconds
 
@@ -100,7 +100,9 @@ class Replays:
                 held.append(
                     (
                         call,
-                        attempt(lambda call=call: History(self._project, limits).arguments(call)),
+                        attempt(
+                            lambda call=call: RollForward(self._project, limits).arguments(call)
+                        ),
                     )
                 )
         try:
@@ -142,7 +144,7 @@ class _Collector(rewrite.EagerRule):
     def ran(self, op: Op, inputs: list[Value], outputs: list[Value]) -> None:
         self._is_born |= op is self._fault.birth.op and self.is_on_the_way()
 
-    def iterate(self, op: Op, iteration: rewrite.Iteration) -> list[Value]:
+    def iterate(self, op: Op, iteration: rewrite.LoopState) -> list[Value]:
         """Every iteration but the birth's runs compiled."""
         if not self.is_on_the_way():
             outputs = rewrite.run_compiled(op.bodies[-1], iteration.inputs)

@@ -13,8 +13,8 @@ from jaxscope.debugger.runtime import breakpoints, editor_breakpoints, gradients
 from jaxscope.debugger.runtime.options import options
 from jaxscope.debugger.runtime.points import BackwardPoint, Point
 from jaxscope.debugger.runtime.recording import Recording, record
+from jaxscope.debugger.runtime.statement_marks import StatementMarker
 from jaxscope.debugger.runtime.statements import Lines, StatementLines
-from jaxscope.debugger.runtime.trail import StatementMarker
 from jaxscope.engine import guard
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.jax_internals import trace_stack

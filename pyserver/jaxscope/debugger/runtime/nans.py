@@ -9,9 +9,9 @@ from types import FrameType
 
 import jax
 
-from jaxscope.debugger.runtime import console, editor_breakpoints, frames, stopping, trail
+from jaxscope.debugger.runtime import console, editor_breakpoints, frames, statement_marks, stopping
 from jaxscope.debugger.runtime.arrival import leave_traced_code
-from jaxscope.debugger.runtime.births import Fault, Replays, note_eager_value, view_of
+from jaxscope.debugger.runtime.births import Fault, Reruns, note_eager_value, view_of
 from jaxscope.debugger.runtime.options import options
 from jaxscope.engine import guard
 from jaxscope.engine.guard import warning_on_failure
@@ -35,7 +35,7 @@ _BREAKING = "cannot break on NaN"
 
 def install(watcher: Watcher, project: Project, settings: Settings) -> None:
     _NanBreakpoint(watcher, project, settings.examine_seconds or USUAL_SECONDS).install()
-    tapping.on_observe.append(trail.note_tap)
+    tapping.on_observe.append(statement_marks.note_tap)
     tap_primitives.on_concrete.append(note_eager_value)
 
 
@@ -45,7 +45,7 @@ class _NanBreakpoint:
     def __init__(self, watcher: Watcher, project: Project, seconds: float) -> None:
         self._watcher, self._project = watcher, project
         self._waiting: collections.deque[Fault] = collections.deque()
-        self._replays = Replays(project, seconds)
+        self._replays = Reruns(project, seconds)
         self._printed = 0
         self._stopped_at: set[tuple[str, int]] = set()
         self._eager_cotangents: list[weakref.ref[jax.Array]] = []

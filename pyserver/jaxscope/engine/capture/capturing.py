@@ -30,8 +30,8 @@ from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function, Sample
 from jaxscope.engine.watch.resources import Budget, attempt
-from jaxscope.engine.watch.roll_forward import History
-from jaxscope.model.captures import AUTOMATIC_PLATFORMS, CODE, Capture, CaptureError, Shelf
+from jaxscope.engine.watch.roll_forward import RollForward
+from jaxscope.model.captures import AUTOMATIC_PLATFORMS, CODE, Capture, CaptureError, CaptureStore
 from jaxscope.model.findings import Finding, Span
 from jaxscope.source.compiled import parameters_of
 from jaxscope.source.settings import Settings
@@ -83,7 +83,7 @@ class _Unreported(NamedTuple):
 
 class Captures:
     def __init__(self, project: Project, invocations: Invocations, settings: Settings) -> None:
-        self._project, self._shelf = project, Shelf(project.root)
+        self._project, self._store = project, CaptureStore(project.root)
         self._max_bytes = int(settings.capture_megabytes * 2**20)
         self._budget = Budget(allowance=1.0, share=0.002)
         self._invocations = invocations
@@ -99,7 +99,7 @@ class Captures:
         """By serial, calls whose non-finite results have not come out, and may never."""
         self._has_failed_to_write = False
 
-    def note_births(self, history: History, findings: Iterable[tuple[int, Finding]]) -> None:
+    def note_births(self, history: RollForward, findings: Iterable[tuple[int, Finding]]) -> None:
         """After an examination. `findings` are the new ones, with the serials of their calls."""
         if self.run is None:
             return
@@ -153,7 +153,7 @@ class Captures:
             self._places.add(place)
         return is_new
 
-    def _keep_unreported(self, history: History, serial: int) -> None:
+    def _keep_unreported(self, history: RollForward, serial: int) -> None:
         """The first of each function is kept, since a finding tells of its first birth."""
         call, kept = history.mothers[serial], self._unreported.values()
         info = call.info()
@@ -164,7 +164,7 @@ class Captures:
                 place, self._serialize_birth(history, serial, room)
             )
 
-    def _serialize_birth(self, history: History, serial: int, room: int | None) -> _Serialized:
+    def _serialize_birth(self, history: RollForward, serial: int, room: int | None) -> _Serialized:
         call = history.mothers.get(serial)
         if call is None:
             reason = "it came out long after its call, whose arguments had been let go"
@@ -175,7 +175,7 @@ class Captures:
                 raise CaptureError("its arguments lie partly in other processes of the job")
             if serial in history.birth_calls:
                 return history.birth_calls[serial][1]
-            return attempt(lambda: History(self._project, history.terms).arguments(call))
+            return attempt(lambda: RollForward(self._project, history.terms).arguments(call))
 
         return self._serialize(call.function, call.info(), call.invocation, arguments, room)
 
@@ -275,7 +275,7 @@ class Captures:
             return
         capture = replace(serialized.capture, findings=tuple(findings))
         try:
-            self._shelf.make_room(serialized.size, self._max_bytes, capture.run)
+            self._store.make_room(serialized.size, self._max_bytes, capture.run)
             self._write(serialized, capture, serial)
         except CaptureError as reason:
             bare = Capture(
@@ -298,16 +298,16 @@ class Captures:
 
     def _write(self, serialized: _Serialized, capture: Capture, number: int) -> None:
         try:
-            self._shelf.write(capture, number, serialized.write_into)
+            self._store.write(capture, number, serialized.write_into)
         except OSError as error:
             # A store that takes nothing at all has its own warning.
-            if capture.findings and self._shelf.folder.is_dir() and not self._has_failed_to_write:
+            if capture.findings and self._store.folder.is_dir() and not self._has_failed_to_write:
                 self._has_failed_to_write = True
                 guard.warn(
-                    f"warning: cannot save a capture in {self._shelf.folder}: "
+                    f"warning: cannot save a capture in {self._store.folder}: "
                     f"{error.strerror or error}. Free some space to replay the next fault."
                 )
-        self._shelf.prune(2 * self._max_bytes, capture.run)
+        self._store.prune(2 * self._max_bytes, capture.run)
 
 
 _Call = tuple[Any, dict[str, object]]

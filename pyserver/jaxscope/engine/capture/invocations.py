@@ -80,7 +80,7 @@ class _Lowered(threading.local):
     """With the identity of its equations. `lower` makes its `Function` once its entry is over."""
 
 
-class Invocations(entries.Listener):
+class Invocations(entries.EntryListener):
     feature = FEATURE
 
     def __init__(self, project: Project) -> None:
@@ -94,7 +94,7 @@ class Invocations(entries.Listener):
         self.transformed: dict[tuple[int, int], EagerCall] = {}
         """The latest eager `grad` or the like from each place, until it is saved."""
 
-    def after(self, entry: entries.Entry) -> None:
+    def after(self, entry: entries.DispatchEntry) -> None:
         if not entry.is_call and entry.jaxpr is not None and not entry.is_transformed:
             self._lowered.template = _identity(entry.jaxpr), self._template(entry)
 
@@ -123,7 +123,7 @@ class Invocations(entries.Listener):
             guard.fail(FEATURE, error)
             return None
 
-    def _template(self, entry: entries.Entry) -> CallTemplate:
+    def _template(self, entry: entries.DispatchEntry) -> CallTemplate:
         static: dict[int | str, object] = {n: entry.args[n] for n in entry.static_argnums}
         static |= {k: v for k, v in entry.kwargs.items() if k in entry.static_argnames}
         args = [None if n in static else value for n, value in enumerate(entry.args)]

@@ -35,7 +35,7 @@ from jaxscope.engine.loading.harmless import Refused
 from jaxscope.engine.loading.scopes import NotRun, StatementFailed, Unbound
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.model.captures import CODE, Capture, CaptureError, opened, read_capture
-from jaxscope.model.replays import Order
+from jaxscope.model.replays import ReplayRequest
 from jaxscope.source import changes, influence
 from jaxscope.source.functions import (
     Function,
@@ -61,22 +61,22 @@ class Restored:
 @contextlib.contextmanager
 def restored(path: Path, root: Path, texts: Mapping[str, str]) -> Iterator[Restored]:
     """`texts` stand in for files, by absolute path. Raises `CaptureError`."""
-    with Restorer(Order(str(path), str(root), dict(texts))).restored() as call:
+    with Restorer(ReplayRequest(str(path), str(root), dict(texts))).restored() as call:
         yield call
 
 
 class Restorer(Workspace):
-    def __init__(self, order: Order, is_marking: bool = False) -> None:
+    def __init__(self, request: ReplayRequest, is_marking: bool = False) -> None:
         """Marking tells which statements ran. Raises `CaptureError`."""
-        self._order, self._is_marking, self._path = order, is_marking, Path(order.capture)
+        self._replay, self._is_marking, self._path = request, is_marking, Path(request.capture)
         self.capture = read_capture(self._path)
-        self._code = _read_code(self._path, self.capture, order.any_version)
+        self._code = _read_code(self._path, self.capture, request.any_version)
         self._files = {self._absolute(file): file for file in self.capture.sources}
         scripts = (file for file, name in self._code.modules.items() if name == "__main__")
         script = self._absolute(next(scripts, next(iter(self._code.modules))))
-        super().__init__(Request(script, 1, order.root, order.texts))
-        stale = self._stale_names() if order.stale is None else order.stale
-        compare = are_equal if order.is_control else None
+        super().__init__(Request(script, 1, request.root, request.texts))
+        stale = self._stale_names() if request.stale is None else request.stale
+        compare = are_equal if request.is_control else None
         self.account = Choices(frozenset(stale), self.work_guard, Coverage(), compare)
         self.classes: set[str] = set()
         self._scopes: dict[str, ReplayScope] = {}
@@ -100,12 +100,12 @@ class Restorer(Workspace):
             jax.config.update(name, value)
 
     def _stale_names(self) -> set[str]:
-        now = changes.current_texts(self.capture.sources, self._root, self._order.texts)
+        now = changes.current_texts(self.capture.sources, self._root, self._replay.texts)
         with _as_capture_errors():
             return influence.stale_names(changes.compare(self.capture.sources, now))
 
     def _absolute(self, file: str) -> str:
-        return os.path.realpath(os.path.join(self._order.root, file))
+        return os.path.realpath(os.path.join(self._replay.root, file))
 
     def _shown(self, path: str) -> str:
         inside = Path(path).is_relative_to(self._root)

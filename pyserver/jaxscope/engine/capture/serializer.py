@@ -29,7 +29,7 @@ from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.project import Project
 from jaxscope.model.captures import CaptureError, StoredArray
 from jaxscope.source.functions import Module, parse
-from jaxscope.source.installed import is_users
+from jaxscope.source.owners import is_users
 from jaxscope.source.roles import function_of
 from jaxscope.source.slicing import slice_body
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxscope.engine.jax_internals.entries import Entry
+from jaxscope.engine.jax_internals.entries import DispatchEntry
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function
 from jaxscope.model.findings import Frame, Moment, Span
@@ -64,7 +64,7 @@ def call_under_way(function: Function) -> Moment | None:
     return Moment(function.name, number) if function.is_named else None
 
 
-def as_written(entry: Entry, project: Project) -> UserCall:
+def as_written(entry: DispatchEntry, project: Project) -> UserCall:
     between = []
     for frame in live_frames():
         owner = project.owner(frame.f_code.co_filename)

@@ -23,7 +23,7 @@ class Totals:
     seconds: float = 0.0
 
 
-class Compilations(entries.Listener):
+class Compilations(entries.EntryListener):
     feature = "counting compilations"
 
     def __init__(self, project: Project) -> None:
@@ -32,7 +32,7 @@ class Compilations(entries.Listener):
         self._failure: tuple[object, Moment | None] = None, None
         """Not the error itself, whose traceback holds the program's arrays."""
 
-    def after(self, entry: entries.Entry) -> None:
+    def after(self, entry: entries.DispatchEntry) -> None:
         if entry.is_call and entry.error:
             self._failure = (id(entry.error), type(entry.error)), self.next_call(entry)
         elif entry.is_call and (entry.compiled or entry.traced):
@@ -62,7 +62,7 @@ class Compilations(entries.Listener):
         if mine.func_src_info == entered.func_src_info:
             function.calls = self.totals_of(as_written(entry, self._project)).calls
 
-    def next_call(self, entry: entries.Entry) -> Moment:
+    def next_call(self, entry: entries.DispatchEntry) -> Moment:
         """For an entry that has not run."""
         totals = self.totals_of(as_written(entry, self._project))
         return Moment(totals.name, totals.calls[0] + 1)

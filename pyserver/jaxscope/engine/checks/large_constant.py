@@ -35,7 +35,7 @@ class _Constant:
     used_at: Place
 
 
-class LargeConstant(Check, entries.Listener):
+class LargeConstant(Check, entries.EntryListener):
     code = "large-constant"
     urgency = 1
     feature = "looking for large constants"
@@ -43,7 +43,7 @@ class LargeConstant(Check, entries.Listener):
     def start(self) -> None:
         entries.listen(self)
 
-    def after_trace(self, entry: entries.Entry) -> None:
+    def after_trace(self, entry: entries.DispatchEntry) -> None:
         # What is only lowered may be for export, where the weights are meant to be built in.
         if entry.jaxpr is None or not entry.is_call:
             return

@@ -11,13 +11,13 @@ import jax
 
 from jaxscope.engine.checks.base import Check
 from jaxscope.engine.checks.call_sites import function_at
+from jaxscope.engine.checks.mistakes import Mistake, headline, recognise
 from jaxscope.engine.checks.reaching import reach
-from jaxscope.engine.hover.mistakes import Mistake, headline, recognise
 from jaxscope.engine.jax_internals import leaks, marks
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Frame, Related, Span
 from jaxscope.model.spelling import spell_type
-from jaxscope.source.stores import Store, lasting_stores, names_set_on, returns_of_callee
+from jaxscope.source.stores import Assignment, lasting_stores, names_set_on, returns_of_callee
 
 _MAX_CALLERS = 4
 _MAX_CAUSES = 5
@@ -151,7 +151,7 @@ def _birth(tracer: Any, project: Project) -> tuple[Frame, ...]:
 
 
 def _stack_of_store(
-    span: Span, store: Store, born: tuple[Frame, ...], project: Project
+    span: Span, store: Assignment, born: tuple[Frame, ...], project: Project
 ) -> tuple[Frame, ...]:
     """The calls that made the tracer, if they went through the function that stored it."""
     function = function_at(span, project)
@@ -165,7 +165,7 @@ def _stack_of_store(
 def _leak(
     tracer: Any,
     made: list[Span],
-    stored: tuple[Span, Store] | None,
+    stored: tuple[Span, Assignment] | None,
     lines: list[_Line],
     project: Project,
 ) -> Finding:
@@ -196,7 +196,7 @@ def _leak(
 
 def _store_of(
     tracer: Any, made: list[Span], lines: list[_Line], project: Project
-) -> tuple[Span, Store] | None:
+) -> tuple[Span, Assignment] | None:
     """A statement that writes to something which holds the tracer now, near where it was made."""
     roots = [item for frame, _ in lines[::-1] for item in _variables(frame)]
     paths = [path for path, _ in reach(roots, lambda value: value is tracer, project)]

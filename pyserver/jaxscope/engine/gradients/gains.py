@@ -20,9 +20,9 @@ from jaxscope.engine.gradients import slopes
 from jaxscope.engine.ir.places import Phase, Place, phase_of
 from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_inexact, is_small
 from jaxscope.engine.ir.rewrite import EagerRule, rewrite
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.nans.origins import CallInfo
-from jaxscope.engine.taps.statistics import Observation, Tally
+from jaxscope.engine.taps.statistics import Observation, PartialSummary
 from jaxscope.engine.taps.tap import Tap
 
 BLOWUP = 1e6
@@ -122,7 +122,7 @@ def find_suspects(
     return suspects
 
 
-def _loss_scale(gradients: Sequence[tuple[Tap, Tally]]) -> float:
+def _loss_scale(gradients: Sequence[tuple[Tap, PartialSummary]]) -> float:
     """It shows as the gradient of the unscaled loss, which is one number, and a power of two."""
     numbers = (
         tally.largest
@@ -139,7 +139,7 @@ def may_be_one_op(suspect: Suspect, program: Program, call: CallInfo) -> bool:
     return slopes.may_be_starved(program, call, suspect.sizes, suspect.others, suspect.zeros)
 
 
-def parameters_of(observations: Sequence[Observation]) -> list[tuple[Tap, Tally]]:
+def parameters_of(observations: Sequence[Observation]) -> list[tuple[Tap, PartialSummary]]:
     """The gradients of the differentiated function's own parameters."""
     parameters = [
         (tap, tally)

@@ -19,7 +19,7 @@ from jaxscope.engine.ir.places import Phase, phase_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, Const, Op, Program, is_inexact, is_small
 from jaxscope.engine.ir.upstream import upstream
 from jaxscope.engine.jax_internals.jax_frames import is_jax_code
-from jaxscope.engine.nans import flow
+from jaxscope.engine.nans import propagation
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.taps.tap import Tap
 
@@ -30,7 +30,15 @@ POLES += ("acos", "asin", "atanh", "acosh")
 PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated", "triangular_solve"}
 """Of two operands, one is the cotangent. Elsewhere all are."""
 
-_KEEP_ZERO = {*flow.MOVES, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"}
+_KEEP_ZERO = {
+    *propagation.MOVES,
+    "add",
+    "add_any",
+    "sub",
+    "neg",
+    "reduce_sum",
+    "convert_element_type",
+}
 _MIDDLES = {"tanh": 0.0, "logistic": 0.5}
 _IN_SLOPES = {"mul", "div", "sub", "one_minus_square"}
 _MAX_FLAGS = 2**26

@@ -13,12 +13,12 @@ from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program, is_inexac
 from jaxscope.engine.ir.structure import Call, Loop, structure
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.jax_internals.core import JaxprEqn
-from jaxscope.engine.nans import flow
+from jaxscope.engine.nans import propagation
 
 _CONSTANT = frozenset({"stop_gradient", "nondifferentiable", "floor", "ceil", "round", "sign"})
 _WHOLE = CUSTOM | _CONSTANT | {"copy", "pure_callback"}
 
-_ELEMENTWISE = flow.ELEMENTWISE | {"select_n", "copy", "stop_gradient"}
+_ELEMENTWISE = propagation.ELEMENTWISE | {"select_n", "copy", "stop_gradient"}
 _PREDICATES = {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite"}
 _ELEMENTWISE_IN_A_CALL = _ELEMENTWISE | _PREDICATES | {"pvary"}
 

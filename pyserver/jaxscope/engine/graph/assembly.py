@@ -8,7 +8,7 @@ from jaxscope.engine.graph.measurements import Measurement, Measurements, is_fau
 from jaxscope.engine.graph.nan_paths import with_births_from_given
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.outline_items import OutlineEdge, OutlineGroup, OutlineNode, ancestors
-from jaxscope.engine.taps.statistics import Tally
+from jaxscope.engine.taps.statistics import PartialSummary
 from jaxscope.model.graph import Edge, Graph, Group, LoopSummary, Node, Reading, Share, gain
 from jaxscope.model.values import Summary
 
@@ -150,10 +150,10 @@ def _is_at_border(node: OutlineNode) -> bool:
     return node.parent is not None and node.op is node.parent.op
 
 
-def _summary(tally: Tally | None) -> Summary | None:
+def _summary(tally: PartialSummary | None) -> Summary | None:
     return tally.summary() if tally else None
 
 
-def _ones(like: Tally | None) -> Summary | None:
+def _ones(like: PartialSummary | None) -> Summary | None:
     count = like.finite + like.nan + like.inf if like else 0
     return Summary(1.0, 1.0, 1.0, math.sqrt(count), 0, 0) if count else None

@@ -14,9 +14,9 @@ from jaxscope.engine.graph.derivatives import Pullbacks
 from jaxscope.engine.graph.forward import (
     ForwardPass,
     OpFailed,
-    Step,
     Tape,
     TapedIteration,
+    TapedOp,
     are_finite,
 )
 from jaxscope.engine.graph.measurements import (
@@ -29,7 +29,7 @@ from jaxscope.engine.graph.measurements import (
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Op, Program
 from jaxscope.engine.ir.structure import Loop
-from jaxscope.engine.taps.statistics import Tally
+from jaxscope.engine.taps.statistics import PartialSummary
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""
@@ -41,7 +41,7 @@ class _Term(NamedTuple):
 
     op: Op | None
     cotangent: Array
-    tally: Tally
+    tally: PartialSummary
 
 
 class BackwardPass:
@@ -60,10 +60,12 @@ class BackwardPass:
     def run(self, tape: Tape, cotangents: Cotangents) -> Cotangents:
         terms: dict[Atom, list[_Term]] = {}
 
-        def add(op: Op | None, atom: Atom, cotangent: Array | None) -> Tally | None:
+        def add(op: Op | None, atom: Atom, cotangent: Array | None) -> PartialSummary | None:
             if cotangent is None or atom not in self._active:
                 return None
-            terms.setdefault(atom, []).append(_Term(op, cotangent, tally := Tally.of(cotangent)))
+            terms.setdefault(atom, []).append(
+                _Term(op, cotangent, tally := PartialSummary.of(cotangent))
+            )
             return tally
 
         for atom, cotangent in zip(tape.program.outputs, cotangents):
@@ -90,33 +92,37 @@ class BackwardPass:
         return [self._total(var, terms.pop(var, []))[0] for var in tape.program.inputs]
 
     def _note_edges(
-        self, op: Op, entering: list[Tally | None], handed: list[Tally | None], partials: Cotangents
+        self,
+        op: Op,
+        entering: list[PartialSummary | None],
+        handed: list[PartialSummary | None],
+        partials: Cotangents,
     ) -> None:
         if len(op.outputs) > 1:
-            self._measurements.add(op, grad=sum(filter(None, entering), Tally()))
+            self._measurements.add(op, grad=sum(filter(None, entering), PartialSummary()))
             for var, tally in zip(op.outputs, entering):
                 self._measurements.add((var, 0), grad=tally)
         for operand, (tally, partial) in enumerate(zip(handed, partials)):
             if tally is not None:
-                value = None if partial is None else Tally.of(partial)
+                value = None if partial is None else PartialSummary.of(partial)
                 edge = self._measurements.add((node_key(op), operand), value, tally)
                 edge.is_birth |= is_faulty(tally) and not any(map(is_faulty, entering))
 
-    def _total(self, atom: Atom, terms: list[_Term]) -> tuple[Array | None, Tally | None]:
+    def _total(self, atom: Atom, terms: list[_Term]) -> tuple[Array | None, PartialSummary | None]:
         if not terms:
             return None, None
         if len(terms) == 1 and not (terms[0].op and terms[0].op.bodies):
             self._measurements.add(atom, grad=terms[0].tally)
             return terms[0].cotangent, terms[0].tally
-        sums: dict[tuple[int, ...], tuple[Array, Tally]] = {
+        sums: dict[tuple[int, ...], tuple[Array, PartialSummary]] = {
             (index,): (term.cotangent, term.tally) for index, term in enumerate(terms)
         }
 
-        def summed(members: tuple[int, ...]) -> tuple[Array, Tally]:
+        def summed(members: tuple[int, ...]) -> tuple[Array, PartialSummary]:
             if members not in sums:
                 cotangents = (terms[index].cotangent for index in members)
                 total = functools.reduce(self._forward.executables.add, cotangents)
-                sums[members] = total, Tally.of(total)
+                sums[members] = total, PartialSummary.of(total)
             return sums[members]
 
         by_group: dict[Hashable, list[int]] = {}
@@ -135,9 +141,9 @@ class BackwardPass:
         """Edges that cross a body's boundary, and change nothing."""
         for target, cotangent in zip(targets, cotangents):
             if cotangent is not None and target in self._active:
-                self._measurements.add((target, operand), grad=Tally.of(cotangent))
+                self._measurements.add((target, operand), grad=PartialSummary.of(cotangent))
 
-    def _through_bodies(self, step: Step, entering: Cotangents) -> Cotangents:
+    def _through_bodies(self, step: TapedOp, entering: Cotangents) -> Cotangents:
         op = step.op
         if isinstance(op.structure, Loop):
             self._pass_on(op.outputs, 0, entering)
@@ -217,7 +223,9 @@ def _in_lanes(lanes: np.ndarray, cotangents: Cotangents) -> Cotangents:
 
 
 def _norm(arrays: Cotangents) -> float:
-    total = sum((Tally.of(array) for array in arrays if array is not None), Tally())
+    total = sum(
+        (PartialSummary.of(array) for array in arrays if array is not None), PartialSummary()
+    )
     return math.inf if is_faulty(total) else total.norm
 
 

@@ -14,7 +14,7 @@ from jaxscope.engine.graph.executables import Executables, to_host
 from jaxscope.engine.graph.measurements import Measurements, is_faulty, node_key
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Op, Program, is_inexact
-from jaxscope.engine.taps.statistics import Tally
+from jaxscope.engine.taps.statistics import PartialSummary
 
 
 class OpFailed(Exception):
@@ -31,11 +31,11 @@ class TapedIteration(NamedTuple):
     number: int
     inputs: list[Array]
     running: np.ndarray | None
-    """As in `rewrite.Iteration`."""
+    """As in `rewrite.LoopState`."""
     is_finite: bool
 
 
-class Step(NamedTuple):
+class TapedOp(NamedTuple):
     op: Op
     inputs: list[Array]
     inner: "Tape | None"
@@ -46,9 +46,9 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Tape:
     program: Program
-    steps: list[Step]
+    steps: list[TapedOp]
     outputs: list[Array]
-    tallies: dict[Atom, Tally]
+    tallies: dict[Atom, PartialSummary]
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,13 @@ class _Taping(rewrite.EagerRule):
     def __init__(self, forward: ForwardPass) -> None:
         super().__init__()
         self._forward, self._measurements = forward, forward.measurements
-        self.steps: list[Step] = []
-        self.tallies: dict[Atom, Tally] = {}
+        self.steps: list[TapedOp] = []
+        self.tallies: dict[Atom, PartialSummary] = {}
         # These two belong to the op that is running.
         self._inner: Tape | None = None
         self._iterations: list[TapedIteration] = []
 
-    def measure(self, atoms: Sequence[Atom], values: Sequence[Array]) -> list[Tally]:
+    def measure(self, atoms: Sequence[Atom], values: Sequence[Array]) -> list[PartialSummary]:
         for atom, value in zip(atoms, values):
             if atom not in self.tallies:
                 self.tallies[atom] = _tally(value)
@@ -103,7 +103,7 @@ class _Taping(rewrite.EagerRule):
         self._inner = self._forward.run(taken, inputs)
         return self._inner.outputs
 
-    def iterate(self, op: Op, iteration: rewrite.Iteration) -> list[Array]:
+    def iterate(self, op: Op, iteration: rewrite.LoopState) -> list[Array]:
         outputs = rewrite.run_compiled(op.bodies[-1], iteration.inputs)
         if outputs is None:
             self.call_back(op, iteration.inputs, {})
@@ -121,9 +121,9 @@ class _Taping(rewrite.EagerRule):
 
     def ran(self, op: Op, inputs: list[Array], outputs: list[Array]) -> None:
         before, each = self.measure(op.inputs, inputs), self.measure(op.outputs, outputs)
-        self.steps.append(Step(op, inputs, self._inner, self._iterations or ()))
+        self.steps.append(TapedOp(op, inputs, self._inner, self._iterations or ()))
         if not op.bodies:
-            after = each[0] if len(each) == 1 else sum(each, Tally())
+            after = each[0] if len(each) == 1 else sum(each, PartialSummary())
             if len(each) > 1:
                 self._measurements.add(op, after)
             if is_faulty(after) and self._inner is None:
@@ -143,7 +143,12 @@ class _Taping(rewrite.EagerRule):
         return tape
 
     def _note_fault(
-        self, op: Op, inputs: list[Array], before: list[Tally], outputs: list[Array], after: Tally
+        self,
+        op: Op,
+        inputs: list[Array],
+        before: list[PartialSummary],
+        outputs: list[Array],
+        after: PartialSummary,
     ) -> None:
         spreads = [is_faulty(tally) for tally in before]
         is_birth = not any(spreads)
@@ -162,6 +167,6 @@ class _Taping(rewrite.EagerRule):
             self._measurements.add((node_key(op), operand)).spreads = True
 
 
-def _tally(value: Array) -> Tally:
+def _tally(value: Array) -> PartialSummary:
     is_number = isinstance(value.dtype, np.dtype) and value.dtype != jax.dtypes.float0
-    return Tally.of(value) if is_number else Tally()
+    return PartialSummary.of(value) if is_number else PartialSummary()

@@ -17,7 +17,7 @@ from jaxscope.engine.jax_internals import marks, pullbacks, trace_stack
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events, tapping
 from jaxscope.model.findings import Span
-from jaxscope.source.sites import FileSites, FunctionSites, Statement
+from jaxscope.source.sites import FileSites, FunctionSites, StatementSites
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -139,7 +139,7 @@ class _Frame:
         self, marker: _Marker, function: FunctionSites, file: str, frame: FrameType
     ) -> None:
         self._marker, self._function, self._file = marker, function, file
-        self._statement: Statement | None = None
+        self._statement: StatementSites | None = None
         self._execution: StatementRun | None = None
         span, focus = Span(file, function.line), marker.focus
         is_focus = bool(focus and (focus.file, focus.line) == (file, function.line))
@@ -164,7 +164,7 @@ class _Frame:
         self._end_statement(frame)
         marks.swap(self._call, None)
 
-    def _begin_statement(self, statement: Statement | None, frame: FrameType) -> None:
+    def _begin_statement(self, statement: StatementSites | None, frame: FrameType) -> None:
         self._statement = statement
         if statement is None:
             return

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from jaxscope.engine.ir.program import Atom, Op
-from jaxscope.engine.taps.statistics import Tally
+from jaxscope.engine.taps.statistics import PartialSummary
 
 INITIAL, CARRIED = 0, 1
 """The two operands of a carry."""
@@ -14,15 +14,15 @@ INITIAL, CARRIED = 0, 1
 class Measurement:
     """Of a node, an edge, or a group's share. On an edge, `value` is the elementwise partial."""
 
-    value: Tally | None = None
-    grad: Tally | None = None
+    value: PartialSummary | None = None
+    grad: PartialSummary | None = None
     is_birth: bool = False
     turns_nan: bool = False
     """Whether it made a NaN out of operands that had none, though they may have been infinite."""
     spreads: bool = False
     iterations: dict[int, "Measurement"] = field(default_factory=dict)
 
-    def add(self, value: Tally | None, grad: Tally | None) -> None:
+    def add(self, value: PartialSummary | None, grad: PartialSummary | None) -> None:
         self.value, self.grad = _pool(self.value, value), _pool(self.grad, grad)
 
 
@@ -43,7 +43,7 @@ class Measurements:
         """Of the innermost loop that is being measured."""
 
     def add(
-        self, key: Hashable, value: Tally | None = None, grad: Tally | None = None
+        self, key: Hashable, value: PartialSummary | None = None, grad: PartialSummary | None = None
     ) -> Measurement:
         pooled = self.by_key.get(key) or self.by_key.setdefault(key, Measurement())
         pooled.add(value, grad)
@@ -56,9 +56,9 @@ def node_key(op: Op) -> Atom | Op:
     return op.outputs[0] if len(op.outputs) == 1 else op
 
 
-def is_faulty(tally: Tally | None) -> bool:
+def is_faulty(tally: PartialSummary | None) -> bool:
     return bool(tally and (tally.nan or tally.inf))
 
 
-def _pool(first: Tally | None, second: Tally | None) -> Tally | None:
+def _pool(first: PartialSummary | None, second: PartialSummary | None) -> PartialSummary | None:
     return second if first is None else first if second is None else first + second

@@ -4,11 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import replace
 
-from jaxscope.engine.nans import flow
+from jaxscope.engine.nans import propagation
 from jaxscope.model.graph import Graph, HighlightedPath, Node
 from jaxscope.model.graph_routes import Routes
 
-_ONLY_MOVE = {*flow.MOVES, "convert_element_type", "copy", "stop_gradient"}
+_ONLY_MOVE = {*propagation.MOVES, "convert_element_type", "copy", "stop_gradient"}
 
 
 def with_births_from_given(graph: Graph, turning: Collection[int]) -> Graph:

@@ -13,13 +13,13 @@ from jaxscope.engine.gradients import explanation, gains, slopes
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.rewrite import lanes_first
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.jax_internals.core import AbstractValue
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.eager import Concrete, Lanes
-from jaxscope.engine.taps.statistics import Tally
+from jaxscope.engine.taps.statistics import PartialSummary
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.arrays import HostShards, to_host
@@ -104,7 +104,7 @@ class EagerGains:
                 return
             with np.errstate(all="ignore"):
                 total = sum(lanes_first(np.asarray(host), lanes, np) for host, lanes in hosts)
-            observations.append((tap, True, Tally.of(total)))
+            observations.append((tap, True, PartialSummary.of(total)))
         for suspect in gains.find_suspects(observations, self._values.magnitude):
             if not (suspect.is_extreme or self._may_be_one_op(backward, suspect)):
                 continue

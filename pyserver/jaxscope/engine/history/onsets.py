@@ -11,7 +11,7 @@ from jaxscope.engine.history.recent import held_bytes
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.watch.records import Call, Function, Value, Window
 from jaxscope.engine.watch.resources import attempt
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 
 _MAX_CALLS = 2**14
 _EARLY_CALLS = 2**12
@@ -37,7 +37,7 @@ class Onset(NamedTuple):
 class Onsets:
     """It keeps the latest windows that fit its cap, of functions that decide or have gradients."""
 
-    def __init__(self, max_bytes: int, history: Callable[[], History]) -> None:
+    def __init__(self, max_bytes: int, history: Callable[[], RollForward]) -> None:
         self._max_bytes, self._history = max_bytes, history
         self._windows: deque[tuple[list[Call], int, int]] = deque()
         """The calls of interest in each, the bytes that they hold, and the number of all calls."""

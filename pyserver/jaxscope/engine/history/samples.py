@@ -17,7 +17,7 @@ from jaxscope.engine.history.timelines import Key
 from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine, Program
-from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.ir.runner import OutOfTime
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
@@ -30,7 +30,7 @@ from jaxscope.engine.watch.liveness import move_to_host
 from jaxscope.engine.watch.records import Call, Function, Held, Sample, Value, Window
 from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.engine.watch.resources import Budget, Limits, Vote, attempt
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
@@ -328,8 +328,8 @@ class Samples:
             if not self._is_large(call):
                 self._detach(call, first=True)
 
-    def _history(self) -> History:
-        return History(self._project, self._examiner.limits(locks_devices=False))
+    def _history(self) -> RollForward:
+        return RollForward(self._project, self._examiner.limits(locks_devices=False))
 
     def _detach(self, call: Call, first: bool) -> None:
         history = self._history()
@@ -341,7 +341,7 @@ class Samples:
         try:
             if self._ended and not call.executable.spans_processes:
                 attempt(lambda: reruns.move_to_devices(call, limits.runner(call.executable)))
-            arguments = attempt(lambda: History(self._project, limits).arguments(call))
+            arguments = attempt(lambda: RollForward(self._project, limits).arguments(call))
         except CannotExamine as reason:
             self._note_failure(call.function, reason)
         else:

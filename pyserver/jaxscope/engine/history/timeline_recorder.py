@@ -18,7 +18,7 @@ from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.records import Call, Slot, Value, Window
 from jaxscope.engine.watch.resources import Budget, attempt
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 
 _IDLE_SECONDS = 1.0
 _STEPS_SECONDS, _ROLLING_SECONDS = 2.0, 30.0
@@ -130,8 +130,10 @@ class TimelineRecorder:
         self.sampler.release()
         self._on_checker(self._recent.clear)
 
-    def _history(self) -> History:
-        return History(self._project, self._examiner.limits(_ROLLING_SECONDS, locks_devices=False))
+    def _history(self) -> RollForward:
+        return RollForward(
+            self._project, self._examiner.limits(_ROLLING_SECONDS, locks_devices=False)
+        )
 
     def _arguments(self, call: Call) -> list[Value]:
         return attempt(lambda: reruns.off_devices(call, self._history().arguments(call)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from jaxscope.engine.gradients.gains import parameters_of
 from jaxscope.engine.history.thinning import least_missed
-from jaxscope.engine.taps.statistics import Observation, Tally
+from jaxscope.engine.taps.statistics import Observation, PartialSummary
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.model.timelines import Series, Timeline
 from jaxscope.source.listings import pack
@@ -52,7 +52,7 @@ class Timelines:
     def __init__(self) -> None:
         self._tracks: dict[Key, _Track] = {}
         self._lock = threading.RLock()
-        self._eager: dict[tuple[Tap, bool], Tally] = {}
+        self._eager: dict[tuple[Tap, bool], PartialSummary] = {}
         self._eager_serial = 0
         self.fault: int | None = None
         """The serial of the call that gave birth to the first fault."""
@@ -143,8 +143,8 @@ class Timelines:
 
 def _pool(
     observations: Sequence[Observation], parameters: set[Variable]
-) -> dict[_Column, tuple[Tap, Tally]]:
-    pooled: dict[_Column, tuple[Tap, Tally]] = {}
+) -> dict[_Column, tuple[Tap, PartialSummary]]:
+    pooled: dict[_Column, tuple[Tap, PartialSummary]] = {}
     for tap, is_gradient, tally in observations:
         variable = tap.binding.variable
         for path in ("", tap.path) if tap.path and variable in parameters else ("",):
@@ -153,7 +153,7 @@ def _pool(
     return pooled
 
 
-def _spell(tally: Tally, is_leaf: bool) -> str:
+def _spell(tally: PartialSummary, is_leaf: bool) -> str:
     numbers = [tally.norm] if tally.finite else []
     if numbers and not is_leaf:
         numbers += [tally.min, tally.max, tally.sum / tally.finite]

@@ -20,7 +20,7 @@ from jaxscope.engine.loading.descriptions import Description
 from jaxscope.engine.loading.harmless import Refused
 from jaxscope.engine.loading.scopes import NotRun, StatementFailed
 from jaxscope.engine.loading.workspace import Workspace
-from jaxscope.source.calls import Call, call_at, calls_of
+from jaxscope.source.calls import CallSite, call_at, calls_of
 from jaxscope.source.functions import Function
 from jaxscope.source.traces import Argument, Origin, Request
 from jaxscope.source.work import is_driver
@@ -171,7 +171,7 @@ class Sources:
             if known:
                 yield known
 
-    def _call_sites(self) -> Iterator[tuple[Script, Call]]:
+    def _call_sites(self) -> Iterator[tuple[Script, CallSite]]:
         """The call that the user points at, which may be in another file, comes first."""
         if (site := self._request.call) is not None:
             script = self.script

@@ -5,8 +5,8 @@ import sys
 import traceback
 from dataclasses import replace
 
+from jaxscope.engine.checks.mistakes import recognise
 from jaxscope.engine.hover.explicit import BadArguments
-from jaxscope.engine.hover.mistakes import recognise
 from jaxscope.engine.hover.staging import NothingToShow
 from jaxscope.engine.loading.frames import users_lines
 from jaxscope.engine.loading.harmless import Refused

@@ -18,7 +18,7 @@ _MAX_TYPES = 4
 
 
 @dataclass
-class _Tally:
+class _LineTotals:
     primitives: Counter[str] = field(default_factory=Counter)
     avals: list[AbstractValue] = field(default_factory=list)
     flops: int = 0
@@ -26,7 +26,7 @@ class _Tally:
 
 
 def profile(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> Profile:
-    tallies: dict[tuple[Line, str, bool, bool], _Tally] = defaultdict(_Tally)
+    tallies: dict[tuple[Line, str, bool, bool], _LineTotals] = defaultdict(_LineTotals)
     count = total_flops = total_bytes = 0
     caveats: dict[str, None] = {}
     uncounted: set[str] = set()

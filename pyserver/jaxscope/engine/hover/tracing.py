@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, replace
 
 from jaxscope.engine.checks.impure.editor import side_effects
+from jaxscope.engine.checks.mistakes import recognise
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.arguments import Candidate, Sources
 from jaxscope.engine.hover.failures import explain
-from jaxscope.engine.hover.mistakes import recognise
 from jaxscope.engine.hover.rendering import TextOf, render
 from jaxscope.engine.hover.staging import Staged
 from jaxscope.engine.hover.targets import Script

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import Atom, Op, Program, Var, is_float, is_key
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.ir.structure import Branch, Call, Loop, structure
 from jaxscope.engine.jax_internals.core import AbstractValue, JaxprEqn
 

@@ -14,11 +14,11 @@ _USABLE_SHARE = 0.95
 _NEGLIGIBLE_HOST_BYTES = 2**24
 
 
-class NoRoom(CannotExamine):
+class OutOfMemory(CannotExamine):
     pass
 
 
-class Room:
+class FreeMemory:
     """The free memory of some devices. Beside a running program, its peak stays reserved for it."""
 
     def __init__(self, devices: Iterable[Any], is_beside_program: bool) -> None:
@@ -39,7 +39,9 @@ class Room:
 
     def require(self, size: int) -> None:
         if not self.has(size):
-            raise NoRoom(f"it needs {size / 2**20:,.0f} MB more on each device than it may take")
+            raise OutOfMemory(
+                f"it needs {size / 2**20:,.0f} MB more on each device than it may take"
+            )
 
 
 def device_stats(device: Any) -> Mapping[str, int] | None:

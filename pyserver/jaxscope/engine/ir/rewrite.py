@@ -75,7 +75,7 @@ class Rule:
         raise NotImplementedError
 
 
-class Iteration(NamedTuple):
+class LoopState(NamedTuple):
     number: int
     """Its index into what is scanned."""
     inputs: list[Any]
@@ -114,7 +114,7 @@ class EagerRule(Rule):
     def branch(self, op: Op, taken: Program, inputs: list[Any]) -> list[Any]:
         return rewrite(taken, inputs, self)[0]
 
-    def iterate(self, op: Op, iteration: Iteration) -> list[Any]:
+    def iterate(self, op: Op, iteration: LoopState) -> list[Any]:
         """Run a loop's body once. One that is of no interest is quicker with `run_compiled`."""
         return rewrite(op.bodies[-1], iteration.inputs, self)[0]
 
@@ -414,7 +414,7 @@ class _EagerRewriter(_Rewriter):
                 break
             lanes = None if running.all() else running
             slices = [rule.take(x, number) for x in xs]
-            outputs = self._iterate(op, Iteration(number, [*consts, *carry, *slices], lanes))
+            outputs = self._iterate(op, LoopState(number, [*consts, *carry, *slices], lanes))
             if _has_unknown(outputs):
                 return None
             if lanes is not None:
@@ -431,7 +431,7 @@ class _EagerRewriter(_Rewriter):
         verdict = run_compiled(op.bodies[0], [self._rule.array(x) for x in inputs])
         return None if verdict is None else np.asarray(verdict[0])
 
-    def _iterate(self, op: Op, iteration: Iteration) -> list[Any]:
+    def _iterate(self, op: Op, iteration: LoopState) -> list[Any]:
         self._rule.permit()
         self._rule.iterations.append(iteration.number)
         try:

@@ -16,12 +16,12 @@ WITH_RESULTS = ("pure_callback", "io_callback")
 ALL = (*WITH_RESULTS, "buffer_callback", "debug_callback", "debug_print")
 
 
-class Listener(Protocol):
+class CallbackListener(Protocol):
     def called_back(self, function: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
         """On any thread. `function` is the equation's `callback`, or None for a print."""
 
 
-def install(listener: Listener) -> None:
+def install(listener: CallbackListener) -> None:
     def notifying(call: Callable[..., Any], has_results: bool) -> Callable[..., Any]:
         @functools.wraps(call)
         def call_and_notify(*operands: object, **params: object) -> object:

@@ -33,7 +33,7 @@ class Executable:
     """One compiled form of a function."""
 
     function: Any
-    """What `Listener.new_function` made of its jaxpr."""
+    """What `CallListener.new_function` made of its jaxpr."""
     rerun: Callable[..., Sequence[Any]] | None = None
     """Runs it again, to the same bits. None if that would fire a callback."""
     is_on_host: bool = False
@@ -81,7 +81,7 @@ def _wider(own: Sharding | None, declared: Sharding | None) -> Sharding | None:
     return own if own is not None and (declared is None or len(own.device_set) > 1) else declared
 
 
-class Listener(Protocol):
+class CallListener(Protocol):
     def new_function(self, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any: ...
 
     def renamed(self, array: jax.Array, twin: jax.Array) -> None:
@@ -136,7 +136,7 @@ def _announce(announcer: _Announcer, results: Sequence[Any]) -> Any:
     return outputs
 
 
-def install(listener: Listener) -> None:
+def install(listener: CallListener) -> None:
     jax.tree_util.register_pytree_node(
         _Announcer, lambda node: ([0] * node.tree.num_leaves, node), _announce
     )
@@ -150,7 +150,7 @@ def install(listener: Listener) -> None:
             _hook_old_pmap(listener)
 
 
-def _function_of(listener: Listener, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any:
+def _function_of(listener: CallListener, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any:
     variants = _functions.setdefault(jaxpr, {})
     if donated not in variants:
         twin = _without_borrowed_source(jaxprs.twin(jaxpr), name)
@@ -158,7 +158,7 @@ def _function_of(listener: Listener, jaxpr: Jaxpr, name: str, donated: Sequence[
     return variants[donated]
 
 
-def _new_function(listener: Listener, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any:
+def _new_function(listener: CallListener, jaxpr: Jaxpr, name: str, donated: Sequence[bool]) -> Any:
     body, _ = jaxprs.opened(jaxpr)
     if not any(refs.is_ref(var.aval) for var in (*body.constvars, *body.invars)):
         return listener.new_function(jaxpr, name, donated)
@@ -170,7 +170,7 @@ def _new_function(listener: Listener, jaxpr: Jaxpr, name: str, donated: Sequence
     return function
 
 
-def _swap_refs(listener: Listener, function: Any, arguments: list[Any]) -> list[Any]:
+def _swap_refs(listener: CallListener, function: Any, arguments: list[Any]) -> list[Any]:
     """Put each ref's contents in its place. Returns their buffers."""
     arguments += function.closed_refs
     buffers = [refs.buffer_of(arguments[position]) for position in function.ref_positions]
@@ -194,7 +194,7 @@ def _without_borrowed_source(jaxpr: Jaxpr, name: str) -> Jaxpr:
 
 
 def _watch(
-    listener: Listener,
+    listener: CallListener,
     function: Any,
     args: object,
     call: Callable[[], Any],
@@ -243,7 +243,9 @@ def _executable_of(function: Any, compiled: Any, constants: Sequence[Any] | None
     )
 
 
-def _watching_slow_calls(listener: Listener, call_impl: Callable[..., Any]) -> Callable[..., Any]:
+def _watching_slow_calls(
+    listener: CallListener, call_impl: Callable[..., Any]
+) -> Callable[..., Any]:
     def call_and_watch(*args: object, **params: Any) -> object:
         function = _thread.slow_call = None
         with guard.guarded(_WATCHING):
@@ -272,7 +274,7 @@ def _watching_slow_calls(listener: Listener, call_impl: Callable[..., Any]) -> C
 
 
 def _announcing_fast_calls(
-    listener: Listener, get_fastpath_data: Callable[..., Any]
+    listener: CallListener, get_fastpath_data: Callable[..., Any]
 ) -> Callable[..., Any]:
     @functools.wraps(get_fastpath_data)
     def cache_entry(*args: object, **kwargs: object) -> object:
@@ -291,7 +293,7 @@ def _announcing_fast_calls(
     return cache_entry
 
 
-def _post_hook(listener: Listener) -> Callable[..., None]:
+def _post_hook(listener: CallListener) -> Callable[..., None]:
     def post_hook(
         jitted: object, args: Sequence[object], kwargs: dict[str, object], _: object
     ) -> None:
@@ -354,7 +356,7 @@ def _keep_post_hook(hook: Callable[..., None]) -> None:
         update_local(None)
 
 
-def _hook_ahead_of_time(listener: Listener) -> None:
+def _hook_ahead_of_time(listener: CallListener) -> None:
     lower, compile_, call = stages.Traced.lower, stages.Lowered.compile, stages.Compiled.__call__
 
     @functools.wraps(lower)
@@ -395,7 +397,7 @@ def _hook_ahead_of_time(listener: Listener) -> None:
     patches.CALL_AHEAD.apply(lambda _: call_and_watch)
 
 
-def _hook_old_pmap(listener: Listener) -> None:
+def _hook_old_pmap(listener: CallListener) -> None:
     """Before `pmap` became `jit` of `shard_map`, it had a dispatcher with no post-hook."""
     traced = threading.local()
     executables: weakref.WeakKeyDictionary[Any, Executable] = weakref.WeakKeyDictionary()

@@ -27,7 +27,7 @@ _PMAP = "jax._src.pmap"
 
 
 @dataclass(eq=False)
-class Entry:
+class DispatchEntry:
     """One call. It holds the user's arguments, so it must not be kept."""
 
     kind: Literal["jit", "pmap"]
@@ -61,31 +61,31 @@ class Entry:
     """For a listener to carry something from one event to the next."""
 
 
-class Listener:
+class EntryListener:
     """Each method runs on the program's thread. One that fails switches its listener off."""
 
     feature: str = FEATURE
 
-    def before(self, entry: Entry) -> None:
+    def before(self, entry: DispatchEntry) -> None:
         """JAX has not yet looked in its cache of traces."""
 
-    def before_trace(self, entry: Entry) -> None:
+    def before_trace(self, entry: DispatchEntry) -> None:
         """The function's Python is about to run."""
 
-    def after_trace(self, entry: Entry) -> None:
+    def after_trace(self, entry: DispatchEntry) -> None:
         """Follows each `before_trace`. Either `jaxpr` or `error` is set."""
 
-    def before_run(self, entry: Entry) -> None:
+    def before_run(self, entry: DispatchEntry) -> None:
         """There is a jaxpr, new or cached, and donated arguments still exist."""
 
-    def after(self, entry: Entry) -> None:
+    def after(self, entry: DispatchEntry) -> None:
         """Follows each `before`."""
 
 
 class _ThreadState(threading.local):
-    current: Entry | None = None
+    current: DispatchEntry | None = None
     is_tracing = False
-    pending: Entry | None = None
+    pending: DispatchEntry | None = None
     """Between the two halves of JAX's dispatcher."""
     is_notifying = False
     trace_began = 0.0
@@ -93,19 +93,19 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_listeners: list[Listener] = []
+_listeners: list[EntryListener] = []
 _made: dict[int, tuple[weakref.ref[object], tuple[CodeType, int]]] = {}
 """By the identity of something that the jitted object owns, and that its dispatcher is given."""
-on_compile: list[Callable[[float, bool, Entry | None], None]] = []
+on_compile: list[Callable[[float, bool, DispatchEntry | None], None]] = []
 """Each hears of every lowering and compilation for the program, eager ones too: the
 seconds, whether it is the compilation, and the entry under way."""
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: EntryListener) -> None:
     _listeners.append(listener)
 
 
-def current() -> Entry | None:
+def current() -> DispatchEntry | None:
     """The entry under way on this thread."""
     return _thread.current
 
@@ -128,7 +128,7 @@ def install() -> None:
         _hook_eager_shard_map()
 
 
-def _notify(event: str, entry: Entry) -> None:
+def _notify(event: str, entry: DispatchEntry) -> None:
     was_notifying, _thread.is_notifying = _thread.is_notifying, True
     try:
         for listener in _listeners:
@@ -184,19 +184,21 @@ def _entry(
     kwargs: Mapping[str, object],
     numbers: Iterable[int],
     names: Iterable[str] = (),
-) -> Entry | None:
+) -> DispatchEntry | None:
     made = _made.get(id(token))
     if made is None or trace_stack.current_staging() is not None:
         return None
     positions = frozenset(n % len(args) for n in numbers if -len(args) <= n < len(args))
-    entry = Entry(kind, function, made[0](), made[1], args, kwargs, positions, frozenset(names))
+    entry = DispatchEntry(
+        kind, function, made[0](), made[1], args, kwargs, positions, frozenset(names)
+    )
     entry.is_transformed = trace_stack.is_tracing()
     return entry
 
 
 def _jit_entry(
     fun: Callable[..., object], info: Any, args: tuple[object, ...], kwargs: Mapping[str, object]
-) -> Entry | None:
+) -> DispatchEntry | None:
     if not _is_programs_call():
         return None
     if id(info) in _made:
@@ -208,7 +210,7 @@ def _jit_entry(
     return None
 
 
-def _run_part(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
+def _run_part(entry: DispatchEntry, work: Callable[[], Any], is_trace: bool) -> Any:
     """Do part of a call. If that fails, the entry is over."""
     outer = _thread.current, _thread.is_tracing
     _thread.current, _thread.is_tracing = entry, is_trace
@@ -227,7 +229,7 @@ def _run_part(entry: Entry, work: Callable[[], Any], is_trace: bool) -> Any:
         raise
 
 
-def _end_trace(entry: Entry, jaxpr: Jaxpr) -> None:
+def _end_trace(entry: DispatchEntry, jaxpr: Jaxpr) -> None:
     entry.jaxpr = jaxpr
     if entry.traced:
         entry.trace_seconds = time.perf_counter() - _thread.trace_began
@@ -290,7 +292,7 @@ def _hook_jit() -> None:
     running.apply(lambda _: run)
 
 
-def _end_run(outer: Entry | None, result: object, error: BaseException | None) -> None:
+def _end_run(outer: DispatchEntry | None, result: object, error: BaseException | None) -> None:
     entry, _thread.current = _thread.current, outer
     if entry is not None and entry is not outer:
         entry.result, entry.error = result, error
@@ -358,7 +360,7 @@ def _captured(function: Any) -> Mapping[str, Any]:
     return {name: cell.cell_contents for name, cell in cells}
 
 
-def _new_pmap_entry() -> Entry | None:
+def _new_pmap_entry() -> DispatchEntry | None:
     frame: FrameType | None = sys._getframe()
     while frame and _module(frame) != _PMAP:
         frame = frame.f_back

@@ -112,6 +112,7 @@ OPERATORS = Functions(
 CONTROL_FLOW = Functions(
     *(f"jax:lax.{name}" for name in ("scan", "map", "while_loop", "fori_loop", "cond", "switch"))
 )
+WHILE_LOOP = Functions("jax:lax.while_loop")
 EAGER_SHARD_MAP = Functions("jax._src.shard_map:_shard_map_impl")
 
 DIFFERENTIATION = Functions(

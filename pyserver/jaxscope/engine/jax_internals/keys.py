@@ -13,7 +13,7 @@ from jaxscope.engine.jax_internals.core import Params
 FEATURE = "following PRNG keys"
 
 
-class Listener(Protocol):
+class KeyListener(Protocol):
     def consumed(self, key: jax.Array) -> None:
         """Eager code split `key`, or drew from it. Each key is given as its integers."""
 
@@ -23,7 +23,7 @@ class Listener(Protocol):
         """JAX is about to move whatever is the same in each iteration out of this loop."""
 
 
-def install(listener: Listener) -> None:
+def install(listener: KeyListener) -> None:
     def consumed(operands: Sequence[object], _: object) -> None:
         listener.consumed(*jaxprs.buffers(operands[0]))
 

@@ -18,7 +18,7 @@ from jax._src.interpreters import partial_eval as pe
 from jaxscope.engine import objects
 from jaxscope.engine.jax_internals import jaxprs, rebuilding, traces
 from jaxscope.engine.jax_internals.core import AbstractValue
-from jaxscope.engine.jax_internals.traces import Request, Traced
+from jaxscope.engine.jax_internals.traces import Traced, TraceRequest
 
 # The options that are about the machine, or about running and debugging, and not about a jaxpr.
 _NOT_OF_A_TRACE = re.compile(
@@ -30,10 +30,10 @@ Registration = tuple[Callable[..., Any], Callable[..., Any]]
 """How a class is flattened and unflattened."""
 
 
-class Repeat:
+class RepeatedTrace:
     """Traces again when called. JAX's caches count on the function being free to die."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: TraceRequest) -> None:
         function = request.function
         self._kind, self._tracer = request.kind, request.entry_point
         self._arguments, self._options = request.arguments, request.options
@@ -49,7 +49,7 @@ class Repeat:
         except TypeError:
             self._function = lambda: function
 
-    def request(self) -> Request:
+    def request(self) -> TraceRequest:
         function: Any = self._function()
         if self._wrapping:
             # Each layer's store can be filled only once.
@@ -57,7 +57,7 @@ class Repeat:
             function = linear_util.wrap_init(function, params, debug_info=info)
             for layer, has_store in reversed(layers):
                 function = function.wrap(*layer, linear_util.Store() if has_store else None)
-        return Request(self._kind, function, self._arguments, self._options, self._tracer)
+        return TraceRequest(self._kind, function, self._arguments, self._options, self._tracer)
 
     def __call__(self) -> Traced:
         function, before = self.request().function, core.trace_ctx.axis_env
@@ -87,14 +87,14 @@ class Repeat:
 
 
 @dataclass(frozen=True)
-class Context:
+class TraceContext:
     """The meshes that a thread has entered."""
 
     meshes: tuple[jax.sharding.Mesh | None, jax.sharding.Mesh | None]
     abstract_mesh: jax.sharding.AbstractMesh | None
 
     @classmethod
-    def current(cls) -> "Context":
+    def current(cls) -> "TraceContext":
         return cls(rebuilding.current_meshes(), mesh.get_abstract_mesh())
 
     @contextlib.contextmanager

@@ -34,7 +34,7 @@ class Traced:
 
 
 @dataclass
-class Request:
+class TraceRequest:
     """One call of JAX's tracer."""
 
     kind: str
@@ -45,8 +45,8 @@ class Request:
     entry_point: Callable[..., Any]
 
 
-class Listener(Protocol):
-    def begin(self, request: Request) -> bool:
+class TraceListener(Protocol):
+    def begin(self, request: TraceRequest) -> bool:
         """Whether to be told of its end."""
         ...
 
@@ -54,7 +54,7 @@ class Listener(Protocol):
         """None if tracing raised."""
 
 
-def install(listener: Listener) -> None:
+def install(listener: TraceListener) -> None:
     for patch in (patches.TRACE, patches.TRACE_DYNAMIC):
         if patch.exists():
             patch.apply(lambda original: _Announcing(original, listener))
@@ -63,7 +63,7 @@ def install(listener: Listener) -> None:
 class _Announcing:
     """Stands for a function, or for a cache whose methods JAX calls."""
 
-    def __init__(self, original: Any, listener: Listener) -> None:
+    def __init__(self, original: Any, listener: TraceListener) -> None:
         self.__wrapped__, self._listener = original, listener
 
     def __getattr__(self, name: str) -> Any:
@@ -75,7 +75,7 @@ class _Announcing:
             with guard.guarded(FEATURE):
                 info = args[2] if len(args) > 2 else kwargs.get("debug_info")
                 kind = getattr(info or getattr(args[0], "debug_info", None), "traced_for", "")
-                request = Request(kind, args[0], given[1:], kwargs, self.__wrapped__)
+                request = TraceRequest(kind, args[0], given[1:], kwargs, self.__wrapped__)
                 is_heard = self._listener.begin(request)
         if not is_heard:
             return self.__wrapped__(*args, **kwargs)

@@ -20,13 +20,13 @@ _READS_FOR_THE_PROGRAM = ("api", "array", "debugging", "numpy.array_methods", "t
 _GO_BETWEENS = ("jax._src.array", "jax._src.core", "jax._src.profiler", "jaxscope.")
 
 
-class Listener(Protocol):
+class TransferListener(Protocol):
     def host_read(self, array: jax.Array, host: Any) -> None: ...
 
     def moved(self, source: object, copy: jax.Array) -> None: ...
 
 
-def install(listener: Listener) -> None:
+def install(listener: TransferListener) -> None:
     def notifying(read: Callable[..., Any]) -> Callable[..., Any]:
         def read_and_notify(self: jax.Array, *args: object) -> object:
             result = read(self, *args)
@@ -63,7 +63,7 @@ def shares_memory(host: np.ndarray, device_array: jax.Array) -> bool:
     return is_on_cpu and device_array.unsafe_buffer_pointer() == address
 
 
-def _hook_device_put(listener: Listener) -> None:
+def _hook_device_put(listener: TransferListener) -> None:
     put = patches.DEVICE_PUT.current()
 
     def put_and_notify(*sources: object, **params: object) -> object:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from jaxscope.engine.loading.frames import sliced_files
-from jaxscope.source.installed import is_users
+from jaxscope.source.owners import is_users
 
 _ACTIONS = {
     "delete": "os.remove os.rmdir shutil.rmtree",

@@ -21,7 +21,7 @@ from jaxscope.engine.loading import frames, scopes
 from jaxscope.engine.loading.scopes import NotRun, Scope, StatementFailed, Unbound
 from jaxscope.engine.loading.work_guard import WorkGuard
 from jaxscope.source.functions import Module, read_module, read_text
-from jaxscope.source.installed import is_users
+from jaxscope.source.owners import is_users
 from jaxscope.source.reach import import_folders
 from jaxscope.source.traces import Request
 

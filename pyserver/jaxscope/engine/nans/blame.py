@@ -17,7 +17,7 @@ from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.places import locate, phase_of
 from jaxscope.engine.ir.program import CALLBACK, EMPTY, Atom, Const, Op, Program
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.ir.structure import Branch, Kernel, Loop
 from jaxscope.engine.nans import loops, pieces
 from jaxscope.engine.nans.cause import OpRole, TrailEvent
@@ -53,7 +53,7 @@ class Blamer:
         self.origins, self.runner, self.on_birth = origins, runner, on_birth
         self.call, self._project = call, project
         self.iterations: list[int] = []
-        self.lead: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+        self.first_seen: tuple[tuple[int, ...], tuple[int, ...]] | None = None
         """The iterations and the lanes in which a NaN was first seen, should time run out."""
         self._constants: dict[Const, Tagged] = {}
         self._arguments: dict[str, _Arguments] = {}

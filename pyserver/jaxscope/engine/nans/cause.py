@@ -17,9 +17,9 @@ from jax import lax
 
 from jaxscope.engine.ir.program import WITNESS, Atom, Op, is_inexact, is_small
 from jaxscope.engine.nans import census as censuses
-from jaxscope.engine.nans import flow
-from jaxscope.engine.nans.census import Census, Has
-from jaxscope.engine.nans.flow import ELEMENT_BITS, NO_TAG
+from jaxscope.engine.nans import propagation
+from jaxscope.engine.nans.census import Census, Contains
+from jaxscope.engine.nans.propagation import ELEMENT_BITS, NO_TAG
 
 ELEMENT_MASK = (1 << ELEMENT_BITS) - 1
 _NUMBER_BITS = 11
@@ -108,17 +108,21 @@ class TagPropagator:
         incoming = sorted({trail for each in marks if each for trail in each.trails})
         for position, (var, y) in enumerate(zip(op.outputs, results)):
             if has := self._census.get(var):
-                meeting = flow.TaggedOp(self._xp, op, values, (), incoming, position, y)
+                meeting = propagation.TaggedOp(self._xp, op, values, (), incoming, position, y)
                 self.marks[var] = self._without_tags(meeting, marks, has) or self._with_tags(
                     meeting, marks, has
                 )
 
     def _without_tags(
-        self, m: flow.TaggedOp, marks: list[ValueTags | None], has: Has
+        self, m: propagation.TaggedOp, marks: list[ValueTags | None], has: Contains
     ) -> ValueTags | None:
         """Most of a large program only hands on a NaN from one place, which needs no arrays."""
         given = [each for each in marks if each]
-        if has & (Has.NEW_NAN | Has.NEW_INF) or not given or any(e.tags is not None for e in given):
+        if (
+            has & (Contains.NEW_NAN | Contains.NEW_INF)
+            or not given
+            or any(e.tags is not None for e in given)
+        ):
             return None
         elements: dict[int, Any] = {}
         for trail, nan in self._outcomes(m.trails, has):
@@ -129,10 +133,12 @@ class TagPropagator:
             elements[later] = reduce(self._xp.minimum, [*own, elements.get(later, own[0])])
         return ValueTags(elements) if _has_one_of_each_kind(elements) else None
 
-    def _with_tags(self, m: flow.TaggedOp, marks: list[ValueTags | None], has: Has) -> ValueTags:
+    def _with_tags(
+        self, m: propagation.TaggedOp, marks: list[ValueTags | None], has: Contains
+    ) -> ValueTags:
         xp, y = self._xp, m.result
         m = replace(m, tags=[each and self.tags_of(each, x) for each, x in zip(marks, m.values)])
-        inherited = tags = flow.inherit(m)
+        inherited = tags = propagation.inherit(m)
         trails, first_site = set(), len(self.sites)
         for trail, nan in self._outcomes(m.trails, has):
             later = self._next_trail(m, trail, nan)
@@ -146,7 +152,11 @@ class TagPropagator:
             trails.add(later)
             if later != trail:
                 tags = xp.where(mask, tags & ELEMENT_MASK | later << ELEMENT_BITS, tags)
-        new = [nan for nan, flag in ((True, Has.NEW_NAN), (False, Has.NEW_INF)) if flag in has]
+        new = [
+            nan
+            for nan, flag in ((True, Contains.NEW_NAN), (False, Contains.NEW_INF))
+            if flag in has
+        ]
         born = ~xp.isfinite(y) & (inherited == NO_TAG)
         tags = self._tag_births(
             m, tags, born, new, TrailEvent(m.op, m.position, "computed", None), trails
@@ -154,22 +164,24 @@ class TagPropagator:
         elements = dict.fromkeys(sorted(trails), 0)
         if not self._is_traced:
             return ValueTags(elements, tags)
-        mixes = m.op.name not in flow.ELEMENTWISE and m.op.name not in flow.MOVES
+        mixes = m.op.name not in propagation.ELEMENTWISE and m.op.name not in propagation.MOVES
         if mixes:
             # The census cannot tell an op's own NaN from one that it was given.
             tags = self._filled(tags, elements, y)
         is_born = any(site.event in ("computed", "data") for site in self.sites[first_site:])
         had_tags = is_born or any(each and each.tags is not None for each in marks)
         # With one element no mask can choose among them, and with all of them none does.
-        is_moot = Has.ONE in has or (mixes and Has.NOTHING_FINITE in has and not is_small(y))
+        is_moot = Contains.ONE in has or (
+            mixes and Contains.NOTHING_FINITE in has and not is_small(y)
+        )
         if _has_one_of_each_kind(elements) and (is_moot or not had_tags):
             return ValueTags({trail: self._least(tags, trail) for trail in elements})
         return ValueTags(elements, tags)
 
-    def _outcomes(self, trails: Sequence[int], has: Has) -> list[tuple[int, bool]]:
+    def _outcomes(self, trails: Sequence[int], has: Contains) -> list[tuple[int, bool]]:
         """Each trail, with whether it may be a NaN in the result."""
-        kinds = [nan for nan, flag in ((False, Has.INF), (True, Has.NAN)) if flag in has]
-        may_turn = Has.NAN_FROM_INF in has
+        kinds = [nan for nan, flag in ((False, Contains.INF), (True, Contains.NAN)) if flag in has]
+        may_turn = Contains.NAN_FROM_INF in has
         return [
             (trail, nan)
             for trail in trails
@@ -177,11 +189,11 @@ class TagPropagator:
             if self.kinds[trail].nan == nan or not self._is_traced or (nan and may_turn)
         ]
 
-    def _next_trail(self, m: flow.TaggedOp, trail: int, nan: bool) -> int | None:
+    def _next_trail(self, m: propagation.TaggedOp, trail: int, nan: bool) -> int | None:
         """The trail that it goes on as, or None if a new one begins here."""
         kind, role, op = self.kinds[trail], self._role_of(m.op), m.op
         if kind.given and kind.nan:
-            is_moved = op.name in flow.MOVES or op.name in _HANDS_ON
+            is_moved = op.name in propagation.MOVES or op.name in _HANDS_ON
             is_failure = role.chooses_failure and kind.given == "literal"
             return trail if is_moved and not is_failure else None
         if kind.given:
@@ -197,7 +209,7 @@ class TagPropagator:
                 return self._next_trail(m, other, nan)
         return self._turns.get((trail, nan, pass_)) if nan == kind.nan else None
 
-    def _add_step(self, m: flow.TaggedOp, mask: Any, trail: int, nan: bool) -> int:
+    def _add_step(self, m: propagation.TaggedOp, mask: Any, trail: int, nan: bool) -> int:
         kind = self.kinds[trail]
         pass_ = max(kind.pass_, self._role_of(m.op).pass_)
         if len(self.kinds) >= MAX_TRAILS:
@@ -209,12 +221,12 @@ class TagPropagator:
         return later
 
     def _tag_births_from_given(
-        self, m: flow.TaggedOp, tags: Any, mask: Any, trail: int, nan: bool, trails: set[int]
+        self, m: propagation.TaggedOp, tags: Any, mask: Any, trail: int, nan: bool, trails: set[int]
     ) -> Any:
         site = TrailEvent(m.op, m.position, "computed", None)
         if not self.kinds[trail].nan:
             site.parent = trail if nan else None
-        elif m.op.name not in flow.MOVES:
+        elif m.op.name not in propagation.MOVES:
             site.event, site.parent = "data", trail
         else:
             # `where(isnan(x), nan, x)` only hands on the NaN that `x` had.
@@ -227,7 +239,7 @@ class TagPropagator:
 
     def _tag_births(
         self,
-        m: flow.TaggedOp,
+        m: propagation.TaggedOp,
         tags: Any,
         mask: Any,
         kinds: list[bool],
@@ -249,9 +261,9 @@ class TagPropagator:
         self.sites.append(site)
         return tags
 
-    def _birth_record(self, m: flow.TaggedOp, mask: Any, elements: Any) -> dict[str, Any]:
+    def _birth_record(self, m: propagation.TaggedOp, mask: Any, elements: Any) -> dict[str, Any]:
         xp, y = self._xp, m.result
-        is_elementwise = m.op.name in flow.ELEMENTWISE
+        is_elementwise = m.op.name in propagation.ELEMENTWISE
         ranges = [] if is_elementwise else [_range(xp, x) for x in m.values[:3]]
         if is_small(y):
             operands = [xp.broadcast_to(x, y.shape) for x in m.values] if is_elementwise else []
@@ -260,27 +272,27 @@ class TagPropagator:
         record = self._first_of(m, mask & ((focus < 0) | (elements == focus)))
         return record | {"ranges": ranges, "count": mask.sum(dtype=np.uint32)}
 
-    def _first_of(self, m: flow.TaggedOp, mask: Any) -> dict[str, Any]:
+    def _first_of(self, m: propagation.TaggedOp, mask: Any) -> dict[str, Any]:
         """Found by reductions, since flattening or indexing would gather a sharded array."""
         xp, index, is_there = self._xp, [], mask.any()
         for axis, length in enumerate(mask.shape):
             along = self._iota(mask.shape, axis)
             index.append(xp.where(mask, along, length).min())
             mask = mask & (along == index[-1])
-        operands = m.values if m.op.name in flow.ELEMENTWISE else ()
+        operands = m.values if m.op.name in propagation.ELEMENTWISE else ()
         result, *operands = (
             xp.where(mask, x, np.zeros((), x.dtype)).sum().astype(x.dtype)
             for x in (m.result, *operands)
         )
         return {"is_there": is_there, "index": index, "result": result, "operands": operands}
 
-    def _meets_only_zeros(self, m: flow.TaggedOp, mask: Any) -> Any:
+    def _meets_only_zeros(self, m: propagation.TaggedOp, mask: Any) -> Any:
         zeros = [x == 0 for x in m.values if is_inexact(x)]
-        if m.op.name in flow.ELEMENTWISE:
+        if m.op.name in propagation.ELEMENTWISE:
             return reduce(self._xp.logical_or, [(zero | ~mask).all() for zero in zeros])
         # Which elements meet is not known here, so a zero anywhere has the benefit of the doubt.
         return reduce(
-            self._xp.logical_or, [z.any() for z in zeros], np.bool_(m.op.name in flow.MOVES)
+            self._xp.logical_or, [z.any() for z in zeros], np.bool_(m.op.name in propagation.MOVES)
         )
 
     def tags_of(self, marks: ValueTags, value: Any) -> Any:

@@ -26,14 +26,14 @@ from jaxscope.engine.ir.program import (
     is_small,
 )
 from jaxscope.engine.ir.rewrite import Readings, Rule, rewrite
-from jaxscope.engine.ir.running import Runner, count
-from jaxscope.engine.nans import flow
+from jaxscope.engine.ir.runner import Runner, count
+from jaxscope.engine.nans import propagation
 
 _KEPT_ARGUMENT_ELEMENTS = 4096
 _FIRST_CHAINS = 4
 
 
-class Has(enum.IntFlag):
+class Contains(enum.IntFlag):
     """What an array has."""
 
     NAN = enum.auto()
@@ -50,7 +50,7 @@ class Has(enum.IntFlag):
     NOTHING_FINITE = enum.auto()
 
 
-Census = dict[Atom, Has]
+Census = dict[Atom, Contains]
 """It leaves out what is finite."""
 
 
@@ -62,7 +62,7 @@ class Unfused(Rule):
         self._is_fused = is_fused
 
     def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
-        if self._is_fused or op.name in flow.MOVES:
+        if self._is_fused or op.name in propagation.MOVES:
             return outputs
         return [
             lax.optimization_barrier(y) if is_inexact(y) and is_small(y) else y for y in outputs
@@ -126,7 +126,7 @@ class CensusRun:
         met: Counter[int] = Counter()
         ends = []
         for end in filter(live.__contains__, self._chains):
-            met[pass_of(end)] += (is_chain := end.name in flow.ELEMENTWISE)
+            met[pass_of(end)] += (is_chain := end.name in propagation.ELEMENTWISE)
             if (is_chain and met[pass_of(end)] <= _FIRST_CHAINS) or self._is_suspect(end, census):
                 ends.append(end)
         if not (ops := tuple(op for end in ends for op in self._chains[end])):
@@ -143,36 +143,36 @@ class CensusRun:
         )
         exact: Census = {}
         for (var, meaning), flag in zip(meanings, flags):
-            exact[var] = exact.get(var, Has(0)) | (meaning if flag else Has(0))
+            exact[var] = exact.get(var, Contains(0)) | (meaning if flag else Contains(0))
         return self._judge(exact)
 
     def _judge(self, exact: Census) -> Census:
         census: Census = {x: has for x in self._piece.inputs if (has := self._counted(x))}
         for op in self._piece.ops:
-            before = Has(0)
+            before = Contains(0)
             for x in op.inputs:
-                before |= census.get(x, Has(0)) & (Has.NAN | Has.INF)
+                before |= census.get(x, Contains(0)) & (Contains.NAN | Contains.INF)
             for var in filter(lambda var: is_inexact(var.aval), op.outputs):
                 has = exact.get(var, self._counted(var) if var in self._counts else before)
-                if var not in exact and op.name not in flow.ELEMENTWISE:
+                if var not in exact and op.name not in propagation.ELEMENTWISE:
                     has |= _news(has, before, op)
                 if has:
                     census[var] = has | self._extent(var)
         return census
 
-    def _counted(self, atom: Atom) -> Has:
+    def _counted(self, atom: Atom) -> Contains:
         nans, infs = self._counts.get(atom, (0, 0))
-        return (Has.NAN if nans else Has(0)) | (Has.INF if infs else Has(0))
+        return (Contains.NAN if nans else Contains(0)) | (Contains.INF if infs else Contains(0))
 
-    def _extent(self, atom: Atom) -> Has:
+    def _extent(self, atom: Atom) -> Contains:
         spoilt = sum(self._counts.get(atom, ()))
         is_whole = spoilt == math.prod(atom.aval.shape)
-        return Has.ONE if spoilt == 1 else Has.NOTHING_FINITE if is_whole else Has(0)
+        return Contains.ONE if spoilt == 1 else Contains.NOTHING_FINITE if is_whole else Contains(0)
 
     def _is_suspect(self, end: Op, census: Census) -> bool:
         if end.name == "select_n":
             return len(end.inputs) == 3 and all(case in census for case in end.inputs[1:])
-        if end.name not in flow.ELEMENTWISE:
+        if end.name not in propagation.ELEMENTWISE:
             return False
         # A NaN in an operand is one in the result, so with no more of them none is new.
         size, most = math.prod(end.outputs[0].aval.shape), [0, 0]
@@ -181,7 +181,7 @@ class CensusRun:
                 x not in self._counts
                 and isinstance(x, Var)
                 and x.op
-                and x.op.name in flow.KEEPS_ALL
+                and x.op.name in propagation.KEEPS_ALL
             ):
                 x = x.op.inputs[0]
             copies = size // (math.prod(x.aval.shape) or 1)
@@ -190,11 +190,15 @@ class CensusRun:
         return nans != most[0] or infs not in (0, most[1])
 
 
-def _news(has: Has, before: Has, op: Op) -> Has:
+def _news(has: Contains, before: Contains, op: Op) -> Contains:
     """Which elements met is not known, so only a kind that no operand had is taken to be new."""
-    news = Has.NEW_INF if Has.INF in has and Has.INF not in before else Has(0)
-    if Has.NAN in has and Has.NAN not in before:
-        news |= Has.NAN_FROM_INF if before and op.name not in flow.MOVES else Has.NEW_NAN
+    news = Contains.NEW_INF if Contains.INF in has and Contains.INF not in before else Contains(0)
+    if Contains.NAN in has and Contains.NAN not in before:
+        news |= (
+            Contains.NAN_FROM_INF
+            if before and op.name not in propagation.MOVES
+            else Contains.NEW_NAN
+        )
     return news
 
 
@@ -207,7 +211,7 @@ def _chains(piece: Program) -> dict[Op, list[Op]]:
             continue
         later = {ends[user] if user and _is_link(user) else None for user in users[op.outputs[0]]}
         end = later.pop() if len(later) == 1 and _is_link(op) else None
-        ends[op] = end or (None if op.name in flow.KEEPS_ALL else op)
+        ends[op] = end or (None if op.name in propagation.KEEPS_ALL else op)
         for x in op.inputs:
             users[x].add(op)
     chains: dict[Op, list[Op]] = {}
@@ -218,7 +222,7 @@ def _chains(piece: Program) -> dict[Op, list[Op]]:
 
 
 def _is_link(op: Op) -> bool:
-    return op.name in flow.ELEMENTWISE or op.name in flow.KEEPS_ALL
+    return op.name in propagation.ELEMENTWISE or op.name in propagation.KEEPS_ALL
 
 
 _count = jax.jit(count)
@@ -236,10 +240,14 @@ def live_ops(piece: Program, census: Census, wanted: Sequence[Atom]) -> set[Op]:
 
 def sources(op: Op, census: Census) -> list[Atom]:
     """The operands from which its results may have taken something non-finite."""
-    has = census.get(op.outputs[0], Has(0))
-    if op.name != "select_n" or not has & (Has.FIRST_CASE | Has.SECOND_CASE):
+    has = census.get(op.outputs[0], Contains(0))
+    if op.name != "select_n" or not has & (Contains.FIRST_CASE | Contains.SECOND_CASE):
         return op.inputs
-    return [x for x, case in zip(op.inputs[1:], (Has.FIRST_CASE, Has.SECOND_CASE)) if case in has]
+    return [
+        x
+        for x, case in zip(op.inputs[1:], (Contains.FIRST_CASE, Contains.SECOND_CASE))
+        if case in has
+    ]
 
 
 class _Flagging(Unfused):
@@ -247,10 +255,10 @@ class _Flagging(Unfused):
         super().__init__(is_fused)
         self._ops = ops
         self.flags: list[Any] = []
-        self.meanings: list[tuple[Atom, Has]] = []
+        self.meanings: list[tuple[Atom, Contains]] = []
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings:
-        if op in self._ops and op.name not in flow.KEEPS_ALL:
+        if op in self._ops and op.name not in propagation.KEEPS_ALL:
             masks = _masks(op, inputs, y := outputs[0])
             starts, axes = [np.False_] * len(masks), tuple(range(y.ndim))
             self.flags += lax.reduce(list(masks.values()), starts, _either, axes)
@@ -262,17 +270,20 @@ def _either(first: list[Any], second: list[Any]) -> list[Any]:
     return [lax.bitwise_or(*pair) for pair in zip(first, second)]
 
 
-def _masks(op: Op, inputs: list[Any], y: Any) -> dict[Has, Any]:
+def _masks(op: Op, inputs: list[Any], y: Any) -> dict[Contains, Any]:
     nan = jnp.isnan(y)
     inf = jnp.isinf(y) & ~nan if jnp.iscomplexobj(y) else jnp.isinf(y)
-    masks = {Has.NAN: nan, Has.INF: inf}
+    masks = {Contains.NAN: nan, Contains.INF: inf}
     if op.name == "select_n":
         second = jnp.asarray(inputs[0], bool)
-        masks |= {Has.FIRST_CASE: (nan | inf) & ~second, Has.SECOND_CASE: (nan | inf) & second}
+        masks |= {
+            Contains.FIRST_CASE: (nan | inf) & ~second,
+            Contains.SECOND_CASE: (nan | inf) & second,
+        }
     else:
         was_finite, had_nan = np.True_, np.False_
         for x in filter(is_inexact, inputs):
             was_finite, had_nan = jnp.isfinite(x) & was_finite, jnp.isnan(x) | had_nan
-        masks |= {Has.NEW_NAN: nan & was_finite, Has.NEW_INF: inf & was_finite}
-        masks[Has.NAN_FROM_INF] = nan & ~(was_finite | had_nan)
+        masks |= {Contains.NEW_NAN: nan & was_finite, Contains.NEW_INF: inf & was_finite}
+        masks[Contains.NAN_FROM_INF] = nan & ~(was_finite | had_nan)
     return masks

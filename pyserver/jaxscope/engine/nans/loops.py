@@ -20,9 +20,9 @@ from jaxscope.engine.ir.program import (
     is_inexact,
     is_small,
 )
-from jaxscope.engine.ir.running import count
+from jaxscope.engine.ir.runner import count
 from jaxscope.engine.ir.structure import Loop
-from jaxscope.engine.nans import stacks
+from jaxscope.engine.nans import stacked_tags
 from jaxscope.engine.nans.origins import NO_TAG, Tagged, Tags
 
 if TYPE_CHECKING:
@@ -74,7 +74,8 @@ class _Loop:
     def run(self) -> list[Tagged] | None:
         news = sorted(
             map(
-                self._index, stacks.first_indices(self._blamer.origins, self._xs, self._is_reversed)
+                self._index,
+                stacked_tags.first_indices(self._blamer.origins, self._xs, self._is_reversed),
             )
         )
         avals = (var.aval for var in self._op.outputs[len(self._carry) :])
@@ -94,7 +95,7 @@ class _Loop:
             if enters and not self._enter(end - 1, state):
                 return None
             done = end
-        ys = [stacks.stack(self._runner, *pair) for pair in zip(stacked, self._slices)]
+        ys = [stacked_tags.stack(self._runner, *pair) for pair in zip(stacked, self._slices)]
         return [*self._carry, *ys]
 
     def _index(self, done: int) -> int:
@@ -105,7 +106,7 @@ class _Loop:
         if not span:
             return
         like = [tags if limits.any() else None for tags, limits in zip(self._like, self._limits)]
-        self._carry = [stacks.fitted(self._runner, *pair) for pair in zip(carry, like)]
+        self._carry = [stacked_tags.fitted(self._runner, *pair) for pair in zip(carry, like)]
         ends = sorted(map(self._index, (span[0], span[-1])))
         for slices, tags in zip(self._slices, like[len(carry) :]):
             slices += [(range(ends[0], ends[1] + 1), tags)] if tags else []
@@ -113,7 +114,11 @@ class _Loop:
     def _enter(self, done: int, state: _State) -> bool:
         blamer, index = self._blamer, self._index(done)
         before = [Tagged(value, each.tags) for value, each in zip(state.before, self._carry)]
-        inputs = [*self._consts, *before, *stacks.take(self._runner, self._op, self._xs, index)]
+        inputs = [
+            *self._consts,
+            *before,
+            *stacked_tags.take(self._runner, self._op, self._xs, index),
+        ]
         counts = [(int(nans), int(infs)) for nans, infs, _ in state.counts]
         program = self._body
         if state.was_running.ndim:
@@ -159,7 +164,7 @@ class _Loop:
         blamer = self._blamer
         bad = next((position for position, (nans, _) in enumerate(counts) if nans), None)
         is_given = any(each.tags and each.tags.has_nan for each in inputs)
-        known, lanes = blamer.lead or ((), ())
+        known, lanes = blamer.first_seen or ((), ())
         if bad is None or is_given or tuple(blamer.iterations[: len(known)]) != known:
             return
         var, is_carried = self._body.outputs[bad], bad < len(state.carry)
@@ -169,7 +174,7 @@ class _Loop:
             index = np.argwhere(np.isnan(host if is_carried else host[blamer.iterations[-1]]))[0]
             stack = blamer.call.stack + var.op.place.full_stack
             lanes = split_lanes(stack, index.tolist(), var.aval.shape).lanes or lanes
-        blamer.lead = tuple(blamer.iterations), lanes
+        blamer.first_seen = tuple(blamer.iterations), lanes
 
     def _run_until_unusual(self, start: int, stop: int, stacked: list[Any]) -> _State:
         """Run from `start` until `stop`, or until an iteration has gone past the limits."""

@@ -125,7 +125,7 @@ class Birth:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TrailStep:
     """A turn in a trail, worth telling."""
 
     kind: Literal["became NaN", "entered derivative"]
@@ -141,7 +141,7 @@ class Trail:
     birth: Birth
     nan: bool
     pass_: Pass
-    steps: tuple[Step, ...] = ()
+    steps: tuple[TrailStep, ...] = ()
 
 
 class Origins:

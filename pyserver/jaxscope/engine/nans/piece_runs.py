@@ -19,7 +19,7 @@ from jaxscope.engine.ir.program import (
     is_small,
     on_host,
 )
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.nans import census as censuses
 from jaxscope.engine.nans.cause import (
@@ -32,9 +32,9 @@ from jaxscope.engine.nans.cause import (
     ValueTags,
     is_nan_trail,
 )
-from jaxscope.engine.nans.census import Census, Has, Unfused
-from jaxscope.engine.nans.flow import ELEMENT_BITS, NO_TAG
+from jaxscope.engine.nans.census import Census, Contains, Unfused
 from jaxscope.engine.nans.pieces import Piece
+from jaxscope.engine.nans.propagation import ELEMENT_BITS, NO_TAG
 
 _TRAILS_OF_LARGE_RESULT = 4
 # Compiling an op on its own costs as much as this many do together, and a program has a base cost.
@@ -82,7 +82,7 @@ class PieceRun:
         census: Census = {}
         for atom, host in hosts.items():
             if is_inexact(host) and not np.isfinite(host).all():
-                census[atom] = Has.NAN | Has.INF
+                census[atom] = Contains.NAN | Contains.INF
         propagator = TagPropagator(np, self.kinds, self.role_of, census)
         with np.errstate(all="ignore"):
             for atom, given in self.given.items():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxscope.engine.ir.program import Atom, Op
-from jaxscope.engine.nans import cause, flow
+from jaxscope.engine.nans import cause, propagation
 from jaxscope.engine.nans.cause import TrailEvent, TrailKind
 from jaxscope.engine.nans.origins import (
     ELEMENT_MASK,
@@ -15,9 +15,9 @@ from jaxscope.engine.nans.origins import (
     Birth,
     CallInfo,
     Origins,
-    Step,
     Tags,
     Trail,
+    TrailStep,
 )
 from jaxscope.engine.nans.piece_runs import InputTags, PieceResult
 from jaxscope.model.findings import Pass
@@ -51,8 +51,8 @@ class TrailNumbers:
         firsts = tags.firsts if tags.each is not None else (tags.first(True), tags.first(False))
         own = self._own(np.array(firsts))
         elements = {
-            int(tag >> flow.ELEMENT_BITS): tag & cause.ELEMENT_MASK
-            for tag in own[own != flow.NO_TAG]
+            int(tag >> propagation.ELEMENT_BITS): tag & cause.ELEMENT_MASK
+            for tag in own[own != propagation.NO_TAG]
         }
         if isinstance(tags.each, np.ndarray):
             return InputTags(elements, self._own(tags.each))
@@ -60,11 +60,11 @@ class TrailNumbers:
         return InputTags(elements, tags.each, choices)
 
     def _own(self, tags: np.ndarray) -> np.ndarray:
-        own = np.full(tags.shape, flow.NO_TAG, np.int32)
+        own = np.full(tags.shape, propagation.NO_TAG, np.int32)
         starts = tags & ~ELEMENT_MASK
         for trail, start in self._starts.items():
             own = np.where(
-                starts == start, tags & cause.ELEMENT_MASK | trail << flow.ELEMENT_BITS, own
+                starts == start, tags & cause.ELEMENT_MASK | trail << propagation.ELEMENT_BITS, own
             )
         return own.astype(np.int32)
 
@@ -82,7 +82,7 @@ class TrailNumbers:
             if parent:
                 (own,) = site.trails
                 operands, zeros = tuple(x[()] for x in record["operands"]), bool(record["zeros"])
-                steps = [Step(site.event, site.op, now.call, operands, zeros)] * int(
+                steps = [TrailStep(site.event, site.op, now.call, operands, zeros)] * int(
                     record["is_there"]
                 )
                 later = replace(parent, nan=kinds[own].nan, pass_=PASSES[kinds[own].pass_])
@@ -109,7 +109,7 @@ class TrailNumbers:
         return Tags(firsts, choice, tuple(map(int, tags))) if firsts else None
 
     def _of_run(self, own: np.ndarray) -> np.ndarray:
-        tags, trails = np.full(own.shape, NO_TAG), own >> flow.ELEMENT_BITS
+        tags, trails = np.full(own.shape, NO_TAG), own >> propagation.ELEMENT_BITS
         for trail in map(int, np.unique(trails)):
             if (start := self._starts.get(trail)) is not None:
                 names_element = self._origins.trail(start).birth.index is None

@@ -48,7 +48,7 @@ class Child:
 
     def _at_exit(self) -> None:
         if isinstance(error := getattr(sys, "last_value", None), Exception) and not self._is_ending:
-            self._session.died_of(error)
+            self._session.note_crash(error)
         self._end(seconds=None)
 
     def _on_exit(self, status: int) -> int:

@@ -8,7 +8,7 @@ from jaxscope.engine import guard
 from jaxscope.engine.capture.capturing import Captures
 from jaxscope.engine.capture.invocations import Invocations
 from jaxscope.engine.checks.impure.check import ImpureCheck
-from jaxscope.engine.checks.running import Checks
+from jaxscope.engine.checks.registry import Checks
 from jaxscope.engine.history.eager_gains import EagerGains
 from jaxscope.engine.history.samples import Samples
 from jaxscope.engine.hover.programs import Programs

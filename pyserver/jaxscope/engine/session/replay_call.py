@@ -18,29 +18,29 @@ from jaxscope.engine.watch.arrays import finish_count, start_count
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.captures import CAPTURED_CODES, CaptureError
 from jaxscope.model.findings import Span
-from jaxscope.model.replays import Order, Trial
+from jaxscope.model.replays import ReplayRequest, ReplayResult
 from jaxscope.model.runs import Run
 
 _MANY_EQUATIONS = 500
 
 
-def make_call(order: Order, session: Session) -> Trial:
+def make_call(request: ReplayRequest, session: Session) -> ReplayResult:
     try:
-        restorer = Restorer(order, is_marking=True)
+        restorer = Restorer(request, is_marking=True)
     except CaptureError as error:
-        return Trial(Run(""), str(error))
+        return ReplayResult(Run(""), str(error))
     jax.config.update("jax_enable_compilation_cache", False)
     # A variable that could not be captured is computed again, and may be `open("log", "w")`.
     refusals.install()
     try:
-        trial = _call(session, restorer)
+        result = _call(session, restorer)
     except CaptureError as error:
-        trial = Trial(Run(""), str(error))
+        result = ReplayResult(Run(""), str(error))
     account = restorer.account
-    findings = (f for f in trial.run.findings if f.code in (*CAPTURED_CODES, "unchecked"))
+    findings = (f for f in result.run.findings if f.code in (*CAPTURED_CODES, "unchecked"))
     return replace(
-        trial,
-        run=replace(trial.run, findings=tuple(findings)),
+        result,
+        run=replace(result.run, findings=tuple(findings)),
         ran=account.marks.ran(),
         recomputed=tuple(sorted(account.recomputed)),
         kept=tuple(sorted(account.kept)),
@@ -50,7 +50,7 @@ def make_call(order: Order, session: Session) -> Trial:
     )
 
 
-def _call(session: Session, restorer: Restorer) -> Trial:
+def _call(session: Session, restorer: Restorer) -> ReplayResult:
     with restorer.restored() as call:
         try:
             results = jax.block_until_ready(call.function(*call.args, **call.kwargs))
@@ -60,8 +60,10 @@ def _call(session: Session, restorer: Restorer) -> Trial:
             guard.show_traceback(error)
             lines = frames.users_lines(traceback.walk_tb(error.__traceback__))
             place = Span(session.project.display(lines[-1].file), lines[-1].line) if lines else None
-            session.died_of(RuntimeError(error))
-            return Trial(session.finish(), f"the call raised {guard.describe_error(error)}", place)
+            session.note_crash(RuntimeError(error))
+            return ReplayResult(
+                session.finish(), f"the call raised {guard.describe_error(error)}", place
+            )
         numbers = [leaf for leaf in jax.tree.leaves(results) if _is_float(leaf)]
         if watcher := session.watcher:
             for array in numbers:
@@ -72,8 +74,10 @@ def _call(session: Session, restorer: Restorer) -> Trial:
         if watcher and not (nans or infs or is_about_gradients) and _is_large(watcher):
             # Its statistics would take half as long again as all the rest.
             watcher.catch_up()
-            return Trial(replace(session.snapshot(), status="finished"), has_statistics=False)
-        return Trial(session.finish(), nans=nans, infs=infs)
+            return ReplayResult(
+                replace(session.snapshot(), status="finished"), has_statistics=False
+            )
+        return ReplayResult(session.finish(), nans=nans, infs=infs)
 
 
 def _is_large(watcher: Watcher) -> bool:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from jaxscope.engine.session.session import Session
 from jaxscope.model.codec import decode, encode
-from jaxscope.model.replays import Order, Trial
+from jaxscope.model.replays import ReplayRequest, ReplayResult
 from jaxscope.model.runs import Run
 
 
 class _ReplaySession(Session):
     """It silences nothing, since a fault that is hidden is not gone."""
 
-    def __init__(self, request: Order) -> None:
+    def __init__(self, request: ReplayRequest) -> None:
         super().__init__(Path(request.root), ())
         self._settings = replace(self._settings, ignore=())
         read = self.project.text
@@ -33,7 +33,7 @@ class _ReplaySession(Session):
 
 
 def serve(request_file: str, result_file: str) -> None:
-    request = decode(Order, json.loads(Path(request_file).read_bytes()))
+    request = decode(ReplayRequest, json.loads(Path(request_file).read_bytes()))
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with open(result_file, "w", encoding="ascii") as result:
@@ -45,7 +45,7 @@ def _end_with_parent(pipe: int) -> None:
     os._exit(1)
 
 
-def replay_call(request: Order) -> Trial:
+def replay_call(request: ReplayRequest) -> ReplayResult:
     """Once in a process, since JAX can be hooked only once."""
     session = _ReplaySession(request)
     if request.is_watched:
@@ -53,13 +53,15 @@ def replay_call(request: Order) -> Trial:
     try:
         from jaxscope.engine.session.replay_call import make_call
     except ModuleNotFoundError as error:
-        return Trial(Run(""), f"{error.name} is missing from {sys.executable}. Install it there")
+        return ReplayResult(
+            Run(""), f"{error.name} is missing from {sys.executable}. Install it there"
+        )
     if request.is_watched and session.watcher is None:
-        return Trial(Run(""), "JAX cannot be watched here. Run `jaxscope doctor`")
+        return ReplayResult(Run(""), "JAX cannot be watched here. Run `jaxscope doctor`")
     return make_call(request, session)
 
 
-def call_here(request: Order) -> None:
+def call_here(request: ReplayRequest) -> None:
     """Make the call and no more, for a debugger that is watching this process."""
     if Session.current:
         # A run of its own would take the place of the one that has the capture.

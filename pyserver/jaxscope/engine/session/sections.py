@@ -210,7 +210,7 @@ class Sections:
             news = _news(children, section, "finished")
             try:
                 if isinstance(error, Exception):
-                    self.session.died_of(error)
+                    self.session.note_crash(error)
                 if watcher := self.session.watcher:
                     with guard.guarded("examining the last calls"):
                         watcher.settle(survivors_since=section.since)

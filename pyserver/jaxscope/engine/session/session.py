@@ -38,7 +38,7 @@ _WAIT_FOR_PARTS_SECONDS = 30
 _SECONDS_IN_CALLBACK = 20
 
 
-class Listener(Protocol):
+class RunListener(Protocol):
     @property
     def stops(self) -> bool:
         """Whether it ends the program at a finding."""
@@ -65,7 +65,7 @@ class Session:
         self._trace_twice = trace_twice
         self._settings, problems = read_settings(root)
         self.stop_on: Severity | None = self._settings.stop_on
-        self._listeners: list[Listener] = []
+        self._listeners: list[RunListener] = []
         for problem in problems:
             guard.warn(f"warning: {problem}")
         self.project = Project(root, self._settings.libraries)
@@ -144,7 +144,7 @@ class Session:
         inheritance.pass_on(inheritance.inherited)
         return run_id
 
-    def listen(self, listener: Listener, is_on: bool = True) -> None:
+    def listen(self, listener: RunListener, is_on: bool = True) -> None:
         self._listeners = [each for each in self._listeners if each is not listener]
         self._listeners += [listener] * is_on
         if self._watcher:
@@ -224,7 +224,7 @@ class Session:
     def _watcher(self) -> "Watcher | None":
         return self._features and self._features.watcher
 
-    def died_of(self, error: Exception) -> None:
+    def note_crash(self, error: Exception) -> None:
         """The program, or a test or a cell of it, ended in this error."""
         if self._watcher and self.is_own_process():
             with guard.guarded("explaining the program's error"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.jax_internals.aliases import read
-from jaxscope.engine.taps.statistics import Observation, Tally
+from jaxscope.engine.taps.statistics import Observation, PartialSummary
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.taps.value_table import ValueTable
 
@@ -125,7 +125,11 @@ class EagerValues:
             if not held.transposition:
                 self._sums.pop(tap, None)
             is_partial = held.transposition and binding.trace_number in self._incomplete
-            observation = tap, bool(held.transposition), Tally() if is_partial else Tally.of(total)
+            observation = (
+                tap,
+                bool(held.transposition),
+                PartialSummary() if is_partial else PartialSummary.of(total),
+            )
             rank = (
                 False,
                 binding.differentiated,

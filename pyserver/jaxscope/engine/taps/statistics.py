@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program, is_small
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.jax_internals import aliases
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.values import Summary
@@ -28,7 +28,7 @@ _SCALE = 2.0**70
 
 
 @dataclass(frozen=True)
-class Tally:
+class PartialSummary:
     """A summary that can still be pooled with others."""
 
     min: float = math.inf
@@ -40,7 +40,7 @@ class Tally:
     inf: int = 0
 
     @classmethod
-    def of(cls, array: Any) -> "Tally":
+    def of(cls, array: Any) -> "PartialSummary":
         x = aliases.read(array)
         with np.errstate(all="ignore"):
             x = (np.abs(x) if np.iscomplexobj(x) else x).astype(np.float64).ravel()
@@ -59,8 +59,8 @@ class Tally:
                 low, high, float(finite.sum()), norm, finite.size, nan, x.size - finite.size - nan
             )
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "PartialSummary") -> "PartialSummary":
+        return PartialSummary(
             min(self.min, other.min),
             max(self.max, other.max),
             self.sum + other.sum,
@@ -83,7 +83,7 @@ class Tally:
         return Summary(self.min, self.max, self.sum / self.finite, self.norm, self.nan, self.inf)
 
 
-Observation = tuple[Tap, bool, Tally]
+Observation = tuple[Tap, bool, PartialSummary]
 """A tap, whether this is its gradient, and the numbers."""
 
 
@@ -221,9 +221,9 @@ def _reduce(x: Any) -> Any:
     return jnp.stack(lax.reduce(columns, starts, combine, tuple(range(columns[0].ndim))))
 
 
-def _tally(reading: Any) -> Tally:
+def _tally(reading: Any) -> PartialSummary:
     if isinstance(reading, dict):
-        return Tally.of(reading["whole"])
+        return PartialSummary.of(reading["whole"])
     minus_min, high, sum_, squares, shrunk, grown, finite, nan, inf = map(float, reading)
     if not math.isfinite(squares):
         norm = math.sqrt(shrunk) * _SCALE
@@ -231,4 +231,4 @@ def _tally(reading: Any) -> Tally:
         norm = math.sqrt(grown) / _SCALE
     else:
         norm = math.sqrt(squares)
-    return Tally(-minus_min, high, sum_, norm, round(finite), round(nan), round(inf))
+    return PartialSummary(-minus_min, high, sum_, norm, round(finite), round(nan), round(inf))

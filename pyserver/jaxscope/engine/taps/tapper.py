@@ -26,7 +26,7 @@ from jaxscope.engine.taps import tapping
 from jaxscope.engine.taps.tap import Binding, Repeat, Tap, Variable
 from jaxscope.model.runs import Signature
 from jaxscope.model.spelling import spell_type
-from jaxscope.source.sites import FileSites, FunctionSites, Site, Statement
+from jaxscope.source.sites import FileSites, FunctionSites, Site, StatementSites
 
 MAX_LEAVES = 1000
 MAX_BINDINGS_PER_SITE = 100
@@ -59,7 +59,7 @@ class _Activation:
     cells: tuple[str, ...]
     is_called_by_library: bool
     """Whether a library called it."""
-    statement: Statement | None = None
+    statement: StatementSites | None = None
     values: dict[str, object] = field(default_factory=dict)
     tapped: dict[int, Tracer] = field(default_factory=dict)
     shared: list[tuple[Tracer, Tap]] = field(default_factory=list)
@@ -194,7 +194,7 @@ class Tapper:
             if signature not in known:
                 known.append(signature)
 
-    def _begin_statement(self, activation: _Activation, statement: Statement | None) -> None:
+    def _begin_statement(self, activation: _Activation, statement: StatementSites | None) -> None:
         activation.statement, activation.notes = statement, {}
         for name in activation.aliases.keys() & (statement.reads if statement else set()):
             assert statement

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxscope.engine.taps.statistics import Observation, Tally
+from jaxscope.engine.taps.statistics import Observation, PartialSummary
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.model.values import Leaf, Value
 
@@ -16,7 +16,7 @@ Rank = tuple[bool, bool, int]
 class _Entry:
     rank: Rank
     call: int | None
-    tallies: dict[Tap, Tally]
+    tallies: dict[Tap, PartialSummary]
     """One for each time that tracing passed the site."""
 
 
@@ -38,7 +38,9 @@ class ValueTable:
                 if entry is None or entry.rank < rank:
                     entry = entries[tap.path, is_gradient] = _Entry(rank, call, {})
                 if entry.rank == rank:
-                    entry.tallies[tap] = entry.tallies.get(tap, Tally()) + tally if pool else tally
+                    entry.tallies[tap] = (
+                        entry.tallies.get(tap, PartialSummary()) + tally if pool else tally
+                    )
 
     def age(self) -> None:
         """Let later numbers take the place of a fault's, which a notebook's user goes on to fix."""
@@ -55,7 +57,7 @@ class ValueTable:
         """The largest size that the tapped value was seen to have."""
         with self._lock:
             entry = self._entries.get(tap.binding.variable, {}).get((tap.path, False))
-            tally = entry and sum(entry.tallies.values(), Tally())
+            tally = entry and sum(entry.tallies.values(), PartialSummary())
         return tally.largest if tally and tally.finite else None
 
     def listed(self) -> list[Value]:
@@ -72,12 +74,12 @@ def _value(variable: Variable, entries: dict[tuple[str, bool], _Entry]) -> Value
         # A function that is called with several kinds of pytree shows only the chosen call's.
         if any(tap.binding.container == binding.container for tap in entry.tallies):
             taps.setdefault(path, []).extend(entry.tallies)
-    leaves, whole = [], {False: Tally(), True: Tally()}
+    leaves, whole = [], {False: PartialSummary(), True: PartialSummary()}
     for path in sorted(taps, key=lambda path: taps[path][0].position):
         pooled = {
-            kind: sum(entries[path, kind].tallies.values(), Tally())
+            kind: sum(entries[path, kind].tallies.values(), PartialSummary())
             if (path, kind) in entries
-            else Tally()
+            else PartialSummary()
             for kind in whole
         }
         whole = {kind: whole[kind] + pooled[kind] for kind in whole}

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine.ir.memory import Room
-from jaxscope.engine.ir.running import count, shard_bytes
+from jaxscope.engine.ir.memory import FreeMemory
+from jaxscope.engine.ir.runner import count, shard_bytes
 from jaxscope.engine.jax_internals.aliases import bounds, local_shards, read
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.watch.records import Value
@@ -56,7 +56,7 @@ def local_bytes(array: jax.Array) -> int:
 def has_room_for(arrays: Sequence[jax.Array]) -> bool:
     """For a copy of each on its devices, beside the program at its peak."""
     devices = {device for x in arrays for device in x.sharding.addressable_devices}
-    return Room(devices, True).has(sum(shard_bytes(x, x.sharding) for x in arrays))
+    return FreeMemory(devices, True).has(sum(shard_bytes(x, x.sharding) for x in arrays))
 
 
 def copy_on_device(arrays: Sequence[jax.Array]) -> list[jax.Array]:

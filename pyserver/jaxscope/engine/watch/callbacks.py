@@ -19,7 +19,7 @@ from jaxscope.engine.jax_internals.aliases import alias
 from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.jax_internals.core import ShapedArray
 from jaxscope.engine.watch.events import Events
-from jaxscope.engine.watch.records import SMALL_BYTES, Function, Tape, Value
+from jaxscope.engine.watch.records import SMALL_BYTES, CallbackTape, Function, Value
 
 _MAX_PENDING, _MAX_PATTERNS = 256, 32
 
@@ -100,7 +100,7 @@ class Callbacks:
                 self._logs[key] = _Log([shaped(var).dtype for var in eqn.outvars])
                 weakref.finalize(callback, self._logs.pop, key, None).atexit = False
 
-    def tapes(self, function: Function, results: Sequence[jax.Array]) -> list[Tape]:
+    def tapes(self, function: Function, results: Sequence[jax.Array]) -> list[CallbackTape]:
         """For the call that has just been dispatched. They fill as it runs."""
         tapes, result = [], _least_fleeting(function, results)
         with self._lock:
@@ -111,7 +111,8 @@ class Callbacks:
                 recording.thread, recording.is_closed = threading.get_ident(), not results
                 log.pending.append(recording)
                 tapes += [
-                    Tape(recording.column, i, shaped(var)) for i, var in enumerate(eqn.outvars)
+                    CallbackTape(recording.column, i, shaped(var))
+                    for i, var in enumerate(eqn.outvars)
                 ]
         return tapes
 

@@ -8,7 +8,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from jaxscope.engine.ir.running import Deadline
+from jaxscope.engine.ir.runner import Deadline
 
 _POLL_SECONDS = 0.1
 

@@ -9,7 +9,7 @@ import jax
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.watch.records import Call, Function, Held, Slot, Value, Window
 from jaxscope.engine.watch.resources import Vote
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 from jaxscope.model.findings import Finding
 
 P = ParamSpec("P")
@@ -71,7 +71,7 @@ class Events:
 
     # On the examiner's thread, where a listener may compile and run calls.
 
-    births_found: Event[History, list[tuple[int, Finding]]] = field(default_factory=Event)
+    births_found: Event[RollForward, list[tuple[int, Finding]]] = field(default_factory=Event)
     """An examination, and its new findings with the serials of the calls that gave birth."""
     new_nan: Event[Birth, int, Finding, list[Held]] = field(default_factory=Event)
     """An examination's first new NaN: its birth, element and finding, and its call if held."""

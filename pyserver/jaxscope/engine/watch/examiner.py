@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from jaxscope.engine import guard
-from jaxscope.engine.ir.running import Deadline
+from jaxscope.engine.ir.runner import Deadline
 from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.watch.device_lock import DeviceLock
 from jaxscope.engine.watch.resources import Limits

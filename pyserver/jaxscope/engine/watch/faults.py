@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jaxscope.engine import guard
 from jaxscope.engine.ir import decisions
-from jaxscope.engine.ir.memory import NoRoom
+from jaxscope.engine.ir.memory import OutOfMemory
 from jaxscope.engine.ir.places import Place, locate, phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.jax_internals import early_work
@@ -24,7 +24,7 @@ from jaxscope.engine.watch.pass_through import PassThrough
 from jaxscope.engine.watch.records import Call, Failure, Function, Held, Slot, StandIn, Taint
 from jaxscope.engine.watch.releasing import release_all_but
 from jaxscope.engine.watch.resources import Budget, Limits, attempt
-from jaxscope.engine.watch.roll_forward import NOT_REPRODUCED, History
+from jaxscope.engine.watch.roll_forward import NOT_REPRODUCED, RollForward
 from jaxscope.engine.watch.unexplained import describe, origin_unknown, span_of, unchecked
 from jaxscope.model.findings import Finding, Moment
 
@@ -61,7 +61,7 @@ class Faults:
         self.may_release_arrays = False
         self.lookalikes = Lookalikes(project)
         self._announced: list[tuple[Taint, Finding | None]] = []
-        self._under_way: tuple[History, list[Slot]] | None = None
+        self._under_way: tuple[RollForward, list[Slot]] | None = None
         self._origins = Origins()
         self._reported: dict[Birth, Finding] = {}
         self.restart()
@@ -80,9 +80,9 @@ class Faults:
         births = self._origins.prune()
         self._reported = {b: finding for b, finding in self._reported.items() if b in births}
 
-    def history(self, limits: Limits) -> History:
+    def history(self, limits: Limits) -> RollForward:
         self._pass_through.spreads = 0
-        return History(self._project, limits, self._pass_through)
+        return RollForward(self._project, limits, self._pass_through)
 
     def examine(self, slots: list[Slot], at_exit: bool) -> None:
         follow_reported(slots)
@@ -91,7 +91,7 @@ class Faults:
         if unexplained := self.presume_if_late(unexplained):
             try:
                 self.explain(history, unexplained, may_defer=True)
-            except NoRoom:
+            except OutOfMemory:
                 self.announce(slots)
                 for slot in slots:
                     self.lookalikes.defer(slot)
@@ -144,11 +144,11 @@ class Faults:
         history, under_way = self._under_way or (None, [])
         for slot in dict.fromkeys([*under_way, *slots]):
             if (taint := slot.taint) and not taint.tags and has_come_out(slot, True):
-                failure = Failure(reason, history.lead if history else None)
+                failure = Failure(reason, history.first_seen if history else None)
                 taint.verdict.explanation = taint.verdict.explanation or failure
                 self._report_unchecked(taint, failure)
 
-    def conclude(self, history: History, slots: list[Slot], at_exit: bool) -> None:
+    def conclude(self, history: RollForward, slots: list[Slot], at_exit: bool) -> None:
         """Report what has come out, of results that have been examined."""
         known, taints = set(self._reported), {slot.taint for slot in slots}
         for taint, found in [pair for pair in self._announced if pair[0].root in taints]:
@@ -192,7 +192,7 @@ class Faults:
             [held for serial, held in history.birth_calls.items() if serial in serials]
         )
 
-    def _first_like(self, tag: int, slot: Slot, history: History) -> int:
+    def _first_like(self, tag: int, slot: Slot, history: RollForward) -> int:
         """A fault may go on for long in results that are dropped, before one of them is read."""
         birth = self._origins.trail(tag).birth
         first = self._firsts.get((slot.function, slot.index, self._line_of(birth)))
@@ -207,7 +207,7 @@ class Faults:
         span = birth.op and locate(birth.op.place, birth.call.caller, self._project).span
         return span and (span.file, span.line)
 
-    def _note_firsts(self, history: History, slots: list[Slot]) -> None:
+    def _note_firsts(self, history: RollForward, slots: list[Slot]) -> None:
         dropped = (
             s for s in slots if s.taint and not (s.reading.is_read or s.used or s.taint.is_state)
         )
@@ -227,14 +227,14 @@ class Faults:
                     self._firsts[key] = _First(tag, held)
                     self._origins.hold(Tags((tag,)), self._firsts[key])
 
-    def _tell_births(self, history: History, known: set[Birth]) -> None:
+    def _tell_births(self, history: RollForward, known: set[Birth]) -> None:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
         # Writing a large capture is no part of the examination, and must not be cut short.
         with history.terms.deadline.paused():
             self._events.births_found.emit(history, new)
 
-    def explain(self, history: History, slots: list[Slot], may_defer: bool) -> None:
-        """Give each result its tags or a reason. Raises `NoRoom` if it may be deferred."""
+    def explain(self, history: RollForward, slots: list[Slot], may_defer: bool) -> None:
+        """Give each result its tags or a reason. Raises `OutOfMemory` if it may be deferred."""
         self._under_way = history, slots
         beside = (s for s in slots if s.taint and s.taint.is_beside_state)
         undated = [slot for slot in beside if (slot.function, slot.index) not in self._dated]
@@ -242,19 +242,19 @@ class Faults:
             with self._budget.spending():
                 attempt(lambda: history.explain(slots, not may_defer, undated))
         except CannotExamine as reason:
-            if may_defer and isinstance(reason, NoRoom):
+            if may_defer and isinstance(reason, OutOfMemory):
                 raise
-            self.fail(slots, str(reason), history.lead)
+            self.fail(slots, str(reason), history.first_seen)
         finally:
             self._under_way = None
         self._dated.update((slot.function, slot.index) for slot in undated)
         self._note_firsts(history, slots)
         self._note_examined(slots)
 
-    def fail(self, slots: list[Slot], reason: str, lead: Moment | None = None) -> None:
+    def fail(self, slots: list[Slot], reason: str, first_seen: Moment | None = None) -> None:
         for slot in slots:
             if slot.taint and slot.call is not None:
-                slot.explain(Failure(reason, lead))
+                slot.explain(Failure(reason, first_seen))
 
     def take_over(self, pairs: list[tuple[Slot, Slot]]) -> None:
         """Give each first result what the examination found for the second, which is its twin."""
@@ -358,7 +358,7 @@ class Faults:
     def _report_unchecked(self, taint: Taint, failure: Failure) -> None:
         order = taint.call.serial, 0
         # An infinity may be a mask, and without its origin there is no telling.
-        if taint.nans and (found := origin_unknown(taint, self._project, failure.lead)):
+        if taint.nans and (found := origin_unknown(taint, self._project, failure.first_seen)):
             taint.verdict.is_reported = self._findings.add(found, order)
         if gap := unchecked(taint, self._project, failure.reason):
             self._findings.add(gap, order)

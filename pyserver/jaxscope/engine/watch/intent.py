@@ -13,7 +13,7 @@ from jaxscope.engine.jax_internals.core import SourceInfo
 from jaxscope.engine.nans.origins import Trail
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.jaxpr_facts import type_of
-from jaxscope.engine.watch.records import Function, Reading, Slot, Taint
+from jaxscope.engine.watch.records import Function, HostRead, Slot, Taint
 from jaxscope.model.findings import Span
 from jaxscope.source import uses
 
@@ -21,7 +21,7 @@ _MAX_METRIC_BYTES = 2**14
 _KEY = re.compile(r"\['([^']*)'\]|\.(\w+)")
 _UNREAD = "the program never looks at it"
 
-_passed_over: weakref.WeakKeyDictionary[Taint, tuple[Reading, str | None]]
+_passed_over: weakref.WeakKeyDictionary[Taint, tuple[HostRead, str | None]]
 _passed_over = weakref.WeakKeyDictionary()
 """An answer holds until the program reads the result again."""
 
@@ -82,7 +82,7 @@ def passed_over(slot: Slot, project: Project) -> str | None:
     return known[1]
 
 
-def _ask_source(slot: Slot, taint: Taint, reading: Reading, project: Project) -> str | None:
+def _ask_source(slot: Slot, taint: Taint, reading: HostRead, project: Project) -> str | None:
     function = slot.function
     if taint.is_state or reading.is_tested:
         return None

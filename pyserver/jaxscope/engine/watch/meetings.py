@@ -13,8 +13,8 @@ from typing import Any
 import jax
 
 from jaxscope.engine import guard
-from jaxscope.engine.ir.memory import NoRoom
-from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.ir.memory import OutOfMemory
+from jaxscope.engine.ir.runner import OutOfTime
 from jaxscope.engine.jax_internals.distributed import Peers
 from jaxscope.engine.watch import arrays
 from jaxscope.engine.watch.events import Events
@@ -159,7 +159,7 @@ class Meetings:
                 # An infinity may be a mask, for which the job's record must not stop.
                 has_nan = any(twin.taint and twin.taint.nans for twin in self._wanted)
                 faults.explain(history, self._wanted, may_defer=has_nan and not is_last)
-            except NoRoom:
+            except OutOfMemory:
                 faults.announce(own)
                 return
         explained = [twin.taint for twin in self._wanted if twin.taint and twin.taint.tags]

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from jaxscope.engine.ir.program import Op
-from jaxscope.engine.ir.running import Runner
-from jaxscope.engine.nans import stacks
+from jaxscope.engine.ir.runner import Runner
+from jaxscope.engine.nans import stacked_tags
 from jaxscope.engine.nans.origins import Origins, Tagged
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.records import Call, Function, Value
@@ -81,7 +81,7 @@ class PassThrough:
             return None
         if results is None:
             return [Tagged((), f.tags and f.tags.of_kinds(*n)) for f, n in zip(usual.found, counts)]
-        return [stacks.fitted(runner, y, f.tags) for y, f in zip(results, usual.found)]
+        return [stacked_tags.fitted(runner, y, f.tags) for y, f in zip(results, usual.found)]
 
     def _own_nans(
         self,

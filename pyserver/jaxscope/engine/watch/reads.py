@@ -14,14 +14,14 @@ from jaxscope.engine.project import Project
 from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.jaxpr_facts import ArrayType
 from jaxscope.engine.watch.ledger import Ledger
-from jaxscope.engine.watch.records import READ, Instruction, Reading, Slot, Value
+from jaxscope.engine.watch.records import READ, HostRead, Instruction, Slot, Value
 from jaxscope.source import uses
 
 _MAX_PLACES = 4
 
 
 class Reads:
-    """A `transfers.Listener`."""
+    """A `transfers.TransferListener`."""
 
     def __init__(self, ledger: Ledger, project: Project, events: Events) -> None:
         self._ledger, self._project = ledger, project
@@ -67,7 +67,7 @@ class Reads:
             return
         else:
             self._ledger.keep(slot, array)
-            slot.reading = Reading(is_read=True, places=(*places, place))
+            slot.reading = HostRead(is_read=True, places=(*places, place))
         self._note_seen(slot)
 
     def _note_test(self, tested: Sequence[Slot]) -> None:

@@ -25,7 +25,7 @@ from jaxscope.engine.watch.jaxpr_facts import JaxprFacts, type_of
 from jaxscope.model.findings import Moment
 
 Value = Any
-"""An argument: a `jax.Array`, a key, a number, a copy on the host, or a callback's `Tape`."""
+"""An argument: a `jax.Array`, a key, a number, a copy on the host, or a `CallbackTape`."""
 
 SMALL_BYTES = 2**16
 _NUMBER_BYTES = 16
@@ -203,7 +203,7 @@ class Sample:
 
 
 @dataclass(eq=False)
-class Tape:
+class CallbackTape:
     """An argument that is known only once the call has run, or else raises `CannotExamine`."""
 
     column: Callable[[int, ShapedArray], np.ndarray]
@@ -218,7 +218,7 @@ Instruction = tuple[CodeType, int]
 """Some code, and an offset in it."""
 
 
-class Reading(NamedTuple):
+class HostRead(NamedTuple):
     """What the program has seen of a result on the host, replaced whole so that no thread sees
     half of a change."""
 
@@ -233,7 +233,7 @@ class Reading(NamedTuple):
         return self.is_read or self.is_tested
 
 
-UNREAD, READ = Reading(), Reading(is_read=True)
+UNREAD, READ = HostRead(), HostRead(is_read=True)
 
 
 class Slot:
@@ -320,7 +320,7 @@ class Failure(NamedTuple):
     """Why an examination did not find a result's origin, and what it had found out."""
 
     reason: str
-    lead: Moment | None = None
+    first_seen: Moment | None = None
 
 
 class StandIn(NamedTuple):
@@ -335,7 +335,7 @@ Explanation = Tags | Failure | StandIn
 
 
 @dataclass(eq=False)
-class Verdict:
+class Examination:
     """A non-finite result has at most one explanation: its own examination's, or a stand-in's."""
 
     explanation: Explanation | None = None
@@ -365,7 +365,7 @@ class Taint:
     siblings: Sequence[Slot] = ()
     note: str | None = None
     """For its finding."""
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: Examination = field(default_factory=Examination)
 
     @property
     def is_state(self) -> bool:

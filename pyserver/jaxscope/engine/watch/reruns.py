@@ -17,7 +17,7 @@ from jaxscope.engine.ir.program import (
     is_key,
     is_small,
 )
-from jaxscope.engine.ir.running import Runner, count, place, shard_bytes
+from jaxscope.engine.ir.runner import Runner, count, place, shard_bytes
 from jaxscope.engine.jax_internals import isolation, jaxprs
 from jaxscope.engine.jax_internals.core import AbstractValue
 from jaxscope.engine.watch.arrays import HostShards, copy_on_device, to_host

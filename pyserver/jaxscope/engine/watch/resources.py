@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from jaxscope.engine import guard
-from jaxscope.engine.ir.memory import NoRoom
+from jaxscope.engine.ir.memory import OutOfMemory
 from jaxscope.engine.ir.program import CannotExamine
-from jaxscope.engine.ir.running import Deadline, Runner
+from jaxscope.engine.ir.runner import Deadline, Runner
 from jaxscope.engine.jax_internals.calls import Executable
 from jaxscope.engine.watch.device_lock import DeviceLock
 
@@ -81,7 +81,7 @@ def attempt(work: Callable[[], T]) -> T:
         raise
     except Exception as error:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            raise NoRoom("there was not enough free memory to run it again") from error
+            raise OutOfMemory("there was not enough free memory to run it again") from error
         guard.show_traceback(error)
         raise CannotExamine(f"running it again failed ({guard.describe_error(error)})") from error
 

@@ -9,11 +9,11 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxscope.engine.ir.memory import NoRoom
+from jaxscope.engine.ir.memory import OutOfMemory
 from jaxscope.engine.ir.program import CannotExamine, is_small
-from jaxscope.engine.ir.running import OutOfTime, Runner
+from jaxscope.engine.ir.runner import OutOfTime, Runner
 from jaxscope.engine.jax_internals import jaxprs
-from jaxscope.engine.nans import stacks
+from jaxscope.engine.nans import stacked_tags
 from jaxscope.engine.nans.blame import Blamer
 from jaxscope.engine.nans.origins import NO_TAG, Birth, Tagged, Tags
 from jaxscope.engine.project import Project
@@ -32,7 +32,7 @@ _NOT_EXAMINED = "an earlier call's non-finite result was not examined"
 _NEEDS_CALLBACK = "it depends on a callback whose results could not be recorded"
 
 
-class History:
+class RollForward:
     """One examination. Without `pass_through`, and so the run's origins, it gives only values."""
 
     def __init__(
@@ -77,12 +77,12 @@ class History:
             self._held, self._made = {}, {}
 
     @property
-    def lead(self) -> Moment | None:
+    def first_seen(self) -> Moment | None:
         """Where a NaN was first seen, if it is not yet known on which line."""
         if self._first_bad is None:
             return None
         call, blamer = self._first_bad
-        return Moment(call.name, call.number, *blamer.lead or ((), ()))
+        return Moment(call.name, call.number, *blamer.first_seen or ((), ()))
 
     def arguments(self, call: Call) -> list[Value]:
         """Each is on the host or on the device, as it was held or computed."""
@@ -153,7 +153,7 @@ class History:
                 with precision_of(call.function):
                     self._run(call, outputs[call], suspects)
             except CannotExamine as reason:
-                if isinstance(reason, NoRoom | OutOfTime) or self.terms.agree:
+                if isinstance(reason, OutOfMemory | OutOfTime) or self.terms.agree:
                     raise
                 self._made.update(dict.fromkeys(outputs[call], reason))
             for slot in filter(suspects.__contains__, outputs[call]):
@@ -366,7 +366,7 @@ class History:
         inputs = []
         for value, tags, found, var in zip(values, known, counts, call.function.program.inputs):
             if tags:
-                inputs.append(stacks.fitted(runner, value, tags))
+                inputs.append(stacked_tags.fitted(runner, value, tags))
                 continue
             birth = (
                 Birth("given", None, call.info(), _name(call, var.name, value))

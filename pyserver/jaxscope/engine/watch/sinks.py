@@ -18,7 +18,7 @@ from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.faults import Faults
 from jaxscope.engine.watch.records import READ, Call, Function, Slot, Taint, Value, Window
 from jaxscope.engine.watch.resources import Budget, Limits, attempt
-from jaxscope.engine.watch.roll_forward import History
+from jaxscope.engine.watch.roll_forward import RollForward
 
 _SLOW_SECONDS, _LONG_SECONDS = 0.05, 2.0
 
@@ -83,7 +83,7 @@ class Sinks:
         if not calls:
             return
         self._tried.update(map(_place, calls))
-        history, slots = History(self._project, self._examiner.limits()), []
+        history, slots = RollForward(self._project, self._examiner.limits()), []
         with self._budget.spending():
             try:
                 attempt(lambda: self._witness_all(history, calls, slots, note))
@@ -108,7 +108,7 @@ class Sinks:
         return has_time
 
     def _witness_all(
-        self, history: History, calls: list[Call], slots: list[Slot], note: str | None
+        self, history: RollForward, calls: list[Call], slots: list[Slot], note: str | None
     ) -> None:
         for call, arguments in history.each_with_arguments(calls):
             slots += self._witness(call, arguments, history.terms, note)

@@ -12,12 +12,14 @@ def span_of(call: Call, project: Project) -> Span | None:
     return location.span or location.library
 
 
-def origin_unknown(taint: Taint, project: Project, lead: Moment | None = None) -> Finding | None:
+def origin_unknown(
+    taint: Taint, project: Project, first_seen: Moment | None = None
+) -> Finding | None:
     call, function = taint.call, taint.call.function
     output = function.output_path(taint.index) if function.is_named and taint.index >= 0 else None
     span, moment = span_of(call, project), Moment(call.name, call.number, output=output)
     stack = stack_of(Place.of(call.source), None, project)
-    return span and unexamined.origin_unknown(span, stack, function.own_name, moment, lead)
+    return span and unexamined.origin_unknown(span, stack, function.own_name, moment, first_seen)
 
 
 def unchecked(taint: Taint, project: Project, reason: str) -> Finding | None:

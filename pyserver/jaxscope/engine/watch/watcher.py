@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from jaxscope.engine import guard
-from jaxscope.engine.ir.running import OutOfTime
+from jaxscope.engine.ir.runner import OutOfTime
 from jaxscope.engine.jax_internals import (
     isolation,
 )

@@ -10,9 +10,9 @@ from pygls.lsp.server import LanguageServer
 from jaxscope.server.explorer.lookup import Unavailable, find_target
 from jaxscope.server.lsp import messages
 from jaxscope.server.runs.signatures import spell_recorded
+from jaxscope.server.state import State
 from jaxscope.server.tracing.chosen_arguments import ArgumentChoice, write_choice
-from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 
 SET_ARGUMENTS = "jaxscope.setArguments"
 
@@ -26,11 +26,11 @@ class Signatures(TypedDict):
     choice: ArgumentChoice
 
 
-async def signatures(target: Subject) -> Signatures:
+async def signatures(target: Target) -> Signatures:
     return {"signatures": _spell_signatures(target), "choice": target.choice}
 
 
-async def set_arguments(server: LanguageServer, state: Explorer, given: Sequence[object]) -> None:
+async def set_arguments(server: LanguageServer, state: State, given: Sequence[object]) -> None:
     """`given` is a URI, a function's key and a choice. With no choice, the user is asked."""
     uri, function = (*given, None, None)[:2]
     chosen = [_as_choice(argument) for argument in given[2:]]
@@ -51,7 +51,7 @@ def _as_choice(argument: object) -> ArgumentChoice:
     return argument
 
 
-async def _ask(server: LanguageServer, target: Subject) -> ArgumentChoice:
+async def _ask(server: LanguageServer, target: Target) -> ArgumentChoice:
     """The protocol can offer a list, but cannot ask for text."""
     titles = [f"{number}: {text}" for number, text in enumerate(_spell_signatures(target), 1)]
     advice = "To type arguments, write `# jaxscope: args f32[8,3], 2` above the `def`."
@@ -62,5 +62,5 @@ async def _ask(server: LanguageServer, target: Subject) -> ArgumentChoice:
     return target.choice if picked is None else picked
 
 
-def _spell_signatures(target: Subject) -> list[str]:
+def _spell_signatures(target: Target) -> list[str]:
     return [spell_recorded(arguments, target.function) for arguments in target.signatures]

@@ -12,14 +12,14 @@ from pathlib import Path
 from jaxscope.model.findings import Span
 from jaxscope.model.programs import Profile
 from jaxscope.model.spelling import spell_bytes, spell_count, spell_flops
-from jaxscope.server.documents import Document, Point
 from jaxscope.server.explorer.arguments import SET_ARGUMENTS
 from jaxscope.server.explorer.lookup import UNTRUSTED, how_to_allow_more
 from jaxscope.server.graphs import SHOW_GRAPH, can_draw
 from jaxscope.server.lsp import markdown
-from jaxscope.server.tracing.checks import Checks
-from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.lsp.documents import Document, Point
+from jaxscope.server.on_type.traces import OpenFileTraces
+from jaxscope.server.state import State
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.definitions import definition_of
 from jaxscope.source.functions import Module, parse
 from jaxscope.source.traces import Answer, spell_origins, spell_signature, syntax_error
@@ -30,7 +30,9 @@ _VIEWS = {"jaxpr": "showJaxpr", "StableHLO": "showStableHlo", "HLO": "showHlo"}
 _DEFINITION = re.compile(r"\s*(?:async\s+)?def\s+([^\s(\[:]+)")
 
 
-async def section(state: Explorer, traces: Checks, document: Document, point: Point) -> str | None:
+async def section(
+    state: State, traces: OpenFileTraces, document: Document, point: Point
+) -> str | None:
     try:
         module = parse(document.text)
     except SyntaxError as error:
@@ -59,8 +61,8 @@ def name_defined_at(document: Document, point: Point) -> str | None:
 
 
 def _function_at(
-    state: Explorer, module: Module, document: Document, point: Point
-) -> tuple[Subject, Span | None] | None:
+    state: State, module: Module, document: Document, point: Point
+) -> tuple[Target, Span | None] | None:
     """The function named at `point` and, where it is called there, the end of the callee."""
     path, (line, column) = document.path, point
     if name_defined_at(document, point):
@@ -99,7 +101,7 @@ def _is_named_by(node: ast.AST, line: int, start: int, end: int) -> bool:
     return False
 
 
-def _render(state: Explorer, target: Subject, answer: Answer) -> str:
+def _render(state: State, target: Target, answer: Answer) -> str:
     if answer.failure is not None:
         return _render_failure(state, target.function.qualified_name, answer, target)
     signature = spell_signature(target.function.node.name, answer)
@@ -130,7 +132,7 @@ def _render(state: Explorer, target: Subject, answer: Answer) -> str:
     ).value
 
 
-def _links(state: Explorer, target: Subject) -> str:
+def _links(state: State, target: Target) -> str:
     address = {"uri": state.documents.uri_of(target.path), "function": target.key}
     links = [markdown.command(title, f"jaxscope.{name}", address) for title, name in _VIEWS.items()]
     links.append(markdown.command("gradient", "jaxscope.showJaxpr", address | {"grad": True}))
@@ -138,27 +140,25 @@ def _links(state: Explorer, target: Subject) -> str:
     return " · ".join([*links, _arguments_link(state, target)])
 
 
-def _arguments_link(state: Explorer, target: Subject) -> str:
+def _arguments_link(state: State, target: Target) -> str:
     count = len(target.signatures)
     title = f"{count} signatures…" if count > 1 else "set arguments…"
     uri = state.documents.uri_of(target.path)
     return markdown.command(title, SET_ARGUMENTS, uri, target.key)
 
 
-def _how_to_see_all(target: Subject) -> str | None:
+def _how_to_see_all(target: Target) -> str | None:
     if target.path.suffix == ".ipynb":
         return None
     address = shlex.quote(f"{os.path.relpath(target.path, target.root)}:{target.key}")
     return f"In full: {markdown.code(f'jaxscope show {address}')}"
 
 
-def _link(state: Explorer, file: str, line: int) -> str:
+def _link(state: State, file: str, line: int) -> str:
     return markdown.link(Path(file).name, state.documents.uri_of(Path(file)), line)
 
 
-def _render_failure(
-    state: Explorer, name: str, answer: Answer, target: Subject | None = None
-) -> str:
+def _render_failure(state: State, name: str, answer: Answer, target: Target | None = None) -> str:
     failure = answer.failure
     assert failure
     headline = f"**Cannot trace** {markdown.code(name)}: {markdown.prose(failure.message)}"

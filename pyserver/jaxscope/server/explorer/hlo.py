@@ -9,8 +9,8 @@ from pathlib import Path
 
 from jaxscope.model.programs import Flag, Program, Work
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.source.installed import is_installed
 from jaxscope.source.listings import Instruction, Line, Listing, read_hlo, unpack
+from jaxscope.source.owners import is_installed
 from jaxscope.source.traces import Answer
 
 _PLUMBING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "copy")

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from jaxscope.model.programs import Work
 from jaxscope.model.spelling import spell_bytes
-from jaxscope.server.documents import Document
 from jaxscope.server.explorer import line_profiles
 from jaxscope.server.explorer.hlo import CompiledHlo, hlo_of_answer, hlo_of_program
 from jaxscope.server.explorer.line_profiles import LineProfile
 from jaxscope.server.lsp import markdown
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.lsp.documents import Document
+from jaxscope.server.state import State
 from jaxscope.server.tracing.pool import ENDS_THE_WORKER
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.calls import callers_of, is_always_compiled
 from jaxscope.source.functions import Module
 from jaxscope.source.traces import spell_origins, spell_signature
@@ -28,8 +28,8 @@ _FATAL = (*ENDS_THE_WORKER, "interpreter")
 _WAIT_FOR_HLO_SECONDS = 1.5
 
 
-async def from_the_run(state: Explorer, document: Document, line: int) -> str | None:
-    stored, tables = await asyncio.to_thread(line_profiles.of_the_run, state.view, document)
+async def from_the_run(state: State, document: Document, line: int) -> str | None:
+    stored, tables = await asyncio.to_thread(line_profiles.of_the_run, state.overlay, document)
     module = state.module(document.path)
     found = [f for table in tables if (f := _profile_of(table, line, module))]
     if stored is None or not found:
@@ -42,7 +42,7 @@ async def from_the_run(state: Explorer, document: Document, line: int) -> str | 
     return _render(main, others, hlo and _instructions(hlo, main), source)
 
 
-async def from_a_trace(state: Explorer, document: Document, line: int) -> str | None:
+async def from_a_trace(state: State, document: Document, line: int) -> str | None:
     workers, module = state.tracer, state.module(document.path)
     if workers is None or module is None or not _statement_on(module, line):
         return None
@@ -79,7 +79,7 @@ async def from_a_trace(state: Explorer, document: Document, line: int) -> str | 
     return None
 
 
-def _functions_to_trace(target: Subject) -> Iterator[tuple[Subject, bool]]:
+def _functions_to_trace(target: Target) -> Iterator[tuple[Target, bool]]:
     """Each with whether to guess its arguments. Outer ones give fuller stacks."""
     module, function = target.module, target.function
     callers = [f for f in callers_of(module, function) if f.parameters and not is_driver(f)]

@@ -8,10 +8,10 @@ from functools import cache
 from jaxscope.model.findings import Span
 from jaxscope.model.programs import Flag, Profile, Program, Saved, Work
 from jaxscope.model.spelling import spell_bytes, spell_flops
-from jaxscope.server.documents import Document
 from jaxscope.server.explorer.hlo import hlo_of_program
+from jaxscope.server.lsp.documents import Document
+from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.server.runs.view import View
 from jaxscope.source.traces import Answer
 
 Locate = Callable[[str, int], int | None]
@@ -59,7 +59,7 @@ class LineProfile:
 
 
 def of_the_run(
-    overlay: View, document: Document
+    overlay: Overlay, document: Document
 ) -> tuple[StoredRun | None, list[dict[int, LineProfile]]]:
     """One table for each program that has lines of this file. Ask off the event loop."""
     if (stored := overlay.runs.current.get(document.path)) is None:

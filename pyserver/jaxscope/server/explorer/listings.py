@@ -7,14 +7,14 @@ from dataclasses import replace
 from jaxscope.model.spelling import spell_count
 from jaxscope.server.explorer.hlo import hlo_of_answer, hlo_of_program
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.edits import split_lines
 from jaxscope.source.functions import read_text
 from jaxscope.source.traces import Answer, Request, spell_origins, spell_signature
 
 
 async def listing_of(
-    target: Subject, request: Request, trace: Callable[[Request], Awaitable[Answer]]
+    target: Target, request: Request, trace: Callable[[Request], Awaitable[Answer]]
 ) -> Answer:
     is_free = request.arguments is None and not target.has_typed_arguments
     if request.ir == "hlo" and is_free:
@@ -45,7 +45,7 @@ def heading(name: str, answer: Answer) -> list[str]:
     return [line for line in (signature, spell_origins(answer.arguments), *answer.notes) if line]
 
 
-def _from_the_run(target: Subject, grad: bool) -> Answer | None:
+def _from_the_run(target: Target, grad: bool) -> Answer | None:
     stored = target.run
     own = [p for p in target.programs if target.is_defined_here(p) and p.is_gradient == grad]
     if isinstance(target.choice, int):
@@ -71,7 +71,7 @@ def _from_the_run(target: Subject, grad: bool) -> Answer | None:
     return Answer(hlo.listing.text, sources=sources, rows=hlo.listing.rows, notes=tuple(notes))
 
 
-def _is_unchanged(stored: StoredRun, target: Subject) -> bool:
+def _is_unchanged(stored: StoredRun, target: Target) -> bool:
     try:
         return all(
             split_lines(read_text(stored.paths[file], target.texts)) == split_lines(text)

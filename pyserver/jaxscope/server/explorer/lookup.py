@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pygls.exceptions import JsonRpcInvalidParams
 
-from jaxscope.server.documents import path_of
-from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.lsp.documents import path_of
+from jaxscope.server.state import State
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.functions import read_module
 from jaxscope.source.traces import Failure, syntax_error
 
@@ -20,7 +20,7 @@ class Unavailable(Exception):
     """There is nothing to show. The message says why, to the user."""
 
 
-def find_target(state: Explorer, uri: object, where: str | int, saved: bool = False) -> Subject:
+def find_target(state: State, uri: object, where: str | int, saved: bool = False) -> Target:
     """`where` is a function's key, or a line from 0 inside it."""
     if not isinstance(uri, str) or (path := path_of(uri)) is None:
         raise JsonRpcInvalidParams("expected the URI of a file")

@@ -9,8 +9,8 @@ from jaxscope.model.programs import Work
 from jaxscope.model.spelling import spell_bytes, spell_flops
 from jaxscope.server.explorer import line_profiles
 from jaxscope.server.explorer.lookup import UNTRUSTED, Unavailable, cannot_trace
-from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.state import State
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.traces import spell_origins, spell_signature
 
 
@@ -37,7 +37,7 @@ class _Scope:
     children: dict[str, "_Scope"] = field(default_factory=dict)
 
 
-async def tree(state: Explorer, target: Subject) -> Tree:
+async def tree(state: State, target: Target) -> Tree:
     if state.tracer is None:
         raise Unavailable(UNTRUSTED)
     if not await target.can_trace():

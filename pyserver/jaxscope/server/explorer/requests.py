@@ -13,8 +13,8 @@ from jaxscope.server.explorer import arguments, name_stacks
 from jaxscope.server.explorer.listings import heading, listing_of
 from jaxscope.server.explorer.lookup import UNTRUSTED, Unavailable, cannot_trace, find_target
 from jaxscope.server.lsp import messages
-from jaxscope.server.tracing.explorer import Explorer
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.state import State
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.traces import IR
 
 _PATIENCE_FOR_A_VIEW = 6
@@ -32,12 +32,12 @@ class _Listing(TypedDict):
 
 def register(
     server: LanguageServer,
-    state: Explorer,
+    state: State,
     catch_up: Callable[[], Awaitable[None]],
     on_arguments_chosen: Callable[[], None],
 ) -> None:
     async def about(
-        params: messages.Params, answer: Callable[[Subject], Awaitable[_Reply]]
+        params: messages.Params, answer: Callable[[Target], Awaitable[_Reply]]
     ) -> _Reply:
         await catch_up()
         where, saved = getattr(params, "function", None), getattr(params, "saved", False) is True
@@ -76,7 +76,7 @@ def register(
         on_arguments_chosen()
 
 
-async def _listing(state: Explorer, target: Subject, ir: IR, grad: bool) -> _Listing:
+async def _listing(state: State, target: Target, ir: IR, grad: bool) -> _Listing:
     if (workers := state.tracer) is None:
         raise Unavailable(UNTRUSTED)
     limits = replace(target.limits, seconds=target.limits.seconds * _PATIENCE_FOR_A_VIEW)

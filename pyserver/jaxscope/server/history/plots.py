@@ -6,9 +6,9 @@ from jaxscope.model.timelines import Series
 from jaxscope.model.values import Summary
 from jaxscope.server.history import growth
 from jaxscope.server.history.growth import Growth
+from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.runs.timelines import Row, Track, has_broken
-from jaxscope.server.runs.view import View
 
 _MAX_LINES = 6
 _NUMERIC_CODES = ("nan", "inf", "blowup", "vanish")
@@ -18,7 +18,7 @@ _CAVEAT = (
 )
 
 
-def plot(overlay: View, stored: StoredRun) -> dict[str, object] | None:
+def plot(overlay: Overlay, stored: StoredRun) -> dict[str, object] | None:
     if (track := overlay.track(stored)) is None:
         return None
     finding, step = _finding_in(stored, track)
@@ -113,7 +113,7 @@ def _sample(summary: Summary, row: Row) -> list[float | None]:
     return [*([None] * 4 if is_broken else numbers), summary.nan, summary.inf]
 
 
-def _place(overlay: View, stored: StoredRun, span: Span) -> dict[str, object]:
+def _place(overlay: Overlay, stored: StoredRun, span: Span) -> dict[str, object]:
     """`line` is where it is now, from 0, and `where` says where it was when it ran."""
     place = overlay.locate(stored, span)
     return {

@@ -7,12 +7,12 @@ from pygls.lsp.server import LanguageServer
 
 from jaxscope.model.outcomes import spell_ending, spell_gaps
 from jaxscope.model.spelling import spell_count, spell_time
-from jaxscope.server.documents import path_of
 from jaxscope.server.history import plots
 from jaxscope.server.lsp import messages
+from jaxscope.server.lsp.documents import path_of
+from jaxscope.server.runs.overlay import Overlay, Selection
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.server.runs.view import Selection, View
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.state import State
 
 SHOW_RUN = "jaxscope.showRun"
 
@@ -21,11 +21,11 @@ _LATEST = "The latest"
 
 def register(
     server: LanguageServer,
-    state: Explorer,
+    state: State,
     catch_up: Callable[[], Awaitable[None]],
     refresh: Callable[[], None],
 ) -> None:
-    overlay = state.view
+    overlay = state.overlay
 
     def tell_client() -> None:
         if state.has_views:
@@ -66,7 +66,7 @@ def register(
         refresh()
 
 
-async def _ask(server: LanguageServer, overlay: View) -> str | None:
+async def _ask(server: LanguageServer, overlay: Overlay) -> str | None:
     runs = overlay.runs.newest_first
     titles = [f"{n}: {', '.join(_describe(stored).values())}" for n, stored in enumerate(runs, 1)]
     picked = await messages.pick(server, "Which run?", [_LATEST, *titles])
@@ -92,13 +92,13 @@ def _describe(stored: StoredRun) -> dict[str, str]:
     }
 
 
-def _spell_crash(overlay: View) -> str | None:
+def _spell_crash(overlay: Overlay) -> str | None:
     """Of the latest run, which may have left no marker to show for it."""
     crashed = (stored.run for stored in overlay.runs.newest_first[:1] if stored.run.has_crashed)
     return next((f"The last run {spell_ending(run)}" for run in crashed), None)
 
 
-def _spell_selection(overlay: View) -> str | None:
+def _spell_selection(overlay: Overlay) -> str | None:
     """None when the editor shows what it would with nothing selected."""
     if (stored := overlay.runs.chosen) is None:
         return None

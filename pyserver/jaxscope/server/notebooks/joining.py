@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlparse
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
-from jaxscope.server.documents import Document, Documents, path_of
+from jaxscope.server.lsp.documents import Document, Documents, path_of
 from jaxscope.source.cells import as_python
 
 SYNC = types.NotebookDocumentSyncOptions(

@@ -7,14 +7,14 @@ from pathlib import Path
 from lsprotocol import types
 
 from jaxscope.model.findings import Finding
-from jaxscope.server.documents import Document, Documents
+from jaxscope.server.lsp.documents import Document, Documents
 from jaxscope.server.on_type import impure
-from jaxscope.server.tracing.checks import Checks, FunctionTrace
+from jaxscope.server.on_type.traces import FunctionTrace, OpenFileTraces
 from jaxscope.source.silencing import is_silenced
 from jaxscope.source.traces import spell_origins, spell_signature
 
 
-def by_uri(traces: Checks, documents: Documents) -> dict[str, list[types.Diagnostic]]:
+def by_uri(traces: OpenFileTraces, documents: Documents) -> dict[str, list[types.Diagnostic]]:
     """One for a line, so a mistake in a helper is reported once, however many callers meet it."""
     found: dict[str, dict[int, types.Diagnostic]] = {}
     for uri, diagnostic in (*_errors(traces, documents), *_warnings(traces, documents)):
@@ -22,7 +22,7 @@ def by_uri(traces: Checks, documents: Documents) -> dict[str, list[types.Diagnos
     return {uri: list(by_line.values()) for uri, by_line in found.items()}
 
 
-def _errors(traces: Checks, documents: Documents) -> Iterator[tuple[str, types.Diagnostic]]:
+def _errors(traces: OpenFileTraces, documents: Documents) -> Iterator[tuple[str, types.Diagnostic]]:
     for trace in traces:
         failure = trace.answer.failure
         if not (failure and failure.is_mistake and (place := failure.place)):
@@ -50,7 +50,9 @@ def _traced_as(trace: FunctionTrace, documents: Documents) -> types.DiagnosticRe
     )
 
 
-def _warnings(traces: Checks, documents: Documents) -> Iterator[tuple[str, types.Diagnostic]]:
+def _warnings(
+    traces: OpenFileTraces, documents: Documents
+) -> Iterator[tuple[str, types.Diagnostic]]:
     for trace in traces.traced_twice():
         for finding in trace.answer.findings:
             if document := documents.at(Path(finding.span.file)):

@@ -2,7 +2,7 @@
 
 import ast
 
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.calls import unwrapped
 from jaxscope.source.functions import Function, Module, last_name
 from jaxscope.source.traces import Request
@@ -27,7 +27,7 @@ def compiled_functions(module: Module) -> tuple[set[Function], set[Function]]:
 
 
 def request_for(
-    target: Subject, compiled: set[Function], compiling: set[Function]
+    target: Target, compiled: set[Function], compiling: set[Function]
 ) -> Request | None:
     """A side effect does not depend on shapes, so a compiled function's may be guessed."""
     has_run_compiled = any(map(target.is_defined_here, target.programs))

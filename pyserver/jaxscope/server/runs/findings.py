@@ -4,7 +4,7 @@ from lsprotocol import types
 
 from jaxscope.model.findings import Related
 from jaxscope.server.lsp import markdown
-from jaxscope.server.runs.view import CurrentSpan, Marker, View
+from jaxscope.server.runs.overlay import Marker, Overlay, PlacedSpan
 
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
@@ -14,7 +14,7 @@ _SEVERITIES = {
 _STALE = " (stale: this line has changed since the run)"
 
 
-def diagnostic(overlay: View, marker: Marker) -> types.Diagnostic:
+def diagnostic(overlay: Overlay, marker: Marker) -> types.Diagnostic:
     finding, place = marker.finding, marker.place
     related = [
         there.document.related(there.span, text) for there, text in _related(overlay, marker)
@@ -30,7 +30,7 @@ def diagnostic(overlay: View, marker: Marker) -> types.Diagnostic:
     )
 
 
-def explanation(overlay: View, marker: Marker) -> str:
+def explanation(overlay: Overlay, marker: Marker) -> str:
     """Leaves out the message, related places and calls, which an editor shows just above."""
     finding = marker.finding
     heading = [
@@ -48,7 +48,7 @@ def explanation(overlay: View, marker: Marker) -> str:
     ).value
 
 
-def quick_fix(overlay: View, marker: Marker) -> types.CodeAction | None:
+def quick_fix(overlay: Overlay, marker: Marker) -> types.CodeAction | None:
     """Only while the finding's lines, and all that the fix rewrites, are as they ran."""
     if (fix := marker.finding.fix) is None or marker.place.stale:
         return None
@@ -68,7 +68,7 @@ def quick_fix(overlay: View, marker: Marker) -> types.CodeAction | None:
     )
 
 
-def _related(overlay: View, marker: Marker) -> list[tuple[CurrentSpan, str]]:
+def _related(overlay: Overlay, marker: Marker) -> list[tuple[PlacedSpan, str]]:
     callers = [
         Related(frame.span, f"called from {_spell_function(frame.function)}")
         for frame in reversed(marker.finding.stack[:-1])

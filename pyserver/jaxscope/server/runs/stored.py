@@ -9,9 +9,9 @@ from pathlib import Path
 
 from jaxscope.model.children import merge_family
 from jaxscope.model.store import Store, StoreError, group_paths
+from jaxscope.server.file_versions import FileVersion, file_version
 from jaxscope.server.runs.snapshot import Runs
 from jaxscope.server.runs.stored_run import StoredRun, read_run
-from jaxscope.server.stamps import FileVersion, stamp_of
 
 _SEARCH_EVERY_SECONDS = 5
 _MAX_FOLDERS_TO_SEARCH = 2000
@@ -42,7 +42,7 @@ class Poller:
             self._unreadable.discard(path)
             changed |= self._runs.pop(path, None) is not None
         for path, store in found.items():
-            if (version := stamp_of(path)) is None or self._versions.get(path) == version:
+            if (version := file_version(path)) is None or self._versions.get(path) == version:
                 continue
             self._versions[path] = version
             try:

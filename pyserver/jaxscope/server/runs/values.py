@@ -5,8 +5,8 @@ from lsprotocol import types
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.values import Summary, Value
 from jaxscope.server.lsp import markdown
+from jaxscope.server.runs.overlay import Overlay, PlacedSpan
 from jaxscope.server.runs.sparklines import sparklines
-from jaxscope.server.runs.view import CurrentSpan, View
 
 MAX_HINT_CHARACTERS = 43
 """VS Code cuts a longer hint, and would cut off the gradient."""
@@ -14,7 +14,7 @@ SHOW_TIMELINE = "jaxscope.showTimeline"
 _MAX_LEAVES = 100
 
 
-def hint(value: Value, place: CurrentSpan, history: str | None, with_mean: bool) -> types.InlayHint:
+def hint(value: Value, place: PlacedSpan, history: str | None, with_mean: bool) -> types.InlayHint:
     return types.InlayHint(
         position=place.document.range(place.span).end,
         label=_label(value, with_mean),
@@ -33,7 +33,7 @@ def _label(value: Value, with_mean: bool) -> str:
     return (value.type if len(value.type) <= room else value.type[: room - 2] + "…]") + numbers
 
 
-def history(overlay: View, value: Value, place: CurrentSpan, with_link: bool) -> str | None:
+def history(overlay: Overlay, value: Value, place: PlacedSpan, with_link: bool) -> str | None:
     track = overlay.track_of(value, place.document)
     if not (drawn := track and sparklines(track, value)):
         return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from jaxscope.server.stamps import FileVersion, stamp_of
+from jaxscope.server.file_versions import FileVersion, file_version
 from jaxscope.server.tracing.worker import Worker
 from jaxscope.source.traces import Answer, Failure, Request
 
@@ -227,4 +227,4 @@ class WorkerPool:
 
 
 def versions_of(answer: Answer) -> list[FileVersion]:
-    return [stamp_of(Path(file)) for file in answer.files]
+    return [file_version(Path(file)) for file in answer.files]

@@ -13,19 +13,19 @@ from types import CodeType
 from jaxscope.engine import guard
 from jaxscope.engine.checks.call_sites import call_under_way, function_at, live_frames, live_stack
 from jaxscope.engine.checks.impure import stale, wording, worker_queue
+from jaxscope.engine.checks.impure.copying import CannotCopy
 from jaxscope.engine.checks.impure.evidence import Evidence
 from jaxscope.engine.checks.impure.jaxpr_diff import summarize
 from jaxscope.engine.checks.impure.observation import Observation
 from jaxscope.engine.checks.impure.observer import BRANCHES, ObservedTrace, Observer
-from jaxscope.engine.checks.impure.pickling import CannotCopy
 from jaxscope.engine.checks.impure.retracer import Verdict, without_second_trace
 from jaxscope.engine.checks.impure.stale import Changed, Staleness
 from jaxscope.engine.checks.impure.statements import ParsedStatement
 from jaxscope.engine.checks.impure.worker import Answer, Job
 from jaxscope.engine.jax_internals import jaxprs, traces
 from jaxscope.engine.jax_internals.core import Jaxpr
-from jaxscope.engine.jax_internals.retracing import Repeat
-from jaxscope.engine.jax_internals.traces import FEATURE, Request, Traced
+from jaxscope.engine.jax_internals.retracing import RepeatedTrace
+from jaxscope.engine.jax_internals.traces import FEATURE, Traced, TraceRequest
 from jaxscope.engine.project import Project
 from jaxscope.engine.watch.records import Function
 from jaxscope.model.findings import Finding, Frame, Span
@@ -46,7 +46,7 @@ class _Record:
     needs_reuse: bool = False
     """An eager `cond` of new lambdas is traced at each call, and then nothing is frozen."""
     staleness: Staleness | None = None
-    repeat: Repeat | None = None
+    repeat: RepeatedTrace | None = None
     seconds: float = _MIN_SECONDS
     """How long the worker may take over it."""
     inner: list["_Record"] = field(default_factory=list)
@@ -105,7 +105,7 @@ class ImpureCheck:
                 runs = itertools.count()
                 function.on_call += (lambda *_: self._ran(records, function, next(runs) > 0),)
 
-    def _new_trace(self, request: Request) -> ObservedTrace | None:
+    def _new_trace(self, request: TraceRequest) -> ObservedTrace | None:
         if guard.thread.ours:
             return None
         if not self._traces_twice():
@@ -127,7 +127,7 @@ class ImpureCheck:
             is_new = not self._statements.issuperset(observation.passes)
             self._statements.update(observation.passes)
             self._repeats[trace.code] = 1 if is_new else self._repeats[trace.code] + 1
-            record.repeat = Repeat(trace.request)
+            record.repeat = RepeatedTrace(trace.request)
             record.seconds += 20 * (time.monotonic() - trace.started)
             self._prepare_second_trace(record, observation, traced)
             for inner, reads in trace.inner:

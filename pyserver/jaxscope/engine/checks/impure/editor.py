@@ -10,12 +10,12 @@ from jaxscope.engine.checks.impure.observer import BRANCHES, ObservedTrace, Obse
 from jaxscope.engine.checks.impure.retracer import Attempt, Retracer, without_second_trace
 from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.jax_internals import traces
-from jaxscope.engine.jax_internals.retracing import Repeat
-from jaxscope.engine.jax_internals.traces import Request, Traced
+from jaxscope.engine.jax_internals.retracing import RepeatedTrace
+from jaxscope.engine.jax_internals.traces import Traced, TraceRequest
 from jaxscope.engine.loading import frames
 from jaxscope.engine.taps import frame_events
 from jaxscope.model.findings import Finding, Span
-from jaxscope.source.installed import is_users
+from jaxscope.source.owners import is_users
 
 _UNUSED_ATTEMPT = 0
 
@@ -64,7 +64,7 @@ class _Checker:
         is_users = code.co_filename in frames.sliced_files
         return Span(code.co_filename, line_at(code, offset)) if is_users else None
 
-    def _new_trace(self, request: Request) -> ObservedTrace | None:
+    def _new_trace(self, request: TraceRequest) -> ObservedTrace | None:
         is_skipped, self._skips_next = self._skips_next, False
         if is_skipped or self._text_of is None or request.kind in BRANCHES:
             return None
@@ -75,7 +75,7 @@ class _Checker:
         if trace.observation and trace.code:
             self._checked.add(trace.code)
             evidence = trace.observation.evidence
-            retracer = Retracer(self._observer, Repeat(trace.request))
+            retracer = Retracer(self._observer, RepeatedTrace(trace.request))
             try:
                 found += retracer.judge(Attempt(evidence, summarize(traced))).findings
             except Exception:

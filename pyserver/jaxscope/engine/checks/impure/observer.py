@@ -16,7 +16,7 @@ from jaxscope.engine.checks.impure.libraries import SUSPENDS
 from jaxscope.engine.checks.impure.observation import Observation
 from jaxscope.engine.checks.impure.statements import ParsedFile, ParsedStatement
 from jaxscope.engine.jax_internals import traces
-from jaxscope.engine.jax_internals.traces import FEATURE, Request, Traced
+from jaxscope.engine.jax_internals.traces import FEATURE, Traced, TraceRequest
 from jaxscope.model.findings import Frame, Span
 
 _LOOPS = ("scan", "fori_loop", "while_body", "while_cond")
@@ -41,7 +41,7 @@ class UserFiles(Protocol):
 class ObservedTrace:
     """The outermost trace whose jaxpr JAX keeps, or runs more than once."""
 
-    request: Request
+    request: TraceRequest
     may_observe: Callable[[CodeType], bool] | None
     callers: int = 0
     """How many of the user's frames are outside it."""
@@ -52,7 +52,7 @@ class ObservedTrace:
     prints: dict[Span, Suspect] = field(default_factory=dict)
     inner: list[tuple[Traced, list[Read]]] = field(default_factory=list)
     """The compiled functions that it called, which JAX keeps too."""
-    open: list[tuple[Request, int]] = field(default_factory=list)
+    open: list[tuple[TraceRequest, int]] = field(default_factory=list)
     """The traces under way inside it, each with the number of reads before it."""
 
     @property
@@ -65,12 +65,12 @@ class _Thread(threading.local):
 
 
 class Observer:
-    """A `traces.Listener` and a `frame_events.Follower`."""
+    """A `traces.TraceListener` and a `frame_events.Follower`."""
 
     def __init__(
         self,
         files: UserFiles,
-        new_trace: Callable[[Request], ObservedTrace | None],
+        new_trace: Callable[[TraceRequest], ObservedTrace | None],
         on_end: Callable[[ObservedTrace, Traced], None],
     ) -> None:
         self.files, self._new_trace, self._on_end = files, new_trace, on_end
@@ -85,7 +85,7 @@ class Observer:
         self._parsed.clear()
 
     @contextmanager
-    def observing(self, request: Request) -> Iterator[ObservedTrace]:
+    def observing(self, request: TraceRequest) -> Iterator[ObservedTrace]:
         """For a trace that we make ourselves, past JAX's entry point."""
         interrupted = self._thread.trace
         trace = self._thread.trace = ObservedTrace(request, lambda _: True, self._depth())
@@ -96,7 +96,7 @@ class Observer:
         if trace.observation:
             trace.observation.finish()
 
-    def begin(self, request: Request) -> bool:
+    def begin(self, request: TraceRequest) -> bool:
         if request.kind not in _KEPT:
             return False
         trace = self._thread.trace

@@ -10,7 +10,7 @@ from jaxscope.engine.checks.impure.jaxpr_diff import Difference, JaxprSummary, s
 from jaxscope.engine.checks.impure.observer import Observer
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.jax_internals import traces
-from jaxscope.engine.jax_internals.retracing import Repeat
+from jaxscope.engine.jax_internals.retracing import RepeatedTrace
 from jaxscope.model.findings import Finding
 
 _MAX_TRACES = 12
@@ -44,7 +44,7 @@ def without_second_trace(evidence: Evidence) -> list[Finding]:
 
 
 class Retracer:
-    def __init__(self, observer: Observer, repeat: Repeat) -> None:
+    def __init__(self, observer: Observer, repeat: RepeatedTrace) -> None:
         self._observer, self._repeat = observer, repeat
         self._attempts = itertools.count(1)
         self._clocks: list[clocks.Binding] = []

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 
 from jaxscope.engine.checks.impure import reads, state, wording
+from jaxscope.engine.checks.impure.copying import Copy
 from jaxscope.engine.checks.impure.evidence import Read
 from jaxscope.engine.checks.impure.jaxpr_diff import Difference, JaxprSummary
-from jaxscope.engine.checks.impure.pickling import Copy
 from jaxscope.engine.checks.impure.worker import Answer
 from jaxscope.model.findings import Finding, Span
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxscope import workers
 from jaxscope.engine import guard
-from jaxscope.engine.checks.impure import unpickling
+from jaxscope.engine.checks.impure import restoring
 from jaxscope.engine.checks.impure.jaxpr_diff import JaxprSummary
 from jaxscope.engine.checks.impure.observer import Observer
 from jaxscope.engine.checks.impure.retracer import Attempt, Retracer, Verdict
@@ -80,7 +80,7 @@ def _answer(job: Job, observer: Observer) -> Answer:
     stage = "rebuilding its state"
     try:
         _become_like_the_program(job)
-        with unpickling.loaded(job.pickled) as (repeat, context, evidence):
+        with restoring.loaded(job.pickled) as (repeat, context, evidence):
             stage = "the second trace"
             # Not sooner, since a library may draw from them as it is imported.
             random.setstate(job.generators[0])
@@ -92,7 +92,7 @@ def _answer(job: Job, observer: Observer) -> Answer:
                 return retracer.judge(Attempt(evidence, job.first), job.is_exact)
     except harmless.Refused as refusal:
         return f"a second trace would {refusal}"
-    except unpickling.Unavailable.Used as what:
+    except restoring.Unavailable.Used as what:
         return f"it uses {what}"
     except BaseException as error:
         guard.show_traceback(error)

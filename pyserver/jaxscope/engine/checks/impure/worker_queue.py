@@ -17,10 +17,10 @@ import numpy as np
 
 from jaxscope import workers
 from jaxscope.engine import guard
+from jaxscope.engine.checks.impure.copying import CannotCopy, Copy, copy_of
 from jaxscope.engine.checks.impure.evidence import Evidence
 from jaxscope.engine.checks.impure.jaxpr_diff import JaxprSummary
 from jaxscope.engine.checks.impure.observer import UserFiles
-from jaxscope.engine.checks.impure.pickling import CannotCopy, Copy, copy_of
 from jaxscope.engine.checks.impure.worker import READY, Answer, Job
 from jaxscope.engine.jax_internals import retracing
 from jaxscope.engine.jax_internals.traces import FEATURE
@@ -34,14 +34,14 @@ def is_switched_off() -> bool:
 
 
 def new_job(
-    repeat: retracing.Repeat,
+    repeat: retracing.RepeatedTrace,
     files: UserFiles,
     seconds: float,
     first: tuple[Evidence, JaxprSummary] | None = None,
 ) -> tuple[Job, Copy]:
     """With the program's state of this moment. Raises `CannotCopy`."""
     evidence, summary = first or (None, None)
-    context = retracing.Context.current()
+    context = retracing.TraceContext.current()
     copy = copy_of((repeat, context, evidence), files.is_users)
     try:
         folder = os.getcwd()

@@ -25,7 +25,7 @@ _MAX_KNOWN_REUSES = 2000
 
 
 class KeyReuse(Check):
-    """A `keys.Listener`."""
+    """A `keys.KeyListener`."""
 
     code = "key-reuse"
     urgency = 2

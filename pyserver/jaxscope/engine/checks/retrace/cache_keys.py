@@ -17,7 +17,7 @@ import numpy as np
 from jaxscope.engine import objects
 from jaxscope.engine.checks.call_sites import UserCall
 from jaxscope.engine.jax_internals.core import Tracer
-from jaxscope.engine.jax_internals.entries import Entry
+from jaxscope.engine.jax_internals.entries import DispatchEntry
 from jaxscope.model.spelling import spell_type
 
 ChangeKind = Literal["function", "shape", "value", "structure", "object", "type", "sharding"]
@@ -92,7 +92,7 @@ class CacheKey:
         return key
 
     @classmethod
-    def of_call(cls, call: UserCall, entry: Entry) -> "CacheKey":
+    def of_call(cls, call: UserCall, entry: DispatchEntry) -> "CacheKey":
         numbers, names = entry.static_argnums, entry.static_argnames
         is_static = [n in numbers for n in range(len(entry.args))]
         is_static += [name in names for name in entry.kwargs]

@@ -18,7 +18,7 @@ from jaxscope.source.statements import is_test_file
 _MAX_SERIES = 2000
 
 
-class Retrace(Check, entries.Listener):
+class Retrace(Check, entries.EntryListener):
     code = "retrace"
     feature = Compilations.feature
 
@@ -57,7 +57,7 @@ class Retrace(Check, entries.Listener):
             if new and old != new:
                 self.report(new, -compilations)
 
-    def after(self, entry: entries.Entry) -> None:
+    def after(self, entry: entries.DispatchEntry) -> None:
         if not (entry.is_call and entry.compiled) or entry.error:
             return
         call = as_written(entry, self.project)
@@ -104,7 +104,9 @@ class Retrace(Check, entries.Listener):
             _make_room(self._suspects)
             self._suspects[series] = None, None
 
-    def _compiled(self, seconds: float, is_compilation: bool, entry: entries.Entry | None) -> None:
+    def _compiled(
+        self, seconds: float, is_compilation: bool, entry: entries.DispatchEntry | None
+    ) -> None:
         """Outside `jit`, a loop or a `shard_map` is compiled too, and cached by its body."""
         if entry is not None:
             return

@@ -11,7 +11,7 @@ import numpy as np
 from jaxscope.engine.ir.places import locate
 from jaxscope.engine.ir.program import Atom, Const, Op
 from jaxscope.engine.ir.upstream import upstream
-from jaxscope.engine.nans import flow
+from jaxscope.engine.nans import propagation
 from jaxscope.engine.nans.explanation.diagnoses import Facts, spell
 from jaxscope.engine.nans.origins import Birth
 from jaxscope.engine.project import Project
@@ -66,7 +66,7 @@ def _sums(span: Span, project: Project) -> bool:
 
 
 def _keeps_elements(op: Op) -> bool:
-    return op.name in flow.ELEMENTWISE or op.name in flow.KEEPS_ALL
+    return op.name in propagation.ELEMENTWISE or op.name in propagation.KEEPS_ALL
 
 
 def _constants(op: Op, dtype: Any = np.float64) -> list[float]:
@@ -77,7 +77,9 @@ def _scalar(atom: Atom) -> Iterator[Any]:
     if isinstance(atom, Const):
         if np.ndim(atom.value) == 0 and jnp.issubdtype(atom.aval.dtype, np.floating):
             yield atom.value
-    elif atom.op and (atom.op.name == "convert_element_type" or atom.op.name in flow.KEEPS_ALL):
+    elif atom.op and (
+        atom.op.name == "convert_element_type" or atom.op.name in propagation.KEEPS_ALL
+    ):
         yield from _scalar(atom.op.inputs[0])
 
 

@@ -20,7 +20,7 @@ from jaxscope.engine.ir.structure import Kernel, Opaque
 from jaxscope.engine.ir.upstream import upstream
 from jaxscope.engine.jax_internals import primitives
 from jaxscope.engine.jax_internals.marks import CustomRule
-from jaxscope.engine.nans import flow
+from jaxscope.engine.nans import propagation
 from jaxscope.engine.nans.explanation.diagnoses import (
     Diagnosis,
     Facts,
@@ -33,7 +33,7 @@ from jaxscope.engine.nans.explanation.diagnoses import (
 from jaxscope.engine.nans.explanation.library_inputs import library_input_of
 from jaxscope.engine.nans.explanation.lost_epsilons import lost_epsilon
 from jaxscope.engine.nans.explanation.moments import counting_note, moment_of, spell_moment
-from jaxscope.engine.nans.origins import Birth, CallInfo, Step, Trail
+from jaxscope.engine.nans.origins import Birth, CallInfo, Trail, TrailStep
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Pass, Related, Span
 from jaxscope.source import fixes
@@ -355,7 +355,9 @@ def _guarding_where(trail: Trail, project: Project) -> Related | None:
     return None
 
 
-def _describe_step(step: Step, birth: Birth, born_at: Span, project: Project) -> Related | None:
+def _describe_step(
+    step: TrailStep, birth: Birth, born_at: Span, project: Project
+) -> Related | None:
     span = _locate(step.op, step.call, project).span
     if span is None:
         return None
@@ -366,7 +368,7 @@ def _describe_step(step: Step, birth: Birth, born_at: Span, project: Project) ->
     )
     when = f", in call {step.call.number}" if later else ""
     backward = " in the backward pass" if _phase(step.op, step.call).pass_ == "backward" else ""
-    if step.op.name in flow.ELEMENTWISE:
+    if step.op.name in propagation.ELEMENTWISE:
         operation = spell_operation(step.op.name, step.operands, step.op.params)
     else:
         operation = f"the infinity, in `{operation_name(step.op.name)}`,"

@@ -7,21 +7,25 @@ from jaxscope.model.findings import Finding, Frame, Moment, Span
 
 
 def origin_unknown(
-    span: Span, stack: tuple[Frame, ...], function: str | None, moment: Moment, lead: Moment | None
+    span: Span,
+    stack: tuple[Frame, ...],
+    function: str | None,
+    moment: Moment,
+    first_seen: Moment | None,
 ) -> Finding:
-    """`moment` is where it came out, and `lead` where the examination first saw it."""
+    """`moment` is where it came out, and `first_seen` where the examination first saw it."""
     notes = [f"it came out of call {moment.call}" if moment.call else None]
     if moment.output and moment.output != "result":
         notes = [f"{notes[0] or 'it came out'}, in `{moment.output}`"]
-    if lead and (lead.iterations or lead.call != moment.call):
-        notes.append(f"it was first seen {spell_moment(lead) or 'in this call'}")
+    if first_seen and (first_seen.iterations or first_seen.call != moment.call):
+        notes.append(f"it was first seen {spell_moment(first_seen) or 'in this call'}")
     return Finding(
         "nan",
         "error",
         span,
         f"a NaN came out of {subject(function)}, and its origin is unknown",
-        moment=replace(lead, output=moment.output)
-        if lead and lead.function == moment.function
+        moment=replace(first_seen, output=moment.output)
+        if first_seen and first_seen.function == moment.function
         else moment,
         notes=tuple(note for note in notes if note),
         stack=stack,

@@ -7,7 +7,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _INHERITANCE = "jaxscope.engine.session.children.inheritance"
 
 
-def _cover_tracks():  # noqa: ANN202
+def _hide_from_environment():  # noqa: ANN202
     sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != _FOLDER]
     sys.path_importer_cache.pop(_FOLDER, None)
     entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
@@ -33,7 +33,7 @@ def _start_session(link):  # noqa: ANN001, ANN202
     start_child(link)
 
 
-_link = _cover_tracks()
+_link = _hide_from_environment()
 if _link and sys.version_info[:2] >= (3, 7):
     _inherit(_link)
 

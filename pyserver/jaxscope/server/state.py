@@ -4,18 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxscope.model.store import find_root
-from jaxscope.server.documents import Documents
-from jaxscope.server.runs.view import View
-from jaxscope.server.settings import Settings
+from jaxscope.server.lsp.documents import Documents
+from jaxscope.server.lsp.settings import ClientSettings
+from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.tracing.pool import WorkerPool
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.functions import Function, Module, read_module
 
 
 @dataclass
-class Explorer:
-    view: View
-    settings: Settings = field(default_factory=Settings)
+class State:
+    overlay: Overlay
+    settings: ClientSettings = field(default_factory=ClientSettings)
     tracer: WorkerPool | None = None
     """None in a workspace that is not trusted."""
     has_views: bool = False
@@ -23,13 +23,11 @@ class Explorer:
 
     @property
     def documents(self) -> Documents:
-        return self.view.documents
+        return self.overlay.documents
 
-    def target(self, path: Path, module: Module, function: Function) -> Subject:
-        texts, runs = self.documents.texts(), self.view.runs.newest_first
-        return Subject(
-            path, module, function, self.root_of(path), runs, texts, self.settings.limits
-        )
+    def target(self, path: Path, module: Module, function: Function) -> Target:
+        texts, runs = self.documents.texts(), self.overlay.runs.newest_first
+        return Target(path, module, function, self.root_of(path), runs, texts, self.settings.limits)
 
     def module(self, path: Path) -> Module | None:
         """None if the file is missing or does not parse."""

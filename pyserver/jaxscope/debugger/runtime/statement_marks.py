@@ -25,7 +25,7 @@ class Variables:
     taps: frozenset[Tap] = frozenset()
 
 
-class Statement(marks.Mark):
+class StatementRun(marks.Mark):
     owner: object
     code: CodeType
     line: int
@@ -74,9 +74,9 @@ class StatementMarker:
         _stack.markers.remove(self)
         marks.swap(self._mark, None)
 
-    def _new_mark(self, frame: FrameType, before: Variables) -> Statement:
+    def _new_mark(self, frame: FrameType, before: Variables) -> StatementRun:
         place = {"code": frame.f_code, "line": frame.f_lineno, "globals": frame.f_globals}
-        return Statement(owner=self._owner, before=before, after=before, **place)
+        return StatementRun(owner=self._owner, before=before, after=before, **place)
 
     def _variable(self, name: str, value: object) -> Variables:
         known = self._read.get(name)

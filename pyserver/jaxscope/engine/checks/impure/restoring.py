@@ -1,4 +1,4 @@
-"""Putting together, in the worker, what `pickling.py` has taken apart.
+"""Putting together, in the worker, what `copying.py` has taken apart.
 
 Whatever can lie on a cycle is made empty and filled afterwards.
 """

@@ -10,7 +10,7 @@ from lsprotocol import types
 from pygls import uris
 
 from jaxscope.model.findings import Span
-from jaxscope.server.stamps import FileVersion, stamp_of
+from jaxscope.server.file_versions import FileVersion, file_version
 from jaxscope.source.edits import follow, split_lines
 from jaxscope.source.text import read_source
 
@@ -119,7 +119,7 @@ class Documents:
         """The open document, or else the file on disk."""
         if document := self._open_at(path):
             return document
-        if (version := stamp_of(path)) is None or not path.is_file():
+        if (version := file_version(path)) is None or not path.is_file():
             return None
         text = _text_on_disk(path, version)
         return None if text is None else Document(path, self.uri_of(path), text, self.encoding)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxscope.engine.ir.program import Op, is_small, on_host
-from jaxscope.engine.ir.running import Runner
+from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.nans.origins import (
     NO_TAG,
     Birth,

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxscope.model.findings import Span
-from jaxscope.server.documents import Document
+from jaxscope.server.file_versions import FileVersion
+from jaxscope.server.lsp.documents import Document
 from jaxscope.server.on_type import impure
-from jaxscope.server.stamps import FileVersion
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.state import State
 from jaxscope.server.tracing.pool import ENDS_THE_WORKER, WorkerPool, versions_of
-from jaxscope.server.tracing.subjects import Subject
+from jaxscope.server.tracing.targets import Target
 from jaxscope.source.calls import calls_of
 from jaxscope.source.functions import Module
 from jaxscope.source.reach import may_use_jax
@@ -24,14 +24,14 @@ from jaxscope.source.traces import Answer, Request
 _PAUSE_SECONDS = 0.4
 _MAX_FUNCTIONS_PER_FILE = 60
 
-_Requests = AsyncIterator[tuple[Subject, Request]]
+_Requests = AsyncIterator[tuple[Target, Request]]
 
 _log = logging.getLogger("jaxscope")
 
 
 @dataclass(frozen=True)
 class FunctionTrace:
-    target: Subject
+    target: Target
     answer: Answer
     versions: list[FileVersion]
     """Of the files on disk that the answer depends on."""
@@ -44,10 +44,10 @@ class FunctionTrace:
         return span and span.line
 
 
-class Checks:
+class OpenFileTraces:
     """The latest trace of each function. A file's traces are replaced all at once."""
 
-    def __init__(self, state: Explorer, on_change: Callable[[], None]) -> None:
+    def __init__(self, state: State, on_change: Callable[[], None]) -> None:
         self._state, self._on_change = state, on_change
         self._latest: dict[Path, dict[str, FunctionTrace]] = {}
         self._twice: dict[Path, list[FunctionTrace]] = {}
@@ -68,7 +68,7 @@ class Checks:
         """By the function's key."""
         return self._latest.get(path, {})
 
-    async def pending(self, path: Path, module: Module) -> list[Subject]:
+    async def pending(self, path: Path, module: Module) -> list[Target]:
         """The functions that are about to get their first trace, on given arguments."""
         traced = self.of(path)
         failures = (trace.answer.failure for trace in traced.values())
@@ -81,7 +81,7 @@ class Checks:
         )
         return found[: max(_MAX_FUNCTIONS_PER_FILE - len(traced), 0)]
 
-    def follow(self, target: Subject, answer: Answer) -> None:
+    def follow(self, target: Target, answer: Answer) -> None:
         """A function that the user has pointed at is traced from now on, even on guesses."""
         if answer.failure is None:
             self._fatal.discard((target.path, target.key))
@@ -207,7 +207,7 @@ def _seen(trace: FunctionTrace) -> FunctionTrace:
     return replace(trace, versions=versions_of(trace.answer))
 
 
-def _has_known_arguments(target: Subject, may_reach_jax: bool) -> bool:
+def _has_known_arguments(target: Target, may_reach_jax: bool) -> bool:
     """One that takes nothing is left alone: it is far more often a script than a computation."""
     function = target.function
     if not function.parameters:

@@ -4,23 +4,23 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxscope.server.documents import path_of
+from jaxscope.server.lsp.documents import path_of
 from jaxscope.source.traces import Limits
 
 HINT_MODES = ("shapes", "statistics", "scopes", "cost")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ClientSettings:
     hints: bool = True
     hint_mode: str = HINT_MODES[0]
     traces_on_type: bool = True
     limits: Limits = field(default_factory=Limits)
 
     @staticmethod
-    def read(data: object) -> "Settings":
+    def read(data: object) -> "ClientSettings":
         trace, mode = member(data, "trace"), member(member(data, "inlayHints"), "show")
-        return Settings(
+        return ClientSettings(
             hints=member(member(data, "inlayHints"), "enabled") is not False,
             hint_mode=str(mode) if mode in HINT_MODES else HINT_MODES[0],
             traces_on_type=member(trace, "onType") is not False,

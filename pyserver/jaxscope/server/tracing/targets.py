@@ -26,7 +26,7 @@ _ASKS_FOR_DEVICES = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Target:
     path: Path
     module: Module
     function: Function
@@ -93,7 +93,7 @@ class Subject:
         line = self._line_now(program.file, program.line)
         return self.function.first_line <= line <= self.function.node.lineno
 
-    def sibling(self, function: Function) -> "Subject":
+    def sibling(self, function: Function) -> "Target":
         return replace(self, function=function)
 
     def request(self, **options: object) -> Request:

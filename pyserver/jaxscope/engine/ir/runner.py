@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxscope.engine.ir.memory import NoRoom, Room
+from jaxscope.engine.ir.memory import FreeMemory, OutOfMemory
 from jaxscope.engine.ir.program import CannotExamine, is_inexact, is_key, is_small
 from jaxscope.engine.jax_internals import jaxprs
 from jaxscope.engine.jax_internals.aliases import read, sharding_on
@@ -108,7 +108,7 @@ class Runner:
             device = next(iter(widest.device_set)) if widest else jax.local_devices()[0]
             self._home = sharding_on(device)
         self._layouts: dict[tuple[int, ...], Any] = {}
-        self._room = Room(self._home.addressable_devices, is_beside_program)
+        self._room = FreeMemory(self._home.addressable_devices, is_beside_program)
 
     @property
     def spans_processes(self) -> bool:
@@ -121,14 +121,14 @@ class Runner:
             self._room.require(size)
         except CannotExamine as reason:
             if self._agree:
-                self._agree(_NO_ROOM if isinstance(reason, NoRoom) else "no time")
+                self._agree(_NO_ROOM if isinstance(reason, OutOfMemory) else "no time")
             raise
         vote = f"go {what}"
         # A vote to go binds this process, so its program must not go on meanwhile.
         with self.deadline.paused():
             votes = set(self._agree(vote)) if self._agree else {vote}
         if _NO_ROOM in votes:
-            raise NoRoom("another process of the job has not enough free memory")
+            raise OutOfMemory("another process of the job has not enough free memory")
         if votes != {vote}:
             raise CannotExamine("another process of the job gave up, or did not answer in time")
 

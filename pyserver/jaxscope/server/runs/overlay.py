@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.values import Value
-from jaxscope.server.documents import Document, Documents, Point
+from jaxscope.server.lsp.documents import Document, Documents, Point
 from jaxscope.server.runs.snapshot import Runs
 from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.runs.timelines import Track
@@ -13,7 +13,7 @@ from jaxscope.source.edits import follow
 
 
 @dataclass(frozen=True)
-class CurrentSpan:
+class PlacedSpan:
     document: Document
     span: Span
     stale: bool
@@ -26,7 +26,7 @@ class CurrentSpan:
 @dataclass(frozen=True)
 class Marker:
     finding: Finding
-    place: CurrentSpan
+    place: PlacedSpan
     stored: StoredRun
 
 
@@ -39,7 +39,7 @@ class Selection:
     step: int | None = None
 
 
-class View:
+class Overlay:
     def __init__(self, documents: Documents) -> None:
         self.documents = documents
         self._runs = Runs()
@@ -88,7 +88,7 @@ class View:
             for stored, finding in self.runs.findings.get(document.path, ())
         ]
 
-    def values(self, document: Document) -> list[tuple[Value, CurrentSpan]]:
+    def values(self, document: Document) -> list[tuple[Value, PlacedSpan]]:
         """Only those whose text is unchanged: old numbers beside new code would mislead."""
         if (stored := self.runs.current.get(document.path)) is None:
             return []
@@ -99,14 +99,14 @@ class View:
         placed = ((value, _place(stored, value.span, document)) for value in values)
         return [(value, place) for value, place in placed if not place.stale]
 
-    def locate(self, stored: StoredRun, span: Span) -> CurrentSpan | None:
+    def locate(self, stored: StoredRun, span: Span) -> PlacedSpan | None:
         """None if the file is gone."""
         document = self.documents.at(stored.paths[span.file])
         return document and _place(stored, span, document)
 
 
-def _place(stored: StoredRun, span: Span, document: Document) -> CurrentSpan:
+def _place(stored: StoredRun, span: Span, document: Document) -> PlacedSpan:
     if (then := stored.run.sources.get(span.file)) is None:
-        return CurrentSpan(document, span, stale=False)
+        return PlacedSpan(document, span, stale=False)
     followed = follow(span, then, document.text)
-    return CurrentSpan(document, followed.span, followed.stale)
+    return PlacedSpan(document, followed.span, followed.stale)

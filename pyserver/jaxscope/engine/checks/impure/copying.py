@@ -2,7 +2,7 @@
 
 It is made without running the user's code, and changes nothing. Unlike a capture, it holds the
 user's functions and classes as they are in memory, and is one pickle: the source may be a notebook
-or edited since, and two names for one object must stay so. `unpickling.py` has the other half.
+or edited since, and two names for one object must stay so. `restoring.py` has the other half.
 """
 
 import copyreg
@@ -27,9 +27,9 @@ import numpy as np
 
 from jaxscope.engine import guard, objects
 from jaxscope.engine.capture import pickles
-from jaxscope.engine.checks.impure import unpickling
+from jaxscope.engine.checks.impure import restoring
 from jaxscope.engine.checks.impure.libraries import is_users_module
-from jaxscope.engine.checks.impure.unpickling import Unavailable
+from jaxscope.engine.checks.impure.restoring import Unavailable
 from jaxscope.engine.code_lines import with_inner
 from jaxscope.engine.jax_internals import isolation, jaxprs, retracing, traces
 from jaxscope.engine.jax_internals.core import Tracer
@@ -161,7 +161,7 @@ class _Copier:
         if cls is CellType:
             content = objects.cell_value(value)
             state = None if content is MISSING else (content,)
-            return unpickling.cell, (), state, None, None, unpickling.fill_cell
+            return restoring.cell, (), state, None, None, restoring.fill_cell
         if is_a(value, type):
             return self._class(value) if self._is_users_class(value) else None
         if is_a(value, ModuleType):
@@ -195,14 +195,14 @@ class _Copier:
         state = variables, {name: getattr(function, name) for name in _OF_FUNCTION}
         # Libraries look a class's module up by its name.
         arguments = code, namespace, function.__closure__, module if is_modules else None
-        return unpickling.function, arguments, state, None, None, unpickling.fill_function
+        return restoring.function, arguments, state, None, None, restoring.fill_function
 
     def _module(self, module: ModuleType) -> Reduced:
         namespace = object.__getattribute__(module, "__dict__")
         self._modules[id(module)] = module
         self._add_namespace(namespace)
         self._copied.add(id(module))
-        return unpickling.module, (namespace, _about_module(namespace), "__path__" in namespace)
+        return restoring.module, (namespace, _about_module(namespace), "__path__" in namespace)
 
     def _add_namespace(self, namespace: dict[str, Any]) -> None:
         self._namespaces.add(id(namespace))
@@ -226,7 +226,7 @@ class _Copier:
         }
         home = sys.modules.get(start["__module__"])
         arguments = type(cls), cls.__name__, cls.__bases__, start, metadata, home
-        return unpickling.empty_class, arguments, (own, pytree), None, None, unpickling.fill_class
+        return restoring.empty_class, arguments, (own, pytree), None, None, restoring.fill_class
 
     def _instance(self, value: Any) -> Reduced:
         """The user's `__getstate__` may print, or close a file, so it is never run."""
@@ -244,9 +244,9 @@ class _Copier:
     def _of_library(self, value: Any) -> Reduced:
         cls = type(value)
         if value is random.random.__self__ or value is np.random.get_state.__self__:  # type: ignore
-            return unpickling.global_generator, (is_a(value, random.Random),)
+            return restoring.global_generator, (is_a(value, random.Random),)
         if cls in _LOCKS:
-            return unpickling.lock, (_LOCKS[cls] is threading.RLock,)
+            return restoring.lock, (_LOCKS[cls] is threading.RLock,)
         if objects.class_package(cls) in _NEVER_COPIED:
             return _unavailable(value)
         if is_a(value, io.IOBase) and not is_a(value, io.BytesIO | io.StringIO):
@@ -254,11 +254,11 @@ class _Copier:
         if cls is weakref.ref:
             return _unavailable(value) if (target := value()) is None else (cls, (target,))
         if cls is jax.Device:
-            return unpickling.device, (jax.devices(value.platform).index(value),)
+            return restoring.device, (jax.devices(value.platform).index(value),)
         if cls is _LRU_CACHE and self._is_users_module(sys.modules.get(value.__module__)):
             state = _cached_results(value), value.__dict__
             arguments = value.__wrapped__, value.cache_parameters()
-            return unpickling.lru_cache, arguments, state, None, None, unpickling.fill_lru_cache
+            return restoring.lru_cache, arguments, state, None, None, restoring.fill_lru_cache
         if (reduced := retracing.reduce_jit(value)) and not self._is_by_name(value):
             return reduced
         if reduced := pickles.reduce(value, self._is_library):
@@ -280,7 +280,7 @@ class _Copier:
             return (plain if is_a(array, np.memmap) else array).__reduce_ex__(4)
         if plain.dtype.hasobject:
             return _unavailable(array)
-        return unpickling.repeating, (plain.flat[:_SAMPLE_ELEMENTS], plain.shape)
+        return restoring.repeating, (plain.flat[:_SAMPLE_ELEMENTS], plain.shape)
 
     def _jax_array(self, array: Any) -> Reduced:
         host = sharding = None
@@ -337,7 +337,7 @@ def _as_it_asks(value: object) -> Reduced:
 
 def _by_attributes(value: object, items: object = None) -> Reduced:
     state = objects.attributes(value), items
-    return unpickling.instance, (type(value),), state, None, None, unpickling.fill_instance
+    return restoring.instance, (type(value),), state, None, None, restoring.fill_instance
 
 
 def _unavailable(value: object) -> Reduced:
@@ -352,14 +352,14 @@ def _file(file: Any) -> Reduced:
     """What is written is dropped. What is read comes from the same file, at the same offset."""
     encoding = file.encoding if is_a(file, io.TextIOBase) else None
     if file.writable() and not file.readable():
-        return unpickling.file, (os.devnull, "w", encoding, 0)
+        return restoring.file, (os.devnull, "w", encoding, 0)
     binary = file.buffer if encoding else file
     if file.writable() or not is_a(getattr(binary, "raw", binary), io.FileIO):
         return _unavailable(file)
     status, path = os.fstat(file.fileno()), os.path.abspath(file.name)
     if not (stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.stat(path))):
         return _unavailable(file)
-    return unpickling.file, (path, "r", encoding, file.tell())
+    return restoring.file, (path, "r", encoding, file.tell())
 
 
 def _cached_results(cached: Any) -> list[tuple[Any, Any]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 FileVersion = tuple[int, int, int] | None
 
 
-def stamp_of(path: Path) -> FileVersion:
+def file_version(path: Path) -> FileVersion:
     """Differs whenever the file's content does. None if it is missing."""
     try:
         status = path.stat()

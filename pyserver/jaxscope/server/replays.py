@@ -16,15 +16,15 @@ from pygls.exceptions import JsonRpcInvalidParams
 from pygls.lsp.server import LanguageServer
 
 from jaxscope import workers
-from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, Shelf
+from jaxscope.model.captures import CAPTURED_CODES, Capture, CaptureError, CaptureStore
 from jaxscope.replay.export import export, test_name
-from jaxscope.server.documents import Document, path_of
+from jaxscope.server.file_versions import file_version
 from jaxscope.server.lsp import messages
-from jaxscope.server.progress import progress
+from jaxscope.server.lsp.documents import Document, path_of
+from jaxscope.server.lsp.progress import progress
 from jaxscope.server.runs import findings
-from jaxscope.server.runs.view import Marker
-from jaxscope.server.stamps import stamp_of
-from jaxscope.server.tracing.explorer import Explorer
+from jaxscope.server.runs.overlay import Marker
+from jaxscope.server.state import State
 from jaxscope.source.changes import current_texts
 
 REPLAY, CHECK_FIX, EXPORT = "jaxscope.replay", "jaxscope.checkFix", "jaxscope.exportTest"
@@ -48,11 +48,9 @@ class _Fault:
 
 
 class Replays:
-    def __init__(
-        self, server: LanguageServer, state: Explorer, refresh: Callable[[], None]
-    ) -> None:
+    def __init__(self, server: LanguageServer, state: State, refresh: Callable[[], None]) -> None:
         self._server, self._state, self._refresh = server, state, refresh
-        self._overlay = state.view
+        self._overlay = state.overlay
         self._found: dict[Any, tuple[Path, Capture] | None] = {}
         self._running: dict[Path, asyncio.Task[Any]] = {}
         self._verdicts: dict[Path, tuple[dict[str, str], str]] = {}
@@ -103,11 +101,11 @@ class Replays:
         finding, stored = marker.finding, marker.stored
         if self._state.tracer is None or finding.code not in CAPTURED_CODES:
             return None
-        shelf = Shelf(stored.root)
-        key = stored.root, stored.run.id, finding.span, stamp_of(shelf.folder)
+        captures = CaptureStore(stored.root)
+        key = stored.root, stored.run.id, finding.span, file_version(captures.folder)
         if key not in self._found:
             self._found = {k: v for k, v in self._found.items() if k[3] == key[3]}
-            self._found[key] = shelf.of_finding(stored.run.id, finding)
+            self._found[key] = captures.of_finding(stored.run.id, finding)
         found = self._found[key]
         return found and _Fault(marker, *found)
 
