@@ -178,7 +178,7 @@ def _finished(graph: Graph, project: Project) -> Graph:
     for group in graph.groups:
         if group.loop and len(group.loop.shown) < group.loop.length:
             notes.append(
-                f"Primal the loop at {group.span.file}:{group.span.line}, the numbers cover "
+                f"Inside the loop at {group.span.file}:{group.span.line}, the numbers cover "
                 f"{len(group.loop.shown):,} of {group.loop.length:,} iterations, and its lines' "
                 "gains are estimated from those. Its plot and the numbers outside it cover all."
             )
