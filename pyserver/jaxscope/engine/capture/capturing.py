@@ -175,7 +175,7 @@ class Captures:
                 raise CaptureError("its arguments lie partly in other processes of the job")
             if serial in history.birth_calls:
                 return history.birth_calls[serial][1]
-            return attempt(lambda: RollForward(self._project, history.terms).arguments(call))
+            return attempt(lambda: RollForward(self._project, history.limits).arguments(call))
 
         return self._serialize(call.function, call.info(), call.invocation, arguments, room)
 

@@ -230,7 +230,7 @@ class Faults:
     def _tell_births(self, history: RollForward, known: set[Birth]) -> None:
         new = [(b.call.serial, f) for b, f in self._reported.items() if b not in known]
         # Writing a large capture is no part of the examination, and must not be cut short.
-        with history.terms.deadline.paused():
+        with history.limits.deadline.paused():
             self._events.births_found.emit(history, new)
 
     def explain(self, history: RollForward, slots: list[Slot], may_defer: bool) -> None:

@@ -38,7 +38,7 @@ class RollForward:
     def __init__(
         self, project: Project, limits: Limits, pass_through: PassThrough | None = None
     ) -> None:
-        self._project, self.terms, self._pass_through = project, limits, pass_through
+        self._project, self.limits, self._pass_through = project, limits, pass_through
         self._origins = pass_through and pass_through.origins
         self._held: dict[Slot, Value] = {}
         """The program's thread and the checker go on changing slots, so each is read once."""
@@ -127,7 +127,7 @@ class RollForward:
                 found.append(tag)
                 raise _Found
 
-        values, runner = self.arguments(call), self.terms.runner(call.executable)
+        values, runner = self.arguments(call), self.limits.runner(call.executable)
         self.mothers[call.serial] = call
         with contextlib.suppress(_Found), precision_of(call.function):
             inputs = self._tagged(call, reruns.placed(call, values, runner), runner)
@@ -142,10 +142,10 @@ class RollForward:
         Each is yielded before it runs.
         """
         outputs, suspects = self._plan(slots, keeps)
-        calls, deadline = sorted(outputs, key=lambda call: call.serial), self.terms.deadline
+        calls, deadline = sorted(outputs, key=lambda call: call.serial), self.limits.deadline
         seconds = sum(call.function.seconds for call in calls)
         deadline.allow_for(seconds + sum({call.function.compile_seconds for call in calls}))
-        if calls and not self.terms.agree:
+        if calls and not self.limits.agree:
             deadline.check(seconds)
         for call in calls:
             yield call
@@ -153,7 +153,7 @@ class RollForward:
                 with precision_of(call.function):
                     self._run(call, outputs[call], suspects)
             except CannotExamine as reason:
-                if isinstance(reason, OutOfMemory | OutOfTime) or self.terms.agree:
+                if isinstance(reason, OutOfMemory | OutOfTime) or self.limits.agree:
                     raise
                 self._made.update(dict.fromkeys(outputs[call], reason))
             for slot in filter(suspects.__contains__, outputs[call]):
@@ -194,7 +194,7 @@ class RollForward:
         if cause := next(filter(None, map(self._consequences.get, sources)), None):
             self._consequences.update(dict.fromkeys(slots, cause))
             return
-        runner, function = self.terms.runner(call.executable), call.function
+        runner, function = self.limits.runner(call.executable), call.function
         values, spare = self._place(call, runner)
         is_read = any(self._readers[slot] > 0 and self._held[slot] is None for slot in slots)
         results: list[Value] | None = None

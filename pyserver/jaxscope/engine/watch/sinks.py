@@ -111,7 +111,7 @@ class Sinks:
         self, history: RollForward, calls: list[Call], slots: list[Slot], note: str | None
     ) -> None:
         for call, arguments in history.each_with_arguments(calls):
-            slots += self._witness(call, arguments, history.terms, note)
+            slots += self._witness(call, arguments, history.limits, note)
 
     def _witness(
         self, call: Call, arguments: Callable[[], list[Value]], limits: Limits, note: str | None
