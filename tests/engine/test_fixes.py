@@ -128,8 +128,8 @@ def test_no_fix_where_the_rewrite_is_not_safe(tmp_path):
 
 
 def test_every_cause_has_its_page():
-    explanations = "".join(
-        p.read_text() for p in (ROOT / "pyserver/jaxscope/engine/nans/explanation").glob("*.py")
-    )
+    engine = ROOT / "pyserver/jaxscope/engine"
+    files = *(engine / "nans/explanation").glob("*.py"), engine / "gradients/explanation.py"
+    explanations = "".join(file.read_text() for file in files)
     named = set(re.findall(r'"([a-z0-9]+(?:-[a-z]+)+)"', explanations))
     assert named == {page.stem for page in (ROOT / "docs/causes").glob("*.md")}

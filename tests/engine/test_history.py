@@ -7,7 +7,7 @@ import pytest
 from jaxscope.engine.history.thinning import coarse_to_fine, least_missed
 from jaxscope.engine.history.timelines import LEAD_UP_STEPS, MAX_STEPS
 from jaxscope.model.store import Store
-from jaxscope.server.runs.timelines import Track
+from jaxscope.model.tracks import Track
 from programs import check, check_unchanged
 
 HEALTHY = """

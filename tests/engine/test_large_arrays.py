@@ -100,15 +100,15 @@ def test_a_sharded_model_is_examined_in_its_shards(tmp_path):
         tmp_path,
         """
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-        from jaxscope.engine.ir import running
-        fetch, place = running._local_copy, running.place
+        from jaxscope.engine.ir import runner
+        fetch, place = runner._local_copy, runner.place
         def fetch_little(x):
             assert x.size <= 2**16, "an array of the model's size went to the host"
             return fetch(x)
         def place_in_shards(x, sharding, *rest):
             assert x.shape != (3, 512, 512) or sharding.shard_shape(x.shape) == (3, 128, 512)
             return place(x, sharding, *rest)
-        running._local_copy, running.place = fetch_little, place_in_shards
+        runner._local_copy, runner.place = fetch_little, place_in_shards
 
         mesh = Mesh(np.array(jax.devices()), ("data",))
         def layer(x, w):

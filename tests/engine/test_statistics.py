@@ -179,8 +179,8 @@ def test_in_a_loop_an_array_is_measured_once_up_to_a_limit(tmp_path):
     outcome = run(
         tmp_path,
         """
-        from jaxscope.engine.taps import statistics
-        statistics.MAX_INNER_ARRAYS = 2
+        from jaxscope.engine.taps import meter
+        meter.MAX_INNER_ARRAYS = 2
         def same(handed):
             return handed
         def body(carry, x):

@@ -157,7 +157,7 @@ def test_capturing_is_not_noticed(tmp_path):
         tmp_path,
         """
         import gc, weakref
-        from jaxscope.engine.session import Session
+        from jaxscope.engine.session.session import Session
 
         def attempt():
             table = {1.0, 2.0}

@@ -9,12 +9,12 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcException
 
 from jaxscope.model.findings import Finding, Moment, Span
+from jaxscope.model.packing import pack
 from jaxscope.model.runs import Part
 from jaxscope.model.timelines import Series, Timeline
+from jaxscope.model.tracks import Track
 from jaxscope.model.values import Summary, Value
 from jaxscope.server.history.growth import find_growth, tied_for_first
-from jaxscope.server.runs.timelines import Track
-from jaxscope.source.listings import pack
 
 MODEL = """def loss(w):
     logits = w * 2

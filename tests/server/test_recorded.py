@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from jaxscope.model.packing import unpack
 from jaxscope.model.store import Store
-from jaxscope.source.listings import unpack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from lsprotocol import converters
 
 from jaxscope.cli.terminal import print_run
+from jaxscope.model.packing import unpack
 from jaxscope.model.store import Store, StoreError, run_to_json
 from jaxscope.server.hints import hints
 from jaxscope.server.hover import hover
@@ -27,7 +28,7 @@ from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.stored import Poller
 from jaxscope.server.state import State
 from jaxscope.source.functions import parse
-from jaxscope.source.listings import read_hlo, read_stablehlo, unpack
+from jaxscope.source.listings import read_hlo, read_stablehlo
 from jaxscope.source.settings import Settings, read_settings
 from jaxscope.source.sites import FileSites
 from jaxscope.source.text import decode_source

@@ -19,18 +19,22 @@ class DecodeError(ValueError):
 
 def encode(item: Any) -> Any:
     """Spell a model object as JSON data. A `span` is spread into the object that has it."""
+    if isinstance(item, float):
+        return item if math.isfinite(item) else None
+    if item is None or isinstance(item, int | str):
+        return item
     if dataclasses.is_dataclass(item):
         data: dict[str, Any] = {}
-        for field in dataclasses.fields(item):
-            encoded = encode(getattr(item, field.name))
-            data.update(encoded if field.name == "span" else {field.name.rstrip("_"): encoded})
+        for name, key in _keys(type(item)):
+            if name == "span":
+                data.update(encode(getattr(item, name)))
+            else:
+                data[key] = encode(getattr(item, name))
         return data
     if isinstance(item, dict):
         return {key: encode(value) for key, value in item.items()}
     if isinstance(item, tuple | list):
         return [encode(element) for element in item]
-    if isinstance(item, float) and not math.isfinite(item):
-        return None
     return item
 
 
@@ -40,7 +44,7 @@ def decode(kind: type[T], data: Any) -> T:
 
 
 def _decode(kind: Any, data: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin, arguments = _parts(kind)
     if kind is Any:
         return data
     if origin in (typing.Union, types.UnionType):
@@ -71,6 +75,16 @@ def _decode_object(kind: Any, data: dict[str, Any]) -> Any:
         return kind(**fields)
     except TypeError as error:
         raise DecodeError(str(error)) from None
+
+
+@cache
+def _keys(kind: Any) -> list[tuple[str, str]]:
+    return [(field.name, field.name.rstrip("_")) for field in dataclasses.fields(kind)]
+
+
+@cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
 
 
 @cache

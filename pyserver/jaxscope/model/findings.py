@@ -58,6 +58,10 @@ class Moment:
     """The pytree path of an output that the fault reached."""
     process: int | None = None
     """Under `jax.distributed`."""
+    layer: str | None = None
+    """The part of the model, as in `blocks[2].attn`."""
+    loops: tuple[str | None, ...] = ()
+    """For each of `iterations`, the function that is the loop's body, if it is the user's."""
 
 
 @dataclass(frozen=True)

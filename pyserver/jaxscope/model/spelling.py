@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 
 _DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+_MAX_TYPES = 3
 
 
 def spell_number(number: float, digits: int = 2) -> str:
@@ -24,6 +25,21 @@ def spell_type(dtype: str, shape: Iterable[object]) -> str:
     """As a jaxpr has it: `f32[64,10]`."""
     short = re.sub(r"^(bfloat|float|uint|int|complex)", lambda m: _DTYPE_PREFIXES[m[1]], dtype)
     return f"{short}[{','.join(map(str, shape))}]"
+
+
+def spell_container(value: object) -> str:
+    """`dict[4]` for one of four items, however many arrays those hold. Others go by their class."""
+    kind = next((kind for kind in (dict, list, tuple) if issubclass(type(value), kind)), None)
+    length = f"[{kind.__len__(value)}]" if kind and not hasattr(type(value), "_fields") else ""  # type: ignore
+    return type(value).__name__ + length
+
+
+def spell_types(types: Iterable[str]) -> str:
+    """Of a variable that had each of these, as a function under `jax.tree.map` has."""
+    kinds = list(dict.fromkeys(types))
+    if len(kinds) > _MAX_TYPES:
+        kinds = list(dict.fromkeys(kind.partition("[")[0] + "[…]" for kind in kinds))
+    return " | ".join(kinds)
 
 
 def spell_bytes(count: int) -> str:

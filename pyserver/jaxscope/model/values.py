@@ -1,11 +1,15 @@
 """Statistics of the user's variables."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxscope.model.findings import Span
+from jaxscope.model.spelling import spell_types
 
 Role = Literal["variable", "parameter", "return"]
+
+MAX_INSTANCES = 256
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,17 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class Instance:
+    """One of the times that a call computed a variable, as each layer does."""
+
+    label: str
+    """As in `blocks[2].attn`, or else a named scope or an index."""
+    value: Summary | None
+    grad: Summary | None
+    type: str = ""
+
+
+@dataclass(frozen=True)
 class Value:
     """A variable at the place where it is bound, or a returned expression."""
 
@@ -46,7 +61,7 @@ class Value:
     role: Role
     function: str
     type: str
-    """As in `f32[64,10]`, or `dict[4]` for a pytree of four arrays."""
+    """As in `f32[64,10]`, or `dict[4]` for a pytree of four items."""
     value: Summary | None
     grad: Summary | None
     """None where nothing was differentiated with respect to it."""
@@ -56,3 +71,36 @@ class Value:
     """Which call of the outermost function gave the numbers, from 1."""
     note: str | None = None
     """Anything that a reader must know in order not to misread the numbers."""
+    instances: tuple[Instance, ...] = ()
+    """In order of execution, if there are several. `value` and `grad` pool them."""
+
+    def in_layer(self, label: str) -> "Value | None":
+        """As it was in that layer, or in the one that holds it. None if it has no such instance."""
+        found = [each for each in self.instances if are_nested(each.label, label)]
+        if not found:
+            return None
+        value, grad = pooled([i.value for i in found]), pooled([i.grad for i in found])
+        kind = spell_types(each.type or self.type for each in found)
+        return replace(self, type=kind, value=value, grad=grad, leaves=(), instances=tuple(found))
+
+
+def are_nested(first: str, second: str) -> bool:
+    """Whether one label names a part of what the other does."""
+    outer, inner = sorted((first, second), key=len)
+    return inner.startswith(outer) and inner[len(outer) : len(outer) + 1] in "./[ ,"
+
+
+def pooled(summaries: list[Summary | None]) -> Summary | None:
+    """Several have no mean, since their sizes are not kept."""
+    known = [summary for summary in summaries if summary]
+    if len(known) < 2:
+        return known[0] if known else None
+    norms = [s.norm for s in known if s.norm is not None]
+    return Summary(
+        min((s.min for s in known if s.min is not None), default=None),
+        max((s.max for s in known if s.max is not None), default=None),
+        None,
+        math.hypot(*norms) if norms else None,
+        sum(s.nan for s in known),
+        sum(s.inf for s in known),
+    )

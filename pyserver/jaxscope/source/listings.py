@@ -1,8 +1,6 @@
 """The text of StableHLO and HLO, with its metadata turned into the source of each line."""
 
-import base64
 import re
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +10,6 @@ Line = tuple[str, int]
 UsersFile = Callable[[str], str | None]
 """Spells a file that the metadata names, or gives None if it is not the user's."""
 
-_MAX_UNPACKED_BYTES = 2**28
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _METADATA = re.compile(rf'(?:, )?metadata=\{{((?:{_STRING}|[^}}"])*)\}}')
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = .*?\s([a-z][\w-]*)\(")
@@ -46,18 +43,6 @@ class Instruction:
     computation: str
     calls: str | None
     """For a fusion, the computation that it stands for."""
-
-
-def pack(text: str) -> str:
-    return base64.b64encode(zlib.compress(text.encode(errors="replace"))).decode("ascii")
-
-
-def unpack(packed: str) -> str | None:
-    try:
-        data = zlib.decompressobj().decompress(base64.b64decode(packed), _MAX_UNPACKED_BYTES)
-    except (ValueError, zlib.error):
-        return None
-    return data.decode(errors="replace")
 
 
 def read_hlo(text: str, users_file: UsersFile) -> tuple[Listing, list[Instruction]]:

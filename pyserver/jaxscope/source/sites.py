@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import CodeType
+from typing import NamedTuple
 
 from jaxscope.model.findings import Span
 from jaxscope.model.values import Role
@@ -27,6 +28,13 @@ class Site:
     """Read again before its line ends, so a gradient from the next line on would be partial."""
 
 
+class AccessPath(NamedTuple):
+    """As in `self.blocks[i]`."""
+
+    name: str
+    steps: tuple[ast.Attribute | ast.Subscript, ...]
+
+
 @dataclass(eq=False)
 class StatementSites:
     """What runs between two stops of a line tracer: a statement, a header, or a line of several."""
@@ -36,6 +44,11 @@ class StatementSites:
     returns: Site | None = None
     returned_names: tuple[str, ...] = ()
     """The variables that it returns as they are, in the order of the result's leaves."""
+    paths: list[AccessPath] = field(default_factory=list)
+    """What it reads, from left to right."""
+    loops: tuple[int, ...] = ()
+    """The lines of the Python loops that it is in or begins, outermost first."""
+    begins_loop: bool = False
 
 
 @dataclass(eq=False)
@@ -91,9 +104,13 @@ class FileSites:
         if isinstance(node, ast.Lambda):
             self._add(function, [node.body], node.lineno, returned=node.body)
         else:
-            for statement in walk_scope(node.body):
+            parts = list(walk_scope(node.body))
+            for statement in parts:
                 if isinstance(statement, _STATEMENTS) and not isinstance(statement, _SCOPES):
                     self._add_statement(function, statement)
+            loops = (part for part in parts if isinstance(part, ast.For | ast.While))
+            for loop in sorted(loops, key=lambda loop: loop.lineno):
+                _note_loop(function, loop)
         return function
 
     def _add_statement(self, function: FunctionSites, node: ast.AST) -> None:
@@ -120,6 +137,7 @@ class FileSites:
             for site in statement.binds
         ]
         statement.reads |= reads
+        statement.paths += _access_paths(nodes)
         inline = {id(node.target) for node in nodes if isinstance(node, ast.NamedExpr)}
         statement.binds += [
             Site(self._span(target), target.id, "variable", function.name, id(target) in inline)
@@ -143,6 +161,26 @@ class FileSites:
             end_line,
             character_column(self._lines[end_line - 1], node.end_col_offset or 0),
         )
+
+
+def _note_loop(function: FunctionSites, loop: ast.For | ast.While) -> None:
+    function.statements[loop.lineno].begins_loop = True
+    lines = range(loop.lineno, (loop.body[-1].end_lineno or 0) + 1)
+    for statement in {function.statements.get(line) for line in lines}:
+        if statement:
+            statement.loops += (loop.lineno,)
+
+
+def _access_paths(nodes: list[ast.AST]) -> list[AccessPath]:
+    outer = {id(n.value): n for n in nodes if isinstance(n, ast.Attribute | ast.Subscript)}
+    names = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load))
+    paths = []
+    for name in sorted(names, key=lambda name: (name.lineno, name.col_offset)):
+        steps, node = [], name
+        while node := outer.get(id(node)):
+            steps.append(node)
+        paths.append(AccessPath(name.id, tuple(steps)))
+    return paths
 
 
 def _listed_names(node: ast.expr) -> Iterator[str]:

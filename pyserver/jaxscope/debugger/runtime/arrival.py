@@ -15,8 +15,10 @@ from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.jax_internals import isolation, marks
+from jaxscope.engine.jax_internals.core import NameStackEntry
 from jaxscope.engine.jax_internals.executions import Execution
 from jaxscope.engine.stops.stop_primitive import Route, Visit
+from jaxscope.engine.taps.labels import label_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +63,7 @@ class StopContext:
         return sum(frames.is_shown(code, filter_frames=True) for code in codes)
 
     def facts(self, is_backward: bool) -> dict[str, object]:
-        visit, call = self.visit, self.execution
-        names = (*(call.name_stack if call else ()), *visit.route.name_stack)
+        visit, call, names = self.visit, self.execution, self._names()
         device = None
         if call and visit.partition is not None:
             device = call.devices[visit.partition % len(call.devices)]
@@ -73,6 +74,7 @@ class StopContext:
         return {
             "name stack": marks.spell(names),
             "pass": "backward" if is_backward else phase_of(names, "").pass_,
+            "layer": label_of(names).at(visit.iterations),
             "iteration": ", ".join(map(str, visit.iterations)),
             "device": device,
         }
@@ -91,6 +93,7 @@ class StopContext:
             for site in sites
             if frames.is_shown(site[0], options.filter_frames)
         ]
+        frames.name_layers([*view.frames, *callers], self._names(), self.visit.iterations)
         stack: list[Frame | FrameType] = [
             *view.frames,
             *callers,
@@ -104,6 +107,9 @@ class StopContext:
             self.execution.on_return = go_on
         elif go_on:
             go_on()
+
+    def _names(self) -> tuple[NameStackEntry, ...]:
+        return *(self.execution.name_stack if self.execution else ()), *self.visit.route.name_stack
 
     def _waiting(self) -> FrameType:
         return self.running_top or (self.execution.frame if self.execution else sys._getframe())

@@ -216,6 +216,7 @@ def view_of(fault: Fault, found: dict[Key, Value], project: Project) -> View:
         "name stack": marks.spell(fault.name_stack),
         "pass": finding.pass_,
         "call": fault.birth.call.number,
+        "layer": moment and moment.layer,
         "iteration": lanes.spell(fault.birth.iterations),
         "lane of the NaN": lanes.spell(moment.lanes) if moment else None,
         "shard": str(moment.shard) if moment and moment.shard is not None else None,

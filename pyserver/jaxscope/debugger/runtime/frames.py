@@ -18,7 +18,8 @@ from jaxscope import bundle
 from jaxscope.debugger.runtime import snapshot
 from jaxscope.debugger.runtime.snapshot import Snapshot, Unavailable
 from jaxscope.engine.jax_internals import jax_frames
-from jaxscope.engine.jax_internals.core import Tracer
+from jaxscope.engine.jax_internals.core import NameStackEntry, Tracer
+from jaxscope.engine.taps import labels
 from jaxscope.model.spelling import spell_type
 
 _OUR_FOLDER = str(bundle.PACKAGE) + os.sep
@@ -83,6 +84,18 @@ def call_site(code: CodeType, line: int, reason: str = _OUTSIDE) -> Frame:
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     variables = {name: Unavailable(reason) for name in names if name.isidentifier()}
     return Frame(code, line, _globals_of(code), variables)
+
+
+def name_layers(
+    stack: Sequence[Frame], names: Sequence[NameStackEntry], iterations: Sequence[int]
+) -> None:
+    """Have each frame's name say which layer it is in, as in `__call__ · blocks[2].attn`."""
+    layers = labels.layers_of_functions(names, iterations)
+    for frame in stack:
+        if found := [n for n, (code, _) in enumerate(layers) if code is frame.f_code]:
+            label, layers = layers[found[-1]][1], layers[: found[-1]]
+            if label:
+                frame.f_code = frame.f_code.replace(co_name=f"{frame.f_code.co_name} · {label}")
 
 
 def live(frames: Sequence[FrameType], filter_frames: bool) -> list[Frame | FrameType]:

@@ -144,6 +144,9 @@ class _NanBreakpoint:
             live = list(frames.stack(here))
             traced = len(frames.under_transformations(live))
             live = [f for n, f in enumerate(live) if n >= traced or f.f_code not in shown]
+            assert fault.birth.op
+            names = *fault.birth.call.stack, *fault.birth.op.place.stack_with_loops
+            frames.name_layers(view.frames, names, fault.birth.iterations)
             top = frames.link([*view.frames, *frames.live(live, filter_frames=True)], None)
             step = stopping.stop(top, view, explanation=_explain(fault.finding))
         if step:

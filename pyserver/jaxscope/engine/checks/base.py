@@ -16,6 +16,7 @@ from jaxscope.engine.ir.places import locate, phase_of, stack_of
 from jaxscope.engine.ir.program import Op
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps.labels import layer_at
 from jaxscope.engine.watch.records import Function
 from jaxscope.model.findings import Finding, Moment
 
@@ -89,7 +90,7 @@ class Check:
                 message,
                 pass_=phase_of(call.stack + op.place.full_stack, op.name).pass_,
                 operation=op.name,
-                moment=Moment(call.function, call.number),
+                moment=Moment(call.function, call.number, layer=layer_at(op.place, call.caller)),
                 stack=stack_of(op.place, call.caller, self.project),
                 **fields,
             )

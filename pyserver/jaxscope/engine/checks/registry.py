@@ -17,7 +17,7 @@ from jaxscope.engine.ir.program import Op, Program
 from jaxscope.engine.jax_internals import entries
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps.statistics import Gauge
+from jaxscope.engine.taps.meter import Gauge
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.records import Function
 from jaxscope.model.findings import Finding

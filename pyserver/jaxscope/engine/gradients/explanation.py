@@ -12,6 +12,7 @@ from jaxscope.engine.ir.program import Op
 from jaxscope.engine.nans.explanation.moments import spell_moment
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps.labels import layer_at
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.findings import Finding, Moment, Related, Span
 from jaxscope.model.spelling import spell_number
@@ -35,6 +36,7 @@ class _Blame:
     label: str
     help: str
     note: str | None = None
+    is_in_one_place: bool = True
 
 
 class _Locations:
@@ -103,6 +105,7 @@ def _compounding(suspect: Suspect, steps: list[Path], locations: _Locations) -> 
         f"multiplies the gradient by {total} in all",
         _DAMP if suspect.code == "blowup" else _KEEP,
         "the factor is a geometric mean over the path that contributes most",
+        is_in_one_place=False,
     )
 
 
@@ -149,7 +152,10 @@ def _finding(
     assert blame.step.op
     stack = stack_of(blame.step.op.place, blame.step.caller, project)
     site, size = tap.binding.variable.site, suspect.sizes[tap]
-    moment = Moment(call.function, call.number, output=site.name + tap.path)
+    step = blame.step
+    layer = layer_at(blame.step.op.place, step.caller, step.iterations)
+    layer = layer if blame.is_in_one_place else None
+    moment = Moment(call.function, call.number, output=site.name + tap.path, layer=layer)
     verb = "blows up" if suspect.code == "blowup" else "vanishes"
     return Finding(
         code=suspect.code,

@@ -22,7 +22,8 @@ from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_inexact, is_
 from jaxscope.engine.ir.rewrite import EagerRule, rewrite
 from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.nans.origins import CallInfo
-from jaxscope.engine.taps.statistics import Observation, PartialSummary
+from jaxscope.engine.taps.measurements import Observation
+from jaxscope.engine.taps.summaries import PartialSummary
 from jaxscope.engine.taps.tap import Tap
 
 BLOWUP = 1e6

@@ -8,7 +8,7 @@ from jaxscope.engine.graph.measurements import Measurement, Measurements, is_fau
 from jaxscope.engine.graph.nan_paths import with_births_from_given
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.outline_items import OutlineEdge, OutlineGroup, OutlineNode, ancestors
-from jaxscope.engine.taps.statistics import PartialSummary
+from jaxscope.engine.taps.summaries import PartialSummary
 from jaxscope.model.graph import Edge, Graph, Group, LoopSummary, Node, Reading, Share, gain
 from jaxscope.model.values import Summary
 

@@ -29,7 +29,7 @@ from jaxscope.engine.graph.measurements import (
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Op, Program
 from jaxscope.engine.ir.structure import Loop
-from jaxscope.engine.taps.statistics import PartialSummary
+from jaxscope.engine.taps.summaries import PartialSummary
 
 OPS_PER_LOOP = 6000
 """About this many executions of a loop's ops are measured. Its other iterations run compiled."""

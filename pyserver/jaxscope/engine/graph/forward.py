@@ -14,7 +14,7 @@ from jaxscope.engine.graph.executables import Executables, to_host
 from jaxscope.engine.graph.measurements import Measurements, is_faulty, node_key
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Op, Program, is_inexact
-from jaxscope.engine.taps.statistics import PartialSummary
+from jaxscope.engine.taps.summaries import PartialSummary
 
 
 class OpFailed(Exception):

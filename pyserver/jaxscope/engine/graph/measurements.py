@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from jaxscope.engine.ir.program import Atom, Op
-from jaxscope.engine.taps.statistics import PartialSummary
+from jaxscope.engine.taps.summaries import PartialSummary
 
 INITIAL, CARRIED = 0, 1
 """The two operands of a carry."""

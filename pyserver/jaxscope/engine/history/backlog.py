@@ -3,7 +3,7 @@
 import threading
 
 from jaxscope.engine.history.thinning import coarse_to_fine, least_missed
-from jaxscope.engine.history.timelines import MAX_STEPS
+from jaxscope.engine.taps.layout import STEPS
 from jaxscope.engine.watch.records import Call
 
 _USUAL_BYTES = 64 * 2**20
@@ -31,7 +31,7 @@ class Backlog:
                 key = max(self._calls, key=lambda key: len(self._calls[key]))
                 count = len(self._calls[key])
                 limit = _USUAL_BYTES if count > _FEW_CALLS else MAX_BYTES
-                if count <= MAX_STEPS and self._bytes <= limit:
+                if count <= STEPS and self._bytes <= limit:
                     break
                 self._remove(key, least_missed(sorted(self._calls[key])))
 

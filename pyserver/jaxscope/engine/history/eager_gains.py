@@ -19,7 +19,7 @@ from jaxscope.engine.jax_internals.core import AbstractValue
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.eager import Concrete, Lanes
-from jaxscope.engine.taps.statistics import PartialSummary
+from jaxscope.engine.taps.summaries import PartialSummary
 from jaxscope.engine.taps.tap import Tap, Variable
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.arrays import HostShards, to_host

@@ -11,7 +11,7 @@ from jaxscope.engine.history.onsets import EARLIER, Onsets
 from jaxscope.engine.ir.program import CannotExamine, Op
 from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps.statistics import Observation
+from jaxscope.engine.taps.measurements import Observation
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.jaxpr_facts import Sites

@@ -22,7 +22,8 @@ from jaxscope.engine.jax_internals.calls import ArrayImpl
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import statistics
-from jaxscope.engine.taps.statistics import Gauge, Observation
+from jaxscope.engine.taps.meter import Gauge
+from jaxscope.engine.taps.statistics import Statistics
 from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.jaxpr_facts import Sites
@@ -58,8 +59,7 @@ class Gauges(Protocol):
 
 
 class _Measured(NamedTuple):
-    observations: list[Observation]
-    readings: dict[Gauge, float]
+    statistics: Statistics
     has_decided: bool
     """Whether a NaN reached any deciding op."""
 
@@ -117,7 +117,7 @@ class Samples:
             values,
             findings,
             self.onsets,
-            lambda *a: self._measure(*a).observations,
+            lambda *a: self._measure(*a).statistics.observations,
             on_finding,
         )
         self._compiled_early: set[tuple[Sites, bool]] = set()
@@ -273,9 +273,9 @@ class Samples:
             )
         return None
 
-    def note_faulty(self, call: Call, arguments: list[Value]) -> None:
-        """Its statistics wait until the findings are out."""
-        self.recorder.note_fault(call)
+    def note_faulty(self, call: Call, arguments: list[Value], iteration: int | None) -> None:
+        """Its statistics wait until the findings are out. `iteration` is of its outermost loop."""
+        self.recorder.note_fault(call, iteration)
         self._faulty = Sample.of(call, arguments)
         self._shown_faulty.add(call.function.sites)
 
@@ -360,12 +360,12 @@ class Samples:
             self._on_sample(sample)
         try:
             with precision_of(function):
-                observations = self._observe(sample, limits)
+                found = self._observe(sample, limits)
                 rank = faulty, _is_differentiated(sample), info.serial
-                self._values.post(observations, rank, info.number)
+                self._values.post(found.measurements, rank, info.number)
                 self._measured.add(function.sites)
                 self.failures.pop(function.name, None)
-                self._sizes.check(sample, observations, limits, is_thorough=True)
+                self._sizes.check(sample, found.observations, limits, is_thorough=True)
         except CannotExamine as reason:
             self._note_failure(function, reason)
 
@@ -373,19 +373,19 @@ class Samples:
         """For the timeline."""
         sample, limits = Sample.of(call, arguments), self._examiner.limits(locks_devices=False)
         with precision_of(call.function):
-            observations = self._observe(sample, limits)
+            found = self._observe(sample, limits)
             if self.recorder.timelines.fault is None:
-                self._sizes.check(sample, observations, limits, is_thorough=False)
+                self._sizes.check(sample, found.observations, limits, is_thorough=False)
 
-    def _observe(self, sample: Sample, limits: Limits) -> list[Observation]:
-        observations, readings, has_decided = self._measure(sample, limits)
+    def _observe(self, sample: Sample, limits: Limits) -> Statistics:
+        found, has_decided = self._measure(sample, limits)
         info = sample.info
-        self._gauges.on_readings(readings, info)
-        if info.number and observations:
-            self.recorder.timelines.record(_key(sample), info.number, info.serial, observations)
+        self._gauges.on_readings(found.readings, info)
+        if info.number:
+            self.recorder.timelines.record(_key(sample), info.number, info.serial, found)
         if has_decided:
             self._deciding_nans.follow_up(sample, limits)
-        return observations
+        return found
 
     def _measure(self, sample: Sample, limits: Limits) -> _Measured:
         function, runner = sample.function, limits.runner(sample.call.executable)
@@ -395,8 +395,12 @@ class Samples:
             values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)
             program, deciding = function.program, Gauge(tuple(function.deciding), decisions.has_nan)
             gauges = [deciding, *self._gauges.gauges(program)]
-            found, readings = statistics.read(program, gauges, values, runner, _is_brief(function))
-            return _Measured(found, readings, readings.get(deciding, 0) > 0)
+            timelines, info = self.recorder.timelines, sample.info
+            fault = timelines.fault_iteration if info.serial == timelines.fault else None
+            found = statistics.read(
+                program, gauges, values, runner, _is_brief(function), info.caller, fault
+            )
+            return _Measured(found, found.readings.get(deciding, 0) > 0)
 
         with precision_of(function):
             return attempt(measure)

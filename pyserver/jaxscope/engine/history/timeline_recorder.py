@@ -9,9 +9,10 @@ from jaxscope.engine.history.backlog import MAX_BYTES, Backlog
 from jaxscope.engine.history.jumps import Jumps
 from jaxscope.engine.history.recent import Recent
 from jaxscope.engine.history.sampler import Sampler
-from jaxscope.engine.history.timelines import LEAD_UP_STEPS, Timelines
+from jaxscope.engine.history.timelines import Timelines
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps.layout import LEAD_UP_STEPS
 from jaxscope.engine.watch import reruns
 from jaxscope.engine.watch.examiner import Examiner
 from jaxscope.engine.watch.jaxpr_facts import Sites
@@ -47,7 +48,7 @@ class TimelineRecorder:
         self._project, self._ledger, self._observe = project, ledger, observe
         self._examiner, self._on_checker = examiner, on_checker
         self._is_affordable = is_affordable
-        self.timelines = Timelines()
+        self.timelines = Timelines(project)
         self._backlog = Backlog()
         self.sampler = Sampler(ledger, self._backlog, max_bytes // _SHARE_OF_CAP, on_checker)
         self._recent = Recent(max_bytes // _SHARE_OF_CAP)
@@ -73,9 +74,9 @@ class TimelineRecorder:
         """A non-finite result has turned up. The program runs on while it is examined."""
         self._lead_up = self._lead_up or self._recent.calls()
 
-    def note_fault(self, call: Call) -> None:
+    def note_fault(self, call: Call, iteration: int | None) -> None:
         if self.timelines.fault is None:
-            self.timelines.fault = call.serial
+            self.timelines.fault, self.timelines.fault_iteration = call.serial, iteration
             # The steps before it are computed again on one device, beside the faulty one.
             self._fault = call if self.sampler.can_take(call.function) else None
 

@@ -13,8 +13,8 @@ from jaxscope.engine.hover.profiling import profile
 from jaxscope.engine.jax_internals import compilations, jax_frames, jaxprs, marks
 from jaxscope.engine.jax_internals.compilations import FEATURE, Compilation
 from jaxscope.engine.project import Project
+from jaxscope.model.packing import pack
 from jaxscope.model.programs import Program
-from jaxscope.source.listings import pack
 
 MAX_PROGRAMS = 40
 MAX_VARIANTS = 4

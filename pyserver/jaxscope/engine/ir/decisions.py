@@ -193,7 +193,7 @@ class _Altering(rewrite.Rule):
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         return {self._keys[op]: has_nan(op, inputs, outputs)} if op in self._keys else {}
 
-    def blank(self) -> Any:
+    def blank(self, key: int) -> Any:
         return jnp.array(False)
 
     def merge(self, first: Any, second: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine.ir import shards
-from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.places import InLoop, Place
 from jaxscope.engine.ir.program import (
     CALLBACK,
     CONSTRAINT,
@@ -175,6 +175,7 @@ class _Flattener:
         return self._keeps_prints and (has_body or op.name in callbacks.ALL)
 
     def _add_bodies(self, op: Op, loop: Loop) -> None:
+        op.place.loop = InLoop(length=loop.length)
         body = self.program(loop.body, op.place, op.inputs[loop.test_consts :])
         op.bodies = (self.program(loop.test, op.place), body) if loop.test else (body,)
         first = loop.length - 1 if loop.reverse and loop.length else 0

@@ -37,6 +37,8 @@ class Place:
         self.parent, self.traceback, self.stack = parent, traceback, stack
         self.call = call
         """The name of the `jit` that this equation calls."""
+        self.loop: InLoop | None = None
+        """If this equation is a loop."""
 
     @classmethod
     def of(
@@ -51,6 +53,13 @@ class Place:
     @cached_property
     def full_stack(self) -> tuple[NameStackEntry, ...]:
         return (self.parent.full_stack if self.parent else ()) + self.stack
+
+    @cached_property
+    def stack_with_loops(self) -> tuple[NameStackEntry, ...]:
+        """The full stack, with a mark where it enters each loop."""
+        if (parent := self.parent) is None:
+            return self.stack
+        return (*parent.stack_with_loops, *filter(None, [parent.loop]), *self.stack)
 
     def outwards(self) -> Iterator["Place"]:
         place: Place | None = self
@@ -75,6 +84,13 @@ class Copied(marks.Mark):
     """An equation that we traced again from the one at `place`."""
 
     place: Place
+
+
+class InLoop(marks.Mark):
+    """What follows is in a loop's body."""
+
+    length: int | None
+    """None if a test ends it."""
 
 
 class Shards(marks.Mark):
@@ -109,6 +125,14 @@ def split_lanes(
     for axis, size in mesh.items():
         shard = shard * size + position.get(axis, 0)
     return Element(tuple(lanes), shard if position else None, tuple(index))
+
+
+def lane_axis(stack: Sequence[NameStackEntry], shape: Sequence[int]) -> int | None:
+    """That of the outermost `vmap` in an equation's result, unless it stands for devices."""
+    mesh = next((entry.sizes for entry in stack if isinstance(entry, Shards)), {})
+    last = next((entry for entry in reversed(stack) if isinstance(entry, marks.Lanes)), None)
+    is_known = last and tuple(last.shape) == tuple(shape) and last.axis_name not in mesh
+    return last.axis if last and is_known else None
 
 
 @dataclass(frozen=True)
@@ -191,6 +215,20 @@ def locate(place: Place, caller: Place | None, project: Project) -> Location:
                 if jax_frames.is_array_function(code):
                     called = code.co_name
     return Location(None, None, library, library_function, called, tuple(jax_files), False)
+
+
+def loop_names(place: Place, project: Project) -> tuple[str | None, ...]:
+    """The body's function of each loop around `place`, outermost first, if it is the user's."""
+    names, outermost = [], None
+    for current in place.outwards():
+        if current.loop and current is not place:
+            is_users = outermost and project.owner(outermost.co_filename) == "user"
+            names.append(outermost.co_name if outermost and is_users else None)
+            outermost = None
+        for code, _ in current.frames():
+            if project.owner(code.co_filename) in ("user", "library"):
+                outermost = code
+    return tuple(None if name == "<lambda>" else name for name in reversed(names))
 
 
 def user_span(place: Place, project: Project) -> Span | None:

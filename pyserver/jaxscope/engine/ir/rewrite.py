@@ -68,7 +68,14 @@ class Rule:
         """The keys that running `program` may give."""
         return []
 
-    def blank(self) -> Any:
+    def counts(self, loop: Op) -> bool:
+        """Whether `begin_iteration` is to be told of this loop."""
+        return False
+
+    def begin_iteration(self, loop: Op, number: jax.Array) -> None:
+        """Its body is about to be traced. `number` is as in `LoopState`."""
+
+    def blank(self, key: int) -> Any:
         raise NotImplementedError
 
     def merge(self, first: Any, second: Any) -> Any:
@@ -255,7 +262,7 @@ class NotingCallbacks(Rule):
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> Readings:
         return {0: jnp.array(True)} if op.name == CALLBACK else {}
 
-    def blank(self) -> Any:
+    def blank(self, key: int) -> Any:
         return jnp.array(False)
 
     def merge(self, first: Any, second: Any) -> Any:
@@ -322,26 +329,33 @@ class _Rewriter:
 
     def _carried(self, readings: Readings, *bodies: Program) -> Readings:
         keys = (key for body in bodies for key in self._rule.keys(body))
-        return {key: readings[key] if key in readings else self._rule.blank() for key in keys}
+        return {key: readings[key] if key in readings else self._rule.blank(key) for key in keys}
 
     def _scan(
         self, op: Op, loop: Loop, inputs: list[Any], before: Readings
     ) -> tuple[list[Any], Readings]:
         _, consts, carry, xs = loop.split(inputs)
 
-        def step(state: Any, xs: Any) -> Any:
-            outputs, readings = self.run(op.bodies[0], [*consts, *state[0], *xs], state[1])
-            return (outputs[: loop.carry], readings), outputs[loop.carry :]
+        counts = self._rule.counts(op)
 
-        start = carry, before
-        (carry, readings), ys = lax.scan(step, start, xs, length=loop.length, reverse=loop.reverse)
-        return [*carry, *ys], readings
+        def step(state: Any, xs: Any) -> Any:
+            carry, readings, done = state
+            if counts:
+                self._rule.begin_iteration(op, op.length - 1 - done if loop.reverse else done)
+            outputs, readings = self.run(op.bodies[0], [*consts, *carry, *xs], readings)
+            state = outputs[: loop.carry], readings, done + 1 if counts else None
+            return state, outputs[loop.carry :]
+
+        start = carry, before, np.int32(0) if counts else None
+        state, ys = lax.scan(step, start, xs, length=loop.length, reverse=loop.reverse)
+        return [*state[0], *ys], state[1]
 
     def _while(
         self, op: Op, loop: Loop, inputs: list[Any], before: Readings
     ) -> tuple[list[Any], Readings]:
         (test, body), limit = op.bodies, self._rule.max_iterations
         test_consts, body_consts, carry, _ = loop.split(inputs)
+        counts = bool(limit) or self._rule.counts(op)
 
         def predicate(carry: list[Any]) -> Any:
             return self.run(test, [*test_consts, *carry], {})[0][0]
@@ -351,13 +365,15 @@ class _Rewriter:
             return is_running & (state[2] < limit) if limit else is_running
 
         def step(state: Any) -> Any:
+            if self._rule.counts(op):
+                self._rule.begin_iteration(op, state[2])
             outputs, readings = self.run(body, [*body_consts, *state[0]], state[1])
             if test.outputs[0].aval.shape:
                 running = predicate(state[0])
                 outputs = [keep_finished(running, *pair) for pair in zip(state[0], outputs)]
-            return outputs, readings, limit and state[2] + 1
+            return outputs, readings, state[2] + 1 if counts else None
 
-        return lax.while_loop(goes_on, step, (carry, before, limit and 0))[:2]
+        return lax.while_loop(goes_on, step, (carry, before, np.int32(0) if counts else None))[:2]
 
     def _cond(self, op: Op, inputs: list[Any], before: Readings) -> tuple[list[Any], Readings]:
         branches = [partial(self.run, body, inputs[1:], before) for body in op.bodies]

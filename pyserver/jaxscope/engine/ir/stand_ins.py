@@ -109,7 +109,7 @@ class _Replaying(rewrite.Copying):
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         return {key: np.uint32(1)} if (key := self._key(op)) else {}
 
-    def blank(self) -> Any:
+    def blank(self, key: int) -> Any:
         return np.uint32(0)
 
     def merge(self, first: Any, second: Any) -> Any:
@@ -132,7 +132,7 @@ class _Witnessing(rewrite.Copying):
         operands = self._keys.get(op, {}).items()
         return {key: _witness(op, operand, inputs, outputs) for key, operand in operands}
 
-    def blank(self) -> Any:
+    def blank(self, key: int) -> Any:
         return np.float32(0)
 
     def merge(self, first: Any, second: Any) -> Any:

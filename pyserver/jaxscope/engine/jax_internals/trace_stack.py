@@ -49,6 +49,10 @@ def is_differentiating() -> bool:
     return any(isinstance(trace, ad.JVPTrace | ad.LinearizeTrace) for trace in _traces())
 
 
+def has_tangent(x: object) -> bool:
+    return issubclass(type(x), ad.JVPTracer | ad.LinearizeTracer)
+
+
 def is_closed_over(x: Tracer) -> bool:
     """Whether the jaxpr now being built will take `x` as a constant, some time later."""
     inner = itertools.takewhile(lambda trace: trace is not x._trace, _traces())

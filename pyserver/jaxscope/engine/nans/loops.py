@@ -22,7 +22,7 @@ from jaxscope.engine.ir.program import (
 )
 from jaxscope.engine.ir.runner import count
 from jaxscope.engine.ir.structure import Loop
-from jaxscope.engine.nans import stacked_tags
+from jaxscope.engine.nans import spoilt_lanes, stacked_tags
 from jaxscope.engine.nans.origins import NO_TAG, Tagged, Tags
 
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ class _Loop:
                 return None
             done = end
         ys = [stacked_tags.stack(self._runner, *pair) for pair in zip(stacked, self._slices)]
+        if not self._blamer.iterations:
+            spoilt_lanes.note(self._blamer, self._op, self._carry, ys)
         return [*self._carry, *ys]
 
     def _index(self, done: int) -> int:

@@ -117,6 +117,9 @@ class Birth:
     """By function and parameter, each small argument with the axes of its `vmap` lanes."""
     came_out: Any = None
     """Its call, and the first result of that which it reached."""
+    spoilt_lanes: tuple[dict[int, int | None], int] | None = None
+    """Those of the outermost `vmap` in which its loop gave NaN, and how many there are in all.
+    Each has the iteration from which the loop's stacked results are NaN, if there are any."""
     skips_calls: bool = False
     """It is taken to have come through calls that were not examined."""
     has_drifted: bool = False

@@ -161,7 +161,9 @@ class Features:
         if serial := self.watcher.faults.first_error:
             self._eager_values.show_call_around(serial)
         if faulty:
-            self.samples.note_faulty(*faulty)
+            moments = (f.moment for f in findings if f.moment and f.moment.call == faulty[0].number)
+            iterations = next((moment.iterations for moment in moments), ())
+            self.samples.note_faulty(*faulty, iterations[0] if iterations else None)
 
     def _use_idle_time(self) -> bool:
         self.captures.tend()

@@ -17,6 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxscope.engine.ir import rebuild
+from jaxscope.engine.ir.places import InLoop
 from jaxscope.engine.ir.rebuild import Extension
 from jaxscope.engine.ir.structure import Branch, Call, Loop, Map, structure
 from jaxscope.engine.jax_internals import building, jax_frames, jaxprs, marks
@@ -87,13 +88,14 @@ class _Scope:
 
     def inside(self, eqn: JaxprEqn, inner: Extension) -> "_Scope":
         """The scope of one of `eqn`'s bodies, which has been given this one's `variables`."""
-        name = _scope_name(eqn, inner.branch)
+        name, kind = _scope_name(eqn, inner.branch), structure(eqn)
         return _Scope(
             (*jax_frames.lines_of(eqn), *self.sites),
             (
                 *self.names,
                 *eqn.source_info.name_stack.stack,
                 *([marks.Scope(name)] if name else []),
+                *([InLoop(length=kind.length)] if isinstance(kind, Loop) else []),
             ),
             tuple(inner.constants[len(self.masks) :]),
             tuple((mask, lanes) for mask, (_, lanes) in zip(inner.constants, self.masks)),

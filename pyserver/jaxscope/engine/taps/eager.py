@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxscope.engine.ir.rewrite import lanes_first
 from jaxscope.engine.jax_internals.aliases import read
-from jaxscope.engine.taps.statistics import Observation, PartialSummary
+from jaxscope.engine.taps.measurements import Measurement, Observation
+from jaxscope.engine.taps.summaries import PartialSummary
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.taps.value_table import ValueTable
 
@@ -104,7 +105,7 @@ class EagerValues:
             if first <= serial <= last + 1:
                 binding = observations[0][0].binding
                 rank = True, binding.differentiated, first
-                self._values.post(observations, rank, binding.call)
+                self._values.post(map(Measurement.of_eager, observations), rank, binding.call)
                 self._suspects = []
                 return
 
@@ -135,7 +136,7 @@ class EagerValues:
                 binding.differentiated,
                 self._serials.setdefault(binding.trace_number, held.serial),
             )
-            self._values.post([observation], rank, binding.call, pool=False)
+            self._values.post([Measurement.of_eager(observation)], rank, binding.call)
             self._on_observation(observation, rank[2])
             self._latest[observation[:2]] = observation
             self._span = self._span[0], held.serial

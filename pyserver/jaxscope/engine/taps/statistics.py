@@ -1,98 +1,44 @@
 """The values and gradients of a call's variables, from one compiled run of it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.typing import ArrayLike
 
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import CALLBACK, OBSERVATION, Op, Program, is_small
+from jaxscope.engine.ir.places import Place
+from jaxscope.engine.ir.program import CALLBACK, Op, Program
 from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.jax_internals import aliases
-from jaxscope.engine.taps.tap import Tap
-from jaxscope.model.values import Summary
-
-MAX_INNER_ARRAYS = 500
-"""In loops and branches, gradients first. Compiling their reductions takes longer than linearly."""
-
-# Small arrays go to the host whole, since each reduction on the device adds to compile time.
-_WHOLE_ARRAYS_BYTES = 32 * 2**20
-# Squares are summed at three scales, so that 1e30 and 1e-30 both have a norm in float32.
-_SCALE = 2.0**70
+from jaxscope.engine.taps import labels, layout, summaries
+from jaxscope.engine.taps.layout import Layout, Observed, StepLoop
+from jaxscope.engine.taps.measurements import Measurement, Observation, OfParameter
+from jaxscope.engine.taps.meter import MAX_LANES, Axis, Gauge, Meter, Reduction, Reductions
+from jaxscope.engine.taps.summaries import PartialSummary, Rows
 
 
-@dataclass(frozen=True)
-class PartialSummary:
-    """A summary that can still be pooled with others."""
-
-    min: float = math.inf
-    max: float = -math.inf
-    sum: float = 0.0
-    norm: float = 0.0
-    finite: int = 0
-    nan: int = 0
-    inf: int = 0
-
-    @classmethod
-    def of(cls, array: Any) -> "PartialSummary":
-        x = aliases.read(array)
-        with np.errstate(all="ignore"):
-            x = (np.abs(x) if np.iscomplexobj(x) else x).astype(np.float64).ravel()
-            squares = float(np.einsum("i,i", x, x))
-            # By far the commonest: all is finite, and no square is out of range.
-            if 1e-200 < squares < math.inf:
-                return cls(float(x.min()), float(x.max()), float(x.sum()), squares**0.5, x.size)
-            finite = x[np.isfinite(x)]
-            nan = int(np.isnan(x).sum())
-            if not finite.size:
-                return cls(nan=nan, inf=x.size - nan)
-            low, high = float(finite.min()), float(finite.max())
-            scale = max(-low, high) or 1.0
-            norm = scale * math.sqrt(np.square(finite / scale).sum())
-            return cls(
-                low, high, float(finite.sum()), norm, finite.size, nan, x.size - finite.size - nan
-            )
-
-    def __add__(self, other: "PartialSummary") -> "PartialSummary":
-        return PartialSummary(
-            min(self.min, other.min),
-            max(self.max, other.max),
-            self.sum + other.sum,
-            math.hypot(self.norm, other.norm),
-            self.finite + other.finite,
-            self.nan + other.nan,
-            self.inf + other.inf,
-        )
-
-    def __bool__(self) -> bool:
-        return bool(self.finite or self.nan or self.inf)
-
-    @property
-    def largest(self) -> float:
-        return max(0.0, -self.min, self.max)
-
-    def summary(self) -> Summary:
-        if not self.finite:
-            return Summary(None, None, None, None, self.nan, self.inf)
-        return Summary(self.min, self.max, self.sum / self.finite, self.norm, self.nan, self.inf)
-
-
-Observation = tuple[Tap, bool, PartialSummary]
-"""A tap, whether this is its gradient, and the numbers."""
+class LoopHistory(NamedTuple):
+    loop: StepLoop
+    iterations: list[int]
+    measurements: list[Measurement]
 
 
 @dataclass(frozen=True)
-class Gauge:
-    """One more number to read: the largest that `measure` gives at any of `ops`, at any time."""
+class Statistics:
+    measurements: list[Measurement]
+    """Of the whole call."""
+    outside_training: list[Measurement]
+    """Those of them that are in no counted loop that trains."""
+    loops: list[LoopHistory]
+    readings: dict[Gauge, float]
+    """A gauge whose ops did not run has none."""
 
-    ops: tuple[Op, ...]
-    measure: Callable[[Op, list[jax.Array], list[jax.Array]], ArrayLike]
+    @cached_property
+    def observations(self) -> list[Observation]:
+        return [each.observation for each in self.measurements]
 
 
 def read(
@@ -101,134 +47,173 @@ def read(
     arguments: Sequence[Any],
     runner: Runner,
     is_brief: bool,
-) -> tuple[list[Observation], dict[Gauge, float]]:
-    """A gauge whose ops did not run has no reading."""
-
-    def measuring(*values: Any) -> Any:
-        runnable = replace(program.without_callbacks(), outputs=[])
-        meter = _StatisticsMeter(runnable, gauges)
-        return (), rewrite.rewrite(runnable, values, meter, runner.mesh)[1], meter
-
-    _, readings, meter = runner.launch(
-        program.compiled, ("statistics", *gauges), measuring, *arguments, is_brief=is_brief
-    )
-    numbers = {g: float(readings[~n][0]) for n, g in enumerate(gauges) if ~n in readings}
-    observations, numbers = [], {g: x for g, x in numbers.items() if x != -math.inf}
-    for top in program.ops:
-        inside = [top, *(op for body in top.bodies for op in body.walk())]
-        tallies = [
-            (op, _tally(readings[meter.key[op]])) for op in inside if meter.key.get(op) in readings
-        ]
-        # What follows a callback that a branch reached was computed from zeros.
-        if any(op.name == CALLBACK and tally for op, tally in tallies):
-            numbers = {}
-            break
-        observations += [(op.params["tap"], op.params["is_gradient"], t) for op, t in tallies if t]
-    return observations, numbers
+    caller: Place | None = None,
+    fault: int | None = None,
+) -> Statistics:
+    """`fault` is the iteration, of its outermost loop, in which a fault was born."""
+    return _plan(program, caller).read(gauges, arguments, runner, is_brief, fault)
 
 
 def count_reductions(program: Program) -> int:
     """They are what takes longer to compile than the program itself did."""
-    if "reductions" not in program.compiled:
-        top = set(program.ops)
-        observed = {op.inputs[0]: op for op in program.walk() if op.name == OBSERVATION}
-        large = sum(op in top and not is_small(x.aval) for x, op in observed.items())
-        inner = sum(op not in top for op in observed.values())
-        program.compiled["reductions"] = large + min(inner, MAX_INNER_ARRAYS)
-    return program.compiled["reductions"]
+    return _plan(program, None).reductions.slow_to_compile
 
 
-class _StatisticsMeter(rewrite.Rule):
-    """The keys of gauges are negative."""
-
-    def __init__(self, program: Program, gauges: Sequence[Gauge]) -> None:
-        self._gauges: dict[Op, dict[int, Gauge]] = {}
-        for number, gauge in enumerate(gauges):
-            for op in gauge.ops:
-                self._gauges.setdefault(op, {})[~number] = gauge
-        alike: dict[object, list[Op]] = {}
-        for op in program.walk():
-            if op.name in (OBSERVATION, CALLBACK):
-                # An array that is handed from function to function has a tap in each.
-                is_shared = op.name == OBSERVATION and len(op.inputs) == 1
-                alike.setdefault(op.inputs[0] if is_shared else op, []).append(op)
-        top = set(program.ops)
-        inner = [ops for ops in alike.values() if ops[0] not in top and ops[0].name == OBSERVATION]
-        inner.sort(key=lambda ops: not any(op.params["is_gradient"] for op in ops))
-        left_out = {ops[0] for ops in inner[MAX_INNER_ARRAYS:]}
-        groups = [ops for ops in alike.values() if ops[0] not in left_out]
-        self.key = {op: key for key, ops in enumerate(groups) for op in ops}
-        self._measured = {ops[0] for ops in groups}
-        self._dtype = jax.dtypes.canonicalize_dtype(np.float64)
-        self._whole_bytes = 0
-
-    def keys(self, program: Program) -> list[int]:
-        gauged = [key for op in program.walk() for key in self._gauges.get(op, ())]
-        return [self.key[op] for op in program.walk() if op in self._measured] + gauged
-
-    def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
-        # Otherwise XLA compiles a long chain of elementwise ops again for each reading.
-        # A large array is left to fuse into its reduction, so that it needs no memory.
-        is_read = op.name == OBSERVATION and op in self._measured and is_small(op.inputs[0].aval)
-        return lax.optimization_barrier(inputs) if is_read else inputs
-
-    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
-        readings: rewrite.Readings = {
-            key: jnp.full(9, gauge.measure(op, inputs, outputs), self._dtype)
-            for key, gauge in self._gauges.get(op, {}).items()
-        }
-        if op in self._measured:
-            readings[self.key[op]] = self._summarise(op, inputs, nested)
-        return readings
-
-    def _summarise(self, op: Op, inputs: list[Any], nested: bool) -> Any:
-        x = jnp.asarray(rewrite.total(op, inputs) if op.name == OBSERVATION else 0.0)
-        if not nested and is_small(x) and self._whole_bytes < _WHOLE_ARRAYS_BYTES:
-            self._whole_bytes += x.nbytes
-            return {"whole": x}
-        x = jnp.abs(x) if jnp.iscomplexobj(x) else x
-        return _reduce(x.astype(self._dtype))
-
-    def blank(self) -> Any:
-        return np.array([-np.inf, -np.inf, 0, 0, 0, 0, 0, 0, 0], self._dtype)
-
-    def merge(self, first: Any, second: Any) -> Any:
-        return jnp.where(np.arange(9) < 2, jnp.maximum(first, second), first + second)
+def _plan(program: Program, caller: Place | None) -> "_Plan":
+    # In eager code, it is the caller who knows what a loop is over.
+    outer = labels.callers_of(caller.stack) if caller else ()
+    caller = caller if outer and any(op.bodies for op in program.ops) else None
+    key = _Plan, caller and (outer[-1].layer, outer[-1].given)
+    if key not in program.compiled:
+        program.compiled[key] = _Plan(program, caller)
+    return program.compiled[key]
 
 
-@jax.jit
-def _reduce(x: Any) -> Any:
-    """Minus the minimum, the maximum, four sums and three counts, in one pass."""
-    finite = jnp.isfinite(x)
-    kept = jnp.where(finite, x, 0)
-    columns = [jnp.where(finite, -x, -np.inf), jnp.where(finite, x, -np.inf), kept]
-    columns += [jnp.square(kept * scale) for scale in (1.0, 1 / _SCALE, _SCALE)]
-    columns += [flags.astype(x.dtype) for flags in (finite, jnp.isnan(x), jnp.isinf(x))]
-    starts = [np.array(start, x.dtype) for start in (-np.inf, -np.inf, *[0] * 7)]
+class _Plan:
+    def __init__(self, program: Program, caller: Place | None) -> None:
+        runnable = program.without_callbacks()
+        self._layout = Layout(runnable, caller)
+        self._program = replace(runnable, outputs=[])
+        self.reductions = Reductions(runnable, self._layout)
+        self._parameters = {parameter.tap: parameter for parameter in self._layout.parameters}
+        axes = {axis for reduction in self.reductions.listed for axis in reduction.axes}
+        self._instances = {axis: layout.iterations(axis[0]) for axis in axes if not axis[1]}
+        self._callbacks: dict[Gauge, int] = {}
+        """Each says whether the op at that position came to a callback, in a branch."""
+        for position, op in enumerate(runnable.ops):
+            inner = (each for body in op.bodies for each in body.walk())
+            if reached := tuple(each for each in inner if each.name == CALLBACK):
+                self._callbacks[Gauge(reached, lambda *_: 1)] = position
 
-    def combine(first: Any, second: Any) -> Any:
-        pairs = list(zip(first, second))
-        return [*(lax.max(*pair) for pair in pairs[:2]), *(lax.add(*pair) for pair in pairs[2:])]
+    def read(
+        self,
+        gauges: Sequence[Gauge],
+        arguments: Sequence[Any],
+        runner: Runner,
+        is_brief: bool,
+        fault: int | None,
+    ) -> Statistics:
+        loops, every = self._layout.step_loops, [*gauges, *self._callbacks]
 
-    if x.size > 4096:
-        # One long running sum in float32 would lose digits, and its count would stop at 2**24.
-        # The axes stay as they are where they can, since reshaping gathers a sharded array.
-        kept = max(n for n in range(x.ndim) if math.prod(x.shape[:n]) ** 2 <= 64 * x.size)
-        if math.prod(x.shape[kept:]) > max(4096, 8 * math.isqrt(x.size)):
-            width = max(d for d in range(1, math.isqrt(x.size) + 1) if x.size % d == 0)
-            columns, kept = [c.reshape(-1, width) for c in columns], 1
-        columns = lax.reduce(columns, starts, combine, tuple(range(kept, columns[0].ndim)))
-    return jnp.stack(lax.reduce(columns, starts, combine, tuple(range(columns[0].ndim))))
+        def measuring(steps: list[Any], *values: Any) -> Any:
+            iterations: dict[Axis, Any] = {(each.op, True): s for each, s in zip(loops, steps)}
+            meter = Meter(self.reductions.listed, every, self._instances | iterations)
+            return (), rewrite.rewrite(self._program, values, meter, runner.mesh)[1], None
+
+        def launch(lengths: Sequence[int | None]) -> tuple[list[np.ndarray], rewrite.Readings]:
+            steps = [layout.steps(length, fault) for length in lengths]
+            cache, key = self._program.compiled, tuple(gauges)
+            _, found, _ = runner.launch(cache, key, measuring, steps, *arguments, is_brief=is_brief)
+            return steps, found
+
+        steps, found = launch([loop.op.length or None for loop in loops])
+        lengths = [loop.op.length or self._length_of(loop, found) for loop in loops]
+        if any(loop.op.is_while and n > layout.STEPS for loop, n in zip(loops, lengths)):
+            # Only now can the steps be spread over all of it.
+            steps, found = launch(lengths)
+        numbers = {g: float(found[~n][0, 0]) for n, g in enumerate(every) if ~n in found}
+        numbers = {gauge: number for gauge, number in numbers.items() if number != -math.inf}
+        observed = self._layout.observed
+        if reached := [position for gauge, position in self._callbacks.items() if gauge in numbers]:
+            # What follows was computed from zeros.
+            sound = set(Program([], self._program.ops[: reached[0]]).walk())
+            observed, numbers = [each for each in observed if each.op in sound], {}
+        rows = {key: _rows(reading) for key, reading in found.items() if key >= 0}
+        keys = ((each, self.reductions.key.get(each.op)) for each in observed)
+        observed = [each for each, key in keys if key in rows and summaries.counts(rows[key]).any()]
+        whole = [(each, self._measurement(each, rows, None)) for each in observed]
+        return Statistics(
+            [measurement for _, measurement in whole],
+            [m for o, m in whole if not (o.steps and o.steps.is_training and o.steps.op.length)],
+            [self._history(*pair, observed, rows) for pair in zip(loops, steps)],
+            numbers,
+        )
+
+    def _length_of(self, loop: StepLoop, found: rewrite.Readings) -> int:
+        """Of a `while_loop`: the most iterations' worth that any of its arrays has pooled."""
+        lengths = [0]
+        for key, reduction in enumerate(self.reductions.listed):
+            if (loop.op, True) in reduction.axes and reduction.op in loop.op.bodies[-1].ops:
+                counts = summaries.counts(_rows(found[key]))
+                lengths.append(round(counts.sum() / max(counts[0].sum(), 1)))
+        return max(lengths)
+
+    def _history(
+        self, loop: StepLoop, steps: np.ndarray, observed: list[Observed], rows: dict[int, Rows]
+    ) -> LoopHistory:
+        inside = [each for each in observed if each.steps is loop]
+        seen = np.zeros(len(steps), bool)
+        for each in inside:
+            counts = summaries.counts(rows[self.reductions.key[each.op]][:-1])
+            seen |= counts.reshape(len(steps), -1).any(1)
+        kept = np.flatnonzero(seen)
+        measurements = [self._measurement(each, rows, kept) for each in inside]
+        return LoopHistory(loop, steps[kept].tolist(), measurements)
+
+    def _measurement(
+        self, observed: Observed, rows: dict[int, Rows], steps: np.ndarray | None
+    ) -> Measurement:
+        """Over these rows of its loop's steps, or else over the whole call."""
+        key = self.reductions.key[observed.op]
+        reduction, found = self.reductions.listed[key], rows[key]
+        of_steps = steps is not None and observed.steps and observed.steps.op
+        loops = tuple(loop for loop in observed.axes if loop is not of_steps)
+        apart = _pooled(reduction, found, steps, loops)
+        leading = 0 if steps is None else 2
+        total = summaries.pool(apart, tuple(range(leading, apart.ndim - 1)))
+        own = apart[(*[slice(None)] * leading, *[slice(-1)] * len(loops))]
+        own = own.reshape(*total.shape[:-1], -1, total.shape[-1])
+        is_thinned = bool(loops) and summaries.counts(own).sum() < summaries.counts(total).sum()
+        return Measurement(
+            observed.tap,
+            observed.is_gradient,
+            total,
+            observed.instances(loops),
+            own,
+            is_thinned,
+            self._of_parameter(observed, rows, steps),
+        )
+
+    def _of_parameter(
+        self, observed: Observed, rows: dict[int, Rows], steps: np.ndarray | None
+    ) -> OfParameter | None:
+        if (parameter := self._parameters.get(observed.tap)) is None:
+            return None
+        keys = self.reductions.key[observed.op], self.reductions.key.get(parameter)
+        layers, updates = (
+            _by_layer(self.reductions.listed[key], rows[key], steps) if key in rows else None
+            for key in keys
+        )
+        assert layers is not None
+        updates = None if observed.is_gradient else updates
+        return OfParameter(parameter.used_at, parameter.stacked_in, layers, updates)
 
 
-def _tally(reading: Any) -> PartialSummary:
+def _pooled(
+    reduction: Reduction, rows: Rows, steps: np.ndarray | None, loops: Sequence[Op]
+) -> Rows:
+    """With an axis for each of `loops`, after those for any `steps` and their lanes."""
+    kept = {(loop, False) for loop in loops}
+    has_steps = steps is not None
+    others = (n for n, axis in enumerate(reduction.axes) if axis not in kept and n >= has_steps)
+    rows = summaries.pool(rows if steps is None else rows[steps], tuple(others))
+    together = summaries.pool(rows, (rows.ndim - 2,))
+    if not has_steps:
+        return together
+    lanes = np.moveaxis(rows[..., : MAX_LANES * reduction.is_by_lane, :], -2, 1)
+    return np.concatenate([together[:, None], lanes], 1)
+
+
+def _by_layer(reduction: Reduction, rows: Rows, steps: np.ndarray | None) -> Rows | None:
+    if steps is not None and not any(is_steps for _, is_steps in reduction.axes):
+        return None
+    others = tuple(range(steps is not None, len(reduction.axes)))
+    rows = summaries.pool(rows if steps is None else rows[steps], others)
+    return summaries.pool(rows, (rows.ndim - 2,))[..., None, :] if reduction.is_by_lane else rows
+
+
+def _rows(reading: Any) -> Rows:
     if isinstance(reading, dict):
-        return PartialSummary.of(reading["whole"])
-    minus_min, high, sum_, squares, shrunk, grown, finite, nan, inf = map(float, reading)
-    if not math.isfinite(squares):
-        norm = math.sqrt(shrunk) * _SCALE
-    elif squares < 1e-20:
-        norm = math.sqrt(grown) / _SCALE
-    else:
-        norm = math.sqrt(squares)
-    return PartialSummary(-minus_min, high, sum_, norm, round(finite), round(nan), round(inf))
+        parts = aliases.read(reading["whole"])
+        return np.array([PartialSummary.of(parts[n, ...]) for n in range(len(parts))], np.float64)
+    return summaries.from_device(reading)

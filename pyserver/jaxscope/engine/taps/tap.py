@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from jaxscope.engine.jax_internals.core import NameStackEntry
 from jaxscope.source.sites import Site
 
 
@@ -20,12 +21,20 @@ class Binding:
     variable: Variable
     container: str | None
     """The pytree's type, as in `dict[4]`, or None for a bare array."""
+    leaves: int
     trace_number: int
     call: int | None
     """In eager code, which call of the outermost function this is."""
     differentiated: bool
     activation: int
     """Shared by the bindings of one execution of a function's body."""
+    serial: int
+    trace: int
+    """That of `InLayer`."""
+    stack: tuple[NameStackEntry, ...]
+    """The named scopes and the layers around it, in that trace."""
+    is_differentiated_argument: bool
+    """Whether it is a parameter of the very function that is being differentiated."""
 
 
 @dataclass(eq=False)
@@ -34,7 +43,11 @@ class Tap:
 
     binding: Binding = field(repr=False)
     path: str
+    keys: tuple[str, ...]
+    """The path, as a layer's label spells it."""
     type: str
+    size: int
+    is_inexact: bool
     position: int
     is_essential: bool
     """Observed even if nothing uses it, as the `t` that a solver passes to a vector field is."""

@@ -1,5 +1,6 @@
 """Deciding which of a traced function's variables to tap, and when."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -17,21 +18,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscope.engine import guard
-from jaxscope.engine.jax_internals import trace_stack, tracers
+from jaxscope.engine.jax_internals import marks, trace_stack, tracers
 from jaxscope.engine.jax_internals.core import Trace, Tracer
 from jaxscope.engine.jax_internals.tap_primitives import FEATURE
 from jaxscope.engine.loading.descriptions import describe
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import tapping
+from jaxscope.engine.taps.layers import InLayer, LayerTracker, Leaves, spell_keys
 from jaxscope.engine.taps.tap import Binding, Repeat, Tap, Variable
 from jaxscope.model.runs import Signature
-from jaxscope.model.spelling import spell_type
+from jaxscope.model.spelling import spell_container, spell_type
+from jaxscope.model.values import MAX_INSTANCES
 from jaxscope.source.sites import FileSites, FunctionSites, Site, StatementSites
 
-MAX_LEAVES = 1000
-MAX_BINDINGS_PER_SITE = 100
+MAX_LEAVES = 2000
+MAX_BINDINGS_PER_SITE = MAX_INSTANCES
 MAX_TAPS_PER_TRACE = 3000
-"""Past this, a site is tapped only the first time that the trace passes it."""
+"""Of bare arrays, and as many of pytrees, so that a large model leaves its layers' variables their
+turn. Past this, a site is tapped only the first time that the trace passes it."""
 MAX_SIGNATURES = 4
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -45,7 +49,8 @@ class _TraceBudget:
     call: int
     sampled: bool
     """Eager code is traced anew at every step, so only some steps are tapped."""
-    taps: int = 0
+    taps: Counter[bool] = field(default_factory=Counter)
+    """By whether they are of bare arrays."""
     bindings: Counter[Site] = field(default_factory=Counter)
 
 
@@ -58,7 +63,7 @@ class _Activation:
     budget: _TraceBudget
     cells: tuple[str, ...]
     is_called_by_library: bool
-    """Whether a library called it."""
+    layers: LayerTracker
     statement: StatementSites | None = None
     values: dict[str, object] = field(default_factory=dict)
     tapped: dict[int, Tracer] = field(default_factory=dict)
@@ -123,15 +128,20 @@ class Tapper:
                 return False
             caller = frame.f_back.f_code.co_filename if frame.f_back else ""
             is_called_by_library = self._project.owner(caller) == "library"
+            callers = self._stack.activations
             activation = _Activation(
                 next(self._numbers),
                 function,
                 budget,
                 frame.f_code.co_cellvars,
                 is_called_by_library,
+                LayerTracker(frame.f_code, callers[-1].layers if callers else None),
             )
-            self._bind_parameters(activation, frame.f_locals)
-            self._stack.activations.append(activation)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(activation.layers.leave)
+                self._bind_parameters(activation, frame.f_locals)
+                on_failure.pop_all()
+            callers.append(activation)
             return True
         return False
 
@@ -150,7 +160,7 @@ class Tapper:
                 if returned:
                     self._finish(activation, frame, result)
             finally:
-                self._stack.activations.pop()
+                self._stack.activations.pop().layers.leave()
                 for action in activation.on_leave:
                     action()
 
@@ -182,8 +192,11 @@ class Tapper:
     def _bind_parameters(self, activation: _Activation, values: Mapping[str, object]) -> None:
         sites = [site for site in activation.function.parameters if site.name in values]
         uses = Counter(id(values[site.name]) for site in sites)
+        leaves = {site.name: _arrays(values[site.name]) for site in sites}
+        activation.layers.enter(values, leaves)
         for site in sites:
-            self._bind(activation, site, values[site.name], uses[id(values[site.name])] > 1)
+            value = values[site.name]
+            self._bind(activation, site, value, leaves[site.name], uses[id(value)] > 1)
         known = self.signatures.setdefault(activation.function, [])
         first_time = activation.budget.bindings[sites[0]] == 1 if sites else False
         if sites and len(known) < MAX_SIGNATURES and (first_time or not known):
@@ -196,6 +209,7 @@ class Tapper:
 
     def _begin_statement(self, activation: _Activation, statement: StatementSites | None) -> None:
         activation.statement, activation.notes = statement, {}
+        activation.layers.begin(statement, activation.values)
         for name in activation.aliases.keys() & (statement.reads if statement else set()):
             assert statement
             tracer, tap = activation.aliases[name]
@@ -216,13 +230,16 @@ class Tapper:
             tapping.probe(tracer, tap, -1)
         activation.open_aliases = []
         uses = Counter(id(values[site.name]) for site in fresh)
+        leaves = {site.name: _arrays(values[site.name]) for site in fresh}
+        activation.layers.bind(values, leaves)
         for site in fresh:
             value = values[site.name]
             known = any(value is other for other in activation.values.values())
-            self._bind(activation, site, value, known or uses[id(value)] > 1)
+            self._bind(activation, site, value, leaves[site.name], known or uses[id(value)] > 1)
 
     def _finish(self, activation: _Activation, frame: FrameType, result: object) -> None:
-        returned = {id(leaf) for _, leaf in _arrays(result)}
+        leaves = _arrays(result)
+        returned = {id(leaf) for _, leaf in leaves}
         # What is returned goes on being used, by the caller.
         activation.open_aliases = [p for p in activation.open_aliases if id(p[0]) not in returned]
         site = activation.statement.returns if activation.statement else None
@@ -231,25 +248,30 @@ class Tapper:
             if id(tracer) not in returned and tapping.is_tappable(tracer):
                 tapping.probe(tracer, tap, -1)
         if site:
-            self._bind(activation, site, result, False)
+            self._bind(activation, site, result, leaves, False)
 
-    def _bind(self, activation: _Activation, site: Site, value: object, aliased: bool) -> None:
+    def _bind(
+        self, activation: _Activation, site: Site, value: object, leaves: Leaves, aliased: bool
+    ) -> None:
         activation.values[site.name] = value
         activation.aliases.pop(site.name, None)
-        leaves = _arrays(value)
-        if not leaves or not self._admit(activation.budget, site, len(leaves)):
+        bare, budget = bool(leaves) and leaves[0][1] is value, activation.budget
+        if not leaves or not self._admit(budget, site, len(leaves), bare):
             return
-        bare = leaves[0][1] is value
-        container = None if bare else f"{type(value).__name__}[{len(leaves)}]"
-        budget = activation.budget
+        stack = marks.current_source().name_stack.stack
         call = None if trace_stack.current_staging() else budget.call
         binding = Binding(
             self._variables[site],
-            container,
+            None if bare else spell_container(value),
+            len(leaves),
             budget.number,
             call,
             trace_stack.is_differentiating(),
             activation.number,
+            next(self._numbers),
+            activation.layers.trace,
+            tuple(entry for entry in stack if type(entry) in (InLayer, marks.Scope)),
+            activation.layers.is_differentiated_function and site.role == "parameter",
         )
         held: dict[int, tuple[Tracer, list[Tap]]] = {}
         for position, (path, leaf) in enumerate(leaves[:MAX_LEAVES]):
@@ -260,9 +282,10 @@ class Tapper:
                 and bare
                 and not leaf.shape
             )
-            tap = Tap(binding, jax.tree_util.keystr(path), kind, position, is_essential)
-            tapping.observe(leaf, tap)
             is_float = jnp.issubdtype(leaf.dtype, np.inexact)
+            spelt = jax.tree_util.keystr(path), spell_keys(path)
+            tap = Tap(binding, *spelt, kind, leaf.size, is_float, position, is_essential)
+            tapping.observe(leaf, tap)
             if is_float and isinstance(leaf, Tracer) and not site.used_at_once:
                 held.setdefault(id(leaf), (leaf, []))[1].append(tap)
                 if len(held[id(leaf)][1]) == 1:
@@ -271,16 +294,16 @@ class Tapper:
             if len(taps) > 1:
                 _note_repeat(activation, tracer, taps)
 
-    def _admit(self, budget: _TraceBudget, site: Site, leaves: int) -> bool:
+    def _admit(self, budget: _TraceBudget, site: Site, leaves: int, bare: bool) -> bool:
         variable = self._variables.setdefault(site, Variable(site))
         count = budget.bindings[site]
-        if count and (count >= MAX_BINDINGS_PER_SITE or budget.taps > MAX_TAPS_PER_TRACE):
+        if count and (count >= MAX_BINDINGS_PER_SITE or budget.taps[bare] > MAX_TAPS_PER_TRACE):
             variable.note = f"Covers only the first {count} times that tracing passed this line."
             return False
         if leaves > MAX_LEAVES:
             variable.note = f"Covers only the first {MAX_LEAVES} of its {leaves} arrays."
         budget.bindings[site] += 1
-        budget.taps += min(leaves, MAX_LEAVES)
+        budget.taps[bare] += min(leaves, MAX_LEAVES)
         return True
 
     def _follow_gradient(
@@ -336,7 +359,7 @@ def _probe_until_return(activation: _Activation, tap: Tap, tracer: Tracer) -> No
         activation.shared.append((tracer, tap))
 
 
-def _arrays(value: object) -> list[tuple[jax.tree_util.KeyPath, jax.Array]]:
+def _arrays(value: object) -> Leaves:
     """The arrays of numbers in a pytree, with their paths."""
     try:
         leaves = jax.tree_util.tree_flatten_with_path(value)[0]

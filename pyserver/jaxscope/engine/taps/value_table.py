@@ -1,23 +1,30 @@
 """The numbers to show for each variable, chosen from all that the run observed."""
 
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from jaxscope.engine.taps.statistics import Observation, PartialSummary
+import numpy as np
+
+from jaxscope.engine.taps import measurements
+from jaxscope.engine.taps.measurements import Measurement
+from jaxscope.engine.taps.summaries import PartialSummary, Rows
 from jaxscope.engine.taps.tap import Tap, Variable
-from jaxscope.model.values import Leaf, Value
+from jaxscope.model.spelling import spell_types
+from jaxscope.model.values import MAX_INSTANCES, Instance, Leaf, Summary, Value
 
 Rank = tuple[bool, bool, int]
 """The call that gave birth to a fault wins, then one that was differentiated, then the later."""
+
+_MAX_INSTANCES_IN_ALL, _MIN_INSTANCES = 20_000, 16
 
 
 @dataclass
 class _Entry:
     rank: Rank
     call: int | None
-    tallies: dict[Tap, PartialSummary]
-    """One for each time that tracing passed the site."""
+    measured: dict[Hashable, Measurement] = field(default_factory=dict)
+    """One for each place in the call where the site was passed."""
 
 
 class ValueTable:
@@ -25,22 +32,22 @@ class ValueTable:
 
     def __init__(self) -> None:
         self._entries: dict[Variable, dict[tuple[str, bool], _Entry]] = {}
+        self._values: dict[Variable, Value] = {}
+        """Of the variables that have had nothing posted since they were last listed."""
         self._lock = threading.Lock()
 
-    def post(
-        self, observations: Iterable[Observation], rank: Rank, call: int | None, pool: bool = True
-    ) -> None:
-        """Without `pool`, a tap's numbers take the place of those that it already has."""
+    def post(self, found: Iterable[Measurement], rank: Rank, call: int | None) -> None:
+        """Numbers from the same place in the same call take the place of those that it has."""
         with self._lock:
-            for tap, is_gradient, tally in observations:
-                entries = self._entries.setdefault(tap.binding.variable, {})
-                entry = entries.get((tap.path, is_gradient))
+            for each in found:
+                tap, variable = each.tap, each.tap.binding.variable
+                entries = self._entries.setdefault(variable, {})
+                entry = entries.get((tap.path, each.is_gradient))
                 if entry is None or entry.rank < rank:
-                    entry = entries[tap.path, is_gradient] = _Entry(rank, call, {})
+                    entry = entries[tap.path, each.is_gradient] = _Entry(rank, call)
                 if entry.rank == rank:
-                    entry.tallies[tap] = (
-                        entry.tallies.get(tap, PartialSummary()) + tally if pool else tally
-                    )
+                    entry.measured[tap, each.instances[0].order] = each
+                    self._values.pop(variable, None)
 
     def age(self) -> None:
         """Let later numbers take the place of a fault's, which a notebook's user goes on to fix."""
@@ -52,54 +59,95 @@ class ValueTable:
     def forget(self, file: str) -> None:
         with self._lock:
             self._entries = {v: e for v, e in self._entries.items() if v.site.span.file != file}
+            self._values = {}
 
     def magnitude(self, tap: Tap) -> float | None:
         """The largest size that the tapped value was seen to have."""
         with self._lock:
             entry = self._entries.get(tap.binding.variable, {}).get((tap.path, False))
-            tally = entry and sum(entry.tallies.values(), PartialSummary())
-        return tally.largest if tally and tally.finite else None
+            total = entry and _pooled(list(entry.measured.values()))
+        return total.largest if total and total.finite else None
 
     def listed(self) -> list[Value]:
         with self._lock:
-            values = [_value(variable, entries) for variable, entries in self._entries.items()]
-        return sorted(values, key=lambda v: (v.span.file, v.span.line, v.span.column))
+            for variable in self._entries.keys() - self._values.keys():
+                self._values[variable] = _value(variable, self._entries[variable])
+            values = dict(self._values)
+        limit = MAX_INSTANCES
+        if sum(min(len(v.instances), limit) for v in values.values()) > _MAX_INSTANCES_IN_ALL:
+            sharing = sum(len(value.instances) > _MIN_INSTANCES for value in values.values())
+            limit = min(max(_MAX_INSTANCES_IN_ALL // max(sharing, 1), _MIN_INSTANCES), limit)
+        listed = (_finished(value, variable.note, limit) for variable, value in values.items())
+        return sorted(listed, key=lambda v: (v.span.file, v.span.line, v.span.column))
 
 
 def _value(variable: Variable, entries: dict[tuple[str, bool], _Entry]) -> Value:
+    """If it has a note, its instances are only some of a loop's."""
     best = max(entries.values(), key=lambda entry: entry.rank)
-    binding = next(iter(best.tallies)).binding
-    taps: dict[str, list[Tap]] = {}
+    binding = next(iter(best.measured.values())).tap.binding
+    by_leaf: dict[str, list[Measurement]] = {}
     for (path, _), entry in entries.items():
         # A function that is called with several kinds of pytree shows only the chosen call's.
-        if any(tap.binding.container == binding.container for tap in entry.tallies):
-            taps.setdefault(path, []).extend(entry.tallies)
-    leaves, whole = [], {False: PartialSummary(), True: PartialSummary()}
-    for path in sorted(taps, key=lambda path: taps[path][0].position):
-        pooled = {
-            kind: sum(entries[path, kind].tallies.values(), PartialSummary())
-            if (path, kind) in entries
-            else PartialSummary()
-            for kind in whole
-        }
-        whole = {kind: whole[kind] + pooled[kind] for kind in whole}
-        summaries = [tally.summary() if tally else None for tally in pooled.values()]
-        leaves.append(Leaf(path, _common_type(taps[path]), *summaries))
-    site = variable.site
+        kinds = ((m.tap.binding.container, m.tap.binding.leaves) for m in entry.measured.values())
+        if (binding.container, binding.leaves) in kinds:
+            by_leaf.setdefault(path, []).extend(entry.measured.values())
+    leaves = [
+        Leaf(path, spell_types(each.tap.type for each in measured), *_value_and_grad(measured))
+        for path, measured in sorted(by_leaf.items(), key=lambda item: item[1][0].tap.position)
+    ]
+    every = [each for measured in by_leaf.values() for each in measured]
+    instances, site = _instances(every), variable.site
     return Value(
-        span=site.span,
-        name=site.name,
-        role=site.role,
-        function=site.function,
-        type=binding.container or leaves[0].type,
-        value=whole[False].summary() if whole[False] else None,
-        grad=whole[True].summary() if whole[True] else None,
+        site.span,
+        site.name,
+        site.role,
+        site.function,
+        binding.container or leaves[0].type,
+        *_value_and_grad(measurements.weights(every)),
         leaves=tuple(leaves) if binding.container else (),
         call=best.call,
-        note=variable.note,
+        note="thinned" if instances and any(each.is_thinned for each in every) else None,
+        instances=instances,
     )
 
 
-def _common_type(taps: list[Tap]) -> str:
-    types = {tap.type for tap in taps}
-    return types.pop() if len(types) == 1 else taps[0].type.split("[")[0] + "[…]"
+def _finished(value: Value, note: str | None, limit: int) -> Value:
+    instances = value.instances
+    if len(instances) > limit:
+        kept = np.linspace(0, len(instances) - 1, limit).round().astype(int)
+        instances = tuple(instances[position] for position in kept)
+    if value.note or len(instances) < len(value.instances):
+        thinned = f"Its instances are thinned to {len(instances)}. The pooled numbers cover all."
+        note = f"{note} {thinned}" if note else thinned
+    return replace(value, note=note, instances=instances)
+
+
+def _instances(measured: list[Measurement]) -> tuple[Instance, ...]:
+    if (found := measurements.by_instance(measured)) is None:
+        return ()
+    unmeasured = [None] * len(found.labels)
+    values, gradients = (
+        map(_rounded, found.rows[kind]) if kind in found.rows else unmeasured
+        for kind in (False, True)
+    )
+    return tuple(map(Instance, found.labels, values, gradients, found.types))
+
+
+def _rounded(row: Rows) -> Summary | None:
+    """There are many of them, and the digits past float32's would double the file."""
+    if not (partial := PartialSummary.of_row(row)):
+        return None
+    s = partial.summary()
+    low, high, mean, norm = (n and float(f"{n:.7g}") for n in (s.min, s.max, s.mean, s.norm))
+    return Summary(low, high, mean, norm, s.nan, s.inf)
+
+
+def _value_and_grad(measured: Sequence[Measurement]) -> tuple[Summary | None, Summary | None]:
+    value, grad = (
+        _pooled([m for m in measured if m.is_gradient == kind]) for kind in (False, True)
+    )
+    return value.summary() if value else None, grad.summary() if grad else None
+
+
+def _pooled(measured: list[Measurement]) -> PartialSummary:
+    return sum((PartialSummary.of_row(each.total) for each in measured), PartialSummary())

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
+from types import CodeType
 
 import jax
 import numpy as np
@@ -15,7 +17,14 @@ from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.places import Place, locate
 from jaxscope.engine.ir.program import EMPTY, Op, Program, is_inexact
 from jaxscope.engine.ir.structure import Branch, Loop, structure
-from jaxscope.engine.jax_internals import callbacks, entries, jaxprs, pmaps, tap_primitives
+from jaxscope.engine.jax_internals import (
+    callbacks,
+    entries,
+    jax_frames,
+    jaxprs,
+    pmaps,
+    tap_primitives,
+)
 from jaxscope.engine.jax_internals.core import AbstractValue, ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxscope.engine.project import Project
 
@@ -145,7 +154,26 @@ class JaxprFacts:
             for name in info.arg_names or ()
         ):
             path = path.replace("result[1]", "result", 1)
+        if (match := re.match(r"result\[(\d)\](\[\d+\]|\['\w+'\])?", path)) and self._under_nnx:
+            # `nnx.jit` returns the modules among its arguments and its keywords, then the result.
+            kind, key = match[1], (match[2] or "").strip("[']")
+            names = self._under_nnx.co_varnames[: self._under_nnx.co_argcount]
+            arguments = {str(position): name for position, name in enumerate(names)}
+            return (
+                f"result{path[9:]}" if kind == "2" else key if kind == "1" else arguments.get(key)
+            )
         return path or None
+
+    @cached_property
+    def _under_nnx(self) -> CodeType | None:
+        """The function's code, if it is `nnx.jit` that traced it."""
+        for eqn in jaxprs.opened(self.jaxpr)[0].eqns:
+            codes = [code for code, _ in jax_frames.traced_frames(eqn.source_info.traceback)]
+            outer = [c for c in codes if self._project.owner(c.co_filename) in ("user", "library")]
+            if len(outer) > 1:
+                is_flax = Path(outer[-1].co_filename).match("flax/nnx/transforms/compilation.py")
+                return outer[-2] if is_flax and outer[-2].co_name == self.name else None
+        return None
 
     def matching_argument(self, index: int) -> str | None:
         """`params['w']` for `result[1]['w']`, if no other argument has such a type and path."""

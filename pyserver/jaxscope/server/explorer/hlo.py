@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from jaxscope.model.packing import unpack
 from jaxscope.model.programs import Flag, Program, Work
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.source.listings import Instruction, Line, Listing, read_hlo, unpack
+from jaxscope.source.listings import Instruction, Line, Listing, read_hlo
 from jaxscope.source.owners import is_installed
 from jaxscope.source.traces import Answer
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxscope.model.timelines import Series
-from jaxscope.server.runs.timelines import Track
+from jaxscope.model.tracks import Track
 
 ONSET = 4
 """A norm has started to grow once it stays this many times above its earlier level."""

@@ -3,12 +3,12 @@
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.spelling import spell_number
 from jaxscope.model.timelines import Series
+from jaxscope.model.tracks import Row, Track, has_broken
 from jaxscope.model.values import Summary
 from jaxscope.server.history import growth
 from jaxscope.server.history.growth import Growth
 from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.server.runs.timelines import Row, Track, has_broken
 
 _MAX_LINES = 6
 _NUMERIC_CODES = ("nan", "inf", "blowup", "vanish")

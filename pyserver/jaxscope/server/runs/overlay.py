@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from jaxscope.model.findings import Finding, Span
+from jaxscope.model.tracks import Track
 from jaxscope.model.values import Value
 from jaxscope.server.lsp.documents import Document, Documents, Point
 from jaxscope.server.runs.snapshot import Runs
 from jaxscope.server.runs.stored_run import StoredRun
-from jaxscope.server.runs.timelines import Track
 from jaxscope.source.edits import follow
 
 

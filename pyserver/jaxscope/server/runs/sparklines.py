@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from jaxscope.model.spelling import spell_number
+from jaxscope.model.tracks import Row, Track, has_broken
 from jaxscope.model.values import Summary, Value
 from jaxscope.server.lsp import markdown
-from jaxscope.server.runs.timelines import Row, Track, has_broken
 
 _BARS = "▁▂▃▄▅▆▇█"
 _BROKEN = "×"

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxscope.model.findings import Pass
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError
-from jaxscope.server.runs.timelines import Track
+from jaxscope.model.tracks import Track
 
 LinePass = tuple[str, int, Pass]
 """A file, a line, and a pass in which it ran."""

@@ -5,13 +5,17 @@ from dataclasses import replace
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxscope.engine.ir.places import phase_of, split_lanes
+from jaxscope.engine.ir.places import loop_names, phase_of, split_lanes
 from jaxscope.engine.jax_internals import jax_frames
 from jaxscope.engine.nans.origins import Birth
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps.labels import layer_at
 from jaxscope.model.findings import Moment
 
+_MAX_LISTED_LANES = 16
 
-def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
+
+def moment_of(birth: Birth, element: int, output: str | None, project: Project) -> Moment:
     assert birth.op
     index = birth.index or tuple(int(i) for i in np.unravel_index(element, birth.shape))
     call = birth.call
@@ -24,7 +28,9 @@ def moment_of(birth: Birth, element: int, output: str | None) -> Moment:
     moment = Moment(
         call.function, call.number, birth.iterations, lanes, shard, inner or None, output
     )
-    return replace(moment, process=process)
+    place = birth.op.place
+    layer = layer_at(place, call.caller, birth.iterations)
+    return replace(moment, process=process, layer=layer, loops=loop_names(place, project))
 
 
 def _owner(
@@ -54,6 +60,18 @@ def counting_note(birth: Birth) -> str | None:
     return None
 
 
+def lanes_note(birth: Birth) -> str | None:
+    if not birth.spoilt_lanes:
+        return None
+    spoilt, count = birth.spoilt_lanes
+    listed = ", ".join(
+        f"{lane}" if first is None else f"{lane} (from iteration {first})"
+        for lane, first in list(spoilt.items())[:_MAX_LISTED_LANES]
+    )
+    more = ", …" * (len(spoilt) > _MAX_LISTED_LANES)
+    return f"the loop gives NaN in {len(spoilt)} of its {count} vmap lanes: {listed}{more}"
+
+
 def spell_moment(moment: Moment, unnamed: str = "this line") -> str | None:
     parts = []
     if moment.call is not None:
@@ -63,7 +81,15 @@ def spell_moment(moment: Moment, unnamed: str = "this line") -> str | None:
             else f"run {moment.call} of {unnamed}"
         )
         parts.append(f"in {which}")
-    for noun, numbers in (("loop iteration", moment.iterations), ("vmap lane", moment.lanes)):
+    if moment.layer:
+        parts.append(f"at `{moment.layer}`")
+    iterations = moment.iterations
+    if any(moment.loops) and len(moment.loops) == len(iterations):
+        loops = (f"`{name}`" if name else "another loop" for name in moment.loops)
+        each = (f"{number} of {loop}" for number, loop in zip(iterations, loops))
+        parts.append(f"loop iteration {', then '.join(each)}")
+        iterations = ()
+    for noun, numbers in (("loop iteration", iterations), ("vmap lane", moment.lanes)):
         if numbers:
             parts.append(
                 f"{noun} {', '.join(map(str, numbers))}"

@@ -32,7 +32,12 @@ from jaxscope.engine.nans.explanation.diagnoses import (
 )
 from jaxscope.engine.nans.explanation.library_inputs import library_input_of
 from jaxscope.engine.nans.explanation.lost_epsilons import lost_epsilon
-from jaxscope.engine.nans.explanation.moments import counting_note, moment_of, spell_moment
+from jaxscope.engine.nans.explanation.moments import (
+    counting_note,
+    lanes_note,
+    moment_of,
+    spell_moment,
+)
 from jaxscope.engine.nans.origins import Birth, CallInfo, Trail, TrailStep
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Pass, Related, Span
@@ -78,7 +83,7 @@ def explain(
         return None
     facts = _facts(birth, element, location)
     diagnosis = _diagnose(birth, facts)
-    moment = moment_of(birth, element, arrival.path if arrival else None)
+    moment = moment_of(birth, element, arrival.path if arrival else None, project)
     came_from = _came_from(birth, facts, span, project)
     guard = _guarding_where(trail, project)
     pass_ = _pass_of(trail, facts.phase)
@@ -110,6 +115,7 @@ def explain(
         _inside_note(facts),
         library_input and library_input.note,
         spell_moment(moment, "the library's call" if library_input else "this line"),
+        lanes_note(birth),
         counting_note(birth),
         _DRIFTED if birth.has_drifted else None,
         _arguments_note(birth, location, moment.lanes),
