@@ -9,7 +9,12 @@ import {
 import type { Bundle } from "./bundle";
 import { askForArguments } from "./explorer/arguments";
 import type { Interpreter } from "./interpreter/interpreters";
-import { type InitializationOptions, SET_ARGUMENTS, signaturesRequest } from "./protocol";
+import {
+  type InitializationOptions,
+  SET_ARGUMENTS,
+  SHOW_LAYER,
+  signaturesRequest,
+} from "./protocol";
 import { serverSettings } from "./settings";
 
 const HOVER_LINKS = [
@@ -19,11 +24,18 @@ const HOVER_LINKS = [
   "jaxscope.showGraph",
   "jaxscope.showTimeline",
   SET_ARGUMENTS,
+  SHOW_LAYER,
 ];
 
 export interface ClientEvents {
   onArgumentsChosen(): void;
   onDiagnostics(file: vscode.Uri, diagnostics: vscode.Diagnostic[]): void;
+  /** Returns those that VS Code is to draw. */
+  onHints(
+    document: vscode.TextDocument,
+    range: vscode.Range,
+    hints: vscode.InlayHint[],
+  ): vscode.InlayHint[];
   onStderr(input: Readable): void;
   onExit(): void;
 }
@@ -78,6 +90,12 @@ export class Client extends LanguageClient {
             if (choice === undefined) return;
             await next(command, [uri, name, choice]);
             events.onArgumentsChosen();
+          },
+          provideInlayHints: async (document, range, token, next) => {
+            const hints = await next(document, range, token);
+            return token.isCancellationRequested
+              ? hints
+              : events.onHints(document, range, hints ?? []);
           },
           handleDiagnostics: (file, diagnostics, next) => {
             next(file, diagnostics);

@@ -6,7 +6,9 @@ import { registerExample } from "./example";
 import { registerExplorer } from "./explorer";
 import { registerGraph } from "./graph";
 import { Interpreters } from "./interpreter/interpreters";
+import { registerLayers } from "./layers";
 import { Markers } from "./markers";
+import { registerModel } from "./model";
 import { runFile } from "./run";
 import { Server } from "./server";
 import { toggleInlayHints } from "./settings";
@@ -36,6 +38,8 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     registerExample(context),
     registerExplorer(server),
     registerGraph(server, bundle, interpreters),
+    registerLayers(server),
+    registerModel(server, context.extensionPath),
     registerTimeline(server, context.extensionPath),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),
     command("jaxscope.toggleInlayHints", toggleInlayHints),

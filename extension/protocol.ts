@@ -31,8 +31,19 @@ export const runsNotification = new NotificationType0("jaxscope/runs");
 export interface History {
   /** In words, the run or the step that is shown in place of the latest. */
   selected: string | null;
+  layer: string | null;
   /** In words, how the latest run crashed. */
   crash: string | null;
+  /** The id of the latest run. */
+  latest: string | null;
+}
+
+export const NO_HISTORY: History = { selected: null, layer: null, crash: null, latest: null };
+
+/** The `data` of a hint from a run. */
+export interface HintData {
+  /** It depends on a line that has been edited since. */
+  outdated: boolean;
 }
 
 /** The stored runs have changed, or which of them is shown. */
@@ -93,6 +104,17 @@ export const scopesRequest = new RequestType<
 export const signaturesRequest = new RequestType<Where, Reply<Signatures>, void>(
   "jaxscope/signatures",
 );
+
+export const layersRequest = new RequestType<{ uri?: string }, Reply<{ layers: string[] }>, void>(
+  "jaxscope/layers",
+);
+
+/** The server's command. It takes a run's id or null, a step, a timeline's index and a lane. */
+export const SHOW_RUN = "jaxscope.showRun";
+/** The server's command. It takes a layer's label, or null for all. */
+export const SHOW_LAYER = "jaxscope.showLayer";
+/** The server's command. It takes a run's id, and computes what that had no time for. */
+export const COMPUTE_STATISTICS = "jaxscope.computeStatistics";
 
 /** The server's command. It takes a URI, a function's name and a `Choice`. */
 export const SET_ARGUMENTS = "jaxscope.setArguments";

@@ -4,10 +4,12 @@ import type { Bundle } from "./bundle";
 import { Client } from "./client";
 import { type Interpreter, type Interpreters, missingJax } from "./interpreter/interpreters";
 import type { Markers } from "./markers";
+import { OutdatedHints } from "./outdatedHints";
 import { Problem, showWhenRelevant } from "./problem";
 import {
   type History,
   historyNotification,
+  NO_HISTORY,
   type Reply,
   runsNotification,
   type ServerStatus,
@@ -34,6 +36,7 @@ export class Server implements vscode.Disposable {
   readonly onDidLearn = this.learnt.event;
   private readonly history = new vscode.EventEmitter<History>();
   readonly onDidChangeHistory = this.history.event;
+  private readonly outdated = new OutdatedHints();
   private readonly settingsListener = vscode.workspace.onDidChangeConfiguration((event) => {
     if (event.affectsConfiguration("jaxscope")) this.sendSettings();
   });
@@ -87,6 +90,16 @@ export class Server implements vscode.Disposable {
     }
   }
 
+  /** Runs one of the server's commands, and says so if it refuses. */
+  async execute(command: string, ...args: unknown[]): Promise<void> {
+    try {
+      await vscode.commands.executeCommand(command, ...args);
+    } catch (error) {
+      const reason = error instanceof Error ? error.message : String(error);
+      void vscode.window.showWarningMessage(`jaxscope: ${reason}`);
+    }
+  }
+
   private async start(interpreter: Interpreter): Promise<void> {
     const { isTrusted } = vscode.workspace;
     const byFolder = await this.interpreters.byFolder();
@@ -103,6 +116,7 @@ export class Server implements vscode.Disposable {
       onDiagnostics: (file, diagnostics) => {
         if (client === this.client) this.markers.set(file, diagnostics);
       },
+      onHints: (document, range, hints) => this.outdated.take(document, range, hints),
       onArgumentsChosen: () => this.learnt.fire(),
       onStderr: stderr.read,
       onExit: async () => {
@@ -129,7 +143,7 @@ export class Server implements vscode.Disposable {
     // They may have changed while it started.
     this.sendSettings();
     this.learnt.fire();
-    this.history.fire({ selected: null, crash: null });
+    this.history.fire(NO_HISTORY);
     if (lack) this.report(lack);
     else this.status.show(latest, interpreter);
   }
@@ -137,9 +151,10 @@ export class Server implements vscode.Disposable {
   private async stop(): Promise<void> {
     const { client } = this;
     this.client = undefined;
+    this.outdated.clear();
     this.notice?.dispose();
     this.markers.clear();
-    this.history.fire({ selected: null, crash: null });
+    this.history.fire(NO_HISTORY);
     const process = client?.serverProcess;
     client?.diagnostics?.dispose();
     // One that is stuck, or never finished starting, cannot be asked to stop.
@@ -175,6 +190,7 @@ export class Server implements vscode.Disposable {
 
   dispose(): void {
     this.settingsListener.dispose();
+    this.outdated.dispose();
     this.learnt.dispose();
     this.history.dispose();
     this.notice?.dispose();

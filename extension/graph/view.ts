@@ -5,6 +5,7 @@ import * as vscode from "vscode";
 import { escapeHtml } from "../arrays/picture";
 import { pageHtml, WEBVIEW_OPTIONS } from "../webview";
 import type { GraphCommand } from "./command";
+import { MovedLines } from "./movedLines";
 
 /** Lines count from 1. */
 type Span = [
@@ -25,6 +26,7 @@ interface Message {
 /** Shows the page that `jaxscope graph` writes, and links it to the source. */
 export class GraphView {
   private readonly panel: vscode.WebviewPanel;
+  private readonly lines = new MovedLines();
   private python = "";
   private options = { args: "", cotangent: "" };
   private drawing?: AbortController;
@@ -44,6 +46,7 @@ export class GraphView {
     );
     this.panel.onDidDispose(() => {
       this.drawing?.abort();
+      this.lines.dispose();
       onClose();
     });
     this.panel.webview.onDidReceiveMessage(({ root, span, wantsArguments }: Message) => {
@@ -72,9 +75,10 @@ export class GraphView {
 
   follow({ document, selection }: vscode.TextEditor): void {
     if (!this.panel.visible || document.uri.scheme !== "file") return;
+    const line = this.lines.before(document.uri, selection.active.line + 1);
     // The page knows files by their real paths.
     void fs.realpath(document.uri.fsPath).then(
-      (file) => this.panel.webview.postMessage({ file, line: selection.active.line + 1 }),
+      (file) => this.panel.webview.postMessage({ file, line }),
       () => {},
     );
   }
@@ -85,6 +89,7 @@ export class GraphView {
       const isPythonFile = document.languageId === "python" && document.uri.scheme === "file";
       if (isPythonFile && document.isDirty) await document.save();
     }
+    this.lines.restart();
     const folder = await fs.mkdtemp(path.join(os.tmpdir(), "jaxscope-graph-"));
     const output = path.join(folder, "graph.html");
     const args = [`${this.file.fsPath}:${this.name}`, "-o", output];
@@ -122,11 +127,13 @@ export class GraphView {
     await this.draw();
   }
 
-  private async select(root: string, [file, line, column, endLine, endColumn]: Span) {
+  private async select(root: string, [file, drawnAt, column, drawnEnd, endColumn]: Span) {
     const real = path.resolve(root, file);
     const isOwn = real === (await fs.realpath(this.file.fsPath).catch(() => ""));
     const uri = isOwn ? this.file : vscode.Uri.file(real);
     const document = await vscode.workspace.openTextDocument(uri);
+    const line = this.lines.now(uri, drawnAt, column ?? 0);
+    const endLine = drawnEnd && drawnEnd + line - drawnAt;
     if (line > document.lineCount) return;
     const at = (number: number, characters: number) => {
       const { text } = document.lineAt(Math.min(number, document.lineCount) - 1);

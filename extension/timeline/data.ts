@@ -1,11 +1,6 @@
 /** What `jaxscope/timeline` answers, and what the page and the extension tell each other. */
 
-/** `line` counts from 0 in the file as it is now. Both are null if the file is gone. */
-export interface Place {
-  where: string;
-  uri: string | null;
-  line: number | null;
-}
+import type { Place } from "../reveal";
 
 type Statistic = number | null;
 export type Sample = [
@@ -23,7 +18,11 @@ export interface Series extends Place {
   isGradient: boolean;
   /** Whether it is plotted until the user says otherwise. */
   isShown: boolean;
+  /** The picked layer, if that is what its numbers are of. */
+  layer: string | null;
   samples: (Sample | null)[];
+  /** Each lane's, where they differ and none is picked. */
+  lanes: (Sample | null)[][];
 }
 
 /** Its text has `backticks` around code. */
@@ -34,6 +33,9 @@ export interface Remark extends Place {
 
 export interface Plot {
   steps: number[];
+  unit: "step" | "iteration";
+  lanes: number;
+  lane: number | null;
   /** The index of the step whose numbers the hints show. */
   picked: number | null;
   series: Series[];
@@ -54,12 +56,15 @@ export interface Timeline {
   functions: string[];
   track: number;
   plot: Plot | null;
+  /** The functions whose statistics wait to be asked for. */
+  deferred: string[];
 }
 
 export type ToPage = Timeline | { problem: string };
 
-/** With neither member, the page asks for its data. */
+/** With no member, the page asks for its data. */
 export interface FromPage {
-  show?: { run: string; track: number; step: number | null };
+  show?: { run: string; track: number; step: number | null; lane: number | null };
+  compute?: string;
   reveal?: Place;
 }

@@ -1,13 +1,13 @@
 import * as vscode from "vscode";
 import { RequestType } from "vscode-languageclient/node";
-import type { Reply } from "../protocol";
+import { withoutIcons } from "../layers";
+import { COMPUTE_STATISTICS, type Reply, SHOW_RUN } from "../protocol";
+import { reveal } from "../reveal";
 import { serial } from "../serial";
 import type { Server } from "../server";
 import { builtPage, pageHtml, WEBVIEW_OPTIONS } from "../webview";
-import type { FromPage, Place, Timeline } from "./data";
+import type { FromPage, Timeline } from "./data";
 
-/** The server's command. It takes a run's id or null, a step, and the index of a timeline. */
-const SHOW_RUN = "jaxscope.showRun";
 const SWITCH_RUN = "jaxscope.switchRun";
 
 const timelineRequest = new RequestType<{ uri?: string }, Reply<Timeline>, void>(
@@ -17,6 +17,7 @@ const timelineRequest = new RequestType<{ uri?: string }, Reply<Timeline>, void>
 /** The timeline, the list of runs, and a reminder while the editor shows an earlier run or step. */
 export function registerTimeline(server: Server, extensionPath: string): vscode.Disposable {
   let view: TimelineView | undefined;
+  let newest: string | null = null;
   const reminder = vscode.window.createStatusBarItem("shown", vscode.StatusBarAlignment.Right, 101);
   reminder.name = "jaxscope: Shown Run";
   reminder.tooltip = "jaxscope shows an earlier run or step. Click to switch.";
@@ -31,10 +32,12 @@ export function registerTimeline(server: Server, extensionPath: string): vscode.
       view.open(typeof given === "string" ? given : activeFile());
     }),
     vscode.commands.registerCommand(SWITCH_RUN, () => switchRun(server)),
-    server.onDidChangeHistory(({ selected, crash }) => {
+    server.onDidChangeHistory(({ selected, crash, latest }) => {
       reminder.text = selected ? `$(history) ${selected}` : `$(warning) ${crash}`;
       if (selected || crash) reminder.show();
       else reminder.hide();
+      if (latest !== newest) view?.forgetFile();
+      newest = latest;
       void view?.refresh();
     }),
   );
@@ -53,24 +56,14 @@ async function switchRun(server: Server): Promise<void> {
   const runs = reply.runs.map(({ id, command, started, outcome }) => ({
     id,
     label: started,
-    // VS Code would take `$(name)` for an icon.
-    description: `${command.replaceAll("$(", "$\u200b(")} · ${outcome}`,
+    description: `${withoutIcons(command)} · ${outcome}`,
   }));
   const latest = { id: null, label: "The latest", description: "each file's newest run and step" };
   const picked = await vscode.window.showQuickPick([latest, ...runs], {
     title: "The run that markers and hints come from",
     matchOnDescription: true,
   });
-  if (picked) await showRun(picked.id);
-}
-
-async function showRun(run: string | null, step: number | null = null, track = 0): Promise<void> {
-  try {
-    await vscode.commands.executeCommand(SHOW_RUN, run, step, track);
-  } catch (error) {
-    const reason = error instanceof Error ? error.message : String(error);
-    void vscode.window.showWarningMessage(`jaxscope: ${reason}`);
-  }
+  if (picked) await server.execute(SHOW_RUN, picked.id);
 }
 
 class TimelineView {
@@ -95,9 +88,10 @@ class TimelineView {
       onClose();
       void this.leaveStep();
     });
-    this.panel.webview.onDidReceiveMessage(({ show, reveal }: FromPage) => {
-      if (show) void showRun(show.run, show.step, show.track);
-      else if (reveal) void this.reveal(reveal);
+    this.panel.webview.onDidReceiveMessage(({ show, reveal: place, compute }: FromPage) => {
+      if (show) void server.execute(SHOW_RUN, show.run, show.step, show.track, show.lane);
+      else if (place) void reveal(place, vscode.ViewColumn.Beside);
+      else if (compute) void server.execute(COMPUTE_STATISTICS, compute).then(this.refresh);
       else void this.refresh();
     });
     this.panel.webview.html = pageHtml(builtPage(extensionPath, "timeline"));
@@ -107,6 +101,11 @@ class TimelineView {
     this.uri = uri ?? this.uri;
     this.panel.reveal(undefined, true);
     void this.refresh();
+  }
+
+  /** Whoever starts a run wants to see it, whichever file it is of. */
+  forgetFile(): void {
+    this.uri = undefined;
   }
 
   close(): void {
@@ -123,17 +122,6 @@ class TimelineView {
 
   /** With the timeline gone, nothing beside the hints would say which step they show. */
   private async leaveStep(): Promise<void> {
-    if (this.shown?.plot?.picked != null) await showRun(this.shown.run);
-  }
-
-  private async reveal({ uri, line }: Place): Promise<void> {
-    if (uri === null || line === null) return;
-    const file = vscode.Uri.parse(uri);
-    const editors = vscode.window.visibleTextEditors;
-    const editor = editors.find(({ document }) => document.uri.toString() === file.toString());
-    await vscode.window.showTextDocument(file, {
-      viewColumn: (editor ?? editors[0])?.viewColumn ?? vscode.ViewColumn.Beside,
-      selection: new vscode.Range(line, 0, line, 0),
-    });
+    if (this.shown?.plot?.picked != null) await this.server.execute(SHOW_RUN, this.shown.run);
   }
 }

@@ -163,3 +163,31 @@ def test_break_on_nan(client, write, tmp_path):
     marked = {finding["line"] for finding in json.loads(path.read_text())["findings"]}
     names = "printed", "forward", "backward", "eager", "split", "lane", "plain"
     assert marked == set(map(line, names))
+
+
+def test_frames_name_their_layer(client, write):
+    program = write("""
+        def layer(x, weights):
+            y = x + weights["shift"]  # @y
+            return jnp.sqrt(y), None  # @root
+
+        @jax.jit
+        def model(params):
+            x = 1.0
+            for weights in params["first"]:
+                x, _ = jax.jit(layer)(x, weights)
+            return lax.scan(layer, x, params["rest"])[0]
+
+        first = [{"shift": 3.0}, {"shift": 7.0}]
+        print(model({"first": first, "rest": {"shift": jnp.array([1.0, -5.0])}}))
+    """)
+    client.launch(program, {"y": {}}, ["nan"])
+    for label in ("first[0]", "first[1]", "rest[0]", "rest[1]"):
+        stop = arrive(client, program, "y")
+        assert stop.frames[0]["name"] == f"layer · {label}"
+        assert stop.variables(scope="JAX")["layer"] == label
+        stop.go()
+    stop = arrive(client, program, "root", "exception")
+    assert [frame["name"] for frame in stop.frames[:2]] == ["layer · rest[1]", "model"]
+    stop.go()
+    client.finish()

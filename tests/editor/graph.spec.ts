@@ -48,6 +48,15 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   await editor.line("return jnp.sqrt").click({ position: { x: 45, y: 5 } });
   await expect(frame.locator("#details")).toContainText("∂ inf");
 
+  await test.step("it follows lines that have moved", async () => {
+    await editor.append(1, "\n\n");
+    await box("squared").first().click();
+    await expect(editor.root.locator(".active-line-number")).toHaveText(String(line + 2));
+    await editor.line("similar * gap").click({ position: { x: 45, y: 5 } });
+    await expect(selected).toContainText("pull");
+    await workbench.command("File: Revert File");
+  });
+
   await test.step("so does its quick fix", async () => {
     await workbench.command("View: Close Editors in Other Groups");
     await expect(workbench.page.locator("iframe.webview")).toHaveCount(0);

@@ -94,3 +94,22 @@ def test_links_go_down_and_boxes_do_not_overlap(seed):
     for a, b in itertools.combinations(range(25), 2):
         if layout.rows[a] == layout.rows[b]:
             assert abs(layout.centres[a] - layout.centres[b]) > (widths[a] + widths[b]) / 2
+
+
+def test_labels_do_not_overlap():
+    def function(x, y):
+        a = x * y
+        b = jnp.sin(a) + x
+        c = jnp.log(a) * 0.4
+        d = b / y
+        return c + d + a
+
+    picture = ElementTree.fromstring(to_svg(graph_of(function, 2.0, 3.0)))
+    groups = [e for e in picture.iter() if e.get("class") == "labels"]
+    boxes = [
+        (*map(float, re.findall(r"-?[\d.]+", group.get("transform"))), 7 * len(group[1].text))
+        for group in groups
+    ]
+    assert len(boxes) >= 10
+    for (x, y, width), (other_x, other_y, other) in itertools.combinations(boxes, 2):
+        assert abs(y - other_y) >= 12 or abs(x - other_x) >= (width + other) / 2

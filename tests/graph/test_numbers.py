@@ -346,3 +346,16 @@ def test_python_that_branches_on_values():
 
     graph = graph_of(jax.grad(function), 1.5)
     assert node(graph, "x", "input").grad.mean == -4 * 1.5**3
+
+
+def test_a_line_amplifies_even_if_another_use_gives_its_operands_more():
+    def function(x, y):
+        a = x * y
+        b = 0.4 * a
+        c = 0.4 * (x + y)
+        return b + 10 * c
+
+    graph = graph_of(function, 2.0, 3.0)
+    gains = {text_of(graph, each): each.gain for each in graph.amplifiers}
+    assert gains["a = x * y"] == pytest.approx(3)
+    assert list(gains).index("a = x * y") < list(gains).index("b = 0.4 * a")

@@ -193,3 +193,27 @@ def test_it_can_be_unloaded_and_loaded_again(kernel):
     assert kernel.run("print(jnp.sqrt(-3.0))").displays == []
     kernel.run("%load_ext jaxscope")
     assert "sqrt" in kernel.run("print(jnp.sqrt(-3.0))").text
+
+
+def test_tables_of_statistics(kernel):
+    kernel.run("""
+def scaled_by(weights, x):
+    scaled = x * weights["<b>"]
+    return scaled
+def chain(params, x):
+    for weights in params:
+        x = scaled_by(weights, x)
+    return x
+descent = jax.jit(lambda p: jax.tree.map(lambda w, g: w - g / 10, p, jax.grad(chain)(p, 1.0)))
+stack = [{"<b>": jnp.float32(2)}, {"<b>": jnp.float32(5)}]
+descent(descent(stack))""")
+
+    def rows(line):
+        (shown,) = kernel.run(f"%jaxscope {line}").displays
+        assert "<table>" in shown["text/html"] and "'<b>'" not in shown["text/html"]
+        return [row.split() for row in shown["text/plain"].split("\n")]
+
+    assert ["params[1]", "7.2", "7.2", "7.2", "7.2", "1"] in rows("values scaled_by")
+    assert ["params[0]['<b>']", "f32[]", "1.5", "4.8", "0.32", "0%", "0%"] in rows("model")
+    assert ["1", "params[0]", "2", "2", "2", "2", "5"] in rows("history scaled")
+    assert "no statistics of `nothing`" in kernel.run("%jaxscope history nothing").stderr

@@ -1,9 +1,10 @@
 import uPlot from "uplot";
-import { element, spellNumber, themeColour } from "./dom";
+import { element, spellNumber, themeColour } from "../../dom";
 
 export interface Line {
   key: string;
   colour: string;
+  dashes: number[];
   points: (number | null)[];
 }
 
@@ -50,7 +51,6 @@ export class Chart {
       {
         ...this.size(),
         legend: { show: false },
-        focus: { alpha: 0.15 },
         cursor: {
           y: false,
           sync: { key: "steps", filters: { pub: (type) => type.startsWith("mouse") } },
@@ -73,7 +73,12 @@ export class Chart {
         ],
         series: [
           {},
-          ...lines.map(({ colour }) => ({ stroke: colour, width: 1.5, spanGaps: true })),
+          ...lines.map(({ colour, dashes }) => ({
+            stroke: colour,
+            dash: dashes,
+            width: 1.5,
+            spanGaps: true,
+          })),
         ],
         hooks: {
           setCursor: [(plot) => this.events.onHover(plot.cursor.idx ?? null)],
@@ -96,8 +101,11 @@ export class Chart {
 
   /** Dims the other lines. A chart that has none of these is left as it is. */
   highlight(keys: string[]): void {
-    const index = this.keys.findIndex((key) => keys.includes(key));
-    this.plot?.setSeries(index < 0 ? null : index + 1, { focus: true });
+    const hasAny = this.keys.some((key) => keys.includes(key));
+    this.plot?.series.slice(1).forEach((series, index) => {
+      series.alpha = !hasAny || keys.includes(this.keys[index] ?? "") ? 1 : 0.15;
+    });
+    this.plot?.redraw(false);
   }
 
   private listen(plot: uPlot): void {

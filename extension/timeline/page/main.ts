@@ -2,15 +2,15 @@
 
 import "uplot/dist/uPlot.min.css";
 import "./style.css";
+import { element, link, offerToCompute, prose } from "../../dom";
 import type { FromPage, Plot, Remark, Timeline, ToPage } from "../data";
 import { Chart, type ChartEvents } from "./chart";
-import { element, link, prose } from "./dom";
 import { STATISTICS, Variables } from "./variables";
 
 declare function acquireVsCodeApi(): { postMessage(message: FromPage): void };
 
 const NO_PLOT =
-  "This run has no timeline. One needs a function that JAX ran more than once. A run that is " +
+  "This run has no timeline. One needs a function that JAX ran more than once, or a loop. A run that is " +
   "under way gets one at its first fault, or else after about a minute.";
 const STEPS_AROUND_FINDING = 50;
 
@@ -23,6 +23,10 @@ const runs = element("select", { ariaLabel: "Run", onchange: () => ask(runs.valu
 const functions = element("select", {
   ariaLabel: "Function",
   onchange: () => ask(runs.value, functions.selectedIndex, null),
+});
+const lanes = element("select", {
+  ariaLabel: "Lane",
+  onchange: () => pick(timeline?.plot?.picked ?? null),
 });
 const statistic = element(
   "select",
@@ -46,10 +50,11 @@ const stepLabel = element("output");
 const backToLatest = link("Back to the latest", () => pick(null));
 const zoomIn = link("Zoom to the finding", () => {
   const step = timeline?.plot?.finding?.step ?? 0;
-  setZoom([Math.max(step - STEPS_AROUND_FINDING, 1), step + 1]);
+  setZoom([Math.max(step - STEPS_AROUND_FINDING, 0), step + 1]);
 });
 const zoomOut = link("Zoom out", () => setZoom(undefined));
 const problem = element("p");
+const deferred = element("p");
 const story = element("section", { ariaLabel: "What happened" });
 
 const chartEvents: ChartEvents = {
@@ -79,9 +84,9 @@ const content = element(
   element("nav", {}, slider, stepLabel, backToLatest),
   element("div", { className: "variables" }, variables.root),
 );
-const header = element("header", { hidden: true }, runs, functions);
+const header = element("header", { hidden: true }, runs, functions, lanes);
 
-document.body.append(header, problem, content);
+document.body.append(header, deferred, problem, content);
 addEventListener("message", ({ data }: MessageEvent<ToPage>) => show(data));
 // The canvas does not follow the theme by itself.
 new MutationObserver(drawCharts).observe(document.body, { attributes: true });
@@ -91,7 +96,13 @@ function show(data: ToPage): void {
   const before = timeline;
   timeline = "problem" in data ? undefined : data;
   const plot = timeline?.plot;
-  problem.textContent = "problem" in data ? data.problem : plot ? "" : NO_PLOT;
+  problem.textContent =
+    "problem" in data ? data.problem : plot || data.deferred.length ? "" : NO_PLOT;
+  deferred.replaceChildren(
+    ...offerToCompute(timeline?.deferred ?? [], () =>
+      vscode.postMessage({ compute: timeline?.run }),
+    ),
+  );
   header.hidden = !timeline;
   content.hidden = !plot;
   if (!timeline) return;
@@ -125,10 +136,15 @@ function showChoices(shown: Timeline): void {
   runs.value = shown.run;
   functions.replaceChildren(...shown.functions.map((name) => element("option", {}, name)));
   functions.selectedIndex = shown.track;
-  functions.hidden = shown.functions.length < 2;
+  functions.hidden = shown.functions.length < 2 && shown.plot?.unit !== "iteration";
+  const count = shown.plot?.lanes ?? 0;
+  const each = Array.from({ length: count }, (_, lane) => `lane ${lane}`);
+  lanes.replaceChildren(...["All lanes", ...each].map((name) => element("option", {}, name)));
+  lanes.selectedIndex = (shown.plot?.lane ?? -1) + 1;
+  lanes.hidden = count < 2;
 }
 
-function showStory({ finding, growth, steps }: Plot): void {
+function showStory({ finding, growth, steps, unit }: Plot): void {
   const remark = (item: Remark) => {
     const visit = () => {
       vscode.postMessage({ reveal: item });
@@ -145,7 +161,8 @@ function showStory({ finding, growth, steps }: Plot): void {
     element("ol", {}, ...lines),
     element("p", { className: "aside" }, growth.caveat),
   );
-  const step = element("strong", {}, `Step ${finding?.step.toLocaleString("en")} `);
+  const noun = unit === "step" ? "Step" : "Iteration";
+  const step = element("strong", {}, `${noun} ${finding?.step.toLocaleString("en")} `);
   story.replaceChildren(
     finding ? element("p", {}, step, ...remark(finding)) : "",
     lines.length ? details : element("p", { className: "aside" }, growth.verdict),
@@ -174,8 +191,8 @@ function drawCharts(): void {
 
 /** A program may go on for long after its fault, with nothing left to plot. */
 function wholeRange({ steps, series, finding }: Plot): [number, number] {
-  const shown = series.filter(({ isShown }) => isShown);
-  const finite = steps.findLast((_, i) => shown.some(({ samples }) => samples[i]?.[0] != null));
+  const rows = series.filter(({ isShown }) => isShown).flatMap((s) => [s.samples, ...s.lanes]);
+  const finite = steps.findLast((_, i) => rows.some((row) => row[i]?.[0] != null));
   const [first = 1, last = first] = [steps[0], finding ? finite : steps.at(-1)];
   const end = Math.max(last, finding?.step ?? 0, first + 1);
   return [first, end + (end - first) / 50];
@@ -197,16 +214,17 @@ function showNumbers(dragged?: number): void {
   if (!plot) return;
   const index = dragged ?? hovered ?? restingIndex(plot);
   variables.showNumbers(index, statistic.selectedIndex);
-  const step = `step ${plot.steps[index]?.toLocaleString("en")}`;
+  const step = `${plot.unit} ${plot.steps[index]?.toLocaleString("en")}`;
   stepLabel.textContent = index === plot.picked ? `${step}, in the hints` : step;
   slider.ariaValueText = step;
 }
 
 function pick(index: number | null): void {
   const step = index === null ? null : (timeline?.plot?.steps[index] ?? null);
-  if (timeline) ask(timeline.run, timeline.track, step);
+  const lane = lanes.selectedIndex > 0 ? lanes.selectedIndex - 1 : null;
+  if (timeline) ask(timeline.run, timeline.track, step, lane);
 }
 
-function ask(run: string, track: number, step: number | null): void {
-  vscode.postMessage({ show: { run, track, step } });
+function ask(run: string, track: number, step: number | null, lane: number | null = null): void {
+  vscode.postMessage({ show: { run, track, step, lane } });
 }

@@ -1,8 +1,12 @@
-import type { Place, Sample, Series } from "../data";
+import { element, link, spellNumber } from "../../dom";
+import type { Place } from "../../reveal";
+import type { Sample, Series } from "../data";
 import type { Line } from "./chart";
-import { element, link, spellNumber } from "./dom";
 
 export const STATISTICS = ["norm", "mean", "min", "max"] as const;
+
+/** A variable's lanes share its colour. */
+const DASHES = [[], [7, 3], [2, 3], [7, 3, 2, 3]];
 
 export interface VariablesEvents {
   onToggle(): void;
@@ -70,11 +74,14 @@ export class Variables {
   lines(isGradient: boolean, statistic: number): Line[] {
     return this.entries
       .filter(({ series, box }) => series.isGradient === isGradient && box.checked)
-      .map(({ key, series }) => ({
-        key,
-        colour: this.colourOf(key),
-        points: series.samples.map((sample) => sample?.[statistic] ?? null),
-      }));
+      .flatMap(({ key, series }) =>
+        (series.lanes.length ? series.lanes : [series.samples]).map((samples, lane) => ({
+          key,
+          colour: this.colourOf(key),
+          dashes: DASHES[lane % DASHES.length] ?? [],
+          points: samples.map((sample) => sample?.[statistic] ?? null),
+        })),
+      );
   }
 
   showNumbers(index: number, statistic: number): void {
@@ -111,13 +118,16 @@ export class Variables {
       this.events.onReveal(series),
     );
     place.title = series.where;
+    const layer = series.layer
+      ? element("span", { className: "aside" }, ` in ${series.layer}`)
+      : "";
     return element(
       "tr",
       {
         onmouseenter: () => this.events.onHighlight([key]),
         onmouseleave: () => this.events.onHighlight([]),
       },
-      element("th", { scope: "row" }, element("code", {}, series.name)),
+      element("th", { scope: "row" }, element("code", {}, series.name), layer),
       element("td", { className: "place" }, place),
       ...cells,
     );

@@ -13,8 +13,12 @@ OPTIONS = ("--json", "--sarif", "--fail-on")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", metavar="FILE", type=_file, help="also write the report to FILE")
-    parser.add_argument("--sarif", metavar="FILE", type=_file, help="also write it as SARIF 2.1.0")
+    parser.add_argument(
+        "--json", metavar="FILE", type=output_file, help="also write the report to FILE"
+    )
+    parser.add_argument(
+        "--sarif", metavar="FILE", type=output_file, help="also write it as SARIF 2.1.0"
+    )
     parser.add_argument(
         "--fail-on",
         choices=SEVERITIES,
@@ -39,7 +43,7 @@ def should_fail(options: argparse.Namespace, run: Run) -> bool:
     return any(is_at_least(finding, options.fail_on) for finding in run.findings)
 
 
-def _file(text: str) -> Path:
+def output_file(text: str) -> Path:
     # The program may change directory.
     path = Path(text).absolute()
     if os.path.isdir(path) or not os.path.isdir(path.parent):

@@ -26,15 +26,15 @@ _MAX_EXCERPT_LINES = 3
 _MAX_CALLERS = 6
 
 
-def print_run(run: Run, root: Path, stream: TextIO) -> None:
-    RunPrinter(root).print(run, stream)
+def print_run(run: Run, root: Path, stream: TextIO, points_to_values: bool = True) -> None:
+    RunPrinter(root, points_to_values).print(run, stream)
 
 
 class RunPrinter:
     """Prints a run's errors ahead of the rest of its report, and then not again."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, points_to_values: bool = True) -> None:
+        self._root, self.points_to_values = root, points_to_values
         self._printed: set[tuple[str, Span]] = set()
 
     def print_errors(self, run: Run, stream: TextIO) -> None:
@@ -46,6 +46,8 @@ class RunPrinter:
         rest = (f for f in run.findings if (f.code, f.span) not in self._printed)
         blocks = [finding_text(finding, run, self._root, has_colour(stream)) for finding in rest]
         text = "\n\n".join([*blocks, summary_text(run, self._root)])
+        if run.values and stream.isatty() and self.points_to_values:
+            text += "\nTo see them, run `jaxscope report --values`."
         print_text(("\n" if run.findings else "") + text, stream)
 
 
@@ -200,12 +202,12 @@ class _Report:
                 if number == span.end_line and span.end_column
                 else len(line.rstrip())
             )
-            carets = "^" * max(_width(line[:end]) - _width(line[:start]), 1)
+            carets = "^" * max(text_width(line[:end]) - text_width(line[:start]), 1)
             label = f" {finding.label}" if finding.label and number == last else ""
             yield self._paint(f"{number:>{width}} | ", "margin") + printable(line.expandtabs(4))
             yield (
                 self._paint(f"{'':>{width}} | ", "margin")
-                + " " * _width(line[:start])
+                + " " * text_width(line[:start])
                 + self._paint(carets + label, finding.severity)
             )
 
@@ -239,7 +241,7 @@ def printable(text: str) -> str:
     return "".join(" " if unicodedata.category(c) == "Cc" else c for c in text)
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     """In terminal cells."""
     return sum(
         0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF")

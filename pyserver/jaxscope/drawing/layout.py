@@ -95,7 +95,7 @@ def _arrange(
             wanted = {item: pull(item, first[item] or second[item]) for item in layer}
             if sweep < _SWEEPS:
                 layer[:] = _ordered(layer, wanted, weights)
-            placed = _apart([(wanted[i], sizes[i], weights[i]) for i in layer])
+            placed = spread_apart([(wanted[i], sizes[i], weights[i]) for i in layer])
             for item, centre in zip(layer, placed):
                 x[item] = centre
 
@@ -113,7 +113,7 @@ def _ordered(layer: list[int], wanted: dict[int, float], weights: list[float]) -
     return ordered
 
 
-def _apart(items: list[tuple[float, float, float]]) -> list[float]:
+def spread_apart(items: list[tuple[float, float, float]]) -> list[float]:
     """The centres nearest to those wanted that keep the order and do not overlap."""
     offsets, edge = [], 0.0
     blocks: list[tuple[float, float, int]] = []

@@ -7,18 +7,19 @@ look alike share a shape, so a graph of any size has few.
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxscope.drawing import captions
-from jaxscope.drawing.layout import lay_out
+from jaxscope.drawing.layout import lay_out, spread_apart
 from jaxscope.drawing.scene import Box, Scene
 
 CHARACTER = 6.7
 LINE = 15
 _PLOT = 74
 _PADDING = 14
+_LABEL_WIDTH = 78
 _ROW_GAP = 36
 _WAY_BACK = 24
 
@@ -191,7 +192,8 @@ def _open_box(head: _Head, sizes: Sequence[_Size], links: Sequence[_Link]) -> Sh
         for i, (x, row, (w, h)) in enumerate(zip(layout.centres, layout.rows, sizes))
     ]
     across, down = layout.width + _WAY_BACK * (len(forward) < len(links)), rows[-1][1]
-    wires, labels, lanes = [], [], iter(layout.lanes)
+    wires, lanes = [], iter(layout.lanes)
+    ends: dict[int, dict[int, list[_Point]]] = {}
     for number, link in enumerate(links):
         source, target = slots[link.source], slots[link.target]
         if link.is_carried:
@@ -199,7 +201,8 @@ def _open_box(head: _Head, sizes: Sequence[_Size], links: Sequence[_Link]) -> Sh
         else:
             points = _way_down(source, target, next(lanes), rows)
             wires.append(_wire(number, _curve(points), "wire"))
-            labels.append(_label(number, *points[-2:]))
+            ends.setdefault(target.row, {})[number] = points[-2:]
+    labels = [_label(*placed) for row in ends.values() for placed in _label_places(row)]
     boxes = [moved("", slot.x, slot.y, 'class="slot"') for slot in slots]
     width, height = max(head.width, across + 2 * _PADDING), head.height + down + 2 * _PADDING
     x, y = (width - across) / 2, head.height + _PADDING / 2
@@ -244,10 +247,19 @@ def _wire(number: int, way: str, classes: str) -> str:
     )
 
 
-def _label(number: int, start: _Point, end: _Point) -> str:
+def _label_places(wires: dict[int, list[_Point]]) -> Iterator[tuple[int, float, float]]:
+    """For the wires that end on one row. If they are crowded, they take two lines in turn."""
+    middles = sorted(((a[0] + b[0]) / 2, (a[1] + b[1]) / 2, n) for n, (a, b) in wires.items())
+    is_crowded = any(b[0] - a[0] < _LABEL_WIDTH for a, b in itertools.pairwise(middles))
+    lines = [(middles[::2], -7), (middles[1::2], 7)] if is_crowded else [(middles, 0)]
+    for line, down in lines:
+        across = spread_apart([(x, _LABEL_WIDTH - 18, 1.0) for x, _, _ in line])
+        yield from ((n, round(x, 1), y + down) for x, (_, y, n) in zip(across, line))
+
+
+def _label(number: int, x: float, y: float) -> str:
     """Twice: the first is thick, in the colour of the page, and hides the wire."""
     texts = _blank("label", 0, 3, "tag") + _blank("label", 0, 3, "label")
-    x, y = (start[0] + end[0]) / 2, (start[1] + end[1]) / 2
     return moved(texts, x, y, f'class="labels" data-link="{number}"')
 
 

@@ -1,16 +1,22 @@
 """`with jaxscope.watch() as run:`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
 from jaxscope.cli.terminal import run_text
+from jaxscope.engine import guard
 from jaxscope.engine.session.live import Live, spell_reason
 from jaxscope.engine.session.sections import Section, Sections
 from jaxscope.engine.session.stopping import Stopped
 from jaxscope.hosts.late_printer import LatePrinter
+from jaxscope.model import history
 from jaxscope.model.findings import SEVERITIES, Finding, Severity, is_at_least
+from jaxscope.model.history import Record
 from jaxscope.model.runs import Run
+from jaxscope.model.store import Store
+from jaxscope.model.values import Value
 
 __all__ = ["Finding", "Stopped", "Watch", "watch"]
 
@@ -47,7 +53,9 @@ class Watch:
         if self._sections:
             raise RuntimeError("this watch has been used. Call `jaxscope.watch()` for each block.")
         self._sections = Sections.of_process(Path.cwd(), sys.argv)
-        self._section = self._sections.begin(self._trace_twice, after_unwatched_calls=True)
+        self._section = self._sections.begin(
+            self._trace_twice, after_unwatched_calls=True, keeps_numbers=True
+        )
         session, is_inner = self._sections.session, self._sections.is_latest_within_another
         self._stop_on = self._stop_on or (None if is_inner else session.stop_on)
         write = (lambda _: None) if is_inner else self._printer.write
@@ -76,8 +84,35 @@ class Watch:
         """Most important first. Inside the block, this waits for the calls so far."""
         return self._account().findings
 
-    def __str__(self) -> str:
+    @property
+    def values(self) -> tuple[Value, ...]:
+        """Each variable's statistics, as the report's `values` are."""
+        return self._with_statistics().values
+
+    @property
+    def history(self) -> list[Record]:
+        """The rows of `jaxscope report --history`, as `pandas.DataFrame` takes them."""
+        return list(history.records(self._with_statistics()))
+
+    @property
+    def metrics(self) -> dict[int, dict[str, float]]:
+        """By sampled step, a flat dict of numbers, as `wandb.log` takes it."""
+        return history.metrics(self._with_statistics())
+
+    def _with_statistics(self) -> Run:
         run = self._account()
+        assert self._sections
+        if run.deferred:
+            from jaxscope.replay.deferred import completed
+
+            run, problems = completed(run, Store(self._sections.session.project.root))
+            for problem in problems:
+                guard.warn(f"warning: {problem}")
+            self._run = self._run and replace(run, deferred={})
+        return run
+
+    def __str__(self) -> str:
+        run = replace(self._account(), values=())
         assert self._sections
         return run_text(run, self._sections.session.project.root)
 

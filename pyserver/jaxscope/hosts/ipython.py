@@ -4,12 +4,14 @@ import ast
 import html
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from jaxscope.cli import tables
 from jaxscope.cli.terminal import finding_text
 from jaxscope.engine import guard
 from jaxscope.engine.session.sections import Section, Sections
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from jaxscope.engine.session.features import Features
 
 _USAGE = """\
+%jaxscope values [FUNCTION]           each variable's statistics, by layer
+%jaxscope model                       each parameter's norm, gradient, update and zeros
+%jaxscope history VARIABLE            its statistics at each sampled step
 %jaxscope graph FUNCTION(ARGUMENTS)   draw the gradient graph of that call
 %jaxscope graph                       draw the call that went wrong in the cell just run
 %jaxscope graph on|off                whether a NaN's graph is drawn unasked
@@ -136,6 +141,8 @@ class _Kernel:
         command, rest = (*line.split(maxsplit=1), "", "")[:2]
         if command in self._switches and rest.strip() in ("on", "off"):
             self._switches[command] = rest.strip() == "on"
+        elif command in ("values", "model") or (command == "history" and rest):
+            self._show_tables(command, rest.strip())
         elif command != "graph":
             raise UsageError(f"choose from:\n{_USAGE}")
         elif call := self._evaluate(rest) if rest else self._faulty_call:
@@ -146,6 +153,25 @@ class _Kernel:
             )
 
     _magic.__doc__ = _USAGE
+
+    def _show_tables(self, command: str, name: str) -> None:
+        if self._section:
+            self._sections.so_far(self._section)
+        run = self._sections.session.snapshot()
+        if command == "values":
+            found = tables.of_values(
+                v for v in run.values if name in ("", *v.function.split("."), v.function)
+            )
+        else:
+            found = (
+                tables.of_parameters(run) if command == "model" else tables.of_history(run, name)
+            )
+        if not found:
+            what = f"`{name}`" if name else "parameters" if command == "model" else "variables"
+            raise UsageError(f"there are no statistics of {what}. Run a cell that computes some.")
+        found = [replace(table, title=self._name_cells(table.title)) for table in found]
+        text, page = "\n\n".join(t.text() for t in found), "".join(t.html() for t in found)
+        self._publish({"text/plain": text, "text/html": page})
 
     def _evaluate(self, text: str) -> tuple[Any, ...]:
         """A call's function and arguments, without making it."""

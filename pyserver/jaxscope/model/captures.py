@@ -145,7 +145,7 @@ class CaptureStore:
 
     def write(
         self, capture: Capture, number: int, add_data: Callable[[zipfile.ZipFile], None]
-    ) -> None:
+    ) -> Path:
         """In one step, so that a reader never sees half of it. Raises `OSError`."""
         kind = "fault" if capture.findings else "sample"
         path = self.folder / f"{capture.run}.{kind}-{number:010d}.npz"
@@ -156,6 +156,7 @@ class CaptureStore:
                 archive.writestr(METADATA, metadata, zipfile.ZIP_DEFLATED)
                 add_data(archive)
             os.replace(draft, path)
+            return path
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()

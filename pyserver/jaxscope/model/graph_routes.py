@@ -179,8 +179,10 @@ class Routes:
         """What each line has multiplied the cotangent by, on the way from the output to a node."""
         nodes, edges = self._graph.nodes, self._graph.edges
         behind: dict[int, list[Edge]] = {}
-        for edge in (edges[index] for index in self.onward if index is not None):
-            behind.setdefault(edge.target, []).append(edge)
+        largest = {id(edges[index]) for index in self.onward if index is not None}
+        for edge in edges:
+            if id(edge) in largest or (edge.grad and not edge.is_carried):
+                behind.setdefault(edge.target, []).append(edge)
         totals: dict[_Line, _Total] = {}
         pending: list[Edge | tuple[_Line, _Total]] = [
             edge
@@ -203,7 +205,8 @@ class Routes:
                     earlier, passes = total, passes + (abs(total - earlier) > _NO_CHANGE)
                     yield line, total, target.id, passes
                 totals[line] = total, earlier, passes
-            pending += behind.get(source.id, ())
+            # A lesser use of an array counts for its own line, and leads no further.
+            pending += behind.get(source.id, ()) if id(edge) in largest else ()
 
     def _around_loops(self) -> Iterator[tuple[_Line, float, int, int]]:
         """What each line has multiplied a carry's cotangent by, over all of a loop."""

@@ -40,6 +40,7 @@ def merge_runs(whole: Run, part: Run) -> Run:
         findings=merge_findings((*whole.findings, *part.findings)),
         values=tuple(sorted(values.values(), key=lambda v: (v.span.file, v.span.line))),
         signatures=(*whole.signatures, *signatures),
+        deferred={**part.deferred, **whole.deferred},
         sources={**whole.sources, **part.sources},
         programs=(*whole.programs, *programs),
         compiled=tuple({c.span: c for c in (*part.compiled, *whole.compiled)}.values()),

@@ -27,3 +27,8 @@ def spell_gaps(run: Run) -> str | None:
     ]
     more = [f"and {len(gaps) - len(named):,} more"] * (len(gaps) > len(named))
     return "; ".join([*named, *more]) or None
+
+
+def no_statistics(function: str) -> str:
+    """How the notice begins."""
+    return f"`{function}` has no statistics: "

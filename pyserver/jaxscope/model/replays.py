@@ -24,6 +24,8 @@ class ReplayRequest:
     """If not, it gives no findings, and takes half the time."""
     any_version: bool = False
     """Whether to try a capture that another JAX made."""
+    is_for_statistics: bool = False
+    """Whether they are what is wanted, however long they take."""
 
 
 @dataclass(frozen=True)

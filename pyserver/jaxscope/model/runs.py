@@ -68,6 +68,8 @@ class Run:
     """In a child process's record, the id of the run that it belongs to."""
     children: int = 0
     """How many child processes' records have been merged into this."""
+    deferred: dict[str, str] = field(default_factory=dict)
+    """By function, the capture of a call whose statistics there was no time for."""
 
     @property
     def program(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from jaxscope.model.runs import Run
 from jaxscope.model.store import run_to_json
 
 _QUOTED_CHARACTERS = 9
-_FOR_THE_EDITOR = ("signatures", "programs", "compiled", "timelines")
+_FOR_THE_EDITOR = ("signatures", "programs", "compiled", "timelines", "deferred")
 
 
 def report_json(run: Run) -> str:

@@ -42,6 +42,14 @@ def spell_types(types: Iterable[str]) -> str:
     return " | ".join(kinds)
 
 
+def spell_share(share: float) -> str:
+    """Only none is `0%`, and only all `100%`."""
+    percent = round(100 * share)
+    return (
+        "<1%" if share > 0 == percent else ">99%" if percent == 100 and share < 1 else f"{percent}%"
+    )
+
+
 def spell_bytes(count: int) -> str:
     return _with_prefix(count, "B")
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from jaxscope.model.findings import Span
 
+MAX_LANES = 16
+"""So many have a history of their own."""
+
 
 @dataclass(frozen=True)
 class Series:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jaxscope.model.codec import decode
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Moment, Span
 from jaxscope.model.packing import unpack, unpack_bytes
 from jaxscope.model.timelines import Series, Table, Timeline
 from jaxscope.model.values import Instance, Leaf, Summary, Value, are_nested, pooled
@@ -44,6 +44,7 @@ class Track:
         self.function, self.steps, self.loop = timeline.function, timeline.steps, timeline.loop
         self.lanes = timeline.lanes
         self.unit = "iteration" if timeline.loop else "call"
+        self.is_training = timeline.parameters is not None
         self._timeline = timeline
         self._parts = _Table(timeline.parts, len(self.steps), 6)
 
@@ -69,12 +70,24 @@ class Track:
     def row_of(self, part: Part) -> Row:
         return [_summary(entry) for entry in self._parts.row(part.position)]
 
+    def has_layer(self, series: Series, layer: str | None) -> bool:
+        labels = (part.instance for part in self.parts_of(series) if part.instance)
+        return layer is not None and any(are_nested(label, layer) for label in labels)
+
     def narrowed(self, series: Series, row: Row, layer: str | None, lane: int | None) -> Row:
         """`row`, in that layer and that lane as far as the series has them."""
-        parts = self._in_lane(series, lane)
+        parts = self.in_lane(series, lane)
         found = [p for p in parts if layer and p.instance and are_nested(p.instance, layer)]
         found = found or [part for part in parts if part.instance is None]
         return [pooled(list(step)) for step in zip(*map(self.row_of, found))] if found else row
+
+    def step_of(self, moment: Moment) -> int | None:
+        if self.loop is None:
+            return moment.call if moment.function == self.function else None
+        is_in_function = moment.function in (None, self.loop.function)
+        if moment.call and is_in_function and moment.loops[:1] in ((None,), (self.function,)):
+            return next((self.loop.step_of(moment.call, n) for n in moment.iterations), None)
+        return None
 
     def nearest(self, step: int) -> int:
         """The index of the sample, since a run that goes on drops some of those it had."""
@@ -86,7 +99,7 @@ class Track:
         found: dict[tuple[str, str | None, bool], Summary | None] = {}
         for series, row in rows:
             found[series.path, None, series.is_gradient] = row[index]
-            for part in self._in_lane(series, lane):
+            for part in self.in_lane(series, lane):
                 entry = self._parts.entry(part.position, index)
                 found[series.path, part.instance, series.is_gradient] = _summary(entry)
 
@@ -120,7 +133,7 @@ class Track:
             if keys
         ]
 
-    def _in_lane(self, series: Series, lane: int | None) -> list[Part]:
+    def in_lane(self, series: Series, lane: int | None) -> list[Part]:
         """What is the same in all lanes is kept once."""
         parts = self.parts_of(series)
         lane = lane if any(part.lane == lane for part in parts) else None

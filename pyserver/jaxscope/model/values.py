@@ -1,6 +1,8 @@
 """Statistics of the user's variables."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -74,6 +76,17 @@ class Value:
     instances: tuple[Instance, ...] = ()
     """In order of execution, if there are several. `value` and `grad` pool them."""
 
+    def extremes(self, count: int) -> tuple[Instance, ...]:
+        """In order, so many of its instances from each end of their norms. A NaN is the highest."""
+
+        def size(instance: Instance) -> tuple[bool, float]:
+            summary = instance.grad if self.grad else instance.value
+            return bool(summary and summary.nan), (summary and summary.norm) or 0.0
+
+        ranked = sorted(self.instances, key=size)
+        chosen = {each.label for each in (*ranked[:count], *ranked[-count:])}
+        return tuple(each for each in self.instances if each.label in chosen)
+
     def in_layer(self, label: str) -> "Value | None":
         """As it was in that layer, or in the one that holds it. None if it has no such instance."""
         found = [each for each in self.instances if are_nested(each.label, label)]
@@ -82,6 +95,14 @@ class Value:
         value, grad = pooled([i.value for i in found]), pooled([i.grad for i in found])
         kind = spell_types(each.type or self.type for each in found)
         return replace(self, type=kind, value=value, grad=grad, leaves=(), instances=tuple(found))
+
+
+def layer_names(labels: Sequence[str]) -> list[str]:
+    """Without the end that all share: `blocks[2]` for `blocks[2].attn`."""
+    parts = [re.split(r"(?=[./])", label) for label in labels]
+    while len(parts) > 1 and min(map(len, parts)) > 1 and len({each[-1] for each in parts}) == 1:
+        parts = [each[:-1] for each in parts]
+    return ["".join(each) for each in parts]
 
 
 def are_nested(first: str, second: str) -> bool:

@@ -31,8 +31,8 @@ def environment_of(capture: Capture) -> dict[str, str]:
 
 @contextlib.contextmanager
 def started(request: ReplayRequest, capture: Capture) -> Iterator[Callable[[], ReplayResult]]:
-    """Yields a function that waits for the result. What a control prints is thrown away."""
-    output = subprocess.DEVNULL if request.is_control else None
+    """Yields a function that waits for the result. Only a replay proper may print."""
+    output = subprocess.DEVNULL if request.is_control or request.is_for_statistics else None
     with tempfile.TemporaryDirectory(prefix="jaxscope-") as folder:
         request_file, result_file = Path(folder, "request.json"), Path(folder, "result.json")
         request_file.write_text(json.dumps(encode(request)), encoding="ascii")

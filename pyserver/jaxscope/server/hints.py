@@ -26,10 +26,8 @@ async def hints(state: State, traces: OpenFileTraces, document: Document) -> lis
     mode, found = state.settings.hint_mode, []
     if mode in ("shapes", "statistics"):
         recorded = state.overlay.values(document)
-        for value, place in recorded:
-            history = values.history(state.overlay, value, place, with_link=state.has_views)
-            found.append(values.hint(value, place, history, with_mean=mode == "statistics"))
-        known = {(place.span.line, value.name) for value, place in recorded}
+        found += values.hints(state.overlay, recorded, mode == "statistics", state.has_views)
+        known = {(shown.place.span.line, shown.value.name) for shown in recorded}
         found += _traced_types(state, traces, document, known)
     for line, profile in sorted(profiles.items()):
         end = document.position(line, len(document.line(line).rstrip()))

@@ -27,11 +27,9 @@ async def hover(
     may_trace = not sections
     if may_trace:
         sections.append(await function_hover.section(state, traces, document, point))
-    around = [(value, place) for value, place in overlay.values(document) if place.contains(point)]
-    if around:
-        value, place = max(around, key=lambda pair: document.ends(pair[1].span)[0])
-        history = values.history(overlay, value, place, with_link=state.has_views)
-        sections.append(values.statistics(value, history))
+    if around := [shown for shown in overlay.values(document) if shown.place.contains(point)]:
+        innermost = max(around, key=lambda shown: document.ends(shown.place.span)[0])
+        sections.append(values.statistics(overlay, innermost, state.has_views))
     if recorded := await line_hover.from_the_run(state, document, point[0]):
         sections.append(recorded)
     elif may_trace and not function_hover.name_defined_at(document, point):

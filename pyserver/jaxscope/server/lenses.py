@@ -14,7 +14,7 @@ from jaxscope.server.state import State
 from jaxscope.server.tracing.targets import Target
 from jaxscope.source.traces import Answer, spell_signature
 
-_MAX_TITLE_CHARACTERS = 110
+_MAX_TITLE_CHARACTERS = 80
 _ORIGINS = {
     "explicit": "your arguments",
     "recorded": "recorded",

@@ -89,7 +89,7 @@ class Server(LanguageServer):
         self.replays = Replays(self, self.state, self._refresh_lenses)
         _register_features(self)
         explorer_requests.register(self, self.state, self.catch_up, self.traces.schedule)
-        history_requests.register(self, self.state, self.catch_up, self._refresh_all)
+        history_requests.register(self, self.state, self.catch_up, self._poll, self._refresh_all)
 
     def configure(self, params: types.InitializeParams) -> None:
         options = params.initialization_options

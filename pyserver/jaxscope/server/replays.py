@@ -209,7 +209,7 @@ class Replays:
         return uri
 
     def _say(self, text: str, kind: types.MessageType = types.MessageType.Warning) -> None:
-        messages.show(self._server, kind, f"jaxscope: {_inert(text)}")
+        messages.show(self._server, kind, f"jaxscope: {messages.inert(text)}")
 
 
 async def _replay(interpreter: str, fault: _Fault, texts: dict[str, str]) -> dict[str, Any]:
@@ -254,9 +254,4 @@ def _spell(report: dict[str, Any]) -> str:
             texts += [f"at {finding['file']}:{finding['line']}, {finding['message']}"]
             texts += filter(None, [finding["help"]])
     first, *notes = (text.rstrip(".") + "." for text in (*texts, *report["notes"]))
-    return _inert(" ".join([first, *(note[0].upper() + note[1:] for note in notes)]))
-
-
-def _inert(text: str) -> str:
-    """A notification is plain text, except that VS Code follows `[text](command:…)` in it."""
-    return text.replace("](", "]\u200b(").replace("`", "")
+    return messages.inert(" ".join([first, *(note[0].upper() + note[1:] for note in notes)]))

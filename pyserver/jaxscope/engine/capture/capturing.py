@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -123,10 +124,12 @@ class Captures:
                 serialized = self._serialize_sample(sample, None)
                 self._write_fault(serialized, sample.info.serial, [finding])
 
-    def note_sample(self, sample: Sample) -> None:
+    def note_sample(self, sample: Sample) -> Path | None:
+        """Returns where it was saved, if it could be."""
         if self.run and self.saves_samples and sample.function.template:
             with guard.guarded(FEATURE):
-                self._write_sample(self._serialize_sample(sample, self._max_bytes // 4))
+                return self._write_sample(self._serialize_sample(sample, self._max_bytes // 4))
+        return None
 
     def tend(self, is_last: bool = False) -> None:
         """Save the latest eager derivatives if there is time, and let go of them in any case."""
@@ -288,17 +291,19 @@ class Captures:
             )
             self._write(_Serialized(bare), bare, serial)
 
-    def _write_sample(self, serialized: _Serialized) -> None:
+    def _write_sample(self, serialized: _Serialized) -> Path | None:
         """It replaces the one before from the same place."""
         capture = serialized.capture
         number = zlib.crc32(repr((capture.name, capture.site)).encode())
         if not capture.problem and (number in self._samples or len(self._samples) < _MAX_FILES):
             self._samples.add(number)
-            self._write(serialized, capture, number)
+            return self._write(serialized, capture, number)
+        return None
 
-    def _write(self, serialized: _Serialized, capture: Capture, number: int) -> None:
+    def _write(self, serialized: _Serialized, capture: Capture, number: int) -> Path | None:
+        path = None
         try:
-            self._store.write(capture, number, serialized.write_into)
+            path = self._store.write(capture, number, serialized.write_into)
         except OSError as error:
             # A store that takes nothing at all has its own warning.
             if capture.findings and self._store.folder.is_dir() and not self._has_failed_to_write:
@@ -308,6 +313,7 @@ class Captures:
                     f"{error.strerror or error}. Free some space to replay the next fault."
                 )
         self._store.prune(2 * self._max_bytes, capture.run)
+        return path
 
 
 _Call = tuple[Any, dict[str, object]]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from jaxscope.engine import guard
@@ -74,10 +75,10 @@ class Samples:
         watcher: Watcher,
         values: ValueTable,
         gauges: Gauges,
-        on_sample: Callable[[Sample], None],
+        on_sample: Callable[[Sample], Path | None],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
-        """`on_sample` is told of each healthy call that is examined for the hints."""
+        """`on_sample` may save a call that was chosen for the hints, and says where."""
         ledger, findings, examiner = watcher.ledger, watcher.findings, watcher.examiner
         self._project, self._candidates, self._values = project, ledger.candidates, values
         self._findings, self._examiner, self._max_bytes = findings, examiner, settings.hold_bytes
@@ -93,6 +94,8 @@ class Samples:
         self._examined: set[Sites] = set()
         self.failures: dict[str, str] = {}
         """Why a function has no statistics, by its name."""
+        self.deferred: dict[str, str] = {}
+        """For those that had no time for them, the capture from which they can be computed."""
         self._gauges, self._on_sample = gauges, on_sample
         self.recorder = TimelineRecorder(
             project,
@@ -224,7 +227,7 @@ class Samples:
     def restart(self) -> None:
         self._candidates.restart()
         self._deciding_nans.restart()
-        self.failures, self._last_seen = {}, {}
+        self.failures, self._last_seen, self.deferred = {}, {}, {}
         self._sizes.restart()
         self._compiled_early = set()
         self._measured, self._shown_faulty, self._started = set(), set(), time.monotonic()
@@ -248,6 +251,8 @@ class Samples:
                 self._examine(held, limits)
             elif limits:
                 self._examine_held(call, limits)
+            elif isinstance(held, Sample) and not self._is_overtaken(call):
+                self._defer(held)
             # Following one function's fault must not leave the next one unchecked.
             if len(self._findings.listed()) > known:
                 end += time.monotonic() - start
@@ -283,7 +288,14 @@ class Samples:
         sample, self._faulty = self._faulty, None
         if sample and (limits := self._limits_within(sample.call, self._allowance(_FAULTY_SHARE))):
             self._examine(sample, limits, faulty=True)
+        elif sample:
+            self._defer(sample)
         return sample is not None
+
+    def _defer(self, sample: Sample) -> None:
+        name = sample.function.name
+        if name in self.failures and (path := self._on_sample(sample)):
+            self.deferred[name] = path.name
 
     def examine_jointly(
         self,
@@ -365,6 +377,7 @@ class Samples:
                 self._values.post(found.measurements, rank, info.number)
                 self._measured.add(function.sites)
                 self.failures.pop(function.name, None)
+                self.deferred.pop(function.name, None)
                 self._sizes.check(sample, found.observations, limits, is_thorough=True)
         except CannotExamine as reason:
             self._note_failure(function, reason)

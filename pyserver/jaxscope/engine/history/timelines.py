@@ -43,9 +43,6 @@ class Timelines:
             for history in statistics.loops:
                 if history.loop.is_training or call == 1:
                     self._record_loop(key, call, serial, history)
-                elif part := self._tracks.get((key, history.loop.op)):
-                    # The function is called again, so its calls are the steps.
-                    part.points.clear()
 
     def note_eager(self, observation: Observation, serial: int) -> None:
         """Eager code gives its numbers one by one, and a gradient anew with each of its terms."""
@@ -66,13 +63,35 @@ class Timelines:
             for track in self._tracks.values():
                 track.is_over = True
 
-    def listed(self) -> tuple[Timeline, ...]:
-        """Training comes first: a function with gradients, and then one with more steps."""
+    def listed(self, since: int = -1) -> tuple[Timeline, ...]:
+        """Training comes first: a function with gradients, and then one with more steps.
+
+        Only those that have a step after the call with the serial `since`.
+        """
         with self._lock:
             self._record_eager()
-            tracks = [t for t in self._tracks.values() if len(t.points) > (not t.parameters)]
+            tracks = list(filter(self._is_worth_showing, self._tracks.values()))
+            tracks = [t for t in tracks if any(p.when[0] > since for p in t.points.values())]
             tracks.sort(key=lambda t: (len(t.points) < 2, not t.parameters, -max(t.points)))
             return tuple(track.packed() for track in tracks)
+
+    def _is_worth_showing(self, track: Track) -> bool:
+        others = self._tracks.values()
+        if len(track.points) < 2:
+            has_loop = any(
+                t.loop and t.loop.function == track.name and t.parameters for t in others
+            )
+            return bool(track.parameters) and not has_loop
+        if track.loop is None or track.parameters:
+            return True
+        # If its function is called again, the loop is only a part of a step.
+        calls = (
+            step
+            for t in others
+            if (t.loop, t.name) == (None, track.loop.function)
+            for step in t.points
+        )
+        return max(calls, default=1) == 1
 
     def _record_call(self, key: Key, call: int, serial: int, found: Sequence[Measurement]) -> None:
         if found:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxscope.engine import objects
 from jaxscope.engine.hover.deferred import Deferred
 from jaxscope.engine.loading.descriptions import axes_of
-from jaxscope.model.spelling import spell_type
+from jaxscope.model.spelling import spell_container, spell_type
 
 _MAX_ITEMS = 4
 _MAX_CHARACTERS = 80
@@ -54,8 +54,8 @@ def spell(value: object) -> str:
     if (text := _spell_container(value)) and len(text) <= _MAX_CHARACTERS:
         return text
     title = value.title if type(value) is Deferred else type(value).__name__
-    if arrays := sum(map(is_traced, jax.tree.leaves(value))):
-        return f"{title}[{arrays}]"
+    if any(map(is_traced, jax.tree.leaves(value))):
+        return title if type(value) is Deferred else spell_container(value)
     name = getattr(value, "__name__", None)
     return name if isinstance(name, str) else f"{title}(…)"
 

@@ -102,7 +102,7 @@ class _Replaying(rewrite.Copying):
             ]
 
         # No op depends on a tape's length, which differs from call to call.
-        position = so_far.get(key, self.blank())
+        position = so_far.get(key, self.blank(key))
         rows = [lax.dynamic_index_in_dim(t, position, keepdims=False) for t in self._tapes[key]]
         return _as_one_op(op.primitive.name, returned, rows, inputs)
 

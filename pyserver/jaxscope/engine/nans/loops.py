@@ -146,7 +146,12 @@ class _Loop:
         """Once iterations only hand on what they were given, their like need not be entered."""
         origins = self._blamer.origins
         self._entered += 1
-        self._like = [each.tags or before for each, before in zip(found, self._like)]
+        for position, each in enumerate(found):
+            before = self._like[position]
+            ops = [{birth.op for birth in origins.births([tags])} for tags in (before, each.tags)]
+            # An iteration that is skipped is told by the first like it, and not by the latest.
+            if position < len(self._carry) or not (ops[0] and ops[0] == ops[1]):
+                self._like[position] = each.tags or before
         is_spent = self._entered >= _MAX_ENTERED
         is_settled = origins.births(f.tags for f in found) <= origins.births(i.tags for i in inputs)
         # After a NaN in the carry, the rest is its consequence.

@@ -34,8 +34,11 @@ from jaxscope.engine.taps.value_table import ValueTable
 from jaxscope.engine.watch.records import Function, Held
 from jaxscope.engine.watch.watcher import Watcher
 from jaxscope.model.findings import Finding
+from jaxscope.model.outcomes import no_statistics
 from jaxscope.model.runs import Run
 from jaxscope.source.settings import Settings
+
+_ON_DEMAND = ". The call is saved, so `jaxscope report --values` can compute them now"
 
 
 class Features:
@@ -116,12 +119,13 @@ class Features:
             programs=self._programs.listed(),
             compiled=self._checks.compilations.listed(),
             timelines=self.samples.recorder.timelines.listed(),
+            deferred=dict(self.samples.deferred),
         )
 
     def notices(self) -> list[str]:
         """What was left out, though every result was checked."""
-        failures = self.samples.failures.items()
-        own = [f"`{name}` has no statistics: {why}" for name, why in failures]
+        failures, saved = self.samples.failures.items(), self.samples.deferred
+        own = [no_statistics(name) + why + _ON_DEMAND * (name in saved) for name, why in failures]
         own += self._impure.notices() if self.watcher.alerts.has_ended else []
         return [*own, *self.watcher.notices()]
 

@@ -33,7 +33,7 @@ def make_call(request: ReplayRequest, session: Session) -> ReplayResult:
     # A variable that could not be captured is computed again, and may be `open("log", "w")`.
     refusals.install()
     try:
-        result = _call(session, restorer)
+        result = _call(session, restorer, request.is_for_statistics)
     except CaptureError as error:
         result = ReplayResult(Run(""), str(error))
     account = restorer.account
@@ -50,7 +50,7 @@ def make_call(request: ReplayRequest, session: Session) -> ReplayResult:
     )
 
 
-def _call(session: Session, restorer: Restorer) -> ReplayResult:
+def _call(session: Session, restorer: Restorer, is_for_statistics: bool) -> ReplayResult:
     with restorer.restored() as call:
         try:
             results = jax.block_until_ready(call.function(*call.args, **call.kwargs))
@@ -70,8 +70,8 @@ def _call(session: Session, restorer: Restorer) -> ReplayResult:
                 watcher.reads.take_as_read(array)
         with isolation.ours():
             nans, infs = finish_count([each for array in numbers for each in start_count(array)])
-        is_about_gradients = restorer.capture.findings[0].severity != "error"
-        if watcher and not (nans or infs or is_about_gradients) and _is_large(watcher):
+        needs_statistics = is_for_statistics or restorer.capture.findings[0].severity != "error"
+        if watcher and not (nans or infs or needs_statistics) and _is_large(watcher):
             # Its statistics would take half as long again as all the rest.
             watcher.catch_up()
             return ReplayResult(

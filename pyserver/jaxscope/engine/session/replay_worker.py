@@ -13,6 +13,8 @@ from jaxscope.model.codec import decode, encode
 from jaxscope.model.replays import ReplayRequest, ReplayResult
 from jaxscope.model.runs import Run
 
+_A_DAY = 86_400.0
+
 
 class _ReplaySession(Session):
     """It silences nothing, since a fault that is hidden is not gone."""
@@ -20,6 +22,8 @@ class _ReplaySession(Session):
     def __init__(self, request: ReplayRequest) -> None:
         super().__init__(Path(request.root), ())
         self._settings = replace(self._settings, ignore=())
+        if request.is_for_statistics:
+            self._settings = replace(self._settings, examine_seconds=_A_DAY)
         read = self.project.text
 
         def text(file: str) -> str:

@@ -26,6 +26,7 @@ from jaxscope.source.settings import read_settings
 
 if TYPE_CHECKING:
     from jaxscope.engine.session.features import Features
+    from jaxscope.engine.taps.value_table import ValueTable
 
 _SAVE_SECONDS = 1.0
 
@@ -91,6 +92,9 @@ class Section:
     trace_twice: bool
     told: _Told
     """What children had found before it."""
+    keeps_numbers: bool
+    values: "ValueTable | None" = None
+    """Once JAX is imported, if it keeps its numbers."""
 
 
 class Sections:
@@ -169,7 +173,12 @@ class Sections:
 
         when_imported("jax", act)
 
-    def begin(self, trace_twice: bool = False, after_unwatched_calls: bool = False) -> Section:
+    def begin(
+        self,
+        trace_twice: bool = False,
+        after_unwatched_calls: bool = False,
+        keeps_numbers: bool = False,
+    ) -> Section:
         with self._lock:
             session, watcher = self.session, self.session.watcher
             if watcher:
@@ -187,6 +196,7 @@ class Sections:
                 session.unchecked() if watcher else [],
                 trace_twice,
                 _mistakes(session.spare.read()) if self._open else self._told,
+                keeps_numbers,
             )
             self._open.append(section)
             self._configure()
@@ -228,6 +238,9 @@ class Sections:
         if features := self.session.features:
             watcher = features.watcher
             watcher.findings.branches = [section.findings for section in self._open]
+            for section in (each for each in self._open if each.keeps_numbers):
+                section.values = section.values or type(features.values)()
+            features.values.branches = [each.values for each in self._open if each.values]
             features.trace_twice = self._always_twice or any(s.trace_twice for s in self._open)
             watcher.ledger.is_stopped = bool(self._hosted) and not self._open
 
@@ -246,13 +259,21 @@ class Sections:
             gaps.append(Finding("unchecked", "warning", Span("", 1), message))
         findings = (*merge_findings((*section.findings.listed(), *children.findings)), *gaps)
         files = {finding.span.file for finding in findings} - {""}
-        return Run(
+        run = Run(
             "",
             status="finished",
             jax=self._jax or children.jax,
             calls=calls + children.calls,
             findings=findings,
             sources={file: session.project.text(file) for file in files},
+        )
+        if not (section.values and (features := session.features)):
+            return run
+        return replace(
+            run,
+            values=tuple(section.values.listed()),
+            timelines=features.samples.recorder.timelines.listed(section.since),
+            deferred=dict(features.samples.deferred),
         )
 
     def _put_away(self, section: Section, key: Hashable, children: list[Run], news: Run) -> None:

@@ -105,7 +105,7 @@ class EagerValues:
             if first <= serial <= last + 1:
                 binding = observations[0][0].binding
                 rank = True, binding.differentiated, first
-                self._values.post(map(Measurement.of_eager, observations), rank, binding.call)
+                self._values.post(list(map(Measurement.of_eager, observations)), rank, binding.call)
                 self._suspects = []
                 return
 

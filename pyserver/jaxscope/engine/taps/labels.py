@@ -111,12 +111,17 @@ def _handed_over(
     """The part of the model that an inner trace was given, and which of `loops` scans over it."""
     parts = [part for part in outer.given if part.is_model or is_model] if outer else []
     for position, loop in enumerate(loops):
-        # What is scanned comes after the carry.
         stacked = [part for part in parts if part.length == loop.length and _may_be_layers(loop)]
         if stacked:
-            return stacked[-1], position
-    parts = [part for part in parts if part.is_model] or parts
+            # What is scanned comes after the carry.
+            return _likeliest(stacked)[-1], position
+    parts = _likeliest(parts)
     return (parts[0] if len({part.path for part in parts}) == 1 else None), None
+
+
+def _likeliest(parts: list[Layer]) -> list[Layer]:
+    best = max(((part.is_model, not part.is_array) for part in parts), default=None)
+    return [part for part in parts if (part.is_model, not part.is_array) == best]
 
 
 def _may_be_layers(loop: InLoop) -> bool:

@@ -43,6 +43,7 @@ class Layer(NamedTuple):
     """Otherwise it is relative to what this trace was given, as JAX may use the trace again."""
     length: int | None = None
     """Of the first axis, if all of its arrays agree, as those that a `scan` takes must."""
+    is_array: bool = False
 
 
 class InLayer(marks.Mark):
@@ -62,8 +63,11 @@ class InLayer(marks.Mark):
 class _Root:
     layer: Layer
     trace: int
+    is_bundle: bool
+    """It is a tuple of what a loop's body is given, whose positions name nothing."""
     lengths: dict[Keys, int | None] = field(default_factory=dict)
     """For each part of it."""
+    arrays: set[Keys] = field(default_factory=set)
 
 
 class _Part(NamedTuple):
@@ -104,9 +108,10 @@ class LayerTracker:
         """Given its parameters, in order, and the arrays in each."""
         known = {name: self._part_of(each) for name, each in leaves.items() if each}
         models = [n for n, part in known.items() if not part and self._is_model(n, values, leaves)]
+        models = [name for name in models if leaves[name][0][0]]
         found = []
         for name in known:
-            self._bind(name, values, leaves, is_named=len(models) > 1)
+            self._bind(name, values, leaves, is_named=len(models) > 1 and name in models)
             part, is_bare = self._parts.get(name), not leaves[name][0][0]
             if part and (not is_bare or self._may_stand_for_layer(part)):
                 found.append(
@@ -126,7 +131,8 @@ class LayerTracker:
         loops = statement.loops if statement else ()
         self._loops = {line: self._loops.get(line) or _Loop() for line in loops}
         if statement and statement.begins_loop:
-            self._loops[loops[-1]] = _Loop(self._loops[loops[-1]].number + 1)
+            line = statement.loops[-1]
+            self._loops[line] = _Loop(self._loops[line].number + 1)
         paths = [path for path in statement.paths if path.name in self._parts] if statement else []
         for path in paths if loops else ():
             indices = [n for n, step in enumerate(path.steps, 1) if _is_indexed_by_name(step)]
@@ -185,6 +191,11 @@ class LayerTracker:
         if not leaves[name]:
             return
         part, is_model = self._part_of(leaves[name]), self._is_model(name, values, leaves)
+        if part is None and type(values[name]) is tuple:
+            # As in the `(blocks, masks)` that a `scan` is given.
+            first = [(path[1:], x) for path, x in leaves[name] if path[0] == leaves[name][0][0][0]]
+            part = self._part_of(first) if first[0][0] else None
+            part = part if part and part.root.layer.is_model else None
         if part and part.root.layer.is_model >= is_model:
             self._parts[name] = part
         elif is_model or leaves[name][0][0]:
@@ -192,7 +203,8 @@ class LayerTracker:
             base = Layer() if is_absolute else self._mark.layer if self._mark else self._layer
             path = base.path + f".{name}" * is_named
             layer = Layer(path, name, is_model, is_absolute or base.is_absolute)
-            self._parts[name] = _Part(self._new_root(layer, leaves[name]), ())
+            root = _Root(layer, self.trace, not is_model and type(values[name]) is tuple)
+            self._parts[name] = _Part(self._filled(root, leaves[name]), ())
 
     def _is_model(
         self, name: str, values: Mapping[str, object], leaves: Mapping[str, Leaves]
@@ -204,15 +216,15 @@ class LayerTracker:
         is_named_so = _NAMES_OF_MODELS.search(name.lower()) is not None
         return callable(values[name]) or (is_named_so and (bool(keys) or leaf.ndim > 1))
 
-    def _new_root(self, layer: Layer, leaves: Leaves) -> _Root:
-        root = _Root(layer, self.trace)
+    def _filled(self, root: _Root, leaves: Leaves) -> _Root:
         for path, leaf in leaves:
             keys, length = spell_keys(path), leaf.shape[0] if leaf.ndim else None
             for end in range(len(keys) + 1):
                 if root.lengths.setdefault(keys[:end], length) != length:
                     root.lengths[keys[:end]] = None
+            root.arrays.add(keys)
             known = self._known.get(id(leaf))
-            if not known or known[1].root.layer.is_model < layer.is_model:
+            if not known or known[1].root.layer.is_model < root.layer.is_model:
                 self._known[id(leaf)] = leaf, _Part(root, keys)
                 self._own.append(id(leaf))
         return root
@@ -247,9 +259,10 @@ class LayerTracker:
     def _layer_of(self, part: _Part) -> Layer:
         layer = part.root.layer
         return layer._replace(
-            path=layer.path + "".join(part.keys),
+            path=layer.path + "".join(part.keys[part.root.is_bundle :]),
             is_absolute=layer.is_absolute or part.root.trace != self.trace,
             length=part.root.lengths.get(part.keys),
+            is_array=part.keys in part.root.arrays,
         )
 
 

@@ -1,5 +1,6 @@
 """The rule that reduces each observed array, on the device, to a row of numbers."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,11 +17,10 @@ from jaxscope.engine.taps import summaries
 from jaxscope.engine.taps.layout import Layout, Observed
 from jaxscope.engine.taps.parameters import Parameter
 from jaxscope.engine.taps.summaries import DEVICE_COLUMNS
+from jaxscope.model.timelines import MAX_LANES
 
 MAX_INNER_ARRAYS = 500
 """In loops and branches, gradients first. Compiling their reductions takes longer than linearly."""
-MAX_LANES = 16
-"""The rest are pooled."""
 
 # Small arrays go to the host whole, since each reduction on the device adds to compile time.
 _WHOLE_ARRAYS_BYTES = 32 * 2**20
@@ -205,5 +205,5 @@ class Meter(rewrite.Rule):
 
 
 def _lanes_first(terms: Sequence[Any], lanes: Sequence[Sequence[int | None]]) -> jax.Array:
-    first, *rest = (rewrite.lanes_first(jnp.asarray(x), own, jnp) for x, own in zip(terms, lanes))
-    return sum(rest, first)
+    moved = (rewrite.lanes_first(jnp.asarray(x), own, jnp) for x, own in zip(terms, lanes))
+    return functools.reduce(jnp.add, moved)

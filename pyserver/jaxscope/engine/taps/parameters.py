@@ -8,7 +8,7 @@ from jaxscope.engine.ir.places import Place, phase_of
 from jaxscope.engine.ir.program import CONSTRAINT, OBSERVATION, Atom, Op, Program, Var
 from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.taps.layers import Keys, common_start
-from jaxscope.engine.taps.tap import Tap
+from jaxscope.engine.taps.tap import Binding, Tap
 
 _CASTS = {"convert_element_type", CONSTRAINT}
 _SUMS = {"add", "sub"}
@@ -56,15 +56,22 @@ def find(program: Program) -> list[Parameter]:
         return []
     uses = _Uses(program)
     scans = {tap: uses.scan_over(op.inputs[0]) for tap, op in values.items()}
-    stacks: dict[object, list[Keys]] = {}
+    under: dict[tuple[Binding, Keys], set[Op | None]] = {}
     for tap, scan in scans.items():
-        stacks.setdefault((scan, tap.binding), []).append(tap.keys)
-    prefixes = {key: common_start(keys) for key, keys in stacks.items()}
+        for end in range(len(tap.keys) + 1):
+            under.setdefault((tap.binding, tap.keys[:end]), set()).add(scan)
+
+    def stack_of(tap: Tap) -> Keys:
+        """The outermost pytree that is scanned whole, unless that only wraps another."""
+        shared = common_start([other.keys for other in scans if other.binding is tap.binding])
+        starts = (tap.keys[:end] for end in range(bool(shared), len(tap.keys) + 1))
+        return next(keys for keys in starts if len(under[tap.binding, keys]) == 1)
+
     return [
         Parameter(
             op,
             uses.first(op.inputs[0]),
-            prefixes[scans[tap], tap.binding] if scans[tap] else None,
+            stack_of(tap) if scans[tap] else None,
             uses.update_of(op.inputs[0]),
         )
         for tap, op in values.items()

@@ -16,8 +16,9 @@ from jaxscope.engine.jax_internals import aliases
 from jaxscope.engine.taps import labels, layout, summaries
 from jaxscope.engine.taps.layout import Layout, Observed, StepLoop
 from jaxscope.engine.taps.measurements import Measurement, Observation, OfParameter
-from jaxscope.engine.taps.meter import MAX_LANES, Axis, Gauge, Meter, Reduction, Reductions
+from jaxscope.engine.taps.meter import Axis, Gauge, Meter, Reduction, Reductions
 from jaxscope.engine.taps.summaries import PartialSummary, Rows
+from jaxscope.model.timelines import MAX_LANES
 
 
 class LoopHistory(NamedTuple):
@@ -61,11 +62,11 @@ def count_reductions(program: Program) -> int:
 
 def _plan(program: Program, caller: Place | None) -> "_Plan":
     # In eager code, it is the caller who knows what a loop is over.
-    outer = labels.callers_of(caller.stack) if caller else ()
-    caller = caller if outer and any(op.bodies for op in program.ops) else None
-    key = _Plan, caller and (outer[-1].layer, outer[-1].given)
+    has_bodies = any(op.bodies for op in program.ops)
+    outer = labels.callers_of(caller.stack)[-1:] if caller and has_bodies else ()
+    key = _Plan, *((mark.layer, mark.given) for mark in outer)
     if key not in program.compiled:
-        program.compiled[key] = _Plan(program, caller)
+        program.compiled[key] = _Plan(program, caller if outer else None)
     return program.compiled[key]
 
 

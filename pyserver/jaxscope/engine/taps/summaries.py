@@ -107,7 +107,7 @@ def pool_into(rows: Rows, targets: list[int], count: int) -> Rows:
         return pooled
     with np.errstate(all="ignore"):
         for column, ufunc in enumerate((np.minimum, np.maximum, np.add, np.hypot, *[np.add] * 4)):
-            ufunc.at(pooled, (..., targets, column), rows[..., column])
+            ufunc.at(pooled, (..., targets, column), rows[..., column])  # type: ignore
     return pooled
 
 

@@ -1,7 +1,7 @@
 """The numbers to show for each variable, chosen from all that the run observed."""
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -35,9 +35,13 @@ class ValueTable:
         self._values: dict[Variable, Value] = {}
         """Of the variables that have had nothing posted since they were last listed."""
         self._lock = threading.Lock()
+        self.branches: list[ValueTable] = []
+        """Those of the `watch()` blocks under way, which get each post too."""
 
-    def post(self, found: Iterable[Measurement], rank: Rank, call: int | None) -> None:
+    def post(self, found: Sequence[Measurement], rank: Rank, call: int | None) -> None:
         """Numbers from the same place in the same call take the place of those that it has."""
+        for branch in self.branches:
+            branch.post(found, rank, call)
         with self._lock:
             for each in found:
                 tap, variable = each.tap, each.tap.binding.variable

@@ -36,7 +36,7 @@ def find_growth(track: Track, fault: int | None) -> list[Growth]:
             if summary and summary.norm is not None and (fault is None or step <= fault)
         ]
         # With no fault to vouch for it, one high sample may be noise.
-        climb = _final_climb(points, samples=1 if fault else 3)
+        climb = _final_climb(points, samples=3 if fault is None else 1)
         if climb and _FLOATS.match(series.type):
             found.setdefault(tuple(points), Growth(series, *climb))
     by_line: dict[tuple[str, int], Growth] = {}
@@ -57,16 +57,18 @@ def _final_climb(points: list[tuple[int, float]], samples: int) -> tuple[int, in
     steps, norms = zip(*points)
     # Sums and moments grow with the step. What starts at zero, under a warm-up, with its square.
     power = 1 if norms[0] else 2
+    # Iterations count from 0.
+    counts = [step + (steps[0] == 0) for step in steps]
     # The highest of several samples, so that noise is no growth.
     levels = [max(norms[max(i + 1 - _LEVEL_SAMPLES, 0) : i + 1]) for i in range(len(norms))]
     foot = len(steps) - 1
     for i in reversed(range(foot)):
-        if 2 * steps[i] < steps[foot]:
+        if 2 * counts[i] < counts[foot]:
             break
-        if 0 < levels[i] < levels[foot] * (steps[i] / steps[foot]) ** power:
+        if 0 < levels[i] < levels[foot] * (counts[i] / counts[foot]) ** power:
             foot = i
     level, reached = levels[foot], min(norms[-samples:])
-    if not level or reached < TOTAL * level * (steps[-1] / steps[foot]) ** power:
+    if not level or reached < TOTAL * level * (counts[-1] / counts[foot]) ** power:
         return None
     last_below = max(i for i in range(foot, len(norms)) if norms[i] <= ONSET * level)
     return steps[last_below], steps[last_below + 1], min(norms[-1] / level, 1e300)

@@ -1,8 +1,8 @@
 """One timeline, as the editor's page draws it."""
 
-from jaxscope.model.findings import Finding, Span
+from jaxscope.model.findings import Span
 from jaxscope.model.spelling import spell_number
-from jaxscope.model.timelines import Series
+from jaxscope.model.timelines import MAX_LANES, Series
 from jaxscope.model.tracks import Row, Track, has_broken
 from jaxscope.model.values import Summary
 from jaxscope.server.history import growth
@@ -11,7 +11,6 @@ from jaxscope.server.runs.overlay import Overlay
 from jaxscope.server.runs.stored_run import StoredRun
 
 _MAX_LINES = 6
-_NUMERIC_CODES = ("nan", "inf", "blowup", "vanish")
 _CAVEAT = (
     f"A norm has started once it stays above {growth.ONSET} times its earlier level. "
     "The first to do so need not be the cause."
@@ -21,43 +20,48 @@ _CAVEAT = (
 def plot(overlay: Overlay, stored: StoredRun) -> dict[str, object] | None:
     if (track := overlay.track(stored)) is None:
         return None
-    finding, step = _finding_in(stored, track)
+    finding, step = stored.finding_on(track)
     is_fault = finding is not None and finding.severity == "error"
     grown = growth.find_growth(track, step if is_fault else None)
     listed = grown[:_MAX_LINES]
     sample = overlay.sample(stored)
-    plotted = _plotted_at_first(track, listed)
+    plotted, lane = _plotted_at_first(track, listed), overlay.lane(stored)
+
+    def samples(series: Series, pooled: Row, lane: int | None) -> list[list[float | None] | None]:
+        row = track.narrowed(series, pooled, overlay.layer, lane)
+        first = next(filter(None, row), None)
+        return [summary and first and _sample(summary, first) for summary in row]
+
+    def lanes(series: Series) -> list[int]:
+        return sorted({part.lane for part in track.parts_of(series) if part.lane is not None})
+
     return {
         "steps": track.steps,
+        "unit": "iteration" if track.loop else "step",
+        "lanes": min(track.lanes, MAX_LANES),
+        "lane": lane,
         "picked": sample and sample[1],
         "series": [
             {
-                **_place(overlay, stored, series.span),
+                **place_of(overlay, stored, series.span),
                 "name": series.name + series.path,
+                "layer": overlay.layer if track.has_layer(series, overlay.layer) else None,
                 "function": series.function,
                 "isGradient": series.is_gradient,
                 "isShown": series in plotted,
-                "samples": [summary and _sample(summary, row) for summary in row],
+                "samples": samples(series, row, lane),
+                "lanes": [samples(series, row, n) for n in lanes(series) if lane is None],
             }
             for series, row in track.rows
         ],
         "finding": finding
-        and {**_place(overlay, stored, finding.span), "step": step, "text": finding.message},
+        and {**place_of(overlay, stored, finding.span), "step": step, "text": finding.message},
         "growth": {
             "verdict": _verdict(grown),
             "caveat": _CAVEAT if grown else "",
-            "lines": [{**_place(overlay, stored, g.series.span), **_onset(g)} for g in listed],
+            "lines": [{**place_of(overlay, stored, g.series.span), **_onset(g)} for g in listed],
         },
     }
-
-
-def _finding_in(stored: StoredRun, track: Track) -> tuple[Finding | None, int | None]:
-    for finding in stored.run.findings:
-        moment = finding.moment
-        is_numeric = finding.code in _NUMERIC_CODES and finding.severity != "info"
-        if is_numeric and moment and moment.call and moment.function == track.function:
-            return finding, moment.call
-    return None, None
 
 
 def _plotted_at_first(track: Track, grown: list[Growth]) -> set[Series]:
@@ -106,14 +110,14 @@ def _spell_steps(after: int, by: int) -> str:
     return f"at step {by:,}" if by == after + 1 else f"between steps {after:,} and {by:,}"
 
 
-def _sample(summary: Summary, row: Row) -> list[float | None]:
+def _sample(summary: Summary, first: Summary) -> list[float | None]:
     numbers = summary.norm, summary.mean, summary.min, summary.max
     # The curve of the elements that are left would drop, as if it had recovered.
-    is_broken = has_broken(summary, next(filter(None, row)))
+    is_broken = has_broken(summary, first)
     return [*([None] * 4 if is_broken else numbers), summary.nan, summary.inf]
 
 
-def _place(overlay: Overlay, stored: StoredRun, span: Span) -> dict[str, object]:
+def place_of(overlay: Overlay, stored: StoredRun, span: Span) -> dict[str, object]:
     """`line` is where it is now, from 0, and `where` says where it was when it ran."""
     place = overlay.locate(stored, span)
     return {

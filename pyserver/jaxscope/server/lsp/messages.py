@@ -35,3 +35,8 @@ async def pick(server: LanguageServer, question: str, titles: Sequence[str]) -> 
         types.ShowMessageRequestParams(types.MessageType.Info, question, actions)
     )
     return titles.index(picked.title) if picked and picked.title in titles else None
+
+
+def inert(text: str) -> str:
+    """A notification is plain text, except that VS Code follows `[text](command:…)` in it."""
+    return text.replace("](", "]\u200b(").replace("`", "")

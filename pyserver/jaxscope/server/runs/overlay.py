@@ -9,6 +9,8 @@ from jaxscope.model.values import Value
 from jaxscope.server.lsp.documents import Document, Documents, Point
 from jaxscope.server.runs.snapshot import Runs
 from jaxscope.server.runs.stored_run import StoredRun
+from jaxscope.source import dependents
+from jaxscope.source.dependents import Dependents
 from jaxscope.source.edits import follow
 
 
@@ -31,12 +33,26 @@ class Marker:
 
 
 @dataclass(frozen=True)
+class ShownValue:
+    value: Value
+    in_layer: Value | None
+    """As it was in the layer that is picked, if it was computed there."""
+    place: PlacedSpan
+    when: str | None
+    is_outdated: bool
+    """Whether it depends on a line that has been edited since."""
+    is_gradient_outdated: bool
+    has_run_an_error: bool
+
+
+@dataclass(frozen=True)
 class Selection:
     """What the user has picked in place of the latest."""
 
     run: str | None = None
     track: int = 0
     step: int | None = None
+    lane: int | None = None
 
 
 class Overlay:
@@ -44,6 +60,9 @@ class Overlay:
         self.documents = documents
         self._runs = Runs()
         self.selection = Selection()
+        self.layer: str | None = None
+        """The one that the user has picked. It outlasts a run."""
+        self._dependents: tuple[object, Dependents] = None, Dependents()
         self.on_change: list[Callable[[], None]] = []
         """Told when the runs or the selection change."""
 
@@ -65,6 +84,10 @@ class Overlay:
         for listener in self.on_change:
             listener()
 
+    def select_layer(self, layer: str | None) -> None:
+        self.layer = layer
+        self.select(self.selection)
+
     def track(self, stored: StoredRun) -> Track | None:
         """The selected one of the run's timelines, or else its first."""
         index = self.selection.track if stored is self._runs.chosen else 0
@@ -75,6 +98,9 @@ class Overlay:
         step = self.selection.step if stored is self._runs.chosen else None
         track = None if step is None else self.track(stored)
         return (track, track.nearest(step)) if track and step is not None else None
+
+    def lane(self, stored: StoredRun | None) -> int | None:
+        return self.selection.lane if stored is self._runs.chosen else None
 
     def track_of(self, value: Value, document: Document) -> Track | None:
         if (stored := self.runs.current.get(document.path)) is None:
@@ -88,21 +114,60 @@ class Overlay:
             for stored, finding in self.runs.findings.get(document.path, ())
         ]
 
-    def values(self, document: Document) -> list[tuple[Value, PlacedSpan]]:
+    def values(self, document: Document) -> list[ShownValue]:
         """Only those whose text is unchanged: old numbers beside new code would mislead."""
         if (stored := self.runs.current.get(document.path)) is None:
             return []
-        values = [v for v in stored.run.values if stored.paths[v.span.file] == document.path]
-        if sample := self.sample(stored):
-            track, index = sample
-            values = [then for value in values if (then := track.at(value, index))]
-        placed = ((value, _place(stored, value.span, document)) for value in values)
-        return [(value, place) for value, place in placed if not place.stale]
+        edits, lane = self._edits_since(stored), self.lane(stored)
+        # A gradient comes back through every line after its variable.
+        has_other_loss = any(v.grad and v.function in edits.is_inside for v in stored.run.values)
+        has_error = any(finding.severity == "error" for finding in stored.run.findings)
+        shown = []
+        for whole in (v for v in stored.run.values if stored.paths[v.span.file] == document.path):
+            sample = self.sample(stored) or _step_of_training(stored, whole)
+            value = sample[0].at(whole, sample[1], lane) if sample else whole
+            if value is None or (place := _place(stored, value.span, document)).stale:
+                continue
+            if value.role == "parameter":
+                is_outdated = value.function in edits.functions
+            else:
+                is_outdated = (value.span.file, place.span.line) in edits.lines
+            in_layer = value.in_layer(self.layer) if self.layer else None
+            when = None if value.call is None else f"call {value.call:,}"
+            if sample and sample[0].loop:
+                when = f"iteration {sample[0].steps[sample[1]]:,} of `{sample[0].function}`"
+                when += "" if lane is None else f", lane {lane}"
+            shown.append(
+                ShownValue(value, in_layer, place, when, is_outdated, has_other_loss, has_error)
+            )
+        return shown
+
+    def _edits_since(self, stored: StoredRun) -> Dependents:
+        documents = ((file, self.documents.at(stored.paths[file])) for file in stored.run.sources)
+        now = {file: document.text for file, document in documents if document}
+        if self._dependents[0] != (key := (stored, now)):
+            traced = {value.function for value in stored.run.values}
+            repeated = {
+                v.function for v in stored.run.values if v.instances and v.role == "parameter"
+            }
+            self._dependents = key, dependents.of_edits(stored.run.sources, now, traced, repeated)
+        return self._dependents[1]
 
     def locate(self, stored: StoredRun, span: Span) -> PlacedSpan | None:
         """None if the file is gone."""
         document = self.documents.at(stored.paths[span.file])
         return document and _place(stored, span, document)
+
+
+def _step_of_training(stored: StoredRun, value: Value) -> tuple[Track, int] | None:
+    """In a loop that trains, the fault's iteration or else the last says more than all pooled."""
+    for track in stored.tracks:
+        if track.loop and track.is_training and track.rows_of(value):
+            step = stored.finding_on(track)[1]
+            index = track.nearest(track.steps[-1] if step is None else step)
+            # A branch may not be taken at each step.
+            return (track, index) if any(row[index] for _, row in track.rows_of(value)) else None
+    return None
 
 
 def _place(stored: StoredRun, span: Span, document: Document) -> PlacedSpan:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxscope.model.findings import Pass
+from jaxscope.model.captures import CAPTURED_CODES
+from jaxscope.model.findings import Finding, Pass
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError
 from jaxscope.model.tracks import Track
+from jaxscope.model.values import layer_names
 
 LinePass = tuple[str, int, Pass]
 """A file, a line, and a pass in which it ran."""
@@ -25,7 +27,31 @@ class StoredRun:
 
     @cached_property
     def tracks(self) -> list[Track]:
+        return [track for track in self.all_tracks if len(track.steps) > 1]
+
+    @cached_property
+    def all_tracks(self) -> list[Track]:
+        """One of a single step is there for its parameters."""
         return [Track(timeline) for timeline in self.run.timelines]
+
+    def finding_on(self, track: Track) -> tuple[Finding | None, int | None]:
+        """The most important that was born in one of its steps, and that step."""
+        for finding in self.run.findings:
+            is_numeric = finding.code in CAPTURED_CODES and finding.severity != "info"
+            if (
+                is_numeric
+                and finding.moment
+                and (step := track.step_of(finding.moment)) is not None
+            ):
+                return finding, step
+        return None, None
+
+    @cached_property
+    def layers(self) -> list[str]:
+        """The names by which one can be picked. Bare indices count only if there are no others."""
+        labels = ([each.label for each in value.instances] for value in self.run.values)
+        names = dict.fromkeys(name for each in labels for name in layer_names(each))
+        return [name for name in names if not name[:1].isdigit()] or list(names)
 
     @cached_property
     def paths(self) -> dict[str, Path]:

@@ -1,4 +1,4 @@
-/** Building the page. Nothing is parsed as HTML, so the user's names stay text. */
+/** Building a webview's page. Nothing is parsed as HTML, so the user's names stay text. */
 
 export function element<Tag extends keyof HTMLElementTagNameMap>(
   tag: Tag,
@@ -17,6 +17,21 @@ export function prose(text: string): (Node | string)[] {
 
 export function link(text: string, onclick: () => void): HTMLButtonElement {
   return element("button", { className: "link", onclick }, text);
+}
+
+/** Says what a run had no time for, with a button to compute it. */
+export function offerToCompute(functions: string[], compute: () => void): (Node | string)[] {
+  if (!functions.length) return [];
+  const button = link("Compute them now", () => {
+    button.disabled = true;
+    button.textContent = "Computing…";
+    compute();
+  });
+  const names = functions.map((name) => `\`${name}\``).join(", ");
+  return [
+    ...prose(`The run had no time for the statistics of ${names}, and saved the call. `),
+    button,
+  ];
 }
 
 export function themeColour(name: string): string {
