@@ -5,7 +5,7 @@ import math
 import pytest
 
 from jaxscope.engine.history.thinning import coarse_to_fine, least_missed
-from jaxscope.engine.history.timelines import LEAD_UP_STEPS, MAX_STEPS
+from jaxscope.engine.taps.layout import LEAD_UP_STEPS, STEPS
 from jaxscope.model.store import Store
 from jaxscope.model.tracks import Track
 from programs import check, check_unchanged
@@ -75,7 +75,7 @@ def healthy(tmp_path_factory):
 def test_each_sample_has_its_own_steps_numbers(healthy, function, count):
     track = healthy[function]
     assert (track.steps[0], track.steps[-1]) == (1, count)
-    assert len(track.steps) <= MAX_STEPS
+    assert len(track.steps) <= STEPS
     assert_follows(norms(track, "loss", "scaled"), lambda t: 2 * t * (t % 3 + 1), 8)
     weights = norms(track, "loss", "params['w']", is_gradient=True)
     assert_follows(weights, lambda t: 2 * t * (t % 3 + 1) ** 2, 8)
@@ -109,7 +109,7 @@ def test_every_step_before_a_fault_is_kept_however_long_the_run_goes_on(tmp_path
     assert_follows(room, lambda t: 1999.5 - t, LEAD_UP_STEPS)
     assert set(range(2000 - LEAD_UP_STEPS, 2001)) <= set(track.steps)
     assert sum(t < 1500 for t in room) >= 8
-    assert sum(t >= 2000 for t in track.steps) <= MAX_STEPS // 3
+    assert sum(t >= 2000 for t in track.steps) <= STEPS // 3
 
 
 def test_a_spike_between_samples_is_found_by_the_mark_that_it_leaves(tmp_path):

@@ -216,4 +216,4 @@ descent(descent(stack))""")
     assert ["params[1]", "7.2", "7.2", "7.2", "7.2", "1"] in rows("values scaled_by")
     assert ["params[0]['<b>']", "f32[]", "1.5", "4.8", "0.32", "0%", "0%"] in rows("model")
     assert ["1", "params[0]", "2", "2", "2", "2", "5"] in rows("history scaled")
-    assert "no statistics of `nothing`" in kernel.run("%jaxscope history nothing").stderr
+    assert "no statistics of `nothing`" in kernel.run("%jaxscope history nothing").stdout

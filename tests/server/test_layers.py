@@ -42,7 +42,7 @@ async def test_hints_and_the_model_view_by_layer(editor, project):
 
     await command(editor, "showLayer", "blocks[7]")
     picked = await labels(editor, path)
-    assert picked[10][0].endswith("e-8 in blocks[7]") and picked[11][0].endswith(" in blocks[7]")
+    assert picked[10][0].endswith("e-7 in blocks[7]") and picked[11][0].endswith(" in blocks[7]")
     assert picked[18] == calm[18]
 
     model = (await editor.ask("model", path, toggled=["params.blocks[7]"])).model

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 from jaxscope.engine.history.thinning import least_missed
 from jaxscope.engine.history.tracks import Track
@@ -96,7 +95,7 @@ class Timelines:
     def _record_call(self, key: Key, call: int, serial: int, found: Sequence[Measurement]) -> None:
         if found:
             track = self._track(key, Track(key[0], self._project))
-            track.record({call: (serial, 0)}, list(map(_as_one_step, found)))
+            track.record({call: (serial, 0)}, found)
             self._thin(track)
 
     def _record_loop(self, key: Key, call: int, serial: int, history: LoopHistory) -> None:
@@ -158,11 +157,3 @@ class Timelines:
                     step = least_missed([other for other in pool if other != step])
                 pool.remove(step)
                 del track.points[step]
-
-
-def _as_one_step(measurement: Measurement) -> Measurement:
-    if more := measurement.parameter:
-        updates = None if more.updates is None else more.updates[None]
-        more = more._replace(layers=more.layers[None], updates=updates)
-    total, rows = measurement.total[None, None], measurement.rows[None, None]
-    return replace(measurement, total=total, rows=rows, parameter=more)

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
@@ -27,7 +26,10 @@ _MAX_LAYERS, _MAX_ITERATIONS = 128, 16
 _KEPT_BITS = 16
 """Of a stored number's mantissa. They give four digits, and the zeros after them pack well."""
 
-_Kind = Literal["value", "gradient", "update"]
+_NO_COLUMN = -1
+
+_Block = tuple[list[int], Rows]
+"""Some columns, and their rows by step and then by column."""
 
 
 @dataclass
@@ -44,7 +46,8 @@ class Point:
 class _Parameter:
     name: list[object]
     size: int
-    columns: dict[_Kind, int] = field(default_factory=dict)
+    columns: dict[str, int] = field(default_factory=dict)
+    """Of its `value`, its `gradient` and its `update`."""
 
 
 class Track:
@@ -69,34 +72,40 @@ class Track:
         return len(self._series)
 
     def record(self, steps: dict[int, tuple[int, int]], measured: Sequence[Measurement]) -> None:
-        """`steps` gives each one's `when`. The measurements have axes for steps and lanes."""
+        """`steps` gives each one's `when`. For a loop, the measurements have axes for those."""
         self._packed = None
         gradients = parameters.among(each.tap for each in measured if each.is_gradient)
         self.parameters.update(tap.binding.variable for tap in gradients)
         by_variable: dict[Variable, list[Measurement]] = {}
         for each in measured:
             by_variable.setdefault(each.tap.binding.variable, []).append(each)
-            if each.is_gradient and each.tap in gradients:
-                largest = zip(each.total[:, 0, NORM].tolist(), steps)
-                self.peak = max(self.peak, *largest, key=lambda peak: peak[0])
-        found = [pair for item in by_variable.items() for pair in self._columns_of(*item)]
-        columns, rows = [column for column, _ in found], np.stack([rows for _, rows in found], 1)
+        totals = [
+            self._by_lane(m.total)[:, 0] for m in measured if m.is_gradient and m.tap in gradients
+        ]
+        largest = np.array(totals)[..., NORM].max(0).tolist() if totals else ()
+        self.peak = max([self.peak, *zip(largest, steps)], key=lambda peak: peak[0])
+        blocks = [block for item in by_variable.items() for block in self._blocks_of(*item)]
+        columns = np.array([column for own, _ in blocks for column in own])
+        rows = np.concatenate([rows for _, rows in blocks], 1)[:, columns >= 0]
         for (step, when), new in zip(steps.items(), rows):
             point = self.points.setdefault(step, Point(when))
             point.rows, point.spelt = self._widened(point), []
-            point.rows[columns] = new
+            point.rows[columns[columns >= 0]] = new
 
     def packed(self) -> Timeline:
         self._packed = self._packed or self._pack()
         return self._packed
 
-    def _columns_of(
-        self, variable: Variable, measured: list[Measurement]
-    ) -> Iterator[tuple[int, Rows]]:
+    def _by_lane(self, rows: Rows) -> Rows:
+        """With axes for steps and lanes, of which a call has one each."""
+        return rows if self.loop else rows[None, None]
+
+    def _blocks_of(self, variable: Variable, measured: list[Measurement]) -> Iterator[_Block]:
+        is_parameter = variable in self.parameters
         by_series: dict[tuple[Variable, str, bool], list[Measurement]] = {}
         for each in measured:
             by_series.setdefault((variable, "", each.is_gradient), []).append(each)
-            if each.tap.path and variable in self.parameters and each.tap.is_inexact:
+            if is_parameter and each.tap.path and each.tap.is_inexact:
                 by_series.setdefault((variable, each.tap.path, each.is_gradient), []).append(each)
         for key, alike in by_series.items():
             if key not in self._series and (not key[1] or self.series < _MAX_LEAF_SERIES):
@@ -104,63 +113,52 @@ class Track:
                 kind = container or spell_types(each.tap.type for each in alike)
                 self._series[key] = self._new_column(), kind
             if key in self._series:
-                total = measurements.total_of(alike)
-                yield self._series[key][0], total[:, 0]
-                for lane in range(1, total.shape[1]):
-                    yield from self._part(key, None, lane - 1, total[:, lane])
+                total = self._by_lane(measurements.total_of(alike))
+                lanes = (self._part(key, None, lane) for lane in range(total.shape[1] - 1))
+                yield [self._series[key][0], *lanes], total
         if found := measurements.by_instance(measured):
             count = min(len(found.labels), _MAX_LAYERS if found.are_layers else _MAX_ITERATIONS)
-            for n in np.linspace(0, len(found.labels) - 1, count).round().astype(int):
-                for is_gradient, rows in found.rows.items():
-                    for lane in range(rows.shape[1]):
-                        part = found.labels[n], lane - 1 if lane else None, rows[:, lane, n]
-                        yield from self._part((variable, "", is_gradient), *part)
-        if variable in self.parameters:
-            yield from self._parameter_columns(variable, measured)
+            chosen = np.linspace(0, len(found.labels) - 1, count).round().astype(int).tolist()
+            for is_gradient, rows in found.rows.items():
+                for lane, own in enumerate(self._by_lane(rows).swapaxes(0, 1), -1):
+                    key, number = (variable, "", is_gradient), None if lane < 0 else lane
+                    yield [self._part(key, found.labels[n], number) for n in chosen], own[:, chosen]
+        if is_parameter:
+            detailed = {each.tap.keys for each in measured if each.parameter}
+            for each in measured:
+                if each.tap.is_inexact and (each.parameter or each.tap.keys not in detailed):
+                    yield from self._blocks_of_parameter(variable, each)
 
-    def _part(
-        self, series: Hashable, label: str | None, lane: int | None, rows: Rows
-    ) -> Iterator[tuple[int, Rows]]:
+    def _part(self, series: Hashable, label: str | None, lane: int | None) -> int:
         if (key := (series, label, lane)) not in self._parts and len(self._parts) < _MAX_PARTS:
             self._parts[key] = self._new_column()
-        if key in self._parts:
-            yield self._parts[key], rows
+        return self._parts.get(key, _NO_COLUMN)
 
-    def _parameter_columns(
-        self, variable: Variable, measured: list[Measurement]
-    ) -> Iterator[tuple[int, Rows]]:
-        detailed = {each.tap.keys for each in measured if each.parameter}
-        for each in measured:
-            tap, more = each.tap, each.parameter
-            if not tap.is_inexact or (tap.keys in detailed and not more):
+    def _blocks_of_parameter(self, variable: Variable, measured: Measurement) -> Iterator[_Block]:
+        more, kind = measured.parameter, "gradient" if measured.is_gradient else "value"
+        kinds = {kind: more.layers, "update": more.updates} if more else {kind: measured.total}
+        layers = more.layers.shape[-2] if more else 1
+        arrays = [self._parameter(variable, measured, layer, layers) for layer in range(layers)]
+        for kind, rows in kinds.items():
+            if rows is None or (more and rows.shape[-2] != layers):
                 continue
-            kinds: dict[_Kind, Rows | None] = {
-                "gradient" if each.is_gradient else "value": more.layers
-                if more
-                else each.total[:, :1],
-                "update": more and more.updates,
-            }
-            layers = next(iter(kinds.values())).shape[1]  # type: ignore
-            for layer in range(layers):
-                if parameter := self._parameter(variable, each, layer, layers):
-                    for kind, rows in kinds.items():
-                        if rows is not None and rows.shape[1] == layers:
-                            if kind not in parameter.columns:
-                                parameter.columns[kind] = self._new_column()
-                            yield parameter.columns[kind], rows[:, layer]
+            for array in (array for array in arrays if array and kind not in array.columns):
+                array.columns[kind] = self._new_column()
+            rows = (rows if self.loop else rows[None]) if more else self._by_lane(rows)[:, :1]
+            yield [array.columns[kind] if array else _NO_COLUMN for array in arrays], rows
 
     def _parameter(
         self, variable: Variable, measured: Measurement, layer: int, layers: int
     ) -> _Parameter | None:
         tap, more = measured.tap, measured.parameter
-        keys, kind = tap.keys, tap.type
+        keys = tap.keys
         if more and layers > 1:
             depth = len(more.stacked_in or ())
             keys = (*keys[:depth], f"[{layer}]", *keys[depth:])
-            kind = re.sub(r"\[\d+,?", "[", kind)
         if (variable, keys) not in self._arrays and len(self._arrays) < _MAX_PARAMETERS:
             site, place = variable.site, more and more.used_at
             span = (place and user_span(place, self._project)) or site.span
+            kind = re.sub(r"\[\d+,?", "[", tap.type) if layers > 1 else tap.type
             name = [(site.name, *keys), kind, span.file, span.line]
             self._arrays[variable, keys] = _Parameter(name, tap.size // layers)
         return self._arrays.get((variable, keys))

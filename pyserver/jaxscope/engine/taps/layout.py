@@ -16,7 +16,7 @@ from jaxscope.engine.ir.upstream import upstream
 from jaxscope.engine.jax_internals.core import NameStackEntry
 from jaxscope.engine.taps import labels, parameters
 from jaxscope.engine.taps.layers import InLayer
-from jaxscope.engine.taps.measurements import Instance
+from jaxscope.engine.taps.measurements import Instance, Instances
 from jaxscope.engine.taps.tap import Tap
 from jaxscope.model.values import MAX_INSTANCES
 
@@ -60,7 +60,7 @@ class Observed:
     steps: StepLoop | None = None
     axes: tuple[Op, ...] = ()
     """The loops whose iterations are its instances."""
-    _instances: dict[tuple[Op, ...], list[Instance]] = field(default_factory=dict)
+    _instances: dict[tuple[Op, ...], Instances] = field(default_factory=dict)
 
     @property
     def tap(self) -> Tap:
@@ -74,14 +74,14 @@ class Observed:
     def label(self) -> labels.Label:
         return labels.label_of(self.stack)
 
-    def instances(self, axes: tuple[Op, ...]) -> list[Instance]:
+    def instances(self, axes: tuple[Op, ...]) -> Instances:
         """One for each of these loops' `iterations` together, the last loop's changing first."""
         if axes not in self._instances:
             scopes = labels.scopes_of(self.stack)
             each = (iterations(loop).tolist() if loop in axes else [None] for loop in self.loops)
-            self._instances[axes] = [
+            self._instances[axes] = Instances(
                 self._instance(numbers, scopes) for numbers in itertools.product(*each)
-            ]
+            )
         return self._instances[axes]
 
     def _instance(self, numbers: tuple[int | None, ...], scopes: str) -> Instance:

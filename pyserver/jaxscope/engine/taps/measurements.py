@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,12 @@ class Instance(NamedTuple):
         return self.execution, self.iterations
 
 
+class Instances(tuple[Instance, ...]):
+    """Those of one place in a program, which are known by their identity."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore
+
+
 class OfParameter(NamedTuple):
     """What is measured besides, of an array that was differentiated."""
 
@@ -45,8 +51,7 @@ class OfParameter(NamedTuple):
     """The same, for what the step added to it."""
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """One tap's numbers, at one place in a program."""
 
     tap: Tap
@@ -54,7 +59,7 @@ class Measurement:
     total: Rows
     """Over all of its instances, even those that were not measured apart. In a `LoopHistory` it has
     an axis for the steps, and one that has all lanes together and then, if they differ, each."""
-    instances: Sequence[Instance]
+    instances: Instances
     rows: Rows
     """The axis before the last is that of `instances`. Any before that are `total`'s."""
     is_thinned: bool = False
@@ -67,7 +72,7 @@ class Measurement:
         binding, row = tap.binding, np.array(summary, np.float64)
         label, scopes = labels.label_of(binding.stack), labels.scopes_of(binding.stack)
         only = Instance((binding, (), 0), (), (binding.serial,), label.at(()), scopes, label.passes)
-        return cls(tap, is_gradient, row, [only], row[None])
+        return cls(tap, is_gradient, row, Instances([only]), row[None])
 
     @property
     def observation(self) -> Observation:
@@ -90,60 +95,74 @@ def weights(measurements: Sequence[Measurement]) -> Sequence[Measurement]:
 
 
 def total_of(measurements: Sequence[Measurement]) -> Rows:
-    totals = np.broadcast_arrays(*(each.total for each in weights(measurements)))
-    return summaries.pool(np.stack(totals), (0,))
+    totals = [each.total for each in weights(measurements)]
+    if len(totals) == 1:
+        return totals[0]
+    return summaries.pool(np.array(_alike(totals, 1)), (0,))
 
 
 def by_instance(measurements: Sequence[Measurement]) -> Labelled | None:
     """Of one variable, with a pytree's leaves pooled. None if it was computed only once."""
-    found: dict[Hashable, tuple[Instance, Tap]] = {}
     measured = sorted(weights(measurements), key=lambda each: each.is_gradient)
-    for each in measured:
-        for instance in each.instances:
-            if instance.execution[-1] is not None:
-                found.setdefault(instance.key, (instance, each.tap))
-    # JAX moves what does not change out of a loop, where it has no iteration.
-    looped = {instance.execution for instance, _ in found.values() if instance.iterations}
-    listed = [
-        pair for pair in found.values() if pair[0].iterations or pair[0].execution not in looped
-    ]
-    if len(listed) < 2:
+    order = _order_of(tuple((each.tap, each.is_gradient, each.instances) for each in measured))
+    count = len(order.listed)
+    if count < 2:
         return None
-    listed.sort(key=lambda pair: pair[0].order)
-    positions: dict[Hashable, list[int]] = defaultdict(list)
-    for position, (instance, _) in enumerate(listed):
-        for key in {instance.key, (instance.execution, ())}:
-            positions[key].append(position)
-    rows = {
-        kind: _gather(alike, positions, len(listed))
-        for kind in (False, True)
-        if (alike := [each for each in measured if each.is_gradient == kind])
-    }
+    rows = {}
+    for kind, (sources, targets) in order.moves.items():
+        parts = _alike([each.rows for each in measured if each.is_gradient == kind], 2)
+        rows[kind] = summaries.pool_into(np.concatenate(parts, -2)[..., sources, :], targets, count)
     # A branch may not be taken, and a `while_loop` may end early.
-    seen = sum(summaries.counts(each).reshape(-1, len(listed)).sum(0) for each in rows.values())
+    seen = sum(summaries.counts(each).reshape(-1, count).sum(0) for each in rows.values())
     kept = np.flatnonzero(seen)
     if len(kept) < 2:
         return None
-    instances, taps = zip(*(listed[position] for position in kept))
-    return Labelled(
-        _distinct(instances),
-        [tap.binding.container or tap.type for tap in taps],
-        {kind: each[..., kept, :] for kind, each in rows.items()},
-        len({instance.layer for instance in instances}) > 1 or not instances[0].iterations,
-    )
+    labels, types, are_layers = order.described(tuple(kept.tolist()))
+    return Labelled(labels, types, {k: each[..., kept, :] for k, each in rows.items()}, are_layers)
 
 
-def _gather(
-    measurements: Sequence[Measurement], positions: dict[Hashable, list[int]], count: int
-) -> Rows:
-    leading = np.broadcast_shapes(*(each.total.shape[:-1] for each in measurements))
-    parts, targets = [], []
-    for each in measurements:
-        pairs = [(n, p) for n, i in enumerate(each.instances) for p in positions.get(i.key, ())]
-        part = each.rows[..., [n for n, _ in pairs], :]
-        parts.append(np.broadcast_to(part, (*leading, *part.shape[-2:])))
-        targets += [position for _, position in pairs]
-    return summaries.pool_into(np.concatenate(parts, -2), targets, count)
+class _Order:
+    """Where each measured instance goes among its variable's. Every sample has the same."""
+
+    def __init__(self, measured: Sequence[tuple[Tap, bool, Instances]]) -> None:
+        found: dict[Hashable, tuple[Instance, Tap]] = {}
+        for tap, _, instances in measured:
+            for instance in instances:
+                if instance.execution[-1] is not None:
+                    found.setdefault(instance.key, (instance, tap))
+        # JAX moves what does not change out of a loop, where it has no iteration.
+        looped = {instance.execution for instance, _ in found.values() if instance.iterations}
+        listed = (
+            (i, tap) for i, tap in found.values() if i.iterations or i.execution not in looped
+        )
+        self.listed = sorted(listed, key=lambda pair: pair[0].order)
+        positions: dict[Hashable, list[int]] = defaultdict(list)
+        for position, (instance, _) in enumerate(self.listed):
+            for key in {instance.key, (instance.execution, ())}:
+                positions[key].append(position)
+        self.moves: dict[bool, tuple[list[int], list[int]]] = {}
+        for kind in dict.fromkeys(kind for _, kind, _ in measured):
+            every = (i for _, own, instances in measured if own == kind for i in instances)
+            pairs = [(n, p) for n, i in enumerate(every) for p in positions.get(i.key, ())]
+            self.moves[kind] = [n for n, _ in pairs], [position for _, position in pairs]
+        self.described = lru_cache(maxsize=1)(self._describe)
+
+    def _describe(self, kept: tuple[int, ...]) -> tuple[list[str], list[str], bool]:
+        instances, taps = zip(*(self.listed[position] for position in kept))
+        are_layers = len({each.layer for each in instances}) > 1 or not instances[0].iterations
+        return _distinct(instances), [tap.binding.container or tap.type for tap in taps], are_layers
+
+
+_order_of = lru_cache(maxsize=256)(_Order)
+
+
+def _alike(arrays: list[Rows], own_axes: int) -> list[Rows]:
+    """What is the same in all lanes has one row for them."""
+    shapes = {each.shape[:-own_axes] for each in arrays}
+    if len(shapes) == 1:
+        return arrays
+    leading = np.broadcast_shapes(*shapes)
+    return [np.broadcast_to(each, (*leading, *each.shape[-own_axes:])) for each in arrays]
 
 
 def _distinct(instances: Sequence[Instance]) -> list[str]:

@@ -1,6 +1,7 @@
 """The rule that reduces each observed array, on the device, to a row of numbers."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_small
 from jaxscope.engine.taps import summaries
 from jaxscope.engine.taps.layout import Layout, Observed
 from jaxscope.engine.taps.parameters import Parameter
-from jaxscope.engine.taps.summaries import DEVICE_COLUMNS
+from jaxscope.engine.taps.summaries import DEVICE_COLUMNS, Rows
 from jaxscope.model.timelines import MAX_LANES
 
 MAX_INNER_ARRAYS = 500
@@ -165,24 +166,28 @@ class Meter(rewrite.Rule):
                 readings[key] = jnp.full((1, DEVICE_COLUMNS), number, self._dtype)
                 continue
             each = self._reductions[key]
-            terms = [outputs[0] - self._before[each.before]] if each.before else inputs
-            found = self._summarise(each, terms, nested)
-            readings[key] = ([self._rows[a] for a in each.axes], found) if each.axes else found
+            terms = [outputs[0], self._before[each.before]] if each.before else inputs
+            if nested or not self._can_go_whole(each):
+                found = self._summarise(each, [terms[0] - terms[1]] if each.before else terms)
+                readings[key] = ([self._rows[a] for a in each.axes], found) if each.axes else found
+            else:
+                readings[key] = terms if each.before else [rewrite.total(op, terms)]
         return readings
 
-    def _summarise(self, reduction: Reduction, terms: list[Any], nested: bool) -> Any:
+    def _can_go_whole(self, reduction: Reduction) -> bool:
+        aval = (reduction.op.outputs if reduction.before else reduction.op.inputs)[0].aval
+        if not is_small(aval) or self._whole_bytes >= _WHOLE_ARRAYS_BYTES:
+            return False
+        self._whole_bytes += math.prod(aval.shape) * aval.dtype.itemsize
+        return True
+
+    def _summarise(self, reduction: Reduction, terms: list[Any]) -> jax.Array:
         is_plain = len(terms) == 1 and reduction.parts == 1
         x = jnp.asarray(terms[0]) if is_plain else _lanes_first(terms, reduction.lanes)
-        if reduction.parts == 1:
-            x = x[None]
-        elif not reduction.is_by_lane:
-            x = jnp.moveaxis(x, len(reduction.lanes[0]), 0)
-        if not nested and is_small(x) and self._whole_bytes < _WHOLE_ARRAYS_BYTES:
-            self._whole_bytes += x.nbytes
-            return {"whole": x}
         x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(self._dtype)
         if reduction.parts == 1:
-            return summaries.reduce_on_device(x[0])[None]
+            return summaries.reduce_on_device(x)[None]
+        x = x if reduction.is_by_lane else jnp.moveaxis(x, len(reduction.lanes[0]), 0)
         own = reduction.parts - (len(x) > reduction.parts)
         rest = [summaries.reduce_on_device(x[own:])[None]] if own < len(x) else []
         return jnp.concatenate([jax.vmap(summaries.reduce_on_device)(x[:own]), *rest])
@@ -202,6 +207,30 @@ class Meter(rewrite.Rule):
         so_far = lax.dynamic_slice(first, start, size, allow_negative_indices=False)
         merged = summaries.merge_on_device(so_far, found)
         return lax.dynamic_update_slice(first, merged, start, allow_negative_indices=False)
+
+
+def rows_of(reductions: Sequence[Reduction], readings: rewrite.Readings) -> dict[int, Rows]:
+    """What the meter read, by key, but for its gauges."""
+    found, whole = {}, {}
+    for key, reading in readings.items():
+        if isinstance(reading, list):
+            whole[key] = _in_parts(reductions[key], reading)
+        elif key >= 0:
+            found[key] = summaries.from_device(reading)
+    return found | dict(zip(whole, summaries.rows_of(list(whole.values()))))
+
+
+def _in_parts(reduction: Reduction, arrays: list[np.ndarray]) -> np.ndarray:
+    x = arrays[0]
+    if reduction.before:
+        with np.errstate(all="ignore"):
+            x = np.subtract(x, arrays[1], dtype=complex if x.dtype.kind == "c" else float)
+    if reduction.parts > 1:
+        # Several terms were added with their lanes first already.
+        lanes = reduction.lanes[0]
+        x = rewrite.lanes_first(x, lanes, np) if len(reduction.lanes) == 1 else x
+        x = np.moveaxis(x, len(lanes), 0)
+    return np.reshape(x, (reduction.parts, x.size // reduction.parts))
 
 
 def _lanes_first(terms: Sequence[Any], lanes: Sequence[Sequence[int | None]]) -> jax.Array:

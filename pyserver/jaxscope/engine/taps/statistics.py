@@ -12,12 +12,11 @@ from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.places import Place
 from jaxscope.engine.ir.program import CALLBACK, Op, Program
 from jaxscope.engine.ir.runner import Runner
-from jaxscope.engine.jax_internals import aliases
-from jaxscope.engine.taps import labels, layout, summaries
+from jaxscope.engine.taps import labels, layout, meter, summaries
 from jaxscope.engine.taps.layout import Layout, Observed, StepLoop
 from jaxscope.engine.taps.measurements import Measurement, Observation, OfParameter
 from jaxscope.engine.taps.meter import Axis, Gauge, Meter, Reduction, Reductions
-from jaxscope.engine.taps.summaries import PartialSummary, Rows
+from jaxscope.engine.taps.summaries import FINITE, INF, Rows
 from jaxscope.model.timelines import MAX_LANES
 
 
@@ -98,8 +97,8 @@ class _Plan:
 
         def measuring(steps: list[Any], *values: Any) -> Any:
             iterations: dict[Axis, Any] = {(each.op, True): s for each, s in zip(loops, steps)}
-            meter = Meter(self.reductions.listed, every, self._instances | iterations)
-            return (), rewrite.rewrite(self._program, values, meter, runner.mesh)[1], None
+            rule = Meter(self.reductions.listed, every, self._instances | iterations)
+            return (), rewrite.rewrite(self._program, values, rule, runner.mesh)[1], None
 
         def launch(lengths: Sequence[int | None]) -> tuple[list[np.ndarray], rewrite.Readings]:
             steps = [layout.steps(length, fault) for length in lengths]
@@ -119,9 +118,9 @@ class _Plan:
             # What follows was computed from zeros.
             sound = set(Program([], self._program.ops[: reached[0]]).walk())
             observed, numbers = [each for each in observed if each.op in sound], {}
-        rows = {key: _rows(reading) for key, reading in found.items() if key >= 0}
-        keys = ((each, self.reductions.key.get(each.op)) for each in observed)
-        observed = [each for each, key in keys if key in rows and summaries.counts(rows[key]).any()]
+        rows = meter.rows_of(self.reductions.listed, found)
+        seen = {key for key, own in rows.items() if own[..., FINITE : INF + 1].any()}
+        observed = [each for each in observed if self.reductions.key.get(each.op) in seen]
         whole = [(each, self._measurement(each, rows, None)) for each in observed]
         return Statistics(
             [measurement for _, measurement in whole],
@@ -135,7 +134,7 @@ class _Plan:
         lengths = [0]
         for key, reduction in enumerate(self.reductions.listed):
             if (loop.op, True) in reduction.axes and reduction.op in loop.op.bodies[-1].ops:
-                counts = summaries.counts(_rows(found[key]))
+                counts = summaries.counts(summaries.from_device(found[key]))
                 lengths.append(round(counts.sum() / max(counts[0].sum(), 1)))
         return max(lengths)
 
@@ -159,6 +158,12 @@ class _Plan:
         reduction, found = self.reductions.listed[key], rows[key]
         of_steps = steps is not None and observed.steps and observed.steps.op
         loops = tuple(loop for loop in observed.axes if loop is not of_steps)
+        instances, more = observed.instances(loops), self._of_parameter(observed, rows, steps)
+        if found.shape[:-1] == (1,):
+            # By far the commonest, in a model that is unrolled.
+            return Measurement(
+                observed.tap, observed.is_gradient, found[0], instances, found, False, more
+            )
         apart = _pooled(reduction, found, steps, loops)
         leading = 0 if steps is None else 2
         total = summaries.pool(apart, tuple(range(leading, apart.ndim - 1)))
@@ -166,13 +171,7 @@ class _Plan:
         own = own.reshape(*total.shape[:-1], -1, total.shape[-1])
         is_thinned = bool(loops) and summaries.counts(own).sum() < summaries.counts(total).sum()
         return Measurement(
-            observed.tap,
-            observed.is_gradient,
-            total,
-            observed.instances(loops),
-            own,
-            is_thinned,
-            self._of_parameter(observed, rows, steps),
+            observed.tap, observed.is_gradient, total, instances, own, is_thinned, more
         )
 
     def _of_parameter(
@@ -211,10 +210,3 @@ def _by_layer(reduction: Reduction, rows: Rows, steps: np.ndarray | None) -> Row
     others = tuple(range(steps is not None, len(reduction.axes)))
     rows = summaries.pool(rows if steps is None else rows[steps], others)
     return summaries.pool(rows, (rows.ndim - 2,))[..., None, :] if reduction.is_by_lane else rows
-
-
-def _rows(reading: Any) -> Rows:
-    if isinstance(reading, dict):
-        parts = aliases.read(reading["whole"])
-        return np.array([PartialSummary.of(parts[n, ...]) for n in range(len(parts))], np.float64)
-    return summaries.from_device(reading)

@@ -1,6 +1,7 @@
 """An array in a few numbers, which can be pooled with another's."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ DEVICE_COLUMNS = 10
 
 # Squares are summed at three scales, so that 1e30 and 1e-30 both have a norm in float32.
 _SCALE = 2.0**70
+_ARRAYS_AT_ONCE = 32
 
 
 class PartialSummary(NamedTuple):
@@ -89,6 +91,39 @@ def blank(*shape: int) -> Rows:
     return np.tile(_BLANK, (*shape, 1))
 
 
+def rows_of(arrays: Sequence[np.ndarray]) -> list[Rows]:
+    """A row for each row of each. Those of one width go together: a model has many small ones."""
+    alike: dict[int, list[int]] = {}
+    for position, array in enumerate(arrays):
+        alike.setdefault(array.shape[1], []).append(position)
+    found: dict[int, Rows] = {}
+    for positions in alike.values():
+        for start in range(0, len(positions), _ARRAYS_AT_ONCE):
+            batch = positions[start : start + _ARRAYS_AT_ONCE]
+            rows, end = _rows_of_matrix(np.concatenate([_real(arrays[n]) for n in batch])), 0
+            for position in batch:
+                found[position] = rows[end : (end := end + len(arrays[position]))]
+    return [found[position] for position in range(len(arrays))]
+
+
+def _real(x: np.ndarray) -> np.ndarray:
+    return (np.abs(x) if x.dtype.kind == "c" else x).astype(np.float64)
+
+
+def _rows_of_matrix(x: np.ndarray) -> Rows:
+    rows = blank(len(x))
+    if not x.size:
+        return rows
+    with np.errstate(all="ignore"):
+        squares, zeros = np.einsum("ij,ij->i", x, x), (x == 0).sum(1)
+        rows[:, MIN], rows[:, MAX], rows[:, SUM] = x.min(1), x.max(1), x.sum(1)
+        rows[:, NORM], rows[:, FINITE], rows[:, ZEROS] = np.sqrt(squares), x.shape[1], zeros
+    is_usual = ((squares > 1e-200) & (squares < math.inf)) | (zeros == x.shape[1])
+    for position in np.flatnonzero(~is_usual):
+        rows[position] = PartialSummary.of(x[position])
+    return rows
+
+
 def pool(rows: Rows, axes: tuple[int, ...]) -> Rows:
     if all(rows.shape[axis] == 1 for axis in axes):
         return rows.squeeze(axes)
@@ -105,9 +140,11 @@ def pool_into(rows: Rows, targets: list[int], count: int) -> Rows:
     if len(set(targets)) == len(targets):
         pooled[..., targets, :] = rows
         return pooled
+    order = np.argsort(targets)
+    present, starts = np.unique(np.asarray(targets)[order], return_index=True)
     with np.errstate(all="ignore"):
         for column, ufunc in enumerate((np.minimum, np.maximum, np.add, np.hypot, *[np.add] * 4)):
-            ufunc.at(pooled, (..., targets, column), rows[..., column])  # type: ignore
+            pooled[..., present, column] = ufunc.reduceat(rows[..., order, column], starts, -1)
     return pooled
 
 
