@@ -37,6 +37,8 @@ export interface Model {
   steps: number[];
   /** The index of the step whose numbers the hints show. */
   picked: number | null;
+  /** The index of the one to show until then. */
+  telling: number;
   layer: string | null;
   rows: Row[];
   heatMaps: string[];

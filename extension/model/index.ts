@@ -46,6 +46,10 @@ export function registerModel(server: Server, extensionPath: string): vscode.Dis
       { resolveWebviewView },
       { webviewOptions: { retainContextWhenHidden: true } },
     ),
-    server.onDidChangeHistory(refresh),
+    server.onDidChangeHistory(({ latest }) => {
+      // An empty view would take the room of the one below it.
+      void vscode.commands.executeCommand("setContext", "jaxscope.hasRun", latest !== null);
+      void refresh();
+    }),
   );
 }

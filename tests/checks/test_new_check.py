@@ -18,8 +18,6 @@ from jaxscope.engine.checks.base import Check
 
 
 class BigCast(Check):
-    code = "big-cast"
-
     def applies_to(self, op):
         return op.name == "convert_element_type" and op.params["new_dtype"] == jnp.float16
 
@@ -71,6 +69,26 @@ def test_it_reports_the_largest_reading_of_an_op_that_ran(run_with):
     assert "warning[big-cast]: 40000 is close to float16's limit" in terminal
     (rule,) = sarif["runs"][0]["tool"]["driver"]["rules"]
     assert rule["shortDescription"]["text"] == "A large value is cast to float16"
+
+
+def test_a_check_of_traces_reports_on_the_def(run_with):
+    method = """
+    def on_trace(self, function, jaxpr):
+        names = {eqn.primitive.name for eqn in walk(jaxpr)}
+        self.warn_at_function(function, f"{function.__name__}: {'scan' in names} {[n for n in names if 'tap' in n]}")
+from jaxscope.engine.jax_internals.jaxprs import walk
+"""
+    _, report, _ = run_with(CHECK[: CHECK.index("    def applies_to")] + method)
+    assert [(f["line"], f["message"]) for f in report["findings"]] == [(8, "run: True []")]
+
+
+def test_one_that_does_not_load_is_named_and_costs_nothing_else(run_with):
+    _, report, _ = run_with(CHECK.replace("`big-cast`: ", ""))
+    (finding,) = report["findings"]
+    assert finding["message"].startswith(
+        "loading checks/big_cast.py failed (ValueError: its docstring"
+    )
+    assert "large" in [value["name"] for value in report["values"]]
 
 
 def test_its_code_can_be_ignored(run_with):

@@ -69,7 +69,7 @@ test("each folder of a workspace has its own interpreter", async ({
   await page.goto(new URL(query, shared.page.url()).href);
   await expect(page.getByRole("treeitem", { name: "lab_model.py" })).toBeVisible();
   const workbench = new Workbench(page, workspace);
-  const lab = await workbench.open("lab_model.py");
+  const lab = await workbench.open(at("lab/lab_model.py"));
 
   await test.step("a slow view opens at once, even from a cold start", async () => {
     await lab.goTo(3);
@@ -89,7 +89,7 @@ test("each folder of a workspace has its own interpreter", async ({
 
   await test.step("the first has none, until its setting changes", async () => {
     await workbench.closeAll();
-    const site = await workbench.open("site_model.py");
+    const site = await workbench.open(at("site/site_model.py"));
     await site.hover("def loss", "loss", "JAX is not installed");
     await workbench.expectState("error");
     const settings = { "jaxscope.interpreter": "../lab/.venv" };

@@ -50,10 +50,11 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
 
   await test.step("it follows lines that have moved", async () => {
     await editor.append(1, "\n\n");
-    await box("squared").first().click();
-    await expect(editor.root.locator(".active-line-number")).toHaveText(String(line + 2));
-    await editor.line("similar * gap").click({ position: { x: 45, y: 5 } });
-    await expect(selected).toContainText("pull");
+    await box("pull").first().click();
+    const moved = workspace.lineOf(EMBEDDINGS, "pull = ") + 2;
+    await expect(editor.root.locator(".active-line-number")).toHaveText(String(moved));
+    await editor.line("jnp.sum((a - b)").click({ position: { x: 45, y: 5 } });
+    await expect(selected).toContainText("squared");
     await workbench.command("File: Revert File");
   });
 

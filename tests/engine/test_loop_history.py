@@ -7,6 +7,7 @@ import math
 
 import pytest
 
+from jaxscope.model.history import metrics
 from jaxscope.model.store import Store
 from jaxscope.model.tracks import Track
 from programs import PRELUDE, check, jaxscope, python, run
@@ -175,6 +176,9 @@ def test_a_late_fault_has_each_iteration_before_it_and_every_lane_that_died(tmp_
     rows = [r for r in history(tmp_path) if (r["line"], r["instance"]) == (line, "lane 2")]
     means = {int(row["step"]): float(row["mean"]) for row in rows}
     assert set(range(1023 - 47, 1024)) <= means.keys() and means[1022] > 0 > means[1023]
+    tables = jaxscope(tmp_path, "report", "--values").stdout
+    assert "update in main.py, iteration 1,023 of update" in tables
+    assert "parameters at iteration 1,023 of update" in tables
 
 
 def test_the_table_and_the_csv_keep_names_as_text(tmp_path):
@@ -226,14 +230,74 @@ print(json.dumps([run.metrics, run.history, sorted({v.function for v in run.valu
     (tmp_path / "main.py").write_text(PRELUDE + MODEL + program)
     process = python(tmp_path, "main.py")
     assert not process.stderr
-    metrics, records, functions, gradient = json.loads(process.stdout)
+    logged, records, functions, gradient = json.loads(process.stdout)
     _, gradients, weights, _ = oracle[0.01][1]
-    assert list(metrics) == ["1", "2"] and "other" not in functions
+    assert list(logged) == ["1", "2"] and "other" not in functions
     expected = pytest.approx(gradients[1], rel=1e-3)
     assert gradient == expected
-    assert metrics["2"]["layer/hidden:6/layers[1]/grad_norm"] == expected
-    assert metrics["2"]["params.layers[0].w/norm"] == pytest.approx(weights[0], rel=1e-3)
+    assert logged["2"]["layer/hidden:6/layers[1]/grad_norm"] == expected
+    assert logged["2"]["params.layers[0].w/norm"] == pytest.approx(weights[0], rel=1e-3)
     (row,) = [
         r for r in records if (r["step"], r["name"], r["instance"]) == (2, "hidden", "layers[1]")
     ]
     assert (row["function"], row["line"], row["grad_norm"]) == ("descend", 6, expected)
+
+
+STEPS = {
+    "decayed": "new = 0.9 * (w - 0.1 * g)",
+    "clipped": "new = jnp.clip(w - 0.1 * g, 0.85, 2)",
+    "guarded": "new = jnp.where(jnp.isfinite(g).all(), w - 0.1 * g, w)",
+    "averaged_before": "mean = 0.5 * mean + 0.5 * w; new = 0.9 * w - 0.1 * g",
+    "averaged_after": "new = w - 0.1 * g; mean = 0.5 * mean + 0.5 * new",
+}
+
+
+def test_the_update_is_what_the_step_did_to_the_weights(tmp_path):
+    steps = (
+        f"@jax.jit\ndef {name}(w, mean):\n"
+        f"    g = jax.grad(lambda p: (p * p).sum())(w)\n    {step}\n    return mean, new\n"
+        f"print(abs(1 - {name}(jnp.ones(4), jnp.zeros(4))[1][0]))\n"
+        for name, step in STEPS.items()
+    )
+    changes = check(tmp_path, "".join(steps)).process.stdout.split()
+    ratios = {
+        t.function: t.parameters[0].rows[2][0] for t in map(Track, stored(tmp_path).timelines)
+    }
+    assert ratios == pytest.approx(dict(zip(STEPS, map(float, changes))), rel=1e-3)
+
+
+def test_microbatches_are_pooled_and_namesakes_kept_apart(tmp_path):
+    check(
+        tmp_path,
+        """
+        def critic(params, x):
+            return (params * x).sum()
+        def actor(params):
+            return params.sum()
+        @jax.jit
+        def step(c, a):
+            return c - sum(jax.grad(critic)(c, x) for x in (1.0, 7.0)), a - jax.grad(actor)(a)
+        step(jnp.ones(1), jnp.full(1, 3.0))
+        """,
+    )
+    numbers = metrics(stored(tmp_path))[1]
+    assert (numbers["critic:params/norm"], numbers["actor:params/norm"]) == (1, 3)
+    assert numbers["critic:params/grad_norm"] == 5
+
+
+def test_epochs_of_different_lengths_are_not_counted_on(tmp_path):
+    check(
+        tmp_path,
+        """
+        @jax.jit
+        def epoch(w, xs):
+            def update(w, x):
+                return w - jax.grad(lambda w: w * x)(w), None
+            return lax.scan(update, w, xs)[0]
+        w = jnp.zeros(())
+        for length in (20, 20, 7):
+            w = epoch(w, jnp.ones(length))
+        """,
+    )
+    (loop,) = [t for t in stored(tmp_path).timelines if t.function == "update"]
+    assert (loop.loop.call, loop.steps) == (3, tuple(range(7)))

@@ -53,7 +53,7 @@ function show(data: ToPage): void {
   notice.replaceChildren(...(problem ? [problem] : offer));
   content.hidden = !model;
   if (!model) return;
-  const index = model.picked ?? model.steps.length - 1;
+  const index = model.picked ?? model.telling;
   showHeading(model, index);
   heat.hidden = !model.heat;
   heatMaps.replaceChildren(...model.heatMaps.map((title) => element("option", {}, title)));

@@ -9,7 +9,7 @@ export interface TreeEvents {
 
 const COLUMNS = [
   ["norm", "The norm of the weights"],
-  ["∇", "The norm of their gradient"],
+  ["∇", "The norm of their gradient, for one batch"],
   ["Δ/w", "The norm of a step's update, over that of the weights"],
   ["0s", "The share of weights that are zero"],
   ["∇0s", "The share of the gradient that is zero"],

@@ -70,7 +70,7 @@ def _completed(run: Run, store: Store, parts: list[Path]) -> Run:
 
 
 def _print_values(run: Run) -> None:
-    for table in (*tables.of_values(run.values), *tables.of_parameters(run)):
+    for table in (*tables.of_values(run), *tables.of_parameters(run)):
         print_text(table.text() + "\n", sys.stdout)
     if not run.values:
         print("This run has no statistics. Only functions that JAX traces get them.\n")

@@ -3,7 +3,7 @@
 import csv
 import html
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from jaxscope.model import history
 from jaxscope.model.bars import depth_bars
 from jaxscope.model.runs import Run
 from jaxscope.model.spelling import spell_number, spell_share
-from jaxscope.model.tracks import Track
+from jaxscope.model.tracks import Parameter, Track, training_sample
 from jaxscope.model.values import Instance, Summary, Value
 
 _MAX_LISTED_INSTANCES, _BARS = 16, 24
@@ -58,36 +58,41 @@ class Table:
         )
 
 
-def of_values(values: Iterable[Value]) -> list[Table]:
-    """One for each function."""
-    by_function: dict[tuple[str, str], list[Value]] = {}
-    for value in values:
-        by_function.setdefault((value.span.file, value.function), []).append(value)
+def of_values(run: Run, only: str = "") -> list[Table]:
+    """One for each function, or for those of that name."""
+    tracks, by_function = list(map(Track, run.timelines)), dict[str, list[Value]]()
+    for value in (v for v in run.values if only in ("", *v.function.split("."), v.function)):
+        when = f", call {value.call:,}" if value.call else ""
+        if sample := training_sample(tracks, run.findings, value):
+            track, index = sample
+            value = track.at(value, index) or value
+            when = f", iteration {track.steps[index]:,} of {track.function}"
+        by_function.setdefault(f"{value.function} in {value.span.file}{when}", []).append(value)
     header = "line", "name", "type", "min", "max", "mean", "norm", "∇ norm", ""
     return [
         Table(
-            f"{function} in {file}" + (f", call {own[0].call:,}" if own[0].call else ""),
+            title,
             header,
             "><<>>>>><",
             [row for value in own for row in _rows_of(value)],
             [f"{value.name}: {value.note}" for value in own if value.note],
         )
-        for (file, function), own in by_function.items()
+        for title, own in by_function.items()
     ]
 
 
 def of_parameters(run: Run) -> list[Table]:
-    """At the last step of each timeline that has any."""
+    """For each timeline that has any."""
     header = "parameter", "type", "norm", "∇ norm", "update/norm", "zeros", "∇ zeros"
     tables = []
     for track in (track for track in map(Track, run.timelines) if track.parameters):
-        rows = []
-        for parameter in track.parameters:
-            last = [row[-1] for row in parameter.rows]
+        rows, index = [], track.telling_sample(run.findings)
+        for parameter in _by_layer(track.parameters):
+            last = [row[index] for row in parameter.rows]
             numbers = ("not finite" if n == math.inf else _spell(n) for n in last[:3])
             shares = ("" if n is None else spell_share(n) for n in last[3:])
             rows.append([parameter.name, parameter.type, *numbers, *shares])
-        title = f"parameters at {track.unit} {track.steps[-1]:,} of {track.function}"
+        title = f"parameters at {track.unit} {track.steps[index]:,} of {track.function}"
         tables.append(Table(title, header, "<<>>>>>", rows))
     return tables
 
@@ -112,6 +117,13 @@ def write_history(run: Run, path: Path) -> None:
         writer = csv.writer(file)
         writer.writerow(history.Record.__annotations__)
         writer.writerows(map(_as_text, record.values()) for record in history.records(run))
+
+
+def _by_layer(parameters: list[Parameter]) -> list[Parameter]:
+    """In the order of a tree, as a stack's arrays come one after another with all their layers."""
+    starts = (each.keys[:end] for each in parameters for end in range(len(each.keys) + 1))
+    rank = {keys: number for number, keys in enumerate(dict.fromkeys(starts))}
+    return sorted(parameters, key=lambda p: [rank[p.keys[: n + 1]] for n in range(len(p.keys))])
 
 
 def _as_text(cell: object) -> object:

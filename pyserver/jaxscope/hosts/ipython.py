@@ -159,9 +159,7 @@ class _Kernel:
             self._sections.so_far(self._section)
         run = self._sections.session.snapshot()
         if command == "values":
-            found = tables.of_values(
-                v for v in run.values if name in ("", *v.function.split("."), v.function)
-            )
+            found = tables.of_values(run, name)
         else:
             found = (
                 tables.of_parameters(run) if command == "model" else tables.of_history(run, name)

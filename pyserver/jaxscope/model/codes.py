@@ -9,15 +9,20 @@ _HEADING = re.compile(r'"""`([a-z][a-z0-9-]*)`: (.+?)\.(?:"""|\n)')
 
 
 @cache
+def of_checks() -> dict[str, tuple[str, str]]:
+    """By module or package. They are read from its docstring, since importing it would load JAX."""
+    files = {file.stem: file for file in _CHECKS.glob("*.py")}
+    files |= {file.parent.name: file for file in _CHECKS.glob("*/__init__.py")}
+    headings = ((n, _HEADING.match(files[n].read_text(encoding="utf-8"))) for n in sorted(files))
+    return {name: (heading[1], heading[2]) for name, heading in headings if heading}
+
+
 def codes() -> dict[str, str]:
-    """A check's are read from its docstring, since importing it would load JAX."""
-    files = sorted((*_CHECKS.glob("*.py"), *_CHECKS.glob("*/__init__.py")))
-    headings = (_HEADING.match(file.read_text(encoding="utf-8")) for file in files)
     return {
         "nan": "A NaN came out of the program",
         "inf": "An infinity came out of the program",
         "blowup": "A gradient is far too large",
         "vanish": "A gradient is far too small",
-        **{heading[1]: heading[2] for heading in headings if heading},
+        **dict(of_checks().values()),
         "unchecked": "Something could not be examined",
     }

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from jaxscope.model.captures import CAPTURED_CODES
 from jaxscope.model.codec import decode
-from jaxscope.model.findings import Moment, Span
+from jaxscope.model.findings import Finding, Moment, Span
 from jaxscope.model.packing import unpack, unpack_bytes
 from jaxscope.model.timelines import Series, Table, Timeline
 from jaxscope.model.values import Instance, Leaf, Summary, Value, are_nested, pooled
@@ -88,6 +89,19 @@ class Track:
         if moment.call and is_in_function and moment.loops[:1] in ((None,), (self.function,)):
             return next((self.loop.step_of(moment.call, n) for n in moment.iterations), None)
         return None
+
+    def finding_among(self, findings: Sequence[Finding]) -> tuple[Finding | None, int | None]:
+        """The first of them that was born in one of its steps, and that step."""
+        for finding in findings:
+            is_numeric = finding.code in CAPTURED_CODES and finding.severity != "info"
+            if is_numeric and finding.moment and (step := self.step_of(finding.moment)) is not None:
+                return finding, step
+        return None, None
+
+    def telling_sample(self, findings: Sequence[Finding]) -> int:
+        """The index of an error's, since all is NaN after it, or else of the last."""
+        step = self.finding_among([f for f in findings if f.severity == "error"])[1]
+        return self.nearest(self.steps[-1] if step is None else step)
 
     def nearest(self, step: int) -> int:
         """The index of the sample, since a run that goes on drops some of those it had."""
@@ -184,6 +198,18 @@ class _Table:
     @cached_property
     def _data(self) -> bytes:
         return unpack_bytes(self._table.numbers) or b""
+
+
+def training_sample(
+    tracks: Sequence[Track], findings: Sequence[Finding], value: Value
+) -> tuple[Track, int] | None:
+    """In a loop that trains, one iteration says more of a variable than all of them pooled."""
+    for track in tracks:
+        if track.loop and track.is_training and track.rows_of(value):
+            index = track.telling_sample(findings)
+            # A branch may not be taken at each step.
+            return (track, index) if any(row[index] for _, row in track.rows_of(value)) else None
+    return None
 
 
 def has_broken(summary: Summary, first: Summary) -> bool:

@@ -18,6 +18,9 @@ export class QuickInput {
     await this.page.keyboard.press(query.startsWith(">") ? "F1" : "Control+p");
     await expect(this.input).toBeFocused();
     await this.input.fill(query);
+    // Until the search has answered, the list is of recent files, which may be from elsewhere.
+    const match = this.page.locator(".quick-input-list .label-name .highlight:visible").first();
+    if (query.startsWith("/")) await expect(match).toBeVisible();
     await this.pick(label);
   }
 

@@ -39,7 +39,7 @@ export class Workbench {
 
   async open(file: string): Promise<TextEditor> {
     await this.openTab(file);
-    const editor = new TextEditor(this.page, file);
+    const editor = new TextEditor(this.page, path.basename(file));
     await expect(editor.root.locator(".view-line").first()).toBeVisible();
     await editor.expectFocus();
     // The extension is active, and so its commands are there.
@@ -47,9 +47,9 @@ export class Workbench {
     return editor;
   }
 
-  /** The settings leave history out of this search, or it could find a namesake from elsewhere. */
+  /** By its whole path, since a search by name may miss a new file, or find a namesake. */
   openTab(file: string): Promise<void> {
-    return this.quickInput.choose(file, file);
+    return this.quickInput.choose(path.resolve(this.workspace.root, file), path.basename(file));
   }
 
   /** A view of a function's IR, by its tab's name. */

@@ -6,6 +6,7 @@ The file's docstring begins with the code of its findings and a title, as in
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -14,11 +15,15 @@ from jax.typing import ArrayLike
 from jaxscope.engine.checks.compilations import Compilations
 from jaxscope.engine.ir.places import locate, phase_of, stack_of
 from jaxscope.engine.ir.program import Op
+from jaxscope.engine.jax_internals.core import Jaxpr
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps.labels import layer_at
 from jaxscope.engine.watch.records import Function
-from jaxscope.model.findings import Finding, Moment
+from jaxscope.model.codes import of_checks
+from jaxscope.model.findings import Finding, Moment, Span
+from jaxscope.source.functions import parse
+from jaxscope.source.roles import function_of
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,25 @@ class Context:
     withdraw: Callable[[Finding], None]
 
 
+kinds: list[type["Check"]] = []
+
+
 class Check:
     """Override what you need. A method that raises costs the user one warning, and no more."""
 
     code: str
+    """From the file's docstring."""
     feature: str = ""
     """Completes "... failed". By default it names the code."""
     urgency = 0
     """Among findings of one severity, those of the more urgent check are listed first."""
+
+    def __init_subclass__(cls) -> None:
+        name = cls.__module__.removesuffix(".check").rpartition(".")[2]
+        if name not in of_checks():
+            raise ValueError('its docstring must begin as in "`big-cast`: A title."')
+        cls.code = of_checks()[name][0]
+        kinds.append(cls)
 
     def __init__(self, context: Context) -> None:
         self.context, self.project = context, context.project
@@ -54,7 +70,7 @@ class Check:
         return False
 
     def measure(self, op: Op, inputs: list[jax.Array], outputs: list[jax.Array]) -> ArrayLike:
-        """One number. It is traced, and compiled with the statistics of the call."""
+        """One number, compiled with the call's statistics. Arrays may be empty, or hold NaNs."""
         return 1
 
     def on_reading(self, op: Op, reading: float, call: CallInfo) -> None:
@@ -62,8 +78,11 @@ class Check:
 
     # A check of what Python does overrides these.
 
+    def on_trace(self, function: FunctionType, jaxpr: Jaxpr) -> None:
+        """`jit` has traced one of the user's functions, outside any other. The program waits."""
+
     def start(self) -> None:
-        """JAX has been imported. This is the time for `entries.listen`."""
+        """JAX has been imported. For more than `on_trace`, this is the time to `entries.listen`."""
 
     def on_function(self, function: Function) -> None:
         """A compiled function is about to be called for the first time. The program waits."""
@@ -79,6 +98,13 @@ class Check:
 
     def report(self, finding: Finding, place: int = 0) -> None:
         self.context.report(finding, place)
+
+    def warn_at_function(self, function: FunctionType, message: str, **fields: Any) -> None:
+        """Report a warning on its `def`."""
+        file = self.project.display(function.__code__.co_filename)
+        found = function_of(parse(self.project.text(file)), function.__code__)
+        span = Span(file, found.node.lineno if found else function.__code__.co_firstlineno)
+        self.report(Finding(self.code, "warning", span, message, **fields))
 
     def warn_at(self, op: Op, call: CallInfo, message: str, **fields: Any) -> None:
         """Report a warning on the user's line behind `op`. `fields` are those of `Finding`."""

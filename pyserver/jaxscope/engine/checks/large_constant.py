@@ -36,7 +36,6 @@ class _Constant:
 
 
 class LargeConstant(Check, entries.EntryListener):
-    code = "large-constant"
     urgency = 1
     feature = "looking for large constants"
 

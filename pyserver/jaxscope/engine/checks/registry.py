@@ -11,16 +11,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxscope.engine import guard
-from jaxscope.engine.checks.base import Check, Context
+from jaxscope.engine.checks.base import Check, Context, kinds
+from jaxscope.engine.checks.call_sites import as_written, unwrap
 from jaxscope.engine.checks.compilations import Compilations
 from jaxscope.engine.ir.program import Op, Program
 from jaxscope.engine.jax_internals import entries
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
+from jaxscope.engine.taps import removal
 from jaxscope.engine.taps.meter import Gauge
 from jaxscope.engine.watch.findings import Findings
 from jaxscope.engine.watch.records import Function
 from jaxscope.model.findings import Finding
+from jaxscope.model.spelling import spell_type
 
 
 class Checks:
@@ -40,11 +43,14 @@ class Checks:
                     self._withdraw,
                 )
             )
-            for kind in Check.__subclasses__()
+            for kind in kinds
         ]
 
     def start(self) -> None:
         entries.listen(self.compilations)
+        for check in self._checks:
+            if type(check).on_trace is not Check.on_trace:
+                entries.listen(_OnTrace(check))
         self._tell(lambda check: check.start())
 
     def on_function(self, function: Function) -> None:
@@ -96,6 +102,18 @@ class Checks:
         self._has_news = True
 
 
+class _OnTrace(entries.EntryListener):
+    def __init__(self, check: Check) -> None:
+        self._check, self.feature = check, check.feature
+
+    def after_trace(self, entry: entries.DispatchEntry) -> None:
+        project = self._check.project
+        function = unwrap(as_written(entry, project).function)[0]
+        is_users = function and project.owner(function.__code__.co_filename) == "user"
+        if function and is_users and entry.jaxpr is not None:
+            self._check.on_trace(function, removal.strip(entry.jaxpr))
+
+
 class _Measure:
     """A check's `measure`, whose failure must not cost the call its statistics."""
 
@@ -105,7 +123,11 @@ class _Measure:
     def __call__(self, op: Op, inputs: list[jax.Array], outputs: list[jax.Array]) -> ArrayLike:
         with guard.guarded(self.check.feature):
             arrays = [[jnp.asarray(x) for x in group] for group in (inputs, outputs)]
-            return jnp.reshape(self.check.measure(op, *arrays), ())
+            reading = jnp.asarray(self.check.measure(op, *arrays))
+            if reading.size != 1:
+                kind = spell_type(reading.dtype.name, reading.shape)
+                raise TypeError(f"`measure` must give one number, and gave {kind} for `{op.name}`")
+            return reading.reshape(())
         return 0
 
 
@@ -114,4 +136,5 @@ def _import_checks() -> None:
     folder = Path(__file__).parent
     for path in sorted((*folder.glob("[!_.]*.py"), *folder.glob("*/check.py"))):
         name = ".".join(path.relative_to(folder).with_suffix("").parts)
-        importlib.import_module(f"{__package__}.{name}")
+        with guard.guarded(f"loading checks/{path.relative_to(folder).as_posix()}"):
+            importlib.import_module(f"{__package__}.{name}")

@@ -32,7 +32,6 @@ _Line = tuple[FrameType, Span]
 
 
 class TraceError(Check):
-    code = "trace-error"
     urgency = 3
     feature = "explaining the program's error"
 

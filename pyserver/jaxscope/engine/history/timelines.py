@@ -27,6 +27,8 @@ class Timelines:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._tracks: dict[Hashable, Track] = {}
+        self._uneven: set[Key] = set()
+        """The functions whose loops differ in length from call to call, so cannot be counted on."""
         self._lock = threading.RLock()
         self._eager: dict[tuple[Tap, bool], PartialSummary] = {}
         self._eager_serial = 0
@@ -38,10 +40,12 @@ class Timelines:
     def record(self, key: Key, call: int, serial: int, statistics: Statistics) -> None:
         """A forward call and its backward call each add to the same step."""
         with self._lock:
-            self._record_call(key, call, serial, statistics.outside_training)
             for history in statistics.loops:
                 if history.loop.is_training or call == 1:
                     self._record_loop(key, call, serial, history)
+            is_uneven = key in self._uneven
+            found = statistics.measurements if is_uneven else statistics.outside_training
+            self._record_call(key, call, serial, found)
 
     def note_eager(self, observation: Observation, serial: int) -> None:
         """Eager code gives its numbers one by one, and a gradient anew with each of its terms."""
@@ -59,6 +63,7 @@ class Timelines:
         with self._lock:
             self._record_eager()
             self._eager, self.fault, self.fault_iteration = {}, None, None
+            self._uneven = set()
             for track in self._tracks.values():
                 track.is_over = True
 
@@ -103,16 +108,17 @@ class Timelines:
         if not (history.measurements and history.iterations):
             return
         name = loop_names(step_loop.first.place, self._project)[0] or key[0]
-        own: Hashable = key, op
-        loop = Loop(key[0], call=call)
-        if step_loop.is_training and op.length:
-            counted, across = Loop(key[0], length=op.length), (key, name, step_loop.number)
-            # After a loop of another length, or a `while_loop`, there is no counting on.
-            known = self._tracks.get(across)
-            if not known or known.is_over or known.loop == counted:
-                own, loop = across, counted
-        if (known := self._tracks.get(own)) and known.loop and known.loop != loop:
-            if (known.loop.call or 0) > call and serial != self.fault:
+        own = key, name, step_loop.number
+        known = self._tracks.get(own)
+        earlier = known.loop if known and not known.is_over else None
+        if earlier and earlier.length not in (None, op.length):
+            self._uneven.add(key)
+        is_counted = step_loop.is_training and op.length and key not in self._uneven
+        loop = Loop(key[0], length=op.length) if is_counted else Loop(key[0], call=call)
+        if known and earlier and earlier != loop:
+            has_fault = any(point.when[0] == self.fault for point in known.points.values())
+            is_kept = earlier.call and (has_fault or earlier.call > call)
+            if is_kept and serial != self.fault:
                 return
             known.is_over = True
         track = self._track(own, Track(name, self._project, loop, step_loop.lanes))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -44,7 +45,8 @@ class Point:
 
 @dataclass
 class _Parameter:
-    name: list[object]
+    described: list[object]
+    """Its type, and the file and the line that use it."""
     size: int
     columns: dict[str, int] = field(default_factory=dict)
     """Of its `value`, its `gradient` and its `update`."""
@@ -125,9 +127,17 @@ class Track:
                     yield [self._part(key, found.labels[n], number) for n in chosen], own[:, chosen]
         if is_parameter:
             detailed = {each.tap.keys for each in measured if each.parameter}
+            # A step may differentiate it several times, as over microbatches.
+            alike: dict[tuple[int, ...], list[Rows]] = {}
             for each in measured:
                 if each.tap.is_inexact and (each.parameter or each.tap.keys not in detailed):
-                    yield from self._blocks_of_parameter(variable, each)
+                    for columns, rows in self._blocks_of_parameter(variable, each):
+                        alike.setdefault(tuple(columns), []).append(rows)
+            for columns, every in alike.items():
+                yield (
+                    list(columns),
+                    summaries.pool(np.array(every), (0,)) if every[1:] else every[0],
+                )
 
     def _part(self, series: Hashable, label: str | None, lane: int | None) -> int:
         if (key := (series, label, lane)) not in self._parts and len(self._parts) < _MAX_PARTS:
@@ -159,9 +169,16 @@ class Track:
             site, place = variable.site, more and more.used_at
             span = (place and user_span(place, self._project)) or site.span
             kind = re.sub(r"\[\d+,?", "[", tap.type) if layers > 1 else tap.type
-            name = [(site.name, *keys), kind, span.file, span.line]
+            name = [kind, span.file, span.line]
             self._arrays[variable, keys] = _Parameter(name, tap.size // layers)
         return self._arrays.get((variable, keys))
+
+    def _parameter_names(self) -> Iterator[list[object]]:
+        """Two models, as a generator and its critic, may both be called `params`."""
+        counts = Counter(variable.site.name for variable in {v for v, _ in self._arrays})
+        for (variable, keys), each in self._arrays.items():
+            name, function = variable.site.name, variable.site.function
+            yield [(f"{function}:{name}" if counts[name] > 1 else name, *keys), *each.described]
 
     def _new_column(self) -> int:
         self.columns += 1
@@ -196,8 +213,8 @@ class Track:
         names = [[indices[key], *rest] for key, *rest in self._parts]
         with np.errstate(all="ignore"):
             parts = _table(names, _entries(rows[list(self._parts.values())]))
-            arrays = self._arrays.values()
-            model = _table([a.name for a in arrays], np.array([_ratios(a, rows) for a in arrays]))
+            ratios = np.array([_ratios(each, rows) for each in self._arrays.values()])
+            model = _table(list(self._parameter_names()), ratios)
         packed = pack(f"[{numbers}]")
         return Timeline(
             self.name, tuple(steps), series, packed, self.loop, self._lanes, parts, model

@@ -55,6 +55,8 @@ class Blamer:
         self.iterations: list[int] = []
         self.first_seen: tuple[tuple[int, ...], tuple[int, ...]] | None = None
         """The iterations and the lanes in which a NaN was first seen, should time run out."""
+        self.as_run: dict[Atom, Any] = {}
+        """Results of the program's own call. Running it again may round differently."""
         self._constants: dict[Const, Tagged] = {}
         self._arguments: dict[str, _Arguments] = {}
         self._roles: dict[Op, OpRole] = {}

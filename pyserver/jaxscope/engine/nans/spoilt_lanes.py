@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxscope.engine.ir.places import lane_axis
 from jaxscope.engine.ir.program import Atom, Op, Var
+from jaxscope.engine.jax_internals import isolation
 from jaxscope.engine.nans.origins import Birth, Tagged
 
 if TYPE_CHECKING:
@@ -20,8 +21,11 @@ def note(blamer: "Blamer", loop: Op, carry: Sequence[Tagged], stacked: Sequence[
     births = blamer.origins.births(each.tags for each in (*carry, *stacked))
     births = {b for b in births if b.call is blamer.call and b.iterations}
     results = loop.bodies[-1].outputs
-    rows = list(_nans_by_lane(blamer, results[len(carry) :], stacked, births, is_stacked=True))
-    ends = [*_nans_by_lane(blamer, results, carry, births, False), *(r.any(0) for r in rows)]
+    as_run = [_as_run(blamer, *pair) for pair in zip(loop.outputs[len(carry) :], stacked)]
+    real = list(_nans_by_lane(blamer, results[len(carry) :], as_run, births, is_stacked=True))
+    rows = real or list(_nans_by_lane(blamer, results[len(carry) :], stacked, births, True))
+    ends = [row.any(0) for row in rows]
+    ends += [] if real else _nans_by_lane(blamer, results, carry, births, False)
     if len({flags.shape for flags in ends}) != 1:
         return
     spoilt: dict[int, int | None] = dict.fromkeys(np.flatnonzero(np.any(ends, 0)).tolist())
@@ -31,6 +35,17 @@ def note(blamer: "Blamer", loop: Op, carry: Sequence[Tagged], stacked: Sequence[
     # The finding names one lane anyway.
     for birth in births if len(spoilt) > 1 else ():
         birth.spoilt_lanes = spoilt, ends[0].size
+
+
+def _as_run(blamer: "Blamer", stacked: Var, again: Tagged) -> Tagged:
+    """With the program's own array, if the call returned it. `vmap` puts the lanes first there."""
+    for atom, value in blamer.as_run.items() if again.tags else ():
+        op = atom.op if isinstance(atom, Var) else None
+        if op and op.name == "transpose" and op.inputs[0] is stacked:
+            order = tuple(np.argsort(op.params["permutation"]).tolist())
+            with isolation.ours():
+                return Tagged(value.transpose(order), again.tags)
+    return Tagged(None)
 
 
 def _nans_by_lane(

@@ -187,7 +187,7 @@ def _distinct(instances: Sequence[Instance]) -> list[str]:
 
 def _indexed(name: str, indices: Iterable[int]) -> str:
     spelt = ",".join(map(str, indices))
-    return f"{name}[{spelt}]" if name and spelt else name or spelt
+    return f"{name} #{spelt}" if name and spelt else name or spelt
 
 
 def _unnamed(number: int, counts: Counter[str]) -> str:

@@ -12,10 +12,8 @@ from jaxscope.engine.taps.tap import Binding, Tap
 
 _CASTS = {"convert_element_type", CONSTRAINT}
 _SUMS = {"add", "sub"}
-_TOWARDS_RESULT = {
-    *(*_CASTS, *_SUMS, "mul", "select_n"),
-    *("broadcast_in_dim", "reshape", "transpose", "slice", "squeeze"),
-}
+_MOVES = {"broadcast_in_dim", "reshape", "transpose", "slice", "squeeze"}
+_TOWARDS_RESULT = {*_CASTS, *_SUMS, *_MOVES, "mul", "div", "select_n", "max", "min", "clamp"}
 
 
 @dataclass(frozen=True)
@@ -91,9 +89,13 @@ class _Uses:
         self._results: set[Atom] = set(program.outputs)
         self._first: dict[Atom, Place] = {}
         self._scans: dict[Atom, Op] = {}
+        self._learnt: set[Atom] = set()
+        """What a gradient may have gone into."""
         for op in program.walk():
             self._results.update(atom for body in op.bodies for atom in body.outputs)
             is_model = phase_of(op.place.full_stack, op.name).differentiated
+            if is_model or op.bodies or not self._learnt.isdisjoint(op.inputs):
+                self._learnt.update(op.outputs)
             if isinstance(op.structure, Loop) and is_model:
                 scanned = op.structure.split(op.inputs)[3]
                 self._scans = {x: op for atom in scanned for x in outwards(atom)} | self._scans
@@ -110,24 +112,30 @@ class _Uses:
         return self._scans.get(atom)
 
     def update_of(self, atom: Atom) -> tuple[Atom, Op] | None:
-        found = ((old, self._sum_on_way_out(old)) for old in outwards(atom))
+        found = ((old, self._next_value(old)) for old in outwards(atom))
         return next(((old, op) for old, op in found if op), None)
 
-    def _sum_on_way_out(self, old: Atom) -> Op | None:
-        """On the shortest way to a result. One through the optimiser's moments is longer."""
-        pending: deque[tuple[Atom, Op | None]] = deque([(old, None)])
-        seen = {old}
+    def _next_value(self, old: Atom) -> Op | None:
+        """Of the results that add something learnt to it, the one with the fewest sums on the way.
+
+        An average of the weights has one more, and so have the optimiser's moments.
+        """
+        pending: deque[tuple[Atom, bool, Op | None]] = deque([(old, False, None)])
+        seen = set()
         while pending:
-            atom, last = pending.popleft()
-            if last and atom in self._results:
+            atom, has_sum, last = pending.popleft()
+            if has_sum and last and atom in self._results and atom in self._learnt:
                 return last
+            if (atom, has_sum) in seen:
+                continue
+            seen.add((atom, has_sum))
             for op in self._users.get(atom, ()):
-                if op.name not in _TOWARDS_RESULT or (new := op.outputs[0]) in seen:
-                    continue
-                if not phase_of(op.place.full_stack, op.name).differentiated:
-                    seen.add(new)
-                    is_step = op.name in _SUMS or (last and op.name in (*_CASTS, "select_n"))
-                    pending.append((new, op if is_step and _lines_up(old, new) else last))
+                is_model = phase_of(op.place.full_stack, op.name).differentiated
+                if op.name in _TOWARDS_RESULT and not is_model:
+                    new, is_sum = op.outputs[0], op.name in _SUMS
+                    is_step = op.name not in _MOVES and _lines_up(old, new)
+                    step = new, has_sum or is_sum, op if is_step else last
+                    (pending.append if is_sum else pending.appendleft)(step)
         return None
 
 

@@ -209,7 +209,7 @@ class RollForward:
                 counts = reruns.counts(call, values, runner)
             dated = {i for i in self._undated.get(function, ()) if counts and any(counts[i])}
             if counts is None or dated or any(any(counts[slot.index]) for slot in wanted):
-                found = self._blame(call, values, runner, counts, results)
+                found = self._blame(call, values, runner, counts, results, wanted)
                 for index in dated:
                     self._undated[function].discard(index)
                     self.earlier += [(call, index, t) for t in [found[index].tags] if t]
@@ -273,12 +273,17 @@ class RollForward:
         runner: Runner,
         counts: Counts | None,
         results: list[Value] | None,
+        slots: list[Slot],
     ) -> list[Tagged]:
         assert self._origins and self._pass_through
         inputs = self._tagged(call, values, runner)
         if counts and (alike := self._pass_through.alike(call, inputs, runner, counts, results)):
             return alike
         blamer = Blamer(self._origins, call.info(), self._project, runner)
+        for slot in () if runner.spans_processes else slots:
+            value = results[slot.index] if results else self._held.get(slot)
+            if value is not None:
+                blamer.as_run[call.function.program.outputs[slot.index]] = value
         inherited = self._origins.births(each.tags for each in inputs)
         is_given_nan = any(each.tags and each.tags.has_nan for each in inputs)
         if any(nans for nans, _ in counts or ()) and not is_given_nan:

@@ -59,6 +59,7 @@ def view(
         "unit": track.unit,
         "steps": track.steps,
         "picked": sample[1] if sample and sample[0] is track else None,
+        "telling": track.telling_sample(stored.run.findings),
         "layer": overlay.layer,
         "rows": rows,
         "heatMaps": list(maps),

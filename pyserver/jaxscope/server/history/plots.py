@@ -20,7 +20,7 @@ _CAVEAT = (
 def plot(overlay: Overlay, stored: StoredRun) -> dict[str, object] | None:
     if (track := overlay.track(stored)) is None:
         return None
-    finding, step = stored.finding_on(track)
+    finding, step = track.finding_among(stored.run.findings)
     is_fault = finding is not None and finding.severity == "error"
     grown = growth.find_growth(track, step if is_fault else None)
     listed = grown[:_MAX_LINES]

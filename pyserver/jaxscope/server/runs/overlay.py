@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from jaxscope.model.findings import Finding, Span
-from jaxscope.model.tracks import Track
+from jaxscope.model.tracks import Track, training_sample
 from jaxscope.model.values import Value
 from jaxscope.server.lsp.documents import Document, Documents, Point
 from jaxscope.server.runs.snapshot import Runs
@@ -124,7 +124,9 @@ class Overlay:
         has_error = any(finding.severity == "error" for finding in stored.run.findings)
         shown = []
         for whole in (v for v in stored.run.values if stored.paths[v.span.file] == document.path):
-            sample = self.sample(stored) or _step_of_training(stored, whole)
+            sample = self.sample(stored) or training_sample(
+                stored.tracks, stored.run.findings, whole
+            )
             value = sample[0].at(whole, sample[1], lane) if sample else whole
             if value is None or (place := _place(stored, value.span, document)).stale:
                 continue
@@ -157,17 +159,6 @@ class Overlay:
         """None if the file is gone."""
         document = self.documents.at(stored.paths[span.file])
         return document and _place(stored, span, document)
-
-
-def _step_of_training(stored: StoredRun, value: Value) -> tuple[Track, int] | None:
-    """In a loop that trains, the fault's iteration or else the last says more than all pooled."""
-    for track in stored.tracks:
-        if track.loop and track.is_training and track.rows_of(value):
-            step = stored.finding_on(track)[1]
-            index = track.nearest(track.steps[-1] if step is None else step)
-            # A branch may not be taken at each step.
-            return (track, index) if any(row[index] for _, row in track.rows_of(value)) else None
-    return None
 
 
 def _place(stored: StoredRun, span: Span, document: Document) -> PlacedSpan:

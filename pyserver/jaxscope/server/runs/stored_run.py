@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxscope.model.captures import CAPTURED_CODES
-from jaxscope.model.findings import Finding, Pass
+from jaxscope.model.findings import Pass
 from jaxscope.model.runs import Run
 from jaxscope.model.store import Store, StoreError
 from jaxscope.model.tracks import Track
@@ -33,18 +32,6 @@ class StoredRun:
     def all_tracks(self) -> list[Track]:
         """One of a single step is there for its parameters."""
         return [Track(timeline) for timeline in self.run.timelines]
-
-    def finding_on(self, track: Track) -> tuple[Finding | None, int | None]:
-        """The most important that was born in one of its steps, and that step."""
-        for finding in self.run.findings:
-            is_numeric = finding.code in CAPTURED_CODES and finding.severity != "info"
-            if (
-                is_numeric
-                and finding.moment
-                and (step := track.step_of(finding.moment)) is not None
-            ):
-                return finding, step
-        return None, None
 
     @cached_property
     def layers(self) -> list[str]:

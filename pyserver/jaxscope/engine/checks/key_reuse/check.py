@@ -27,7 +27,6 @@ _MAX_KNOWN_REUSES = 2000
 class KeyReuse(Check):
     """A `keys.KeyListener`."""
 
-    code = "key-reuse"
     urgency = 2
     feature = keys.FEATURE
 

@@ -19,7 +19,6 @@ _MAX_SERIES = 2000
 
 
 class Retrace(Check, entries.EntryListener):
-    code = "retrace"
     feature = Compilations.feature
 
     def __init__(self, context: Context) -> None:
