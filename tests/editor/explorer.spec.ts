@@ -107,6 +107,9 @@ test("a line's hover, the tree, the lens and an error", async ({ workbench }) =>
   await test.step("the tree", async () => {
     await source.goTo(15);
     await workbench.command("jaxscope: Focus on Name Stacks View");
+    // An earlier test's run may have brought the model view, which takes most of the room.
+    const model = workbench.sideBar.getByRole("button", { name: "Model Section", expanded: true });
+    if (await model.isVisible()) await model.click();
     await expect(workbench.scope("cell")).toContainText("832 kFLOP");
     await workbench.scope("cell").click();
     await expect(source.root.locator(".active-line-number")).toHaveText("8");

@@ -47,7 +47,7 @@ test("the hints and the model view show which of twelve layers does not learn", 
     await expect(up.locator("td").nth(1)).toHaveText(/e-[5-9]$/);
     await model.getByLabel("Heat map").selectOption("up: gradient norm");
     await model.getByLabel("Depth against step").hover({ position: { x: 100, y: 7 * 14 + 7 } });
-    await expect(model.locator("output")).toHaveText(/^blocks\[7\], call \d+: \S+e-[5-9]$/);
+    await expect(model.locator("output")).toHaveText(/^blocks\[7\]\.up, call \d+: \S+e-[5-9]$/);
     await workbench.screenshot("model", [workbench.sideBar, workbench.editorArea]);
     await up.getByText("up", { exact: true }).click();
     const line = workspace.lineOf(DEEP, "inner = ");

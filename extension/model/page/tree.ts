@@ -61,9 +61,10 @@ export class Tree {
     name.title = `${row.path}\n${size}\n${row.where}`;
     const cells = row.numbers.map((history, column) => {
       const isShare = column >= FIRST_SHARE;
-      const className = history[index] === "not finite" ? "broken" : "";
-      const number = spellCell(history[index], isShare);
-      return element("td", { className }, number, sparkline(steps, history, isShare));
+      const isBroken = history[index] === "not finite";
+      const text = spellCell(history[index], isShare);
+      const look = isBroken ? { className: "broken", title: text } : {};
+      return element("td", look, isBroken ? "⚠" : text, sparkline(steps, history, isShare));
     });
     const className = layer !== null && row.layer === layer ? "picked" : "";
     const head = element("th", { scope: "row" }, element("div", {}, toggle, name));

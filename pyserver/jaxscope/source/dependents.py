@@ -35,6 +35,13 @@ def of_edits(
     except SyntaxError:
         return Dependents()
     edited = [c for c in edits.changes if c.unit.kind != "output" and not c.is_in_new_helper]
+    # A notebook's run lacks the cells that ran before watching began.
+    edited = [
+        change
+        for change in edited
+        if change.unit.owner
+        or not (change.is_addition and change.unit.span.file.endswith(".ipynb"))
+    ]
     return _Search(edits.units, traced, repeated).run(edited)
 
 

@@ -90,24 +90,34 @@ export class TextEditor {
   }
 
   /** Within its line, the middle of the first character of `word`, which may span tokens. */
-  private pointOf(context: string, word: string): Promise<{ x: number; y: number }> {
-    return this.line(context).evaluate((line, word) => {
-      let offset = line.textContent.replace(/\s/g, " ").indexOf(word);
-      const walker = document.createTreeWalker(line, NodeFilter.SHOW_TEXT);
-      while (offset >= 0 && walker.nextNode()) {
-        const node = walker.currentNode as Text;
-        if (offset < node.length) {
-          const range = document.createRange();
-          range.setStart(node, offset);
-          range.setEnd(node, offset + 1);
-          const origin = line.getBoundingClientRect();
-          const { x, y, width, height } = range.getBoundingClientRect();
-          return { x: x + width / 2 - origin.x, y: y + height / 2 - origin.y };
+  private async pointOf(context: string, word: string): Promise<{ x: number; y: number }> {
+    await expect(this.line(context)).toBeVisible();
+    // The line is found in the same turn as it is measured, since new hints replace its element.
+    return this.root.evaluate(
+      (root, [context, word]) => {
+        const textOf = (line: Element) => line.textContent.replace(/\s/g, " ");
+        const line = [...root.querySelectorAll(".view-line")].find((l) =>
+          textOf(l).includes(context),
+        );
+        if (!line) throw new Error(`no line has ${context}`);
+        let offset = textOf(line).indexOf(word);
+        const walker = document.createTreeWalker(line, NodeFilter.SHOW_TEXT);
+        while (offset >= 0 && walker.nextNode()) {
+          const node = walker.currentNode as Text;
+          if (offset < node.length) {
+            const range = document.createRange();
+            range.setStart(node, offset);
+            range.setEnd(node, offset + 1);
+            const origin = line.getBoundingClientRect();
+            const { x, y, width, height } = range.getBoundingClientRect();
+            return { x: x + width / 2 - origin.x, y: y + height / 2 - origin.y };
+          }
+          offset -= node.length;
         }
-        offset -= node.length;
-      }
-      throw new Error(`no ${word} in ${line.textContent}`);
-    }, word);
+        throw new Error(`no ${word} in ${line.textContent}`);
+      },
+      [context, word],
+    );
   }
 
   /** One that has a command. For a file that it has seen, VS Code first draws old titles alone. */
