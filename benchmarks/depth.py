@@ -11,9 +11,10 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from hover import cold_server, project, seconds_to_run
+from hover import seconds_to_run
 from lsprotocol import types
 
+from editor import cold_server, project
 from jaxscope.model.store import Store
 
 PROGRAM = Path(__file__).resolve().with_name("deep_model.py")

@@ -10,8 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hover import Editor, cold_server, project, seconds_to_run
+from hover import seconds_to_run
 from lsprotocol import types
+
+from editor import Editor, cold_server, project
 
 MODEL = """import equinox as eqx
 import jax

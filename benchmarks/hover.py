@@ -1,24 +1,17 @@
-"""How soon a hover answers, and for how many functions. See `docs/hover.md`.
+"""How soon a hover answers. See `docs/hover.md`.
 
-python benchmarks/hover.py [edit] [sweep] [large]
+python benchmarks/hover.py [edit] [large]
 """
 
 import asyncio
-import contextlib
-import importlib.util
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from lsprotocol import types
-from pygls.lsp.client import LanguageClient
-
-from jaxscope.source.functions import parse
+from editor import cold_server, project
 
 ROUNDS = 3
 MODEL = """import jax
@@ -41,60 +34,6 @@ def long(x):
 def short(x):
     return lax.cos(x)
 """
-LIBRARIES = {
-    "optax": ("losses/*.py", "projections/*.py"),
-    "numpyro": ("distributions/util.py",),
-    "flax": ("linen/attention.py", "linen/pooling.py", "nnx/nn/attention.py"),
-}
-
-
-class Editor:
-    def __init__(self) -> None:
-        self.client = LanguageClient("benchmark", "1")
-        self.client.feature("jaxscope/status")(lambda params: None)
-        self.client.feature(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)(lambda params: None)
-
-    def open(self, path: Path) -> None:
-        item = types.TextDocumentItem(path.as_uri(), "python", 0, path.read_text())
-        self.client.text_document_did_open(types.DidOpenTextDocumentParams(item))
-
-    def replace(self, path: Path, text: str, version: int) -> None:
-        document = types.VersionedTextDocumentIdentifier(version, path.as_uri())
-        change = types.TextDocumentContentChangeWholeDocument(text)
-        self.client.text_document_did_change(types.DidChangeTextDocumentParams(document, [change]))
-
-    async def hover(self, path: Path, line: int) -> str:
-        """On the name of the function whose `def` is on `line`."""
-        document = types.TextDocumentIdentifier(path.as_uri())
-        params = types.HoverParams(document, types.Position(line - 1, len("def ")))
-        result = await self.client.text_document_hover_async(params)
-        return getattr(result and result.contents, "value", "")
-
-
-@contextlib.asynccontextmanager
-async def cold_server(root: Path, seconds: int = 20) -> AsyncIterator[Editor]:
-    editor = Editor()
-    await editor.client.start_io(sys.executable, "-m", "jaxscope", "lsp")
-    options = {"settings": {"trace": {"timeoutSeconds": seconds}}}
-    await editor.client.initialize_async(
-        types.InitializeParams(
-            types.ClientCapabilities(), root_uri=root.as_uri(), initialization_options=options
-        )
-    )
-    editor.client.initialized(types.InitializedParams())
-    try:
-        yield editor
-    finally:
-        await editor.client.shutdown_async(None)
-        editor.client.exit(None)
-        await editor.client.stop()
-
-
-@contextlib.contextmanager
-def project() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "pyproject.toml").touch()
-        yield Path(folder).resolve()
 
 
 def seconds_to_run(*command: object, cwd: Path) -> float:
@@ -135,32 +74,6 @@ async def edit() -> None:
         print("jaxtyc is not on PATH, so it was not timed")
 
 
-async def sweep() -> None:
-    """The files are copied into a workspace, so that they count as the user's."""
-    for library, patterns in LIBRARIES.items():
-        spec = importlib.util.find_spec(library)
-        assert spec and spec.origin, f"{library} is not installed"
-        with project() as root:
-            package = Path(spec.origin).parent
-            files = [f for p in patterns for f in sorted(package.glob(p)) if "_test" not in f.name]
-            copies = [root / "_".join(f.relative_to(package).parts) for f in files]
-            for file, copy in zip(files, copies):
-                shutil.copy(file, copy)
-            start, missed, count = time.perf_counter(), [], 0
-            async with cold_server(root) as editor:
-                for path in copies:
-                    editor.open(path)
-                    for function in parse(path.read_text()).functions:
-                        if not function.parents and not function.node.name.startswith("_"):
-                            count += 1
-                            if "```jaxpr" not in await editor.hover(path, function.node.lineno):
-                                missed.append(function.node.name)
-                taken = time.perf_counter() - start
-        shown = count - len(missed)
-        print(f"{library:8} {shown} of {count} ({shown / count:.0%}) in {taken:.1f} s")
-        print(f"         missed: {', '.join(missed) or 'none'}")
-
-
 async def large() -> None:
     with project() as root:
         path = root / "model.py"
@@ -182,6 +95,6 @@ async def large() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (edit, sweep, large)}
+    parts = {part.__name__: part for part in (edit, large)}
     for name in sys.argv[1:] or parts:
         asyncio.run(parts[name]())

@@ -1,6 +1,5 @@
 """Which files are the user's own, and what they said when they ran."""
 
-import itertools
 import linecache
 import os
 import sys
@@ -9,12 +8,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from jaxscope.engine.code_lines import line_at
+from jaxscope.engine.code_lines import span_at
 from jaxscope.model.cells import cell_name, is_cell
 from jaxscope.model.findings import Frame, Span
 from jaxscope.source.compiled import is_compiled_from
 from jaxscope.source.owners import Owner, is_installed, owner_of, standard_library
-from jaxscope.source.text import character_column, read_source
+from jaxscope.source.text import read_source
 
 
 class Project:
@@ -128,27 +127,14 @@ class Project:
     def _find_span(self, code: CodeType, offset: int) -> Span:
         self.notice(code)
         file = self.display(code.co_filename)
-        if sys.version_info >= (3, 11):
-            position = next(itertools.islice(code.co_positions(), offset // 2, None), None)
-            line, end_line, start, end = position or (None, None, None, None)
-            if line and end_line and start is not None and end is not None:
-                column, end_column = (
-                    self._column(file, line, start),
-                    self._column(file, end_line, end),
-                )
-                return Span(file, line, column, end_line, end_column)
-        return Span(file, line_at(code, offset))
+        if file not in self._lines:
+            self._lines[file] = self.text(file).split("\n")
+        return span_at(code, offset, file, self._lines[file])
 
     def stack(self, frames: Iterable[tuple[CodeType, int]]) -> tuple[Frame, ...]:
         """The user's own among `frames`, which come innermost first, and go outermost first."""
         mine = [frame for frame in frames if self.owner(frame[0].co_filename) == "user"]
         return tuple(Frame(self.span(code, offset), code.co_name) for code, offset in mine[::-1])
-
-    def _column(self, file: str, line: int, byte: int) -> int:
-        if file not in self._lines:
-            self._lines[file] = self.text(file).split("\n")
-        lines = self._lines[file]
-        return character_column(lines[line - 1], byte) if line <= len(lines) else byte
 
 
 def _is_ipython_cell(filename: str) -> bool:

@@ -20,16 +20,18 @@ class Dependents:
     """By qualified name, those that may be given other arguments."""
     is_inside: set[str] = field(default_factory=set)
     """Those that have one of `lines`."""
+    edited: set[str] = field(default_factory=set)
+    """Those that were edited themselves. The top level has the empty name."""
 
 
 def of_edits(
     then: Mapping[str, str],
     now: Mapping[str, str],
-    traced: Collection[str],
+    traced: Collection[str] | None,
     repeated: Collection[str],
 ) -> Dependents:
-    """Within one step, which runs the functions `traced`. It runs those `repeated` many times, and
-    each time may feed the next."""
+    """Within one step, which runs the functions `traced`, or else in the whole program. It runs
+    those `repeated` many times, and each time may feed the next."""
     try:
         edits = changes.compare(then, now)
     except SyntaxError:
@@ -47,7 +49,7 @@ def of_edits(
 
 class _Search:
     def __init__(
-        self, units: list[Unit], traced: Collection[str], repeated: Collection[str]
+        self, units: list[Unit], traced: Collection[str] | None, repeated: Collection[str]
     ) -> None:
         self._units, self._traced, self._repeated = units, traced, repeated
         self._defined = {unit.defines for unit in units}
@@ -62,6 +64,7 @@ class _Search:
         self._found = Dependents()
 
     def run(self, edited: list[changes.StatementChange]) -> Dependents:
+        self._found.edited = {".".join(change.unit.owner) for change in edited}
         for change in edited:
             self._note(change.unit, has_other_inputs=not change.is_removal)
             if change.is_removal:
@@ -86,7 +89,7 @@ class _Search:
         for bound in unit.binds:
             since[bound] = min(since.get(bound, span.line), span.line)
         self._results.update(unit.owner[-1:])
-        if has_other_inputs and unit.locals and ".".join(unit.owner) in self._traced:
+        if has_other_inputs and (self._traced is None or (unit.locals and name in self._traced)):
             self._arguments |= self._callees(unit)
         if name in self._repeated:
             self._arguments.update(unit.owner[-1:])

@@ -60,6 +60,10 @@ class Function:
         return in_class and not self.is_lambda
 
     @property
+    def is_constructor(self) -> bool:
+        return self.is_method and self.node.name in ("__init__", "__post_init__", "setup")
+
+    @property
     def positional(self) -> list[str]:
         return [p.arg for p in (*self.node.args.posonlyargs, *self.node.args.args)]
 

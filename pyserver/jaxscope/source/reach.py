@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
+from jaxscope.source.calls import calls_of
 from jaxscope.source.functions import (
     Function,
     Module,
@@ -48,6 +49,7 @@ def reaches_jax(
         _imports_jax(function.node)
         or _Search(root, path, unsaved).any_reaches(_names_used_by(function), module, path)
         or _is_handed_to_jax(function, module, path, root, unsaved)
+        or _Search(root, path, unsaved).any_reaches(_names_given(function, module), module, path)
     )
 
 
@@ -87,6 +89,23 @@ def _is_handed_to_jax(
                 seen.add(use)
                 pending.append(use)
     return False
+
+
+def _names_given(function: Function, module: Module) -> set[tuple[str, ...]]:
+    """For one that only does arithmetic, the names from which its calls' arguments are made."""
+    operators = ast.BinOp | ast.UnaryOp | ast.Subscript
+    computes = any(isinstance(n, operators) for line in function.node.body for n in ast.walk(line))
+    names: set[tuple[str, ...]] = set()
+    for call in calls_of(module, function) if computes else ():
+        found = _dotted(call.arguments.values())
+        if call.caller:
+            for statement in reversed(slice_body(call.caller.node)):
+                is_read = not statement.binds.isdisjoint(name[0] for name in found)
+                found |= _names_in(statement) if is_read else set()
+            own = local_names(call.caller.node)
+            found = {name for name in found if name[0] not in own}
+        names |= found
+    return names
 
 
 @while_alive
@@ -151,7 +170,7 @@ class _Search:
             binders = _binders(module)
             for statement in (*binders.get(name[0], ()), *binders.get("*", ())):
                 for level, target in imported_names(statement.node, name):
-                    if level == 0 and _is_jax_package(target[0]):
+                    if level == 0 and is_jax_package(target[0]):
                         return True
                     found = self._in_workspace(level, target, path)
                     # A longer name means a missing module, and could go on growing for ever.
@@ -191,7 +210,7 @@ def _files_of(folder: Path, module: tuple[str, ...]) -> tuple[Path, Path]:
     return stem / "__init__.py", stem.parent / f"{stem.name}.py"
 
 
-def _is_jax_package(name: str) -> bool:
+def is_jax_package(name: str) -> bool:
     return name in _JAX_PACKAGES or (name.startswith("jax") and name != "jaxscope")
 
 
@@ -205,7 +224,7 @@ def _imports_jax(node: ast.AST) -> bool:
     for part in ast.walk(node):
         if isinstance(part, ast.Import | ast.ImportFrom):
             names = [getattr(part, "module", None) or alias.name for alias in part.names]
-            if any(_is_jax_package(name.partition(".")[0]) for name in names):
+            if any(is_jax_package(name.partition(".")[0]) for name in names):
                 return True
     return False
 

@@ -10,15 +10,15 @@ from jaxscope.model.programs import Layout, Profile
 from jaxscope.source.functions import FileTooLarge
 
 IR = Literal["jaxpr", "stablehlo", "hlo"]
-Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile", "purity"]
+Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile", "purity", "refusals"]
 """`preview` is the start of the jaxpr, with totals. `profile` is what each line does. `purity` is
-the side effects that tracing again brings out."""
+the side effects that tracing again brings out. `refusals` are those of a dry run of the file."""
 Origin = Literal["explicit", "recorded", "annotation", "call", "default", "guess"]
 
 MARK = b"jaxscope-message "
 """Starts each message, since an interpreter may print before the worker takes over its output."""
 CANCEL = b"jaxscope-cancel\n"
-"""Nobody wants the answer to the latest request. The worker ends, unless it has answered."""
+"""Nobody wants the answer to the latest request. The worker ends, if it cannot be interrupted."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Request:
     """The user's choice, as in `f32[8,3], 2`."""
     recorded: tuple[dict[str, Any], ...] = ()
     """The `arguments` of the function's signatures in a run."""
+    is_run_outdated: bool = False
+    """Whether an edit since that run may have changed them."""
     ir: Output = "jaxpr"
     grad: bool = False
     limits: Limits = Limits()
@@ -57,7 +59,7 @@ class Request:
 class Argument:
     name: str
     spelling: str
-    """As in `x: f32[8,3]`, or `axis=0` for one that is not traced."""
+    """As in `x: f32[8,3]`, or `axis=0` for one that is not traced. Empty for a named axis."""
     origin: Origin
     line: int | None = None
     """The line of the call, for an argument that came from one."""
@@ -75,7 +77,9 @@ class Variable:
 class Failure:
     """Why there is no trace. Text is plain, with `backticks` around code."""
 
-    kind: Literal["arguments", "source", "refused", "time", "memory", "crash", "interpreter"]
+    kind: Literal[
+        "arguments", "source", "refused", "time", "memory", "crash", "cancelled", "interpreter"
+    ]
     """For `arguments`, other arguments may help, and the front end says how to give them."""
     message: str
     help: str | None = None
@@ -100,6 +104,10 @@ class Answer:
     """The profile of its gradient."""
     variables: tuple[Variable, ...] = ()
     findings: tuple[Finding, ...] = ()
+    called: tuple[int, ...] = ()
+    """The lines of the functions that a dry run reached, with all their arguments known."""
+    parameters: tuple[tuple[str, str, int, int], ...] | None = None
+    """Those that a constructor makes: each one's path, type, elements and bytes."""
     notes: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The workspace files that the answer depends on."""
@@ -135,7 +143,7 @@ def spell_origins(arguments: tuple[Argument, ...]) -> str:
             "explicit": "as you gave them",
             "recorded": "from a recorded run",
             "annotation": "from annotations",
-            "call": f"from the call on line {argument.line}",
+            "call": f"from the call on line {argument.line}" if argument.line else "from a call",
             "default": "from defaults",
             "guess": "guessed",
         }[argument.origin]
@@ -147,7 +155,7 @@ def spell_origins(arguments: tuple[Argument, ...]) -> str:
 
 
 def spell_signature(name: str, answer: Answer) -> str:
-    arguments = ", ".join(argument.spelling for argument in answer.arguments)
+    arguments = ", ".join(argument.spelling for argument in answer.arguments if argument.spelling)
     return f"{name}({arguments})" + (f" -> {answer.result}" if answer.result else "")
 
 

@@ -1,6 +1,7 @@
 """What a function's body reveals about a parameter that nothing else describes."""
 
 import ast
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -77,11 +78,25 @@ class Usage:
     """From `a, b = value`."""
     element: "Usage | None" = None
     """From `for element in value`."""
+    words: list[str] = field(default_factory=list)
+    """The strings that it is compared with."""
 
 
 def usage_of(module: Module, function: Function, parameter: str) -> Usage:
     usage = Usage(parameter)
     _Reader(module, function, {parameter: usage}, depth=0).read()
+    return usage
+
+
+def usage_of_fields(module: Module, classes: Collection[str]) -> Usage:
+    """Of `self` in the methods of those classes. A constructor's parameters count as its fields."""
+    usage = Usage("self")
+    for method in module.functions:
+        if method.is_method and method.parents[-1].name in classes and method.positional:
+            names = {method.positional[0]: usage}
+            for each in method.parameters[1:] if method.node.name == "__init__" else ():
+                names[each.arg] = usage.attributes.setdefault(each.arg, Usage(each.arg))
+            _Reader(module, method, names, depth=0).read()
     return usage
 
 
@@ -118,6 +133,9 @@ class _Reader:
             self._mark(
                 node.test.operand if isinstance(node.test, ast.UnaryOp) else node.test, "flag"
             )
+        elif isinstance(node, ast.Compare) and (usage := self._part(node.left)):
+            constants = (getattr(each, "value", None) for each in ast.walk(node.comparators[0]))
+            usage.words += [each for each in constants if isinstance(each, str)]
         elif isinstance(node, ast.Subscript):
             for index in node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]:
                 self._mark(index, "index")

@@ -74,6 +74,10 @@ def _iterates_a_state(loop: ast.For) -> bool:
     """True of `for _ in range(n): x = step(x)`, and not of a loop that fills a list of layers."""
     if not (isinstance(loop.iter, ast.Call) and last_name(loop.iter.func).endswith("range")):
         return False
+    return updates_a_state(loop)
+
+
+def updates_a_state(loop: ast.For | ast.While) -> bool:
     for node in walk_scope(loop.body):
         if isinstance(node, ast.AugAssign):
             return True

@@ -1,12 +1,10 @@
 """The errors of tracing that are mistakes in the code, in plain words."""
 
-import os
 import re
 from dataclasses import dataclass
 
 import jax
 
-from jaxscope.bundle import PACKAGE
 from jaxscope.model.spelling import spell_type
 
 _SHAPE = r"(\([\d, ]*\))"
@@ -18,7 +16,7 @@ _ABOUT_SHAPES = re.compile(
     r"|equal output types",
     re.IGNORECASE,
 )
-_NEEDS_A_VALUE = (
+NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -36,8 +34,8 @@ class Mistake:
 
 def recognise(error: BaseException) -> Mistake | None:
     text = " ".join(str(error).split())
-    if isinstance(error, _NEEDS_A_VALUE):
-        return _needs_a_value(error, text)
+    if isinstance(error, NEEDS_A_VALUE):
+        return _needs_a_value(error)
     if not isinstance(error, TypeError | ValueError | IndexError):
         return None
     if found := re.search(
@@ -66,18 +64,15 @@ def headline(error: BaseException) -> str:
     return first[:1].lower() + first[1:]
 
 
-def _needs_a_value(error: BaseException, text: str) -> Mistake:
-    # Inside a `scan` or an inner `jit`, the value is traced whoever calls the function.
-    traced = re.search(r"while tracing the function \S+ at (.*?):\d+ for", text)
-    is_ours = traced is None or traced[1].startswith(f"{PACKAGE}{os.sep}")
+def _needs_a_value(error: BaseException) -> Mistake:
     if isinstance(error, jax.errors.TracerBoolConversionError):
         advice = "Use `jnp.where` or `lax.cond`, or make that argument static."
-        return Mistake("Python branches on a traced value, which is not known yet", advice, is_ours)
+        return Mistake("Python branches on a traced value, which is not known yet", advice)
     if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
         advice = "Use `jnp.where(mask, x, 0)`, which keeps the shape."
-        return Mistake("a traced mask would give a shape that is not known yet", advice, is_ours)
+        return Mistake("a traced mask would give a shape that is not known yet", advice)
     advice = "Keep it in `jax.numpy`, or make that argument static."
-    return Mistake("Python needs the concrete value of a traced array", advice, is_ours)
+    return Mistake("Python needs the concrete value of a traced array", advice)
 
 
 def _carry_changes(loop: str, text: str) -> Mistake:

@@ -26,7 +26,7 @@ from jaxscope.engine.project import Project
 from jaxscope.model.graph import Graph, magnitude
 from jaxscope.model.spelling import spell_bytes
 from jaxscope.source.functions import Function, parse
-from jaxscope.source.traces import Failure, Request, spell_origins
+from jaxscope.source.traces import Answer, Failure, Request, spell_origins, spell_signature
 
 _MAX_CANDIDATES = 200
 _TAKES_ANYTHING = parse("def cotangent(*values): ...").functions[0]
@@ -81,7 +81,7 @@ def _graph(
     else:
         attempts = _as_typed(sources, chosen, function, scope)
     for candidate, typed in itertools.islice(attempts, _MAX_CANDIDATES):
-        target = script.callable_for(function, candidate.as_called)
+        target = sources.callable_for(candidate)
         values = {name: given.value for name, given in candidate.given.items()}
         try:
             staged = _staged(target, function, values, typed, project, focus)
@@ -89,11 +89,11 @@ def _graph(
             failures.append(explain(error, request.limits))
             if failures[-1].kind != "arguments":
                 raise
-            sources.note_failure(error)
+            sources.feedback.note(error)
             continue
         graph = _with_values(staged, typed, project, focus, cotangent)
         described = candidate.describe(function)
-        signature = f"`{focus.name}({', '.join(argument.spelling for argument in described)})`."
+        signature = f"`{spell_signature(focus.name, Answer(arguments=described))}`."
         origins = spell_origins(described)
         if not chosen or set(graph.invented) - {"cotangent"}:
             origins = origins.replace("Arguments", "Shapes")

@@ -1,5 +1,6 @@
 """Arguments for a trace: pytrees whose `ShapeDtypeStruct` leaves are traced, and the rest not."""
 
+import sys
 from typing import Any, TypeGuard
 
 import jax
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxscope.engine import objects
 from jaxscope.engine.hover.deferred import Deferred
 from jaxscope.engine.loading.descriptions import axes_of
+from jaxscope.engine.taps.layers import spell_keys
 from jaxscope.model.spelling import spell_container, spell_type
 
 _MAX_ITEMS = 4
@@ -38,6 +40,18 @@ def abstract(value: object, scalars: tuple[type, ...] = (float, complex)) -> Any
         return leaf
 
     return jax.tree.map(replace, value)
+
+
+def arrays_by_path(value: object) -> list[tuple[str, jax.ShapeDtypeStruct]]:
+    """A module's weights, as in `blocks[0].kernel`. It need not be a pytree."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(value, nnx.Module):
+        value = nnx.to_pure_dict(nnx.state(value, nnx.Not(nnx.RngState)))
+    elif jax.tree_util.all_leaves([value]) and not isinstance(value, jax.Array):
+        value = objects.attributes(value)
+    leaves = jax.tree_util.tree_leaves_with_path(abstract(value, ()))
+    found = (("".join(spell_keys(path)).removeprefix("."), leaf) for path, leaf in leaves)
+    return [(path, leaf) for path, leaf in found if is_traced(leaf)]
 
 
 def spell_argument(name: str, value: object) -> str:

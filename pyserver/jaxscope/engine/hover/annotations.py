@@ -22,9 +22,9 @@ _SIZED = re.compile(r"(B?Float|U?Int|Complex)\d+")
 class Annotations:
     """Gives each named dimension a size of its own, so that a reader can tell them apart."""
 
-    def __init__(self, module: Module, function: Function) -> None:
+    def __init__(self, module: Module, function: Function, step: int = 1) -> None:
         self.sizes: dict[str, int] = {}
-        self._unused = itertools.count(4)
+        self._unused = itertools.count(max(step, 4), step)
         self._aliases = {
             last_name(node.targets[0] if isinstance(node, ast.Assign) else node.target): node.value
             for node in module.tree.body

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import jax
@@ -11,25 +13,30 @@ import jax
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.abstract import abstract, is_traced, spell_argument
 from jaxscope.engine.hover.annotations import Annotations
+from jaxscope.engine.hover.dry_run.calls import call_of
+from jaxscope.engine.hover.dry_run.runtime import Call
 from jaxscope.engine.hover.explicit import BadArguments, read_arguments
-from jaxscope.engine.hover.failures import lines_of
 from jaxscope.engine.hover.from_description import NotRecorded, rebuild
-from jaxscope.engine.hover.guessing import LastFailure, guesses
-from jaxscope.engine.hover.targets import Script
+from jaxscope.engine.hover.guessing import LastFailure, Parameter, guesses
+from jaxscope.engine.hover.instances import Instances, constructor_of
+from jaxscope.engine.hover.options import SIZE
+from jaxscope.engine.hover.staging import in_order
+from jaxscope.engine.hover.targets import UNAVAILABLE, Script
 from jaxscope.engine.loading.descriptions import Description
-from jaxscope.engine.loading.harmless import Refused
-from jaxscope.engine.loading.scopes import NotRun, StatementFailed
 from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.calls import CallSite, call_at, calls_of
 from jaxscope.source.functions import Function
 from jaxscope.source.traces import Argument, Origin, Request
+from jaxscope.source.usage import Usage
 from jaxscope.source.work import is_driver
 
 MAX_BLIND_GUESSES = 150
 _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS = 50
 _MAX_SIZES = 4
 _MAX_CALLS = 3
-_UNAVAILABLE = (Exception, SystemExit, NotRun, StatementFailed, Refused)
+_MAX_INSTANCES = 3
+_DIVISIBLE = 840
+"""A second set of made-up sizes are multiples of this, for code that splits an axis."""
 
 
 @dataclass(frozen=True)
@@ -46,31 +53,41 @@ class Candidate:
     given: dict[str, Given]
     notes: tuple[str, ...] = ()
     made_up_sizes: tuple[int, ...] = ()
+    is_as_seen: bool = False
+    """Whether they are what the body saw, inside any decorators."""
+    axes: dict[str, Given] = field(default_factory=dict)
 
     @property
     def origins(self) -> set[Origin]:
-        return {given.origin for given in self.given.values()}
+        return {given.origin for given in (*self.given.values(), *self.axes.values())}
 
     @property
     def as_called(self) -> bool:
         """Whether these are what a caller passes, as against what the body sees."""
-        return "recorded" not in self.origins and bool(self.origins & {"explicit", "call"})
+        origins = {given.origin for given in self.given.values()}
+        return not self.is_as_seen and bool(origins & {"explicit", "call"})
 
     def describe(self, function: Function) -> tuple[Argument, ...]:
-        order = [parameter.arg for parameter in function.parameters]
-        names = [name for name in order if name in self.given]
-        names += [name for name in self.given if name not in order]
-        return tuple(
+        arguments = (
             Argument(name, spell_argument(name, given.value), given.origin, given.line)
-            for name, given in ((name, self.given[name]) for name in names)
+            for name, given in in_order(self.given, function).items()
         )
+        axes = (Argument(f"axis {n}", "", each.origin, each.line) for n, each in self.axes.items())
+        return (*arguments, *axes)
 
 
 class Sources:
     def __init__(
         self, script: Script, function: Function, workspace: Workspace, request: Request
     ) -> None:
-        self.script, self.function = script, function
+        self.script, self.asked, self._class = script, function, None
+        if function.is_constructor and function.node.name == "setup":
+            # Linen makes a layer's parameters when it is first called.
+            function = _entry_of(script, function)
+        elif function.is_constructor:
+            self._class = script.class_of(function)
+            function = constructor_of(function, self._class)
+        self.function = function
         self._workspace, self._request = workspace, request
         self.written = _written_arguments(script, function, request)
         """The user's own choice, in the request or in a comment."""
@@ -98,10 +115,8 @@ class Sources:
             return self.found(self._request.recorded)
         return self.chosen(self.written)
 
-    def note_failure(self, error: Exception) -> None:
-        """Of the latest candidate, which steers the guesses that follow."""
-        self.feedback.progress = [span.line for span in lines_of(error)]
-        self.feedback.message = str(error).split("\n\n")[0]
+    def callable_for(self, candidate: Candidate) -> Callable[..., object]:
+        return self._class or self.script.callable_for(self.function, candidate.as_called)
 
     def chosen(self, text: str) -> Iterator[Candidate]:
         values = read_arguments(text, self.function, self.script.scope_around(self.function))
@@ -114,41 +129,111 @@ class Sources:
             yield Candidate({n: Given(abstract(v, ()), "explicit") for n, v in values.items()})
 
     def found(self, recorded: tuple[dict[str, Description], ...]) -> Iterator[Candidate]:
+        """What is known in full comes before any guess."""
+        partial = []
+        for candidate in self._known(recorded):
+            known = self._receiver() | self._defaults() | candidate.given
+            if all(name in known for name in self._required):
+                yield replace(candidate, given=known)
+            else:
+                partial.append(replace(candidate, given=known))
+        for candidate in partial:
+            yield from self._completed(candidate, _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS)
+        nothing = Candidate(self._receiver() | self._defaults())
+        yield from self._completed(nothing, MAX_BLIND_GUESSES)
+
+    def _known(self, recorded: tuple[dict[str, Description], ...]) -> Iterator[Candidate]:
+        is_outdated = self._request.is_run_outdated
+        yield from () if is_outdated else self._from_the_run(recorded)
+        annotated = [self._annotated(step) for step in (1, _DIVISIBLE)]
+        is_whole = all(name in annotated[0].given for name in self._required)
+        annotated = annotated[: bool(annotated[0].given) + bool(annotated[0].made_up_sizes)]
+        # Made-up sizes would not agree with those of a real call.
+        yield from annotated if is_whole else ()
+        yield from map(Candidate, self._calls())
+        if (call := self._dry_call) and (
+            given := self._described(call.arguments, "call", call.line)
+        ):
+            yield Candidate(given, is_as_seen=True)
+        yield from self._from_the_run(recorded) if is_outdated else ()
+        yield from () if is_whole else annotated[:1]
+
+    def _from_the_run(self, recorded: tuple[dict[str, Description], ...]) -> Iterator[Candidate]:
+        notes = ("The source has changed since that run.",) * self._request.is_run_outdated
         for signature in recorded:
-            if known := self._recorded(signature):
+            if known := self._described(signature, "recorded"):
                 if any(p.arg not in known for p in self.function.parameters):
                     known = next(self._calls(), {}) | known
-                yield from self._completed(known)
-        annotations = Annotations(self.script.source, self.function)
-        if annotated := {n: Given(v, "annotation") for n, v in annotations.values.items()}:
-            sizes = ", ".join(f"`{name}` = {size}" for name, size in annotations.sizes.items())
-            notes = (f"Sizes are made up: {sizes}.",) if sizes else ()
-            is_whole = all(name in annotated for name in self._required)
-            if not is_whole:
-                # Made-up sizes would not agree with those of a real call.
-                for known in self._calls():
-                    yield from self._completed(known)
-            made_up = tuple(annotations.sizes.values())
-            for candidate in self._completed(annotated):
-                yield replace(candidate, notes=notes, made_up_sizes=made_up)
-        for known in self._calls():
-            yield from self._completed(known)
-        yield from self._completed({}, MAX_BLIND_GUESSES)
+                yield Candidate(known, notes, is_as_seen=True)
 
-    def _completed(
-        self, known: dict[str, Given], limit: int = _MAX_GUESSES_BESIDE_KNOWN_ARGUMENTS
-    ) -> Iterator[Candidate]:
-        known = self._receiver(known) | self._defaults() | known
-        missing = [name for name in self._required if name not in known]
-        if missing and not self._request.may_guess:
+    def _annotated(self, step: int) -> Candidate:
+        annotations = Annotations(self.script.source, self.function, step)
+        sizes = ", ".join(f"`{name}` = {size}" for name, size in annotations.sizes.items())
+        return Candidate(
+            {name: Given(value, "annotation") for name, value in annotations.values.items()},
+            (f"Sizes are made up: {sizes}.",) if sizes else (),
+            tuple(annotations.sizes.values()),
+        )
+
+    @cached_property
+    def _dry_call(self) -> Call | None:
+        """How the function is reached from the top of its file, if anything there names it."""
+        function, text = self.asked, self.script.source.text
+        name = function.parents[-1].name if function.is_method else function.node.name
+        if not function.is_lambda and len(re.findall(rf"\b{re.escape(name)}\b", text)) < 2:
+            return None
+        node = self.function.node
+        key = node.lineno, node.col_offset if function.is_lambda else None
+        return call_of(key, self._request, self._workspace)
+
+    def with_axis(self, candidate: Candidate, name: str) -> Candidate:
+        """The size is the run's, or that in the file's own call, or a guess."""
+        if size := self._request.layout.mesh.get(name):
+            axis = Given(size, "recorded")
+        elif (call := self._dry_call) and name in call.axes:
+            axis = Given(call.axes[name], "call", call.line)
+        else:
+            axis = Given(SIZE, "guess")
+        note = f"It is traced under an axis `{name}` of size {axis.value}."
+        return replace(
+            candidate, axes={**candidate.axes, name: axis}, notes=(*candidate.notes, note)
+        )
+
+    def _completed(self, candidate: Candidate, limit: int) -> Iterator[Candidate]:
+        missing = [name for name in self._required if name not in candidate.given]
+        if not self._request.may_guess:
+            yield from () if missing else [candidate]
             return
-        leaves = _traced_leaves([given.value for given in known.values()])
-        sizes = list(dict.fromkeys(size for leaf in leaves for size in leaf.shape))[:_MAX_SIZES]
-        search = guesses(self.script.source, self.function, missing, sizes, self.feedback)
-        for guess in itertools.islice(search, limit):
-            yield Candidate(known | {name: Given(value, "guess") for name, value in guess.items()})
+        function, instances = self.function, Instances(self.script, self._workspace)
+        wanted = instances.fields(self._class, 0) if self._class else instances.parameters(function)
+        wanted = [each for each in wanted if each.usage.name not in candidate.given]
+        if (spread := function.node.args.vararg) and not set(
+            function.positional[function.is_method :]
+        ) & {*self._required}:
+            wanted.append(Parameter(Usage(spread.arg, items=[Usage(spread.arg)])))
+        receivers: Iterable[dict[str, Given]] = [{}]
+        if function.is_method and missing[:1] == function.positional[:1] and self._has_receiver:
+            made = instances.of(self.script.class_of(function))
+            receivers = (
+                {missing[0]: Given(each, "guess")}
+                for each in itertools.islice(made, _MAX_INSTANCES)
+            )
+        for receiver in receivers:
+            known = candidate.given | receiver
+            for model in receiver.values():
+                states = instances.state_of(model.value, wanted)
+                known |= {name: Given(state, "guess") for name, state in states.items()}
+            open_ = [each for each in wanted if each.usage.name not in known]
+            leaves = _traced_leaves([given.value for given in known.values()])
+            sizes = list(dict.fromkeys(n for leaf in leaves for n in leaf.shape))[:_MAX_SIZES]
+            has_images = bool(receiver) and any(leaf.ndim == 4 for leaf in leaves)
+            for guess in itertools.islice(guesses(open_, sizes, self.feedback, has_images), limit):
+                settled = {n: Given(instances.settled(v), "guess") for n, v in guess.items()}
+                yield replace(candidate, given=known | settled)
 
-    def _recorded(self, signature: dict[str, Description]) -> dict[str, Given]:
+    def _described(
+        self, signature: dict[str, Description], origin: Origin, line: int | None = None
+    ) -> dict[str, Given]:
         spec = self.function.node.args
         names = [p.arg for p in (*self.function.parameters, spec.vararg, spec.kwarg) if p]
         values, layout = {}, self._request.layout
@@ -157,15 +242,15 @@ class Sources:
                 value = rebuild(signature[name], self._workspace, meshes.mesh_for(layout))
                 values[name] = meshes.with_shardings(name, value, layout)
         _enable_64_bits_for(values)
-        if not _traced_leaves(values):
+        if not _traced_leaves(values) and not self._class:
             values = {name: self._as_passed(name, value) for name, value in values.items()}
-        return {name: Given(value, "recorded") for name, value in values.items()}
+        return {name: Given(value, origin, line) for name, value in values.items()}
 
     def _calls(self) -> Iterator[dict[str, Given]]:
-        for script, call in itertools.islice(self._call_sites(), _MAX_CALLS):
+        for script, call in () if self._class else itertools.islice(self._call_sites(), _MAX_CALLS):
             known = {}
             for name, node in call.arguments.items():
-                with contextlib.suppress(*_UNAVAILABLE), script.work_guard.only_for_types():
+                with contextlib.suppress(*UNAVAILABLE), script.work_guard.only_for_types():
                     value = script.scope_in(call.caller).evaluate(node)
                     known[name] = Given(self._as_passed(name, value), "call", call.line)
             if known:
@@ -184,43 +269,42 @@ class Sources:
 
     def _defaults(self) -> dict[str, Given]:
         """Only when there is nothing else to trace: otherwise Python fills them in."""
-        if self._required:
+        if self._required or self._class:
             return {}
         scope = self.script.scope_around(self.function)
         known = {}
         for name, node in self.function.defaults.items():
-            with contextlib.suppress(*_UNAVAILABLE):
+            with contextlib.suppress(*UNAVAILABLE):
                 known[name] = Given(abstract(scope.evaluate(node), ()), "default")
         return known
 
-    def _receiver(self, known: dict[str, Given]) -> dict[str, Given]:
-        """`cls`, or a `self` if the class can be made from nothing."""
+    @property
+    def _has_receiver(self) -> bool:
         function = self.function
-        if (
-            not (function.is_method and function.positional)
-            or "staticmethod" in function.decorators
-            or function.positional[0] in known
-        ):
+        is_bound = function.is_method and "staticmethod" not in function.decorators
+        return is_bound and bool(function.positional)
+
+    def _receiver(self) -> dict[str, Given]:
+        """`cls`, for a class's method."""
+        function = self.function
+        if not self._has_receiver or "classmethod" not in function.decorators:
             return {}
-        cls = self.script.class_of(function)
-        if "classmethod" in function.decorators:
-            return {function.positional[0]: Given(cls, "default")}
-        if not self._request.may_guess:
-            return {}
-        with (
-            contextlib.suppress(*_UNAVAILABLE),
-            self.script.work_guard.refusing_work(function.node.args),
-        ):
-            return {function.positional[0]: Given(abstract(cls(), ()), "guess")}
-        return {}
+        return {function.positional[0]: Given(self.script.class_of(function), "default")}
 
     def _as_passed(self, name: str, value: object) -> object:
         """Floats are traced. Integers are more often sizes, unless `jit` says otherwise."""
-        if name in self.function.static:
+        if name in self.function.static or self._class:
             return value
         if {"jit", "pjit"} & set(self.function.decorators):
             return abstract(value, (float, complex, int, bool))
         return abstract(value)
+
+
+def _entry_of(script: Script, setup: Function) -> Function:
+    methods = [
+        f for f in script.source.functions if f.parents == setup.parents and not f.is_constructor
+    ]
+    return min(methods, key=lambda method: method.node.name != "__call__", default=setup)
 
 
 def _written_arguments(script: Script, function: Function, request: Request) -> str | None:

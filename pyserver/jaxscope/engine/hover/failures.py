@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from jaxscope.engine.checks.mistakes import recognise
 from jaxscope.engine.hover.explicit import BadArguments
+from jaxscope.engine.hover.refusals import refusal
 from jaxscope.engine.hover.staging import NothingToShow
 from jaxscope.engine.loading.frames import users_lines
 from jaxscope.engine.loading.harmless import Refused
@@ -43,9 +44,6 @@ def explain(error: BaseException, limits: Limits) -> Failure:
     if isinstance(error, ImportError):
         advice = f"Install it for `{sys.executable}`, or fix the import."
         return Failure("source", f"an import failed with {_spell(error)}", advice, place)
-    if isinstance(error, NameError) and "unbound axis name" in str(error):
-        advice = "Trace the function that applies `shard_map`, `pmap` or `vmap` to it."
-        return Failure("source", "it uses a named axis that its caller sets up", advice, place)
     if isinstance(error, NameError):
         return Failure("source", f"it raised {_spell(error)}", "Define or import that name.", place)
     if isinstance(error, SystemExit):
@@ -57,7 +55,7 @@ def explain(error: BaseException, limits: Limits) -> Failure:
         return Failure("arguments", "it is nested too deeply for Python", advice, place)
     if isinstance(error, BadArguments | NothingToShow):
         return Failure("arguments", str(error))
-    if mistake := recognise(error):
+    if mistake := recognise(error) or refusal(error):
         return Failure("arguments", mistake.message, mistake.help, place)
     return Failure("arguments", f"it raised {_spell(error)}", None, place)
 

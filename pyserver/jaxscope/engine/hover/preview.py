@@ -1,10 +1,14 @@
 """The start of a jaxpr, short enough for a hover: one line for each equation."""
 
+import enum
 import itertools
+import re
 import string
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
+
+from jax.sharding import Sharding
 
 from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation
 from jaxscope.engine.hover.profiling import spell_aval
@@ -18,8 +22,13 @@ from jaxscope.engine.jax_internals.core import (
 
 MAX_LINES = 16
 _MAX_VARIABLES = 5
-_MAX_PARAMETER_CHARACTERS = 24
-_TELLING_PARAMETERS = ("name", "length", "axes", "axis", "y", "permutation", "dimension")
+_MAX_PARAMETER_CHARACTERS = 60
+_BOOKKEEPING = re.compile(
+    r"\w*jaxpr\w*|branches|\w*(shardings|layouts|thunk|_fun|_tree|_trees|_kvs|mesh)|bwd|callback"
+    r"|donated_invars|inline|keep_unused|linear|symbolic_zeros|prevent_cse|differentiated|policy"
+    r"|(\w+_n|num_)consts|num_carry|ft_\w+|new_dtype|weak_type|new_sizes|shape|dtype"
+)
+"""These say how JAX keeps its books, or what the result's type says too."""
 
 
 def preview(top: AnnotatedJaxpr, names: Mapping[Var, str]) -> str:
@@ -45,11 +54,7 @@ class _Printer:
     def _equation(self, equation: Equation, indent: str) -> Iterator[str]:
         eqn = equation.eqn
         head = f"{indent}{self._binders(eqn.outvars)}{' = ' * bool(eqn.outvars)}{equation.name}"
-        shown = " ".join(
-            f"{key}={text}"
-            for key in _TELLING_PARAMETERS
-            if key in eqn.params and len(text := str(eqn.params[key])) <= _MAX_PARAMETER_CHARACTERS
-        )
+        shown = " ".join(f"{key}={text}" for key, text in _parameters(equation))
         operands = self._atoms(eqn.invars, " ")
         # What is inside `relu` or `softmax` would crowd out the user's own code.
         if not any(inner.own_lines for body in equation.bodies for inner in body.walk()):
@@ -73,3 +78,29 @@ class _Printer:
             aval = cast(ShapedArray, atom.aval)
             return "[…]" if aval.shape else f"{aval.dtype.type(atom.val)!s}"
         return "_" if printing.is_unused(atom) else self._names[atom]
+
+
+def _parameters(equation: Equation) -> Iterator[tuple[str, str]]:
+    """All that bear on what it computes, but for those that are switched off."""
+    params = equation.eqn.params
+    if equation.name.startswith("custom_") and equation.bodies:
+        yield "name", equation.bodies[0].jaxpr.debug_info.func_name
+    for key, value in params.items():
+        if value is None or value is False or _BOOKKEEPING.fullmatch(key):
+            continue
+        is_result = key == "preferred_element_type" and value == equation.eqn.outvars[0].aval.dtype
+        is_nothing = (key == "unroll" and value == 1) or (isinstance(value, tuple) and not value)
+        if not (is_result or is_nothing or isinstance(value, Sharding)):
+            text = _spell_parameter(value)
+            yield (
+                key,
+                text[:_MAX_PARAMETER_CHARACTERS] + "…" * (len(text) > _MAX_PARAMETER_CHARACTERS),
+            )
+
+
+def _spell_parameter(value: object) -> str:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_spell_parameter, value))}{',' * (len(value) == 1)})"
+    return " ".join(str(getattr(value, "__name__", value)).split())

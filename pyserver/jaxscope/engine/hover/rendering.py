@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from jaxscope.engine.hover.abstract import spell
 from jaxscope.engine.hover.equations import AnnotatedJaxpr, EquationReader
 from jaxscope.engine.hover.naming import name_variables, typed_variables
 from jaxscope.engine.hover.preview import preview
@@ -43,6 +44,14 @@ def render(staged: Staged, output: Output, text_of: TextOf) -> Answer:
     deepest = (max((lines.get(id(e), ()) for e in row), key=len, default=()) for row in printed)
     listing = Listing.of(text, deepest)
     return replace(answer, text=text, sources=listing.sources, rows=listing.rows)
+
+
+def parameters(staged: Staged) -> Answer:
+    listed = (
+        (path, spell(leaf), leaf.size, leaf.size * leaf.dtype.itemsize)
+        for path, leaf in staged.made
+    )
+    return Answer(parameters=tuple(listed))
 
 
 def _gradient(staged: Staged, forward: Profile, text_of: TextOf) -> Profile | None:

@@ -1,6 +1,7 @@
 """One function with one set of arguments, traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxscope.engine.hover import linen
-from jaxscope.engine.hover.abstract import abstract, is_traced, spell
+from jaxscope.engine.hover.abstract import abstract, arrays_by_path, is_traced, spell
 from jaxscope.engine.hover.deferred import build
 from jaxscope.source.functions import Function
 
@@ -23,8 +24,17 @@ class NothingToShow(Exception):
 
 class Staged:
     def __init__(
-        self, target: Callable[..., object], function: Function, values: _Arguments, grad: bool
+        self,
+        target: Callable[..., object],
+        function: Function,
+        values: _Arguments,
+        grad: bool,
+        axes: Mapping[str, int] = MappingProxyType({}),
     ) -> None:
+        """`axes` are those that its caller would have named, with their sizes."""
+        values, self._axes = in_order(values, function), list(axes.items())
+        self.made: list[tuple[str, jax.ShapeDtypeStruct]] = []
+        """The arrays that a constructor made, or a linen module's variables, by path."""
         self.name = function.node.name
         self.notes: list[str] = []
         self.result = ""
@@ -37,7 +47,7 @@ class Staged:
             if not modules or receiver in modules or not linen.is_unbound_error(error):
                 raise
             self._stage(modules[0])
-        if not self.jaxpr.eqns and not self.jaxpr.out_avals:
+        if not (self.jaxpr.eqns or self.jaxpr.out_avals or isinstance(target, type)):
             raise NothingToShow("it returns no array and computes nothing with JAX")
 
     @property
@@ -50,13 +60,15 @@ class Staged:
         ]
 
     def differentiated(self) -> "Staged":
-        return Staged(self._target, self._function, self._given, grad=True)
+        return Staged(self._target, self._function, self._given, True, dict(self._axes))
 
     def trace_again(self) -> None:
         function, inputs = self._flattened(self._outputs)
-        jax.make_jaxpr(function)(*inputs)
+        jax.make_jaxpr(function, axis_env=self._axes)(*inputs)
 
     def lower(self) -> jax.stages.Lowered:
+        if self._axes:
+            raise NothingToShow("it uses its caller's axis, so it compiles only as part of that")
         function, inputs = self._flattened(self._outputs)
         return jax.jit(function, keep_unused=True).lower(*inputs)
 
@@ -70,29 +82,23 @@ class Staged:
                 return linen.variables_of(built[module], self._body(built, module))
 
             function, inputs = self._flattened(initialise)
-            bound = linen.with_variables(self._given[module], jax.eval_shape(function, *inputs))
-            self._values = self._given | {module: bound}
+            variables = jax.make_jaxpr(function, axis_env=self._axes, return_shape=True)(*inputs)[1]
+            self._values = self._given | {
+                module: linen.with_variables(self._given[module], variables)
+            }
+            self.made = arrays_by_path(variables)
         function, inputs = self._flattened(self._outputs)
-        self.jaxpr = jax.make_jaxpr(function)(*inputs)
+        self.jaxpr = jax.make_jaxpr(function, axis_env=self._axes)(*inputs)
 
     def _flattened(
         self, body: Callable[[_Arguments], object]
     ) -> tuple[Callable[..., object], list[jax.ShapeDtypeStruct]]:
-        """`body` as a function of the arrays among the values, and those arrays."""
-        names = list(self._values)
-        leaves, structure = jax.tree.flatten(list(self._values.values()))
-
-        def flat(*inputs: jax.Array) -> object:
-            tracers = iter(inputs)
-            filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
-            return body(dict(zip(names, structure.unflatten(filled))))
-
-        flat.__name__ = flat.__qualname__ = self.name
-        return flat, list(filter(is_traced, leaves))
+        return flattened(body, self._values, self.name)
 
     def _outputs(self, values: _Arguments) -> list[ArrayLike]:
         result = self._gradient(values) if self._grad else self._call(values)
         self.result = spell(abstract(result, ()))
+        self.made = arrays_by_path(result) if isinstance(self._target, type) else self.made
         return list(filter(_is_numeric, jax.tree.leaves(result)))
 
     def _call(self, values: _Arguments) -> object:
@@ -140,6 +146,29 @@ class Staged:
         gradients = jax.grad(scalar)([leaf if _is_float(leaf) else None for leaf in leaves])
         self.notes[:1] = [f"The gradient of {subject}, with respect to `{name}`."]
         return structure.unflatten(gradients)
+
+
+def flattened(
+    body: Callable[[_Arguments], object], values: _Arguments, name: str
+) -> tuple[Callable[..., object], list[jax.ShapeDtypeStruct]]:
+    """`body` as a function of the arrays among the values, and those arrays."""
+    names = list(values)
+    leaves, structure = jax.tree.flatten(list(values.values()))
+
+    def flat(*inputs: jax.Array) -> object:
+        tracers = iter(inputs)
+        filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
+        return body(dict(zip(names, structure.unflatten(filled))))
+
+    flat.__name__ = flat.__qualname__ = name
+    return flat, list(filter(is_traced, leaves))
+
+
+def in_order(values: Mapping[str, Any], function: Function) -> dict[str, Any]:
+    """That of the signature."""
+    spec = function.node.args
+    order = [*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg]
+    return {p.arg: values[p.arg] for p in order if p and p.arg in values} | dict(values)
 
 
 def _is_numeric(leaf: object) -> bool:

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 
 from jaxscope.engine.loading.descriptions import Description, arrays_in
+from jaxscope.engine.loading.harmless import Refused
 from jaxscope.engine.loading.scopes import NotRun, Scope, StatementFailed, Unbound
 from jaxscope.engine.loading.work_guard import WorkGuard
 from jaxscope.model.findings import Span
@@ -19,6 +20,9 @@ from jaxscope.source.functions import (
     parameter_names,
     undecorated,
 )
+
+UNAVAILABLE = (Exception, SystemExit, NotRun, StatementFailed, Refused)
+"""What asking for one of the user's values may raise."""
 
 _MAX_CALLS = 3
 _RULE_DECORATORS = ("custom_jvp", "custom_vjp", "custom_gradient", "checkpoint", "remat")

@@ -1,15 +1,18 @@
 """Answers one request: loads what the function needs, finds arguments, and traces it."""
 
+import functools
 import re
 import time
 from dataclasses import dataclass, replace
+from typing import cast
 
 from jaxscope.engine.checks.impure.editor import side_effects
-from jaxscope.engine.checks.mistakes import recognise
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.arguments import Candidate, Sources
+from jaxscope.engine.hover.dry_run.calls import refusals
 from jaxscope.engine.hover.failures import explain
-from jaxscope.engine.hover.rendering import TextOf, render
+from jaxscope.engine.hover.refusals import refusal
+from jaxscope.engine.hover.rendering import TextOf, parameters, render
 from jaxscope.engine.hover.staging import Staged
 from jaxscope.engine.hover.targets import Script
 from jaxscope.engine.loading import frames
@@ -38,11 +41,15 @@ class _FailedAttempt:
 
 
 def answer(request: Request) -> Answer:
+    if request.ir == "refusals":
+        return refusals(request)
     workspace = Workspace(request)
     with workspace.entered():
         try:
             with meshes.entered(request.layout):
                 result = _answer(request, workspace)
+        except KeyboardInterrupt:
+            raise
         except BaseException as error:
             result = Answer(failure=explain(error, request.limits))
     return replace(result, files=tuple(frames.sliced_files))
@@ -59,19 +66,17 @@ def _answer(request: Request, workspace: Workspace) -> Answer:
 def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> Answer:
     script, function = search.script, search.function
     failed: list[_FailedAttempt] = []
-    deadline = None
+    deadline, axes = None, list[str]()
     for candidate in search.candidates():
-        target = script.callable_for(function, candidate.as_called)
-        values = {name: given.value for name, given in candidate.given.items()}
         try:
-            staged = Staged(target, function, values, request.grad)
+            candidate, staged = _stage(search, candidate, axes, request.grad)
         except Exception as error:
             failure = explain(error, request.limits)
             if failure.kind != "arguments":
                 return Answer(failure=failure)
-            if _is_mistake(error, candidate, script, function, request):
+            if not axes and _is_mistake(error, candidate, script, function, request):
                 failure = replace(failure, is_mistake=True)
-            search.note_failure(error)
+            search.feedback.note(error)
             failed.append(_FailedAttempt(candidate, failure, search.feedback.progress))
             # The first attempt pays for imports, so the clock starts after it.
             now = time.monotonic()
@@ -81,7 +86,8 @@ def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> An
             continue
         if request.ir == "purity":
             return Answer(findings=side_effects(staged.trace_again, request.was_compiled, text_of))
-        shown = render(staged, request.ir, text_of)
+        is_made = search.asked.is_constructor and request.ir == "preview"
+        shown = parameters(staged) if is_made else render(staged, request.ir, text_of)
         notes = [*shown.notes, *candidate.notes, *script.work_guard.notes]
         if "guess" in candidate.origins:
             notes += _why_real_arguments_failed(failed, function)
@@ -92,6 +98,10 @@ def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> An
     real = (attempt for attempt in failed if "guess" not in attempt.candidate.origins)
     best = next(real, None) or max(failed, key=lambda attempt: attempt.progress)
     failure = best.failure
+    if best.candidate.made_up_sizes:
+        alike = (each.failure for each in failed if each.candidate.made_up_sizes)
+        is_sure = all(each.is_mistake and each.place == failure.place for each in alike)
+        failure = replace(failure, is_mistake=is_sure)
     if function.is_method and "guess" in best.candidate.origins:
         advice = (
             f"A method's first argument is an instance, as in `{function.parents[-1].name}(3)`."
@@ -100,10 +110,30 @@ def _first_that_traces(search: Sources, request: Request, text_of: TextOf) -> An
     return Answer(failure=failure, arguments=best.candidate.describe(function))
 
 
+def _stage(
+    search: Sources, candidate: Candidate, axes: list[str], grad: bool
+) -> tuple[Candidate, Staged]:
+    """`axes` gains the names of those that it turns out to need."""
+    target = search.callable_for(candidate)
+    values = {name: given.value for name, given in candidate.given.items()}
+    while True:
+        under = functools.reduce(search.with_axis, axes, candidate)
+        sizes = {name: cast(int, given.value) for name, given in under.axes.items()}
+        try:
+            return under, Staged(target, search.function, values, grad, sizes)
+        except NameError as error:
+            unbound = re.search(r"unbound axis name: (.*?)(\. |\.?$)", str(error), re.MULTILINE)
+            if unbound is None or unbound[1] in axes:
+                raise
+            axes.append(unbound[1])
+
+
 def _is_mistake(
     error: Exception, candidate: Candidate, script: Script, function: Function, request: Request
 ) -> bool:
-    if (mistake := recognise(error)) is None or "guess" in candidate.origins:
+    """Calls in the source are left to the dry run, which knows which of them are made."""
+    unsure = {"guess", "call", *["recorded"] * request.is_run_outdated}
+    if (mistake := refusal(error)) is None or candidate.origins & unsure:
         return False
     if set(candidate.made_up_sizes) & set(map(int, re.findall(r"\b\d+\b", mistake.message))):
         return False
@@ -118,6 +148,8 @@ def _why_real_arguments_failed(failed: list[_FailedAttempt], function: Function)
     """A guess that happens to trace must not hide an error that the program will meet."""
     for attempt in failed:
         if attempt.candidate.origins <= {"recorded", "call", "default"}:
-            arguments = ", ".join(a.spelling for a in attempt.candidate.describe(function))
+            arguments = ", ".join(
+                a.spelling for a in attempt.candidate.describe(function) if a.spelling
+            )
             return [f"With the program's own `{arguments}`, {attempt.failure.message}."]
     return []

@@ -1,7 +1,9 @@
-"""The worker's caps on time and memory, and its end when a trace is cancelled."""
+"""The worker's caps on time and memory, and the interruption of a trace that is cancelled."""
 
+import _thread
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,6 +17,7 @@ from jaxscope.engine.loading import frames
 from jaxscope.source.traces import Answer, Failure, Limits, out_of_memory, out_of_time
 
 _CHECK_EVERY_SECONDS = 0.1
+_SECONDS_TO_YIELD = 1.0
 
 _Watched = tuple[Limits, float, threading.Event]
 
@@ -22,13 +25,15 @@ _Watched = tuple[Limits, float, threading.Event]
 class Watchdog:
     """Past a cap, answers for the main thread, saying where that is, and ends the process.
 
-    Interrupting the main thread instead would leave libraries half imported.
+    Interrupting the main thread instead could leave libraries half imported.
     """
 
     def __init__(self, send: Callable[[Answer], None]) -> None:
         self._send = send
         self._changed = threading.Condition()
         self._watched: _Watched | None = None
+        self._interrupted: float | None = None
+        signal.signal(signal.SIGINT, self._on_interrupt)
         threading.Thread(target=self._watch, daemon=True).start()
 
     @contextlib.contextmanager
@@ -42,7 +47,7 @@ class Watchdog:
 
     def _set(self, watched: _Watched | None) -> None:
         with self._changed:
-            self._watched = watched
+            self._watched, self._interrupted = watched, None
             self._changed.notify()
 
     def _watch(self) -> None:
@@ -54,11 +59,22 @@ class Watchdog:
                 limits, deadline, cancelled = self._watched
                 # A slow library would never get loaded if every hover that met it were cut off.
                 if cancelled.is_set() and not _is_importing():
-                    os._exit(1)
+                    self._interrupt()
                 if time.monotonic() > deadline:
                     self._give_up(out_of_time, limits)
                 if worker_memory.peak_megabytes() > limits.megabytes:
                     self._give_up(out_of_memory, limits)
+
+    def _interrupt(self) -> None:
+        if self._interrupted is None:
+            self._interrupted = time.monotonic()
+            _thread.interrupt_main()
+        elif time.monotonic() > self._interrupted + _SECONDS_TO_YIELD:
+            os._exit(1)
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._watched and self._interrupted is not None:
+            raise KeyboardInterrupt
 
     def _give_up(self, explain: Callable[..., Failure], limits: Limits) -> NoReturn:
         try:

@@ -13,7 +13,7 @@ from jaxscope.engine.hover.worker_memory import MemoryGrowth
 from jaxscope.engine.loading import harmless
 from jaxscope.model.codec import decode
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
-from jaxscope.source.traces import CANCEL, Answer, Greeting, Request, frame, unframe
+from jaxscope.source.traces import CANCEL, Answer, Failure, Greeting, Request, frame, unframe
 
 
 def serve() -> None:
@@ -37,8 +37,11 @@ def serve() -> None:
     while True:
         data, cancelled = inbox.get()
         request = decode(Request, data)
-        with watchdog.watching(request.limits, cancelled), growth.measuring():
-            result = answer(request)
+        try:
+            with watchdog.watching(request.limits, cancelled), growth.measuring():
+                result = answer(request)
+        except KeyboardInterrupt:
+            result = Answer(failure=Failure("cancelled", "the trace was cancelled"))
         send(replace(result, is_last=growth.is_too_much))
 
 
@@ -68,6 +71,8 @@ def _load_jax() -> Greeting:
                 "Upgrade it with `pip install -U jax`"
             )
         jax.devices()
+        # Where an error arose tells whose it is.
+        jax.config.update("jax_traceback_filtering", "off")
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "jax":
             return Greeting(problem="JAX is not installed there. Run `pip install jax`")

@@ -11,6 +11,7 @@ from jax._src import core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
+from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.jax_internals import patches, refs
 from jaxscope.engine.jax_internals.core import Trace, Tracer
 from jaxscope.engine.jax_internals.self_tests import expect, holds
@@ -39,6 +40,20 @@ def current_staging() -> Trace | None:
 def traced_for(staging: Any) -> str:
     """What its jaxpr is for, as in `jit` or `scan`."""
     return getattr(staging.frame.debug_info, "traced_for", None) or ""
+
+
+def origin_of(tracer: Any) -> tuple[str, str]:
+    """What made it a tracer, as in `jit` or `vmap`, and the file of the function so traced."""
+    while has_tangent(tracer):
+        tracer = tracer.primal
+    if not isinstance(tracer, pe.DynamicJaxprTracer):
+        return "vmap" if isinstance(tracer, batching.BatchTracer) else "", ""
+    return tracer._debug_info.traced_for, defined_at(tracer._debug_info)[0]
+
+
+def named_axes() -> dict[str, int]:
+    """The sizes of the axes that `vmap`, `pmap` and `shard_map` have named."""
+    return {name: n for name, n in core.get_axis_env().axis_sizes.items() if isinstance(name, str)}
 
 
 def outermost_trace() -> Trace:

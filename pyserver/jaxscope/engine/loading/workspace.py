@@ -28,6 +28,8 @@ from jaxscope.source.traces import Request
 _REQUESTS_BEFORE_RETIRING = 8
 """A library's cache may still call the `__eq__` of an object from an earlier request."""
 
+_INTERPRETERS_PATH = frozenset(sys.path)
+
 _finished: collections.deque[tuple["Workspace", list[Scope]]] = collections.deque()
 
 
@@ -38,9 +40,8 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._request = request
         self._file, self._root = Path(request.file), Path(request.root)
         self._folders = import_folders(self._file, self._root)
-        self._interpreters_path = set(sys.path)
         self._names: set[str] = set()
-        self._script: _LazyModule | None = None
+        self._script: Any = None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -73,6 +74,21 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if len(_finished) > _REQUESTS_BEFORE_RETIRING:
                 _retire(*_finished.popleft())
 
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """While another workspace is entered."""
+        modules = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
+        files, created = set(frames.sliced_files), scopes.created[:]
+        sys.meta_path.remove(self)
+        scopes.created.clear()
+        try:
+            yield
+        finally:
+            sys.meta_path.insert(0, self)
+            sys.modules.update(modules)
+            frames.sliced_files.update(files)
+            scopes.created[:] = created
+
     def load_script(self) -> Scope:
         """The file that was asked about, under the name by which its neighbours import it."""
         self._script = self._create(self._file)
@@ -85,7 +101,7 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.exec_module(module := self._create(path), is_script=True)
         return module.jaxscope_scope
 
-    def _create(self, path: Path) -> "_LazyModule":
+    def _create(self, path: Path) -> Any:
         file = str(path)
         source = self._parse(file)
         top = import_folders(path, self._root)[0]
@@ -105,7 +121,6 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             spec.submodule_search_locations = [str(path.parent)]
         self._names.add(name)
         script = importlib.util.module_from_spec(spec)
-        assert isinstance(script, _LazyModule)
         sys.modules[name] = script
         script.__package__ = package
         return script
@@ -175,9 +190,7 @@ class Workspace(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _owns(self, file: str) -> bool:
         """Whether it is in the project, or in a folder that the project put on `sys.path`."""
-        added = (
-            Path(entry).resolve() for entry in sys.path if entry not in self._interpreters_path
-        )
+        added = (Path(entry).resolve() for entry in sys.path if entry not in _INTERPRETERS_PATH)
         path = Path(file).resolve()
         return is_users(file) and any(
             path.is_relative_to(folder) for folder in (*self._folders, *added)

@@ -26,6 +26,7 @@ from jaxscope.source.traces import Answer, spell_origins, spell_signature, synta
 
 _MAX_SIGNATURE_CHARACTERS = 200
 _MAX_FLAGS = 2
+_MAX_PARAMETER_ROWS = 40
 _VIEWS = {"jaxpr": "showJaxpr", "StableHLO": "showStableHlo", "HLO": "showHlo"}
 _DEFINITION = re.compile(r"\s*(?:async\s+)?def\s+([^\s(\[:]+)")
 
@@ -104,6 +105,8 @@ def _is_named_by(node: ast.AST, line: int, start: int, end: int) -> bool:
 def _render(state: State, target: Target, answer: Answer) -> str:
     if answer.failure is not None:
         return _render_failure(state, target.function.qualified_name, answer, target)
+    if answer.parameters is not None:
+        return _render_parameters(target, answer)
     signature = spell_signature(target.function.node.name, answer)
     if len(signature) > _MAX_SIGNATURE_CHARACTERS:
         signature = spell_signature(target.function.node.name, replace(answer, result="…"))
@@ -129,6 +132,40 @@ def _render(state: State, target: Target, answer: Answer) -> str:
             if answer.is_guess and not state.has_views
             else None,
         ),
+    ).value
+
+
+def _render_parameters(target: Target, answer: Answer) -> str:
+    listed = answer.parameters or ()
+    count, size = (sum(each[column] for each in listed) for column in (2, 3))
+    totals = f"{spell_count(count, 'parameter')} in {spell_count(len(listed), 'array')}"
+    # Layers that are alike share a row.
+    alike: dict[tuple[str, str], list[tuple[str, str, int, int]]] = {}
+    for each in listed:
+        alike.setdefault((re.sub(r"(?<=[\[_])\d+", "*", each[0]), each[1]), []).append(each)
+    rows = [
+        [
+            markdown.code(pattern if group[1:] else group[0][0]),
+            f"{len(group)} × " * (len(group) > 1) + markdown.code(kind),
+            f"{len(group) * group[0][2]:,}",
+            spell_bytes(len(group) * group[0][3]),
+        ]
+        for (pattern, kind), group in alike.items()
+    ]
+    name = target.function.parents[-1].name + ".__call__" * (target.function.node.name == "setup")
+    hidden = len(rows) - _MAX_PARAMETER_ROWS
+    return markdown.markup(
+        markdown.lines(
+            markdown.code(spell_signature(name, replace(answer, result=""))),
+            markdown.prose(
+                f"{totals}, {spell_bytes(size)}. {spell_origins(answer.arguments)}".strip()
+            ),
+            *map(markdown.prose, answer.notes),
+        ),
+        markdown.table(["", "type", "count", "bytes"], rows[:_MAX_PARAMETER_ROWS])
+        if rows
+        else None,
+        f"{hidden:,} more rows are not shown." if hidden > 0 else None,
     ).value
 
 

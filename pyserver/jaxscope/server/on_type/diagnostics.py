@@ -6,20 +6,67 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from jaxscope.model.findings import Finding
+from jaxscope.model.findings import Finding, Span
 from jaxscope.server.lsp.documents import Document, Documents
 from jaxscope.server.on_type import impure
-from jaxscope.server.on_type.traces import FunctionTrace, OpenFileTraces
+from jaxscope.server.on_type.traces import DryRun, FunctionTrace, OpenFileTraces
 from jaxscope.source.silencing import is_silenced
 from jaxscope.source.traces import spell_origins, spell_signature
+
+_CODE = "trace-error"
+
+_Placed = tuple[str, types.Diagnostic]
 
 
 def by_uri(traces: OpenFileTraces, documents: Documents) -> dict[str, list[types.Diagnostic]]:
     """One for a line, so a mistake in a helper is reported once, however many callers meet it."""
-    found: dict[str, dict[int, types.Diagnostic]] = {}
-    for uri, diagnostic in (*_errors(traces, documents), *_warnings(traces, documents)):
+    found: dict[str, dict[object, types.Diagnostic]] = {}
+    refusals, calls = _refusals(traces, documents)
+    for uri, diagnostic in (*refusals, *_errors(traces, documents), *_warnings(traces, documents)):
         found.setdefault(uri, {}).setdefault(diagnostic.range.start.line, diagnostic)
+    for uri, call in calls:
+        start = call.range.start
+        found.setdefault(uri, {}).setdefault((start.line, start.character), call)
     return {uri: list(by_line.values()) for uri, by_line in found.items()}
+
+
+def _refusals(traces: OpenFileTraces, documents: Documents) -> tuple[list[_Placed], list[_Placed]]:
+    """The lines that fail in a dry run, and the calls that lead to them."""
+    lines, calls = [], []
+    for run in traces.dry_runs():
+        for finding in run.answer.findings:
+            if (failing := _locate(finding.span, run, documents)) is None:
+                continue
+            error = _error(*failing, finding.message, finding.help)
+            lines.append((failing[0].uri, error))
+            for call in finding.related:
+                if (calling := _locate(call.span, run, documents)) is not None:
+                    where = f"line {failing[1].line}"
+                    where += f" of {failing[0].path.name}" * (failing[0] != calling[0])
+                    mark = _error(*calling, f"`{call.message}` fails on {where}: {finding.message}")
+                    mark.related_information = [failing[0].related(failing[1], "it fails here")]
+                    called = calling[0].related(calling[1], f"called as {call.message}")
+                    error.related_information = [called]
+                    calls.append((calling[0].uri, mark))
+    return lines, calls
+
+
+def _locate(span: Span, run: DryRun, documents: Documents) -> tuple[Document, Span] | None:
+    """None if it has been edited since, or is silenced."""
+    if (document := documents.at(Path(span.file))) is None:
+        return None
+    now = document.follow(span, run.texts.get(span.file, document.text))
+    return None if now is None or is_silenced(document.text, now, _CODE) else (document, now)
+
+
+def _error(document: Document, span: Span, *sentences: str | None) -> types.Diagnostic:
+    return types.Diagnostic(
+        range=document.range(span),
+        message=". ".join(filter(None, sentences)),
+        severity=types.DiagnosticSeverity.Error,
+        code=_CODE,
+        source="jaxscope",
+    )
 
 
 def _errors(traces: OpenFileTraces, documents: Documents) -> Iterator[tuple[str, types.Diagnostic]]:
@@ -29,15 +76,11 @@ def _errors(traces: OpenFileTraces, documents: Documents) -> Iterator[tuple[str,
             continue
         document = documents.at(Path(place.file))
         if document and (line := trace.locate(place.file, place.line, document)):
-            error = types.Diagnostic(
-                range=document.range(replace(place, line=line)),
-                message=". ".join(filter(None, (failure.message, failure.help))),
-                severity=types.DiagnosticSeverity.Error,
-                code="trace-error",
-                source="jaxscope",
-                related_information=[_traced_as(trace, documents)],
-            )
-            yield document.uri, error
+            span = replace(place, line=line)
+            error = _error(document, span, failure.message, failure.help)
+            error.related_information = [_traced_as(trace, documents)]
+            if not is_silenced(document.text, span, _CODE):
+                yield document.uri, error
 
 
 def _traced_as(trace: FunctionTrace, documents: Documents) -> types.DiagnosticRelatedInformation:

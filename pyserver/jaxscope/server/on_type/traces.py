@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from jaxscope.server.lsp.documents import Document
 from jaxscope.server.on_type import impure
 from jaxscope.server.state import State
 from jaxscope.server.tracing.pool import ENDS_THE_WORKER, WorkerPool, versions_of
-from jaxscope.server.tracing.targets import Target
+from jaxscope.server.tracing.targets import Target, declared_layout
 from jaxscope.source.calls import calls_of
 from jaxscope.source.functions import Module
 from jaxscope.source.reach import may_use_jax
@@ -44,6 +44,13 @@ class FunctionTrace:
         return span and span.line
 
 
+@dataclass(frozen=True)
+class DryRun:
+    texts: dict[str, str]
+    answer: Answer
+    versions: list[FileVersion]
+
+
 class OpenFileTraces:
     """The latest trace of each function. A file's traces are replaced all at once."""
 
@@ -51,6 +58,7 @@ class OpenFileTraces:
         self._state, self._on_change = state, on_change
         self._latest: dict[Path, dict[str, FunctionTrace]] = {}
         self._twice: dict[Path, list[FunctionTrace]] = {}
+        self._dry_runs: dict[Path, DryRun] = {}
         self._fatal: set[tuple[Path, str]] = set()
         """Functions that cost a worker its life, and are not worth another at each keystroke."""
         self._looked_at: set[Path] = set()
@@ -63,6 +71,9 @@ class OpenFileTraces:
 
     def traced_twice(self) -> Iterator[FunctionTrace]:
         return itertools.chain.from_iterable(self._twice.values())
+
+    def dry_runs(self) -> Iterable[DryRun]:
+        return self._dry_runs.values()
 
     def of(self, path: Path) -> dict[str, FunctionTrace]:
         """By the function's key."""
@@ -83,13 +94,16 @@ class OpenFileTraces:
 
     def follow(self, target: Target, answer: Answer) -> None:
         """A function that the user has pointed at is traced from now on, even on guesses."""
-        if answer.failure is None:
+        if answer.failure is None and answer.parameters is None:
+            self._fatal.discard((target.path, ""))
             self._fatal.discard((target.path, target.key))
             traces = self._latest.setdefault(target.path, {})
             traces.setdefault(target.key, FunctionTrace(target, answer, versions_of(answer)))
 
     def schedule(self, first: Path | None = None) -> None:
         self.cancel()
+        if self._state.tracer:
+            self._state.tracer.cancel_outdated(self._state.documents.texts())
         self._due = set(self._paths_to_trace())
         self._task = asyncio.create_task(self._trace_all(first))
 
@@ -99,7 +113,7 @@ class OpenFileTraces:
 
     def notice_changes_on_disk(self) -> None:
         is_idle = self._task is None or self._task.done()
-        traces = itertools.chain(self, self.traced_twice())
+        traces = itertools.chain(self, self.traced_twice(), self.dry_runs())
         if is_idle and any(trace.versions != versions_of(trace.answer) for trace in traces):
             self.schedule()
 
@@ -119,6 +133,9 @@ class OpenFileTraces:
         if closed := self._latest.keys() - paths:
             self._latest = {path: kept for path, kept in self._latest.items() if path not in closed}
             self._twice = {path: kept for path, kept in self._twice.items() if path not in closed}
+            self._dry_runs = {
+                path: run for path, run in self._dry_runs.items() if path not in closed
+            }
             self._fatal = {entry for entry in self._fatal if entry[0] not in closed}
             self._on_change()
         await asyncio.sleep(_PAUSE_SECONDS if paths else 0)
@@ -129,6 +146,7 @@ class OpenFileTraces:
                 _log.exception("cannot check %s", path)
                 self._latest.pop(path, None)
                 self._twice.pop(path, None)
+                self._dry_runs.pop(path, None)
                 self._due.discard(path)
                 self._on_change()
 
@@ -153,10 +171,14 @@ class OpenFileTraces:
             # The last traces stand until the file parses again.
             self._latest[path] = {key: _seen(trace) for key, trace in before.items()}
             self._twice[path] = list(map(_seen, twice_before))
+            if run := self._dry_runs.get(path):
+                self._dry_runs[path] = replace(run, versions=versions_of(run.answer))
             self._due.discard(path)
             return
         may_reach_jax = await asyncio.to_thread(self._may_use_jax, path)
-        traces = await self._trace_each(workers, self._for_hints(path, module, may_reach_jax))
+        called = await self._dry_run(workers, path, module) if may_reach_jax else ()
+        wanted = self._for_hints(path, module, may_reach_jax, called)
+        traces = await self._trace_each(workers, wanted)
         self._latest[path] = {trace.target.key: trace for trace in traces}
         self._due.discard(path)
         if traces or before:
@@ -167,14 +189,42 @@ class OpenFileTraces:
         if any(trace.answer.findings for trace in (*twice, *twice_before)):
             self._on_change()
 
-    async def _for_hints(self, path: Path, module: Module, may_reach_jax: bool) -> _Requests:
+    async def _dry_run(self, workers: WorkerPool, path: Path, module: Module) -> tuple[int, ...]:
+        """Returns the lines of the functions that it called."""
+        if (path, "") in self._fatal:
+            return ()
+        state, texts = self._state, self._state.documents.texts()
+        root, layout = state.root_of(path), declared_layout(module)
+        request = Request(
+            str(path),
+            0,
+            str(root),
+            texts,
+            ir="refusals",
+            limits=state.settings.limits,
+            layout=layout,
+        )
+        answer = await workers.trace(request, None)
+        if answer.failure and answer.failure.kind in ENDS_THE_WORKER:
+            self._fatal.add((path, ""))
+        if "trace-error" in read_settings(root)[0].ignore:
+            answer = replace(answer, findings=())
+        before = self._dry_runs.get(path)
+        self._dry_runs[path] = DryRun(texts, answer, versions_of(answer))
+        if answer.findings or (before and before.answer.findings):
+            self._on_change()
+        return answer.called
+
+    async def _for_hints(
+        self, path: Path, module: Module, may_reach_jax: bool, called: tuple[int, ...]
+    ) -> _Requests:
         before = self.of(path)
         guessed = {key for key, trace in before.items() if trace.answer.is_guess}
         for function in module.functions:
             target = self._state.target(path, module, function)
             # One at a time, since the next keystroke cannot cancel a thread.
             if target.key in before or await asyncio.to_thread(
-                _has_known_arguments, target, may_reach_jax
+                _has_known_arguments, target, may_reach_jax, function.node.lineno in called
             ):
                 yield target, target.request(ir="profile", may_guess=target.key in guessed)
 
@@ -207,15 +257,15 @@ def _seen(trace: FunctionTrace) -> FunctionTrace:
     return replace(trace, versions=versions_of(trace.answer))
 
 
-def _has_known_arguments(target: Target, may_reach_jax: bool) -> bool:
+def _has_known_arguments(target: Target, may_reach_jax: bool, is_called: bool = False) -> bool:
     """One that takes nothing is left alone: it is far more often a script than a computation."""
     function = target.function
-    if not function.parameters:
+    if not function.parameters or function.is_constructor:
         return False
     with contextlib.suppress(RecursionError):
         if target.has_given_arguments:
             return target.is_traceable
         is_annotated = any(parameter.annotation for parameter in function.parameters)
-        if may_reach_jax and (is_annotated or calls_of(target.module, function)):
+        if may_reach_jax and (is_called or is_annotated or calls_of(target.module, function)):
             return target.is_traceable
     return False

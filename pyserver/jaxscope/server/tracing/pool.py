@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 0.5
 _SPARE_SECONDS = 60
 """How long that other worker is kept."""
 _ABANDONED_SECONDS = 3
-"""How long a trace runs on when nobody waits for it. Stopping one costs a warm worker."""
+"""How long a trace runs on when nobody waits for it, as the pointer may come back."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class WorkerPool:
         self.has_started = False
         """Whether anything has called for a worker yet."""
         self._running: list[_Running] = []
+        self._texts: Mapping[str, str] = {}
         self._cache: list[_Cached] = []
         self._tasks: set[asyncio.Task[object]] = set()
 
@@ -99,6 +100,18 @@ class WorkerPool:
         """Even if the caller gives up, so that the answer is there when it asks again."""
         return asyncio.shield(self._spawn(self.trace(request, name)))
 
+    def cancel_outdated(self, texts: Mapping[str, str]) -> None:
+        """Those that nobody waits for, and that are of other text than these open files have."""
+        self._texts = texts
+        for running in [r for r in self._running if not r.waiters and self._is_outdated(r)]:
+            if running.stopping:
+                running.stopping.cancel()
+            running.stopping = self._spawn(self._stop_soon(running))
+
+    def _is_outdated(self, running: _Running) -> bool:
+        file, texts = running.request.file, running.request.texts
+        return file in texts and self._texts.get(file, texts[file]) != texts[file]
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -106,10 +119,12 @@ class WorkerPool:
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     async def _stop_soon(self, running: _Running) -> None:
-        while not (await asyncio.wait([running.task], timeout=_ABANDONED_SECONDS))[0]:
+        seconds = 0 if self._is_outdated(running) else _ABANDONED_SECONDS
+        while not (await asyncio.wait([running.task], timeout=seconds))[0]:
             if running.worker.cancel():
                 self._running.remove(running)
                 return
+            seconds = _PATIENCE_SECONDS
 
     def interpreter_for(self, file: Path) -> str:
         folders = (folder for folder in file.parents if folder in self._by_folder)
@@ -192,7 +207,9 @@ class WorkerPool:
         if not worker.is_running and kind != "interpreter":
             self._start_in_background(worker, worker.devices, interpreter)
         # A failed import is quick to try again, and the user may just have installed the package.
-        if kind not in ("source", "interpreter") and not (was_cancelled and kind == "crash"):
+        if kind not in ("source", "interpreter", "cancelled") and not (
+            was_cancelled and kind == "crash"
+        ):
             now = time.monotonic()
             kept = [old for old in self._cache[-_MAX_CACHED:] if now < old.expires]
             new = _Cached(request, answer, versions_of(answer), now + _CACHE_SECONDS)

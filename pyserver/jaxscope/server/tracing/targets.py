@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from jaxscope.model.findings import Span
@@ -12,17 +12,33 @@ from jaxscope.model.programs import Layout, Program
 from jaxscope.server.runs.signatures import Arguments, recorded_arguments
 from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.tracing.chosen_arguments import ArgumentChoice, read_choice
+from jaxscope.source import dependents
+from jaxscope.source.changes import current_texts
 from jaxscope.source.edits import follow
 from jaxscope.source.functions import Function, Module
 from jaxscope.source.reach import reaches_jax
 from jaxscope.source.traces import Limits, Request
 
-_CONSTRUCTORS = ("__init__", "__post_init__", "setup")
 _MAX_DEVICES = 256
 _ASKS_FOR_DEVICES = re.compile(
     r"^[^#\n]*(?:host_platform_device_count=|num_cpu_devices['\"]\]?\s*[,=]\s*['\"]?)(\d+)",
     re.MULTILINE | re.IGNORECASE,
 )
+
+
+def declared_layout(module: Module) -> Layout:
+    asked = _ASKS_FOR_DEVICES.search(module.text)
+    return Layout(min(max(int(asked[1]), 1), _MAX_DEVICES) if asked else 1)
+
+
+@lru_cache(maxsize=2)
+def _edits_since(stored: StoredRun, now: tuple[tuple[str, str], ...]) -> set[str] | None:
+    """The functions that may now be given other arguments. None if any may."""
+    if (texts := dict(now)) == stored.run.sources:
+        return set()
+    traced = {signature.function for signature in stored.run.signatures}
+    edits = dependents.of_edits(stored.run.sources, texts, None, ())
+    return edits.functions if edits.edited <= traced else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +83,6 @@ class Target:
     @cached_property
     def is_traceable(self) -> bool:
         """Reads files, so ask off the event loop."""
-        if self.function.is_method and self.function.node.name in _CONSTRUCTORS:
-            return False
         if self.has_given_arguments:
             return True
         return reaches_jax(self.function, self.module, self.path, self.root, self.texts)
@@ -107,6 +121,7 @@ class Target:
             self.texts,
             arguments=choice if isinstance(choice, str) else None,
             recorded=recorded,
+            is_run_outdated=self._is_run_outdated(),
             limits=self.limits,
             column=node.col_offset if self.function.is_lambda else None,
             was_compiled=bool(self.programs),
@@ -118,14 +133,21 @@ class Target:
     def _recording(self) -> tuple[StoredRun | None, tuple[Arguments, ...]]:
         return recorded_arguments(self.runs, self.path, self.module.text, self.function)
 
+    def _is_run_outdated(self) -> bool:
+        """A signature that the user has picked stands, whatever has changed."""
+        if self.run is None or isinstance(self.choice, int):
+            return False
+        now = current_texts(self.run.run.sources, self.run.root, self.texts)
+        edits = _edits_since(self.run, tuple(now.items()))
+        return edits is None or self.function.qualified_name in edits
+
     def _layout(self) -> Layout:
         if self.programs:
             layout = self.programs[0].layout
             # Its caller's arguments are not its own, whatever their names.
             layout = layout if self.is_defined_here(self.programs[0]) else replace(layout, specs={})
         else:
-            asked = _ASKS_FOR_DEVICES.search(self.module.text)
-            layout = Layout(int(asked[1]) if asked else 1)
+            layout = declared_layout(self.module)
         return replace(layout, devices=min(max(layout.devices, 1), _MAX_DEVICES))
 
     def _line_now(self, file: str, line: int) -> int:

@@ -89,7 +89,7 @@ class Worker:
         return answer
 
     def cancel(self) -> bool:
-        """Have the trace that is under way end in a crash. False if it has yet to begin."""
+        """Interrupt the trace that is under way. False if it has yet to begin."""
         if self._is_tracing and self._process and self._process.stdin:
             self._process.stdin.write(CANCEL)
         return self._is_tracing
