@@ -74,6 +74,14 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Weights:
+    path: str
+    type: str
+    size: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Failure:
     """Why there is no trace. Text is plain, with `backticks` around code."""
 
@@ -106,8 +114,8 @@ class Answer:
     findings: tuple[Finding, ...] = ()
     called: tuple[int, ...] = ()
     """The lines of the functions that a dry run reached, with all their arguments known."""
-    parameters: tuple[tuple[str, str, int, int], ...] | None = None
-    """Those that a constructor makes: each one's path, type, elements and bytes."""
+    parameters: tuple[Weights, ...] | None = None
+    """Those that a constructor makes."""
     notes: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The workspace files that the answer depends on."""

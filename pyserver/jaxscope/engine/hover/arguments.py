@@ -18,7 +18,7 @@ from jaxscope.engine.hover.dry_run.runtime import Call
 from jaxscope.engine.hover.explicit import BadArguments, read_arguments
 from jaxscope.engine.hover.from_description import NotRecorded, rebuild
 from jaxscope.engine.hover.guessing import LastFailure, Parameter, guesses
-from jaxscope.engine.hover.instances import Instances, constructor_of
+from jaxscope.engine.hover.instances import Instances, constructor_of, widths_of
 from jaxscope.engine.hover.options import SIZE
 from jaxscope.engine.hover.staging import in_order
 from jaxscope.engine.hover.targets import UNAVAILABLE, Script
@@ -225,9 +225,14 @@ class Sources:
                 known |= {name: Given(state, "guess") for name, state in states.items()}
             open_ = [each for each in wanted if each.usage.name not in known]
             leaves = _traced_leaves([given.value for given in known.values()])
-            sizes = list(dict.fromkeys(n for leaf in leaves for n in leaf.shape))[:_MAX_SIZES]
-            has_images = bool(receiver) and any(leaf.ndim == 4 for leaf in leaves)
-            for guess in itertools.islice(guesses(open_, sizes, self.feedback, has_images), limit):
+            widths = [n for given in known.values() for n in widths_of(given.value)]
+            sizes = list(dict.fromkeys((*widths, *(n for leaf in leaves for n in leaf.shape))))[
+                :_MAX_SIZES
+            ]
+            model = "images" if any(leaf.ndim == 4 for leaf in leaves) else "vectors"
+            for guess in itertools.islice(
+                guesses(open_, sizes, self.feedback, model if receiver else None), limit
+            ):
                 settled = {n: Given(instances.settled(v), "guess") for n, v in guess.items()}
                 yield replace(candidate, given=known | settled)
 

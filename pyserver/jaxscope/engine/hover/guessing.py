@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxscope.engine.hover.abstract import array, is_traced
 from jaxscope.engine.hover.failures import lines_of
@@ -16,6 +17,10 @@ from jaxscope.source.usage import Usage
 
 _IMAGES = ((28, 1), (32, 3), (64, 3), (224, 3), (84, 4))
 """The side and the channels of the usual data sets. A dense layer after convolutions needs one."""
+
+
+Model = Literal["vectors", "images"] | None
+"""What the module takes whose method is called, if there is one."""
 
 
 class Parameter(NamedTuple):
@@ -61,12 +66,12 @@ def guesses(
     parameters: Sequence[Parameter],
     sizes: list[int],
     feedback: LastFailure,
-    has_images: bool = False,
+    model: Model = None,
 ) -> Iterator[dict[str, object]]:
     """`sizes` are those of the arguments that are known."""
     needed = [each for each in parameters if not each.is_optional]
     while True:
-        for guess in _search(templates(needed), sizes, feedback, has_images):
+        for guess in _search(templates(needed), sizes, feedback, model):
             yield guess
             left_out = {p.usage.name: p for p in parameters if p.usage.name not in guess}
             named = [left_out[w] for w in re.findall(r"\w+", feedback.message) if w in left_out]
@@ -78,15 +83,17 @@ def guesses(
 
 
 def _search(
-    template: dict[str, object], sizes: list[int], feedback: LastFailure, has_images: bool
+    template: dict[str, object], sizes: list[int], feedback: LastFailure, model: Model
 ) -> Iterator[dict[str, object]]:
     """Each guess differs in one respect from an earlier one. Those that got furthest go first."""
     slots, structure = jax.tree.flatten(template)
     slots = [slot if isinstance(slot, Slot) else Slot([slot]) for slot in slots]
+    is_for_module, has_images = model is not None, model == "images"
     first_size = sizes[0] if sizes else SIZE
-    ranks = (4, 3, 2) if has_images else (1, 2, 0, 3)
-    seeds = [_Guess((0,) * len(slots), first_size, "all")] * (not has_images)
-    seeds += [_Guess(_all_of_rank(slots, rank), first_size, "all") for rank in ranks]
+    ranks = (4, 3, 2) if has_images else (1, 2, 3) if is_for_module else (1, 2, 0, 3)
+    axes = "last" if is_for_module else "all"
+    seeds = [_Guess((0,) * len(slots), first_size, axes)] * (not has_images)
+    seeds += [_Guess(_all_of_rank(slots, rank), first_size, axes) for rank in ranks]
     for side, channels in _IMAGES if has_images else ():
         seeds.append(_Guess(_all_of_rank(slots, 4), channels, "last", side))
         seeds.append(_Guess(_all_of_rank(slots, 3), channels, "first", side))
@@ -134,6 +141,8 @@ def _sized(option: object, guess: _Guess, slot: Slot) -> object:
         return guess.size
     if not is_traced(option) or not option.ndim:
         return option
+    if guess.axes != "all" and jnp.issubdtype(option.dtype, jnp.integer):
+        return option  # Tokens have no width.
     if guess.axes == "all":
         return array(option.dtype, *[guess.size] * option.ndim)
     others = [SIZE] * (option.ndim - 3) + [guess.side] * min(option.ndim - 1, 2)

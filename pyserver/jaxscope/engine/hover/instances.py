@@ -28,7 +28,8 @@ from jaxscope.source.functions import Function
 from jaxscope.source.usage import Usage, usage_of, usage_of_fields
 
 _LIBRARIES = ("equinox", "flax.linen", "flax.nnx")
-_MAX_TRIES, _MAX_DEPTH = 40, 3
+_MAX_TRIES, _MAX_DEPTH, _MAX_SETTINGS = 40, 3, 8
+_WIDTH = re.compile(r"dim|features|hidden|emb|d_model|width|channels")
 _CONFIG = re.compile(r"(\w+_)?(config|cfg|conf|hparams|hps|args|options)")
 _LAYER = re.compile(r"(\w+\.)*Module|layer(_instance)?|(sub)?module")
 _numbers = itertools.count(-2, -1)
@@ -112,7 +113,12 @@ class Instances:
                     else inspect.formatannotation(annotation)
                 )
                 usage = usages.attributes.get(each.name) or Usage(each.name)
-                inner = self._class_named(annotation, usage, cls.__module__)
+                is_class = _can_make(each.annotation)
+                inner = (
+                    each.annotation
+                    if is_class
+                    else self._class_named(annotation, usage, cls.__module__)
+                )
                 made = self._template(inner, usage, depth + 1)
                 if not made and (_LAYER.fullmatch(annotation) or _LAYER.fullmatch(each.name)):
                     made = _dense_layer(_library_of(cls))
@@ -132,17 +138,29 @@ class Instances:
             paths = re.findall(r"\b\w*(?:Config|Cfg|Args|HParams)\b", self._script.source.text)
         for path in dict.fromkeys(paths):
             with contextlib.suppress(*UNAVAILABLE):
-                first, *rest = path.removeprefix(f"{module}.").split(".")
+                first, *rest = path.split(".")
                 found = getattr(sys.modules[module], first)
                 for name in rest:
                     found = getattr(found, name)
-                if not (isinstance(found, type) and frames.is_users_class(found)):
+                if not _can_make(found):
                     continue
                 names = {*dir(found), *(each.name for each in _signature(found))}
-                is_stub = inspect.isabstract(found) or getattr(found, "_is_protocol", False)
-                if not is_stub and (annotation or names >= usage.attributes.keys()):
+                if annotation or names >= usage.attributes.keys():
                     return found
         return None
+
+
+def widths_of(value: object) -> list[int]:
+    """The sizes that its settings name. A linen module has no weights yet to tell them."""
+    found, pending = [], [build(value)] if linen.is_module(value) else []
+    for each in itertools.islice(pending, _MAX_SETTINGS):
+        fields = getattr(each, "_asdict", None)
+        for name, part in (fields() if fields else objects.attributes(each)).items():
+            if type(part) is int and part > 1 and _WIDTH.search(name):
+                found.append(part)
+            elif _CONFIG.fullmatch(name):
+                pending.append(part)
+    return found
 
 
 def constructor_of(method: Function, cls: type) -> Function:
@@ -181,6 +199,11 @@ def _dense_layer(library: str) -> Deferred | None:
     name = "key" if library == "equinox" else "rngs"
     linear = module.nn.Linear if library == "equinox" else module.Linear
     return Deferred("constructed", next(_numbers), linear, {**sizes, name: template(Usage(name))})
+
+
+def _can_make(cls: Any) -> bool:
+    is_users = isinstance(cls, type) and frames.is_users_class(cls)
+    return is_users and not (inspect.isabstract(cls) or getattr(cls, "_is_protocol", False))
 
 
 def _is_model(cls: object) -> bool:

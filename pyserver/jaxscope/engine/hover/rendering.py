@@ -14,7 +14,7 @@ from jaxscope.engine.jax_internals import printing
 from jaxscope.engine.loading import frames
 from jaxscope.model.programs import Profile
 from jaxscope.source.listings import Listing, read_stablehlo
-from jaxscope.source.traces import Answer, Output
+from jaxscope.source.traces import Answer, Output, Weights
 
 TextOf = Callable[[str], str]
 
@@ -48,7 +48,7 @@ def render(staged: Staged, output: Output, text_of: TextOf) -> Answer:
 
 def parameters(staged: Staged) -> Answer:
     listed = (
-        (path, spell(leaf), leaf.size, leaf.size * leaf.dtype.itemsize)
+        Weights(path, spell(leaf), leaf.size, leaf.size * leaf.dtype.itemsize)
         for path, leaf in staged.made
     )
     return Answer(parameters=tuple(listed))

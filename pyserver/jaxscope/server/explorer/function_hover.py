@@ -22,7 +22,7 @@ from jaxscope.server.state import State
 from jaxscope.server.tracing.targets import Target
 from jaxscope.source.definitions import definition_of
 from jaxscope.source.functions import Module, parse
-from jaxscope.source.traces import Answer, spell_origins, spell_signature, syntax_error
+from jaxscope.source.traces import Answer, Weights, spell_origins, spell_signature, syntax_error
 
 _MAX_SIGNATURE_CHARACTERS = 200
 _MAX_FLAGS = 2
@@ -137,18 +137,18 @@ def _render(state: State, target: Target, answer: Answer) -> str:
 
 def _render_parameters(target: Target, answer: Answer) -> str:
     listed = answer.parameters or ()
-    count, size = (sum(each[column] for each in listed) for column in (2, 3))
+    count, size = sum(each.size for each in listed), sum(each.bytes for each in listed)
     totals = f"{spell_count(count, 'parameter')} in {spell_count(len(listed), 'array')}"
     # Layers that are alike share a row.
-    alike: dict[tuple[str, str], list[tuple[str, str, int, int]]] = {}
+    alike: dict[tuple[str, str], list[Weights]] = {}
     for each in listed:
-        alike.setdefault((re.sub(r"(?<=[\[_])\d+", "*", each[0]), each[1]), []).append(each)
+        alike.setdefault((re.sub(r"(?<=[\[_])\d+", "*", each.path), each.type), []).append(each)
     rows = [
         [
-            markdown.code(pattern if group[1:] else group[0][0]),
+            markdown.code(pattern if group[1:] else group[0].path),
             f"{len(group)} × " * (len(group) > 1) + markdown.code(kind),
-            f"{len(group) * group[0][2]:,}",
-            spell_bytes(len(group) * group[0][3]),
+            f"{len(group) * group[0].size:,}",
+            spell_bytes(len(group) * group[0].bytes),
         ]
         for (pattern, kind), group in alike.items()
     ]

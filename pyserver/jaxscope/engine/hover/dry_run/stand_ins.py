@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
 from jaxscope.engine.hover.dry_run.unknown import UNKNOWN, Skip
 from jaxscope.engine.loading import frames
@@ -24,7 +24,9 @@ _ONLY_PLACES = ("device_put", "with_sharding_constraint")
 
 def for_call(name: str, owner: str, has_devices: bool) -> str | None:
     """The key of the stand-in for `owner.name(...)`, if it needs one."""
-    if name in ("tqdm", "track", "block_until_ready") or (name in _ONLY_PLACES and not has_devices):
+    if name in ("tqdm", "track", "block_until_ready") or (
+        name in _ONLY_PLACES and jax.device_count() == 1
+    ):
         return "same"
     if owner == "profiler" or (_EFFECT.fullmatch(name) and owner != "re" and name not in _HARMLESS):
         return "unknown"
@@ -61,7 +63,7 @@ def _make_mesh(*args: Any, **kwargs: Any) -> object:
     try:
         return jax.make_mesh(*args, **kwargs)
     except ValueError:  # There are too few devices.
-        return AbstractMesh(*map(tuple, args[:2]))
+        return AbstractMesh(*map(tuple, args[:2]), (AxisType.Auto,) * len(args[0]))
 
 
 _STAND_INS = {
