@@ -1,4 +1,9 @@
-from debugger.dap_client import arrive
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from debugger.dap_client import Refused, Stop, arrive
 
 
 def test_over_into_and_out(client, write):
@@ -147,3 +152,176 @@ def test_ordinary_breakpoints_steps_and_exceptions(client, write):
     assert client.finish() == 1
     assert "KeyError: 'missing'" in client.output("stderr")
     assert "jaxscope" not in client.output("stderr")
+
+
+def test_into_a_call_that_is_already_compiled_and_out_again(client, write):
+    program = write("""
+        @jax.jit
+        def step(w):
+            doubled = 2 * w  # @inside
+            return doubled + 1
+
+        def body(total, x):
+            return total + x, None  # @body
+
+        def batch():
+            return 3.0  # @batch
+
+        def main():
+            w = step(step(jnp.float32(1)))
+            w = step(w)  # @call
+            w = step(w)  # @again
+            w, _ = lax.scan(body, w, jnp.ones(2))  # @scan
+            slope = jax.grad(lambda v: body(v, v)[0])(w)  # @grad
+            w = step(w + batch())  # @both
+            print(w, slope)
+
+        main()
+    """)
+    client.launch(program, ["call"])
+
+    def step(stop, command, name, **values):
+        stop.go(command)
+        return arrive(client, program, name, "step", **values)
+
+    stop = step(arrive(client, program, "call"), "stepIn", "inside", w=7)
+    assert stop.names == ["step", "main", "<module>"]
+    stop = step(step(stop, "stepOut", "again", w=15), "next", "scan", w=31)
+    stop = step(step(stop, "stepIn", "body", total=31), "stepOut", "grad", w=33)
+    stop = step(step(stop, "next", "both"), "stepIn", "batch")
+    with pytest.raises(Refused, match="Only a compiled call that made a NaN"):
+        stop.go("stepBack")
+    stop = step(step(stop, "stepIn", "both"), "stepIn", "inside", w=36)
+    stop.go()
+    assert client.finish() == 0 and client.output() == "73.0 2.0\n"
+
+
+def test_callers_have_the_variables_of_this_call_lane_and_iteration(client, write):
+    program = write("""
+        @jax.jit
+        def inner(y):
+            return jnp.sin(y)  # @inner
+
+        def loss(w, key):
+            def cell(h, x):
+                scaled = w * x
+                return h + inner(scaled), None
+            shift = w + 100
+            return lax.scan(cell, shift, jnp.arange(1.0, 3.0))[0]
+
+        keys = jax.random.split(jax.random.key(0), 2)
+        print(jax.jit(jax.vmap(jax.grad(loss)))(jnp.array([3.0, 5.0]), keys))
+    """)
+    client.launch(program, {"inner": {"condition": "y == 10"}}, ["backward"])
+    for _ in ("forward", "backward"):
+        stop = arrive(client, program, "inner", y=10)
+        assert stop.names == ["inner", "cell", "loss", "<module>"]
+        assert (stop.array("shift", frame=2), stop.array("w", frame=2)) == (105, 5)
+        assert stop.array("key == keys[1]", frame=2)
+        if stop.variables(scope="JAX")["pass"] == "forward":
+            assert (stop.array("x", frame=1), stop.array("scaled", frame=1)) == (2, 10)
+            assert "/vmap(jvp())/while/body/" in stop.variables(scope="JAX")["name stack"]
+            stop.choose_lane("0")
+            assert (stop.array("scaled", frame=1), stop.array("shift", frame=2)) == (6, 103)
+        stop.go()
+    assert client.finish() == 0
+
+
+def test_from_a_nan_a_step_goes_back_and_forth_through_the_call(client, write):
+    program = write("""
+        def cell(h, x):
+            shifted = h - x  # @shifted
+            root = jnp.sqrt(shifted)  # @root
+            return shifted, root  # @carry
+
+        @jax.jit
+        def run(h):
+            start = 2 * h  # @start
+            n = lax.while_loop(lambda n: n < 3, lambda n: n + 1, 0)  # @count
+            _, roots = lax.scan(cell, start, jnp.ones(9))  # @scan
+            total = roots.sum() + n  # @total
+            return total
+
+        result = run(2.25)
+        print(result)  # @after
+    """)
+    client.launch(program, exceptions=["nan"])
+    assert client.capabilities["supportsStepBack"]
+
+    def step(stop, command, name, iteration=None, reason="step", **values):
+        stop.go(command)
+        stop = arrive(client, program, name, reason, **values)
+        assert stop.variables(scope="JAX").get("iteration") == iteration
+        return stop
+
+    stop = arrive(client, program, "root", "exception", shifted=-0.5)
+    assert stop.variables(scope="JAX")["name stack"].startswith("jit(run)/")
+    assert "while/body" in stop.variables(scope="JAX")["name stack"]
+    stop = step(stop, "stepBack", "shifted", "4", h=0.5)
+    stop = step(stop, "stepBack", "carry", "3", root=0.5**0.5)
+    stop = step(stop, "next", "shifted", "4")
+    stop = step(stop, "reverseContinue", "start", h=2.25)
+    stop = step(step(stop, "next", "count", start=4.5), "next", "scan", n=3)
+    stop = step(stop, "stepIn", "shifted", "0", h=4.5)
+    assert stop.array("start", frame=1) == 4.5
+    client.set_breakpoints(program, {"carry": {"condition": "shifted < 2"}})
+    stop = step(stop, "continue", "carry", "2", shifted=1.5)
+    client.set_breakpoints(program, {})
+    stop = step(stop, "continue", "root", "4", "exception")
+    stop = step(step(stop, "next", "carry", "4", root=float("nan")), "stepOut", "total")
+    stop = step(stop, "stepBack", "scan")
+    stop.go("stepOut")
+    arrive(client, program, "after", "step").go()
+    assert client.finish() == 0 and client.output() == "nan\n"
+
+
+def test_eager_code_has_its_variables_at_a_nan(client, write):
+    program = write("""
+        def spread(x):
+            centred = x - 5
+            root = jnp.sqrt(centred)  # @root
+            centred = None
+            return root
+
+        def outer(x):
+            return spread(2 * x) + 1
+
+        print(outer(jnp.ones(1)))
+    """)
+    client.launch(program, exceptions=["nan"])
+    stop = arrive(client, program, "root", "exception", centred=[-3], x=[2])
+    assert stop.names == ["spread", "outer", "<module>"] and stop.array("x", frame=1) == [1]
+    stop.go()
+    assert client.finish() == 0
+
+
+def test_in_the_loop_of_diffrax_in_both_passes(client, write):
+    program = write("""
+        import diffrax
+        def final(rate):
+            term = diffrax.ODETerm(lambda t, y, args: -rate * y)
+            return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 1.0, 0.25, 1.0, max_steps=4).ys[0]
+        print(jax.jit(jax.grad(final))(2.0))
+    """)
+    solver = Path(importlib.util.find_spec("diffrax").origin).with_name("_integrate.py")
+    lines = solver.read_text().splitlines()
+    (line,) = [n for n, text in enumerate(lines, 1) if text.endswith(" = solver.step(")]
+    started = client.send("launch", program=str(program.path), justMyCode=False)
+    client.event("initialized")
+    client.request("setBreakpoints", source={"path": str(solver)}, breakpoints=[{"line": line}])
+    client.request("setExceptionBreakpoints", filters=["backward"])
+    client.request("configurationDone")
+    client.response(started)
+    seen = {"forward": {}, "backward": {}}
+    while (event := client.wait(lambda m: m.get("event") in ("stopped", "exited")))[
+        "event"
+    ] == "stopped":
+        stop = Stop(client, event["body"])
+        assert stop.line == line
+        seen[stop.variables(scope="JAX")["pass"]][float(stop.array("state.tprev"))] = float(
+            stop.array("state.y")
+        )
+        stop.go()
+    steps = [(0, 1), (0.25, 0.5), (0.5, 0.25), (0.75, 0.125)]
+    assert list(seen["forward"].items()) == steps and list(seen["backward"].items()) == steps[::-1]
+    assert client.output() == "-0.125\n" and "jaxscope" not in client.output("stderr")

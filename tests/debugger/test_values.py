@@ -73,7 +73,7 @@ def test_arrays_and_pytrees(client, write):
     # The console keeps new names, and refuses changes that the compiled code would not see.
     stop.evaluate("total = x.sum()", context="repl")
     assert stop.evaluate("total") == "f32[] 3.5"
-    with pytest.raises(Refused, match="`x` cannot be changed"):
+    with pytest.raises(Refused, match=r"^`x` cannot be changed in traced code\. Use a new name\.$"):
         stop.evaluate("x = x * 0", context="repl")
     scope = stop.locals_reference()
     answer = client.request("setVariable", variablesReference=scope, name="width", value="6")
@@ -121,9 +121,8 @@ def test_nothing_stale_is_shown_as_real(client, write):
             assert stop.evaluate("history") == "[1]"
             assert stop.evaluate("epoch", frame=2) == str(epoch)
             # `inner` was traced once, when `layer` was 0.
-            assert stop.variables(frame=1)["layer"].startswith("<not available here")
-            with pytest.raises(Refused, match="not available here"):
-                stop.evaluate("layer == 0", frame=1)
+            assert stop.variables(frame=1)["layer"] == str(layer)
+            assert stop.array("x", frame=1) == (epoch + 1) * 2**layer
             # The breakpoint that this passes through must not stop, or hang.
             assert stop.array("outer(jnp.float32(1))") == 4
             stop.go()

@@ -46,6 +46,7 @@ def on_initialize(proxy: Proxy, request: Message) -> None:
     def add_filters(response: Message) -> None:
         if response["success"]:
             response["body"].setdefault("exceptionBreakpointFilters", []).extend(_FILTERS)
+            response["body"]["supportsStepBack"] = True
         proxy.relay_response(request, response)
 
     proxy.ask_debugpy("initialize", proxy.initialize_arguments, add_filters)

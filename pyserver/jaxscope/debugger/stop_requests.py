@@ -26,6 +26,7 @@ class StopRequests:
         """The position in the stack of each frame of the stop in traced code."""
         self._jax_scopes: dict[int, int] = {}
         """The frame of each "JAX" scope."""
+        self._has_stepped_in = False
 
     @property
     def requests(self) -> dict[str, Handler]:
@@ -35,6 +36,11 @@ class StopRequests:
             "variables": _on_variables,
             "setVariable": self._on_set_variable,
             "exceptionInfo": self._on_exception_info,
+            "stepIn": self._on_step_in,
+            "continue": self._on_continue,
+            "stepBack": self._on_step_back,
+            "reverseContinue": self._on_step_back,
+            "evaluate": _on_evaluate,
             "jaxscope/array": _on_array,
         }
 
@@ -56,6 +62,44 @@ class StopRequests:
 
     def _is_ours(self, request: Message) -> bool:
         return bool(self._stop) and arguments_of(request).get("threadId") == self._stop["threadId"]
+
+    def _on_step_in(self, proxy: Proxy, request: Message) -> None:
+        """From plain Python, the runtime first gets compiled code ready."""
+        if self._is_ours(request) or not proxy.has_runtime:
+            proxy.forward_request(request)
+            return
+        self._has_stepped_in = True
+
+        def prepare(response: Message) -> None:
+            if found := response["success"] and response["body"]["stackFrames"]:
+                _evaluate(proxy, runtime_call("step_in"), found[0]["id"], step)
+            else:
+                proxy.forward_request(request)
+
+        def step(answer: Message) -> None:
+            is_compiled = answer["success"] and answer["body"]["result"] == "True"
+            _go_on(proxy, request, "next" if is_compiled else "stepIn")
+
+        where = {"threadId": arguments_of(request).get("threadId"), "levels": 1}
+        proxy.ask_debugpy("stackTrace", where, prepare)
+
+    def _on_continue(self, proxy: Proxy, request: Message) -> None:
+        has_stepped_in, self._has_stepped_in = self._has_stepped_in, False
+        if has_stepped_in:
+            call = {"expression": runtime_call("let_go")}
+            proxy.ask_debugpy("evaluate", call, lambda _: proxy.forward_request(request))
+        else:
+            proxy.forward_request(request)
+
+    def _on_step_back(self, proxy: Proxy, request: Message) -> None:
+        if not (self._is_ours(request) and self._stop["canStepBack"]):
+            raise Refusal(
+                "Only a compiled call that made a NaN can be run backwards. "
+                "Tick NaN under Breakpoints to stop in one."
+            )
+        command = "next" if request["command"] == "stepBack" else "continue"
+        call = {"expression": runtime_call("go_back")}
+        proxy.ask_debugpy("evaluate", call, lambda _: _go_on(proxy, request, command))
 
     def _on_stack_trace(self, proxy: Proxy, request: Message) -> None:
         def note_frames(response: Message) -> None:
@@ -116,6 +160,25 @@ class StopRequests:
             proxy.respond(request, body)
         else:
             proxy.forward_request(request)
+
+
+def _go_on(proxy: Proxy, request: Message, command: str) -> None:
+    def answer(response: Message) -> None:
+        proxy.relay_response(request, {**response, "command": request["command"]})
+
+    proxy.ask_debugpy(command, arguments_of(request), answer)
+
+
+def _on_evaluate(proxy: Proxy, request: Message) -> None:
+    def shorten(response: Message) -> None:
+        """A traceback through our own code would only hide the reason."""
+        reason = "" if response["success"] else last_line(response)
+        if "cannot be changed in traced code" in reason:
+            proxy.refuse(request, reason.removeprefix("TypeError: "))
+        else:
+            proxy.relay_response(request, response)
+
+    proxy.ask_debugpy("evaluate", arguments_of(request), shorten)
 
 
 def _on_variables(proxy: Proxy, request: Message) -> None:

@@ -36,6 +36,25 @@ def breakpoints_changed() -> None:
     editor_breakpoints.read_from_debugpy()
 
 
+def step_in() -> bool:
+    if "jaxscope.debugger.runtime.follower" not in sys.modules:  # JAX has not been imported
+        return False
+    from jaxscope.debugger.runtime import entering
+
+    return entering.step_in()
+
+
+def let_go() -> None:
+    if entering := sys.modules.get("jaxscope.debugger.runtime.entering"):
+        entering.let_go()
+
+
+def go_back() -> None:
+    from jaxscope.debugger.runtime import stepping
+
+    stepping.is_back = True
+
+
 def scope(name: str) -> object:
     from jaxscope.debugger.runtime import view
 

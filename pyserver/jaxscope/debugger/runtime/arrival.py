@@ -10,7 +10,6 @@ from types import FrameType
 import jax
 
 from jaxscope.debugger.runtime import frames, stepping, stopping
-from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.debugger.runtime.view import View
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
@@ -72,7 +71,7 @@ class StopContext:
         elif visit.arrays and isinstance(visit.arrays[-1], jax.Array):
             device = ", ".join(sorted(map(str, visit.arrays[-1].devices())))
         return {
-            "name stack": marks.spell(names),
+            "name stack": visit.route.op_name or marks.spell(names),
             "pass": "backward" if is_backward else phase_of(names, "").pass_,
             "layer": label_of(names).at(visit.iterations),
             "iteration": ", ".join(map(str, visit.iterations)),
@@ -87,18 +86,8 @@ class StopContext:
         reason: str,
         breakpoint_ids: list[int],
     ) -> None:
-        sites = self.visit.route.call_sites
-        callers = [
-            frames.call_site(*site)
-            for site in sites
-            if frames.is_shown(site[0], options.filter_frames)
-        ]
-        frames.name_layers([*view.frames, *callers], self._names(), self.visit.iterations)
-        stack: list[Frame | FrameType] = [
-            *view.frames,
-            *callers,
-            *frames.live(self._live(), options.filter_frames),
-        ]
+        frames.name_layers(view.frames, self._names(), self.visit.iterations)
+        stack = [*view.frames, *frames.live(self._live(), options.filter_frames)]
         step = stopping.stop(frames.link(stack, options.num_frames), view, reason, breakpoint_ids)
         stepping.pending = stepping.PendingStep(step, position, view.lane) if step else None
         # If no later point ends the step, debugpy does. This stop also ends any earlier step.

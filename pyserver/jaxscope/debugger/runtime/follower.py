@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 
 from jaxscope.debugger.runtime import breakpoints, editor_breakpoints, gradients, stepping, stopping
+from jaxscope.debugger.runtime.arrival import leave_traced_code
+from jaxscope.debugger.runtime.callers import Beginning
 from jaxscope.debugger.runtime.options import options
 from jaxscope.debugger.runtime.points import BackwardPoint, Point
 from jaxscope.debugger.runtime.recording import Recording, record
@@ -73,6 +75,7 @@ class _Activation:
     """By tracer, if a breakpoint here wants the backward pass."""
     lines: Lines = range(0)
     is_tapped: bool = False
+    beginning: Beginning | None = None
 
 
 class _Stack(threading.local):
@@ -107,6 +110,9 @@ class _Follower:
             activation = self._activate(frame)
         if activation is None:
             return False
+        if not self._stack.activations and stepping.pending and stepping.pending.is_from_python:
+            # Or debugpy would end the step here, among tracers.
+            leave_traced_code(frame)
         self._stack.activations.append(activation)
         activation.is_tapped = self._tapper.wants(frame.f_code.co_filename) and self._tapper.enter(
             frame
@@ -158,7 +164,9 @@ class _Follower:
         if budget:
             file = editor_breakpoints.canonical(code.co_filename)
             editor_breakpoints.traced_lines.setdefault(file, set()).update(statements)
-            budget.has_breakpoint |= bool(own) or "breakpoint" in code.co_names
+            budget.has_breakpoint |= (
+                bool(own) or "breakpoint" in code.co_names or stepping.may_enter
+            )
         is_users = self._tapper.wants(code.co_filename)
         if not (is_users or own):
             return None
@@ -181,8 +189,12 @@ class _Follower:
             point = Point(recording.frames, recording.depth, activation.lines)
             point.running_top = None if recording.is_staged else frame
             point.stage(recording.tracers)
+        activation.beginning = Beginning.of(frame) if budget else None
 
     def _end_statement(self, activation: _Activation, frame: FrameType, lines: Lines) -> None:
+        if beginning := activation.beginning:
+            activation.beginning = None
+            beginning.note_if_it_stops(frame, lines)
         if activation.marker:
             activation.marker.end_statement(frame)
         probes = activation.probes

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxscope.debugger.runtime.snapshot import Unavailable
 from jaxscope.engine.stops.stop_primitive import Visit, VmapAxes
 
 Lane = tuple[int, ...]
@@ -69,6 +70,8 @@ class LaneArrays(Sequence[jax.Array]):
         if index not in self._copies:
             operand = self._start + index
             array = self._visit.arrays[operand]
+            if array is None:
+                return Unavailable("it was computed only after this call")
             if self._lane:
                 array = by_lane(array, self._visit.route.lanes, operand)[self._lane]
             # XLA uses a callback's buffers again.

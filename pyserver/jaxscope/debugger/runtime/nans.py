@@ -1,6 +1,7 @@
 """Break on NaN: has the watcher look at a NaN as soon as it comes out, and stops at its birth."""
 
 import collections
+import contextlib
 import functools
 import sys
 import weakref
@@ -9,10 +10,22 @@ from types import FrameType
 
 import jax
 
-from jaxscope.debugger.runtime import console, editor_breakpoints, frames, statement_marks, stopping
+from jaxscope.debugger.runtime import (
+    console,
+    editor_breakpoints,
+    frames,
+    statement_marks,
+    stepping,
+    stopping,
+)
 from jaxscope.debugger.runtime.arrival import leave_traced_code
-from jaxscope.debugger.runtime.births import Fault, Reruns, note_eager_value, view_of
+from jaxscope.debugger.runtime.births import Fault, Reruns, note_eager_value
+from jaxscope.debugger.runtime.course import Instant
+from jaxscope.debugger.runtime.frames import Frame
 from jaxscope.debugger.runtime.options import options
+from jaxscope.debugger.runtime.rewinding import Rewinder
+from jaxscope.debugger.runtime.stopping import Step
+from jaxscope.debugger.runtime.view import View
 from jaxscope.engine import guard
 from jaxscope.engine.guard import warning_on_failure
 from jaxscope.engine.ir.places import phase_of
@@ -31,6 +44,7 @@ from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
 
 _BREAKING = "cannot break on NaN"
+_MAX_EAGER_STACKS = 32
 
 
 def install(watcher: Watcher, project: Project, settings: Settings) -> None:
@@ -48,6 +62,8 @@ class _NanBreakpoint:
         self._replays = Reruns(project, seconds)
         self._printed = 0
         self._stopped_at: set[tuple[str, int]] = set()
+        self._eager_stacks: dict[int, list[Frame]] = {}
+        """By the serial of an eager operation that made a NaN or an infinity."""
         self._eager_cotangents: list[weakref.ref[jax.Array]] = []
         self._residuals: dict[int, tuple[weakref.ref[jax.Array], Call]] = {}
         self._families: list[set[Call]] = []
@@ -92,6 +108,8 @@ class _NanBreakpoint:
                 self._remember_residuals(call, results)
         else:
             # The result of a single eager operation has come out only once the program reads it.
+            if not function.is_named:
+                self._note_eager_birth(arguments, results)
             self._check(results if function.is_named else ())
 
     def _call_with_variables(self, function: Function, results: Sequence[jax.Array]) -> Call | None:
@@ -119,7 +137,7 @@ class _NanBreakpoint:
             return
         with warning_on_failure(_BREAKING):
             with isolation.ours():
-                tainted = [x for x in arrays if _has_nan(x)]
+                tainted = [x for x in arrays if _count([x])[0]]
             printed = self._watcher.ledger.callbacks.sightings
             is_due = tainted or self._waiting or printed > self._printed
             if not is_due or not _may_wait(sys._getframe()):
@@ -136,21 +154,48 @@ class _NanBreakpoint:
         if (span.file, span.line) in self._stopped_at:
             return
         self._stopped_at.add((span.file, span.line))
-        here = sys._getframe()
+        here, step = sys._getframe(), None
         with isolation.ours():
             relatives = self._relatives(fault.birth.call.serial)
-            view = view_of(fault, self._replays.values(fault, relatives), self._project)
-            shown = {frame.f_code for frame in view.frames}
-            live = list(frames.stack(here))
-            traced = len(frames.under_transformations(live))
-            live = [f for n, f in enumerate(live) if n >= traced or f.f_code not in shown]
-            assert fault.birth.op
-            names = *fault.birth.call.stack, *fault.birth.op.place.stack_with_loops
-            frames.name_layers(view.frames, names, fault.birth.iterations)
-            top = frames.link([*view.frames, *frames.live(live, filter_frames=True)], None)
-            step = stopping.stop(top, view, explanation=_explain(fault.finding))
+            rewinder = Rewinder(fault, relatives, self._replays, self._project)
+            instant: Instant | None = fault.instant
+            while instant:
+                step = self._show(fault, instant, rewinder.view(instant), here)
+                is_back, stepping.is_back = stepping.is_back, False
+                instant = (
+                    rewinder.follow(instant, step, is_back)
+                    if console.editor_is_connected()
+                    else None
+                )
         if step:
             leave_traced_code(here)
+
+    def _show(self, fault: Fault, instant: Instant, view: View, here: FrameType) -> Step | None:
+        shown = {frame.f_code for frame in view.frames}
+        live = list(frames.stack(here))
+        traced = len(frames.under_transformations(live))
+        live = [f for n, f in enumerate(live) if n >= traced or f.f_code not in shown]
+        frames.name_layers(view.frames, instant.names, instant.iterations)
+        stack = [*view.frames, *frames.live(live, filter_frames=True)]
+        if not instant.statements and (then := self._eager_stacks.get(fault.birth.call.serial)):
+            stack = [*then]
+        if instant is fault.instant:
+            return stopping.stop(
+                frames.link(stack, None), view, explanation=_explain(fault.finding)
+            )
+        return stopping.stop(frames.link(stack, None), view, "step")
+
+    def _note_eager_birth(self, arguments: list[Value], results: Sequence[jax.Array]) -> None:
+        """By the time that the program reads it, these frames may be gone."""
+        with isolation.ours():
+            nans, infs = _count(results)
+            given = _count(arguments) if nans or infs else (0, 0)
+        call = next(filter(None, map(self._watcher.ledger.producer_of, results)), None)
+        if call and ((nans and not given[0]) or (infs and not any(given))):
+            live = (f for f in frames.stack(sys._getframe()) if frames.is_shown(f.f_code, True))
+            self._eager_stacks[call.serial] = list(map(frames.copy, live))
+            if len(self._eager_stacks) > _MAX_EAGER_STACKS:
+                del self._eager_stacks[next(iter(self._eager_stacks))]
 
 
 def _may_wait(top: FrameType) -> bool:
@@ -159,13 +204,15 @@ def _may_wait(top: FrameType) -> bool:
     return not in_callback and not stopping.is_evaluating(top)
 
 
-def _has_nan(array: Value) -> bool:
-    if type(array) is not ArrayImpl or array.is_deleted() or not is_inexact(array):
-        return False
-    try:
-        return count_non_finite(array)[0] > 0
-    except RuntimeError:  # the call failed, which the program learns when it reads the result
-        return False
+def _count(arrays: Sequence[Value]) -> tuple[int, int]:
+    """NaNs and infinities."""
+    counts = [(0, 0)]
+    for array in arrays:
+        if type(array) is ArrayImpl and not array.is_deleted() and is_inexact(array):
+            # If the call failed, the program learns that when it reads the result.
+            with contextlib.suppress(RuntimeError):
+                counts.append(count_non_finite(array))
+    return sum(nans for nans, _ in counts), sum(infs for _, infs in counts)
 
 
 def _explain(finding: Finding) -> str:

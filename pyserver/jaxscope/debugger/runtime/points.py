@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxscope.debugger.runtime import (
+    callers,
     conditions,
     console,
     editor_breakpoints,
@@ -50,6 +51,10 @@ class Point:
     def has_condition(self) -> bool:
         return self.compiled is not None
 
+    @property
+    def is_breakpoint(self) -> bool:
+        return self.lines is None or bool(self._breakpoints())
+
     def stage(
         self, operands: Sequence[ArrayLike], mapped: VmapAxes = (), ordered: bool = False
     ) -> None:
@@ -65,7 +70,7 @@ class Point:
             self.running_top = None
 
     def trigger(self, route: Route, visit: Visit | None) -> Trigger:
-        if self.lines is None or (visit and self._ends_step(route, visit)):
+        if self.lines is None or (self._ends_step(route, visit) if visit else stepping.may_enter):
             return Trigger.ALWAYS
         found = self._breakpoints()
         if not found:
@@ -127,7 +132,8 @@ class Point:
 
         def frames_in(lane: Lane) -> list[Frame]:
             arrays = arrays_in(lane)
-            return [self._top_frame(arrays), *(f.rebuild(arrays) for f in self.recorded[1:])]
+            own = [self._top_frame(arrays), *(f.rebuild(arrays) for f in self.recorded[1:])]
+            return [*own, *callers.frames_of(visit, lane, self.stack_options.filter_frames)]
 
         view = View(frames_in, context.facts(self.gradients is not None), stopping, running)
         if pending and pending.lane != view.lane and pending.lane in stopping:

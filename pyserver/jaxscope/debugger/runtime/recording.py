@@ -3,7 +3,7 @@
 import dataclasses
 import dis
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType
 
 import jax
@@ -25,11 +25,16 @@ class Recording:
     is_staged: bool  # the code is becoming a jaxpr, so the callback will run after it has returned
 
 
-def record(top: FrameType, filter_frames: bool, num_frames: int | None) -> Recording:
+def record(
+    top: FrameType,
+    filter_frames: bool,
+    num_frames: int | None,
+    variables: Mapping[str, object] | None = None,
+) -> Recording:
     """Record the frames of the innermost function that JAX is tracing, and those that it called.
 
     Frames further out are left alone. JAX may reuse this trace for other callers, and then
-    their values would be those of the first.
+    their values would be those of the first. `variables` stand in for those that `top` has now.
     """
     stack = list(frames.stack(top))
     staging = next((n for n, f in enumerate(stack) if f.f_code in jax_frames.STAGING), None)
@@ -44,7 +49,10 @@ def record(top: FrameType, filter_frames: bool, num_frames: int | None) -> Recor
         # A custom derivative refuses to close over a value that is being differentiated.
         may_close_over=not any(jax_frames.is_custom_derivative(frame.f_code) for frame in stack),
     )
-    recorded = [_record_frame(frame, operands, frame is top) for frame in shown[:num_frames]]
+    recorded = [
+        _record_frame(frame, operands, frame is top, variables if frame is top else None)
+        for frame in shown[:num_frames]
+    ]
     depth = 1 + sum(frames.is_shown(frame.f_code, filter_frames=True) for frame in traced[1:])
     return Recording(recorded, operands.tracers, depth, operands.is_staged)
 
@@ -98,12 +106,14 @@ class _Operands:
         return Snapshot(lambda arrays: arrays[index])
 
 
-def _record_frame(frame: FrameType, operands: _Operands, is_top: bool) -> RecordedFrame:
+def _record_frame(
+    frame: FrameType, operands: _Operands, is_top: bool, given: Mapping[str, object] | None
+) -> RecordedFrame:
     code = frame.f_code
     variables: dict[str, Snapshot] = {}
     # JAX's own frames hold tracers of every level, and a module's variables are its globals.
     if not jax_frames.is_jax_code(code) and frame.f_locals is not frame.f_globals:
-        for name, value in dict(frame.f_locals).items():
+        for name, value in dict(frame.f_locals if given is None else given).items():
             # An array may also come from a closure further out, as a solver's `args` do.
             in_closure = name in code.co_freevars or (is_top and issubclass(type(value), Tracer))
             add = functools.partial(operands.add, in_top_frame=is_top, in_closure=in_closure)

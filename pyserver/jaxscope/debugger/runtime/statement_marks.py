@@ -32,6 +32,8 @@ class StatementRun(marks.Mark):
     globals: dict[str, object]
     before: Variables
     after: Variables
+    is_entry: bool
+    """It is the function's `def`, which binds the arguments."""
 
 
 class _Stack(threading.local):
@@ -54,7 +56,7 @@ class StatementMarker:
         self.taps: dict[tuple[str, int], tuple[Tracer, Tap]] = {}
         self._owner = object()
         self._read: dict[str, tuple[object, Variables]] = {}
-        self._mark = self._new_mark(frame, Variables())
+        self._mark = self._new_mark(frame, Variables(), is_entry=True)
         marks.swap(None, self._mark)
         _stack.markers.append(self)
 
@@ -74,9 +76,13 @@ class StatementMarker:
         _stack.markers.remove(self)
         marks.swap(self._mark, None)
 
-    def _new_mark(self, frame: FrameType, before: Variables) -> StatementRun:
+    def _new_mark(
+        self, frame: FrameType, before: Variables, is_entry: bool = False
+    ) -> StatementRun:
         place = {"code": frame.f_code, "line": frame.f_lineno, "globals": frame.f_globals}
-        return StatementRun(owner=self._owner, before=before, after=before, **place)
+        return StatementRun(
+            owner=self._owner, before=before, after=before, is_entry=is_entry, **place
+        )
 
     def _variable(self, name: str, value: object) -> Variables:
         known = self._read.get(name)

@@ -1,4 +1,4 @@
-"""A step that began in traced code. It ends at a later point, or in the Python caller."""
+"""A step that ends at a point in traced code, or else in the Python caller."""
 
 import dataclasses
 import threading
@@ -22,6 +22,7 @@ class PendingStep:
     step: Step
     start: Position
     lane: Lane
+    is_from_python: bool = False
 
     def ends_at(self, here: Position) -> bool:
         start = self.start
@@ -36,6 +37,10 @@ class PendingStep:
 
 
 pending: PendingStep | None = None
+may_enter = False
+"""Whether all that is compiled must be ready for a step from plain Python."""
+is_back = False
+"""Whether the step or the `continue` that the editor is about to ask for goes back in time."""
 
 
 def cancel() -> None:

@@ -138,7 +138,11 @@ def continue_step(top: FrameType, step: Step) -> None:
 def _announce(thread_id: str, shown: View, explanation: str | None) -> None:
     """The proxy adds to the `stopped` event, and to the scopes, that follow."""
     view.current.view = shown
-    body = {"scopes": shown.scopes(), "explanation": explanation}
+    body = {
+        "scopes": shown.scopes(),
+        "explanation": explanation,
+        "canStepBack": shown.can_step_back,
+    }
     number = pydevd_base_schema.BaseSchema._translate_id_to_dap(thread_id)
     console.send_event("jaxscope/stopping", {"threadId": number, **body})
 

@@ -49,6 +49,7 @@ class View:
         """`stopping` are the lanes that caused the stop, and `running` all that can be chosen."""
         self._frames_in, self._facts = frames_in, facts
         self._stopping, self._running = stopping, running
+        self.can_step_back = False
         self.lane = stopping[0]
         self.frames = frames_in(self.lane)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxscope.engine.ir.op_names import nested
 from jaxscope.engine.ir.places import Place, UserLines
-from jaxscope.engine.ir.structure import Branch, Call, Loop, Map, Opaque, Structure, structure
+from jaxscope.engine.ir.structure import Loop, Structure, structure
 from jaxscope.engine.jax_internals import jaxprs, name_stacks
 from jaxscope.engine.jax_internals.core import (
     Jaxpr,
@@ -108,27 +109,7 @@ class EquationReader:
             equation = Equation(
                 eqn, kind, text, own + around.lines, own, backward, differentiated, around.repeats
             )
-            for nested, inside in _nested(eqn, kind, stack):
-                equation.bodies.append(self._body(nested, inside, _Around.of(equation)))
+            for inner, inside in nested(eqn, kind, stack):
+                equation.bodies.append(self._body(inner, inside, _Around.of(equation)))
             body.equations.append(equation)
         return body
-
-
-def _nested(eqn: JaxprEqn, kind: Structure, stack: Stack) -> Iterator[tuple[Jaxpr, Stack]]:
-    """The jaxprs that running `eqn` runs, each with the stack that its equations start from."""
-    match kind:
-        case Call():
-            yield kind.jaxpr, name_stacks.inside_call(stack, eqn, kind.name)
-        case Branch():
-            for index, branch in enumerate(kind.jaxprs):
-                yield branch, name_stacks.inside_branch(stack, index)
-        case Loop():
-            if kind.test is not None:
-                yield kind.test, name_stacks.inside_loop_test(stack)
-            yield kind.body, name_stacks.inside_loop_body(stack, kind.test is not None)
-        case Map():
-            yield kind.jaxpr, name_stacks.inside_map(stack, eqn)
-        case Opaque():
-            # It cannot be run in parts, but its equations still have lines and costs.
-            for jaxpr in list(filter(jaxprs.is_jaxpr, eqn.params.values()))[:1]:
-                yield jaxpr, name_stacks.inside_call(stack, eqn)

@@ -1,6 +1,8 @@
 """From a jaxpr to a `Program`."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,7 +36,7 @@ from jaxscope.engine.ir.structure import (
     Structure,
     structure,
 )
-from jaxscope.engine.jax_internals import aliases, callbacks, jaxprs, tap_primitives
+from jaxscope.engine.jax_internals import aliases, callbacks, jaxprs, name_stacks, tap_primitives
 from jaxscope.engine.jax_internals.core import Jaxpr, JaxprEqn, Literal
 
 MAX_OPS = 500_000
@@ -151,6 +153,7 @@ class _Flattener:
         op.params, op.structure = _unsharded(params), _expansion(eqn) or kind
         match op.structure:
             case Call(jaxpr, positions):
+                place.enter = partial(name_stacks.inside_call, eqn=eqn, jitted=place.call)
                 return self._inline(program, jaxpr, [operands[i] for i in positions], place)
             case Map(jaxpr):
                 return self._map(program, op, jaxpr)
@@ -160,7 +163,12 @@ class _Flattener:
             case _ if name in _CHECKS or not (eqn.outvars or self._is_kept_print(op)):
                 return []
             case Branch(branches):
-                op.bodies = tuple(self.program(body, place, operands[1:]) for body in branches)
+                places = [copy.copy(place) for _ in branches]
+                for index, each in enumerate(places):
+                    each.enter = partial(name_stacks.inside_branch, index=index)
+                op.bodies = tuple(
+                    self.program(*pair, operands[1:]) for pair in zip(branches, places)
+                )
             case Loop() as loop:
                 self._add_bodies(op, loop)
             case _ if _reaches_host(eqn):
@@ -176,6 +184,7 @@ class _Flattener:
 
     def _add_bodies(self, op: Op, loop: Loop) -> None:
         op.place.loop = InLoop(length=loop.length)
+        op.place.enter = partial(name_stacks.inside_loop_body, has_test=loop.test is not None)
         body = self.program(loop.body, op.place, op.inputs[loop.test_consts :])
         op.bodies = (self.program(loop.test, op.place), body) if loop.test else (body,)
         first = loop.length - 1 if loop.reverse and loop.length else 0

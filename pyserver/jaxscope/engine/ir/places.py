@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxscope.engine.code_lines import line_at
 from jaxscope.engine.jax_internals import jax_frames, marks
 from jaxscope.engine.jax_internals.core import NameStackEntry, SourceInfo, Traceback
+from jaxscope.engine.jax_internals.name_stacks import Stack
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Frame, Pass, Span
 from jaxscope.source.listings import Line
@@ -39,6 +40,8 @@ class Place:
         """The name of the `jit` that this equation calls."""
         self.loop: InLoop | None = None
         """If this equation is a loop."""
+        self.enter: Callable[[Stack], Stack] | None = None
+        """How its body's name stacks go on from its own."""
 
     @classmethod
     def of(

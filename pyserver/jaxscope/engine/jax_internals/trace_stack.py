@@ -13,7 +13,7 @@ from jax._src.interpreters import partial_eval as pe
 
 from jaxscope.engine.code_lines import defined_at
 from jaxscope.engine.jax_internals import patches, refs
-from jaxscope.engine.jax_internals.core import Trace, Tracer
+from jaxscope.engine.jax_internals.core import Params, Trace, Tracer
 from jaxscope.engine.jax_internals.self_tests import expect, holds
 
 _RUN_USER_CODE = (pe.DynamicJaxprTrace, ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace)
@@ -40,6 +40,21 @@ def current_staging() -> Trace | None:
 def traced_for(staging: Any) -> str:
     """What its jaxpr is for, as in `jit` or `scan`."""
     return getattr(staging.frame.debug_info, "traced_for", None) or ""
+
+
+def count_equations(staging: Any) -> int:
+    return len(_equations(staging))
+
+
+def params_with_effects(staging: Any, start: int) -> list[Params]:
+    """Of the equations that it has got since it had so many."""
+    # JAX holds one with no effect weakly, as it may yet be dropped.
+    return [eqn.params for eqn in _equations(staging)[start:] if getattr(eqn, "effects", None)]
+
+
+def _equations(staging: Any) -> list[Any]:
+    frame = staging.frame
+    return frame.tracing_eqns if hasattr(frame, "tracing_eqns") else frame.eqns
 
 
 def origin_of(tracer: Any) -> tuple[str, str]:

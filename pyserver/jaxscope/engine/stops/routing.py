@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxscope.engine.ir import rebuild
+from jaxscope.engine.ir import op_names, rebuild
 from jaxscope.engine.ir.places import InLoop
 from jaxscope.engine.ir.rebuild import Extension
-from jaxscope.engine.ir.structure import Branch, Call, Loop, Map, structure
-from jaxscope.engine.jax_internals import building, jax_frames, jaxprs, marks
+from jaxscope.engine.ir.structure import Branch, Loop, Map, structure
+from jaxscope.engine.jax_internals import building, jax_frames, jaxprs, name_stacks
 from jaxscope.engine.jax_internals.core import (
     AbstractValue,
     Atom,
@@ -33,10 +33,14 @@ from jaxscope.engine.jax_internals.core import (
 from jaxscope.engine.jax_internals.effect_primitives import debug_effect
 from jaxscope.engine.jax_internals.executions import Execution
 from jaxscope.engine.jax_internals.host_calls import HostCall, compute_p, host_p, plain_type
+from jaxscope.engine.jax_internals.name_stacks import Stack
 from jaxscope.engine.stops import stop_primitive
+from jaxscope.engine.stops.callers import Caller, Callers
 from jaxscope.engine.stops.stop_primitive import LaneGuard, Route, Trigger, Visit, VmapAxes, stop_p
 
 _PRINTS = ("debug_callback", "debug_print")
+_MAX_CALLERS_OPERANDS = 20_000
+"""Past so many in a program, only a breakpoint gets the variables of its callers."""
 _COUNTER = plain_type((), np.int32)
 
 _Edited = tuple[list[JaxprEqn], list[Var]]
@@ -51,7 +55,12 @@ def route(jaxpr: Jaxpr, name: str, executions: Sequence[Execution]) -> Jaxpr:
     start = _Equations()
     [triggers] = start.compute(lambda: [router.triggers(None)], [], [router.type])
     body, _ = jaxprs.opened(jaxpr)
-    router.thread(start, body, triggers, _Scope(names=(marks.Scope(name),)))
+    router.thread(
+        start,
+        body,
+        triggers,
+        _Scope(op_name=name_stacks.root(name.removeprefix("jit(").removesuffix(")"))),
+    )
     return jaxprs.with_body(jaxpr, start.eqns, list(body.outvars))
 
 
@@ -81,39 +90,39 @@ class _Scope:
     names: tuple[NameStackEntry, ...] = ()
     iterations: tuple[Var, ...] = ()
     masks: tuple[tuple[Var, VmapAxes], ...] = ()
+    callers: tuple[Caller, ...] = ()
+    """Innermost first."""
+    op_name: Stack = dataclasses.field(default_factory=Stack)
 
     @property
-    def variables(self) -> list[Var]:
-        return [*(mask for mask, _ in self.masks), *self.iterations]
+    def variables(self) -> list[Atom]:
+        of_callers = (atom for caller in self.callers for atom in caller.atoms)
+        return [*(mask for mask, _ in self.masks), *self.iterations, *of_callers]
 
     def inside(self, eqn: JaxprEqn, inner: Extension) -> "_Scope":
         """The scope of one of `eqn`'s bodies, which has been given this one's `variables`."""
-        name, kind = _scope_name(eqn, inner.branch), structure(eqn)
+        kind, given = structure(eqn), iter(inner.constants)
+        masks = tuple((next(given), lanes) for _, lanes in self.masks)
+        iterations = tuple(next(given) for _ in self.iterations)
+        callers = (
+            dataclasses.replace(c, atoms=tuple(next(given) for _ in c.atoms)) for c in self.callers
+        )
+        bodies = list(op_names.nested(eqn, kind, self.op_name + name_stacks.entries_of(eqn)))
         return _Scope(
             (*jax_frames.lines_of(eqn), *self.sites),
             (
                 *self.names,
                 *eqn.source_info.name_stack.stack,
-                *([marks.Scope(name)] if name else []),
                 *([InLoop(length=kind.length)] if isinstance(kind, Loop) else []),
             ),
-            tuple(inner.constants[len(self.masks) :]),
-            tuple((mask, lanes) for mask, (_, lanes) in zip(inner.constants, self.masks)),
+            iterations,
+            masks,
+            tuple(callers),
+            bodies[inner.branch if isinstance(kind, Branch) else -1][1],
         )
 
     def iterating(self, iteration: Var) -> "_Scope":
         return dataclasses.replace(self, iterations=(*self.iterations, iteration))
-
-
-def _scope_name(eqn: JaxprEqn, branch: int) -> str | None:
-    match structure(eqn):
-        case Call(name=name) if name is not None:
-            return f"jit({name})"
-        case Branch():
-            return f"cond/branch_{branch}_fun"
-        case Loop():
-            return "while/body"
-    return None
 
 
 class _Equations:
@@ -155,6 +164,7 @@ class _Router:
         self._routes: list[Route] = []
         self._executions = executions
         self._latest: Visit | None = None
+        self._operands_left = _MAX_CALLERS_OPERANDS
 
     def triggers(self, visit: Visit | None) -> np.ndarray:
         triggers = np.zeros(self.type.shape, np.int8)
@@ -163,7 +173,8 @@ class _Router:
 
     def thread(self, out: _Equations, body: Jaxpr, triggers: Var, scope: _Scope) -> Var:
         """Copy `body`'s equations to `out`."""
-        for eqn in body.eqns:
+        callers = Callers(body)
+        for position, eqn in enumerate(body.eqns):
             if _is_stop(eqn):
                 triggers = self._stop(out, eqn, triggers, scope)
             elif eqn.primitive is stop_p:
@@ -171,7 +182,10 @@ class _Router:
             elif eqn.primitive.name in _PRINTS and _is_plain_print(eqn):
                 triggers = _print(out, eqn, triggers)
             elif _calls_host(eqn) and rebuild.can_extend(eqn):
-                triggers = self._enter(out, eqn, triggers, scope)
+                found = [*filter(None, [callers.of(position, out.eqns)]), *scope.callers]
+                # Every device would get a whole copy of a caller's arrays.
+                kept = () if isinstance(structure(eqn), Map) else tuple(found)
+                triggers = self._enter(out, eqn, triggers, dataclasses.replace(scope, callers=kept))
             else:
                 out.eqns.append(eqn)
         return triggers
@@ -179,7 +193,12 @@ class _Router:
     def _stop(self, out: _Equations, eqn: JaxprEqn, triggers: Var, scope: _Scope) -> Var:
         point, ordered = eqn.params["point"], eqn.params["ordered"]
         names = (*scope.names, *eqn.source_info.name_stack.stack)
-        way = Route(point, eqn.params["lanes"], scope.sites, names)
+        op_name = str(scope.op_name + name_stacks.entries_of(eqn))
+        way = Route(point, eqn.params["lanes"], scope.sites, names, op_name)
+        of_callers = [atom for caller in scope.callers for atom in caller.atoms]
+        self._operands_left -= len(of_callers)
+        has_room = self._operands_left >= 0 or point.is_breakpoint
+        callers, of_callers = (scope.callers, of_callers) if has_room else ((), [])
         slot, n_masks, n_values = len(self._routes), len(scope.masks), len(eqn.invars)
         self._routes.append(way)
         mask_lanes = [lanes for _, lanes in scope.masks]
@@ -189,17 +208,24 @@ class _Router:
             running = tuple(self._executions)
             own = [e for e in running if e.thread is threading.current_thread()][-1:] or running
             eager = stop_primitive.open_guards.get(own[0].thread, ()) if len(own) == 1 else ()
-            iterations = tuple(int(index) for index in rest[n_values:])
+            given = iter(rest[n_values:])
+            iterations = tuple(int(next(given)) for _ in scope.iterations)
+            outer = tuple(
+                Visit(Route(c.note, c.lanes, (), ()), c.spread([next(given) for _ in c.atoms]), ())
+                for c in callers
+            )
             masked = (*eager, *zip(masks, mask_lanes))
-            visit = Visit(way, rest[:n_values], masked, iterations, partition, running)
+            visit = Visit(way, rest[:n_values], masked, iterations, partition, running, outer)
             point.reach(visit)
-            self._latest = dataclasses.replace(visit, arrays=(), masks=())
+            self._latest = dataclasses.replace(visit, arrays=(), masks=(), callers=())
             return self.triggers(visit)
 
         gate = None if ordered else _gate(slot, point.has_condition)
         call = HostCall(run, ordered, gate, 1 + n_masks + point.has_condition)
         masks = [mask for mask, _ in scope.masks]
-        return out.call_host(eqn, call, [triggers, *masks, *eqn.invars, *scope.iterations])
+        return out.call_host(
+            eqn, call, [triggers, *masks, *eqn.invars, *scope.iterations, *of_callers]
+        )
 
     def _enter(self, out: _Equations, eqn: JaxprEqn, triggers: Var, scope: _Scope) -> Var:
         match structure(eqn):

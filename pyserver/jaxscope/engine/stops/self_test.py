@@ -14,7 +14,7 @@ def can_stage_stops() -> bool:
 
 
 class _Point:
-    has_condition = False
+    has_condition, is_breakpoint = False, True
 
     def __init__(self) -> None:
         self.routes: list[Route] = []

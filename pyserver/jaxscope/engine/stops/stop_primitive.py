@@ -29,6 +29,8 @@ class Role(enum.Enum):
     """Does nothing, but becomes `LINEAR` when it is differentiated."""
     LINEAR = enum.auto()
     """Lies among the tangents, where the backward pass will meet it."""
+    CALLER = enum.auto()
+    """Follows equations that have stops inside, with their statement's variables."""
 
 
 class Trigger(enum.IntEnum):
@@ -43,6 +45,11 @@ class StopPoint(Protocol):
     @property
     def has_condition(self) -> bool:
         """Whether the first operand says if the compiled condition holds."""
+        ...
+
+    @property
+    def is_breakpoint(self) -> bool:
+        """As against a place where only a step may end."""
         ...
 
     def trigger(self, route: "Route", visit: "Visit | None") -> Trigger:
@@ -69,18 +76,23 @@ class Route:
     call_sites: tuple[tuple[CodeType, int], ...]
     """The calls that lead to the point's jaxpr, innermost first."""
     name_stack: tuple[NameStackEntry, ...]
+    op_name: str | None = None
+    """The name stack as the compiled program spells it."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Visit:
     route: Route
-    arrays: Sequence[ArrayLike]
+    arrays: Sequence[ArrayLike | None]
+    """A caller's may be missing."""
     masks: Sequence[tuple[np.ndarray, VmapAxes]]
     """Which lanes take each enclosing branch or loop."""
     iterations: tuple[int, ...] = ()
     partition: int | None = None
     executions: tuple[Execution, ...] | None = None
     """The runs in progress of the compiled program. None in eager code."""
+    callers: tuple["Visit", ...] = ()
+    """For each `CALLER` on the way here, innermost first."""
 
 
 open_guards: dict[threading.Thread, list[tuple[np.ndarray, VmapAxes]]] = {}

@@ -1,0 +1,103 @@
+"""Step Into, from plain Python to compiled code.
+
+A compiled call cannot be changed. So from the first such step until the program is let go, all of
+the user's statements are compiled with points, and JAX's caches are cleared at both ends.
+"""
+
+import ast
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Literal
+
+from jaxscope.debugger.runtime import editor_breakpoints, frames, stepping
+from jaxscope.debugger.runtime.stopping import Step
+from jaxscope.engine import objects
+from jaxscope.model.findings import Span
+from jaxscope.source.owners import is_users
+from jaxscope.source.statements import Statement
+from jaxscope.source.text import read_source
+
+_Callee = Literal["python", "compiled", "library"]
+_UNKNOWN = object()
+
+
+def step_in() -> bool:
+    """On the thread that is stopped. True if only compiled code is there to enter."""
+    users = [f for f in frames.stack(sys._getframe()) if is_users(f.f_code.co_filename)]
+    users = [frame for frame in users if "pydevd" not in frame.f_globals.get("__name__", "")]
+    here, *outer = [set(_callees(frame)) for frame in users[:2]] or [set()]
+    if "compiled" not in here.union(*outer):
+        return False
+    start = stepping.Position(threading.current_thread(), None, 0, users[0].f_code)
+    stepping.pending = stepping.PendingStep(Step.INTO, start, (), is_from_python=True)
+    _set_mode(True)
+    return "compiled" in here and "python" not in here
+
+
+def let_go() -> None:
+    _set_mode(False)
+
+
+def _set_mode(is_on: bool) -> None:
+    if stepping.may_enter != is_on:
+        stepping.may_enter = is_on
+        editor_breakpoints.trace_again()
+
+
+def _callees(frame: FrameType) -> Iterator[_Callee]:
+    code = frame.f_code
+    text = read_source(Path(code.co_filename)) or ""
+    statement = Statement.at(text, Span(code.co_filename, frame.f_lineno), code.co_name)
+    for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
+        kind = _kind(_look_up(call.func, frame))
+        given = (*call.args, *(keyword.value for keyword in call.keywords))
+        # As `scan` and `vmap` are.
+        is_given_code = any(
+            isinstance(node, ast.Lambda) or _is_users_code(_look_up(node, frame)) for node in given
+        )
+        yield "compiled" if kind == "library" and is_given_code else kind
+
+
+def _kind(callee: object) -> _Callee:
+    function = callee.__func__ if type(callee) is types.MethodType else callee
+    if objects.is_a(function, type | types.BuiltinFunctionType | types.MethodDescriptorType):
+        return (
+            "python" if _is_users_code(inspect.getattr_static(function, "__init__")) else "library"
+        )
+    if type(function) is types.FunctionType:
+        if is_users(function.__code__.co_filename):
+            return "python"
+        return "compiled" if _is_users_code(function) else "library"
+    if _is_users_code(objects.class_attribute(type(function), "__call__")):
+        return "python"
+    wrapped = objects.attributes(function).get("__wrapped__")
+    return (
+        "library"
+        if type(wrapped) is types.FunctionType and not _is_users_code(wrapped)
+        else "compiled"
+    )
+
+
+def _is_users_code(function: object) -> bool:
+    for _ in range(10):
+        if type(function) is types.FunctionType and is_users(function.__code__.co_filename):
+            return True
+        function = objects.attributes(function).get("__wrapped__")
+    return False
+
+
+def _look_up(node: ast.expr, frame: FrameType) -> object:
+    """Without running any of the program's code."""
+    if isinstance(node, ast.Name):
+        scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
+        return next((scope[node.id] for scope in scopes if node.id in scope), _UNKNOWN)
+    if isinstance(node, ast.Attribute):
+        owner = _look_up(node.value, frame)
+        # A method of some result, such as `.sum()`, is taken for a library's.
+        return len if owner is _UNKNOWN else inspect.getattr_static(owner, node.attr, len)
+    return _UNKNOWN
