@@ -10,6 +10,7 @@ import type { Bundle } from "./bundle";
 import { askForArguments } from "./explorer/arguments";
 import type { Interpreter } from "./interpreter/interpreters";
 import {
+  checkArgumentsRequest,
   type InitializationOptions,
   SET_ARGUMENTS,
   SHOW_LAYER,
@@ -86,7 +87,16 @@ export class Client extends LanguageClient {
             if (command !== SET_ARGUMENTS || args.length !== 2) return next(command, args);
             const [uri, name] = args;
             const known = await this.sendRequest(signaturesRequest, { uri, function: name });
-            const choice = "problem" in known ? undefined : await askForArguments(name, known);
+            const check = async (text: string) => {
+              const reply = await this.sendRequest(checkArgumentsRequest, {
+                uri,
+                function: name,
+                text,
+              });
+              return "problem" in reply ? reply.problem : undefined;
+            };
+            const choice =
+              "problem" in known ? undefined : await askForArguments(name, known, check);
             if (choice === undefined) return;
             await next(command, [uri, name, choice]);
             events.onArgumentsChosen();

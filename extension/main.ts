@@ -37,7 +37,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     registerDebugCapture(),
     registerExample(context),
     registerExplorer(server),
-    registerGraph(server, bundle, interpreters),
+    registerGraph(server, bundle, interpreters, context.workspaceState),
     registerLayers(server),
     registerModel(server, context.extensionPath),
     registerTimeline(server, context.extensionPath),

@@ -105,6 +105,10 @@ export const signaturesRequest = new RequestType<Where, Reply<Signatures>, void>
   "jaxscope/signatures",
 );
 
+export const checkArgumentsRequest = new RequestType<Where & { text: string }, Reply<object>, void>(
+  "jaxscope/checkArguments",
+);
+
 export const layersRequest = new RequestType<{ uri?: string }, Reply<{ layers: string[] }>, void>(
   "jaxscope/layers",
 );

@@ -3,6 +3,8 @@ import * as vscode from "vscode";
 import type { Bundle } from "./bundle";
 import type { Interpreters } from "./interpreter/interpreters";
 
+const underWay = new Set<string>();
+
 /** Runs a file under `jaxscope run`, as a task so that no shell reads its path. */
 export async function runFile(
   clicked: vscode.Uri | undefined,
@@ -28,7 +30,30 @@ export async function runFile(
     [],
   );
   task.presentationOptions = { clear: true, echo: false, showReuseMessage: false };
-  await vscode.tasks.executeTask(task);
+  await runOnce(task, file.fsPath);
+}
+
+/** A second click would have VS Code ask which instance to end, from an empty list. */
+async function runOnce(task: vscode.Task, key: string): Promise<void> {
+  if (underWay.has(key)) {
+    vscode.window.terminals.find(({ name }) => name.includes(task.name))?.show(true);
+    vscode.window.setStatusBarMessage(`jaxscope: ${task.name} is still running`, 5000);
+    return;
+  }
+  underWay.add(key);
+  const ended = vscode.tasks.onDidEndTask(({ execution }) => {
+    if (execution.task.definition.id === task.definition.id) release();
+  });
+  function release(): void {
+    underWay.delete(key);
+    ended.dispose();
+  }
+  try {
+    await vscode.tasks.executeTask(task);
+  } catch (error) {
+    release();
+    throw error;
+  }
 }
 
 /** The given or active Python file, saved. Undefined, after saying why, if there is none. */

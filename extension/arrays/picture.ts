@@ -133,8 +133,10 @@ function colour(fraction: number): string {
   return `rgb(${mixed.map(Math.round)})`;
 }
 
-function spell(value: number, digits = 4): string {
-  const rounded = Number(value.toPrecision(digits));
+export function spell(value: number, digits = 4): string {
+  // Digits before the point are never rounded away.
+  const whole = Math.abs(value) < 1e5 ? String(Math.trunc(Math.abs(value))).length : 0;
+  const rounded = Number(value.toPrecision(Math.max(digits, whole)));
   const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e5);
   return isPlain ? String(rounded) : rounded.toExponential();
 }

@@ -9,6 +9,7 @@ interface Item extends vscode.QuickPickItem {
 export async function askForArguments(
   name: string,
   known: Signatures,
+  validateInput: (text: string) => Promise<string | undefined>,
 ): Promise<Choice | undefined> {
   const title = `Arguments for ${name}`;
   if (known.signatures.length) {
@@ -24,6 +25,7 @@ export async function askForArguments(
   const text = await vscode.window.showInputBox({
     title,
     prompt: "Python literals and shapes. Leave it empty to choose automatically.",
+    validateInput,
     placeHolder: "f32[8,3], 2",
     value: typeof known.choice === "string" ? known.choice : "",
   });

@@ -4,16 +4,22 @@ import type { Interpreters } from "../interpreter/interpreters";
 import { signaturesRequest, type Where } from "../protocol";
 import type { Server } from "../server";
 import { GraphCommand } from "./command";
-import { GraphView } from "./view";
+import { GraphView, VIEW_TYPE } from "./view";
 
 const SHOW_GRAPH = "jaxscope.showGraph";
 const CODES = ["nan", "inf", "blowup", "vanish"];
+
+interface Subject {
+  uri: string;
+  name: string;
+}
 
 /** The gradient graph: one panel for each function. */
 export function registerGraph(
   server: Server,
   bundle: Bundle,
   interpreters: Interpreters,
+  memory: vscode.Memento,
 ): vscode.Disposable {
   const views = new Map<string, GraphView>();
   const command = new GraphCommand(bundle, interpreters);
@@ -39,16 +45,36 @@ export function registerGraph(
       void vscode.window.showInformationMessage(`jaxscope: ${problem}`);
       return;
     }
-    const key = `${where.uri} ${reply.function}`;
-    const view =
-      views.get(key) ?? new GraphView(file, reply.function, command, () => views.delete(key));
-    views.set(key, view);
+    const view = viewOf({ uri: where.uri, name: reply.function });
+    view.panel.reveal();
     await view.draw(interpreter.path);
+  }
+
+  function viewOf(subject: Subject, restored?: vscode.WebviewPanel): GraphView {
+    const { uri, name } = subject;
+    const key = `${uri} ${name}`;
+    const view =
+      views.get(key) ??
+      new GraphView(vscode.Uri.parse(uri), name, command, () => views.delete(key), restored);
+    views.set(key, view);
+    void memory.update(memoryKey(view.panel), subject);
+    return view;
+  }
+
+  /** After a reload. */
+  async function deserializeWebviewPanel(panel: vscode.WebviewPanel): Promise<void> {
+    const subject = memory.get<Subject>(memoryKey(panel));
+    const folder = subject && vscode.workspace.getWorkspaceFolder(vscode.Uri.parse(subject.uri));
+    const interpreter = subject && (await interpreters.forProgram(folder));
+    if (subject && interpreter && viewOf(subject, panel).panel === panel) {
+      void viewOf(subject).draw(interpreter.path);
+    } else panel.dispose();
   }
 
   return vscode.Disposable.from(
     command,
     vscode.commands.registerCommand(SHOW_GRAPH, show),
+    vscode.window.registerWebviewPanelSerializer(VIEW_TYPE, { deserializeWebviewPanel }),
     vscode.languages.registerCodeActionsProvider(
       { language: "python", scheme: "file" },
       { provideCodeActions },
@@ -60,12 +86,12 @@ export function registerGraph(
       if (kind !== Mouse && kind !== Keyboard) return;
       for (const view of views.values()) view.follow(textEditor);
     }),
-    {
-      dispose() {
-        for (const view of views.values()) view.dispose();
-      },
-    },
   );
+}
+
+/** A restored panel has only its title to be known by. */
+function memoryKey({ title }: vscode.WebviewPanel): string {
+  return `graph ${title}`;
 }
 
 function atTheCursor(): Where | undefined {

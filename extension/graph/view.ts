@@ -7,6 +7,8 @@ import { pageHtml, WEBVIEW_OPTIONS } from "../webview";
 import type { GraphCommand } from "./command";
 import { MovedLines } from "./movedLines";
 
+export const VIEW_TYPE = "jaxscope.graph";
+
 /** Lines count from 1. */
 type Span = [
   file: string,
@@ -25,7 +27,7 @@ interface Message {
 
 /** Shows the page that `jaxscope graph` writes, and links it to the source. */
 export class GraphView {
-  private readonly panel: vscode.WebviewPanel;
+  readonly panel: vscode.WebviewPanel;
   private readonly lines = new MovedLines();
   private python = "";
   private options = { args: "", cotangent: "" };
@@ -36,14 +38,17 @@ export class GraphView {
     private readonly name: string,
     private readonly command: GraphCommand,
     onClose: () => void,
+    restored?: vscode.WebviewPanel,
   ) {
-    this.panel = vscode.window.createWebviewPanel(
-      "jaxscope.graph",
-      `∇ ${name}`,
-      vscode.ViewColumn.Beside,
-      // The page holds what is open, the zoom and the sliders.
-      { ...WEBVIEW_OPTIONS, retainContextWhenHidden: true },
-    );
+    this.panel =
+      restored ??
+      vscode.window.createWebviewPanel(
+        VIEW_TYPE,
+        `∇ ${name}`,
+        vscode.ViewColumn.Beside,
+        // The page holds what is open, the zoom and the sliders.
+        { ...WEBVIEW_OPTIONS, retainContextWhenHidden: true },
+      );
     this.panel.onDidDispose(() => {
       this.drawing?.abort();
       this.lines.dispose();
@@ -55,16 +60,11 @@ export class GraphView {
     });
   }
 
-  dispose(): void {
-    this.panel.dispose();
-  }
-
   async draw(python = this.python): Promise<void> {
     this.python = python;
     this.drawing?.abort();
     this.drawing = new AbortController();
     const { signal } = this.drawing;
-    this.panel.reveal();
     this.panel.webview.html = notice(`Drawing the graph of ${this.name}…`);
     const html = await this.page(signal).catch((error) => {
       const said = String(error.message);

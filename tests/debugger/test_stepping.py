@@ -312,16 +312,19 @@ def test_in_the_loop_of_diffrax_in_both_passes(client, write):
     client.request("setExceptionBreakpoints", filters=["backward"])
     client.request("configurationDone")
     client.response(started)
-    seen = {"forward": {}, "backward": {}}
+    seen, slopes = {"forward": [], "backward": []}, []
     while (event := client.wait(lambda m: m.get("event") in ("stopped", "exited")))[
         "event"
     ] == "stopped":
         stop = Stop(client, event["body"])
         assert stop.line == line
-        seen[stop.variables(scope="JAX")["pass"]][float(stop.array("state.tprev"))] = float(
-            stop.array("state.y")
-        )
+        # The backward pass computes some steps again, and those have no gradients.
+        if (
+            pass_ := stop.variables(scope="JAX")["pass"]
+        ) == "forward" or "Gradients" in stop.scopes():
+            seen[pass_].append((stop.array("state.tprev"), stop.array("state.y")))
+            slopes += [] if pass_ == "forward" else [stop.array("grads['y']")]
         stop.go()
     steps = [(0, 1), (0.25, 0.5), (0.5, 0.25), (0.75, 0.125)]
-    assert list(seen["forward"].items()) == steps and list(seen["backward"].items()) == steps[::-1]
+    assert seen == {"forward": steps, "backward": steps[::-1]} and slopes == [1, 0.5, 0.25, 0.125]
     assert client.output() == "-0.125\n" and "jaxscope" not in client.output("stderr")

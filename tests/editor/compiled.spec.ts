@@ -97,3 +97,73 @@ test('"Debug this" stops at a NaN in the backward pass', async ({
   await workbench.screenshot("debug-nan", [workbench.sideBar, workbench.editorArea]);
   await debug.stop();
 });
+
+const ROOTS = `import jax
+import jax.numpy as jnp
+
+
+def cell(h, x):
+    lower = h - x
+    root = jnp.sqrt(lower)
+    return lower, root
+
+
+@jax.jit
+def roots(h, count):
+    start = 2 * h
+    return jax.lax.scan(cell, start, count)[1]
+
+
+healthy = roots(50.0, jnp.ones(9))
+again = roots(20.0, jnp.ones(9))
+print(roots(2.25, jnp.ones(9)))
+`;
+
+test("steps into a compiled call, to a caller's variables, and back from a NaN", async ({
+  workbench,
+  workspace,
+  debug,
+}) => {
+  const { page } = workbench;
+  workspace.write("roots.py", ROOTS);
+  const launch = { type: "jaxscope", request: "launch", name: "Roots", program: "roots.py" };
+  await workbench.configure({}, [{ ...launch, breakOnNaN: true }]);
+  const editor = await workbench.open("roots.py");
+  const expectStop = (text: string) =>
+    expect.poll(() => editor.linesWith(STOPPED)).toEqual([workspace.lineOf("roots.py", text)]);
+  await editor.goTo(workspace.lineOf("roots.py", "again = "));
+  await page.keyboard.press("F9");
+  await expect.poll(() => editor.linesWith(".codicon-debug-breakpoint")).toHaveLength(1);
+  await page.keyboard.press("F5");
+  await expectStop("again = ");
+
+  await test.step("Step Into, though the call is compiled already", async () => {
+    await workbench.command("Debug: Step Into");
+    await expectStop("start = 2 * h");
+    await expect(debug.variable("h")).toContainText("f32[] 20");
+    await workbench.command("Debug: Step Over");
+    await expectStop("return jax.lax.scan");
+    await workbench.command("Debug: Step Into");
+    await expectStop("lower = h - x");
+  });
+
+  await test.step("the caller has its variables", async () => {
+    await debug.frames.filter({ hasText: /^roots/ }).click();
+    await expect(debug.variable("start")).toContainText("f32[] 40");
+  });
+
+  await test.step("Step Back", async () => {
+    await workbench.command("Debug: Continue");
+    await expectStop("root = jnp.sqrt");
+    await expect(debug.variable("lower")).toContainText("-0.5");
+    const back = page.locator(".debug-toolbar").getByRole("button", { name: "Step Back" });
+    await back.click();
+    await expectStop("lower = h - x");
+    await back.click();
+    await expectStop("return lower, root");
+    await expect(debug.variable("root")).toContainText("0.7071");
+    await workbench.screenshot("debug-back", [workbench.sideBar, workbench.editorArea]);
+  });
+  await debug.stop();
+  await workbench.command("Remove All Breakpoints");
+});

@@ -121,6 +121,10 @@ test("a line's hover, the tree, the lens and an error", async ({ workbench }) =>
     // VS Code drops a pending refresh of lenses when an editor loses the focus, until it is back.
     await source.goTo(5);
     await source.lens("xs: f32[100,64]").click();
+    await workbench.page.locator(".quick-input-box input").fill("f32[3, f33[2]");
+    const message = workbench.page.locator(".quick-input-message:visible");
+    await expect(message).toContainText("is not a list of arguments");
+    await workbench.page.locator(".quick-input-box input").fill("");
     await workbench.answer("f32[8,8], f32[5,3]");
     await expect(source.lens("does not trace")).toBeVisible();
     await expect.poll(() => source.linesWith(".squiggly-error")).toEqual([8]);

@@ -58,7 +58,17 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
     await workbench.command("File: Revert File");
   });
 
-  await test.step("so does its quick fix", async () => {
+  await test.step("it is there again after a reload", async () => {
+    await Promise.all([
+      workbench.page.waitForEvent("load"),
+      workbench.command("Developer: Reload Window"),
+    ]);
+    await expect(frame.locator(".birth")).toContainText("sqrt", { timeout: 90_000 });
+    await editor.line("similar * gap").click({ position: { x: 45, y: 5 } });
+    await expect(selected).toContainText("pull");
+  });
+
+  await test.step("its quick fix opens it too", async () => {
     await workbench.command("View: Close Editors in Other Groups");
     await expect(workbench.page.locator("iframe.webview")).toHaveCount(0);
     await editor.quickFix(workspace.lineOf(EMBEDDINGS, "jnp.sqrt"), "Show the gradient graph");

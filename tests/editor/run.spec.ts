@@ -1,3 +1,4 @@
+import * as fs from "node:fs";
 import { expect, test } from "./harness";
 
 test("the Run button reports a backward NaN, and marks its line", async ({
@@ -7,7 +8,7 @@ test("the Run button reports a backward NaN, and marks its line", async ({
   const file = "train_embeddings.py";
   const line = workspace.lineOf(file, "jnp.sqrt(squared)");
   const editor = await workbench.open(file);
-  await workbench.runButton.click();
+  await workbench.runButton.dblclick();
   await workbench.resizePanel(440);
   await editor.goTo(line);
 
@@ -17,6 +18,8 @@ test("the Run button reports a backward NaN, and marks its line", async ({
   await expect(editor.line("jnp.sum")).toContainText("∇");
   await expect.poll(() => editor.gutter()).toEqual([{ line, icon: "backward-dark" }]);
   await expect(workbench.panel.locator(".codicon-loading")).toHaveCount(0);
+  await expect(workbench.page.locator(".quick-input-widget")).toBeHidden();
+  expect(fs.readdirSync(workspace.path(".jaxscope/runs"))).toHaveLength(1);
   await workbench.screenshot("run", [workbench.editorArea, workbench.panel]);
 });
 

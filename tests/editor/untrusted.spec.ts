@@ -16,6 +16,8 @@ test("nothing of the workspace's runs until it is trusted", async ({
   codeServer,
 }) => {
   await workspace.runOutside("price_option.py");
+  workspace.write("mistake.py", "import jax.numpy as jnp\n\njnp.ones(2) + jnp.ones(3)\n");
+  const mistake = await workbench.open("mistake.py");
 
   const editor = await workbench.open("price_option.py");
   await workbench.expectState("untrusted");
@@ -36,6 +38,11 @@ test("nothing of the workspace's runs until it is trusted", async ({
     expect(codeServer.log()).not.toContain(".venv");
   });
 
+  await test.step("nothing is traced as you type", async () => {
+    await workbench.open("mistake.py");
+    expect(await mistake.linesWith(".squiggly-error")).toEqual([]);
+  });
+
   await test.step("trust restarts the server with the workspace's interpreter", async () => {
     await workbench.notifications.getByRole("button", { name: "Manage Trust" }).click();
     await workbench.page.getByRole("button", { name: /^Trust(,|$)/ }).click();
@@ -44,6 +51,8 @@ test("nothing of the workspace's runs until it is trusted", async ({
     await workbench.open("price_option.py");
     await workbench.expectState("ready");
     await editor.hover("def euler_step", "euler_step", "lambda");
+    await workbench.open("mistake.py");
+    await expect.poll(() => mistake.linesWith(".squiggly-error")).toEqual([3]);
     await expect.poll(() => codeServer.languageServers()).toHaveLength(1);
   });
 });

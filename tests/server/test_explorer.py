@@ -1,6 +1,7 @@
 """Call sites, lines, hints, lenses, errors and listings of code that has never run."""
 
 import pytest
+from pygls.exceptions import JsonRpcInvalidParams
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -155,22 +156,83 @@ async def test_errors_as_you_type(editor, write):
         "@jax.jit\ndef branch(x):\n    if x.sum() > 0:\n        return x\n    return -x\n"
         "def carry(xs):\n    return jax.lax.scan(lambda c, x: (c + x, x), 0.0, xs)\n"
         "def eager(x):\n    return jnp.sin(x) if x.sum() > 0 else x\n"
-        "def never_called(x):\n    return jnp.ravel(x).reshape(7, 11)\n"
+        "def never_called(x):\n    return jnp.ravel(x).reshape(7, 11, 13, 17)\n"
         "def made_up(x: Float[Array, 'n']):\n    return jnp.ones(64) + x\n"
         "product(jnp.ones((2, 3)), jnp.ones(4))\n"
         "branch(jnp.ones(2)), carry(jnp.ones((5, 3))), eager(jnp.ones(2))\n"
     )
     assert "Cannot trace" in await editor.hover_on(path, "never_called")
-    errors = await editor.diagnostics(path, lambda found: len(found) >= 3)
+    errors = await editor.diagnostics(path, lambda found: len(found) >= 6)
     found = {d.range.start.line + 1: d for d in errors}
-    assert set(found) == {3, 6, 10} and {d.code for d in found.values()} == {"trace-error"}
+    assert found[17].message.startswith("`product(a: f32[2,3], b: f32[4])` fails on line 3: ")
+    assert [d.range.start.character for d in errors if d.range.start.line == 17] == [0, 21]
+    assert set(found) == {3, 6, 10, 17, 18} and {d.code for d in found.values()} == {"trace-error"}
     assert "the inner sizes are 3 and 4" in found[3].message
     assert "Python branches on a traced value" in found[6].message
     assert "`c` goes in as `f32[]` and comes out as `f32[3]`" in found[10].message
     editor.type(path, (16, 35), (16, 36), "3")
-    await editor.diagnostics(path, lambda found: len(found) == 2)
+    await editor.diagnostics(path, lambda found: len(found) == 4)
     editor.configure({"trace": {"onType": False}})
     await editor.diagnostics(path, lambda found: not found)
+
+
+async def test_a_call_into_another_file_is_marked_in_both(editor, write, project):
+    (project / "ops.py").write_text("def mix(a, b):\n    return a @ b\n")
+    path = write(
+        "import jax.numpy as jnp, ops\ndef main():\n    ops.mix(jnp.ones(2), jnp.ones(3))\n"
+    )
+    (call,), (line,) = await editor.diagnostics(path), await editor.diagnostics(project / "ops.py")
+    assert (call.range.start.line, line.range.start.line) == (2, 1)
+    assert "fails on line 2 of ops.py: incompatible shapes" in call.message
+
+
+async def test_the_source_wins_over_a_run(editor, write):
+    path = write(
+        "import jax, jax.numpy as jnp\n@jax.jit\ndef f(x):\n    return x.reshape(2, 3)\n"
+        "f(jnp.ones(6))\n"
+    )
+    await editor.run(path)
+    editor.type(path, (4, 11), (4, 12), "8")
+    assert {d.range.start.line for d in await editor.diagnostics(path)} == {3, 4}
+    editor.type(path, (3, 24), (3, 25), "4")
+    assert "f(x: f32[8]) -> f32[2,4]" in await editor.hover(path, 2, 4)
+    await editor.lenses(path)
+    await editor.diagnostics(path, lambda found: not found)
+
+
+async def test_a_run_supplies_what_the_source_does_not_until_its_caller_changes(editor, write):
+    path = write(
+        "import os, jax, jax.numpy as jnp\n@jax.jit\ndef f(x):\n    return x.reshape(2, 3)\n"
+        "f(jnp.ones(int(os.environ['SIZE']) * 1))\n"
+    )
+    await editor.run(path, SIZE="6")
+    editor.type(path, (3, 24), (3, 25), "6")
+    assert [d.range.start.line for d in await editor.diagnostics(path)] == [3]
+    editor.type(path, (4, 37), (4, 38), "2")
+    await editor.diagnostics(path, lambda found: not found)
+
+
+async def test_a_constructor_shows_its_parameters(editor, write):
+    path = write(
+        "import jax\nclass Stack:\n    def __init__(self, key, depth=3):\n"
+        "        self.layers = [jax.random.normal(key, (10, 20)) for _ in range(depth)]\n"
+    )
+    hover = await editor.hover_on(path, "__init__")
+    assert "600 parameters in 3 arrays, 2.4 kB. Arguments guessed." in hover
+    assert "`layers[*]`" in hover and "3 × `f32[10,20]`" in hover
+
+
+async def test_arguments_that_make_no_sense_are_refused_and_not_kept(editor, write):
+    path = write(RNN)
+    for text, words in [
+        ("f32[3, f33[2]", "not a list"),
+        ("f33[2]", "no dtype"),
+        ("1, 2, 3", "takes 2"),
+    ]:
+        assert words in (await editor.ask("checkArguments", path, line=1, text=text)).problem
+    with pytest.raises(JsonRpcInvalidParams, match="not a list"):
+        await editor.execute((await editor.lenses(path))[1], "f32[3, f33[2]")
+    assert (await editor.ask("signatures", path, line=1)).choice is None
 
 
 async def test_typed_arguments_are_remembered(editor, write, start_editor, project):

@@ -1,6 +1,7 @@
 """The jaxpr on hover, through the protocol."""
 
 import asyncio
+import itertools
 import os
 import re
 import venv
@@ -24,7 +25,7 @@ def reset():
     tidy()
     return jnp.zeros(3)
 def picky(x):
-    return jnp.ravel(x).reshape(7, 11)
+    return jnp.ravel(x).reshape(7, 11, 13, 17)
 print(wave)
 raise SystemExit
 """
@@ -45,7 +46,8 @@ async def test_jaxpr_of_unsaved_text(editor, script):
     assert await editor.hover(script, 16, 7) == hover
     editor.type(script, (3, 15), (3, 18), "cos")
     assert "cos x" in await editor.hover(script, 2, 5)
-    assert [state for state, _ in editor.statuses[:3]] == ["ready", "tracing", "ready"]
+    states = [state for state, _ in itertools.groupby(state for state, _ in editor.statuses)]
+    assert states[:3] == ["ready", "tracing", "ready"]
     assert editor.statuses[0][1].startswith("JAX 0.")
 
 
@@ -66,8 +68,8 @@ async def test_a_function_that_deletes_a_folder_does_no_harm(editor, project, sc
 async def test_the_advice_for_a_function_that_does_not_trace_works(editor, script):
     hover = await editor.hover(script, 14, 5)
     assert "cannot reshape" in hover and "train.py:16" in hover and "# jaxscope: args" in hover
-    editor.type(script, (14, 0), (14, 0), "# jaxscope: args f32[77]\n")
-    assert "-> f32[7,11]" in await editor.hover(script, 15, 5)
+    editor.type(script, (14, 0), (14, 0), "# jaxscope: args f32[17017]\n")
+    assert "-> f32[7,11,13,17]" in await editor.hover(script, 15, 5)
 
 
 async def test_a_syntax_error(editor, script):

@@ -81,8 +81,9 @@ async def test_a_function_is_traced_with_the_cells_around_it(editor, project):
     notebook.insert(
         6, "branch", "@jax.jit\ndef f(x):\n    return 1 if x > 0 else 2\nf(jnp.ones(()))"
     )
-    (error,) = await editor.diagnostics(notebook["branch"])
-    assert (error.code, error.range.start.line) == ("trace-error", 2)
+    error, call = await editor.diagnostics(notebook["branch"])
+    assert (error.code, error.range.start.line, call.range.start.line) == ("trace-error", 2, 3)
+    assert "fails on `return 1 if x > 0 else 2`:" in call.message
     assert error.related_information[0].location.uri == notebook["branch"].as_uri()
     assert list(await editor.lenses(notebook["loss"])) == [1]
     assert "code cell 7, line 3" in await editor.hover(notebook["branch"], 1, 4)

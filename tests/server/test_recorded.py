@@ -186,6 +186,7 @@ async def test_a_run_on_four_devices(editor, project):
     assert "The run was on gpu" in listing.heading[-1]
 
     editor.type(path, (5, 11), (5, 18), "h.sum() if h.any() else 0.0")
-    [error] = await editor.diagnostics(path)
+    error, *calls = await editor.diagnostics(path)
     assert (error.code, error.range.start.line) == ("trace-error", 5)
+    assert calls and all("fails on line 6" in call.message for call in calls)
     editor.close_all()

@@ -82,10 +82,24 @@ async def test_a_cancelled_trace_is_stopped_and_can_be_asked_for_again(editor, s
     await editor.wait_until(lambda: ("tracing", "Tracing waiting") in editor.statuses)
     editor.client.cancel_request(types.CancelParams("slow"))
     await asyncio.gather(asyncio.wrap_future(hover), return_exceptions=True)
-    await editor.wait_until(lambda: first not in workers_of(editor))
     await editor.wait_until(lambda: editor.statuses[-1][0] == "ready")
     script.with_name("go").touch()
-    assert pid_in(await editor.hover(script, 3, 4)) != first
+    assert pid_in(await editor.hover(script, 3, 4)) == first
+
+
+@pytest.mark.asyncio
+async def test_an_edit_cancels_an_outdated_trace_at_once(tmp_path, monkeypatch, wait_until):
+    monkeypatch.setattr(pool, "_ABANDONED_SECONDS", 10**6)
+    file, statuses = str(tmp_path / "main.py"), []
+    workers = pool.WorkerPool(sys.executable, lambda state, _: statuses.append(state))
+    request = Request(file, 4, str(tmp_path), {file: SCRIPT}, limits=Limits(10**6))
+    waiter = asyncio.create_task(workers.trace(request, "waiting"))
+    await wait_until(lambda: statuses[-1:] == ["tracing"])
+    waiter.cancel()
+    await asyncio.gather(waiter, return_exceptions=True)
+    workers.cancel_outdated({file: SCRIPT + "\n"})
+    await wait_until(lambda: statuses[-1] == "ready")
+    await workers.close()
 
 
 @pytest.mark.asyncio(loop_scope="module")

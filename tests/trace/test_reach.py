@@ -23,6 +23,11 @@ def local_import(x):
 def called_by_a_traced_function(x): return x * x
 def differentiated(x): return called_by_a_traced_function(x)
 jax.grad(differentiated)
+def given_arrays(x, w): return x @ w
+def main():
+    x = 2 * W
+    given_arrays(x, x), plain_given_numbers(len(sys.argv))
+def plain_given_numbers(n): return n + 1
 
 def plain(): shutil.rmtree("checkpoints")
 def plain_through_a_module(): helpers.tidy(); tidy()

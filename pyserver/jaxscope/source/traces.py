@@ -96,6 +96,9 @@ class Failure:
     """Whether the program itself would meet this error: it owes nothing to a guess."""
 
 
+CANCELLED = Failure("cancelled", "the trace was cancelled")
+
+
 @dataclass(frozen=True)
 class Answer:
     """Either what was asked for, or `failure`. With a failure, `arguments` were tried."""

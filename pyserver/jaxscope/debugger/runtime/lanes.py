@@ -18,7 +18,7 @@ def sizes_of(lanes: VmapAxes) -> tuple[int, ...]:
     return tuple(size for size, _ in lanes)
 
 
-def by_lane(array: ArrayLike, lanes: VmapAxes, operand: int) -> np.ndarray:
+def by_lane(array: ArrayLike | None, lanes: VmapAxes, operand: int) -> np.ndarray:
     """A view of an operand, with one leading axis for each `vmap`."""
     array = np.asarray(array)
     for level, (_, axes) in enumerate(lanes):

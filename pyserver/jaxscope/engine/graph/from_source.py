@@ -15,7 +15,7 @@ from jaxscope.engine.graph.random_values import NORMAL, POSITIVE, random_values
 from jaxscope.engine.hover import meshes
 from jaxscope.engine.hover.abstract import abstract, is_traced
 from jaxscope.engine.hover.arguments import Candidate, Given, Sources
-from jaxscope.engine.hover.explicit import BadArguments, read_arguments
+from jaxscope.engine.hover.explicit import read_arguments
 from jaxscope.engine.hover.failures import explain
 from jaxscope.engine.hover.staging import Staged
 from jaxscope.engine.ir.program import CannotExamine, shape_dtype
@@ -27,6 +27,7 @@ from jaxscope.model.graph import Graph, magnitude
 from jaxscope.model.spelling import spell_bytes
 from jaxscope.source.functions import Function, parse
 from jaxscope.source.traces import Answer, Failure, Request, spell_origins, spell_signature
+from jaxscope.source.typed_arguments import BadArguments
 
 _MAX_CANDIDATES = 200
 _TAKES_ANYTHING = parse("def cotangent(*values): ...").functions[0]

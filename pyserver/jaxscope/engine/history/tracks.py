@@ -128,12 +128,12 @@ class Track:
         if is_parameter:
             detailed = {each.tap.keys for each in measured if each.parameter}
             # A step may differentiate it several times, as over microbatches.
-            alike: dict[tuple[int, ...], list[Rows]] = {}
+            by_columns: dict[tuple[int, ...], list[Rows]] = {}
             for each in measured:
                 if each.tap.is_inexact and (each.parameter or each.tap.keys not in detailed):
                     for columns, rows in self._blocks_of_parameter(variable, each):
-                        alike.setdefault(tuple(columns), []).append(rows)
-            for columns, every in alike.items():
+                        by_columns.setdefault(tuple(columns), []).append(rows)
+            for columns, every in by_columns.items():
                 yield (
                     list(columns),
                     summaries.pool(np.array(every), (0,)) if every[1:] else every[0],

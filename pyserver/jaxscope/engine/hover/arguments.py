@@ -15,7 +15,7 @@ from jaxscope.engine.hover.abstract import abstract, is_traced, spell_argument
 from jaxscope.engine.hover.annotations import Annotations
 from jaxscope.engine.hover.dry_run.calls import call_of
 from jaxscope.engine.hover.dry_run.runtime import Call
-from jaxscope.engine.hover.explicit import BadArguments, read_arguments
+from jaxscope.engine.hover.explicit import read_arguments
 from jaxscope.engine.hover.from_description import NotRecorded, rebuild
 from jaxscope.engine.hover.guessing import LastFailure, Parameter, guesses
 from jaxscope.engine.hover.instances import Instances, constructor_of, widths_of
@@ -27,6 +27,7 @@ from jaxscope.engine.loading.workspace import Workspace
 from jaxscope.source.calls import CallSite, call_at, calls_of
 from jaxscope.source.functions import Function
 from jaxscope.source.traces import Argument, Origin, Request
+from jaxscope.source.typed_arguments import BadArguments
 from jaxscope.source.usage import Usage
 from jaxscope.source.work import is_driver
 

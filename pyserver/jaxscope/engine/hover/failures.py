@@ -6,7 +6,6 @@ import traceback
 from dataclasses import replace
 
 from jaxscope.engine.checks.mistakes import recognise
-from jaxscope.engine.hover.explicit import BadArguments
 from jaxscope.engine.hover.refusals import refusal
 from jaxscope.engine.hover.staging import NothingToShow
 from jaxscope.engine.loading.frames import users_lines
@@ -14,6 +13,7 @@ from jaxscope.engine.loading.harmless import Refused
 from jaxscope.engine.loading.scopes import NotRun, StatementFailed
 from jaxscope.model.findings import Span
 from jaxscope.source.traces import Failure, Limits, out_of_memory, syntax_error
+from jaxscope.source.typed_arguments import BadArguments
 
 _MAX_CHARACTERS = 300
 

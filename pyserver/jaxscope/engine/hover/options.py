@@ -134,7 +134,7 @@ def _arrays_for(usage: Usage) -> Slot:
         return Slot([*_arrays(float, 0, 1, 2), 0.5])
     is_matrix = _MATRIX.fullmatch(name) or ("matrix" in uses and not _BIAS.fullmatch(name))
     ranks = (2, 1, 0, 3) if is_matrix else (1, 2, 0, 3)
-    return Slot([*_arrays(float, *ranks), *_arrays(int, 1, 2, 0), *_arrays(float, 4), SIZE])
+    return Slot([*_arrays(float, *ranks), *_arrays(int, 1, 2, 0), *_arrays(float, 4)])
 
 
 def _arrays(kind: type, *ranks: int) -> list[jax.ShapeDtypeStruct]:

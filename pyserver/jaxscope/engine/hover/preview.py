@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 
 from jaxscope.engine.hover.equations import AnnotatedJaxpr, Equation
 from jaxscope.engine.hover.profiling import spell_aval
+from jaxscope.engine.ir.program import shaped
 from jaxscope.engine.jax_internals import printing
 from jaxscope.engine.jax_internals.core import (
     Atom,
@@ -88,7 +89,9 @@ def _parameters(equation: Equation) -> Iterator[tuple[str, str]]:
     for key, value in params.items():
         if value is None or value is False or _BOOKKEEPING.fullmatch(key):
             continue
-        is_result = key == "preferred_element_type" and value == equation.eqn.outvars[0].aval.dtype
+        is_result = (
+            key == "preferred_element_type" and value == shaped(equation.eqn.outvars[0]).dtype
+        )
         is_nothing = (key == "unroll" and value == 1) or (isinstance(value, tuple) and not value)
         if not (is_result or is_nothing or isinstance(value, Sharding)):
             text = _spell_parameter(value)

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,12 +59,12 @@ def _is_from_jax(error: BaseException, inside: list[FrameType]) -> bool:
     return False
 
 
-def _parts(value: object, depth: int) -> Iterator[object]:
+def _parts(value: Any, depth: int) -> Iterator[Any]:
     yield value
     kind = type(value)
     if depth and issubclass(kind, tuple | list | dict | slice):
-        parts = [value.start, value.stop, value.step] if kind is slice else value  # pyright: ignore
-        for part in parts.values() if issubclass(kind, dict) else parts:  # pyright: ignore
+        parts = [value.start, value.stop, value.step] if kind is slice else value
+        for part in parts.values() if issubclass(kind, dict) else parts:
             yield from _parts(part, depth - 1)
 
 

@@ -13,7 +13,15 @@ from jaxscope.engine.hover.worker_memory import MemoryGrowth
 from jaxscope.engine.loading import harmless
 from jaxscope.model.codec import decode
 from jaxscope.model.versions import OLDEST_JAX, is_too_old
-from jaxscope.source.traces import CANCEL, Answer, Failure, Greeting, Request, frame, unframe
+from jaxscope.source.traces import (
+    CANCEL,
+    CANCELLED,
+    Answer,
+    Greeting,
+    Request,
+    frame,
+    unframe,
+)
 
 
 def serve() -> None:
@@ -41,7 +49,7 @@ def serve() -> None:
             with watchdog.watching(request.limits, cancelled), growth.measuring():
                 result = answer(request)
         except KeyboardInterrupt:
-            result = Answer(failure=Failure("cancelled", "the trace was cancelled"))
+            result = Answer(failure=CANCELLED)
         send(replace(result, is_last=growth.is_too_much))
 
 

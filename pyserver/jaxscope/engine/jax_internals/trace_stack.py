@@ -63,7 +63,8 @@ def origin_of(tracer: Any) -> tuple[str, str]:
         tracer = tracer.primal
     if not isinstance(tracer, pe.DynamicJaxprTracer):
         return "vmap" if isinstance(tracer, batching.BatchTracer) else "", ""
-    return tracer._debug_info.traced_for, defined_at(tracer._debug_info)[0]
+    info: Any = tracer._debug_info
+    return info.traced_for, defined_at(info)[0]
 
 
 def named_axes() -> dict[str, int]:

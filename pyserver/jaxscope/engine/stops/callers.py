@@ -7,6 +7,7 @@ from typing import Any
 from jaxscope.engine.jax_internals import building, jax_frames
 from jaxscope.engine.jax_internals.core import Atom, Jaxpr, JaxprEqn, Var
 from jaxscope.engine.stops.stop_primitive import Role, VmapAxes, stop_p
+from jaxscope.engine.taps.layers import InLayer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Callers:
         ]
         made = enumerate(body.eqns if self._notes else ())
         self._made = {var: n for n, eqn in made for var in eqn.outvars}
-        self._by_traceback: dict[int, JaxprEqn] = {}
+        self._by_statement: dict[int, JaxprEqn] = {}
 
     def of(self, position: int, before: list[JaxprEqn]) -> Caller | None:
         """What must be computed sooner than it was is added to `before`."""
@@ -45,11 +46,13 @@ class Callers:
         later = (
             note for n, note in self._notes if n > position and note.params["point"].made(sites)
         )
-        # The backward pass has the tracebacks of the forward pass, which came earlier.
-        note = self._by_traceback.get(id(eqn.source_info.traceback)) or next(later, None)
+        # The backward pass has the marks of the forward pass, whose notes came earlier.
+        marks = [each for each in eqn.source_info.name_stack.stack if isinstance(each, InLayer)]
+        statement = id(marks[-1] if marks else eqn)
+        note = self._by_statement.get(statement) or next(later, None)
         if note is None:
             return None
-        self._by_traceback[id(eqn.source_info.traceback)] = note
+        self._by_statement[statement] = note
         atoms = [self._by_then(atom, position, before) for atom in note.invars]
         known = tuple(atom for atom in atoms if atom is not None)
         is_known = tuple(atom is not None for atom in atoms)
@@ -57,7 +60,7 @@ class Callers:
 
     def _by_then(self, atom: Atom, position: int, before: list[JaxprEqn]) -> Atom | None:
         """A key's data is read only when the note is made."""
-        if self._is_ready(atom, position):
+        if not isinstance(atom, Var) or self._is_ready(atom, position):
             return atom
         maker = self._eqns[self._made[atom]]
         is_ready = all(self._is_ready(operand, position) for operand in maker.invars)

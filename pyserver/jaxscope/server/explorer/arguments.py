@@ -13,6 +13,7 @@ from jaxscope.server.runs.signatures import spell_recorded
 from jaxscope.server.state import State
 from jaxscope.server.tracing.chosen_arguments import ArgumentChoice, write_choice
 from jaxscope.server.tracing.targets import Target
+from jaxscope.source.typed_arguments import problem_with
 
 SET_ARGUMENTS = "jaxscope.setArguments"
 
@@ -30,6 +31,12 @@ async def signatures(target: Target) -> Signatures:
     return {"signatures": _spell_signatures(target), "choice": target.choice}
 
 
+async def check(target: Target, text: str) -> dict[str, object]:
+    if problem := problem_with(text, target.function, target.module):
+        raise Unavailable(problem)
+    return {}
+
+
 async def set_arguments(server: LanguageServer, state: State, given: Sequence[object]) -> None:
     """`given` is a URI, a function's key and a choice. With no choice, the user is asked."""
     uri, function = (*given, None, None)[:2]
@@ -39,6 +46,10 @@ async def set_arguments(server: LanguageServer, state: State, given: Sequence[ob
     try:
         target = find_target(state, uri, function)
         choice = chosen[0] if chosen else await _ask(server, target)
+        if isinstance(choice, str) and (
+            problem := problem_with(choice, target.function, target.module)
+        ):
+            raise JsonRpcInvalidParams(problem)
         write_choice(target.root, target.path, target.key, choice)
     except (Unavailable, OSError) as error:
         message = f"jaxscope: cannot remember the arguments. {error}"

@@ -69,6 +69,11 @@ def register(
     async def signatures(params: messages.Params) -> _Reply:
         return await about(params, arguments.signatures)
 
+    @server.feature("jaxscope/checkArguments")
+    async def check_arguments(params: messages.Params) -> _Reply:
+        text = str(getattr(params, "text", ""))
+        return await about(params, lambda target: arguments.check(target, text))
+
     @messages.command(server, arguments.SET_ARGUMENTS)
     async def set_arguments(given: Sequence[object]) -> None:
         await catch_up()

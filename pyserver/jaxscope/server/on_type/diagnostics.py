@@ -41,14 +41,19 @@ def _refusals(traces: OpenFileTraces, documents: Documents) -> tuple[list[_Place
             lines.append((failing[0].uri, error))
             for call in finding.related:
                 if (calling := _locate(call.span, run, documents)) is not None:
-                    where = f"line {failing[1].line}"
-                    where += f" of {failing[0].path.name}" * (failing[0] != calling[0])
+                    where = _spell_line(*failing, calling[0])
                     mark = _error(*calling, f"`{call.message}` fails on {where}: {finding.message}")
                     mark.related_information = [failing[0].related(failing[1], "it fails here")]
                     called = calling[0].related(calling[1], f"called as {call.message}")
                     error.related_information = [called]
                     calls.append((calling[0].uri, mark))
     return lines, calls
+
+
+def _spell_line(document: Document, span: Span, seen_from: Document) -> str:
+    if document.path.suffix == ".ipynb":
+        return f"`{document.line(span.line).strip()}`"  # Its lines are numbered by cell.
+    return f"line {span.line}" + f" of {document.path.name}" * (document.path != seen_from.path)
 
 
 def _locate(span: Span, run: DryRun, documents: Documents) -> tuple[Document, Span] | None:

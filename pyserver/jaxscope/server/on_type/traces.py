@@ -19,7 +19,7 @@ from jaxscope.source.calls import calls_of
 from jaxscope.source.functions import Module
 from jaxscope.source.reach import may_use_jax
 from jaxscope.source.settings import read_settings
-from jaxscope.source.traces import Answer, Request
+from jaxscope.source.traces import CANCELLED, Answer, Request
 
 _PAUSE_SECONDS = 0.4
 _MAX_FUNCTIONS_PER_FILE = 60
@@ -49,6 +49,8 @@ class DryRun:
     texts: dict[str, str]
     answer: Answer
     versions: list[FileVersion]
+    fatal_line: str | None
+    """If it cost a worker its life. There is no other until that line changes."""
 
 
 class OpenFileTraces:
@@ -95,7 +97,6 @@ class OpenFileTraces:
     def follow(self, target: Target, answer: Answer) -> None:
         """A function that the user has pointed at is traced from now on, even on guesses."""
         if answer.failure is None and answer.parameters is None:
-            self._fatal.discard((target.path, ""))
             self._fatal.discard((target.path, target.key))
             traces = self._latest.setdefault(target.path, {})
             traces.setdefault(target.key, FunctionTrace(target, answer, versions_of(answer)))
@@ -130,7 +131,7 @@ class OpenFileTraces:
             return
         await self._warm_up(workers)
         paths = self._paths_to_trace()
-        if closed := self._latest.keys() - paths:
+        if closed := {*self._latest, *self._dry_runs}.difference(paths):
             self._latest = {path: kept for path, kept in self._latest.items() if path not in closed}
             self._twice = {path: kept for path, kept in self._twice.items() if path not in closed}
             self._dry_runs = {
@@ -191,7 +192,8 @@ class OpenFileTraces:
 
     async def _dry_run(self, workers: WorkerPool, path: Path, module: Module) -> tuple[int, ...]:
         """Returns the lines of the functions that it called."""
-        if (path, "") in self._fatal:
+        before = self._dry_runs.get(path)
+        if before and before.fatal_line in module.lines:
             return ()
         state, texts = self._state, self._state.documents.texts()
         root, layout = state.root_of(path), declared_layout(module)
@@ -204,13 +206,15 @@ class OpenFileTraces:
             limits=state.settings.limits,
             layout=layout,
         )
-        answer = await workers.trace(request, None)
-        if answer.failure and answer.failure.kind in ENDS_THE_WORKER:
-            self._fatal.add((path, ""))
+        while (answer := await workers.trace(request, None)).failure == CANCELLED:
+            pass  # It gave way to a hover.
+        fatal_line = None
+        if (failure := answer.failure) and failure.kind in ENDS_THE_WORKER:
+            is_here = failure.place and failure.place.file == str(path)
+            fatal_line = module.lines[failure.place.line - 1 if failure.place and is_here else 0]
         if "trace-error" in read_settings(root)[0].ignore:
             answer = replace(answer, findings=())
-        before = self._dry_runs.get(path)
-        self._dry_runs[path] = DryRun(texts, answer, versions_of(answer))
+        self._dry_runs[path] = DryRun(texts, answer, versions_of(answer), fatal_line)
         if answer.findings or (before and before.answer.findings):
             self._on_change()
         return answer.called

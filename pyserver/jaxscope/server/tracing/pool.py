@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 from jaxscope.server.file_versions import FileVersion, file_version
 from jaxscope.server.tracing.worker import Worker
-from jaxscope.source.traces import Answer, Failure, Request
+from jaxscope.source.traces import CANCELLED, Answer, Failure, Request
 
 T = TypeVar("T")
 Status = Literal["ready", "tracing", "untrusted", "error"]
@@ -24,6 +24,8 @@ _MAX_CACHED = 200
 _MAX_WORKERS = 3
 _PATIENCE_SECONDS = 0.5
 """How long a trace waits for a busy worker before another is started."""
+_GLANCE_SECONDS = 0.1
+"""How long it waits for a dry run before that is interrupted."""
 _SPARE_SECONDS = 60
 """How long that other worker is kept."""
 _ABANDONED_SECONDS = 3
@@ -122,7 +124,7 @@ class WorkerPool:
         seconds = 0 if self._is_outdated(running) else _ABANDONED_SECONDS
         while not (await asyncio.wait([running.task], timeout=seconds))[0]:
             if running.worker.cancel():
-                self._running.remove(running)
+                self._running = [other for other in self._running if other is not running]
                 return
             seconds = _PATIENCE_SECONDS
 
@@ -143,16 +145,24 @@ class WorkerPool:
                     return worker
                 if name and not any(self._busy.values()):
                     self._report_waiting()
+                if name and time.monotonic() > since + _GLANCE_SECONDS:
+                    self._interrupt_dry_run()
                 is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
                 if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
                     self._start_in_background(spare := self._add_worker(), devices, interpreter)
                     self._spawn(self._dismiss_later(spare))
                 self._freed.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._freed.wait(), _PATIENCE_SECONDS / 2)
+                    await asyncio.wait_for(self._freed.wait(), _GLANCE_SECONDS)
         finally:
             if name:
                 self._waiting.remove(name)
+
+    def _interrupt_dry_run(self) -> None:
+        """It may take seconds, and is asked for again."""
+        for running in [each for each in self._running if each.request.ir == "refusals"]:
+            if running.worker.cancel():
+                self._running.remove(running)
 
     async def _dismiss_later(self, spare: Worker) -> None:
         await asyncio.sleep(_SPARE_SECONDS)
@@ -203,13 +213,13 @@ class WorkerPool:
             del self._busy[worker]
             self._freed.set()
         self._report_status(worker, None)
+        if was_cancelled and answer.failure and answer.failure.kind == "crash":
+            answer = Answer(failure=CANCELLED)
         kind = answer.failure and answer.failure.kind
         if not worker.is_running and kind != "interpreter":
             self._start_in_background(worker, worker.devices, interpreter)
         # A failed import is quick to try again, and the user may just have installed the package.
-        if kind not in ("source", "interpreter", "cancelled") and not (
-            was_cancelled and kind == "crash"
-        ):
+        if kind not in ("source", "interpreter", "cancelled"):
             now = time.monotonic()
             kept = [old for old in self._cache[-_MAX_CACHED:] if now < old.expires]
             new = _Cached(request, answer, versions_of(answer), now + _CACHE_SECONDS)

@@ -39,7 +39,11 @@ class Loop:
             raise
         except BaseException:
             self._failed()
-            self.has_gap, self._is_alike = True, False
+            self.lose_track()
+
+    def lose_track(self) -> None:
+        """There is no telling how it goes on."""
+        self.has_gap, self._is_alike = True, False
 
     def note(self, name: str, value: object) -> object:
         """Of a variable that the loop changes, before each round and after the last."""

@@ -173,7 +173,7 @@ class _Statements:
         if _has(body, (ast.Return, *_YIELDS)):
             lines.append(self._leave)
         elif ast.Break in jumps or ast.Continue in jumps:
-            lines += [f"{self._loop}.has_gap = True", "break"]
+            lines += [f"{self._loop}.lose_track()", "break"]
         return _code(at, "\n".join(lines))
 
     def _spoil(self, body: Sequence[ast.stmt], by_methods: bool = True) -> Iterator[str]:

@@ -63,7 +63,7 @@ def _make_mesh(*args: Any, **kwargs: Any) -> object:
     try:
         return jax.make_mesh(*args, **kwargs)
     except ValueError:  # There are too few devices.
-        return AbstractMesh(*map(tuple, args[:2]), (AxisType.Auto,) * len(args[0]))
+        return AbstractMesh(tuple(args[0]), tuple(args[1]), (AxisType.Auto,) * len(args[0]))
 
 
 _STAND_INS = {
