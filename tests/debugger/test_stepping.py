@@ -257,6 +257,7 @@ def test_from_a_nan_a_step_goes_back_and_forth_through_the_call(client, write):
     stop = arrive(client, program, "root", "exception", shifted=-0.5)
     assert stop.variables(scope="JAX")["name stack"].startswith("jit(run)/")
     assert "while/body" in stop.variables(scope="JAX")["name stack"]
+    assert [thread["name"] for thread in client.request("threads")["threads"]] == ["MainThread"]
     stop = step(stop, "stepBack", "shifted", "4", h=0.5)
     stop = step(stop, "stepBack", "carry", "3", root=0.5**0.5)
     stop = step(stop, "next", "shifted", "4")

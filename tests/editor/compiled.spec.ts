@@ -156,7 +156,7 @@ test("steps into a compiled call, to a caller's variables, and back from a NaN",
     await workbench.command("Debug: Continue");
     await expectStop("root = jnp.sqrt");
     await expect(debug.variable("lower")).toContainText("-0.5");
-    const back = page.locator(".debug-toolbar").getByRole("button", { name: "Step Back" });
+    const back = workbench.sideBar.getByRole("button", { name: "Step Back" });
     await back.click();
     await expectStop("lower = h - x");
     await back.click();

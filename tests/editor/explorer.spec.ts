@@ -128,8 +128,40 @@ test("a line's hover, the tree, the lens and an error", async ({ workbench }) =>
     await workbench.answer("f32[8,8], f32[5,3]");
     await expect(source.lens("does not trace")).toBeVisible();
     await expect.poll(() => source.linesWith(".squiggly-error")).toEqual([8]);
-    await expect(source.line("w @ state")).not.toContainText("f32[");
+    await expect(source.line("jnp.zeros")).not.toContainText("f32[");
     await source.hover("w @ state", "@", "do not broadcast together");
-    await workbench.screenshot("trace-error");
   });
+});
+
+const MISFIT = `import jax
+import jax.numpy as jnp
+
+
+def predict(w, x):
+    return jnp.tanh(x @ w)
+
+
+def main():
+    w = jnp.ones((3, 2))
+    train, test = jnp.ones((64, 3)), jnp.ones((16, 4))
+    jax.vmap(predict, (None, 0))(w, train)
+    jax.vmap(predict, (None, 0))(w, test)
+`;
+
+test("the one call that does not fit is underlined, until it is mended", async ({
+  workbench,
+  workspace,
+}) => {
+  workspace.write("misfit.py", MISFIT);
+  const editor = await workbench.open("misfit.py");
+  await expect.poll(() => editor.linesWith(".squiggly-error")).toEqual([6, 13]);
+  const hover = await editor.hover("(w, test)", "vmap", "predict(w: f32[3,2], x: f32[4])");
+  await workbench.screenshot("trace-error", [
+    hover,
+    editor.line("def predict"),
+    editor.line("(w, test)"),
+  ]);
+  await editor.dismissHover();
+  await editor.append(11, "[:, :3]");
+  await expect.poll(() => editor.linesWith(".squiggly-error")).toEqual([]);
 });

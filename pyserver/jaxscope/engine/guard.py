@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class _ThreadState(threading.local):
@@ -21,6 +21,14 @@ failures: dict[str, str] = {}
 is_silent = False
 """True in the program's children, whose output it may be reading."""
 _warned: set[str] = set()
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """A debugger leaves it out of the call stack, and lets it work while the program is stopped."""
+    started = threading.Thread(target=target, name=f"jaxscope {name}", daemon=True)
+    vars(started).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+    started.start()
+    return started
 
 
 def warn(text: str) -> None:

@@ -25,7 +25,7 @@ class LatePrinter:
         if self._is_started.acquire(blocking=False):
             # Python refuses new threads while it shuts down.
             with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._print, name="jaxscope live", daemon=True).start()
+                guard.start_thread("live", self._print)
 
     def close(self) -> None:
         self._is_closed.set()

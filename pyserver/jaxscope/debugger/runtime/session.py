@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -46,16 +45,8 @@ class DebugSession(Session):
 
             collectives.install()
         super()._attach(jax)
-        _hide_our_threads()
         if self._watcher:
             with warning_on_failure("cannot break on NaN"):
                 from jaxscope.debugger.runtime import nans
 
                 nans.install(self._watcher, self.project, self._settings)
-
-
-def _hide_our_threads() -> None:
-    """They stay out of the call stack, and go on working while the program is stopped."""
-    for thread in threading.enumerate():
-        if thread.name.startswith("jaxscope "):
-            vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)

@@ -99,7 +99,7 @@ def _settings(usage: Usage, annotation: str, is_setting: bool) -> list[object] |
         return [*shapes, *(counts if "int" in kinds else ())]
     if "bool" in kinds or "flag" in uses or _FLAG.fullmatch(name):
         return [True, False]
-    if not is_array and ("int" in kinds or "size" in uses):
+    if "size" in uses or ("int" in kinds and not is_array):
         return [*counts, *(shapes if "[int" in annotation else ())]
     if _SEQUENCE.search(annotation) and "int" in annotation and not is_array:
         return [*shapes, ((0, 0),)]

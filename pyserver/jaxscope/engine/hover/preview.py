@@ -24,6 +24,8 @@ from jaxscope.engine.jax_internals.core import (
 MAX_LINES = 16
 _MAX_VARIABLES = 5
 _MAX_PARAMETER_CHARACTERS = 60
+_MAX_INNER_SETTINGS = 4
+_ONLY_RESHAPE = ("broadcast_in_dim", "squeeze", "iota")
 _BOOKKEEPING = re.compile(
     r"\w*jaxpr\w*|branches|\w*(shardings|layouts|thunk|_fun|_tree|_trees|_kvs|mesh)|bwd|callback"
     r"|donated_invars|inline|keep_unused|linear|symbolic_zeros|prevent_cse|differentiated|policy"
@@ -59,6 +61,7 @@ class _Printer:
         operands = self._atoms(eqn.invars, " ")
         # What is inside `relu` or `softmax` would crowd out the user's own code.
         if not any(inner.own_lines for body in equation.bodies for inner in body.walk()):
+            shown = " ".join(filter(None, [shown, _summary(equation)]))
             yield f"{head}{f'[{shown}]' * bool(shown)} {operands}".rstrip()
             return
         yield f"{head}[{shown}"
@@ -99,6 +102,16 @@ def _parameters(equation: Equation) -> Iterator[tuple[str, str]]:
                 key,
                 text[:_MAX_PARAMETER_CHARACTERS] + "…" * (len(text) > _MAX_PARAMETER_CHARACTERS),
             )
+
+
+def _summary(equation: Equation) -> str:
+    """Of a body that is folded away: the settings in it, which its static arguments became."""
+    inside = (each for body in equation.bodies for each in body.walk())
+    pairs = (
+        pair for each in inside if each.name not in _ONLY_RESHAPE for pair in _parameters(each)
+    )
+    settings = list(dict.fromkeys(f"{key}={text}" for key, text in pairs if key != "name"))
+    return " ".join([*settings[:_MAX_INNER_SETTINGS], "…"]) if equation.bodies else ""
 
 
 def _spell_parameter(value: object) -> str:

@@ -91,7 +91,7 @@ class Live:
             self._is_polling = True
             # Python refuses new threads while it shuts down.
             with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._poll, name="jaxscope live", daemon=True).start()
+                guard.start_thread("live", self._poll)
 
     def _poll(self) -> None:
         seen: set[object] = set()

@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any
 
 from jaxscope.bundle import PACKAGE
+from jaxscope.engine import guard
 from jaxscope.engine.project import Project
 from jaxscope.source.functions import last_name
 from jaxscope.source.text import syntax_tree
@@ -52,7 +53,7 @@ class Stopper:
             self._poke()
             # Python refuses new threads while it shuts down.
             with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._insist, name="jaxscope stop", daemon=True).start()
+                guard.start_thread("stop", self._insist)
 
     def close(self) -> None:
         """Nothing is raised from here on."""

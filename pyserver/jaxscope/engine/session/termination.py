@@ -83,7 +83,7 @@ def _stand_in_for_main_thread(last_words: Callable[[], object]) -> None:
 
     # Its handler writes at once. That of `set_wakeup_fd` would too, but asyncio wants that one.
     faulthandler.register(signal.SIGTERM, writing, all_threads=False, chain=True)
-    threading.Thread(target=wait, name="jaxscope termination", daemon=True).start()
+    guard.start_thread("termination", wait)
 
 
 def _hiding(handler: object, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -82,11 +83,13 @@ class Alerts:
         return alert
 
     def _tell_after(self, seconds: float, alert: Alert) -> None:
-        timer = threading.Timer(seconds, self._tell_late, [alert])
-        timer.name, timer.daemon = "jaxscope alert", True
+        def tell() -> None:
+            time.sleep(seconds)
+            self._tell_late(alert)
+
         # Python refuses new threads while it shuts down.
         with contextlib.suppress(RuntimeError):
-            timer.start()
+            guard.start_thread("alert", tell)
 
     def _tell_late(self, alert: Alert) -> None:
         with guard.guarded("telling of a NaN"), self._lock:

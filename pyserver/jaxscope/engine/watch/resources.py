@@ -97,7 +97,7 @@ def progress(what: str) -> Iterator[None]:
 
     # Python refuses new threads while it shuts down.
     with contextlib.suppress(RuntimeError):
-        threading.Thread(target=tell, name="jaxscope progress", daemon=True).start()
+        guard.start_thread("progress", tell)
     try:
         yield
     finally:

@@ -95,12 +95,7 @@ class Watcher:
     def start_threads(self) -> None:
         """A forked child, which has none of them, calls this again."""
         loops = {"checker": self._check_forever, "examiner": self.examiner.run_forever}
-        self._threads = [
-            threading.Thread(target=loop, name=f"jaxscope {name}", daemon=True)
-            for name, loop in loops.items()
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [guard.start_thread(name, loop) for name, loop in loops.items()]
 
     def on_checker(self, task: Task) -> None:
         """It runs once the windows that have closed so far are checked."""

@@ -109,9 +109,8 @@ class WorkerQueue:
                 self._devices = retracing.device_count()
                 self._start()
         finally:
-            thread = threading.Thread(target=self._serve, name="jaxscope retracing", daemon=True)
             try:
-                thread.start()
+                guard.start_thread("retracing", self._serve)
             except RuntimeError:  # Python refuses new threads while it shuts down.
                 self._serve(idle_seconds=0)
 

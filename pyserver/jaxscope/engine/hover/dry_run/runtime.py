@@ -130,7 +130,7 @@ class DryRun:
             raise _End
 
     def failed_quietly(self) -> None:
-        if isinstance(error := sys.exc_info()[1], _End | KeyboardInterrupt):
+        if isinstance(error := sys.exc_info()[1], _End | KeyboardInterrupt | GeneratorExit):
             raise error
         self._check_time()
 
