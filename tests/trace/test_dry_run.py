@@ -73,6 +73,22 @@ REFUSED = {
         parser.add_argument("--width", type=int, default=5)
         jnp.ones(parser.parse_args().width).reshape(2, -1)  # !
     """,
+    "an unpacked shape, and a library's own check": """
+        import equinox as eqx, logging
+        batch, length, width = jnp.ones((2, 3)).shape  # !
+        first, second, third = jax.random.split(jax.random.key(0))  # !
+        logging.info("%s", eqx.nn.LayerNorm(3)(jnp.ones((2, 3))))  # !
+    """,
+    "in a test's class, and under a handler that raises again": """
+        class TestShapes:
+            def test_sum(self):
+                jnp.ones(2) + jnp.ones(3)  # !
+        try:
+            jnp.ones(2) @ jnp.ones(3)  # !
+        except Exception:
+            raise
+        total = sum(i for i in range(10**12))
+    """,
     "under pmap, with more devices than there are": """
         def f(x):
             return lax.pmean(x, "i") + jnp.ones(2)  # !
@@ -84,6 +100,8 @@ CORRECT = {
         x = jnp.arange(6)
         n, mask = x.max(), x > 2
         x[:n], jnp.zeros(n), x[mask], x.reshape(n + 1), jnp.repeat(x, x), np.asarray(x), x.tolist()
+        jnp.zeros(jnp.array([2, 3])), isinstance(x, jax.core.Tracer) and x[0, 0]
+        jax.device_get(x).copy()[0] = 1
         jax.jit(lambda y: y[mask] * int(n))(x)
         jax.grad(lambda y: y if y > 0 else -y)(1.0 * n)
         @jax.custom_vjp
@@ -134,6 +152,46 @@ CORRECT = {
             x = jnp.append(x, 1.0)
             count += 1
         jnp.stack(rows).reshape(200, 2), x.reshape(201), jnp.ones(count).reshape(200)
+    """,
+    "what the functions that a long loop calls change": """
+        class Logger:
+            def __init__(self):
+                self.losses, self.count = [], 0
+            def log(self, loss):
+                self.note(self.losses, loss)
+                self.count += 1
+            def note(self, into, loss):
+                into.append(loss)
+        logger = Logger()
+        for step in range(500):
+            logger.log(1.0)
+        jnp.array(logger.losses).reshape(-1, 50), jnp.ones(logger.count).reshape(-1, 50)
+    """,
+    "what a call that was skipped would change": """
+        import glob, os
+        images, WIDTH = [], 3
+        def read(file):
+            images.append(np.zeros(3))
+        def widen(width):
+            global WIDTH
+            WIDTH = width
+        for file in glob.glob("*.png"):
+            read(file)
+        widen(int(os.environ["WIDTH"]))
+        jnp.stack(images), jnp.ones(WIDTH).reshape(4)
+    """,
+    "an error of the program's own that it handles": """
+        def check(x):
+            if x.shape[0] != x.shape[1]:
+                raise ValueError
+        x = jnp.ones((3, 4))
+        try:
+            check(x)
+        except ValueError:
+            x = x @ x.T
+        else:
+            jnp.ones(2) + jnp.ones(3)
+        jnp.linalg.inv(x)
     """,
     "a loop that ends by its data": """
         x = jnp.ones(1)

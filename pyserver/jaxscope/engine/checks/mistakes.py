@@ -61,7 +61,7 @@ def recognise(error: BaseException) -> Mistake | None:
 def headline(error: BaseException) -> str:
     """The first paragraph of JAX's own words."""
     first = " ".join(re.split(r"\n\s*\n", str(error).strip())[0].split())[:300].rstrip(".:")
-    return first[:1].lower() + first[1:]
+    return first if first[:2].isupper() else first[:1].lower() + first[1:]
 
 
 def _needs_a_value(error: BaseException) -> Mistake:

@@ -59,9 +59,9 @@ def template(usage: Usage, annotation: str = "", is_setting: bool = False) -> ob
     sequence = _SEQUENCE.search(annotation)
     is_called = "called" in usage.uses or _FUNCTION.fullmatch(usage.name)
     if is_called or re.match(r"(Optional\[)?Callable", annotation):
-        return Slot([_first_argument, _last_argument])
+        return Slot([identity, last_argument, make_identity])
     if sequence and re.search("Callable|Module", sequence[2]):
-        return [Slot([_first_argument]), Slot([_first_argument])]
+        return [Slot([identity]), Slot([identity])]
     fields = {name: part for name, part in usage.attributes.items() if not name.startswith("_")}
     if fields:
         record: type = collections.namedtuple("Guess", list(fields))  # pyright: ignore
@@ -96,7 +96,8 @@ def _settings(usage: Usage, annotation: str, is_setting: bool) -> list[object] |
     if choices := re.findall(r"Literal\[['\"]([^'\"]*)", annotation) or usage.words:
         return [*choices, *(counts if "int" in kinds else ())]
     if "shape" in uses or _SHAPE.fullmatch(name) or "Shape" in kinds:
-        return [*shapes, *(counts if "int" in kinds else ())]
+        is_count = _COUNT.fullmatch(name) and not _SHAPE.fullmatch(name)
+        return [*counts, *shapes] if is_count else [*shapes, *counts]
     if "bool" in kinds or "flag" in uses or _FLAG.fullmatch(name):
         return [True, False]
     if "size" in uses or ("int" in kinds and not is_array):
@@ -141,9 +142,14 @@ def _arrays(kind: type, *ranks: int) -> list[jax.ShapeDtypeStruct]:
     return [array(jnp.result_type(kind), *[SIZE] * rank) for rank in ranks]
 
 
-def _first_argument(value: object, /, *args: object, **kwargs: object) -> object:
+def identity(value: object, /, *args: object, **kwargs: object) -> object:
     return value
 
 
-def _last_argument(*args: object, **kwargs: object) -> object:
+def last_argument(*args: object, **kwargs: object) -> object:
     return args[-1]
+
+
+def make_identity(*args: object, **kwargs: object) -> object:
+    """For a layer's class, as in `norm()(x)`."""
+    return identity

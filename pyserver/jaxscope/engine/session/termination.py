@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from jaxscope.engine import guard
+
 _RETRY_SECONDS = 0.01
 _SECONDS_FOR_MAIN_THREAD = 1.0
 

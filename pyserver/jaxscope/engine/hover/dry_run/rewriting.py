@@ -10,11 +10,13 @@ import copy
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 from jaxscope.engine.hover.dry_run import stand_ins
+from jaxscope.engine.hover.dry_run.effects import calls_in, changed_in_place
 from jaxscope.source.functions import (
     FunctionNode,
     Module,
@@ -29,9 +31,11 @@ from jaxscope.source.work import updates_a_state
 
 RUNTIME, GIVEN = "_jaxscope_", "_jaxscope_given"
 
-_EXPECTS_ERRORS = re.compile(r"raises|suppress|disable_jit|ensure_compile", re.IGNORECASE)
+_EXPECTS_ERRORS = re.compile(
+    r"raises|suppress|disable_jit|ensure_compile|xfail|expectedF", re.IGNORECASE
+)
 _CATCHES_NO_REFUSAL = re.compile(r"KeyboardInterrupt|(Import|ModuleNotFound|FileNotFound|OS)Error")
-_IN_PLACE = ("append", "extend", "insert", "pop", "remove", "update", "add", "setdefault", "clear")
+_ENDS = ("exit", "_exit", "quit", "skip")
 _YIELDS = (ast.Yield, ast.YieldFrom)
 _LOOPS = (ast.For, ast.While)
 
@@ -39,13 +43,13 @@ _LOOPS = (ast.For, ast.While)
 @functools.lru_cache(maxsize=64)
 def compiled(text: str, file: str, is_script: bool, has_devices: bool) -> CodeType:
     """After the script's own statements come calls of the functions that it did not call."""
-    tree = _Expressions(is_script, has_devices).visit(Module(text).tree)
-    shared = sorted({n for g in ast.walk(tree) if isinstance(g, ast.Global) for n in g.names})
-    others = [_uncalled(node) for node in tree.body if is_script and _may_be_called(node)]
-    top = _Statements(tree, shared)
+    tree = Module(text).tree
+    unsure, entries = _rebound_globals(tree), list(_entries(tree)) if is_script else []
+    tree = _Expressions(is_script, has_devices).visit(tree)
+    others, top = [_uncalled(node) for node in entries], _Statements(tree)
     body = top.block(tree.body)
     for function in others:
-        body += [*top.block([function]), *_code(function, "$.call_if_new(_jaxscope_f, {})", shared)]
+        body += [*top.block([function]), *_code(function, "$.call_if_new(_jaxscope_f, {})", unsure)]
     flags = __future__.annotations.compiler_flag
     return compile(ast.fix_missing_locations(ast.Module(body, [])), file, "exec", flags, True)
 
@@ -69,7 +73,13 @@ class _Expressions(ast.NodeTransformer):
         name, owner = last_name(node.func), last_name(getattr(node.func, "value", node))
         is_option = (owner, name) == ("config", "update") and node.args
         if is_option and isinstance(option := getattr(node.args[0], "value", None), str):
-            return node if option in OPTIONS_THAT_SHAPE_A_TRACE else _call("skip", at=node)
+            if option in OPTIONS_THAT_SHAPE_A_TRACE:
+                return _call("set_option", _later(node), at=node)
+            return _call("hush" if option == "jax_disable_jit" else "skip", at=node)
+        if name in _ENDS and (
+            name == "skip" or all(getattr(a, "value", 1) in (0, None) for a in node.args)
+        ):
+            return _call("hush", at=node) if owner in ("", "sys", "os", "pytest") else node
         if name == "block_until_ready" and not node.args:
             return getattr(node.func, "value", node)
         if stand_in := stand_ins.for_call(name, owner, self._has_devices):
@@ -79,8 +89,9 @@ class _Expressions(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute | ast.Name) -> ast.AST:
         """`pmap` is often passed, as a decorator, and not called."""
         self.generic_visit(node)
-        is_pmap = last_name(node) == "pmap" and isinstance(node.ctx, ast.Load)
-        return _replaced(node, "pmap") if is_pmap else node
+        # Everything here is a tracer, whatever it would be in the program.
+        stand_in = {"pmap": "pmap", "Tracer": "unknown"}.get(last_name(node))
+        return _replaced(node, stand_in) if stand_in and isinstance(node.ctx, ast.Load) else node
 
     visit_Name = visit_Attribute
 
@@ -93,15 +104,22 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
-        node.iter = _call("known", node.iter)
+        node.iter = _call("paced", node.iter)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        text, names = ast.unparse(node.value), getattr(node.targets[0], "elts", None)
+        self.generic_visit(node)
+        if names and not any(isinstance(name, ast.Starred) for name in names):
+            facts = ast.Constant(len(names)), ast.Constant(text)
+            node.value = _call("unpacked", node.value, *facts)
         return node
 
 
 class _Statements:
     """Of one module, class or function. A temporary's name has the position of its statement."""
 
-    def __init__(self, scope: ast.Module | ast.ClassDef | FunctionNode, shared: list[str]) -> None:
-        self._shared = shared
+    def __init__(self, scope: ast.Module | ast.ClassDef | FunctionNode) -> None:
         is_function = isinstance(scope, FunctionNode)
         self._own = local_names(scope) if is_function else bound_names(scope.body)
         self._is_generator = _has(scope.body, _YIELDS)
@@ -127,9 +145,9 @@ class _Statements:
                 apart = [ast.copy_location(ast.Expr(part), part) for part in parts]
                 return self.block(apart) or _code(node, "pass")
             case ast.Assert(test):
-                return self._statement(ast.copy_location(ast.Expr(test), node))
+                return self._statement(ast.copy_location(ast.Expr(_call("insist", test)), node))
             case ast.Raise() | ast.AsyncFor() | ast.AsyncWith():
-                return _code(node, self._leave)
+                return _code(node, f"$.insist(False)\n{self._leave}")
             case ast.If():
                 return self._branch(node)
             case ast.For() | ast.While():
@@ -141,7 +159,7 @@ class _Statements:
                 whole = _with(node, subject=_call("known", node.subject), cases=cases)
                 return [self._guard(whole, self._instead_of([node]))]
             case ast.ClassDef() | ast.FunctionDef():
-                inner = _Statements(node, self._shared).block(node.body)
+                inner = _Statements(node).block(node.body)
                 if isinstance(node, ast.FunctionDef):
                     start = ast.get_docstring(node) is not None
                     inner[start:start] = _code(node, f"{GIVEN} = $.enter({node.lineno}, None)")
@@ -152,7 +170,7 @@ class _Statements:
                 return [self._guard(node, [field]) if node.value else node]
         if hasattr(node, "handlers"):
             return self._attempt(node)
-        return [self._guard(node, self._instead_of([node], is_simple=True))]
+        return [self._guard(node, self._instead_of([node]))]
 
     def _guard(self, node: ast.stmt, otherwise: list[ast.stmt]) -> ast.stmt:
         handler = ast.ExceptHandler(None, None, [*_code(node, "$.failed()"), *otherwise])
@@ -162,13 +180,11 @@ class _Statements:
         assignment = ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), value)
         return self._guard(assignment, [*_code(value, f"{name} = $.UNKNOWN"), *otherwise])
 
-    def _instead_of(self, body: Sequence[ast.stmt], is_simple: bool = False) -> list[ast.stmt]:
+    def _instead_of(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
         """What to do when these statements were not run."""
         at = body[0]
         lines = [f"{name} = $.UNKNOWN" for name in sorted(bound_names(body) - {"*"})]
-        lines += self._spoil(body, by_methods=not is_simple)
-        if self._shared and not is_simple and _has(body, ast.Call):
-            lines.append(f"$.forget_globals({self._shared})")
+        lines[:0] = self._spoil(body)
         jumps = [type(node) for node in _outside_loops(body)]
         if _has(body, (ast.Return, *_YIELDS)):
             lines.append(self._leave)
@@ -177,13 +193,17 @@ class _Statements:
         return _code(at, "\n".join(lines))
 
     def _spoil(self, body: Sequence[ast.stmt], by_methods: bool = True) -> Iterator[str]:
+        if calls := calls_in(body):
+            yield f"$.assume_called({calls})"
         for node in walk_scope(body):
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 yield from _if_possible(f"{ast.unparse(node)} = $.UNKNOWN", node)
-            elif changed := _changed_in_place(node, by_methods):
+            elif changed := changed_in_place(node) or (by_methods and _receiver_of(node)):
                 text = ast.unparse(changed)
                 yield from _if_possible(
-                    f"{text} = " * (text in self._own) + f"$.spoil({text})", changed
+                    f"{text} = " * (text in self._own)
+                    + f"$.{'spoil' if changed_in_place(node) else 'spoil_if_foreign'}({text})",
+                    changed,
                 )
 
     def _branch(self, node: ast.If) -> list[ast.stmt]:
@@ -247,7 +267,12 @@ class _Statements:
 
     def _attempt(self, node: Any) -> list[ast.stmt]:
         """No handler is run, since what it would catch may owe itself to the dry run."""
-        caught = (n for h in node.handlers for n in getattr(h.type, "elts", [h.type]))
+        caught = (
+            n
+            for h in node.handlers
+            if not isinstance(h.body[-1], ast.Raise)
+            for n in getattr(h.type, "elts", [h.type])
+        )
         is_quiet = not all(n and _CATCHES_NO_REFUSAL.fullmatch(last_name(n)) for n in caught)
         name, handled = _temporary(node), [each for h in node.handlers for each in h.body]
         before, entered, after = _code(
@@ -255,10 +280,16 @@ class _Statements:
             f"{name} = $.failures\nwith $.entering($.UNKNOWN, {is_quiet}): pass\n"
             f"if {name} != $.failures: pass",
         )
-        # They ran only if something failed.
-        after = _with(after, body=(handled and self._instead_of(handled)) or _code(node, "pass"))
-        rest = self.block([*node.orelse, *node.finalbody])
-        return [before, _with(entered, body=self.block(node.body)), after, *rest]
+        # If anything failed, there is no telling how far the body got.
+        unsure = [*node.body * is_quiet, *handled, *node.orelse]
+        forgotten = (unsure and self._instead_of(unsure)) or _code(node, "pass")
+        after = _with(after, body=forgotten, orelse=self.block(node.orelse))
+        return [
+            before,
+            _with(entered, body=self.block(node.body)),
+            after,
+            *self.block(node.finalbody),
+        ]
 
 
 def _code(at: ast.AST, text: str, *values: object) -> list[ast.stmt]:
@@ -278,8 +309,11 @@ def _call(method: str, *arguments: ast.expr, at: ast.AST | None = None) -> ast.e
 
 def _replaced(callee: ast.expr, stand_in: str) -> ast.expr:
     """It is looked up later, as that fails for what was not imported."""
-    later = ast.Lambda(ast.arguments([], [], None, [], [], None, []), callee)
-    return _call("in_place_of", later, ast.Constant(stand_in), at=callee)
+    return _call("in_place_of", _later(callee), ast.Constant(stand_in), at=callee)
+
+
+def _later(node: ast.expr) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
 
 
 def _with(node: Any, **fields: object) -> Any:
@@ -308,16 +342,10 @@ def _if_possible(text: str, node: ast.expr) -> Iterator[str]:
         yield f"try: {text}\nexcept: $.failed_quietly()"
 
 
-def _changed_in_place(node: ast.AST, by_methods: bool) -> ast.expr | None:
-    """Any method of the user's own may change its object, unless it has been run."""
+def _receiver_of(node: ast.AST) -> ast.expr | None:
+    """A method that is called for no result changes its object."""
     match node:
-        case ast.Subscript(value, ctx=ast.Store() | ast.Del()):
-            return value
-        case ast.Call(ast.Name("setattr"), [value, *_]):
-            return value
-        case ast.Call(ast.Attribute(value, method)) if method in _IN_PLACE:
-            return value
-        case ast.Expr(ast.Call(ast.Attribute(value))) if by_methods:
+        case ast.Expr(ast.Call(ast.Attribute(value))):
             return value
     return None
 
@@ -337,7 +365,7 @@ def _evaluated_apart(node: ast.expr) -> list[ast.expr] | None:
 
 def _repeats(loop: ast.For | ast.While) -> bool:
     """False for one that builds a model, all of which is needed."""
-    grows = any(_changed_in_place(node, False) for node in walk_scope(loop.body))
+    grows = any(changed_in_place(node) for node in walk_scope(loop.body))
     return updates_a_state(loop) or not grows
 
 
@@ -353,9 +381,27 @@ def _counts(loop: ast.For | ast.While) -> bool:
     return False
 
 
-def _may_be_called(node: ast.stmt) -> bool:
-    is_plain = isinstance(node, ast.FunctionDef) and not _has(node.body, _YIELDS)
-    return is_plain and _has(getattr(node, "body", ()), ast.Call)
+def _entries(tree: ast.Module) -> Iterator[ast.FunctionDef]:
+    """The functions and methods to try, if nothing calls them. Not those that are meant to fail."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    expecting = [call for call in calls if _EXPECTS_ERRORS.search(last_name(call.func))]
+    failing = {last_name(node) for call in expecting for node in ast.walk(call)}
+    members = (each for node in tree.body if isinstance(node, ast.ClassDef) for each in node.body)
+    for node in (*tree.body, *members):
+        if isinstance(node, ast.FunctionDef) and node.name not in failing:
+            is_meant = _EXPECTS_ERRORS.search(" ".join(map(ast.unparse, node.decorator_list)))
+            if _has(node.body, ast.Call) and not (is_meant or _has(node.body, _YIELDS)):
+                yield node
+
+
+def _rebound_globals(tree: ast.Module) -> list[str]:
+    """There is no telling which of their values a function that is called from elsewhere sees."""
+    stores = (n for n in walk_scope(tree.body) if isinstance(getattr(n, "ctx", None), ast.Store))
+    counts = Counter(node.id for node in stores if isinstance(node, ast.Name))
+    shared = {
+        name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names
+    }
+    return sorted(shared | {name for name, count in counts.items() if count > 1})
 
 
 def _uncalled(function: Any) -> ast.FunctionDef:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxscope.engine.hover.dry_run import stand_ins, unknown
+from jaxscope.engine.hover.dry_run import effects, stand_ins, unknown
 from jaxscope.engine.hover.dry_run.findings import finding_of
 from jaxscope.engine.hover.dry_run.imports import DryWorkspace
 from jaxscope.engine.hover.dry_run.loops import Loop
@@ -28,6 +28,8 @@ from jaxscope.source.traces import Request
 
 _SHARE_OF_TIME = 0.5
 _MAX_FINDINGS = 100
+_MANY_ITEMS, _SECONDS_FOR_DATA = 4096, 0.5
+"""A comprehension of so many is given up after so long."""
 
 FunctionKey = tuple[int, int | None]
 """Its line in the script, and a lambda's column."""
@@ -69,6 +71,7 @@ def dry_run(request: Request, until: FunctionKey | None, has_devices: bool) -> O
 class DryRun:
     UNKNOWN = UNKNOWN
     known, spoil = staticmethod(unknown.known), staticmethod(unknown.spoil)
+    unpacked = staticmethod(unknown.unpacked)
     endlessly, in_place_of = staticmethod(itertools.count), staticmethod(stand_ins.in_place_of)
 
     def __init__(self, request: Request, until: FunctionKey | None) -> None:
@@ -164,15 +167,42 @@ class DryRun:
             with self._ignoring_failure():
                 stack.close()
 
-    def forget_globals(self, names: list[str]) -> None:
-        sys._getframe(1).f_globals.update(dict.fromkeys(names, UNKNOWN))
+    def assume_called(self, calls: list[effects.CallPaths]) -> None:
+        frame = sys._getframe(1)
+        own = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        effects.assume_called(calls, effects.Scope(own, frame.f_globals), self.text_of)
 
-    def call_if_new(self, function: FunctionType, shared: list[str]) -> None:
-        """`shared` are the globals that some function sets, perhaps before this one is called."""
+    def spoil_if_foreign(self, value: object) -> object:
+        """What the user's own method would have changed is known better."""
+        return value if frames.is_users_class(type(value)) else unknown.spoil(value)
+
+    def paced(self, items: Iterable[object]) -> Iterator[object]:
+        end = time.monotonic() + _SECONDS_FOR_DATA
+        for number, item in enumerate(unknown.known(items), 1):
+            if number % _MANY_ITEMS == 0 and time.monotonic() > end:
+                raise Skip
+            yield item
+
+    def insist(self, value: object) -> None:
+        self.failures += not self.truth(value)
+
+    def hush(self) -> None:
+        """The program has ended, or JAX would from now on refuse other things than it does here."""
+        self._quiet += 1
+
+    def set_option(self, update: Callable[[], None]) -> None:
+        try:
+            update()
+        except (Exception, Skip):
+            self.hush()
+
+    def call_if_new(self, function: FunctionType, unsure: list[str]) -> None:
         if (function.__code__.co_firstlineno, None) not in self.outcome.calls:
-            function.__globals__.update(dict.fromkeys(shared, UNKNOWN))
+            function.__globals__.update(dict.fromkeys(unsure, UNKNOWN))
+            quiet = self._quiet
             with self._ignoring_failure():
                 function()
+            self._quiet = quiet
 
     @contextlib.contextmanager
     def _ignoring_failure(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from jaxscope.engine.loading import frames
 _EFFECT = re.compile(
     r"(load|save|restore|start|stop)(txt|z|z_compressed|_\w+)?|\w*from(file|txt)|tofile|memmap"
     r"|\w*Checkpoint(er|Manager)\w*|initialize|clear_caches|breakpoint|config_with_absl|compile"
+    r"|device_get"
 )
 _HARMLESS = ("stop_gradient",)
 _NEEDS_DEVICES = re.compile(
