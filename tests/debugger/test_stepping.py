@@ -156,6 +156,8 @@ def test_ordinary_breakpoints_steps_and_exceptions(client, write):
 
 def test_into_a_call_that_is_already_compiled_and_out_again(client, write):
     program = write("""
+        import functools
+
         @jax.jit
         def step(w):
             doubled = 2 * w  # @inside
@@ -167,13 +169,15 @@ def test_into_a_call_that_is_already_compiled_and_out_again(client, write):
         def batch():
             return 3.0  # @batch
 
+        makers = [functools.partial(batch)]
+
         def main():
             w = step(step(jnp.float32(1)))
             w = step(w)  # @call
             w = step(w)  # @again
             w, _ = lax.scan(body, w, jnp.ones(2))  # @scan
             slope = jax.grad(lambda v: body(v, v)[0])(w)  # @grad
-            w = step(w + batch())  # @both
+            w = step(w + makers[0]())  # @both
             print(w, slope)
 
         main()
@@ -274,6 +278,58 @@ def test_from_a_nan_a_step_goes_back_and_forth_through_the_call(client, write):
     stop.go("stepOut")
     arrive(client, program, "after", "step").go()
     assert client.finish() == 0 and client.output() == "nan\n"
+
+
+def test_from_a_nan_in_the_backward_pass_steps_follow_that_pass(client, write):
+    program = write("""
+        def loss(w):
+            square = w * w  # @square
+            norm = jnp.sqrt(square)  # @norm
+            return 3 * norm  # @return
+
+        @jax.jit
+        def train(w):
+            slope = jax.grad(loss)(w)
+            return w - slope  # @update
+
+        train(0.0)
+        print("done")  # @done
+    """)
+    client.launch(program, exceptions=["nan"])
+    stop = arrive(client, program, "norm", "exception")
+    route = [("stepBack", "return", "backward"), ("stepBack", "return", "forward")]
+    route += [("next", name, "backward") for name in ("return", "norm", "square")]
+    for command, name, pass_ in (*route, ("next", "update", "forward")):
+        stop.go(command)
+        stop = arrive(client, program, name, "step")
+        assert stop.variables(scope="JAX")["pass"] == pass_
+        if (name, pass_) == ("norm", "backward"):
+            assert stop.array("grads['norm']") == 3
+    assert stop.evaluate("(w := 2)", context="repl") == "2" and stop.array("w") == 0
+    assert "`w` cannot be changed" in client.output("console")
+    stop.go("stepIn")
+    arrive(client, program, "done", "step").go()
+    assert client.finish() == 0
+
+
+def test_callers_under_remat_are_told_apart(client, write):
+    program = write("""
+        @jax.jit
+        def inner(a):
+            return jnp.sin(a)  # @inner
+
+        @jax.checkpoint
+        def block(h):
+            return inner(h + 1)
+
+        jax.jit(jax.value_and_grad(lambda w: block(w) + block(10 * w)))(1.0)
+    """)
+    client.launch(program, ["inner"])
+    for h in (1, 10):
+        stop = arrive(client, program, "inner", a=h + 1)
+        assert stop.array("h", frame=1) == h
+        stop.go()
+    assert client.finish() == 0
 
 
 def test_eager_code_has_its_variables_at_a_nan(client, write):

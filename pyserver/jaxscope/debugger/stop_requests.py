@@ -94,8 +94,7 @@ class StopRequests:
     def _on_step_back(self, proxy: Proxy, request: Message) -> None:
         if not (self._is_ours(request) and self._stop["canStepBack"]):
             raise Refusal(
-                "Only a compiled call that made a NaN can be run backwards. "
-                "Tick NaN under Breakpoints to stop in one."
+                "Only a compiled call that made a NaN can be run backwards, from its stop."
             )
         command = "next" if request["command"] == "stepBack" else "continue"
         call = {"expression": runtime_call("go_back")}

@@ -10,8 +10,9 @@ from functools import cached_property
 
 from jaxscope.debugger.runtime.statement_marks import StatementRun
 from jaxscope.engine.ir.places import InLoop, phase_of
-from jaxscope.engine.ir.program import Op, Program
+from jaxscope.engine.ir.program import OBSERVATION, Op, Program
 from jaxscope.engine.ir.structure import Loop
+from jaxscope.engine.jax_internals import name_stacks
 from jaxscope.engine.jax_internals.core import NameStackEntry
 
 Iterations = tuple[int, ...]
@@ -35,7 +36,11 @@ class Instant:
     @property
     def statements(self) -> list[StatementRun]:
         """Outermost first."""
-        return [run for run, _ in self._chain[: self.depth]]
+        return [run for run, _, _ in self._chain[: self.depth]]
+
+    @property
+    def loops(self) -> int:
+        return sum(isinstance(entry, InLoop) for entry in self.names)
 
     @cached_property
     def is_backward(self) -> bool:
@@ -45,17 +50,20 @@ class Instant:
     def executions(self) -> list[Hashable]:
         """What tells this time through each of its statements from any other."""
         return [
-            (id(run), self.iterations[:n], self.is_backward) for run, n in self._chain[: self.depth]
+            (id(run), self.iterations[:n], is_back) for run, n, is_back in self._chain[: self.depth]
         ]
 
     @cached_property
-    def _chain(self) -> list[tuple[StatementRun, int]]:
-        """Each with the number of loops around it. Transposing repeats parts of a stack."""
-        found, loops = {}, 0
+    def _chain(self) -> list[tuple[StatementRun, int, bool]]:
+        """Each with the number of loops around it, and whether it is itself run backwards."""
+        found, loops, is_transposed = {}, 0, False
         for entry in self.names:
             loops += isinstance(entry, InLoop)
             if isinstance(entry, StatementRun):
-                found[entry.owner] = entry, loops
+                # Transposing repeats parts of a stack.
+                is_back = found[entry.owner][2] if entry.owner in found else is_transposed
+                found[entry.owner] = entry, loops, is_back
+            is_transposed |= name_stacks.is_under("transpose", (entry,))
         return list(found.values())
 
 
@@ -79,6 +87,19 @@ class Course:
 
     def has(self, op: Op | None) -> bool:
         return op is None or (op in self._places and self.has(self._places[op][0]))
+
+    def in_backward_pass(self, instant: Instant) -> Instant:
+        """A derivative is computed in part beside its forward op, and belongs where it is used."""
+        every = (
+            dataclasses.replace(instant, op=op) for op in self._places if not _taps_gradient(op)
+        )
+        alike = (
+            each
+            for each in every
+            if each.is_backward and [*map(id, each.statements)] == [*map(id, instant.statements)]
+            if each.loops == instant.loops and not each.op.bodies
+        )
+        return instant if instant.is_backward else next(alike, instant)
 
     def order_of(self, instant: Instant) -> list[int]:
         """A key that sorts instants by time."""
@@ -121,8 +142,10 @@ class _Walk:
         self._enters: dict[Op, bool] = {}
 
     def instants(self, visits: Iterable[_Visit]) -> Iterator[Instant]:
-        """But for what ties up a function's arguments, before its first statement."""
-        every = (Instant(op, iterations, self._start.outer) for op, iterations in visits)
+        """But for the taps of arguments, and of gradients, which all come at the end."""
+        every = (
+            Instant(*visit, self._start.outer) for visit in visits if not _taps_gradient(visit[0])
+        )
         return (each for each in every if (runs := each.statements) and not runs[-1].is_entry)
 
     def onwards(self) -> Iterator[_Visit]:
@@ -170,6 +193,10 @@ class _Walk:
             found = (start for each in inside for start in _beginnings(each, own))
             self._enters[op] = any(map(self._wanted, found))
         return self._enters[op]
+
+
+def _taps_gradient(op: Op) -> bool:
+    return op.name == OBSERVATION and op.params["is_gradient"]
 
 
 def _beginnings(instant: Instant, before: list[Hashable]) -> list[Instant]:

@@ -5,6 +5,8 @@ the user's statements are compiled with points, and JAX's caches are cleared at 
 """
 
 import ast
+import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -22,21 +24,22 @@ from jaxscope.source.owners import is_users
 from jaxscope.source.statements import Statement
 from jaxscope.source.text import read_source
 
-_Callee = Literal["python", "compiled", "library"]
+_Callee = Literal["python", "jitted", "maybe", "library"]
+"""One that is `maybe` may lead to plain Python of the user's, or to compiled code."""
 _UNKNOWN = object()
 
 
 def step_in() -> bool:
-    """On the thread that is stopped. True if only compiled code is there to enter."""
+    """On the thread that is stopped. True if debugpy would only find JAX's own Python to enter."""
     users = [f for f in frames.stack(sys._getframe()) if is_users(f.f_code.co_filename)]
     users = [frame for frame in users if "pydevd" not in frame.f_globals.get("__name__", "")]
     here, *outer = [set(_callees(frame)) for frame in users[:2]] or [set()]
-    if "compiled" not in here.union(*outer):
+    if here.union(*outer).isdisjoint(("jitted", "maybe")):
         return False
     start = stepping.Position(threading.current_thread(), None, 0, users[0].f_code)
     stepping.pending = stepping.PendingStep(Step.INTO, start, (), is_from_python=True)
     _set_mode(True)
-    return "compiled" in here and "python" not in here
+    return here - {"library"} == {"jitted"}
 
 
 def let_go() -> None:
@@ -54,13 +57,17 @@ def _callees(frame: FrameType) -> Iterator[_Callee]:
     text = read_source(Path(code.co_filename)) or ""
     statement = Statement.at(text, Span(code.co_filename, frame.f_lineno), code.co_name)
     for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
-        kind = _kind(_look_up(call.func, frame))
+        callee = _look_up(call.func, frame)
+        kind = _kind(callee)
         given = (*call.args, *(keyword.value for keyword in call.keywords))
         # As `scan` and `vmap` are.
         is_given_code = any(
             isinstance(node, ast.Lambda) or _is_users_code(_look_up(node, frame)) for node in given
         )
-        yield "compiled" if kind == "library" and is_given_code else kind
+        module = type(callee) is types.FunctionType and callee.__module__
+        if kind == "library" and is_given_code:
+            kind = "maybe" if module and not module.startswith("jax._src.tree") else "python"
+        yield kind
 
 
 def _kind(callee: object) -> _Callee:
@@ -72,15 +79,16 @@ def _kind(callee: object) -> _Callee:
     if type(function) is types.FunctionType:
         if is_users(function.__code__.co_filename):
             return "python"
-        return "compiled" if _is_users_code(function) else "library"
+        return "maybe" if _is_users_code(function) else "library"
+    if type(function) is functools.partial:
+        return _kind(function.func)
     if _is_users_code(objects.class_attribute(type(function), "__call__")):
         return "python"
     wrapped = objects.attributes(function).get("__wrapped__")
-    return (
-        "library"
-        if type(wrapped) is types.FunctionType and not _is_users_code(wrapped)
-        else "compiled"
-    )
+    if type(wrapped) is types.FunctionType and not _is_users_code(wrapped):
+        return "library"
+    package = objects.class_package(type(function))
+    return "jitted" if package == "jaxlib" else "python" if package == "functools" else "maybe"
 
 
 def _is_users_code(function: object) -> bool:
@@ -96,6 +104,13 @@ def _look_up(node: ast.expr, frame: FrameType) -> object:
     if isinstance(node, ast.Name):
         scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
         return next((scope[node.id] for scope in scopes if node.id in scope), _UNKNOWN)
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Subscript):
+        container, key = _look_up(node.value, frame), _look_up(node.slice, frame)
+        if type(container) in (list, tuple, dict) and type(key) in (int, str):
+            with contextlib.suppress(LookupError, TypeError):
+                return container[key]  # pyright: ignore
     if isinstance(node, ast.Attribute):
         owner = _look_up(node.value, frame)
         # A method of some result, such as `.sum()`, is taken for a library's.

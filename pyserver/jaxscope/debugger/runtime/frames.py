@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from jaxscope import bundle
-from jaxscope.debugger.runtime import snapshot
+from jaxscope.debugger.runtime import console, snapshot
 from jaxscope.debugger.runtime.snapshot import Snapshot, Unavailable
 from jaxscope.engine.jax_internals import jax_frames
 from jaxscope.engine.jax_internals.core import NameStackEntry, Tracer
@@ -60,8 +60,21 @@ class _FixedVariables(dict[str, object]):
 
     def __setitem__(self, name: str, value: object) -> None:
         if name in self._fixed and value is not self.get(name):
-            raise TypeError(f"`{name}` cannot be changed in traced code. Use a new name.")
-        super().__setitem__(name, value)
+            # After an expression such as `(y := 2)`, pydevd would never answer if this raised.
+            if sys._getframe(1).f_code.co_name != "update_globals_and_locals":
+                raise _refusal(name)
+            console.send_event("output", {"category": "console", "output": f"{_refusal(name)}\n"})
+        else:
+            super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if name in self._fixed:
+            raise _refusal(name)
+        super().__delitem__(name)
+
+
+def _refusal(name: str) -> TypeError:
+    return TypeError(f"`{name}` cannot be changed in traced code. Use a new name.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,16 +45,19 @@ class Rewinder:
         if (course := self._course) is None:
             return None
         birth, search = self._fault.instant, course.before if is_back else course.after
+        is_derivative = self._fault.finding.pass_ == "backward"
+        anchor = course.in_backward_pass(birth) if is_derivative else birth
+        shown, now = now, anchor if now is birth else now
         if step:
             depth = len(now.statements)
             deepest = {Step.OVER: depth, Step.OUT: depth - 1, Step.INTO: math.inf}[step]
             found = search(now, lambda each: len(each.statements) <= deepest)
-            return next(found, now if is_back else None)
+            return next(found, shown if is_back else None)
         if is_back:
             firsts = list(course.before(now, lambda each: len(each.statements) == 1))[-1:]
-            return self._first_hit(course.before(now, _has_breakpoint)) or next(iter(firsts), now)
-        end = course.order_of(birth)
-        if now is birth or course.order_of(now) > end:
+            return self._first_hit(course.before(now, _has_breakpoint)) or next(iter(firsts), shown)
+        end = course.order_of(anchor)
+        if now is anchor or course.order_of(now) > end:
             return None
         ahead = course.after(now, _has_breakpoint)
         return (
@@ -84,7 +87,11 @@ class Rewinder:
 def _breakpoints_at(instant: Instant) -> list[editor_breakpoints.Breakpoint]:
     run = instant.statements[-1]
     found = editor_breakpoints.in_file(run.code.co_filename).get(run.line)
-    is_stop = found and not found.log_expression and found.applies(run.code, instant.is_backward)
+    is_stop = (
+        found
+        and not (found.log_expression or found.hit_condition)
+        and found.applies(run.code, instant.is_backward)
+    )
     return [found] if found and is_stop else []
 
 

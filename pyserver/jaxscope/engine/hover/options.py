@@ -142,7 +142,7 @@ def _arrays(kind: type, *ranks: int) -> list[jax.ShapeDtypeStruct]:
     return [array(jnp.result_type(kind), *[SIZE] * rank) for rank in ranks]
 
 
-def identity(value: object, /, *args: object, **kwargs: object) -> object:
+def identity(value: object = None, /, *args: object, **kwargs: object) -> object:
     return value
 
 

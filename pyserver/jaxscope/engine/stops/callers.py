@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxscope.engine.jax_internals import building, jax_frames
+from jaxscope.engine.jax_internals import building, jax_frames, name_stacks
 from jaxscope.engine.jax_internals.core import Atom, Jaxpr, JaxprEqn, Var
 from jaxscope.engine.stops.stop_primitive import Role, VmapAxes, stop_p
 from jaxscope.engine.taps.layers import InLayer
@@ -37,7 +37,7 @@ class Callers:
         ]
         made = enumerate(body.eqns if self._notes else ())
         self._made = {var: n for n, eqn in made for var in eqn.outvars}
-        self._by_statement: dict[int, JaxprEqn] = {}
+        self._by_statement: dict[frozenset[int], list[JaxprEqn]] = {}
 
     def of(self, position: int, before: list[JaxprEqn]) -> Caller | None:
         """What must be computed sooner than it was is added to `before`."""
@@ -46,13 +46,17 @@ class Callers:
         later = (
             note for n, note in self._notes if n > position and note.params["point"].made(sites)
         )
-        # The backward pass has the marks of the forward pass, whose notes came earlier.
-        marks = [each for each in eqn.source_info.name_stack.stack if isinstance(each, InLayer)]
-        statement = id(marks[-1] if marks else eqn)
-        note = self._by_statement.get(statement) or next(later, None)
+        stack = eqn.source_info.name_stack.stack
+        statement = frozenset(id(each) for each in stack if isinstance(each, InLayer))
+        if name_stacks.is_under("transpose", stack):
+            # It has the marks of the forward pass, whose note came earlier.
+            notes = self._by_statement.get(statement, ())
+            note = notes[0] if statement and len(notes) == 1 else None
+        elif (note := next(later, None)) is not None:
+            notes = self._by_statement.setdefault(statement, [])
+            notes += [note] * all(note is not other for other in notes)
         if note is None:
             return None
-        self._by_statement[statement] = note
         atoms = [self._by_then(atom, position, before) for atom in note.invars]
         known = tuple(atom for atom in atoms if atom is not None)
         is_known = tuple(atom is not None for atom in atoms)
