@@ -81,7 +81,7 @@ def _kind(callee: object) -> _Callee:
             return "python"
         return "maybe" if _is_users_code(function) else "library"
     if type(function) is functools.partial:
-        return _kind(function.func)
+        return _kind(objects.partial_parts(function)[0])
     if _is_users_code(objects.class_attribute(type(function), "__call__")):
         return "python"
     wrapped = objects.attributes(function).get("__wrapped__")

@@ -82,7 +82,7 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
     yield value
     kind = type(value)
     if depth and issubclass(kind, tuple | list | dict | slice):
-        parts = [value.start, value.stop, value.step] if kind is slice else value
+        parts: Any = [value.start, value.stop, value.step] if kind is slice else value
         for part in parts.values() if issubclass(kind, dict) else parts:
             yield from _parts(part, depth - 1)
 

@@ -80,7 +80,7 @@ def assume_called(calls: Sequence[CallPaths], scope: Scope, text_of: Callable[[s
         code, key = function.__code__, (function, *map(id, given))
         if key not in seen and (found := function_of(parse(text_of(code.co_filename)), code)):
             seen.add(key)
-            own = dict.fromkeys(code.co_varnames) | objects.closure(function)
+            own: dict[str, object] = dict.fromkeys(code.co_varnames) | objects.closure(function)
             own |= dict(zip(found.positional, given)) | {
                 k: scope.find(path) for k, path in keywords
             }
