@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from jaxscope.engine.taps import summaries
 from jaxscope.model.store import Store
 from programs import check, run
 
@@ -232,3 +233,9 @@ def test_an_array_in_several_positions_has_its_gradient_counted_once(tmp_path):
     note = "`[1]` is the same array as `[0]`, whose gradient has the uses of both."
     assert gradients("twice", "return") == ([4, 4, None], note)
     assert gradients("product", "pair") == ([4, 4, None], note)
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 2, 1e30])
+def test_the_norm_of_a_scalar_of_any_size(size):
+    row = summaries.from_device(np.asarray(summaries.reduce_on_device(np.float32(-size))))
+    assert row[summaries.NORM] == pytest.approx(size, rel=1e-6, abs=0)

@@ -23,10 +23,15 @@ is_silent = False
 _warned: set[str] = set()
 
 
+# An object that is freed on its own thread, as that ends, haunts pydevd's list as "Dummy-8".
+_started: list[threading.Thread] = []
+
+
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     """A debugger leaves it out of the call stack, and lets it work while the program is stopped."""
     started = threading.Thread(target=target, name=f"jaxscope {name}", daemon=True)
     vars(started).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+    _started[:] = [*filter(threading.Thread.is_alive, _started), started]
     started.start()
     return started
 

@@ -61,7 +61,7 @@ class _FixedVariables(dict[str, object]):
     def __setitem__(self, name: str, value: object) -> None:
         if name in self._fixed and value is not self.get(name):
             # After an expression such as `(y := 2)`, pydevd would never answer if this raised.
-            if sys._getframe(1).f_code.co_name != "update_globals_and_locals":
+            if sys._getframe(2).f_locals.get("is_exec", True):
                 raise _refusal(name)
             console.send_event("output", {"category": "console", "output": f"{_refusal(name)}\n"})
         else:

@@ -167,7 +167,8 @@ def reduce_on_device(x: Any) -> jax.Array:
     finite = jnp.isfinite(x)
     kept = jnp.where(finite, x, 0)
     columns = [jnp.where(finite, -x, -np.inf), jnp.where(finite, x, -np.inf), kept]
-    columns += [jnp.square(kept * scale) for scale in (1.0, 1 / _SCALE, _SCALE)]
+    # With nothing between the two products, XLA squares the scale first, which overflows.
+    columns += [jnp.square(jnp.where(finite, x * s, 0)) for s in (1.0, 1 / _SCALE, _SCALE)]
     columns += [flags.astype(x.dtype) for flags in (finite, jnp.isnan(x), jnp.isinf(x), x == 0)]
     starts = [np.array(start, x.dtype) for start in (-np.inf, -np.inf, *[0] * 8)]
 
