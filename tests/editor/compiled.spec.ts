@@ -57,7 +57,7 @@ test("a conditional breakpoint in a scan, a step and the array view", async ({
   await item.hover();
   await expect(item).toBeFocused();
   await page.keyboard.press("Enter");
-  const view = page.frameLocator("iframe.webview.ready").frameLocator("#active-frame");
+  const view = workbench.webview;
   await expect(view.locator("h1")).toHaveText("h: f32[3,32,48]");
   await expect(view.locator("#heat-map rect")).toHaveCount(32 * 48);
   await expect(view.locator("#heat-map .nan")).toHaveCount(0);

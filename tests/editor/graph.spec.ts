@@ -1,4 +1,4 @@
-import type { Page } from "@playwright/test";
+import type { FrameLocator } from "@playwright/test";
 import { expect, test } from "./harness";
 
 const EMBEDDINGS = "train_embeddings.py";
@@ -18,8 +18,7 @@ def unroll(weight, inputs):
     return jnp.abs(last) / 2
 `;
 
-function graphIn(page: Page) {
-  const frame = page.frameLocator("iframe.webview.ready").frameLocator("#active-frame");
+function graphIn(frame: FrameLocator) {
   const box = (title: string) =>
     frame.locator("[data-box]:not(.port) > .title").filter({ hasText: title });
   return { frame, box, selected: frame.locator(".selected > .title") };
@@ -32,7 +31,7 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
   const hover = await editor.hover("return jnp.sqrt", "sqrt", "Show the gradient graph");
   await hover.getByText("Show the gradient graph").click();
 
-  const { frame, box, selected } = graphIn(workbench.page);
+  const { frame, box, selected } = graphIn(workbench.webview);
   await expect(frame.locator("#notes")).toContainText("The real data of call", { timeout: 90_000 });
   await expect(frame.locator(".birth")).toContainText("sqrt");
   await expect(frame.locator(".label").filter({ hasText: "∂ inf" })).toBeVisible();
@@ -70,7 +69,7 @@ test("a finding opens its call's graph, linked to the source", async ({ workbenc
 
   await test.step("its quick fix opens it too", async () => {
     await workbench.command("View: Close Editors in Other Groups");
-    await expect(workbench.page.locator("iframe.webview")).toHaveCount(0);
+    await expect(workbench.page.locator("iframe.webview:visible")).toHaveCount(0);
     await editor.quickFix(workspace.lineOf(EMBEDDINGS, "jnp.sqrt"), "Show the gradient graph");
     await expect(frame.locator(".birth")).toContainText("sqrt");
   });
@@ -81,7 +80,7 @@ test("a lens opens a function that never ran", async ({ workbench, workspace }) 
   const editor = await workbench.open("rnn.py");
   await editor.lens("∇ graph").click();
 
-  const { frame, box, selected } = graphIn(workbench.page);
+  const { frame, box, selected } = graphIn(workbench.webview);
   await expect(frame.locator("#notes")).toContainText("Invented values", { timeout: 90_000 });
   await expect(frame.locator("#amplifiers li").first()).toContainText("(×1.5, 30 times)");
   await frame.locator(".slider").fill("29");

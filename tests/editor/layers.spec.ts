@@ -1,13 +1,8 @@
-import type { Page } from "@playwright/test";
 import { expect, test } from "./harness";
 import { TRACED } from "./harness/textEditor";
 
 const DEEP = "deep_network.py";
 const SCAN = "one_scan.py";
-
-function webviewIn(page: Page) {
-  return page.frameLocator("iframe.webview.ready:visible").frameLocator("#active-frame");
-}
 
 test("the hints and the model view show which of twelve layers does not learn", async ({
   workbench,
@@ -40,7 +35,7 @@ test("the hints and the model view show which of twelve layers does not learn", 
 
   await test.step("the model view", async () => {
     await workbench.command("jaxscope: Focus on Model View");
-    const model = webviewIn(page);
+    const model = workbench.webview;
     await expect(model.getByText("call 300")).toBeVisible();
     await model.getByLabel("Contents of params.blocks[7]").click();
     const up = model.locator("tr").filter({ has: model.getByText("up", { exact: true }) });
@@ -79,7 +74,7 @@ test("`std` slides to zero in a training that is one scan", async ({ workbench, 
   await workspace.runOutside(SCAN);
   const editor = await workbench.open(SCAN);
   await workbench.command("jaxscope: Show Timeline");
-  const timeline = webviewIn(page);
+  const timeline = workbench.webview;
   await expect(timeline.getByLabel("Function")).toHaveText("update, a loop in train");
   await expect(timeline.getByLabel("What happened")).toContainText(/Iteration [\d,]+ one_scan.py/);
 

@@ -29,7 +29,7 @@ test("the timeline shows a divergence, and its steps and runs reach the hints", 
   await workbench.screenshot("sparkline", [hover, editor.line("return jnp.mean")]);
   await hover.getByText("Timeline").click();
 
-  const timeline = page.frameLocator("iframe.webview.ready").frameLocator("#active-frame");
+  const timeline = workbench.webview;
   const reminder = page.locator('[id="jaxscope.jaxscope.shown"]');
   const story = timeline.getByLabel("What happened");
   await expect(story).toContainText(/Step \d+ slow_divergence.py:1\d/);

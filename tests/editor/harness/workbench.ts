@@ -1,6 +1,6 @@
 import * as fs from "node:fs";
 import * as path from "node:path";
-import { expect, type Locator, type Page, test } from "@playwright/test";
+import { expect, type FrameLocator, type Locator, type Page, test } from "@playwright/test";
 import { ROOT } from "./paths";
 import { exactly, QuickInput } from "./quickInput";
 import { STATUS, TextEditor } from "./textEditor";
@@ -124,6 +124,11 @@ export class Workbench {
     const height = Math.max(...boxes.map((box) => box.y + box.height)) - y;
     const file = path.join(ROOT, "docs/images", `${name}.png`);
     await this.page.screenshot({ path: file, clip: { x, y, width, height } });
+  }
+
+  /** The one that shows. VS Code keeps the frame of a view whose side bar is closed. */
+  get webview(): FrameLocator {
+    return this.page.frameLocator("iframe.webview.ready:visible").frameLocator("#active-frame");
   }
 
   /** Leaves an empty window. */
