@@ -100,6 +100,17 @@ def test_guesses(trace, function, expected):
     assert ", ".join(spelling for spelling, _ in arguments(trace(function))) == expected
 
 
+def test_a_layer_named_key_takes_no_seed(trace):
+    script = """
+        class Attention:
+            def key(self, x):
+                return x * 2
+            def scores(self, x):
+                return x.T @ self.key(x)
+    """
+    assert arguments(trace(script, name="Attention.scores"))[-1] == ("x: f32[4]", "guess")
+
+
 def test_static_arguments_of_jit(trace):
     script = """
         from functools import partial

@@ -194,7 +194,7 @@ class _Reader:
         for argument in call.args[:1]:
             if owner in ("random", "jr", "jrandom") and name not in ("key", "PRNGKey"):
                 self._mark(argument, "key")
-            elif name in _TAKE_A_SIZE or name in ("key", "PRNGKey"):
+            elif owner != "self" and name in (*_TAKE_A_SIZE, "key", "PRNGKey"):
                 self._mark(argument, "size")
             elif name in _TAKE_A_SHAPE:
                 self._mark(argument, "shape")
