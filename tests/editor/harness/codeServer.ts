@@ -76,19 +76,20 @@ export class CodeServer {
     });
   }
 
-  /** What the extension has written to its output channel, in the window that the tests share. */
+  /** What the extension has written to its output channel, in the window that wrote last. */
   log(): string {
-    return this.logs()[0] ?? "";
+    return this.logs().at(-1) ?? "";
   }
 
-  /** One for each window that has been opened. */
+  /** One for each time that a window was opened or reloaded, in the order of their last lines. */
   logs(): string[] {
     const folder = path.join(this.home, "data/logs");
     return fs
       .readdirSync(folder, { recursive: true, encoding: "utf8" })
       .filter((file) => path.basename(file) === "jaxscope.log")
-      .sort()
-      .map((file) => fs.readFileSync(path.join(folder, file), "utf8"));
+      .map((file) => path.join(folder, file))
+      .sort((a, b) => fs.statSync(a).mtimeMs - fs.statSync(b).mtimeMs)
+      .map((file) => fs.readFileSync(file, "utf8"));
   }
 
   /** The ids of this editor's `jaxscope lsp` processes. */
