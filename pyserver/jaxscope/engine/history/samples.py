@@ -425,8 +425,7 @@ class Samples:
 
 def _is_brief(function: Function) -> bool:
     """Whether it runs in no time, so that compiling is all of the cost."""
-    program = function.program
-    return program.is_small and not function.seconds and not program.has_long_loop
+    return function.program.is_brief and not function.seconds
 
 
 def _is_differentiated(sample: Sample) -> bool:

@@ -4,20 +4,18 @@ A comparison is none of them, as samplers and line searches discard a NaN that w
 unless it is the test that keeps a loop going.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import Atom, Op, Program, Var, is_float, is_key
+from jaxscope.engine.ir.program import Atom, Op, Program, Var, is_float
 from jaxscope.engine.ir.runner import Runner
 from jaxscope.engine.ir.structure import Branch, Call, Loop, structure
+from jaxscope.engine.ir.trials import Trial, shifted
 from jaxscope.engine.jax_internals.core import AbstractValue, JaxprEqn
 
 _EFFECTS = {
@@ -136,94 +134,40 @@ def that_matter(
     program: Program, ops: Sequence[Op], arguments: Sequence[Any], runner: Runner, is_slow: bool
 ) -> list[Op]:
     """Those of `ops` at which a NaN decides, such that another decision gives other results."""
-    runnable = program.without_callbacks()
-
-    def altering(shifts: Any, *values: Any) -> Any:
-        outputs, hits = rewrite.rewrite(runnable, values, _Altering(ops, shifts), runner.mesh)
-        return (), ([_checksum(jnp.asarray(y)) for y in outputs], hits), None
-
-    def run(positions: list[int], shift: int) -> tuple[np.ndarray, dict[int, Any]]:
-        shifts = np.isin(np.arange(len(ops)), positions).astype(np.int32) * np.int32(shift)
-        key = "altering", tuple(ops)
-        sums, hits = runner.launch(program.compiled, key, altering, shifts, *arguments)[1]
-        return np.array(sums), hits
-
-    usual, hits = run([], 0)
-    hit = [position for position in range(len(ops)) if hits.get(position)]
-    if len(runnable.outputs) < len(program.outputs) or not program.outputs:
-        return [ops[position] for position in hit]  # It goes to the host, which is not run again.
-    # Some kernels add in no fixed order.
-    is_steady = usual == run([], 0)[0] if hit else True
-
-    def matter(positions: list[int]) -> bool:
-        shifts = _SHIFTS[:: 5 if is_slow else 1]
-        return any((is_steady & (run(positions, shift)[0] != usual)).any() for shift in shifts)
-
-    if not hit or not matter(hit):
+    trial = Trial(program, ops, _OtherDecision(), arguments, runner)
+    hit, shifts = list(trial.hits), _SHIFTS[:: 5 if is_slow else 1]
+    if trial.has_unknown_results:
+        return hit
+    if not hit or not trial.matter(hit, shifts):
         return []
-    alone = [position for position in hit[:_MAX_TRIED] if len(hit) > 1 and matter([position])]
-    return [ops[position] for position in alone or hit]
+    return [op for op in hit[:_MAX_TRIED] if len(hit) > 1 and trial.matter([op], shifts)] or hit
 
 
-class _Altering(rewrite.Rule):
-    max_iterations = rewrite.TRIAL_ITERATIONS
+class _OtherDecision:
+    is_exact = True
 
-    def __init__(self, ops: Sequence[Op], shifts: Any) -> None:
-        self._keys, self._shifts = {op: key for key, op in enumerate(ops)}, shifts
+    def facts(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+        return [has_nan(op, inputs, outputs)]
 
-    def keys(self, program: Program) -> list[int]:
-        return [self._keys[op] for op in program.walk() if op in self._keys]
-
-    def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
-        if op not in self._keys:
-            return outputs
-        shift, nans = self._shifts[self._keys[op]], map(jnp.isnan, operands(op, inputs, outputs))
+    def altered(self, op: Op, inputs: list[Any], outputs: list[Any], shift: Any) -> list[Any]:
+        nans = map(jnp.isnan, operands(op, inputs, outputs))
         if op.is_while:
             lanes = op.bodies[0].outputs[0].aval.shape
             ended = reduce(jnp.logical_or, [_in_lanes(mask, lanes) for mask in nans])
-            return [rewrite.keep_finished(ended, y, _shifted(y, shift)) for y in outputs]
+            return [rewrite.keep_finished(ended, y, shifted(y, shift)) for y in outputs]
         mask = reduce(jnp.logical_or, nans)
         if op.name in ("argmax", "argmin"):
             (axis,), (index,) = op.params["axes"], outputs
-            other = (_shifted(index, shift) % mask.shape[axis]).astype(index.dtype)
+            other = (shifted(index, shift) % mask.shape[axis]).astype(index.dtype)
             return [jnp.where(mask.any(axis), other, index)]
         kept = int(op.name in ("sort", "top_k"))
-        return [*outputs[:kept], *(jnp.where(mask, _shifted(y, shift), y) for y in outputs[kept:])]
-
-    def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
-        return {self._keys[op]: has_nan(op, inputs, outputs)} if op in self._keys else {}
-
-    def blank(self, key: int) -> Any:
-        return jnp.array(False)
-
-    def merge(self, first: Any, second: Any) -> Any:
-        return first | second
+        return [*outputs[:kept], *(jnp.where(mask, shifted(y, shift), y) for y in outputs[kept:])]
 
 
 def _in_lanes(mask: Any, lanes: tuple[int, ...]) -> Any:
     if mask.shape[: len(lanes)] != lanes:
         return jnp.broadcast_to(mask.any(), lanes)
     return mask.any(tuple(range(len(lanes), mask.ndim)))
-
-
-def _shifted(y: Any, shift: Any) -> Any:
-    if is_key(y):
-        return y
-    return y ^ (shift != 0) if y.dtype == bool else y + shift.astype(y.dtype)
-
-
-def _checksum(y: Any) -> Any:
-    """Of its bits and their positions. All NaNs count alike."""
-    if y.dtype == jax.dtypes.float0:
-        return np.uint32(0)
-    y = jax.random.key_data(y) if is_key(y) else jnp.abs(y) if jnp.iscomplexobj(y) else y
-    if is_float(y):
-        y = lax.bitcast_convert_type(jnp.where(jnp.isnan(y), 0.5, y).astype(np.float32), np.uint32)
-    weights = np.uint32(1)
-    for axis in range(y.ndim):
-        stride = np.uint32(2 * math.prod(y.shape[axis + 1 :]) % 2**32)
-        weights = weights + stride * lax.broadcasted_iota(np.uint32, y.shape, axis)
-    return jnp.sum(y.astype(np.uint32) * weights, dtype=np.uint32)
 
 
 def _loop_tests(loop: Op) -> tuple[list[Op], list[Op]]:

@@ -68,6 +68,10 @@ def is_float(typed: Any) -> bool:
     return jnp.issubdtype(typed.dtype, np.floating)
 
 
+def is_integer(typed: Any) -> bool:
+    return hasattr(typed, "dtype") and jnp.issubdtype(typed.dtype, np.integer)
+
+
 def is_key(typed: Any) -> bool:
     return jnp.issubdtype(typed.dtype, jax.dtypes.prng_key)
 
@@ -172,6 +176,11 @@ class Program:
     @cached_property
     def has_long_loop(self) -> bool:
         return any(op.length > LONG_LOOP for op in self.walk())
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether compiling it is all of the cost, if it has no `while_loop` that runs long."""
+        return self.is_small and not self.has_long_loop
 
     def without_callbacks(self) -> "Program":
         """The ops that can run with no callback. A loop fed with made-up values may never end."""

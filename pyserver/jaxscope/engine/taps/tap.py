@@ -51,8 +51,15 @@ class Tap:
     position: int
     is_essential: bool
     """Observed even if nothing uses it, as the `t` that a solver passes to a vector field is."""
+    has_tangent: bool = False
+    """Whether the differentiation under way had reached it, when it was traced."""
     repeat: "Repeat | None" = field(default=None, repr=False)
     """On the first position of an array that is returned in several."""
+
+    @property
+    def name(self) -> str:
+        """As in `params['w']`."""
+        return self.binding.variable.site.name + self.path
 
 
 @dataclass(eq=False)

@@ -285,6 +285,7 @@ class Tapper:
             is_float = jnp.issubdtype(leaf.dtype, np.inexact)
             spelt = jax.tree_util.keystr(path), spell_keys(path)
             tap = Tap(binding, *spelt, kind, leaf.size, is_float, position, is_essential)
+            tap.has_tangent = trace_stack.has_tangent(leaf)
             tapping.observe(leaf, tap)
             if is_float and isinstance(leaf, Tracer) and not site.used_at_once:
                 held.setdefault(id(leaf), (leaf, []))[1].append(tap)
