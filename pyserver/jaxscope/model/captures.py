@@ -17,7 +17,10 @@ from jaxscope.model.store import Store, id_of
 
 FORMAT_VERSION = 1
 METADATA, CODE = "capture.json", "code.pickle"
-CAPTURED_CODES = ("nan", "inf", "blowup", "vanish")
+CAPTURED_CODES = (
+    *("nan", "inf", "blowup", "vanish"),
+    *("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence"),
+)
 AUTOMATIC_PLATFORMS = "tpu,cpu"
 """JAX sets `JAX_PLATFORMS` to this by itself on a TPU, so it says nothing of the user's wish."""
 _ABANDONED_SECONDS = 600

@@ -12,7 +12,17 @@ from jaxscope.source.changes import SourceChanges, StatementChange
 from jaxscope.source.influence import Sources
 
 _RUN_AGAIN = "Run the program again to find out."
-_NOUNS = {"nan": "NaN", "inf": "infinity", "blowup": "blow-up", "vanish": "vanishing gradient"}
+_NOUNS = {
+    "nan": "NaN",
+    "inf": "infinity",
+    "blowup": "blow-up",
+    "vanish": "vanishing gradient",
+    "out-of-bounds": "index out of bounds",
+    "overflow": "overflow",
+    "broadcast": "broadcast to a table",
+    "no-gradient": "parameter that does not learn",
+    "divergence": "rise of the loss",
+}
 _MAX_PLACES = 3
 
 
@@ -247,7 +257,7 @@ class Comparison:
 
 def _spell(finding: Finding, article: str = "the") -> str:
     noun = _NOUNS[finding.code]
-    article = "an" if article == "a" and noun == "infinity" else article
+    article = "an" if article == "a" and noun[0] in "aeiou" else article
     return f"{article} {noun} at {finding.span.file}:{finding.span.line}"
 
 

@@ -28,6 +28,7 @@ class Expressions:
                     top = alias.name.partition(".")[0]
                     self._modules[alias.asname or top] = alias.name if alias.asname else top
         self.jnp, self.nn = self._spelling("jax.numpy"), self._spelling("jax.nn")
+        self.lax = self._spelling("jax.lax")
 
     def _spelling(self, module: str) -> str | None:
         names = {full: name for name, full in self._modules.items()}

@@ -118,7 +118,7 @@ class Captures:
             for serial in sorted(history.mothers.keys() - by_call.keys())[:_MAX_UNREPORTED]:
                 self._keep_unreported(history, serial)
 
-    def note_gradient(self, sample: Sample, finding: Finding) -> None:
+    def note_finding(self, sample: Sample, finding: Finding) -> None:
         if self.run and self._is_new(finding):
             with guard.guarded(FEATURE):
                 serialized = self._serialize_sample(sample, None)

@@ -4,7 +4,7 @@ The file's docstring begins with the code of its findings and a title, as in
 "`big-cast`: A large value is cast to float16." The file defines a subclass of `Check`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -13,15 +13,16 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxscope.engine.checks.compilations import Compilations
-from jaxscope.engine.ir.places import locate, phase_of, stack_of
-from jaxscope.engine.ir.program import Op
+from jaxscope.engine.checks.wording import warning_at
+from jaxscope.engine.history.examined import Examined, OtherCalls
+from jaxscope.engine.ir.program import Op, Program
 from jaxscope.engine.jax_internals.core import Jaxpr
 from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
-from jaxscope.engine.taps.labels import layer_at
-from jaxscope.engine.watch.records import Function
+from jaxscope.engine.watch.findings import Follows
+from jaxscope.engine.watch.records import Function, Sample
 from jaxscope.model.codes import of_checks
-from jaxscope.model.findings import Finding, Moment, Span
+from jaxscope.model.findings import Finding, Span
 from jaxscope.source.functions import parse
 from jaxscope.source.roles import function_of
 
@@ -34,8 +35,10 @@ class Context:
     compilations: Compilations
     is_thorough: Callable[[], bool]
     """Whether the user has asked for the costlier checks, with `--trace-twice`."""
-    report: Callable[[Finding, int], None]
-    """Takes a finding, and its place among those of its code. Any thread may call it."""
+    is_replay: bool
+    """One saved call is made, which must speak for the run that it came from."""
+    report: Callable[[Finding, int, Sample | None], None]
+    """Takes a finding, its place among those of its code, and a call to save for replay."""
     withdraw: Callable[[Finding], None]
 
 
@@ -51,6 +54,8 @@ class Check:
     """Completes "... failed". By default it names the code."""
     urgency = 0
     """Among findings of one severity, those of the more urgent check are listed first."""
+    follows: Follows = None
+    """The errors under which its findings are listed, as a part of their story."""
 
     def __init_subclass__(cls) -> None:
         name = cls.__module__.removesuffix(".check").rpartition(".")[2]
@@ -76,6 +81,23 @@ class Check:
     def on_reading(self, op: Op, reading: float, call: CallInfo) -> None:
         """`reading` is the largest that `measure` gave in this call, if the op ran at all."""
 
+    # One that needs more than an op at a time overrides these.
+
+    def ops_in(self, program: Program) -> Iterable[Op]:
+        """Those to `measure`."""
+        return filter(self.applies_to, program.walk())
+
+    def on_program(self, sample: Sample) -> None:
+        """Once for each compiled function. If it is too slow to examine, there are no arguments."""
+
+    def on_sample(self, examined: Examined, readings: Mapping[Op, float]) -> None:
+        """Samples come in no fixed order."""
+        for op, reading in readings.items():
+            self.on_reading(op, reading, examined.sample.info)
+
+    def conclude(self, others: OtherCalls) -> None:
+        """There will be no more samples, at least until the next test or cell."""
+
     # A check of what Python does overrides these.
 
     def on_trace(self, function: FunctionType, jaxpr: Jaxpr) -> None:
@@ -96,8 +118,9 @@ class Check:
     def restart(self) -> None:
         """What comes next is a program of its own, such as the next test."""
 
-    def report(self, finding: Finding, place: int = 0) -> None:
-        self.context.report(finding, place)
+    def report(self, finding: Finding, place: int = 0, sample: Sample | None = None) -> None:
+        """Any thread may call it, but only the examiner's with a `sample`."""
+        self.context.report(finding, place, sample)
 
     def warn_at_function(self, function: FunctionType, message: str, **fields: Any) -> None:
         """Report a warning on its `def`."""
@@ -108,16 +131,5 @@ class Check:
 
     def warn_at(self, op: Op, call: CallInfo, message: str, **fields: Any) -> None:
         """Report a warning on the user's line behind `op`. `fields` are those of `Finding`."""
-        if span := locate(op.place, call.caller, self.project).span:
-            finding = Finding(
-                self.code,
-                "warning",
-                span,
-                message,
-                pass_=phase_of(call.stack + op.place.full_stack, op.name).pass_,
-                operation=op.name,
-                moment=Moment(call.function, call.number, layer=layer_at(op.place, call.caller)),
-                stack=stack_of(op.place, call.caller, self.project),
-                **fields,
-            )
+        if finding := warning_at(self.code, op, call, self.project, message, **fields):
             self.report(finding, call.serial)

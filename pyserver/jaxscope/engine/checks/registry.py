@@ -1,8 +1,10 @@
 """Finding the checks in this package, and telling each of what happens in the run."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,23 +16,30 @@ from jaxscope.engine import guard
 from jaxscope.engine.checks.base import Check, Context, kinds
 from jaxscope.engine.checks.call_sites import as_written, unwrap
 from jaxscope.engine.checks.compilations import Compilations
-from jaxscope.engine.ir.program import Op, Program
+from jaxscope.engine.history.examined import Examined, OtherCalls
+from jaxscope.engine.ir.program import CannotExamine, Op, Program
 from jaxscope.engine.jax_internals import entries
-from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import removal
 from jaxscope.engine.taps.meter import Gauge
 from jaxscope.engine.watch.findings import Findings
-from jaxscope.engine.watch.records import Function
+from jaxscope.engine.watch.records import Function, Sample
+from jaxscope.engine.watch.reruns import precision_of
 from jaxscope.model.findings import Finding
 from jaxscope.model.spelling import spell_type
 
 
 class Checks:
     def __init__(
-        self, project: Project, findings: Findings, is_thorough: Callable[[], bool]
+        self,
+        project: Project,
+        findings: Findings,
+        is_thorough: Callable[[], bool],
+        is_replay: bool,
+        save: Callable[[Sample, Finding], None],
     ) -> None:
-        self._findings, self._has_news = findings, False
+        self._findings, self._save, self._has_news = findings, save, False
+        self._seen: weakref.WeakSet[Function] = weakref.WeakSet()
         self.compilations = Compilations(project)
         _import_checks()
         self._checks = [
@@ -39,7 +48,8 @@ class Checks:
                     project,
                     self.compilations,
                     is_thorough,
-                    partial(self._report, kind.urgency),
+                    is_replay,
+                    partial(self._report, kind),
                     self._withdraw,
                 )
             )
@@ -62,6 +72,7 @@ class Checks:
         self._tell(lambda check: check.on_error(error))
 
     def restart(self) -> None:
+        self._seen.clear()
         self._tell(lambda check: check.restart())
 
     def poll(self, is_last: bool = False) -> bool:
@@ -75,27 +86,47 @@ class Checks:
             program.compiled[self] = gauges = []
             self._tell(
                 lambda check: gauges.extend(
-                    Gauge((op,), _Measure(check)) for op in program.walk() if check.applies_to(op)
+                    Gauge((op,), _Measure(check)) for op in check.ops_in(program)
                 )
             )
         return program.compiled[self]
 
-    def on_readings(self, readings: Mapping[Gauge, float], call: CallInfo) -> None:
-        for gauge, reading in readings.items():
+    def on_program(self, sample: Sample) -> None:
+        if sample.function not in self._seen:
+            self._seen.add(sample.function)
+            with precision_of(sample.function):
+                self._consult(lambda check: check.on_program(sample))
+
+    def on_sample(self, examined: Examined) -> None:
+        readings: dict[Check, dict[Op, float]] = {check: {} for check in self._checks}
+        for gauge, reading in examined.statistics.readings.items():
             if isinstance(gauge.measure, _Measure):
-                check = gauge.measure.check
-                if check.feature not in guard.failures:
-                    with guard.guarded(check.feature):
-                        check.on_reading(gauge.ops[0], reading, call)
+                readings[gauge.measure.check][gauge.ops[0]] = reading
+        self._consult(lambda check: check.on_sample(examined, readings[check]))
+
+    def conclude(self, others: OtherCalls) -> None:
+        self._consult(lambda check: check.conclude(others))
+
+    def _consult(self, event: Callable[[Check], object]) -> None:
+        """A call that cannot be examined has no statistics either, and the report says so."""
+        for check in self._checks:
+            if check.feature not in guard.failures:
+                with guard.guarded(check.feature), contextlib.suppress(CannotExamine):
+                    event(check)
 
     def _tell(self, event: Callable[[Check], object]) -> None:
         for check in self._checks:
             with guard.guarded(check.feature):
                 event(check)
 
-    def _report(self, urgency: int, finding: Finding, place: int) -> None:
+    def _report(
+        self, kind: type[Check], finding: Finding, place: int, sample: Sample | None
+    ) -> None:
         # They are no one call's, and come after what is.
-        self._has_news |= self._findings.add(finding, (sys.maxsize - urgency, place))
+        if self._findings.add(finding, (sys.maxsize - kind.urgency, place), kind.follows):
+            self._has_news = True
+            if sample and len(sample.arguments) == len(sample.function.in_avals):
+                self._save(sample, finding)
 
     def _withdraw(self, finding: Finding) -> None:
         self._findings.withdraw(finding)

@@ -32,7 +32,7 @@ _Line = tuple[FrameType, Span]
 
 
 class TraceError(Check):
-    urgency = 3
+    urgency = 9
     feature = "explaining the program's error"
 
     def start(self) -> None:

@@ -60,6 +60,12 @@ class Cuts:
             return None
         return self._blocked(atom) if atom in self._feeds else self._astray(atom)
 
+    def first_reader(self, atom: Atom) -> Op | None:
+        """Of the ops by which a gradient could reach it."""
+        itself = self._flow.forward([atom], lambda *_: False, self._within)
+        users = (op for op, _ in self._flow.users_of(itself) if self._is_inside(op))
+        return next((op for op in users if any(y in self._smooth for y in op.outputs)), None)
+
     def _blocked(self, atom: Atom) -> Cut:
         flow = self._flow
         reached = flow.forward([atom], has_derivative, self._within)

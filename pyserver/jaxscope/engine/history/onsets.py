@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from jaxscope.engine.history.recent import held_bytes
 from jaxscope.engine.ir.program import CannotExamine
+from jaxscope.engine.watch.jaxpr_facts import Sites
 from jaxscope.engine.watch.records import Call, Function, Value, Window
 from jaxscope.engine.watch.resources import attempt
 from jaxscope.engine.watch.roll_forward import RollForward
 
 _MAX_CALLS = 2**14
 _EARLY_CALLS = 2**12
-"""For a function that decides nothing, only the start of the run is kept: holding calls for long
-busies the garbage collector, which a small step would feel."""
+"""Of most quick functions, only the start of the run is kept: holding calls for long busies the
+garbage collector, which a small step would feel."""
+_SLOW_CALL_SECONDS = 2e-3
 SCAN_SECONDS = 1.0
 EARLIER = "this call was sampled, and it may have begun in an earlier one that was not kept"
 NOT_ALL_EARLIER = (
@@ -35,22 +37,25 @@ class Onset(NamedTuple):
 
 
 class Onsets:
-    """It keeps the latest windows that fit its cap, of functions that decide or have gradients."""
+    """It keeps the latest windows that fit its cap."""
 
     def __init__(self, max_bytes: int, history: Callable[[], RollForward]) -> None:
         self._max_bytes, self._history = max_bytes, history
         self._windows: deque[tuple[list[Call], int, int]] = deque()
         """The calls of interest in each, the bytes that they hold, and the number of all calls."""
         self._bytes = self._calls = 0
+        self.wanted: set[Sites] = set()
+        """The functions that are kept however quick they are, besides those that decide."""
 
     def note_window(self, window: Window) -> None:
         """On the checker's thread."""
         offered = window.offered
         is_early = bool(offered) and offered[-1].serial <= _EARLY_CALLS
+        is_slow = time.monotonic() - window.opened > _SLOW_CALL_SECONDS * window.calls
         wanted = {
             function
             for function in {call.function for call in offered}
-            if function.may_decide or (is_early and function.has_gradients)
+            if is_early or is_slow or function.may_decide or function.sites in self.wanted
         }
         if wanted:
             size = held_bytes(window)
@@ -67,6 +72,10 @@ class Onsets:
         """Those that are kept, of any signature of the function."""
         calls = (call for kept, _, _ in list(self._windows) for call in kept)
         return [call for call in calls if not function or call.function.sites == function.sites]
+
+    def between(self, function: Function, after: int, before: int) -> list[Call]:
+        """Those that are kept, by their numbers."""
+        return [call for call in self.calls(function) if after < (call.number or 0) < before]
 
     def latest(self) -> list[Call]:
         """Of each function in the last two windows."""
@@ -95,6 +104,20 @@ class Onsets:
             clean.append(calls[at - 1])
         call = earlier or calls[at]
         return Onset(call, _doubt(call, {each.number for each in clean}))
+
+    def start_of_run(self, faulty: Call, test: Test, after: int) -> Call:
+        """For a fault that stays once it has come, and that call number `after` did not have."""
+        calls = [*self.between(faulty.function, after, faulty.number or 0), faulty]
+
+        def has_it(call: Call) -> bool:
+            return test(call, self.arguments(call))
+
+        try:
+            return calls[
+                attempt(lambda: bisect.bisect_left(calls, True, hi=len(calls) - 1, key=has_it))
+            ]
+        except CannotExamine:
+            return faulty
 
     def scan(self, calls: list[Call], test: Test, seconds: float) -> tuple[list[Call], Call | None]:
         """Test them in order while there is time. Returns those that were seen not to have the

@@ -2,25 +2,25 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from jaxscope.engine import guard
 from jaxscope.engine.history import sampler
 from jaxscope.engine.history.deciding_nans import DecidingNans
+from jaxscope.engine.history.examined import Examined, OtherCalls, SampleChecks
 from jaxscope.engine.history.gradient_sizes import GradientSizes
 from jaxscope.engine.history.onsets import Onsets
 from jaxscope.engine.history.timeline_recorder import TimelineRecorder
 from jaxscope.engine.history.timelines import Key
 from jaxscope.engine.ir import decisions
 from jaxscope.engine.ir.places import phase_of
-from jaxscope.engine.ir.program import CannotExamine, Program
+from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.runner import OutOfTime
 from jaxscope.engine.jax_internals.calls import ArrayImpl
-from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import statistics
 from jaxscope.engine.taps.meter import Gauge
@@ -51,14 +51,6 @@ _LAST_SECONDS, _HEALTHY_SHARE, _FAULTY_SHARE = 8.0, 0.1, 0.5
 """By default, the last calls' statistics may take so long, or that share of the run's time."""
 
 
-class Gauges(Protocol):
-    """Numbers to add to a call's statistics, for whoever wants them."""
-
-    def gauges(self, program: Program) -> list[Gauge]: ...
-
-    def on_readings(self, readings: Mapping[Gauge, float], call: CallInfo) -> None: ...
-
-
 class _Measured(NamedTuple):
     statistics: Statistics
     has_decided: bool
@@ -74,7 +66,7 @@ class Samples:
         settings: Settings,
         watcher: Watcher,
         values: ValueTable,
-        gauges: Gauges,
+        checks: SampleChecks,
         on_sample: Callable[[Sample], Path | None],
         on_finding: Callable[[Sample, Finding], None],
     ) -> None:
@@ -96,7 +88,7 @@ class Samples:
         """Why a function has no statistics, by its name."""
         self.deferred: dict[str, str] = {}
         """For those that had no time for them, the capture from which they can be computed."""
-        self._gauges, self._on_sample = gauges, on_sample
+        self._checks, self._on_sample = checks, on_sample
         self.recorder = TimelineRecorder(
             project,
             ledger,
@@ -107,6 +99,12 @@ class Samples:
             self._is_quick,
         )
         self.onsets = Onsets(settings.hold_bytes // 8, self._history)
+        self._others = OtherCalls(
+            self.onsets,
+            partial(examiner.limits, locks_devices=False),
+            lambda *arguments: self._measure(*arguments).statistics,
+        )
+        self._is_finishing = False
         self._deciding_nans = DecidingNans(
             watcher.sinks,
             self.onsets,
@@ -214,11 +212,14 @@ class Samples:
         """Examine all that waits. Thrift limits the time for calls that can give no finding."""
         self._examine_faulty()
         calls = (*self._candidates.latest(), *self._candidates.first(), *self._waiting.values())
-        if not is_thrifty or any(c.function.has_gradients or c.function.may_decide for c in calls):
+        self._is_finishing = True
+        if not is_thrifty or any(call.function.may_have_findings for call in calls):
             self._examine_all()
         elif self._settling.allows():
             with self._settling.spending():
                 self._examine_all()
+        self._checks.conclude(self._others)
+        self._is_finishing = False
         self._waiting.clear()
         self.recorder.let_go()
         self.onsets.clear()
@@ -271,6 +272,7 @@ class Samples:
         """None for work that would not fit. What is begun may take longer than was reckoned."""
         if (cost := self._estimate(call.function)) <= seconds:
             return self._examiner.limits(locks_devices=self._is_large(call))
+        self._checks.on_program(Sample.of(call, []))
         if call.function.sites not in self._measured:
             self.failures[call.function.name] = (
                 f"they would take about {max(cost, 1):.0f} s more. To wait for them, "
@@ -372,7 +374,7 @@ class Samples:
             self._on_sample(sample)
         try:
             with precision_of(function):
-                found = self._observe(sample, limits)
+                found = self._observe(sample, limits, is_thorough=True)
                 rank = faulty, _is_differentiated(sample), info.serial
                 self._values.post(found.measurements, rank, info.number)
                 self._measured.add(function.sites)
@@ -386,18 +388,21 @@ class Samples:
         """For the timeline."""
         sample, limits = Sample.of(call, arguments), self._examiner.limits(locks_devices=False)
         with precision_of(call.function):
-            found = self._observe(sample, limits)
+            found = self._observe(sample, limits, is_thorough=False)
             if self.recorder.timelines.fault is None:
                 self._sizes.check(sample, found.observations, limits, is_thorough=False)
 
-    def _observe(self, sample: Sample, limits: Limits) -> Statistics:
+    def _observe(self, sample: Sample, limits: Limits, is_thorough: bool) -> Statistics:
+        self._checks.on_program(sample)
         found, has_decided = self._measure(sample, limits)
         info = sample.info
-        self._gauges.on_readings(found.readings, info)
         if info.number:
             self.recorder.timelines.record(_key(sample), info.number, info.serial, found)
         if has_decided:
             self._deciding_nans.follow_up(sample, limits)
+        self._checks.on_sample(
+            Examined(sample, found, limits, self._others, is_thorough, self._is_finishing)
+        )
         return found
 
     def _measure(self, sample: Sample, limits: Limits) -> _Measured:
@@ -407,7 +412,7 @@ class Samples:
         def measure() -> _Measured:
             values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)
             program, deciding = function.program, Gauge(tuple(function.deciding), decisions.has_nan)
-            gauges = [deciding, *self._gauges.gauges(program)]
+            gauges = [deciding, *self._checks.gauges(program)]
             timelines, info = self.recorder.timelines, sample.info
             fault = timelines.fault_iteration if info.serial == timelines.fault else None
             found = statistics.read(

@@ -44,7 +44,9 @@ _ON_DEMAND = ". The call is saved, so `jaxscope report --values` can compute the
 class Features:
     """The only place that knows both the watcher and its listeners."""
 
-    def __init__(self, project: Project, settings: Settings, trace_twice: bool) -> None:
+    def __init__(
+        self, project: Project, settings: Settings, trace_twice: bool, is_replay: bool
+    ) -> None:
         self.trace_twice = trace_twice
         self._has_news = False
         self._tapper = Tapper(project)
@@ -54,12 +56,14 @@ class Features:
         )
         self.values = values = ValueTable()
         self.captures = captures = Captures(project, self._invocations, settings)
-        self._checks = checks = Checks(project, watcher.findings, lambda: self.trace_twice)
+        self._checks = checks = Checks(
+            project, watcher.findings, lambda: self.trace_twice, is_replay, captures.note_finding
+        )
         self.samples = Samples(
-            project, settings, watcher, values, checks, captures.note_sample, captures.note_gradient
+            project, settings, watcher, values, checks, captures.note_sample, captures.note_finding
         )
         self._eager_values = EagerValues(values, self.samples.recorder.timelines.note_eager)
-        self._eager_gains = EagerGains(project, settings, watcher, values, captures.note_gradient)
+        self._eager_gains = EagerGains(project, settings, watcher, values, captures.note_finding)
         self._programs = Programs(project)
         self._impure = ImpureCheck(project, self._reporter, lambda: self.trace_twice)
         self._impure.is_urgent = lambda: watcher.waits_for_origins

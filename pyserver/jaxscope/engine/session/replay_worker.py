@@ -19,6 +19,8 @@ _A_DAY = 86_400.0
 class _ReplaySession(Session):
     """It silences nothing, since a fault that is hidden is not gone."""
 
+    is_replay = True
+
     def __init__(self, request: ReplayRequest) -> None:
         super().__init__(Path(request.root), ())
         self._settings = replace(self._settings, ignore=())

@@ -53,6 +53,7 @@ class RunListener(Protocol):
 class Session:
     current: "Session | None" = None
     """JAX can be hooked only once, so whoever comes later shares this one."""
+    is_replay = False
 
     def __init__(
         self,
@@ -242,7 +243,7 @@ class Session:
             from jaxscope.engine.jax_internals import distributed
             from jaxscope.engine.session.features import Features
 
-            features = Features(self.project, self._settings, self._trace_twice)
+            features = Features(self.project, self._settings, self._trace_twice, self.is_replay)
             watcher = features.watcher
             watcher.events.changed.append(self._note_change)
             watcher.events.message.append(self._note_line)

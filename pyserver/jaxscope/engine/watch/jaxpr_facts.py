@@ -51,10 +51,12 @@ class JaxprFacts:
         self._read_arguments(body, donated)
         self.may_decide = any(map(decisions.may_decide, eqns))
         self.has_sinks = self.calls_back or self.may_decide
-        self.is_recorded = any(self.floats) or bool(self.donated) or self.has_sinks
         self.sites = self._find_sites(body, eqns)
         """Its signatures share them. A function that has any is sampled."""
+        self.is_recorded = any(self.floats) or bool(self.donated or self.sites) or self.has_sinks
         self.has_gradients = any(is_gradient for _, is_gradient in self.sites)
+        self.may_have_findings = self.has_gradients or self.may_decide or any(map(_indexes, eqns))
+        """Whether its statistics are for more than the hints."""
         self.is_double_precision: bool = jax.config.jax_enable_x64  # type: ignore
         # XLA has its own copy of a NumPy array that was closed over, which may change later.
         self._constants = {
@@ -192,6 +194,10 @@ class JaxprFacts:
 def type_of(aval: object) -> ArrayType:
     """A token has neither."""
     return getattr(aval, "shape", None), getattr(aval, "dtype", None)
+
+
+def _indexes(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name.startswith(("gather", "scatter", "dynamic_"))
 
 
 def _is_float(aval: AbstractValue) -> bool:

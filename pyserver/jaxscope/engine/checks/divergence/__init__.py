@@ -1,0 +1,1 @@
+"""`divergence`: The loss rises by orders of magnitude, and does not come back."""

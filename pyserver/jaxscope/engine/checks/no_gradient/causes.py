@@ -1,0 +1,202 @@
+"""What keeps a parameter from learning, and the line that does it."""
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from jaxscope.engine.gradients import cuts, gates
+from jaxscope.engine.history.examined import Examined, Steps
+from jaxscope.engine.ir.flow import CASTS, Flow
+from jaxscope.engine.ir.places import locate, phase_of, user_span
+from jaxscope.engine.ir.program import Atom, Op
+from jaxscope.engine.project import Project
+from jaxscope.engine.taps import objectives, parameters
+from jaxscope.engine.taps.objectives import Objective
+from jaxscope.engine.taps.summaries import NORM
+from jaxscope.engine.taps.tap import Tap
+from jaxscope.engine.watch.records import Sample
+from jaxscope.model.findings import Edit, Fix, Span
+from jaxscope.source.dropped_results import is_dropped
+from jaxscope.source.expressions import Expressions
+
+Kind = Literal["flat", "dropped", "unused", "closure", "gate", "zeros", "discarded", "ignored"]
+
+WORDS: dict[Kind, tuple[str, str, str]] = {
+    "flat": (
+        "it stops at {op}",
+        "its derivative is zero",
+        "use something smooth, or pass the gradient straight through: `y + (x - stop_gradient(x))`",
+    ),
+    "dropped": (
+        "what this line computes from {them} never reaches the loss",
+        "its result is not used",
+        "use the result, or take the parameter out of what is differentiated",
+    ),
+    "unused": (
+        "the loss does not use {them}",
+        "differentiated here",
+        "use the parameter, or take it out of what is differentiated",
+    ),
+    "closure": (
+        "the loss reads an outer variable, and not its own argument",
+        "reads the outer array",
+        "read the argument here, since `grad` follows only that",
+    ),
+    "gate": (
+        "it stops at {op}, which is flat for every element",
+        "lets no gradient through",
+        "start inside the range where it has a slope, take smaller steps, or use a leaky form",
+    ),
+    "zeros": (
+        "it stops at a product with weights that are zero, and have no gradient either",
+        "both factors stay zero",
+        "start one of the two factors at random values",
+    ),
+    "discarded": (
+        "the update is computed here, and never returned",
+        "its result is not used",
+        "return the new parameters, and pass them to the next step",
+    ),
+    "ignored": (
+        "this call returns the new values, and the loop drops them",
+        "its result is not used",
+        "assign the result to the variable that the next call is given",
+    ),
+}
+"""For each kind: the end of the message, the label and the help."""
+
+
+class Cause(NamedTuple):
+    kind: Kind
+    place: Op | Span
+    called: str = ""
+    """What stops the gradient, in words."""
+
+
+def structural(objective: Objective, sample: Sample, taps: Sequence[Tap]) -> dict[Tap, Cause]:
+    """Of these parameters, those that no values could give a gradient, unless that is meant."""
+    compiled = sample.function.program.compiled
+    if cuts.STOP not in compiled:
+        compiled[cuts.STOP] = cuts.with_stops(sample.function.jaxpr)
+    flow, found = Flow.of(compiled[cuts.STOP]), {}
+    twin = next(o for o in objectives.find(compiled[cuts.STOP]) if o.loss_tap is objective.loss_tap)
+    reasons = cuts.Cuts(flow, twin.loss.inputs[0], flow.around[twin.loss])
+    learning = {twin.parameters[tap].inputs[0] for tap in twin.gradients}
+    is_reverse = bool(twin.gradients) or not twin.loss_tap.has_tangent
+    for tap in taps:
+        atom = twin.parameters[tap].inputs[0]
+        if (cut := reasons.of(atom)) is None:
+            reader = reasons.first_reader(atom)
+            if reader and is_reverse and atom not in learning:
+                found[tap] = Cause("closure", reader)
+        elif cut.kind in ("flat", "dropped", "unused"):
+            called = cuts.spell(cut.op) if cut.op else ""
+            found[tap] = Cause(cut.kind, cut.op or tap.binding.variable.site.span, called)
+    return found
+
+
+def numeric(
+    objective: Objective,
+    examined: Examined,
+    steps: Steps,
+    since: int,
+    taps: Sequence[Tap],
+    project: Project,
+) -> dict[Tap, Cause]:
+    """Those that are stuck, of parameters whose gradients are zero from iteration `since` on.
+
+    A mask from the data, a weight from a schedule and a hinge that is met leave none stuck.
+    """
+    flow, found = Flow.of(examined.program), {}
+    atoms = {tap: op.inputs[0] for tap, op in objective.parameters.items()}
+    within, gradients = flow.around[objective.loss], [objective.gradients[tap] for tap in taps]
+    stops = gates.find(
+        examined.program, gradients, steps.loop, since, examined.sample.arguments, examined.runner
+    )
+    learnt = flow.forward(atoms.values(), within=within)
+    zero = (t for t in taps if (rows := steps.rows(t)) is not None and rows[-1, NORM] == 0)
+    zeros = flow.forward((atoms[tap] for tap in zero), lambda op, _: op.name in CASTS, within)
+    for tap, own in zip(taps, stops):
+        mine = flow.forward([atoms[tap]], within=within)
+        shut = [
+            op
+            for op, cotangent in own.items()
+            if gates.is_gate(op) and cotangent in learnt
+            if any(x in mine for x in op.inputs if x is not cotangent)
+        ]
+        products = [op for op in own if not zeros.keys().isdisjoint(op.inputs)]
+        if shut and len(shut) == len(own):
+            found[tap] = Cause("gate", shut[0], _spell_gate(shut[0], project))
+        elif products:
+            found[tap] = Cause("zeros", products[0])
+    return found
+
+
+def _spell_gate(op: Op, project: Project) -> str:
+    location = locate(op.place, None, project)
+    name = _called_at(location.span, project) or location.called
+    return f"`{name or phase_of(op.place.full_stack, op.name).derivative_of or 'where'}`"
+
+
+def _called_at(span: Span | None, project: Project) -> str | None:
+    nodes = list(Expressions(project.text(span.file)).at(span)) if span else []
+    is_call = len(nodes) == 1 and isinstance(nodes[0], ast.Call)
+    return ast.unparse(nodes[0].func).rpartition(".")[2] if is_call else None  # type: ignore
+
+
+def step_of(atom: Atom, flow: Flow) -> Op | None:
+    """The last op outside the model that adds to this parameter."""
+    itself = flow.forward(
+        parameters.outwards(atom), lambda op, _: op.name == "convert_element_type"
+    )
+    sums = {
+        op
+        for op, x in flow.users_of(itself)
+        if op.name in ("add", "sub") and op.outputs[0].aval.shape == x.aval.shape
+        if not phase_of(op.place.full_stack, op.name).differentiated
+    }
+    return next((op for op in reversed(flow.around) if op in sums), None) if sums else None
+
+
+def discarded(objective: Objective, flow: Flow) -> dict[Tap, Cause]:
+    """Only if every update is: one who freezes some weights may put their old values back."""
+    learnt = flow.forward(x for op in objective.gradients.values() for x in op.inputs)
+    found = {t: step_of(objective.parameters[t].inputs[0], flow) for t in objective.gradients}
+    updates = {tap: op for tap, op in found.items() if op and op.outputs[0] in learnt}
+    if not flow.results.isdisjoint(flow.forward(op.outputs[0] for op in updates.values())):
+        return {}
+    return {tap: Cause("discarded", op) for tap, op in updates.items()}
+
+
+def is_returned(atom: Atom, flow: Flow) -> bool:
+    return not flow.results.isdisjoint(parameters.outwards(atom))
+
+
+def ignored(atom: Atom, sample: Sample, project: Project) -> Cause | None:
+    """For a parameter whose new value the call returns."""
+    program, caller = sample.function.program, sample.info.caller
+    flow, span = Flow.of(program), caller and user_span(caller, project)
+    if not (span and (update := step_of(atom, flow))):
+        return None
+    new = flow.forward(update.outputs, lambda op, _: op.name in (*CASTS, "select_n"))
+    for index, result in enumerate(program.outputs):
+        if result in new:
+            match = re.match(r"result\[(\d+)\]", sample.function.output_path(index) or "")
+            is_lost = is_dropped(project.text(span.file), span, match and int(match[1]))
+            return Cause("ignored", span) if is_lost else None
+    return None
+
+
+def straight_through(span: Span, text: str) -> Fix | None:
+    """It adds an exact zero, whose derivative is one."""
+    source = Expressions(text)
+    names = ("numpy.round", "numpy.rint", "numpy.floor", "numpy.ceil", "numpy.sign")
+    calls = [call for node in source.at(span) if (call := source.calls(node, *names))]
+    if len(calls) != 1 or not isinstance(calls[0].args[0], ast.Name) or not source.lax:
+        return None
+    x = calls[0].args[0].id
+    new = f"{source.text(calls[0])} + ({x} - {source.lax}.stop_gradient({x}))"
+    is_alone = isinstance(source.parents[calls[0]], ast.Assign | ast.Return)
+    edit = Edit(source.span(span.file, calls[0]), new if is_alone else f"({new})")
+    return Fix("Pass the gradient straight through", (edit,))
