@@ -75,12 +75,12 @@ class Consequences:
             for op, hit in trial.hits.items():
                 is_wanted = only is None or self._line(op) == self._line(only)
                 if is_wanted and self._describe(op, hit, program):
-                    lines[self._line(op)].append(op)
-            return [
-                (own[0], trial.hits[own[0]])
-                for own in lines.values()
-                if trial.has_unknown_results or trial.matter(own, _SHIFTS)
-            ]
+                    lines[self._line(op), op.name].append(op)
+            found: dict[object, Op] = {}
+            for (line, _), own in lines.items():
+                if line not in found and (trial.has_unknown_results or trial.matter(own, _SHIFTS)):
+                    found[line] = own[0]
+            return [(op, trial.hits[op]) for op in found.values()]
 
         return attempt(run)
 

@@ -125,8 +125,8 @@ def _is_padded(op: Op, flow: Flow) -> bool:
     choices = (each for each in map(maker, sources) if each and each.name in ("select_n", "pad"))
     for choice in choices:
         given = [flow.constant(x) for x in choice.inputs if carries_data(choice, x)]
-        is_mixed = None in given and not _is_normalising(choice)
-        if is_mixed and any(number is not None and number >= end for number in given):
+        is_past = {number is not None and number >= end for number in given}
+        if len(is_past) == 2 and not _is_normalising(choice):
             return True
     return False
 

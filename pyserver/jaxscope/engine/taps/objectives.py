@@ -3,7 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from jaxscope.engine.ir.program import OBSERVATION, Op, Program
+from jaxscope.engine.ir.flow import Flow
+from jaxscope.engine.ir.places import phase_of
+from jaxscope.engine.ir.program import OBSERVATION, Atom, Op, Program
 from jaxscope.engine.taps import parameters
 from jaxscope.engine.taps.tap import Tap
 
@@ -21,6 +23,29 @@ class Objective:
     @property
     def loss_tap(self) -> Tap:
         return self.loss.params["tap"]
+
+    def updates(self, flow: Flow) -> dict[Tap, Op]:
+        """For each parameter, the last op that adds to it something made from a gradient."""
+        learnt = flow.forward(x for op in self.gradients.values() for x in op.inputs)
+        order, found = {op: position for position, op in enumerate(flow.around)}, {}
+        for tap in self.gradients:
+            sums = sums_with(self.parameters[tap].inputs[0], flow)
+            if sums := [op for op in sums if op.outputs[0] in learnt]:
+                found[tap] = max(sums, key=order.__getitem__)
+        return found
+
+
+def sums_with(parameter: Atom, flow: Flow) -> list[Op]:
+    """The ops outside the model that add something to it."""
+    casts = flow.forward(
+        parameters.outwards(parameter), lambda op, _: op.name == "convert_element_type"
+    )
+    return [
+        op
+        for op, x in flow.users_of(casts)
+        if op.name in ("add", "sub") and op.outputs[0].aval.shape == x.aval.shape
+        if not phase_of(op.place.full_stack, op.name).differentiated
+    ]
 
 
 def find(program: Program) -> list[Objective]:

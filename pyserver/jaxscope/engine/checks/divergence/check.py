@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxscope.engine.checks.base import Check, Context
 from jaxscope.engine.checks.divergence.course import STAYS, Course, Point, Rise, points_of
-from jaxscope.engine.checks.no_gradient.causes import step_of
 from jaxscope.engine.checks.wording import dated, warning_at
 from jaxscope.engine.history.examined import Examined, OtherCalls
 from jaxscope.engine.ir import rewrite
@@ -147,7 +146,7 @@ class Divergence(Check):
     ) -> None:
         program, grown = training.sample.function.program, rise.grew_first()
         when, cause, fields = rise.calm[-1], "the updates drive it up", {"help": _HELP}
-        op = _update_op(program)
+        op = _update_op(training.objective, program)
         if grown and (found := _line_of(grown[0][0], training.objective, program)):
             ((variable, is_gradient), factor, when), op = grown, found
             name = f"`{variable.site.name}`" if variable.site.role != "return" else "this result"
@@ -234,7 +233,13 @@ class Divergence(Check):
             )
             point = Point(1, sample.info.number, (), now, 0, 0, 0, {})
             training.finding = self._finding(
-                training, _update_op(program), sample.info, point, message, [], {"help": _HELP}
+                training,
+                _update_op(training.objective, program),
+                sample.info,
+                point,
+                message,
+                [],
+                {"help": _HELP},
             )
             if training.finding:
                 self.report(training.finding)
@@ -280,12 +285,8 @@ def _loss_with(
     return points_of(objective, steps, None)[0].loss
 
 
-def _update_op(program: Program) -> Op | None:
-    """The sum that gives the new weights."""
-    for each in parameters.find(program):
-        if each.update:
-            return step_of(each.update[0], Flow.of(program)) or each.update[1]
-    return None
+def _update_op(objective: Objective, program: Program) -> Op | None:
+    return next(iter(objective.updates(Flow.of(program)).values()), None)
 
 
 def _line_of(variable: Variable, objective: Objective, program: Program) -> Op | None:

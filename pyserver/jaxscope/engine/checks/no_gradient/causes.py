@@ -145,25 +145,9 @@ def _called_at(span: Span | None, project: Project) -> str | None:
     return ast.unparse(nodes[0].func).rpartition(".")[2] if is_call else None  # type: ignore
 
 
-def step_of(atom: Atom, flow: Flow) -> Op | None:
-    """The last op outside the model that adds to this parameter."""
-    itself = flow.forward(
-        parameters.outwards(atom), lambda op, _: op.name == "convert_element_type"
-    )
-    sums = {
-        op
-        for op, x in flow.users_of(itself)
-        if op.name in ("add", "sub") and op.outputs[0].aval.shape == x.aval.shape
-        if not phase_of(op.place.full_stack, op.name).differentiated
-    }
-    return next((op for op in reversed(flow.around) if op in sums), None) if sums else None
-
-
 def discarded(objective: Objective, flow: Flow) -> dict[Tap, Cause]:
     """Only if every update is: one who freezes some weights may put their old values back."""
-    learnt = flow.forward(x for op in objective.gradients.values() for x in op.inputs)
-    found = {t: step_of(objective.parameters[t].inputs[0], flow) for t in objective.gradients}
-    updates = {tap: op for tap, op in found.items() if op and op.outputs[0] in learnt}
+    updates = objective.updates(flow)
     if not flow.results.isdisjoint(flow.forward(op.outputs[0] for op in updates.values())):
         return {}
     return {tap: Cause("discarded", op) for tap, op in updates.items()}
@@ -173,11 +157,11 @@ def is_returned(atom: Atom, flow: Flow) -> bool:
     return not flow.results.isdisjoint(parameters.outwards(atom))
 
 
-def ignored(atom: Atom, sample: Sample, project: Project) -> Cause | None:
+def ignored(objective: Objective, tap: Tap, sample: Sample, project: Project) -> Cause | None:
     """For a parameter whose new value the call returns."""
     program, caller = sample.function.program, sample.info.caller
     flow, span = Flow.of(program), caller and user_span(caller, project)
-    if not (span and (update := step_of(atom, flow))):
+    if not (span and (update := objective.updates(flow).get(tap))):
         return None
     new = flow.forward(update.outputs, lambda op, _: op.name in (*CASTS, "select_n"))
     for index, result in enumerate(program.outputs):

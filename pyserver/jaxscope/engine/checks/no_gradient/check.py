@@ -142,7 +142,7 @@ class NoGradient(Check):
             own[tap].is_stepped = (
                 causes.is_returned(atom, flow)
                 if found[tap].kind == "discarded"
-                else causes.step_of(atom, flow) is not None
+                else bool(objectives.sums_with(atom, flow))
             )
 
     def _explain_zeros(
@@ -192,8 +192,7 @@ class NoGradient(Check):
         if not (is_still and examined.is_thorough) or steps.loop or steps.numbers[0] < _MANY_STEPS:
             return
         moved = [t for t in own if (norms := steps.update_norms(t)) is not None and norms[0] > 0]
-        atom = objective.parameters[moved[0]].inputs[0] if moved else None
-        if atom and (cause := causes.ignored(atom, examined.sample, self.project)):
+        if moved and (cause := causes.ignored(objective, moved[0], examined.sample, self.project)):
             for tap in moved:
                 own[tap].cause, own[tap].call = cause, examined.sample.info
 
