@@ -134,7 +134,12 @@ def _is_padded(op: Op, flow: Flow) -> bool:
 def _is_normalising(op: Op) -> bool:
     """Whether it is JAX's `where(i < 0, i + size, i)`."""
     test = maker(op.inputs[0]) if op.name == "select_n" else None
-    return bool(test and test.name == "lt" and test.inputs[0] is op.inputs[1])
+    if not (test and test.name == "lt"):
+        return False
+    tested, kept = test.inputs[0], op.inputs[1]
+    if isinstance(tested, Const) and isinstance(kept, Const):  # Each use of a literal is its own.
+        return np.array_equal(tested.value, kept.value)
+    return tested is kept
 
 
 def _has_cursor(op: Op, program: Program) -> bool:
