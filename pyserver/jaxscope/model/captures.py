@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 METADATA, CODE = "capture.json", "code.pickle"
 CAPTURED_CODES = (
     *("nan", "inf", "blowup", "vanish"),
-    *("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence"),
+    *("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence", "precision"),
 )
 AUTOMATIC_PLATFORMS = "tpu,cpu"
 """JAX sets `JAX_PLATFORMS` to this by itself on a TPU, so it says nothing of the user's wish."""

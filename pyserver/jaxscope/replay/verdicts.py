@@ -22,6 +22,7 @@ _NOUNS = {
     "broadcast": "broadcast to a table",
     "no-gradient": "parameter that does not learn",
     "divergence": "rise of the loss",
+    "precision": "loss of digits",
 }
 _MAX_PLACES = 3
 

@@ -196,7 +196,7 @@ def describe(op: Op, facts: list[int], program: Program, project: Project) -> di
 class _InBounds:
     """What it read is another number, what was dropped is written, and what strayed is not."""
 
-    is_exact = False
+    least_change = 0.0
 
     def facts(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         return facts_of(op, inputs)

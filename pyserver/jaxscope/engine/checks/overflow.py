@@ -258,7 +258,7 @@ def _describe(op: Op, hit: Hit, program: Program) -> dict[str, Any]:
 
 
 class _Unwrapped:
-    is_exact = False
+    least_change = 0.0
 
     def facts(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         true = _true_value(op, inputs)

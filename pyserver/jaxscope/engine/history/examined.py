@@ -36,13 +36,16 @@ class Steps(NamedTuple):
             return None
         return found.total[:, 0] if self.loop else found.total[None]
 
-    def update_norms(self, tap: Tap) -> np.ndarray | None:
-        """Of what each step added to a parameter, if the call returns the sum."""
+    def updates(self, tap: Tap) -> Rows | None:
+        """By step and layer, what was added to a parameter, if the call returns the sum."""
         found = self.measured.get((tap, False))
         if not (found and found.parameter) or found.parameter.updates is None:
             return None
-        norms = found.parameter.updates[..., NORM].reshape(len(self.numbers), -1)
-        return np.hypot.reduce(norms, axis=1)
+        rows = found.parameter.updates
+        return rows.reshape(len(self.numbers), -1, rows.shape[-1])
+
+    def update_norms(self, tap: Tap) -> np.ndarray | None:
+        return None if (rows := self.updates(tap)) is None else np.hypot.reduce(rows[..., NORM], 1)
 
 
 class OtherCalls(NamedTuple):

@@ -144,7 +144,7 @@ def that_matter(
 
 
 class _OtherDecision:
-    is_exact = True
+    least_change = None
 
     def facts(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         return [has_nan(op, inputs, outputs)]

@@ -53,6 +53,13 @@ class Rule:
     def call_back(self, op: Op, inputs: list[Any], so_far: Readings) -> list[Any]:
         return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in op.outputs]
 
+    def constant(self, atom: Const) -> Any:
+        return atom.value
+
+    def apply(self, op: Op, inputs: list[Any]) -> list[Any]:
+        """Run an op that has no bodies."""
+        return apply(op, inputs)
+
     def operands(self, op: Op, inputs: list[Any]) -> list[Any]:
         """What this op and the later ones are given in place of `inputs`."""
         return inputs
@@ -107,10 +114,6 @@ class EagerRule(Rule):
     def call_back(self, op: Op, inputs: list[Any], so_far: Readings) -> list[Any]:
         """`op` is a callback, or a loop that came to one."""
         return [None] * len(op.outputs)
-
-    def apply(self, op: Op, inputs: list[Any]) -> list[Any]:
-        """Run an op that has no bodies."""
-        return apply(op, inputs)
 
     def ran(self, op: Op, inputs: list[Any], outputs: list[Any]) -> None:
         """Told after each op, loops and branches included."""
@@ -281,7 +284,11 @@ class _Rewriter:
         rule, readings = self._rule, dict(before or {})
 
         def read(atom: Atom) -> Any:
-            return values[atom] if atom in values or not isinstance(atom, Const) else atom.value
+            return (
+                values[atom]
+                if atom in values or not isinstance(atom, Const)
+                else rule.constant(atom)
+            )
 
         for op in program.ops:
             inputs = rule.operands(op, [read(atom) for atom in op.inputs])
@@ -325,7 +332,7 @@ class _Rewriter:
             if tuple(wanted.mesh.shape.items()) == tuple(self._mesh.shape.items()):
                 spec = jax.sharding.PartitionSpec(*getattr(wanted.spec, "partitions", wanted.spec))
                 return [lax.with_sharding_constraint(inputs[0], NamedSharding(self._mesh, spec))]
-        return apply(op, inputs)
+        return self._rule.apply(op, inputs)
 
     def _carried(self, readings: Readings, *bodies: Program) -> Readings:
         keys = (key for body in bodies for key in self._rule.keys(body))

@@ -21,8 +21,8 @@ _ROUNDINGS, _MAX_TOLERANCE = 100, 0.03
 class Alteration(Protocol):
     """Both methods are traced."""
 
-    is_exact: bool
-    """Whether a result that moves by a few roundings has changed."""
+    least_change: float | None
+    """The share by which a result must move, beyond a few roundings. None if any bit counts."""
 
     def facts(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         """A few numbers. The first is 0 if nothing happened."""
@@ -72,10 +72,11 @@ class Trial:
 
     def _changes(self, ops: Collection[Op], shift: int) -> list[bool]:
         outputs = zip(self._runnable.outputs, self._usual, self._run(ops, shift)[0])
-        return [_differ(atom.aval.dtype, *pair) for atom, *pair in outputs]
+        least = self._alteration.least_change or 0
+        return [_differ(atom.aval.dtype, least, *pair) for atom, *pair in outputs]
 
     def _run(self, ops: Collection[Op], shift: int) -> tuple[list[np.ndarray], dict[int, Any]]:
-        digest = _checksum if self._alteration.is_exact else _sketch
+        digest = _checksum if self._alteration.least_change is None else _sketch
 
         def altering(shifts: Any, *values: Any) -> Any:
             rule = _Altering(Flow.of(self._program), self._ops, self._alteration, shifts)
@@ -136,13 +137,13 @@ def shifted(y: Any, shift: Any) -> Any:
     return y ^ (shift != 0) if y.dtype == bool else y + shift.astype(y.dtype)
 
 
-def _differ(dtype: Any, usual: np.ndarray, other: np.ndarray) -> bool:
+def _differ(dtype: Any, least: float, usual: np.ndarray, other: np.ndarray) -> bool:
     if usual.dtype == np.uint32:
         return bool(usual != other)
     # What is not finite says only that the shift was too large for a mask that multiplies.
     is_finite = np.isfinite(usual) & np.isfinite(other)
     usual, other = usual[is_finite].astype(float), other[is_finite].astype(float)
-    tolerance = min(_ROUNDINGS * float(jnp.finfo(dtype).eps), _MAX_TOLERANCE)
+    tolerance = max(min(_ROUNDINGS * float(jnp.finfo(dtype).eps), _MAX_TOLERANCE), least)
     sizes = np.abs(usual) + np.abs(usual).sum() / max(usual.size, 1)
     return bool((np.abs(other - usual) > tolerance * sizes).any())
 

@@ -1,0 +1,1 @@
+"""`precision`: Rounding destroys the digits that a result needs."""
