@@ -75,10 +75,15 @@ def of_values(run: Run, only: str = "") -> list[Table]:
             header,
             "><<>>>>><",
             [row for value in own for row in _rows_of(value)],
-            [f"{value.name}: {value.note}" for value in own if value.note],
+            [f"{value.name}: {note}" for value in own for note in _notes_on(value)],
         )
         for title, own in by_function.items()
     ]
+
+
+def _notes_on(value: Value) -> list[str]:
+    stops = [stop.spell(f"line {stop.span.line} of {stop.span.file}") for stop in value.stops]
+    return [value.note, *stops] if value.note else stops
 
 
 def of_parameters(run: Run) -> list[Table]:

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jaxscope.drawing import captions
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Related, Span
 from jaxscope.model.graph import Edge, Graph, Group, Node, Share, gain, magnitude
-from jaxscope.model.values import Summary
 
 _MAX_CHARACTERS = 36
 _MAX_PORTS = 8
@@ -151,13 +150,16 @@ class Scene:
         box.place = self._place(node.span)
         box.looks = self._looks([node], len(node.iterations))
         facts = [name] * (name != box.title) + [f"scope: {node.stack}"] * bool(node.stack)
-        box.about = "\n".join([*facts, self._in_full(box, node.value, node.grad)])
+        box.about = "\n".join([*facts, self._in_full(box, [node])])
         return box
 
-    def _in_full(self, box: Box, value: Summary | None, grad: Summary | None) -> str:
+    def _in_full(self, box: Box, nodes: list[Node]) -> str:
+        value, grad = (captions.pooled(getattr(n, k) for n in nodes) for k in _FIELDS)
         around = () if box.parent is None else self._chains[box.parent]
         is_bypassed = grad is None and any(self.boxes[group].kind == "rule" for group in around)
         gradient = "none here, as the function has its own rule" if is_bypassed else None
+        if stop := _stop(nodes):
+            gradient = f"exactly 0: {stop.message} ({stop.span.file}:{stop.span.line})"
         return f"value: {captions.in_full(value)}\ngradient: {gradient or captions.in_full(grad)}"
 
     def _place(self, span: Span) -> str:
@@ -172,8 +174,7 @@ class Scene:
         if reached:
             box.type = _short(reached[0].type) if len(reached) == 1 else ""
             box.looks = self._looks(reached, self._measured(box.loop, reached))
-            value, grad = (captions.pooled(getattr(n, k) for n in reached) for k in _FIELDS)
-            box.about = self._in_full(box, value, grad)
+            box.about = self._in_full(box, reached)
         else:
             box.looks = [("unused", "none")]
         for link in box.links:
@@ -198,7 +199,11 @@ class Scene:
         for readings in [nodes, *([n.iterations[i] for n in nodes] for i in range(count))]:
             value, grad = (captions.pooled(getattr(r, k) for r in readings) for k in _FIELDS)
             tone = "faulty" if magnitude(value) == math.inf and value and value.nan else None
-            looks.append((captions.numbers(value, grad, is_scalar), tone or self.scale.tone(grad)))
+            text = captions.numbers(value, grad, is_scalar)
+            if value and (stop := _stop(nodes)):
+                is_own = stop.span == nodes[0].span and nodes[0].kind == "input"
+                text += "  ∇ 0, " + ("unused" if is_own else f"stops at {self._place(stop.span)}")
+            looks.append((text, tone or self.scale.tone(grad)))
         return looks
 
     def _link_looks(self, link: Link) -> list[Look]:
@@ -275,6 +280,10 @@ class Scene:
 
 
 _FIELDS = ("value", "grad")
+
+
+def _stop(nodes: list[Node]) -> Related | None:
+    return nodes[0].stop if all(node.stop for node in nodes) else None
 
 
 def _plot(group: Group) -> Plot | None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jaxscope.model.findings import Span
+from jaxscope.model.findings import Related, Span
 from jaxscope.model.values import Summary
 
 NodeKind = Literal["input", "constant", "operation", "result", "carry", "slice"]
@@ -47,6 +47,8 @@ class Node:
     """Whether it made a NaN or an infinity out of finite operands."""
     iterations: tuple[Reading, ...] = ()
     """One for each of the `shown` iterations of the innermost loop around it."""
+    stop: Related | None = None
+    """If no cotangent reaches it though it is differentiated: why its gradient is exactly 0."""
 
 
 @dataclass(frozen=True)

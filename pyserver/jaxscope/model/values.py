@@ -53,6 +53,22 @@ class Instance:
 
 
 @dataclass(frozen=True)
+class GradientStop:
+    """Why a gradient is zero whatever the values, and the line that makes it so."""
+
+    span: Span
+    reason: str
+    """As in "it stops at `round`"."""
+    paths: tuple[str, ...] = ()
+    """The leaves that it holds for. Empty if it holds for all."""
+
+    def spell(self, place: str) -> str:
+        more = f" and {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
+        subject = f" of `{self.paths[0]}`{more}" if self.paths else ""
+        return f"The gradient{subject} is exactly 0: {self.reason}, on {place}."
+
+
+@dataclass(frozen=True)
 class Value:
     """A variable at the place where it is bound, or a returned expression."""
 
@@ -75,6 +91,7 @@ class Value:
     """Anything that a reader must know in order not to misread the numbers."""
     instances: tuple[Instance, ...] = ()
     """In order of execution, if there are several. `value` and `grad` pool them."""
+    stops: tuple[GradientStop, ...] = ()
 
     def extremes(self, count: int) -> tuple[Instance, ...]:
         """In order, so many of its instances from each end of their norms. A NaN is the highest."""

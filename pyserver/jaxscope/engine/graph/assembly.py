@@ -1,27 +1,34 @@
 """An outline and its measurements, as the model's plain data."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from jaxscope.engine.graph.measurements import Measurement, Measurements, is_faulty
 from jaxscope.engine.graph.nan_paths import with_births_from_given
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.outline_items import OutlineEdge, OutlineGroup, OutlineNode, ancestors
 from jaxscope.engine.taps.summaries import PartialSummary
+from jaxscope.model.findings import Related
 from jaxscope.model.graph import Edge, Graph, Group, LoopSummary, Node, Reading, Share, gain
 from jaxscope.model.values import Summary
 
 _NOTHING = Measurement()
 
 
-def assemble(function: str, outline: Outline, measurements: Measurements) -> Graph:
-    return _Assembler(outline, measurements).graph(function)
+def assemble(
+    function: str, outline: Outline, measurements: Measurements, stops: Mapping[Any, Related]
+) -> Graph:
+    """`stops` are by the node's key."""
+    return _Assembler(outline, measurements, stops).graph(function)
 
 
 class _Assembler:
-    def __init__(self, outline: Outline, measurements: Measurements) -> None:
-        self._outline, self._measurements = outline, measurements
+    def __init__(
+        self, outline: Outline, measurements: Measurements, stops: Mapping[Any, Related]
+    ) -> None:
+        self._outline, self._measurements, self._stops = outline, measurements, stops
         items = [outline.root, *outline.root.descendants()]
         self._nodes = {t: i for i, t in enumerate(x for x in items if isinstance(x, OutlineNode))}
         self._groups = {b: i for i, b in enumerate(x for x in items if isinstance(x, OutlineGroup))}
@@ -84,6 +91,7 @@ class _Assembler:
             node.is_output,
             measured.is_birth,
             () if is_loop_result else self._readings(measured, node.parent),
+            self._stops.get(node.key),
         )
 
     def _edge(self, edge: OutlineEdge) -> Edge | None:

@@ -25,6 +25,7 @@ from jaxscope.engine.graph.measurements import Measurements
 from jaxscope.engine.graph.outline import Outline
 from jaxscope.engine.graph.seeds import seed
 from jaxscope.engine.graph.selection import Selection, select
+from jaxscope.engine.graph.zeros import stops_of
 from jaxscope.engine.ir.program import OBSERVATION, Atom, CannotExamine, Program
 from jaxscope.engine.ir.structure import Loop
 from jaxscope.engine.jax_internals import decisions, isolation
@@ -152,7 +153,10 @@ def _differentiate(
             backward.run(forward.run(program, selection.arguments), [ct for _, ct in seeds])
         except OpFailed as failure:
             raise _explained(failure, outline.span_of(failure.op.place)) from failure
-    return replace(assemble(name, outline, measurements), notes=tuple(notes))
+    computed = measurements.by_key
+    unreached = {x for x in active if x in computed and computed[x].grad is None}
+    stops = stops_of(program, selection.inputs, unreached, outline)
+    return replace(assemble(name, outline, measurements, stops), notes=tuple(notes))
 
 
 def _explained(failure: OpFailed, span: Span) -> CannotExamine:

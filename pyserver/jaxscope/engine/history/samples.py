@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxscope.engine import guard
+from jaxscope.engine.gradients import zeros
 from jaxscope.engine.history import sampler
 from jaxscope.engine.history.deciding_nans import DecidingNans
 from jaxscope.engine.history.examined import Examined, OtherCalls, SampleChecks
@@ -376,7 +377,7 @@ class Samples:
             with precision_of(function):
                 found = self._observe(sample, limits, is_thorough=True)
                 rank = faulty, _is_differentiated(sample), info.serial
-                self._values.post(found.measurements, rank, info.number)
+                self._values.post(self._shown(sample, found).measurements, rank, info.number)
                 self._measured.add(function.sites)
                 self.failures.pop(function.name, None)
                 self.deferred.pop(function.name, None)
@@ -397,12 +398,20 @@ class Samples:
         found, has_decided = self._measure(sample, limits)
         info = sample.info
         if info.number:
-            self.recorder.timelines.record(_key(sample), info.number, info.serial, found)
+            shown = self._shown(sample, found)
+            self.recorder.timelines.record(_key(sample), info.number, info.serial, shown)
         if has_decided:
             self._deciding_nans.follow_up(sample, limits)
         self._checks.on_sample(
             Examined(sample, found, limits, self._others, is_thorough, self._is_finishing)
         )
+        return found
+
+    def _shown(self, sample: Sample, found: Statistics) -> Statistics:
+        """The checks see only what was measured."""
+        function = sample.function
+        with guard.guarded("showing gradients that are exactly zero"):
+            return zeros.with_zeros(found, function.program, function.jaxpr, self._project)
         return found
 
     def _measure(self, sample: Sample, limits: Limits) -> _Measured:

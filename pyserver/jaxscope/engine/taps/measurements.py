@@ -12,6 +12,7 @@ from jaxscope.engine.taps import labels, summaries
 from jaxscope.engine.taps.layers import Keys
 from jaxscope.engine.taps.summaries import PartialSummary, Rows
 from jaxscope.engine.taps.tap import Tap
+from jaxscope.model.findings import Related
 
 Observation = tuple[Tap, bool, PartialSummary]
 """A tap, whether this is its gradient, and the numbers."""
@@ -65,6 +66,8 @@ class Measurement(NamedTuple):
     is_thinned: bool = False
     """Whether a loop had more iterations than `instances`."""
     parameter: OfParameter | None = None
+    stop: Related | None = None
+    """Of a gradient that was not measured, since the program shows that it is zero: why."""
 
     @classmethod
     def of_eager(cls, observation: Observation) -> "Measurement":

@@ -10,8 +10,9 @@ from jaxscope.engine.taps import measurements
 from jaxscope.engine.taps.measurements import Measurement
 from jaxscope.engine.taps.summaries import PartialSummary, Rows
 from jaxscope.engine.taps.tap import Tap, Variable
+from jaxscope.model.findings import Span
 from jaxscope.model.spelling import spell_types
-from jaxscope.model.values import MAX_INSTANCES, Instance, Leaf, Summary, Value
+from jaxscope.model.values import MAX_INSTANCES, GradientStop, Instance, Leaf, Summary, Value
 
 Rank = tuple[bool, bool, int]
 """The call that gave birth to a fault wins, then one that was differentiated, then the later."""
@@ -112,6 +113,21 @@ def _value(variable: Variable, entries: dict[tuple[str, bool], _Entry]) -> Value
         call=best.call,
         note="thinned" if instances and any(each.is_thinned for each in every) else None,
         instances=instances,
+        stops=_stops(by_leaf),
+    )
+
+
+def _stops(by_leaf: dict[str, list[Measurement]]) -> tuple[GradientStop, ...]:
+    paths: dict[tuple[Span, str], list[str]] = {}
+    floats = {path: own for path, own in by_leaf.items() if own[0].tap.is_inexact}
+    for path, measured in sorted(floats.items(), key=lambda item: item[1][0].tap.position):
+        # One that is cut off in only some layers has a gradient, pooled.
+        stops = [each.stop for each in measured if each.is_gradient]
+        if stops and all(stops) and (stop := stops[0]):
+            paths.setdefault((Span(stop.span.file, stop.span.line), stop.message), []).append(path)
+    return tuple(
+        GradientStop(span, reason, tuple(own) if len(own) < len(floats) else ())
+        for (span, reason), own in paths.items()
     )
 
 

@@ -45,6 +45,7 @@ class StoredRun:
         """Each file that the run names, by its spelling in the run."""
         findings = self.run.findings
         spans = [item.span for item in (*findings, *self.run.values)]
+        spans += [stop.span for value in self.run.values for stop in value.stops]
         spans += [series.span for timeline in self.run.timelines for series in timeline.series]
         spans += [related.span for finding in findings for related in finding.related]
         spans += [frame.span for finding in findings for frame in finding.stack]

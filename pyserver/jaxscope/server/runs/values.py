@@ -49,6 +49,9 @@ def _numbers(overlay: Overlay, shown: ShownValue, is_full: bool) -> tuple[str, b
         numbers += f" μ {mean}" if is_full else f" {mean}" * _is_alarming(shown)
     if value.grad and (norm := _headline(value.grad, value.grad.norm)):
         numbers += f" ∇ {norm}"
+        # The others' norm would hide it.
+        if value.grad.norm and (count := sum(len(stop.paths) for stop in value.stops)):
+            numbers += f", ∇ 0 in {count} of {len(value.leaves)} leaves" * bool(value.leaves)
         is_outdated |= shown.is_gradient_outdated
     if shown.in_layer and numbers:
         numbers += f" in {overlay.layer}"
@@ -109,6 +112,7 @@ def statistics(overlay: Overlay, shown: ShownValue, with_links: bool) -> str:
     return markdown.markup(
         heading,
         _OUTDATED if is_outdated else None,
+        markdown.lines(*_stops(overlay, shown)),
         *first,
         _history(overlay, shown, with_links),
         markdown.table(["", "min", "max", "mean", "norm", "NaN", "inf"], rows) if rows else None,
@@ -119,6 +123,18 @@ def statistics(overlay: Overlay, shown: ShownValue, with_links: bool) -> str:
             value.note and markdown.prose(value.note),
         ),
     ).value
+
+
+def _stops(overlay: Overlay, shown: ShownValue) -> Iterator[str]:
+    here = shown.place.document
+    stored = overlay.runs.current.get(here.path)
+    for stop in shown.value.stops:
+        if stored and (place := overlay.locate(stored, stop.span)):
+            there, line = place.document, place.span.line
+            where = f"line {line}" + f" of {there.path.name}" * (there.path != here.path)
+            if there.path.suffix == ".ipynb":
+                where = f"`{there.line(line).strip()}`"  # Its lines are numbered by cell.
+            yield markdown.prose(stop.spell(where))
 
 
 def _history(overlay: Overlay, shown: ShownValue, with_link: bool) -> str | None:
