@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from jaxscope import __version__
-from jaxscope.model.codes import codes
+from jaxscope.model.codes import codes, page_of
 from jaxscope.model.findings import Finding, Fix, Frame, Span
 from jaxscope.model.runs import Run
 from jaxscope.model.sharing import shared_findings
@@ -17,7 +17,7 @@ _ROOT = "SRCROOT"
 
 def run_to_sarif(run: Run, root: Path) -> str:
     found = list(dict.fromkeys(finding.code for finding in run.findings))
-    rules = [{"id": code, "shortDescription": {"text": codes().get(code, code)}} for code in found]
+    rules = list(map(_rule, found))
     analysis = {
         "tool": {"driver": {"name": "jaxscope", "version": __version__, "rules": rules}},
         "invocations": [{"executionSuccessful": run.status == "finished"}],
@@ -28,6 +28,13 @@ def run_to_sarif(run: Run, root: Path) -> str:
         ],
     }
     return json.dumps({"version": "2.1.0", "runs": [analysis]}, indent=2)
+
+
+def _rule(code: str) -> dict[str, Any]:
+    """The manual has no address, and a path on this machine would mean nothing to a service."""
+    rule = {"id": code, "shortDescription": {"text": codes().get(code, code)}}
+    page = page_of(code)
+    return rule | ({"help": {"text": f"See {page} in jaxscope's manual."}} if page else {})
 
 
 def _result(finding: Finding, rule: int) -> dict[str, Any]:

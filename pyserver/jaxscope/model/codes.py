@@ -7,6 +7,12 @@ from pathlib import Path
 _CHECKS = Path(__file__).parent.parent / "engine" / "checks"
 _HEADING = re.compile(r'"""`([a-z][a-z0-9-]*)`: (.+?)\.(?:"""|\n)')
 
+SILENT_CODES = ("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence")
+
+
+def page_of(code: str) -> str | None:
+    return f"docs/codes/{code}.md" if code in SILENT_CODES else None
+
 
 @cache
 def of_checks() -> dict[str, tuple[str, str]]:

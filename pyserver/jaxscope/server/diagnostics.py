@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lsprotocol import types
 
+from jaxscope.model.codes import SILENT_CODES
 from jaxscope.server.on_type import diagnostics as on_type
 from jaxscope.server.on_type.traces import OpenFileTraces
 from jaxscope.server.runs.findings import diagnostic
@@ -29,10 +30,15 @@ class Diagnostics:
                 markers = self._overlay.markers(document)
                 wanted[document.uri] = [diagnostic(self._overlay, marker) for marker in markers]
         for uri, errors in on_type.by_uri(self._traces, self._overlay.documents).items():
-            ran_into = {(d.code, d.range.start.line) for d in wanted.get(uri, ())}
-            wanted.setdefault(uri, []).extend(
-                e for e in errors if (e.code, e.range.start.line) not in ran_into
-            )
+            # What a run found on a line that has since been edited gives way to what is there now.
+            now = {(e.code, e.range.start.line) for e in errors if e.code in SILENT_CODES}
+            wanted[uri] = [
+                d
+                for d in wanted.get(uri, ())
+                if not (d.data and d.data["stale"] and (d.code, d.range.start.line) in now)
+            ]
+            ran_into = {(d.code, d.range.start.line) for d in wanted[uri]}
+            wanted[uri].extend(e for e in errors if (e.code, e.range.start.line) not in ran_into)
         # Clearing comes first, since two spellings of a URI may be one file to the client.
         for uri in [*(self._published.keys() - wanted.keys()), *wanted]:
             if (diagnostics := wanted.get(uri, [])) != self._published.get(uri, []):

@@ -27,6 +27,7 @@ from jaxscope.server.lsp.settings import ClientSettings, interpreters_by_folder,
 from jaxscope.server.notebooks import joining
 from jaxscope.server.notebooks.cell_messages import CellMessages, CellProtocol
 from jaxscope.server.notebooks.kernel_runs import KernelRuns
+from jaxscope.server.on_type.diagnostics import quick_fixes
 from jaxscope.server.on_type.traces import OpenFileTraces
 from jaxscope.server.replays import Replays
 from jaxscope.server.runs import findings
@@ -277,7 +278,7 @@ def _register_features(server: Server) -> None:
         await server.catch_up()
         if (document := documents.open.get(params.text_document.uri)) is None:
             return []
-        return [
+        found = [
             action
             for marker in overlay.markers(document)
             if (lines := document.range(marker.place.span)).start.line <= params.range.end.line
@@ -285,3 +286,7 @@ def _register_features(server: Server) -> None:
             for action in (findings.quick_fix(overlay, marker), *server.replays.actions(marker))
             if action
         ]
+        # A run, or another open script, may have found the same.
+        for fix in quick_fixes(server.traces, documents, document, params.range):
+            found += [fix] * all(fix.edit != other.edit for other in found)
+        return found

@@ -42,7 +42,7 @@ class Expressions:
             if on_line and (span.column is None or self.span(span.file, node) == span):  # type: ignore
                 yield node  # type: ignore
 
-    def span(self, file: str, node: ast.expr) -> Span:
+    def span(self, file: str, node: ast.expr | ast.arg) -> Span:
         last = node.end_lineno or node.lineno
         start = character_column(self.lines[node.lineno - 1], node.col_offset)
         return Span(

@@ -10,9 +10,12 @@ from jaxscope.model.programs import Layout, Profile
 from jaxscope.source.functions import FileTooLarge
 
 IR = Literal["jaxpr", "stablehlo", "hlo"]
-Output = Literal["jaxpr", "stablehlo", "hlo", "preview", "profile", "purity", "refusals"]
+Output = Literal[
+    "jaxpr", "stablehlo", "hlo", "preview", "profile", "purity", "refusals", "warnings"
+]
 """`preview` is the start of the jaxpr, with totals. `profile` is what each line does. `purity` is
-the side effects that tracing again brings out. `refusals` are those of a dry run of the file."""
+the side effects that tracing again brings out. `refusals` are those of a dry run of the file,
+and `warnings` the silent faults that one shows."""
 Origin = Literal["explicit", "recorded", "annotation", "call", "default", "guess"]
 
 MARK = b"jaxscope-message "

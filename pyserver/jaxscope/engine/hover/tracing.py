@@ -43,6 +43,11 @@ class _FailedAttempt:
 def answer(request: Request) -> Answer:
     if request.ir == "refusals":
         return refusals(request)
+    if request.ir == "warnings":
+        # Here, so that a worker's first hover does not wait for the checks to load.
+        from jaxscope.engine.hover.dry_run.silent.run import warnings
+
+        return warnings(request)
     workspace = Workspace(request)
     with workspace.entered():
         try:

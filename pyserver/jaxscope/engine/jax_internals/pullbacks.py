@@ -41,6 +41,11 @@ def past_the_caches() -> contextlib.AbstractContextManager[Any]:
     return set_xla_metadata(jaxscope_graph=str(next(_numbers)))
 
 
+def in_caches_of_its_own(name: str) -> contextlib.AbstractContextManager[Any]:
+    """What is traced inside is used again only under the same name."""
+    return set_xla_metadata(jaxscope_caches=name)
+
+
 def evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
     return core.eval_jaxpr(*jaxprs.opened(jaxpr), *arguments)
 

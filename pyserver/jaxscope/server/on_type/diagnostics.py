@@ -1,4 +1,4 @@
-"""What tracing found, as diagnostics: errors that the program would meet, and side effects."""
+"""What tracing found, as diagnostics: errors that the program would meet, and warnings."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,10 +6,11 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from jaxscope.model.findings import Finding, Span
+from jaxscope.model.findings import Finding, Fix, Span
 from jaxscope.server.lsp.documents import Document, Documents
 from jaxscope.server.on_type import impure
 from jaxscope.server.on_type.traces import DryRun, FunctionTrace, OpenFileTraces
+from jaxscope.server.runs.pages import link_for
 from jaxscope.source.silencing import is_silenced
 from jaxscope.source.traces import spell_origins, spell_signature
 
@@ -24,10 +25,57 @@ def by_uri(traces: OpenFileTraces, documents: Documents) -> dict[str, list[types
     refusals, calls = _refusals(traces, documents)
     for uri, diagnostic in (*refusals, *_errors(traces, documents), *_warnings(traces, documents)):
         found.setdefault(uri, {}).setdefault(diagnostic.range.start.line, diagnostic)
+    for document, warning, _ in _silent_faults(traces, documents):
+        found.setdefault(document.uri, {}).setdefault(warning.range.start.line, warning)
     for uri, call in calls:
         start = call.range.start
         found.setdefault(uri, {}).setdefault((start.line, start.character), call)
     return {uri: list(by_line.values()) for uri, by_line in found.items()}
+
+
+def quick_fixes(
+    traces: OpenFileTraces, documents: Documents, document: Document, at: types.Range
+) -> Iterator[types.CodeAction]:
+    for home, warning, fix in _silent_faults(traces, documents):
+        lines = warning.range
+        is_here = lines.start.line <= at.end.line and at.start.line <= lines.end.line
+        if fix and is_here and home.uri == document.uri:
+            edits = [types.TextEdit(home.range(edit.span), edit.text) for edit in fix.edits]
+            yield types.CodeAction(
+                title=fix.title,
+                kind=types.CodeActionKind.QuickFix,
+                diagnostics=[warning],
+                edit=types.WorkspaceEdit(changes={home.uri: edits}),
+                is_preferred=True,
+            )
+
+
+def _silent_faults(
+    traces: OpenFileTraces, documents: Documents
+) -> Iterator[tuple[Document, types.Diagnostic, Fix | None]]:
+    for run in traces.warning_runs():
+        for finding in run.answer.findings:
+            if (place := _locate(finding.span, run, documents, finding.code)) is None:
+                continue
+            warning = types.Diagnostic(
+                range=place[0].range(place[1]),
+                message=f"{finding.message}\nhelp: {finding.help}",
+                severity=types.DiagnosticSeverity.Warning,
+                code=finding.code,
+                code_description=link_for(finding.code),
+                source="jaxscope",
+            )
+            yield place[0], warning, finding.fix and _moved(finding.fix, run, place[0])
+
+
+def _moved(fix: Fix, run: DryRun, document: Document) -> Fix | None:
+    edits = []
+    for edit in fix.edits:
+        span = document.follow(edit.span, run.texts.get(edit.span.file, document.text))
+        if span is None:
+            return None
+        edits.append(replace(edit, span=span))
+    return replace(fix, edits=tuple(edits))
 
 
 def _refusals(traces: OpenFileTraces, documents: Documents) -> tuple[list[_Placed], list[_Placed]]:
@@ -56,12 +104,14 @@ def _spell_line(document: Document, span: Span, seen_from: Document) -> str:
     return f"line {span.line}" + f" of {document.path.name}" * (document.path != seen_from.path)
 
 
-def _locate(span: Span, run: DryRun, documents: Documents) -> tuple[Document, Span] | None:
+def _locate(
+    span: Span, run: DryRun, documents: Documents, code: str = _CODE
+) -> tuple[Document, Span] | None:
     """None if it has been edited since, or is silenced."""
     if (document := documents.at(Path(span.file))) is None:
         return None
     now = document.follow(span, run.texts.get(span.file, document.text))
-    return None if now is None or is_silenced(document.text, now, _CODE) else (document, now)
+    return None if now is None or is_silenced(document.text, now, code) else (document, now)
 
 
 def _error(document: Document, span: Span, *sentences: str | None) -> types.Diagnostic:

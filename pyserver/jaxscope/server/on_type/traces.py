@@ -19,10 +19,11 @@ from jaxscope.source.calls import calls_of
 from jaxscope.source.functions import Module
 from jaxscope.source.reach import may_use_jax
 from jaxscope.source.settings import read_settings
-from jaxscope.source.traces import CANCELLED, Answer, Request
+from jaxscope.source.traces import CANCELLED, Answer, Output, Request
 
 _PAUSE_SECONDS = 0.4
 _MAX_FUNCTIONS_PER_FILE = 60
+_WARNING_CODES = {"broadcast", "no-gradient", "out-of-bounds"}
 
 _Requests = AsyncIterator[tuple[Target, Request]]
 
@@ -61,6 +62,7 @@ class OpenFileTraces:
         self._latest: dict[Path, dict[str, FunctionTrace]] = {}
         self._twice: dict[Path, list[FunctionTrace]] = {}
         self._dry_runs: dict[Path, DryRun] = {}
+        self._warnings: dict[Path, DryRun] = {}
         self._fatal: set[tuple[Path, str]] = set()
         """Functions that cost a worker its life, and are not worth another at each keystroke."""
         self._looked_at: set[Path] = set()
@@ -76,6 +78,9 @@ class OpenFileTraces:
 
     def dry_runs(self) -> Iterable[DryRun]:
         return self._dry_runs.values()
+
+    def warning_runs(self) -> Iterable[DryRun]:
+        return self._warnings.values()
 
     def of(self, path: Path) -> dict[str, FunctionTrace]:
         """By the function's key."""
@@ -137,6 +142,7 @@ class OpenFileTraces:
             self._dry_runs = {
                 path: run for path, run in self._dry_runs.items() if path not in closed
             }
+            self._warnings = {p: run for p, run in self._warnings.items() if p not in closed}
             self._fatal = {entry for entry in self._fatal if entry[0] not in closed}
             self._on_change()
         await asyncio.sleep(_PAUSE_SECONDS if paths else 0)
@@ -150,6 +156,12 @@ class OpenFileTraces:
                 self._dry_runs.pop(path, None)
                 self._due.discard(path)
                 self._on_change()
+        # Last of all, so that no error and no hint waits for it.
+        for path in sorted(paths, key=lambda path: path != first):
+            try:
+                await self._look_for_warnings(workers, path)
+            except Exception:
+                _log.exception("cannot look for silent faults in %s", path)
 
     async def _warm_up(self, workers: WorkerPool) -> None:
         """Not before there is JAX in sight: the server runs in every Python project."""
@@ -195,16 +207,31 @@ class OpenFileTraces:
         before = self._dry_runs.get(path)
         if before and before.fatal_line in module.lines:
             return ()
+        run = self._dry_runs[path] = await self._follow_script(workers, path, module, "refusals")
+        if run.answer.findings or (before and before.answer.findings):
+            self._on_change()
+        return run.answer.called
+
+    async def _look_for_warnings(self, workers: WorkerPool, path: Path) -> None:
+        module, before = self._state.module(path), self._warnings.get(path)
+        if module is None or (before and before.fatal_line in module.lines):
+            return
+        ignored = read_settings(self._state.root_of(path))[0].ignore
+        first = self._dry_runs.get(path)
+        if first and not first.answer.failure and not _WARNING_CODES.issubset(ignored):
+            self._warnings[path] = await self._follow_script(workers, path, module, "warnings")
+        else:
+            self._warnings.pop(path, None)
+        if any(run and run.answer.findings for run in (before, self._warnings.get(path))):
+            self._on_change()
+
+    async def _follow_script(
+        self, workers: WorkerPool, path: Path, module: Module, ir: Output
+    ) -> DryRun:
         state, texts = self._state, self._state.documents.texts()
         root, layout = state.root_of(path), declared_layout(module)
         request = Request(
-            str(path),
-            0,
-            str(root),
-            texts,
-            ir="refusals",
-            limits=state.settings.limits,
-            layout=layout,
+            str(path), 0, str(root), texts, ir=ir, limits=state.settings.limits, layout=layout
         )
         while (answer := await workers.trace(request, None)).failure == CANCELLED:
             pass  # It gave way to a hover.
@@ -212,12 +239,11 @@ class OpenFileTraces:
         if (failure := answer.failure) and failure.kind in ENDS_THE_WORKER:
             is_here = failure.place and failure.place.file == str(path)
             fatal_line = module.lines[failure.place.line - 1 if failure.place and is_here else 0]
-        if "trace-error" in read_settings(root)[0].ignore:
-            answer = replace(answer, findings=())
-        self._dry_runs[path] = DryRun(texts, answer, versions_of(answer), fatal_line)
-        if answer.findings or (before and before.answer.findings):
-            self._on_change()
-        return answer.called
+        ignored = read_settings(root)[0].ignore
+        answer = replace(
+            answer, findings=tuple(f for f in answer.findings if f.code not in ignored)
+        )
+        return DryRun(texts, answer, versions_of(answer), fatal_line)
 
     async def _for_hints(
         self, path: Path, module: Module, may_reach_jax: bool, called: tuple[int, ...]

@@ -5,6 +5,7 @@ from lsprotocol import types
 from jaxscope.model.findings import Related
 from jaxscope.server.lsp import markdown
 from jaxscope.server.runs.overlay import Marker, Overlay, PlacedSpan
+from jaxscope.server.runs.pages import link_for
 
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
@@ -24,6 +25,7 @@ def diagnostic(overlay: Overlay, marker: Marker) -> types.Diagnostic:
         message=finding.message + _STALE * place.stale,
         severity=_SEVERITIES["info" if place.stale else finding.severity],
         code=finding.code,
+        code_description=link_for(finding.code),
         source="jaxscope",
         related_information=related or None,
         data={"pass": finding.pass_, "stale": place.stale},

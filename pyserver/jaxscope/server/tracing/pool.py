@@ -145,8 +145,10 @@ class WorkerPool:
                     return worker
                 if name and not any(self._busy.values()):
                     self._report_waiting()
+                if name:
+                    self._interrupt("warnings")
                 if name and time.monotonic() > since + _GLANCE_SECONDS:
-                    self._interrupt_dry_run()
+                    self._interrupt("refusals")
                 is_held_up = name and time.monotonic() > since + _PATIENCE_SECONDS
                 if is_held_up and not self._starting and len(self._workers) < _MAX_WORKERS:
                     self._start_in_background(spare := self._add_worker(), devices, interpreter)
@@ -158,9 +160,9 @@ class WorkerPool:
             if name:
                 self._waiting.remove(name)
 
-    def _interrupt_dry_run(self) -> None:
-        """It may take seconds, and is asked for again."""
-        for running in [each for each in self._running if each.request.ir == "refusals"]:
+    def _interrupt(self, ir: str) -> None:
+        """A dry run may take seconds, and is asked for again."""
+        for running in [each for each in self._running if each.request.ir == ir]:
             if running.worker.cancel():
                 self._running.remove(running)
 

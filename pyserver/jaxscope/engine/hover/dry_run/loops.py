@@ -26,6 +26,7 @@ class Loop:
         """It `repeats` if it updates a state, and `counts` if its variable may pick a shape."""
         self._items, self._repeats, self._counts, self._failed = items, repeats, counts, failed
         self._is_whole = is_whole
+        self.skips_to_last = True
         self.has_gap = False
         """Whether rounds were left out since the last that began."""
         self._is_alike = True
@@ -71,7 +72,7 @@ class Loop:
         self.has_gap = True
         if isinstance(items, range):
             self._is_alike = is_long or not self._counts
-            yield items[-1]
+            yield from items[-1:] if self.skips_to_last else ()
         elif number < _MAX_ROUNDS:
             # Layers differ where batches do not.
             is_lazy = hasattr(items, "gi_frame") or type(items) is itertools.count

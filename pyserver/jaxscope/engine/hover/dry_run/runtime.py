@@ -54,7 +54,7 @@ class Outcome:
     files: tuple[str, ...] = ()
 
 
-class _End(BaseException):
+class End(BaseException):
     """Time is up, or the function that was wanted has been reached."""
 
 
@@ -62,7 +62,7 @@ def dry_run(request: Request, until: FunctionKey | None, has_devices: bool) -> O
     runtime = DryRun(request, until)
     workspace = DryWorkspace(request, runtime, has_devices)
     runtime.text_of = workspace.text_of
-    with workspace.entered(), contextlib.suppress(_End, SyntaxError, RecursionError):
+    with workspace.entered(), contextlib.suppress(End, SyntaxError, RecursionError):
         jax.eval_shape(lambda: runtime.start(workspace))
     runtime.outcome.files = tuple(frames.sliced_files)
     return runtime.outcome
@@ -86,14 +86,19 @@ class DryRun:
     def start(self, workspace: DryWorkspace) -> None:
         workspace.run_script()
         # Nothing is wanted of the jaxpr, which JAX would now check and tidy.
-        raise _End
+        raise End
 
     def enter(self, line: int, column: int | None) -> dict[str, object]:
         """At the start of a function. Returns its arguments."""
         self._check_time()
-        frame, key = sys._getframe(1), (line, column)
-        variables, code = frame.f_locals, frame.f_code
-        given = {name: variables[name] for name in parameters_of(code) if name in variables}
+        frame = sys._getframe(1)
+        variables = frame.f_locals
+        given = {name: variables[name] for name in parameters_of(frame.f_code) if name in variables}
+        self.note_call(frame, (line, column), given)
+        return given
+
+    def note_call(self, frame: FrameType, key: FunctionKey, given: dict[str, object]) -> None:
+        code = frame.f_code
         known = self.outcome.calls.get(key)
         is_called = code.co_filename == self._file and code.co_name != "_jaxscope_f"
         if is_called and not (known and known.is_whole):
@@ -102,14 +107,13 @@ class DryRun:
                 each for each in self._stack(frame.f_back) if each.f_code.co_filename == self._file
             )
             self.outcome.calls[key] = Call(
-                {name: describe(value) for name, value in dict(variables).items()},
+                {name: describe(value) for name, value in dict(frame.f_locals).items()},
                 is_whole,
                 next((each.f_lineno for each in outer), None),
                 trace_stack.named_axes(),
             )
             if is_whole and key == self._until:
-                raise _End
-        return given
+                raise End
 
     def failed(self) -> None:
         """In the handler of whatever a statement raised."""
@@ -130,10 +134,10 @@ class DryRun:
         if (finding.span, finding.related) not in places:
             self.outcome.findings.append(finding)
         if len(self.outcome.findings) == _MAX_FINDINGS:
-            raise _End
+            raise End
 
     def failed_quietly(self) -> None:
-        if isinstance(error := sys.exc_info()[1], _End | KeyboardInterrupt | GeneratorExit):
+        if isinstance(error := sys.exc_info()[1], End | KeyboardInterrupt | GeneratorExit):
             raise error
         self._check_time()
 
@@ -213,7 +217,7 @@ class DryRun:
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:
-            raise _End
+            raise End
 
     def _stack(self, frame: FrameType | None) -> Iterator[FrameType]:
         """From that frame out to the script's own."""

@@ -1,0 +1,1 @@
+"""The silent faults that a dry run's jaxpr shows, with no values."""
