@@ -9,6 +9,7 @@ import {
 import type { Bundle } from "./bundle";
 import { askForArguments } from "./explorer/arguments";
 import type { Interpreter } from "./interpreter/interpreters";
+import { withPreviewLink } from "./pages";
 import {
   checkArgumentsRequest,
   type InitializationOptions,
@@ -108,7 +109,7 @@ export class Client extends LanguageClient {
               : events.onHints(document, range, hints ?? []);
           },
           handleDiagnostics: (file, diagnostics, next) => {
-            next(file, diagnostics);
+            next(file, diagnostics.map(withPreviewLink));
             events.onDiagnostics(file, diagnostics);
           },
         },

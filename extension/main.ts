@@ -9,6 +9,7 @@ import { Interpreters } from "./interpreter/interpreters";
 import { registerLayers } from "./layers";
 import { Markers } from "./markers";
 import { registerModel } from "./model";
+import { registerPages } from "./pages";
 import { runFile } from "./run";
 import { Server } from "./server";
 import { toggleInlayHints } from "./settings";
@@ -37,6 +38,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     registerDebugCapture(),
     registerExample(context),
     registerExplorer(server),
+    registerPages(),
     registerGraph(server, bundle, interpreters, context.workspaceState),
     registerLayers(server),
     registerModel(server, context.extensionPath),

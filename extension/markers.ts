@@ -1,7 +1,8 @@
 import * as vscode from "vscode";
-import type { FindingData } from "./protocol";
+import { type FindingData, SILENT_CODES } from "./protocol";
 
-const ICONS = ["forward", "backward", "forward-stale", "backward-stale"] as const;
+const KINDS = ["forward", "backward", "silent"] as const;
+const ICONS = KINDS.flatMap((kind) => [kind, `${kind}-stale` as const]);
 type Icon = (typeof ICONS)[number];
 
 interface Marker {
@@ -75,12 +76,13 @@ export class Markers implements vscode.Disposable {
 }
 
 function markerFor(diagnostic: vscode.Diagnostic & { data?: FindingData }): Marker[] {
-  const { data, range } = diagnostic;
-  if (!data?.pass) return [];
+  const { data, range, code } = diagnostic;
+  const isSilent = SILENT_CODES.includes(String(typeof code === "object" ? code.value : code));
+  if (!isSilent && !data?.pass) return [];
   // Tangents travel with the forward pass.
-  const direction = data.pass === "backward" ? "backward" : "forward";
-  const icon: Icon = data.stale ? `${direction}-stale` : direction;
-  return [{ icon, line: range.start.line, isStale: data.stale }];
+  const kind = isSilent ? "silent" : data?.pass === "backward" ? "backward" : "forward";
+  const isStale = data?.stale ?? false;
+  return [{ icon: isStale ? `${kind}-stale` : kind, line: range.start.line, isStale }];
 }
 
 /** Findings come most important first, and a current one outranks a stale one. */

@@ -55,6 +55,9 @@ export interface FindingData {
   stale: boolean;
 }
 
+/** The faults that stay finite. */
+export const SILENT_CODES = ["out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence"];
+
 export type Ir = "jaxpr" | "stablehlo" | "hlo";
 
 /** A function, by a name that the server gave, or by a line in it. Lines count from 0. */

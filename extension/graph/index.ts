@@ -1,13 +1,13 @@
 import * as vscode from "vscode";
 import type { Bundle } from "../bundle";
 import type { Interpreters } from "../interpreter/interpreters";
-import { signaturesRequest, type Where } from "../protocol";
+import { SILENT_CODES, signaturesRequest, type Where } from "../protocol";
 import type { Server } from "../server";
 import { GraphCommand } from "./command";
 import { GraphView, VIEW_TYPE } from "./view";
 
 const SHOW_GRAPH = "jaxscope.showGraph";
-const CODES = ["nan", "inf", "blowup", "vanish"];
+const CODES = ["nan", "inf", "blowup", "vanish", ...SILENT_CODES];
 
 interface Subject {
   uri: string;

@@ -56,7 +56,7 @@ export class TextEditor {
   }
 
   /** On an indented line, whose marker is already shown. */
-  async quickFix(line: number, title: string): Promise<void> {
+  async quickFix(line: number, title: string | RegExp): Promise<void> {
     // Soon after the cursor moves, VS Code asks for the light bulb's actions, which cancels any
     // other request for them. The bulb shows that this is over, and indentation has none.
     const bulb = this.root.locator('.lightBulbWidget:visible, [class*="codicon-gutter-lightbulb"]');
