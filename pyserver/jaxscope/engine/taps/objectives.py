@@ -61,7 +61,7 @@ def _find(program: Program) -> list[Objective]:
             observed[op.params["is_gradient"]].setdefault(op.params["tap"], op)
     values, gradients = observed
     # A function that was traced first, and differentiated later, saw no tangent.
-    late = {t.binding for t in parameters.among(gradients) if not t.binding.differentiated}
+    late = {t.binding for t in parameters.among(gradients) if not t.has_tangent}
     arguments: dict[int, dict[Tap, Op]] = defaultdict(dict)
     losses: dict[int, Op] = {}
     for tap, op in values.items():
