@@ -112,6 +112,19 @@ HEALTHY = {
             return p["a"].sum() + (extra if is_late else 0)
         train(loss)
     """,
+    "another loss, by the same grad": """
+        def soft(p):
+            return jnp.sum(x @ p["a"])
+        train(lambda p: (jnp.round(x @ p["a"]) @ p["b"]).sum())
+        if float(y[0]) > 0:
+            train(soft)
+    """,
+    "a model that grows": """
+        layers = [jnp.ones(3), jnp.ones(3)]
+        for step in range(600):
+            grads = gradient(lambda p: sum(p[: 1 + step // 300]).sum(), layers)
+            layers = [p - g for p, g in zip(layers, grads)]
+    """,
     "other code sets it": """
         train(lambda p: p["a"].sum())
         params["b"] = params["a"][0]

@@ -17,6 +17,7 @@ from jaxscope.engine.nans.origins import CallInfo
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding
 from jaxscope.source.expressions import Expressions
+from jaxscope.source.functions import last_name
 
 _FOLDED: dict[str, Callable[..., Any]] = {
     "lt": operator.lt,
@@ -118,14 +119,27 @@ def _is_used(op: Op, flow: Flow, project: Project) -> bool:
     if (span := user_span(op.place, project)) is None:
         return False
     source = Expressions(project.text(span.file))
+    if span.column is None:  # Python 3.10 knows only the line.
+        nodes = [
+            n for n in source.parents if isinstance(n, ast.Subscript) and n.lineno == span.line
+        ]
+        return bool(nodes) and all(_is_taken(_with_method(n, source), source) for n in nodes)
     reads = (n for n in source.parents if isinstance(n, ast.Subscript | ast.Call))
-    if not (nodes := [n for n in reads if source.span(span.file, n) == span]):
-        return False
-    parent = source.parents[nodes[0]]
+    return any(_is_taken(n, source) for n in reads if source.span(span.file, n) == span)
+
+
+def _with_method(node: ast.Subscript, source: Expressions) -> ast.AST:
+    """All of `x.at[i].set(v)`."""
+    is_at = last_name(node.value) == "at" and isinstance(source.parents[node], ast.Attribute)
+    return source.parents[source.parents[node]] if is_at else node
+
+
+def _is_taken(node: ast.AST, source: Expressions) -> bool:
+    parent = source.parents[node]
     if isinstance(parent, ast.Call | ast.FormattedValue):
         return True
     # An index that varies may be tested in Python, before what it read is used.
-    slices = [n.slice for n in ast.walk(nodes[0]) if isinstance(n, ast.Subscript)]
+    slices = [n.slice for n in ast.walk(node) if isinstance(n, ast.Subscript)]
     if not slices or any(isinstance(n, ast.Name) for each in slices for n in ast.walk(each)):
         return False
     if isinstance(parent, ast.Assign) and isinstance(target := parent.targets[0], ast.Name):

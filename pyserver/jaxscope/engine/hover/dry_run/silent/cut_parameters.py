@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -70,6 +71,7 @@ def find(
     learning = {x for own in seen.listed for n, x in enumerate(own.leaves) if (own, n) not in cut}
     callers = {own.caller for own in seen.listed}
     has_seen_all = bool(suspects) and seen.has_seen_all and len(callers) >= source.derivatives
+    has_seen_all = has_seen_all and not (seen.has_uncalled and source.chooses_its_loss)
     lines: dict[tuple[str, int], list[_Suspect]] = defaultdict(list)
     for each in suspects:
         if has_seen_all or each.cause.kind == "closure":
@@ -145,7 +147,7 @@ def _is_sure(each: _Suspect, cut: set[tuple[Differentiation, int]], source: "_So
         return isinstance(place, Op) and not source.has_branch(place, own)
     if kind == "unused":
         used = [x for n, x in enumerate(own.leaves) if (own, n) not in cut]
-        if not used or source.is_mentioned(_own_key(each.leaf, used)):
+        if not used or not source.is_only_made(_own_key(each.leaf, used)):
             return False
     return not source.has_any_branch(each.loss)
 
@@ -165,9 +167,10 @@ def _is_trained(each: _Suspect, flow: Flow) -> bool:
     old, step = gradient.inputs[0], flow.forward(gradient.outputs)
 
     def keeps(op: Op, _: Atom) -> bool:
-        return op.name in (*CASTS, "mul") and op not in each.loss.ops
+        return op.name in (*CASTS, "copy", "mul") and op not in each.loss.ops
 
-    itself = flow.forward((old, *outwards(old)), keeps)
+    originals = flow.backward((old, *outwards(old)), lambda op, _: op.name == "copy")
+    itself = flow.forward(originals, keeps)
     return any(
         op.name in ("add", "sub") and any(x in step and x is not atom for x in op.inputs)
         for op, atom in flow.users_of(itself)
@@ -193,8 +196,12 @@ def _finding(group: list[_Suspect], call: CallInfo, project: Project) -> Finding
 
 
 def _name(each: _Suspect) -> str:
-    names = each.loss.of.names
-    return (names[each.leaf.argument] or "" if names else "") + jax.tree_util.keystr(each.leaf.path)
+    names, path = each.loss.of.names, jax.tree_util.keystr(each.leaf.path)
+    if names and (name := names[each.leaf.argument]):
+        return name + path
+    # NNX differentiates a module's state, and builds the module again inside.
+    state = re.fullmatch(r"\.states\[0\](.*)\.value", path)
+    return re.sub(r"\['(\w+)'\]", r".\1", state[1]).lstrip(".") if state else path
 
 
 class _Source:
@@ -228,9 +235,21 @@ class _Source:
         nodes = (node for nodes in self._nodes.values() for node in nodes)
         return Counter(getattr(node, fields[type(node)]) for node in nodes if type(node) in fields)
 
-    def is_mentioned(self, key: object) -> bool:
-        """Besides where it is made. Other code then sets it, or uses it."""
-        return isinstance(key, str) and self._words[key] > 1
+    @functools.cached_property
+    def chooses_its_loss(self) -> bool:
+        """Whether some `grad` is given a variable, which may later hold another function."""
+        nodes = [node for nodes in self._nodes.values() for node in nodes]
+        defined = {node.name for node in nodes if isinstance(node, FunctionNode)}
+        calls = (node for node in nodes if isinstance(node, ast.Call) and node.args)
+        return any(
+            not isinstance(call.args[0], ast.Lambda) and last_name(call.args[0]) not in defined
+            for call in calls
+            if last_name(call.func) in _DIFFERENTIATE
+        )
+
+    def is_only_made(self, key: object) -> bool:
+        """Other code may set or use one that is named again, or picked by a number."""
+        return isinstance(key, str) and self._words[key] == 1
 
     @functools.cached_property
     def _branching(self) -> dict[tuple[str, int], bool]:

@@ -61,6 +61,8 @@ class Differentiations:
         self.listed: list[Differentiation] = []
         self.has_seen_all = False
         """Whether the script was followed to its end."""
+        self.has_uncalled = False
+        """Whether it has a function that it was not seen to call."""
         self._unnamed: Differentiation | None = None
 
     def vjp(

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 
 import jax
 
@@ -122,6 +122,11 @@ class _Run(DryRun):
         loop = super().loop(items, repeats, counts)
         loop.skips_to_last = False
         return loop
+
+    def call_if_new(self, function: FunctionType, unsure: list[str]) -> None:
+        is_new = (function.__code__.co_firstlineno, None) not in self.outcome.calls
+        self.differentiations.has_uncalled |= is_new
+        super().call_if_new(function, unsure)
 
     def hush(self) -> None:
         raise End
