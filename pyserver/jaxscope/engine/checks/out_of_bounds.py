@@ -170,8 +170,9 @@ def describe(op: Op, facts: list[int], program: Program, project: Project) -> di
     landed = min(max(index, 0), axis.last)
     sources = _sources(atoms[position:][:1] or atoms, flow)
     is_from_end = index < 0 and any(each and _is_normalising(each) for each in map(maker, sources))
-    # An old JAX counts a constant from the end while it traces.
-    is_from_end |= index < 0 and flow.constant((atoms[position:] or atoms)[0]) == index
+    # An old JAX adds the size to a negative constant, with no test.
+    sums = (each for each in map(maker, sources) if each and each.name == "add")
+    is_from_end |= index < 0 and any(flow.constant(each.inputs[1]) == axis.size for each in sums)
     index -= axis.size * is_from_end
     unit = "row" if axis.number == 0 and op.inputs[0].aval.ndim > 1 else "element"
     if _drops(op):
