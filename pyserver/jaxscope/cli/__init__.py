@@ -14,6 +14,7 @@ _COMMANDS = {
         "jaxscope.cli.replay",
         "run the failing call again, against the source as it is now",
     ),
+    "compare": ("jaxscope.cli.compare", "name the first line where two ways to make a call part"),
     "graph": ("jaxscope.cli.graph", "write a function's gradient graph"),
     "show": ("jaxscope.cli.show", "print a function's jaxpr"),
     "doctor": ("jaxscope.cli.doctor", "say which interpreter and JAX are used, and what works"),

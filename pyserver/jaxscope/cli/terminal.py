@@ -154,7 +154,9 @@ class _Report:
 
     def summary(self) -> str:
         run, ending = self._run, spell_ending(self._run)
-        if run.status == "running":
+        if run.comparison:
+            text = run.comparison
+        elif run.status == "running":
             name = f" of {' '.join(run.program)}" if run.program else ""
             text = f"the run{name} is still going, or was killed, so its last calls are unchecked"
             text += f"; so far, {self._tally()}"

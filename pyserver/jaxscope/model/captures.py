@@ -65,6 +65,8 @@ class Capture:
     platform: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     """The variables that must be set before JAX is imported."""
+    seconds: float = 0.0
+    """Roughly, the time that all calls of its function had taken."""
 
     @property
     def site(self) -> Span | None:

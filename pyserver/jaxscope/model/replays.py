@@ -26,6 +26,10 @@ class ReplayRequest:
     """Whether to try a capture that another JAX made."""
     is_for_statistics: bool = False
     """Whether they are what is wanted, however long they take."""
+    compared_with: str | None = None
+    """As `jaxscope compare --with` takes it. The call is then made both ways, and not watched."""
+    other_texts: dict[str, str] = field(default_factory=dict)
+    """Those of a revision."""
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class Run:
     """How many child processes' records have been merged into this."""
     deferred: dict[str, str] = field(default_factory=dict)
     """By function, the capture of a call whose statistics there was no time for."""
+    comparison: str | None = None
+    """If this is no run of a program but `jaxscope compare`, what came of it, in a sentence."""
 
     @property
     def program(self) -> tuple[str, ...]:

@@ -89,6 +89,9 @@ class Value:
     """Which call of the outermost function gave the numbers, from 1."""
     note: str | None = None
     """Anything that a reader must know in order not to misread the numbers."""
+    difference: float | None = None
+    """In a comparison, the norm of the two sides' difference, as a share of the larger one's."""
+    grad_difference: float | None = None
     instances: tuple[Instance, ...] = ()
     """In order of execution, if there are several. `value` and `grad` pool them."""
     stops: tuple[GradientStop, ...] = ()

@@ -33,6 +33,7 @@ def environment_of(capture: Capture) -> dict[str, str]:
 def started(request: ReplayRequest, capture: Capture) -> Iterator[Callable[[], ReplayResult]]:
     """Yields a function that waits for the result. Only a replay proper may print."""
     output = subprocess.DEVNULL if request.is_control or request.is_for_statistics else None
+    printed = subprocess.DEVNULL if request.compared_with else output
     with tempfile.TemporaryDirectory(prefix="jaxscope-") as folder:
         request_file, result_file = Path(folder, "request.json"), Path(folder, "result.json")
         request_file.write_text(json.dumps(encode(request)), encoding="ascii")
@@ -40,7 +41,7 @@ def started(request: ReplayRequest, capture: Capture) -> Iterator[Callable[[], R
         environment = {**os.environ, **_ENVIRONMENT, **environment_of(capture)}
         # It ends when this pipe closes, and so cannot outlive us.
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment
+            command, stdin=subprocess.PIPE, stdout=printed, stderr=output, env=environment
         )
 
         def wait() -> ReplayResult:

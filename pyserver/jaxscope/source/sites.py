@@ -89,7 +89,9 @@ class FileSites:
             if isinstance(child, _Function):
                 first_line = min(n.lineno for n in (child, *getattr(child, "decorator_list", ())))
                 function = self._describe(child, prefix + name)
-                self._functions.setdefault((first_line, name), []).append(function)
+                # A saved call's function is defined again without its decorators.
+                for line in {first_line, child.lineno}:
+                    self._functions.setdefault((line, name), []).append(function)
             self._collect(child, f"{prefix}{name}.")
 
     def _describe(self, node: _Function, name: str) -> FunctionSites:

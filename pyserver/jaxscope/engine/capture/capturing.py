@@ -1,6 +1,7 @@
 """Which calls are saved, and writing them. Runs on the examiner's thread."""
 
 import inspect
+import math
 import os
 import platform
 import zipfile
@@ -38,6 +39,7 @@ from jaxscope.source.compiled import parameters_of
 from jaxscope.source.settings import Settings
 
 _MAX_FAULTS, _MAX_FILES, _MAX_UNREPORTED = 16, 64, 16
+_TOO_LARGE = "it is too large"
 _NO_FUNCTION = (
     "it was born in the program's top level or its main loop, which a replay does not run. "
     "Move that code into a function that returns its result"
@@ -198,7 +200,8 @@ class Captures:
         max_bytes = self._max_bytes if room is None else room
         name = info.function or (function.name if function else "")
         stack = tuple(self._stack(info, invocation))
-        capture = Capture(self.run or "", name, info.number, stack=stack)
+        seconds = function.total_seconds if function else 0.0
+        capture = Capture(self.run or "", name, info.number, stack=stack, seconds=seconds)
         try:
             if isinstance(invocation, EagerCall):
                 context, (call, named) = invocation.context, _eager_call(invocation)
@@ -220,7 +223,8 @@ class Captures:
             if not serializer.functions:
                 raise CaptureError(_NO_FUNCTION)
         except CaptureTooLarge:
-            return _Serialized(replace(capture, problem=self._too_large()))
+            size = function.total_in_bytes if function and room is not None else None
+            return _Serialized(replace(capture, problem=self._too_large(size)))
         except (CaptureError, CannotExamine) as reason:
             return _Serialized(replace(capture, problem=str(reason)))
         if isinstance(invocation, EagerCall):
@@ -253,10 +257,15 @@ class Captures:
             name = next(wrapped, name)
         return replace(capture, name=name, number=info.number if name == info.function else None)
 
-    def _too_large(self) -> str:
+    def _too_large(self, healthy_bytes: int | None) -> str:
+        cap, target = f"the cap of {self._max_bytes / 2**20:.4g} MB", ""
+        why = f"apart from arrays, its arguments take more than {cap}"
+        if healthy_bytes is not None:
+            why = f"a healthy call is saved only if it takes a quarter of {cap}, or less"
+            needed = math.ceil(4.2 * healthy_bytes / 2**20)
+            target = f" to {needed}" * (needed * 2**20 > self._max_bytes)
         return (
-            "it is too large: apart from arrays, its arguments take more than the cap of "
-            f"{self._max_bytes / 2**20:.3g} MB. Raise `capture-megabytes` under [tool.jaxscope] "
+            f"{_TOO_LARGE}: {why}. Raise `capture-megabytes`{target} under [tool.jaxscope] "
             "in pyproject.toml, and run the program again"
         )
 
@@ -292,13 +301,17 @@ class Captures:
             self._write(_Serialized(bare), bare, serial)
 
     def _write_sample(self, serialized: _Serialized) -> Path | None:
-        """It replaces the one before from the same place."""
+        """It replaces the one before from the same place. One that is too large leaves word."""
         capture = serialized.capture
         number = zlib.crc32(repr((capture.name, capture.site)).encode())
-        if not capture.problem and (number in self._samples or len(self._samples) < _MAX_FILES):
-            self._samples.add(number)
-            return self._write(serialized, capture, number)
-        return None
+        is_news = capture.problem is None or (
+            capture.problem.startswith(_TOO_LARGE) and number not in self._samples
+        )
+        if not is_news or (number not in self._samples and len(self._samples) >= _MAX_FILES):
+            return None
+        self._samples.add(number)
+        path = self._write(serialized, capture, number)
+        return None if capture.problem else path
 
     def _write(self, serialized: _Serialized, capture: Capture, number: int) -> Path | None:
         path = None

@@ -10,7 +10,7 @@ import os
 import pickle
 import platform
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -66,8 +66,12 @@ def restored(path: Path, root: Path, texts: Mapping[str, str]) -> Iterator[Resto
 
 
 class Restorer(Workspace):
-    def __init__(self, request: ReplayRequest, is_marking: bool = False) -> None:
-        """Marking tells which statements ran. Raises `CaptureError`."""
+    def __init__(
+        self, request: ReplayRequest, earlier: "Restorer | None" = None, is_marking: bool = False
+    ) -> None:
+        """It shares the arrays of an `earlier` one. Marking tells which statements ran.
+
+        Raises `CaptureError`."""
         self._replay, self._is_marking, self._path = request, is_marking, Path(request.capture)
         self.capture = read_capture(self._path)
         self._code = _read_code(self._path, self.capture, request.any_version)
@@ -81,7 +85,8 @@ class Restorer(Workspace):
         self.classes: set[str] = set()
         self._scopes: dict[str, ReplayScope] = {}
         self._modules: dict[str, ModuleType] = {}
-        self._made: dict[Hashable, Any] = {}
+        made = earlier._made.items() if earlier else ()
+        self._made: dict[Any, Any] = {k: x for k, x in made if type(k) is tuple and k[0] == "array"}
         self._has_edited_settings = False
 
     @contextlib.contextmanager
@@ -89,15 +94,19 @@ class Restorer(Workspace):
         with self.entered(), contextlib.ExitStack() as stack, _as_capture_errors():
             sys.path[:0] = map(self._absolute, self._code.path)
             sys.argv = self._code.argv
-            self._apply_options()
+            self.apply_options()
             call, (mesh, old_mesh) = self._value(0)
             stack.enter_context(rebuilding.using_mesh(mesh) if mesh else contextlib.nullcontext())
             stack.enter_context(old_mesh or contextlib.nullcontext())
             yield Restored(*call, workspace=self)
 
-    def _apply_options(self) -> None:
+    def apply_options(self) -> None:
         for name, value in self._code.options.items():
             jax.config.update(name, value)
+
+    def stand_in(self, original: Any) -> Any:
+        """What takes the place of a class or a function that a pickle names."""
+        return original
 
     def _stale_names(self) -> set[str]:
         now = changes.current_texts(self.capture.sources, self._root, self._replay.texts)
@@ -129,7 +138,7 @@ class Restorer(Workspace):
         self._has_edited_settings |= scope.has_stale_setup()
         if not self._has_edited_settings:
             # The source may switch a setting after the call, or around it.
-            self._apply_options()
+            self.apply_options()
 
     def _parse(self, file: str) -> Module:
         if file not in self.sources:
@@ -161,7 +170,7 @@ class Restorer(Workspace):
         if position not in self._made:
             try:
                 with jax.core.eval_context():
-                    self._made[position] = _Unpickler(data, self._resolve).load()
+                    self._made[position] = _Unpickler(data, self._resolve, self.stand_in).load()
             except (CaptureError, SyntaxError, OSError):
                 raise
             except Exception as error:
@@ -316,9 +325,14 @@ def _outside(function: FunctionNode | None, scope: ReplayScope, name: str) -> ob
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, resolve: Callable[..., object]) -> None:
+    def __init__(
+        self, data: bytes, resolve: Callable[..., object], stand_in: Callable[[Any], Any]
+    ) -> None:
         super().__init__(io.BytesIO(data))
-        self._resolve = resolve
+        self._resolve, self._stand_in = resolve, stand_in
+
+    def find_class(self, module_name: str, global_name: str) -> Any:
+        return self._stand_in(super().find_class(module_name, global_name))
 
     def persistent_load(self, pid: tuple[Any, ...]) -> object:
         return self._resolve(*pid)

@@ -103,11 +103,17 @@ class Flow:
         return _reached(atoms, onward)
 
     def backward(
-        self, atoms: Iterable[Atom], passes: Passes = _always, within: Collection[Op] = ()
+        self,
+        atoms: Iterable[Atom],
+        passes: Passes = _always,
+        within: Collection[Op] = (),
+        is_end: Callable[[Atom], bool] = lambda _: False,
     ) -> dict[Atom, None]:
         """They and what they are computed from, likewise."""
 
         def back(atom: Atom) -> Iterator[Atom]:
+            if is_end(atom):
+                return
             yield from (x for x, leaves in self._back.get(atom, ()) if leaves not in within)
             if (op := maker(atom)) and op not in within:
                 yield from (x for x in self._operands[op] if passes(op, x))

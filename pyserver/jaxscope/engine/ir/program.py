@@ -161,6 +161,13 @@ class Program:
             for body in op.bodies:
                 yield from body.walk()
 
+    def with_branches(self) -> Iterator[Op]:
+        """Its ops, with those of its branches but not of its loops."""
+        for op in self.ops:
+            yield op
+            for body in () if isinstance(op.structure, Loop) else op.bodies:
+                yield from body.with_branches()
+
     @cached_property
     def always_calls_back(self) -> bool:
         return any(op.always_calls_back for op in self.ops)

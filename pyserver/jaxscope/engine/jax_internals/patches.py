@@ -130,6 +130,14 @@ _marks = partial(
 )
 JVP_RULES = _marks(f"{_AD}:primitive_jvps", "A derivative's work looks like forward work")
 LINEARIZATION_RULES = _marks(f"{_AD}:primitive_linearizations", "`sin` bypasses its JVP rule")
+_custom_call = partial(
+    Patch,
+    why="Differentiation leaves no trace of the function, or of its arguments",
+    feature="checking custom rules in `compare`",
+    retired_by="an equation that keeps both the rule and the body",
+)
+CUSTOM_JVP_CALL = _custom_call("jax:custom_jvp.__call__")
+CUSTOM_VJP_CALL = _custom_call("jax:custom_vjp.__call__")
 CUSTOM_RULE = _marks(
     "jax._src.linear_util:WrappedFun.call_wrapped",
     "The equations of a custom rule would all get the line that called the function",

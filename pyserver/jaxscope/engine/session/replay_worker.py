@@ -1,5 +1,6 @@
 """The process that makes a captured call once, watched as any program is."""
 
+import importlib.util
 import json
 import os
 import re
@@ -53,15 +54,17 @@ def _end_with_parent(pipe: int) -> None:
 
 def replay_call(request: ReplayRequest) -> ReplayResult:
     """Once in a process, since JAX can be hooked only once."""
+    if importlib.util.find_spec("jax") is None:
+        return ReplayResult(Run(""), f"jax is missing from {sys.executable}. Install it there")
+    if request.compared_with:
+        from jaxscope.engine.compare.comparison import compare_call
+
+        return compare_call(request)
     session = _ReplaySession(request)
     if request.is_watched:
         session.start()
-    try:
-        from jaxscope.engine.session.replay_call import make_call
-    except ModuleNotFoundError as error:
-        return ReplayResult(
-            Run(""), f"{error.name} is missing from {sys.executable}. Install it there"
-        )
+    from jaxscope.engine.session.replay_call import make_call
+
     if request.is_watched and session.watcher is None:
         return ReplayResult(Run(""), "JAX cannot be watched here. Run `jaxscope doctor`")
     return make_call(request, session)

@@ -184,19 +184,11 @@ def _observations(
     program: Program, loops: tuple[Op, ...], positions: tuple[int, ...]
 ) -> Iterator[tuple[Op, tuple[Op, ...], tuple[int, ...]]]:
     """A `while_loop`'s test has none, as nothing that it measures could leave it."""
-    for position, op in enumerate(_beside(program)):
+    for position, op in enumerate(program.with_branches()):
         if op.name == OBSERVATION:
             yield op, loops, (*positions, position)
         elif isinstance(op.structure, Loop) and op.bodies and op.structure.length != 0:
             yield from _observations(op.bodies[-1], (*loops, op), (*positions, position))
-
-
-def _beside(program: Program) -> Iterator[Op]:
-    """Its ops, with those of its branches."""
-    for op in program.ops:
-        yield op
-        for body in () if isinstance(op.structure, Loop) else op.bodies:
-            yield from _beside(body)
 
 
 def _observed(

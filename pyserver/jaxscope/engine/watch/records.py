@@ -29,6 +29,7 @@ Value = Any
 
 SMALL_BYTES = 2**16
 _NUMBER_BYTES = 16
+_SECONDS_PER_CALL, _SECONDS_PER_BYTE = 2e-5, 1e-9
 
 
 class Function(JaxprFacts):
@@ -81,6 +82,14 @@ class Function(JaxprFacts):
         """Each takes every call's arguments and results. Most functions have none."""
         self.template: Any = None
         """How Python called it, in a form that only a capture knows."""
+
+    @property
+    def total_seconds(self) -> float:
+        """Of all its calls. A quick one is not timed, so it is reckoned from its size."""
+        reckoned = _SECONDS_PER_CALL + _SECONDS_PER_BYTE * (
+            self.total_in_bytes + self.total_out_bytes
+        )
+        return self.calls[0] * (self.seconds or reckoned)
 
     @cached_property
     def with_witnesses(self) -> "Function":

@@ -1,0 +1,1 @@
+"""Making a saved call two ways, and finding the first line where they part."""
