@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+JAXSCOPE, REPORT = ("-m", "jaxscope"), ("--json", "report.json")
 MAX_BYTES = 20 * 2**30
 """A run that passes it is stopped, so that it does not take the machine with it."""
 
@@ -37,22 +38,34 @@ class Measured:
 def measure(script: Path, *arguments: object, flags: tuple[str, ...] | None = None) -> Measured:
     """With `flags`, even none, it runs under `jaxscope run`."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "pyproject.toml").touch()
-        prefix = [] if flags is None else ["-m", "jaxscope", "run", "--json", "report.json", *flags]
-        command = [sys.executable, *prefix, str(script), *map(str, arguments)]
-        with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
-            start = time.perf_counter()
-            process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=err)
-            while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-                pages = int(Path(f"/proc/{process.pid}/statm").read_text().split()[1])
-                if pages * os.sysconf("SC_PAGE_SIZE") > MAX_BYTES:
-                    process.kill()
-                time.sleep(0.02)
-            seconds, process.returncode = time.perf_counter() - start, ended[1]
-        assert process.returncode == 0, (folder / "err").read_text()
-        report = {} if flags is None else json.loads((folder / "report.json").read_text())
-        return Measured(seconds, 1024 * ended[2].ru_maxrss, (folder / "out").read_text(), report)
+        (Path(scratch) / "pyproject.toml").touch()
+        prefix = [] if flags is None else [*JAXSCOPE, "run", *REPORT, *flags]
+        return measure_python(Path(scratch), *prefix, script, *arguments)
+
+
+def measure_python(folder: Path, *arguments: object, status: int = 0) -> Measured:
+    with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+        start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=err)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            if _resident_bytes(process.pid) > MAX_BYTES:
+                process.kill()
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(ended[1])
+    assert process.returncode == status, (folder / "err").read_text()
+    report = json.loads((folder / REPORT[1]).read_text()) if REPORT[1] in arguments else {}
+    return Measured(seconds, 1024 * ended[2].ru_maxrss, (folder / "out").read_text(), report)
+
+
+def _resident_bytes(process: int) -> int:
+    """With its children's."""
+    try:
+        pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
+        children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+    except OSError:
+        return 0  # It has just ended.
+    return pages * os.sysconf("SC_PAGE_SIZE") + sum(_resident_bytes(int(c)) for c in children)
 
 
 def both(

@@ -1,16 +1,18 @@
 """Whole runs, from start to exit, in time and in peak RSS. See `docs/performance.md`.
 
-python benchmarks/real_size.py [healthy] [short] [faulty] [one_loop] [largest]
+python benchmarks/real_size.py [healthy] [short] [faulty] [one_loop] [compare] [largest]
 
 `largest` needs 20 GB, and runs only when it is named.
 """
 
 import compileall
 import statistics
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from measuring import Measured, both, measure
+from measuring import JAXSCOPE, REPORT, Measured, both, measure, measure_python
 
 import jaxscope
 
@@ -110,9 +112,33 @@ def one_loop() -> None:
     )
 
 
+def compare() -> None:
+    header("100M parameters, with", "Time", "Plain peak", "Its peak", "More states", "Findings")
+    arguments = "model.py", "unrolled", "donating", 100, 4, "none"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, text = Path(scratch), LARGE.read_text()
+        (folder / "pyproject.toml").write_text("[tool.jaxscope]\ncapture-megabytes = 6000\n")
+        (folder / "model.py").write_text(text.replace("0.01 * jnp.where", "0.02 * jnp.where"))
+        who = "-c", "user.name=benchmark", "-c", "user.email=benchmark@localhost"
+        for command in (["init", "-q"], ["add", "model.py"], [*who, "commit", "-qm", "Before"]):
+            subprocess.run(["git", *command], cwd=folder, check=True)
+        (folder / "model.py").write_text(text)
+        plain = measure_python(folder, *arguments)
+        measure_python(folder, *JAXSCOPE, "run", *arguments)
+        for other, status in (("HEAD", 1), ("float64", 0)):
+            command = *JAXSCOPE, "compare", "--with", other, *REPORT
+            found = measure_python(folder, *command, status=status)
+            if status:
+                found.require_line(LARGE, "0.01 * jnp.where")
+            states = (found.peak_bytes - plain.peak_bytes) / state_bytes(plain)
+            peaks = (f"{each.peak_bytes / MB:,.0f} MB" for each in (plain, found))
+            count = len(found.report["findings"])
+            row(other, f"{found.seconds:.0f} s", *peaks, f"{states:.2f}", str(count))
+
+
 if __name__ == "__main__":
     # As installing it does, so that no run pays for compiling jaxscope's Python.
     compileall.compile_dir(Path(jaxscope.__file__).parent, quiet=1)
-    usual = {part.__name__: part for part in (healthy, short, faulty, one_loop)}
+    usual = {part.__name__: part for part in (healthy, short, faulty, one_loop, compare)}
     for name in sys.argv[1:] or usual:
         (usual | {"largest": largest})[name]()

@@ -1,5 +1,6 @@
 import * as vscode from "vscode";
 import { Bundle } from "./bundle";
+import { registerCompare } from "./compare";
 import { registerDebugger } from "./debug";
 import { registerDebugCapture } from "./debugCapture";
 import { registerExample } from "./example";
@@ -35,6 +36,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     markers,
     server,
     registerDebugger(bundle, interpreters),
+    registerCompare(server, bundle, interpreters),
     registerDebugCapture(),
     registerExample(context),
     registerExplorer(server),

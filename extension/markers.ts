@@ -77,7 +77,8 @@ export class Markers implements vscode.Disposable {
 
 function markerFor(diagnostic: vscode.Diagnostic & { data?: FindingData }): Marker[] {
   const { data, range, code } = diagnostic;
-  const isSilent = SILENT_CODES.includes(String(typeof code === "object" ? code.value : code));
+  const name = String(typeof code === "object" ? code.value : code);
+  const isSilent = name === "differs" || SILENT_CODES.includes(name);
   if (!isSilent && !data?.pass) return [];
   // Tangents travel with the forward pass.
   const kind = isSilent ? "silent" : data?.pass === "backward" ? "backward" : "forward";

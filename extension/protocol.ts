@@ -56,7 +56,14 @@ export interface FindingData {
 }
 
 /** The faults that stay finite. */
-export const SILENT_CODES = ["out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence"];
+export const SILENT_CODES = [
+  "out-of-bounds",
+  "overflow",
+  "broadcast",
+  "no-gradient",
+  "divergence",
+  "precision",
+];
 
 export type Ir = "jaxpr" | "stablehlo" | "hlo";
 

@@ -12,25 +12,36 @@ export async function runFile(
   interpreters: Interpreters,
 ): Promise<void> {
   const file = await savedPythonFile(clicked);
-  const folder = file && vscode.workspace.getWorkspaceFolder(file);
-  const interpreter = file && (await interpreters.forProgram(folder));
-  if (!file || !interpreter) return;
+  if (!file) return;
+  await runTask(path.basename(file.fsPath), bundle.args("run", file.fsPath), file, interpreters);
+}
+
+/** Runs a command of jaxscope's with the interpreter and in the folder that `file` has. */
+export async function runTask(
+  name: string,
+  args: string[],
+  file: vscode.Uri,
+  interpreters: Interpreters,
+): Promise<void> {
+  const folder = vscode.workspace.getWorkspaceFolder(file);
+  const interpreter = await interpreters.forProgram(folder);
+  if (!interpreter) return;
   // The program's other modules must run as the editor shows them, or their markers start stale.
   for (const document of vscode.workspace.textDocuments) {
     if (isPythonFile(document) && document.isDirty) await document.save();
   }
 
-  const args = bundle.args("run", file.fsPath);
+  const key = `${name} ${file.fsPath}`;
   const task = new vscode.Task(
-    { type: "process", id: `jaxscope ${file.fsPath}` },
+    { type: "process", id: `jaxscope ${key}` },
     folder ?? vscode.TaskScope.Workspace,
-    path.basename(file.fsPath),
+    name,
     "jaxscope",
     new vscode.ProcessExecution(interpreter.path, args, { cwd: workingDirectory(file) }),
     [],
   );
   task.presentationOptions = { clear: true, echo: false, showReuseMessage: false };
-  await runOnce(task, file.fsPath);
+  await runOnce(task, key);
 }
 
 /** A second click would have VS Code ask which instance to end, from an empty list. */

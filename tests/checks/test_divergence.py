@@ -67,11 +67,16 @@ def test_a_new_task_a_new_start_and_a_spike_that_heals_are_healthy(tmp_path):
     def step(w, t):
         return w - 0.05 * jax.grad(lambda w: squares(w, x, jnp.where(t < 200, y, -90 * y)))(w), None
 
+    @jax.jit
+    def attack(w):
+        return jnp.clip(w + 0.05 * jnp.sign(jax.grad(lambda w: squares(w, x, y))(w)), -9, 9)
+
     a = b = c = jnp.zeros(4)
+    d = jnp.ones(4)
     for t in range(210):
         a = tasks(a, y if t < 200 else -90 * y)
         b = sweep(jnp.zeros(4) if t == 150 else b, 0.1 if t < 150 else 1e-5)
-        c = spike(c, 100.0 * (t == 100))
+        c, d = spike(c, 100.0 * (t == 100)), attack(d)
     jax.jit(lambda w: lax.scan(step, w, jnp.arange(210)))(jnp.zeros(4))
     """
     fitted(tmp_path, source)

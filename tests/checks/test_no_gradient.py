@@ -30,12 +30,12 @@ def test_each_cut_is_blamed_on_its_line(tmp_path):
         choice = jnp.argmax(x @ p["router"], 1)  # expect: no-gradient "it stops at `argmax`"
         is_on = x[:, 0] > p["threshold"]  # expect: no-gradient "it stops at a comparison"
         hidden = jnp.tanh(x @ p["lost"])  # expect: no-gradient "never reaches the loss"
-        hidden = x @ outer["o"]
+        hidden = jnp.dot(x, outer["o"])  # expect: no-gradient "`p['o']` has had no gradient for 30 steps: the loss reads an outer"
         dead = jax.nn.relu(x @ p["dead"] - 50)  # expect: no-gradient "it stops at `relu`"
         adapter = x @ p["down"] @ p["up"]  # expect: no-gradient "weights that are zero"
         return jnp.mean((code @ p["decoder"] + choice + is_on + hidden + dead @ p["head"] + adapter - y) ** 2)
 
-    p = weights(encoder=(4, 3), decoder=3, router=(4, 2), threshold=(), lost=4, spare=5, dead=(4, 6), head=6)
+    p = weights(o=4, encoder=(4, 3), decoder=3, router=(4, 2), threshold=(), lost=4, spare=5, dead=(4, 6), head=6)
     train(loss, {**p, "down": np.zeros((4, 2), "f"), "up": np.zeros(2, "f")})
     """
     trained(tmp_path, source)
@@ -110,9 +110,18 @@ def test_an_update_that_is_thrown_away(tmp_path):
     def frozen(p):
         return {**descend(loss, p), "e": p["e"]}
 
+    @jax.jit
+    def returns_one_old(p):
+        slopes = jax.grad(loss)(p)
+        f = p["f"] - 0.1 * slopes["f"]
+        g = p["g"] - 0.1 * slopes["g"]  # expect: no-gradient "`p['g']` has not changed"
+        return {"f": f, "g": p["g"]}
+
+    two = weights(f=4, g=4)
     a, b, c, d = weights(a=4), weights(b=4), weights(c=4), weights(d=4, e=4)
     for t in range(30):
         a, c, d = returns_the_old(a), skipped(c, 2.0 ** (20 - t)), frozen(d)
+        two = returns_one_old(two)
         new, value = dropped(b)  # expect: no-gradient "the loop drops them"
     """
     trained(tmp_path, source)

@@ -32,8 +32,9 @@ def test_hashes_generators_and_masked_wraps_are_healthy(tmp_path):
         signed = jnp.abs(cells[2] * 1103515245 + 12345) % 1000 / 1000
         low = cells[3].astype(jnp.uint8), (cells[3] >> 8).astype(jnp.uint8)
         ring = (a[0] + b[0]) % 16
+        ticks = (b - a).astype(jnp.int8) * 0.1
         draws = jax.random.randint(key, (3,), 0, 10)
-        return distance, bucket, rolling, uniform, signed, low, ring, draws
+        return distance, bucket, rolling, uniform, signed, low, ring, ticks, draws
 
     f(np.uint8([200, 1]), np.uint8([100, 2]), np.array([900, 800, 700, 600]), np.uint32(4e9), jax.random.key(0))
     """

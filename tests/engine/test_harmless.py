@@ -230,3 +230,27 @@ def test_a_call_that_runs_out_of_memory_fails_as_it_does_plainly(tmp_path):
     outcome = run(tmp_path, source, prelude=WAITING, status=1)
     assert outcome.process.stdout == "True\nTrue\n"
     assert "the program crashed with" in outcome.process.stderr.splitlines()[-1]
+
+
+def test_a_module_that_holds_itself_and_a_python_tangent_stay_as_they_are(tmp_path):
+    source = """
+    from flax import nnx
+
+    class Loop(nnx.Module):
+        def __init__(self):
+            self.w, self.again = nnx.Param(jnp.ones(2)), getattr(nnx, "data", lambda x: x)(None)
+
+    @nnx.jit
+    def close(module):
+        module.again = module
+        return module.w[...].sum()
+
+    def same(x):
+        y = x
+        return y
+
+    module = Loop()
+    print([close(module) for _ in range(3)], module.again is module)
+    print(type(jax.jvp(same, (2.0,), (3.0,))[1]).__name__)
+    """
+    check_unchanged(tmp_path, source, settings='ignore = ["retrace"]')

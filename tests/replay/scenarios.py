@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import programs
-from jaxscope.model.captures import CaptureStore, read_capture
+from jaxscope.model.captures import CAPTURED_CODES, CaptureStore, read_capture
 from replay import stored_names
 
 
@@ -65,6 +65,6 @@ def check(result, edit):
         assert [finding["operation"] for finding in errors] == [edit.new]
         codes.remove("nan")
     if edit.verdict == "remains":
-        assert codes & {"nan", "inf", "blowup"}
+        assert codes & set(CAPTURED_CODES)
     else:
         assert codes == ({"unchecked"} if edit.verdict == "unknown" else set())

@@ -30,6 +30,7 @@ MISSING: Any = object()
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 _MAX_VALUES = 50_000
+_MAX_VISITS = 64
 _MAX_ITEMS = 1000
 _PLAIN = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes)))
 _IS_HEAP_TYPE = 1 << 9
@@ -141,6 +142,33 @@ def items(container: Any, limit: int = _MAX_ITEMS) -> list[Part]:
         return [Part("field", name, item) for name, item in zip(names, head)]
     numbered = (*enumerate(head), *enumerate(tail, start))
     return [Part("item", index, item) for index, item in numbered]
+
+
+def flatten(value: object) -> tuple[list[tuple[Any, Any]], Any]:
+    """As `tree_flatten_with_path`, but it raises `ValueError` at a cycle. JAX would follow it to
+    a `RecursionError`, and never give back the stack that it had used up."""
+    import jax
+
+    visits: dict[int, list[object]] = {}
+
+    def is_worn(node: object) -> bool:
+        visits.setdefault(id(node), []).append(node)
+        return len(visits[id(node)]) > _MAX_VISITS
+
+    leaves, tree = jax.tree_util.tree_flatten_with_path(value, is_leaf=is_worn)
+    if any(len(path) >= _MAX_VISITS for path, _ in leaves):
+        raise ValueError("it holds itself")
+    # What was cut short is only shared by many.
+    is_cut = any(len(visits[id(leaf)]) > _MAX_VISITS for _, leaf in leaves)
+    return jax.tree_util.tree_flatten_with_path(value) if is_cut else (leaves, tree)
+
+
+def pytree_leaves(value: object) -> list[tuple[Any, Any]]:
+    """With their paths. None if it has a cycle or keys that cannot be sorted, or is half built."""
+    try:
+        return flatten(value)[0]
+    except Exception:
+        return []
 
 
 def _entry(key: object, item: object) -> list[Part]:

@@ -12,15 +12,13 @@ from pathlib import Path
 from typing import Literal
 
 from jaxscope.model.codec import decode, encode
+from jaxscope.model.codes import SILENT_CODES
 from jaxscope.model.findings import Finding, Span
 from jaxscope.model.store import Store, id_of
 
 FORMAT_VERSION = 1
 METADATA, CODE = "capture.json", "code.pickle"
-CAPTURED_CODES = (
-    *("nan", "inf", "blowup", "vanish"),
-    *("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence", "precision"),
-)
+CAPTURED_CODES = ("nan", "inf", "blowup", "vanish", *SILENT_CODES)
 AUTOMATIC_PLATFORMS = "tpu,cpu"
 """JAX sets `JAX_PLATFORMS` to this by itself on a TPU, so it says nothing of the user's wish."""
 _ABANDONED_SECONDS = 600

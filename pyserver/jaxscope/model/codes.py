@@ -7,10 +7,12 @@ from pathlib import Path
 _CHECKS = Path(__file__).parent.parent / "engine" / "checks"
 _HEADING = re.compile(r'"""`([a-z][a-z0-9-]*)`: (.+?)\.(?:"""|\n)')
 
-SILENT_CODES = ("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence")
+SILENT_CODES = ("out-of-bounds", "overflow", "broadcast", "no-gradient", "divergence", "precision")
 
 
 def page_of(code: str) -> str | None:
+    if code == "differs":
+        return "docs/compare.md"
     return f"docs/codes/{code}.md" if code in SILENT_CODES else None
 
 
@@ -30,5 +32,6 @@ def codes() -> dict[str, str]:
         "blowup": "A gradient is far too large",
         "vanish": "A gradient is far too small",
         **dict(of_checks().values()),
+        "differs": "A line gives other numbers, beyond rounding",
         "unchecked": "Something could not be examined",
     }

@@ -110,7 +110,14 @@ class Store:
             run, *others = *parents.values(), *(o for o in others if o.parent in parents)
         return merge_family([run, *others]) or run
 
+    @property
+    def comparison(self) -> Path:
+        """The latest, for the editor. It is no run, and takes the place of none."""
+        return self.folder / "comparison.json"
+
     def path_of(self, run: Run) -> Path:
+        if run.comparison:
+            return self.comparison
         group = run.parent or (run.part and run.part.job)
         return self.runs_folder / (f"{group}{_PART_OF}{run.id}.json" if group else f"{run.id}.json")
 

@@ -18,8 +18,7 @@ WAYS = ("float64", "eager", "one-device")
 def saved_call(root: Path, function: tuple[str, str] | None) -> tuple[Path, Capture]:
     """Of the latest run. `function` is a file and a qualified name. Raises `CaptureError`."""
     store = Store(root)
-    runs = ((parts, store.read_group(parts)[0]) for parts in store.groups())
-    latest = next((parts for parts, run in runs if run and not run.comparison), [])
+    latest = next(iter(store.groups()), [])
     start = min(map(id_of, latest), default="~")
     # The tests of a suite save their calls under ids of their own, which come after its own.
     found = [

@@ -163,7 +163,9 @@ def _true_value(op: Op, inputs: list[Any]) -> jax.Array:
         for position, x in enumerate(inputs)
     ]
     if op.name == "scatter-add":
-        return jax.lax.scatter_add(*floats, op.params["dimension_numbers"], mode=op.params["mode"])
+        operand, indices, updates = floats
+        numbers = op.params["dimension_numbers"]
+        return jax.lax.scatter_add(operand, indices, updates, numbers, mode=op.params["mode"])
     types = op.params.keys() & {"new_dtype", "preferred_element_type", "out_dtype"}
     params = {**op.params, **dict.fromkeys(types, np.dtype(np.float32))}
     return rewrite.apply(replace(op, params=params), floats)[0]
@@ -185,6 +187,8 @@ def _size_matters(op: Op, flow: Flow, project: Project) -> bool:
         is_index = indexing.takes_indices(user) and atom in indexing.index_atoms(user)
         return not is_index and all(is_integer(x.aval) for x in (atom, *user.outputs))
 
+    if _is_modular_difference(op, flow):
+        return False
     reached = flow.forward(op.outputs, keeps_size)
     family = flow.forward(flow.backward(op.outputs, among_integers), among_integers)
     relatives = [each for each in map(maker, family) if each]
@@ -211,12 +215,25 @@ def _size_matters(op: Op, flow: Flow, project: Project) -> bool:
     return not is_hash and not flow.results.isdisjoint(reached)
 
 
+def _is_modular_difference(op: Op, flow: Flow) -> bool:
+    """Of two readings of a counter that rolls over, taken as signed."""
+    dtype, users = op.outputs[0].aval.dtype, flow.users.get(op.outputs[0], ())
+    signed = np.dtype(dtype.name.removeprefix("u"))
+    is_cast = all(
+        u.name == "convert_element_type" and u.outputs[0].aval.dtype == signed for u in users
+    )
+    made = maker(op.inputs[0])
+    if op.name == "convert_element_type" and made and made.name == "sub":
+        return _is_modular_difference(made, flow)
+    return op.name == "sub" and dtype != signed and bool(users) and is_cast
+
+
 def _counters(program: Program, ops: Iterable[Op]) -> list[_Counter]:
     if _Counter not in program.compiled:
         flow, found = Flow.of(program) if ops else None, []
         for op in (op for op in ops if op.name in ("add", "scatter-add")):
             assert flow
-            given = flow.backward(op.inputs, _moves).keys() & program.inputs
+            given = filter(flow.backward(op.inputs, _moves).__contains__, program.inputs)
             result = op.outputs[0].aval
             given = [
                 x for x in given if (x.aval.shape, x.aval.dtype) == (result.shape, result.dtype)

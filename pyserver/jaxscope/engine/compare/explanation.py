@@ -157,7 +157,7 @@ class Explainer:
                 break
             points += [(number, math.log(distance))] if distance and mine.epsilon else []
         if len(points) > 2 and points[-1][1] - points[0][1] > math.log(_MUCH_GROWTH):
-            yield math.exp(np.polyfit(*np.transpose(points), 1)[0])
+            yield math.exp(np.polyfit(*np.transpose(points), deg=1)[0])
 
 
 def _span(matching: Matching, probe: Probe) -> Span | None:

@@ -71,7 +71,7 @@ class Recorder:
                 given = rule.disturbed_all(values)
                 return (), rewrite.rewrite(self.program, given, rule, self.runner.mesh)[1], None
 
-            key, numbers = (self, is_whole, *probes), np.int32(wanted)
+            key, numbers = (self, is_whole, *probes), np.array(wanted, np.int32)
             typed = Disturbance(*(k(x) for k, x in zip((np.float32, np.int32, np.bool_), how)))  # type: ignore
             found = self.runner.launch(
                 self.program.compiled, key, recording, numbers, typed, *self.arguments
@@ -92,7 +92,7 @@ class Recorder:
         terms = tuple(jax.random.key_data(x) if is_key(x) else _as_stored(x) for x in terms)
         lanes = probe.op.params["lanes"]
         parts = [rewrite.lanes_first(jnp.asarray(x), own, jnp) for x, own in zip(terms, lanes)]
-        x = parts[0] - parts[1] if probe.kind == "update" else sum(parts[1:], parts[0])
+        x: Any = parts[0] - parts[1] if probe.kind == "update" else sum(parts[1:], parts[0])
         if self.first_shard_only and probe.is_on_each_device:
             x = x[(0,) * len(lanes[0])]
         if length is None:

@@ -31,7 +31,7 @@ def find(
 ) -> list[dict[Op, Atom]]:
     """For each of these observations, the ops that are given a cotangent, which is named, and give
     zeros. If the steps are the iterations of `loop`, that holds of all from `since` on."""
-    flow, within = Flow.of(program), [loop] * bool(loop)
+    flow, within = Flow.of(program), [loop] if loop else []
     ends = [x for op in gradients for x in op.inputs]
     on_the_way = flow.backward(ends, lambda op, _: _is_backward(op), within)
     ops = tuple(dict.fromkeys(op for op in map(maker, on_the_way) if op and _is_backward(op)))

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 
 import jax
 
+from jaxscope.engine import objects
 from jaxscope.engine.jax_internals import marks, pullbacks, trace_stack
 from jaxscope.engine.project import Project
 from jaxscope.engine.taps import frame_events, tapping
@@ -103,12 +104,7 @@ class _Marker:
             return
         if trace_stack.traced_for(staging).startswith("custom_"):
             return
-        try:
-            leaves = jax.tree_util.tree_flatten_with_path(value)[0]
-        except Exception:
-            # Keys that cannot be sorted, or an object that is only half built.
-            return
-        for path, leaf in leaves:
+        for path, leaf in objects.pytree_leaves(value):
             is_array = type(leaf) is tapping.CONCRETE_TYPES[0] or tapping.is_tappable(leaf)
             if is_array and (is_result or (id(staging), id(leaf)) not in self._named):
                 self._named[id(staging), id(leaf)] = staging, leaf

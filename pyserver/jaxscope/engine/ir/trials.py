@@ -21,8 +21,10 @@ _ROUNDINGS, _MAX_TOLERANCE = 100, 0.03
 class Alteration(Protocol):
     """Both methods are traced."""
 
-    least_change: float | None
-    """The share by which a result must move, beyond a few roundings. None if any bit counts."""
+    @property
+    def least_change(self) -> float | None:
+        """The share by which a result must move, beyond a few roundings. None if any bit counts."""
+        ...
 
     def facts(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         """A few numbers. The first is 0 if nothing happened."""

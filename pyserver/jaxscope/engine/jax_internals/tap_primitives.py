@@ -151,6 +151,8 @@ def _never_recompute(
 
 
 def _probe_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    if not isinstance(tangents[0], Tracer):
+        return primals[0], tangents[0]  # Binding would change the type of a Python number.
     return primals[0], probe_p.bind(tangents[0], **{**params, "tangent": True})
 
 

@@ -14,14 +14,14 @@ from jax.typing import ArrayLike
 
 from jaxscope.engine.ir import rewrite
 from jaxscope.engine.ir.program import Atom, Const, Op, Program, is_small
-from jaxscope.engine.taps import summaries
+from jaxscope.engine.taps import objectives, summaries
 from jaxscope.engine.taps.layout import Layout, Observed
 from jaxscope.engine.taps.parameters import Parameter
 from jaxscope.engine.taps.summaries import DEVICE_COLUMNS, Rows
 from jaxscope.model.timelines import MAX_LANES
 
 MAX_INNER_ARRAYS = 500
-"""In loops and branches, gradients first. Compiling their reductions takes longer than linearly."""
+"""In loops and branches. Compiling their reductions takes longer than linearly."""
 
 # Small arrays go to the host whole, since each reduction on the device adds to compile time.
 _WHOLE_ARRAYS_BYTES = 32 * 2**20
@@ -65,7 +65,10 @@ class Reductions:
                 tuple(each.op.inputs) if _is_own(each.op, top) else each.op, []
             ).append(each)
         inner = [group for group in alike.values() if group[0].op not in top]
-        inner.sort(key=lambda group: not any(each.is_gradient for each in group))
+        first = {o.loss for o in objectives.find(program)} | {
+            p.observation for p in layout.parameters
+        }
+        inner.sort(key=lambda group: min(_rank(each, first) for each in group))
         left_out = {group[0] for group in inner[MAX_INNER_ARRAYS:]}
         self.listed: list[Reduction] = []
         self.key: dict[Op | Parameter, int] = {}
@@ -82,6 +85,15 @@ class Reductions:
             each.op not in top or not is_small((each.before or each.op.inputs[0]).aval)
             for each in self.listed
         )
+
+
+def _rank(observed: Observed, first: set[Op]) -> tuple[bool, ...]:
+    """The loss, the parameters and then the gradients are what the checks need."""
+    is_needed = observed.op in first or (
+        observed.is_gradient and observed.tap.binding.is_differentiated_argument
+    )
+    is_loss = is_needed and observed.tap.binding.variable.site.role == "return"
+    return not is_loss, not is_needed, not observed.is_gradient
 
 
 def _is_own(op: Op, top: set[Op]) -> bool:

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscope.engine import guard
+from jaxscope.engine import guard, objects
 from jaxscope.engine.jax_internals import marks, trace_stack, tracers
 from jaxscope.engine.jax_internals.core import Trace, Tracer
 from jaxscope.engine.jax_internals.tap_primitives import FEATURE
@@ -362,12 +362,7 @@ def _probe_until_return(activation: _Activation, tap: Tap, tracer: Tracer) -> No
 
 def _arrays(value: object) -> Leaves:
     """The arrays of numbers in a pytree, with their paths."""
-    try:
-        leaves = jax.tree_util.tree_flatten_with_path(value)[0]
-    except Exception:
-        # Keys that cannot be sorted, a cycle, or an object that is only half built.
-        return []
-    return [(path, leaf) for path, leaf in leaves if _is_array(leaf)]
+    return [(path, leaf) for path, leaf in objects.pytree_leaves(value) if _is_array(leaf)]
 
 
 def _is_array(leaf: Any) -> bool:

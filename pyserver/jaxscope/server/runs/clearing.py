@@ -11,6 +11,9 @@ from jaxscope.source.edits import follow
 
 def clears(later: StoredRun, earlier: StoredRun, finding: Finding) -> bool:
     new, old, span = later.run, earlier.run, finding.span
+    if new.comparison or old.comparison:
+        # A comparison speaks only until the next, or the next run, and never against a run.
+        return bool(old.comparison) and earlier.paths[span.file] in later.files
     pass_ = finding.pass_ or "forward"
     is_same_program = _name(new) == _name(old)
     is_repeated = is_same_program and _arguments(new) == _arguments(old)

@@ -25,13 +25,15 @@ class Runs:
     def current(self) -> dict[Path, StoredRun]:
         """For each file, the newest run that speaks for it, and so gives its hints.
 
-        One that broke off before it computed anything there gives way to an earlier one.
+        One that broke off before it computed anything there gives way to an earlier one, and so
+        does a comparison that found no difference there.
         """
         runs = [*filter(None, [self.chosen]), *self.newest_first]
         current: dict[Path, StoredRun] = {}
         for stored in runs:
             is_under_way = stored is runs[0] and stored.run.status == "running" and stored.run.jax
-            is_whole = stored is self.chosen or stored.run.is_complete or is_under_way
+            is_complete = stored.run.is_complete and not stored.run.comparison
+            is_whole = stored is self.chosen or is_complete or is_under_way
             for file in stored.run.sources if is_whole else {f for f, _, _ in stored.executed}:
                 current.setdefault(stored.paths[file], stored)
         for stored in runs:

@@ -33,7 +33,7 @@ class Poller:
         found = {
             path: store
             for store in map(Store, self._roots(folders, documents))
-            for path in store.paths()
+            for path in (*store.paths(), *filter(os.path.isfile, [store.comparison]))
         }
         problems: list[str] = []
         changed = False

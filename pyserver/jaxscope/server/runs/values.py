@@ -53,6 +53,8 @@ def _numbers(overlay: Overlay, shown: ShownValue, is_full: bool) -> tuple[str, b
         if value.grad.norm and (count := sum(len(stop.paths) for stop in value.stops)):
             numbers += f", ∇ 0 in {count} of {len(value.leaves)} leaves" * bool(value.leaves)
         is_outdated |= shown.is_gradient_outdated
+    for mark, share in (("Δ", value.difference), ("Δ∇", value.grad_difference)):
+        numbers += f" {mark} {spell_number(share)}" if share else ""
     if shown.in_layer and numbers:
         numbers += f" in {overlay.layer}"
     elif value.instances and numbers:
@@ -70,7 +72,7 @@ def _is_worth_a_hint(shown: ShownValue, others: list[ShownValue]) -> bool:
             return False
     if value.name == "self":
         return False
-    if _is_alarming(shown) or _is_faulty(value.grad):
+    if _is_alarming(shown) or _is_faulty(value.grad) or value.difference or value.grad_difference:
         return True
     is_pytree = not value.type.endswith("]") or value.type.startswith(("dict", "list", "tuple"))
     # The lens has an argument's type, and its caller has its numbers in each layer.
@@ -112,7 +114,7 @@ def statistics(overlay: Overlay, shown: ShownValue, with_links: bool) -> str:
     return markdown.markup(
         heading,
         _OUTDATED if is_outdated else None,
-        markdown.lines(*_stops(overlay, shown)),
+        markdown.lines(*_stops(overlay, shown), *_differences(value)),
         *first,
         _history(overlay, shown, with_links),
         markdown.table(["", "min", "max", "mean", "norm", "NaN", "inf"], rows) if rows else None,
@@ -135,6 +137,12 @@ def _stops(overlay: Overlay, shown: ShownValue) -> Iterator[str]:
             if there.path.suffix == ".ipynb":
                 where = f"`{there.line(line).strip()}`"  # Its lines are numbered by cell.
             yield markdown.prose(stop.spell(where))
+
+
+def _differences(value: Value) -> Iterator[str]:
+    for what, share in (("value", value.difference), ("gradient", value.grad_difference)):
+        if share:
+            yield f"In the comparison, its {what} differs by {spell_number(share)} of its size."
 
 
 def _history(overlay: Overlay, shown: ShownValue, with_link: bool) -> str | None:

@@ -102,6 +102,10 @@ class Divergence(Check):
         if rise is None:
             return
         training.judged = rise.high[-1].step
+        if not rise.has_fallen and _is_projected(
+            training.objective, training.sample.function.program
+        ):
+            return
         with contextlib.suppress(CannotExamine):
             self._look_closer(training, others)
         if (rise := training.course.rise()) is None:
@@ -287,6 +291,13 @@ def _loss_with(
 
 def _update_op(objective: Objective, program: Program) -> Op | None:
     return next(iter(objective.updates(Flow.of(program)).values()), None)
+
+
+def _is_projected(objective: Objective, program: Program) -> bool:
+    """Whether each step is clipped into bounds, as one that is meant to raise the loss must be."""
+    update = _update_op(objective, program)
+    users = Flow.of(program).users.get(update.outputs[0], ()) if update else ()
+    return any(op.name in ("max", "min", "clamp") for op in users)
 
 
 def _line_of(variable: Variable, objective: Objective, program: Program) -> Op | None:

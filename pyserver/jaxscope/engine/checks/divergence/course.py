@@ -42,6 +42,8 @@ class Rise(NamedTuple):
     high: list[Point]
     best: Point
     peak: Point
+    has_fallen: bool
+    """Otherwise it has risen from the start."""
 
     @property
     def is_leap(self) -> bool:
@@ -117,8 +119,8 @@ class Course:
         ):
             onset -= 1
         peak = onset + int(np.argmax(losses[onset:]))
-        rise = Rise(points[:onset], points[onset:], points[best], points[peak])
         has_fallen = base < 0.9 * losses[0] or points[peak].step <= 5
+        rise = Rise(points[:onset], points[onset:], points[best], points[peak], has_fallen)
         is_steep = losses[peak] >= base * (LEAP if has_fallen else _FROM_THE_START)
         has_stayed = points[-1].step - points[onset - 1].step >= 5 or end > _FROM_THE_START * base
         return rise if is_steep and has_stayed and rise.has_outgrown_its_past else None
@@ -161,7 +163,7 @@ def points_of(objective: Objective, steps: Steps, call: int | None) -> list[Poin
     table = np.array([losses, weights, gradient, update, *map(norms, rows.values())]).T.tolist()
     iterations = [(each,) for each in steps.iterations] or [()]
     return [
-        Point(step, call, iteration, *row[:4], dict(zip(rows, row[4:])))
+        Point(step, call, iteration, row[0], row[1], row[2], row[3], dict(zip(rows, row[4:])))
         for step, iteration, row in zip(steps.numbers, iterations, table)
     ]
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from jaxscope.engine.checks import authors
 from jaxscope.engine.gradients import cuts, gates
 from jaxscope.engine.history.examined import Examined, Steps
 from jaxscope.engine.ir.flow import CASTS, Flow
@@ -18,6 +19,7 @@ from jaxscope.engine.taps.tap import Tap
 from jaxscope.engine.watch.records import Sample
 from jaxscope.model.findings import Edit, Fix, Span
 from jaxscope.source.dropped_results import is_dropped
+from jaxscope.source.edits import split_lines
 from jaxscope.source.expressions import Expressions
 
 Kind = Literal["flat", "dropped", "unused", "closure", "gate", "zeros", "discarded", "ignored"]
@@ -74,7 +76,9 @@ class Cause(NamedTuple):
     """What stops the gradient, in words."""
 
 
-def structural(objective: Objective, sample: Sample, taps: Sequence[Tap]) -> dict[Tap, Cause]:
+def structural(
+    objective: Objective, sample: Sample, taps: Sequence[Tap], project: Project
+) -> dict[Tap, Cause]:
     """Of these parameters, those that no values could give a gradient, unless that is meant."""
     compiled = sample.function.program.compiled
     if cuts.STOP not in compiled:
@@ -90,10 +94,28 @@ def structural(objective: Objective, sample: Sample, taps: Sequence[Tap]) -> dic
             reader = reasons.first_reader(atom)
             if reader and is_reverse and atom not in learning:
                 found[tap] = Cause("closure", reader)
+        elif cut.kind == "unused" and (reader := _namesake(tap, flow, project)):
+            found[tap] = Cause("closure", reader)
         elif cut.kind in ("flat", "dropped", "unused"):
             called = cuts.spell(cut.op) if cut.op else ""
             found[tap] = Cause(cut.kind, cut.op or tap.binding.variable.site.span, called)
     return found
+
+
+def _namesake(tap: Tap, flow: Flow, project: Project) -> Op | None:
+    """An op of the model whose line reads the same leaf of an outer variable."""
+    pattern = r"(\w+)" + re.escape(tap.path).replace("'", "['\"]") + r"(?!\w)"
+    for op in filter(cuts.is_in_model, flow.around) if tap.path else ():
+        if (frame := authors.written_at(op, project)) and project.owner(
+            frame[0].co_filename
+        ) == "user":
+            span, outer = project.span(*frame), (*frame[0].co_names, *frame[0].co_freevars)
+            line = split_lines(project.text(span.file))[span.line - 1]
+            if any(
+                name in outer for name in re.findall(pattern, line[span.column : span.end_column])
+            ):
+                return op
+    return None
 
 
 def numeric(
@@ -146,11 +168,28 @@ def _called_at(span: Span | None, project: Project) -> str | None:
 
 
 def discarded(objective: Objective, flow: Flow) -> dict[Tap, Cause]:
-    """Only if every update is: one who freezes some weights may put their old values back."""
-    updates = objective.updates(flow)
-    if not flow.results.isdisjoint(flow.forward(op.outputs[0] for op in updates.values())):
-        return {}
-    return {tap: Cause("discarded", op) for tap, op in updates.items()}
+    """One who freezes some weights may put their old values back. So all updates must be unused, or
+    all that some variable holds."""
+    updates = {
+        tap: flow.forward(op.outputs, _is_cast) for tap, op in objective.updates(flow).items()
+    }
+    used = flow.backward(flow.results)
+    is_used = {tap: not used.keys().isdisjoint(new) for tap, new in updates.items()}
+    holders = {
+        tap: {t.binding.variable for x in new for t in flow.taps.get(x, ())}
+        for tap, new in updates.items()
+    }
+    in_use = {variable for tap in updates if is_used[tap] for variable in holders[tap]}
+    return {
+        tap: Cause("discarded", op)
+        for tap, op in objective.updates(flow).items()
+        if not is_used[tap]
+        if not any(is_used.values()) or (holders[tap] and in_use.isdisjoint(holders[tap]))
+    }
+
+
+def _is_cast(op: Op, atom: Atom) -> bool:
+    return op.name == "convert_element_type"
 
 
 def is_returned(atom: Atom, flow: Flow) -> bool:

@@ -127,14 +127,14 @@ class NoGradient(Check):
     ) -> None:
         found: dict[Tap, Cause] = {}
         if without := [tap for tap, each in own.items() if not each.last_gradient]:
-            found |= causes.structural(objective, examined.sample, without)
+            found |= causes.structural(objective, examined.sample, without, self.project)
             # A gradient that is zero for now is no closure's doing.
             found = {
                 tap: cause
                 for tap, cause in found.items()
                 if cause.kind != "closure" or tap not in objective.gradients
             }
-        if objective.gradients and all(steps.update_norms(tap) is None for tap in own):
+        if any(steps.updates(tap) is None for tap in objective.gradients):
             found = causes.discarded(objective, Flow.of(examined.program)) | found
         for tap in found.keys() & own.keys():
             flow, atom = Flow.of(examined.program), objective.parameters[tap].inputs[0]

@@ -80,7 +80,7 @@ class CacheKey:
         key = cls({}, {})
         for name, argument in arguments:
             try:
-                leaves, key.structures[name] = jax.tree_util.tree_flatten_with_path(argument)
+                leaves, key.structures[name] = objects.flatten(argument)
             except (TypeError, ValueError):
                 leaves = [((), argument)]  # What a wrapper is given need not be a valid pytree.
             for path, leaf in leaves:
