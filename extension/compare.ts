@@ -32,7 +32,8 @@ export function registerCompare(
     }
     const way = await chooseWay(reply.function);
     if (!way) return;
-    const args = bundle.args("compare", `--with=${way}`, `${file.fsPath}:${reply.function}`);
+    const target = `${file.fsPath}:${reply.function}`;
+    const args = bundle.args("compare", "--for-editor", `--with=${way}`, target);
     await runTask("compare", args, file, interpreters);
   });
 }

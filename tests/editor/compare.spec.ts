@@ -20,7 +20,7 @@ test("the manual's comparison marks its line, and hints at how it grows", async 
 
   await expect(workbench.terminal).toContainText("differs as written and in float64, at 1 line");
   await expect(editor.line("jnp.sqrt")).toContainText("Δ");
-  await expect(editor.line("mean = x.mean")).not.toContainText("Δ");
+  await expect(editor.line("= x.mean(0)")).not.toContainText("Δ");
   await workbench.screenshot("compare", [workbench.editorArea, workbench.panel]);
-  await editor.hover("var = ", "var", /`?var`? is .* as written, and .* in float64/);
+  await editor.hover("(x * x).mean", "var", /var.* is .* as written, and .* in float64/);
 });

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     terminal.print_text(terminal.run_text(run, root, terminal.has_colour(sys.stdout)), sys.stdout)
     if options.json and not terminal.write_json(run, options.json):
         return 2
-    return int(any(finding.code == "differs" for finding in run.findings))
+    return int(not options.for_editor and any(f.code == "differs" for f in run.findings))
 
 
 def _parse_options(argv: list[str]) -> argparse.Namespace:
@@ -64,6 +64,8 @@ def _parse_options(argv: list[str]) -> argparse.Namespace:
         nargs="?",
         help="as in model.py:loss (default: the function that took the most time)",
     )
+    # A task that ends with 1 is shown as having failed.
+    parser.add_argument("--for-editor", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     if options.target and not all(options.target.rpartition(":")):
         parser.error(f"expected FILE:FUNC, as in model.py:loss, and got {options.target}")

@@ -75,6 +75,7 @@ class Samples:
         ledger, findings, examiner = watcher.ledger, watcher.findings, watcher.examiner
         self._project, self._candidates, self._values = project, ledger.candidates, values
         self._findings, self._examiner, self._max_bytes = findings, examiner, settings.hold_bytes
+        self._max_saved_bytes = settings.capture_megabytes * 2**20 / 4
         self._started = time.monotonic()
         self._ended: float | None = None
         """When the program ended."""
@@ -253,7 +254,9 @@ class Samples:
                 self._examine(held, limits)
             elif limits:
                 self._examine_held(call, limits)
-            elif isinstance(held, Sample) and not self._is_overtaken(call):
+            elif isinstance(held, Call):
+                self._save_held(call)
+            elif not self._is_overtaken(call):
                 self._defer(held)
             # Following one function's fault must not leave the next one unchecked.
             if len(self._findings.listed()) > known:
@@ -361,6 +364,13 @@ class Samples:
             self._note_failure(call.function, reason)
         else:
             self._examine(Sample.of(call, arguments), limits)
+
+    def _save_held(self, call: Call) -> None:
+        """It is slow to examine, and may yet be compared. One that has no room leaves word."""
+        with contextlib.suppress(CannotExamine):
+            fits = call.function.total_in_bytes <= self._max_saved_bytes
+            arguments = attempt(lambda: self._history().arguments(call)) if fits else []
+            self._defer(Sample.of(call, arguments))
 
     def _note_failure(self, function: Function, reason: CannotExamine) -> None:
         if function.sites not in self._measured:
