@@ -1,0 +1,1 @@
+"""`overflow`: An integer wraps, and its size matters afterwards."""
