@@ -71,12 +71,16 @@ def test_a_new_task_a_new_start_and_a_spike_that_heals_are_healthy(tmp_path):
     def attack(w):
         return jnp.clip(w + 0.05 * jnp.sign(jax.grad(lambda w: squares(w, x, y))(w)), -9, 9)
 
-    a = b = c = jnp.zeros(4)
+    @jax.jit
+    def maximise(w):
+        return w + 0.2 * jnp.sign(jax.grad(lambda w: jnp.sum(w**4 / (1e3 + w**4)))(w + 0.1))
+
+    a = b = c = e = jnp.zeros(4)
     d = jnp.ones(4)
     for t in range(210):
         a = tasks(a, y if t < 200 else -90 * y)
         b = sweep(jnp.zeros(4) if t == 150 else b, 0.1 if t < 150 else 1e-5)
-        c, d = spike(c, 100.0 * (t == 100)), attack(d)
+        c, d, e = spike(c, 100.0 * (t == 100)), attack(d), maximise(e)
     jax.jit(lambda w: lax.scan(step, w, jnp.arange(210)))(jnp.zeros(4))
     """
     fitted(tmp_path, source)

@@ -72,6 +72,18 @@ def test_what_is_frozen_or_idle_on_purpose_is_healthy(tmp_path):
 
     train(critic, train(actor, weights(actor=4, critic=4)))
 
+    def tuned(p):
+        return jnp.mean((jnp.where(x > p["limit"], x, 0) @ p["tuned"] - y) ** 2)
+
+    @jax.jit
+    def tune(p):
+        step, zero = -0.05 * jax.grad(tuned)(p)["tuned"], jnp.zeros_like(p["old_head"])
+        return {**p, "tuned": p["tuned"] + step, "old_head": p["old_head"] + zero}
+
+    p = weights(tuned=4, limit=4, old_head=7)
+    for _ in range(30):
+        p = tune(p)
+
     def energy(state):
         return jnp.sum(state["p"] ** 2) / 2
 

@@ -84,6 +84,12 @@ def test_mixed_precision_convergence_and_identities_are_healthy(tmp_path):
         average = lax.scan(lambda m, _: (m + 0.1 * (1 - m), None), jnp.bfloat16(0), length=2000)[0]
         return ones, q.T @ q - jnp.eye(4), 1e9 + shifted, average, x.astype(jnp.bfloat16).sum()
 
+    @jax.jit
+    def log_ratio(policy, reference):
+        now, then = (jax.nn.log_softmax(x @ w)[:, 0].sum() for w in (policy, reference))
+        return now - then
+
+    log_ratio(x[:4] / 9, x[:4] / 9)
     a, b = jnp.zeros((4, 2)), jnp.zeros(4)
     for t in range(400):
         a, b = step(a, b, t)

@@ -18,6 +18,8 @@ LEAP, STAYS = 100, 10
 """It rises by the first factor, and ends at least the second above where it was."""
 _FROM_THE_START = 1000
 """A loss that never fell may be one that is maximised."""
+_GRADUAL_STEPS, _LEVEL = 10, 0.6
+"""Steps of one size in the wrong direction at least double a loss in the second half of a run."""
 _MAX_POINTS, _CALM_POINTS = 256, 3
 
 Key = tuple[Variable, bool]
@@ -51,6 +53,15 @@ class Rise(NamedTuple):
             self.peak.step - self.calm[-1].step <= 5
             or self.high[0].loss > LEAP * self.calm[-1].loss
         )
+
+    @property
+    def has_levelled_off(self) -> bool:
+        """Little by little, as a reward does, or a sampler's energy that began at its least."""
+        points, top = self.calm + self.high, self.peak.loss
+        is_gradual = all(p.loss < top / 2 for p in points if p.step <= _GRADUAL_STEPS)
+        middle = min(points, key=lambda p: abs(p.step - points[-1].step / 2))
+        late = [p.loss for p in points if p.step >= middle.step]
+        return is_gradual and len(late) > 1 and min(late) > _LEVEL * top
 
     @property
     def has_outgrown_its_past(self) -> bool:
@@ -123,6 +134,8 @@ class Course:
         rise = Rise(points[:onset], points[onset:], points[best], points[peak], has_fallen)
         is_steep = losses[peak] >= base * (LEAP if has_fallen else _FROM_THE_START)
         has_stayed = points[-1].step - points[onset - 1].step >= 5 or end > _FROM_THE_START * base
+        if not has_fallen and rise.has_levelled_off:
+            return None
         return rise if is_steep and has_stayed and rise.has_outgrown_its_past else None
 
 

@@ -192,6 +192,24 @@ def _is_cast(op: Op, atom: Atom) -> bool:
     return op.name == "convert_element_type"
 
 
+def frozen(objective: Objective, flow: Flow) -> set[Tap]:
+    """Those to which a function that steps the others adds nothing, or a literal zero."""
+
+    def is_outside(op: Op) -> bool:
+        return not phase_of(op.place.full_stack, op.name).differentiated
+
+    def scales(op: Op, atom: Atom) -> bool:
+        return _is_cast(op, atom) or (op.name == "mul" and is_outside(op))
+
+    def is_stepped(atom: Atom) -> bool:
+        users = flow.users_of(flow.forward(parameters.outwards(atom), scales))
+        sums = (op for op, _ in users if op.name in ("add", "sub") and is_outside(op))
+        return any(0 not in map(flow.constant, op.inputs) for op in sums)
+
+    still = {tap for tap, op in objective.parameters.items() if not is_stepped(op.inputs[0])}
+    return still if len(still) < len(objective.parameters) else set()
+
+
 def is_returned(atom: Atom, flow: Flow) -> bool:
     return not flow.results.isdisjoint(parameters.outwards(atom))
 

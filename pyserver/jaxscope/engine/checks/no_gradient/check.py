@@ -126,7 +126,10 @@ class NoGradient(Check):
         self, objective: Objective, steps: Steps, own: dict[Tap, _Parameter], examined: Examined
     ) -> None:
         found: dict[Tap, Cause] = {}
-        if without := [tap for tap, each in own.items() if not each.last_gradient]:
+        flow = Flow.of(examined.program)
+        without = [tap for tap, each in own.items() if not each.last_gradient]
+        frozen = causes.frozen(objective, flow) if without else ()
+        if without := [tap for tap in without if tap not in frozen]:
             found |= causes.structural(objective, examined.sample, without, self.project)
             # A gradient that is zero for now is no closure's doing.
             found = {
@@ -135,9 +138,9 @@ class NoGradient(Check):
                 if cause.kind != "closure" or tap not in objective.gradients
             }
         if any(steps.updates(tap) is None for tap in objective.gradients):
-            found = causes.discarded(objective, Flow.of(examined.program)) | found
+            found = causes.discarded(objective, flow) | found
         for tap in found.keys() & own.keys():
-            flow, atom = Flow.of(examined.program), objective.parameters[tap].inputs[0]
+            atom = objective.parameters[tap].inputs[0]
             own[tap].cause, own[tap].call = found[tap], examined.sample.info
             own[tap].is_stepped = (
                 causes.is_returned(atom, flow)
@@ -163,6 +166,8 @@ class NoGradient(Check):
         found = attempt(
             lambda: causes.numeric(objective, examined, steps, iteration, zero, self.project)
         )
+        for tap in causes.frozen(objective, Flow.of(examined.program)):
+            found.pop(tap, None)
         for tap in new:
             own[tap].is_explained, own[tap].cause = True, found.get(tap)
             own[tap].call = examined.sample.info
@@ -251,6 +256,7 @@ class NoGradient(Check):
     def _finding(self, group: list[_Parameter]) -> Finding | None:
         cause, call = group[0].cause, group[0].call
         assert cause and call
+        group = [each for each in group if each.cause and each.cause.kind == cause.kind]
         names = list(dict.fromkeys(each.tap.name for each in group))
         steps, is_many = min(each.idle_steps for each in group), len(names) > 1
         why, label, help = causes.WORDS[cause.kind]

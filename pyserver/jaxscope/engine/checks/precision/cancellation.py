@@ -86,12 +86,10 @@ def unstable(
         positions = [n for n, x in enumerate(given) if is_float(x)]
 
         def run(*floats: Any) -> Any:
-            now = dict(enumerate(given)) | dict(zip(positions, floats))
-            consts = dict(zip(data, list(now.values())[len(values) :]))
-            rule = _Cancelled(ops, consts)
-            return rewrite.rewrite(runnable, list(now.values())[: len(values)], rule, runner.mesh)[
-                1
-            ]
+            traced = dict(zip(positions, floats))
+            now = [traced.get(n, x) for n, x in enumerate(given)]
+            rule = _Cancelled(ops, dict(zip(data, now[len(values) :])))
+            return rewrite.rewrite(runnable, now[: len(values)], rule, runner.mesh)[1]
 
         # Errors that are alike throughout an array do not average out.
         ways = (jnp.where(is_alike, signs((), n), signs(given[n].shape, n)) for n in positions)
@@ -108,11 +106,20 @@ def unstable(
         noise = np.linalg.norm(found[key][1].astype(float))
         slopes = [np.linalg.norm(each[key][2].astype(float)) for each in (scattered, alike)]
         # The two sides of an identity cancel too, and then there is nothing to lose.
-        has_value = cure(op, flow) or slopes[0] > _NO_IDENTITY * noise
+        has_value = cure(op, flow) or (
+            slopes[0] > _NO_IDENTITY * noise and not _compares(op, {*program.inputs, *data}, flow)
+        )
         moves = max(slopes) * epsilon(op.outputs[0].aval.dtype)
         return bool(has_value and noise > _UNSTABLE * moves)
 
     return [op for key, op in enumerate(ops) if key in found and is_unstable(key, op)]
+
+
+def _compares(op: Op, given: set[Atom], flow: Flow) -> bool:
+    """Whether one side has an array of its own, as a model and its reference do. They may agree."""
+    first, second = (flow.backward([x]).keys() & given for x in op.inputs)
+    is_computed = bool(first and second)
+    return is_computed and any(is_float(x.aval) and x.aval.size > 1 for x in first ^ second)
 
 
 class _Cancelled(rewrite.Rule):
