@@ -112,6 +112,25 @@ def test_a_gradient_that_changes_alone_is_blamed_on_its_line_and_layer(tmp_path)
     assert status.stdout == b""
 
 
+def test_edits_that_have_no_array_of_their_own_and_a_slip_in_bfloat16(tmp_path):
+    source = """
+    RATE = %s
+
+    @jax.jit
+    def step(w, half):
+        change = RATE * jnp.sin(w)  # differs
+        hidden = jnp.tanh(half) * %s  # differs
+        return w - change, hidden
+
+    w = np.float32(np.random.default_rng(0).normal(size=32))
+    step(w, jnp.bfloat16(w / %s))  # differs "was not compared: it does not run in this call"
+    """
+    commit(tmp_path, source % (0.1, 1, 1))
+    outcome = check(tmp_path, source % (0.2, 1.3, 2), "HEAD")
+    (related,) = outcome.finding("change = RATE")["related"]
+    assert related["message"] == "in HEAD, this was `RATE = 0.1`"
+
+
 def test_each_thing_that_is_missing_has_its_error(tmp_path):
     def error(*arguments):
         ceiling = {"GIT_CEILING_DIRECTORIES": str(tmp_path.parent)}

@@ -21,10 +21,20 @@ def test_float64_names_each_cause_once_with_both_values(tmp_path):
         total = total + jnp.where(t < 3000, 0, 1).astype(jnp.bfloat16)  # differs "`total` is 256 as written"
         return total, None
 
+    def newton(root, _):
+        new = root - (root * root - np.float32([1.3, 2.1, 2.9])) / (2 * root)
+        gap = jnp.abs(new - root).max()
+        return new, gap
+
+    def healthy(key):
+        draws = jax.random.gamma(key, 2.0, (7,))
+        zero = (draws - draws.mean()).sum()
+        return draws, zero, lax.scan(newton, jnp.full(3, 2.7), length=8)
+
     @jax.jit
     def f(w, x, key, wide):
         rest = (wide + 1e4) ** 2 - 1e8 - 2e4 * wide  # differs "`rest` is"
-        return jax.value_and_grad(loss)(w, x, key), lax.scan(add, jnp.bfloat16(0), jnp.arange(5000))[0], rest
+        return jax.value_and_grad(loss)(w, x, key), lax.scan(add, jnp.bfloat16(0), jnp.arange(5000))[0], rest, healthy(jax.random.key(1))
 
     x = np.float32(3000 + np.random.default_rng(0).normal(size=(256, 4)))
     f(jnp.ones(4), x, jax.random.key(0), jnp.zeros((70, 70)).at[41, 7].set(0.3))
@@ -86,11 +96,18 @@ def test_a_wrong_custom_rule_is_named(tmp_path):
 
 def test_what_jit_rewrites_is_explained(tmp_path):
     source = """
+    def cancelled(bias, rows):
+        h = (rows.astype(jnp.bfloat16) + bias.astype(jnp.bfloat16)).astype(float)
+        return jnp.sin(3 * (h - h.mean(0))).sum()
+
+    ROWS = np.float32(np.random.default_rng(0).normal(size=(48, 16)))
+
     @jax.jit
     def f(x):
+        noise = jax.grad(cancelled)(x[0] * ROWS[0] / 7, ROWS)
         row = jnp.floor(x / 41)  # differs "`row` is 0 under `jit`, and 1 op by op"
         smooth = jnp.tanh(x * 3 + x).sum()
-        return row, lax.scan(lambda h, t: (jnp.sin(h) + t, None), smooth, x)[0]
+        return noise, row, lax.scan(lambda h, t: (jnp.sin(h) + t, None), smooth, x)[0]
 
     f(jnp.array([7.0, 41.0]))
     """

@@ -10,13 +10,14 @@ import numpy as np
 from jaxscope.engine import guard
 from jaxscope.engine.capture.restoring import Restorer
 from jaxscope.engine.compare import custom_rules, float64, tracing
+from jaxscope.engine.compare.edits import edited_lines, idle_edits
 from jaxscope.engine.compare.explanation import Explainer
 from jaxscope.engine.compare.matching import Matching
 from jaxscope.engine.compare.probes import Probe, Probes
 from jaxscope.engine.compare.recording import SLOTS, Recorder, Way
 from jaxscope.engine.compare.sides import FIRST_EXECUTIONS, Side
 from jaxscope.engine.compare.tracing import OnOneDevice, Traced, Tracer
-from jaxscope.engine.ir.places import user_span
+from jaxscope.engine.ir.places import locate, user_span
 from jaxscope.engine.ir.program import OBSERVATION, CannotExamine, Op
 from jaxscope.engine.loading import harmless
 from jaxscope.engine.project import Project
@@ -46,7 +47,8 @@ def compare_call(request: ReplayRequest) -> ReplayResult:
 class Comparison:
     def __init__(self, request: ReplayRequest, tracer: Tracer) -> None:
         self._request, self._tracer, self._mode = request, tracer, request.compared_with or ""
-        self._restorer, self._project = Restorer(request), tracer.project_of(request)
+        self._restorer = Restorer(request, is_marking=bool(request.other_texts))
+        self._project = tracer.project_of(request)
         self._capture = self._restorer.capture
         self._notices: list[Finding] = []
 
@@ -69,7 +71,8 @@ class Comparison:
         )
         self._restorer.apply_options()
         explainer = self._compare(*sides)
-        findings = explainer.findings()
+        now, then = (side.project for side in sides)
+        findings = explainer.findings(edited_lines(self._capture.sources, then, now))
         if self._mode == "eager" and not findings:
             # Observing its variables may have kept XLA from fusing them.
             bare = self._compare(*self._two_ways(traced, lambda probe: probe.kind == "result"))
@@ -84,7 +87,7 @@ class Comparison:
             findings=findings,
             values=values,
             sources={file: text for file in sorted(files) if (text := self._project.text(file))},
-            comparison=self._verdict(sides, findings, explainer.growth()),
+            comparison=self._verdict(sides, findings, explainer),
         )
 
     def _two_ways(self, traced: Traced, is_wanted: Callable[[Probe], bool]) -> tuple[Side, Side]:
@@ -99,16 +102,18 @@ class Comparison:
             return side("under `jit`", "compiled", True), side("op by op", "eager", True)
         for op in filter(float64.stays_narrow, probes.program.walk()):
             if op.name != OBSERVATION and (span := user_span(op.place, self._project)):
-                self._notice(
-                    f"`{op.name}` was not widened: it keeps its own precision", span, "info"
-                )
+                name = locate(op.place, None, self._project).called or op.name
+                self._notice(f"`{name}` was not widened: it keeps its own precision", span, "info")
         return side("as written", "compiled", False), side("in float64", "float64", True)
 
     def _two_programs(self, traced: Traced) -> tuple[Side, Side]:
         is_sharding = self._mode == "one-device"
         request = replace(self._request, texts={**self._request.texts, **self._request.other_texts})
-        restorer = OnOneDevice(request) if is_sharding else Restorer(request, self._restorer)
-        project = self._project if is_sharding else self._tracer.project_of(request)
+        if is_sharding:
+            restorer, project = OnOneDevice(request), self._project
+        else:
+            restorer = Restorer(request, self._restorer, is_marking=True)
+            project = self._tracer.project_of(request)
         names = "now", f"in {self._mode}"
         try:
             with restorer.restored() as call, self._tracer.tapping(project):
@@ -123,6 +128,8 @@ class Comparison:
                     "the call has no mesh of several devices to take away. Compare it another way"
                 )
             names = f"on {restorer.devices} devices", "on one"
+        else:
+            self._note_idle(idle_edits((project, restorer), (self._project, self._restorer)))
 
         def side(name: str, own: Project, theirs: Project, traced: Traced) -> Side:
             def is_wanted(probe: Probe) -> bool:
@@ -147,9 +154,8 @@ class Comparison:
             self._notice(
                 f"`result{alone[0]}` was not compared: only one side returns it", None, "info"
             )
-        return side(names[0], self._project, project, traced), side(
-            names[1], project, self._project, other
-        )
+        first = side(names[0], self._project, project, traced)
+        return first, side(names[1], project, self._project, other)
 
     def _compare(self, side: Side, other: Side) -> Explainer:
         """In a long loop, it closes in on the first iteration that differs."""
@@ -179,6 +185,15 @@ class Comparison:
         for doubt in dict.fromkeys((*restorer.account.setbacks, *restorer.account.doubts)):
             self._notice(f"an edit may not have taken effect: {doubt}", None, "warning")
 
+    def _note_idle(self, edits: list[Span]) -> None:
+        if edits:
+            more = f", with {len(edits) - 1} more," * (len(edits) > 1)
+            message = (
+                f"the edit at {edits[0].file}:{edits[0].line}{more} was not compared: it does not "
+                "run in this call, and both sides get the saved arguments"
+            )
+            self._notice(message, edits[0], "info")
+
     def _notice(self, message: str, span: Span | None, severity: Severity) -> None:
         site = self._capture.site or Span(next(iter(self._capture.sources)), 1)
         if all(notice.message != message for notice in self._notices):
@@ -187,17 +202,21 @@ class Comparison:
             )
 
     def _verdict(
-        self, sides: tuple[Side, Side], findings: tuple[Finding, ...], growth: float | None
+        self, sides: tuple[Side, Side], findings: tuple[Finding, ...], explainer: Explainer
     ) -> str:
         call, names = self._capture.title, f"{sides[0].name} and {sides[1].name}"
         taps = filter(None, (probe.tap for probe in sides[0].probes.listed))
         variables = spell_count(len({tap.binding.variable for tap in taps}), "variable")
         if causes := sum(finding.code == "differs" for finding in findings):
             return f"{call} differs {names}, at {spell_count(causes, 'line')}"
-        if growth:
+        if growth := explainer.growth():
             rate = f"errors grow by {growth:.3g}× a step"
             return f"{call} differs {names}: {rate}, and no line is at fault"
-        return f"{call} gives the same results {names}, but for rounding; {variables} compared"
+        residue = (
+            f", which is all there is to {explainer.residues[0]}" if explainer.residues else ""
+        )
+        same = f"the same results {names}, but for rounding{residue}"
+        return f"{call} gives {same}; {variables} compared"
 
 
 def _key(op: Op) -> tuple[Span, str, str]:

@@ -1,11 +1,12 @@
 """The findings for the places where two sides part, and the hints for what follows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from jaxscope.engine.compare.edits import Edited, likely_causes
 from jaxscope.engine.compare.matching import Matching, Parting
 from jaxscope.engine.compare.probes import Probe
 from jaxscope.engine.compare.recording import WHOLE
@@ -38,20 +39,28 @@ class Explainer:
         self._matching, self._mode, self._moment = matching, mode, moment
         self._side, self._other = matching.side, matching.other
         self._backwards = Matching(matching.other, matching.side)
+        self.residues: list[str] = []
+        """What `findings` left out, since it should be 0 and has no digits to lose."""
 
-    def findings(self) -> list[Finding]:
+    def findings(self, edits: Sequence[Edited] = ()) -> list[Finding]:
         matching, found = self._matching, {}
         is_edited = self._mode not in _HELP
         olds = self._backwards.causes() if is_edited else []
         spoilt: dict[object, None] = {}
-        for parting in matching.causes():
-            span = _span(matching, parting.probe)
+        causes = [(parting, _span(matching, parting.probe)) for parting in matching.causes()]
+        blamed = {(span.file, span.line) for _, span in causes if span}
+        for parting, span in causes:
             # A difference may sink below the tolerance, and come up again further on.
             follows = any(atom in spoilt for atom in parting.probe.op.inputs)
             if span is None or (follows and not matching.is_edited(span)):
                 continue
+            if self._mode in ("float64", "eager") and matching.is_residue(parting):
+                self.residues.append(_subject(parting.probe))
+                continue
             spoilt |= self._side.probes.flow.forward(parting.probe.op.inputs)
-            finding = self._with_edit(self._finding(parting, span, olds), olds)
+            finding = self._with_edit(self._finding(parting, span, olds), olds, blamed)
+            if edits and not finding.related and not matching.is_edited(finding.span):
+                finding = self._with_likely_edits(finding, edits)
             found.setdefault((finding.file, finding.line), finding)
         return list(found.values())
 
@@ -104,15 +113,19 @@ class Explainer:
         a, b = _apart(first[worst].item(), second[worst].item())
         return f"{subject} is {a} {side.name}, and {b} {other.name}", index or None
 
-    def _with_edit(self, finding: Finding, olds: list[Parting]) -> Finding:
-        """What was taken away leaves no probe here, so the other side must name it."""
+    def _with_edit(
+        self, finding: Finding, olds: list[Parting], blamed: set[tuple[str, int]]
+    ) -> Finding:
+        """What was taken away leaves no probe here, so the other side must name it. An edit on one
+        of the `blamed` lines has a finding of its own, and explains no other."""
         spans = filter(None, (_span(self._backwards, old.probe) for old in olds))
         edited = [span for span in spans if self._backwards.is_edited(span)]
         for span in edited:
             then, now = (each.project.text(span.file) for each in (self._other, self._side))
             text = split_lines(then)[span.line - 1].strip()
             here = follow(Span(span.file, span.line), then, now).span
-            if (here.file, here.line) == (finding.file, finding.line) or len(edited) == 1:
+            line = here.file, here.line
+            if line == (finding.file, finding.line) or (len(edited) == 1 and line not in blamed):
                 notes = (*finding.notes, f"{self._other.name}, line {span.line} was `{text}`")
                 finding = replace(finding, notes=notes)
                 if self._matching.is_edited(finding.span) or not self._matching.is_edited(here):
@@ -120,6 +133,15 @@ class Explainer:
                 seen = Related(finding.span, "the difference first shows here")
                 return replace(finding, span=here, related=(seen,), stack=(), label="was edited")
         return finding
+
+    def _with_likely_edits(self, finding: Finding, edits: Sequence[Edited]) -> Finding:
+        line = split_lines(self._side.project.text(finding.file))[finding.line - 1]
+        related = (
+            Related(edit.span, f"{self._other.name}, this was `{edit.old_text}`")
+            for edit in likely_causes(line, edits)
+            if not any(f"`{edit.old_text}`" in note for note in finding.notes)
+        )
+        return replace(finding, related=tuple(related))
 
     def values(self) -> list[Value]:
         """Each variable that differs, with by how much."""
@@ -186,14 +208,11 @@ def _stack(place: Place, span: Span, project: Project) -> tuple[Frame, ...]:
 def _subject(probe: Probe) -> str:
     if (tap := probe.tap) is None:
         return f"{'the step in ' * (probe.kind == 'update')}`result{probe.path}`"
-    is_returned = tap.binding.variable.site.role == "return"
-    name = (
-        f"`result{tap.path}`"
-        if is_returned and tap.path
-        else "the result"
-        if is_returned
-        else f"`{tap.name}`"
-    )
+    site, name = tap.binding.variable.site, f"`{tap.name}`"
+    if site.role == "return":
+        function = site.function.rpartition(".")[2]
+        name = f"`result{tap.path}`" if tap.path else "the result"
+        name += f" of `{function}`" * function.isidentifier()
     return f"the gradient of {name}" if probe.kind == "gradient" else name
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxscope.engine.ir import rewrite
-from jaxscope.engine.ir.program import Op, is_inexact
+from jaxscope.engine.ir.program import Op, is_inexact, is_key
 from jaxscope.engine.ir.structure import Leaf
 from jaxscope.engine.jax_internals import jaxprs
 
@@ -33,7 +33,8 @@ def stays_narrow(op: Op) -> bool:
 
 
 def apply(op: Op, inputs: list[Any]) -> list[Any]:
-    if op.name in _ON_BITS or stays_narrow(op):
+    # A sampler that is given wider parameters would draw more bits, and so other numbers.
+    if op.name in _ON_BITS or stays_narrow(op) or any(is_key(x.aval) for x in op.inputs):
         narrow = [
             x.astype(a.aval.dtype) if _is_inexact(x) else x for x, a in zip(inputs, op.inputs)
         ]

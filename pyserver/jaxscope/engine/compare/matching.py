@@ -13,6 +13,7 @@ from jaxscope.model.findings import Span
 from jaxscope.source.edits import follow
 
 _MAX_TRIED = 50
+_FEW, _NOTHING, _SINGLE = 16, 1e-4, float(np.finfo(np.float32).eps)
 
 
 class Parting(NamedTuple):
@@ -93,6 +94,24 @@ class Matching:
                 return Parting(probe, number, seen, agreed)
             agreed = number
         return None
+
+    def is_residue(self, parting: Parting) -> bool:
+        """Whether it is what rounding leaves of a zero, or of a gap that a loop has closed."""
+        peak = 0.0
+        for number, mine, theirs in self.pairs(parting.probe):
+            size, true = size_of(mine.numbers), size_of(theirs.numbers)
+            peak = max(peak, true)
+            if number < parting.execution or mine.agrees(theirs):
+                continue
+            is_zero = true < _NOTHING * size and size <= _FEW * mine.epsilon * self.side.scale
+            is_closed = size_of(mine.numbers - theirs.numbers) <= _FEW * _SINGLE * peak
+            if not (
+                mine.epsilon
+                and np.isfinite(mine.numbers + theirs.numbers).all()
+                and (is_zero or is_closed)
+            ):
+                return False
+        return parting.execution in self.other.seen(parting.probe)
 
     def _is_bound_again(self, probe: Probe) -> bool:
         name = _name(probe)

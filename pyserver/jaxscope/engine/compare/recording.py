@@ -24,6 +24,11 @@ WHOLE = 1024
 SLOTS = 48
 """So many of a probe's executions are recorded in one run, and its last."""
 
+_NUDGE = 1 / 16
+"""Of a rounding, before a cast to fewer digits. Some of its elements then round the other way."""
+_MAX_DISTURBANCE = 1e-3
+"""Many roundings of a 16-bit type would excuse any mistake."""
+
 Way = Literal["compiled", "float64", "eager"]
 
 
@@ -135,16 +140,19 @@ class _Disturbing(rewrite.Rule):
         )
 
     def apply(self, op: Op, inputs: list[Any]) -> list[Any]:
-        return float64.apply(op, inputs) if self._is_wide else rewrite.apply(op, inputs)
+        if self._is_wide:
+            return float64.apply(op, inputs)
+        if _narrows(op):
+            # One rounding of the wider type would hardly ever show in the narrower.
+            nudge = self._how._replace(roundings=jnp.sign(self._how.roundings) * _NUDGE)
+            inputs = [_disturb(inputs[0], op.outputs[0].aval.dtype, nudge, self._salts[op])]
+        return rewrite.apply(op, inputs)
 
     def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         if not self._is_wide:
             return outputs
-        if (
-            op.name == "convert_element_type"
-            and (new := op.outputs[0].aval.dtype).itemsize < op.inputs[0].aval.dtype.itemsize
-        ):
-            return [self._disturbed(outputs[0], new, op)]
+        if _narrows(op):
+            return [self._disturbed(outputs[0], op.outputs[0].aval.dtype, op)]
         return list(map(float64.widened, outputs))
 
     def _disturbed(self, x: Any, dtype: Any, identity: object) -> Any:
@@ -154,10 +162,19 @@ class _Disturbing(rewrite.Rule):
         return _disturb(x, np.dtype(dtype), self._how, self._salts[identity])
 
 
+def _narrows(op: Op) -> bool:
+    if op.name != "convert_element_type":
+        return False
+    old, new = op.inputs[0].aval, op.outputs[0].aval
+    return is_float(old) and is_float(new) and new.dtype.itemsize < old.dtype.itemsize
+
+
 @partial(jax.jit, static_argnums=1, inline=True)
 def _disturb(x: jax.Array, dtype: np.dtype, how: Any, salt: Any) -> jax.Array:
     is_integer = (x == jnp.round(x)) & (jnp.abs(x) <= 2 ** (jnp.finfo(dtype).nmant // 2))
-    size = jnp.where(is_integer & how.spares_integers, 0, how.roundings * roundings.epsilon(dtype))
+    epsilon = roundings.epsilon(dtype)
+    size = jnp.minimum(how.roundings * epsilon, max(epsilon, _MAX_DISTURBANCE))
+    size = jnp.where(is_integer & how.spares_integers, 0, size)
     wide = roundings.widened(x)
     change = wide * (size * roundings.signs(x.shape, how.seed * 65_537 + salt + 2))
     return jnp.where(jnp.isfinite(wide), wide + change, wide).astype(x.dtype)

@@ -75,6 +75,8 @@ class Side:
     probes: Probes
     recorder: Recorder
     is_disturbed: bool = True
+    scale: float = 0.0
+    """The size of the largest array that it recorded."""
     _seen: dict[Probe, dict[int, Seen]] = field(default_factory=lambda: defaultdict(dict))
 
     def seen(self, probe: Probe) -> dict[int, Seen]:
@@ -86,7 +88,7 @@ class Side:
         usual = self.recorder.record(sources, wanted, Disturbance())
         ways = (*_DISTURBANCES, _OF_INTEGERS) if self.is_disturbed else ()
         moved = [self.recorder.record(sources, wanted, how) for how, _ in ways]
-        scale = max(
+        self.scale = max(
             (size_of(row.numbers) for rows in usual.values() for row in rows.values()), default=0
         )
         for probe in filter(usual.__contains__, sources):
@@ -101,7 +103,7 @@ class Side:
                         for row, (_, factor) in zip(others, ways)
                     ]
                 epsilon = self._epsilon(probe)
-                movement = _movement(movements, epsilon * scale, is_spread=bool(epsilon))
+                movement = _movement(movements, epsilon * self.scale, is_spread=bool(epsilon))
                 floor = self._floor(probe, number, numbers, epsilon)
                 self._seen[probe][number] = Seen(numbers, iterations, movement, epsilon, floor)
 
