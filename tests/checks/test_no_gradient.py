@@ -1,3 +1,7 @@
+from importlib.metadata import version
+
+import pytest
+
 from programs import PRELUDE, check
 
 TRAIN = f"""{PRELUDE}
@@ -155,6 +159,9 @@ def test_a_layer_that_dies_late_is_dated_even_in_one_loop(tmp_path):
     trained(tmp_path, source)
 
 
+@pytest.mark.xfail(
+    version("flax").startswith("0.10."), reason="its modules are no pytrees", strict=True
+)
 def test_modules_of_nnx_and_equinox(tmp_path):
     source = """
     import equinox as eqx, optax

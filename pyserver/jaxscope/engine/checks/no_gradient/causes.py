@@ -162,9 +162,10 @@ def _spell_gate(op: Op, project: Project) -> str:
 
 
 def _called_at(span: Span | None, project: Project) -> str | None:
-    nodes = list(Expressions(project.text(span.file)).at(span)) if span else []
-    is_call = len(nodes) == 1 and isinstance(nodes[0], ast.Call)
-    return ast.unparse(nodes[0].func).rpartition(".")[2] if is_call else None  # type: ignore
+    """Before Python 3.11 a span is a whole line, with its operators too."""
+    nodes = Expressions(project.text(span.file)).at(span) if span else ()
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    return ast.unparse(calls[0].func).rpartition(".")[2] if len(calls) == 1 else None
 
 
 def discarded(objective: Objective, flow: Flow) -> dict[Tap, Cause]:
