@@ -9,7 +9,10 @@ export class Bundle {
   }
 
   /** The arguments that make any Python run `jaxscope COMMAND ...`. */
-  args(command: "lsp" | "dap" | "run" | "graph" | "compare", ...rest: string[]): string[] {
+  args(
+    command: "lsp" | "dap" | "run" | "graph" | "compare" | "profile",
+    ...rest: string[]
+  ): string[] {
     return [path.join(this.folder, "jaxscope"), command, ...rest];
   }
 }

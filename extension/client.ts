@@ -25,6 +25,7 @@ const HOVER_LINKS = [
   "jaxscope.showHlo",
   "jaxscope.showGraph",
   "jaxscope.showTimeline",
+  "jaxscope.showFlameGraph",
   SET_ARGUMENTS,
   SHOW_LAYER,
 ];

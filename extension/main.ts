@@ -11,6 +11,7 @@ import { registerLayers } from "./layers";
 import { Markers } from "./markers";
 import { registerModel } from "./model";
 import { registerPages } from "./pages";
+import { registerProfile } from "./profile";
 import { runFile } from "./run";
 import { Server } from "./server";
 import { toggleInlayHints } from "./settings";
@@ -44,6 +45,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     registerGraph(server, bundle, interpreters, context.workspaceState),
     registerLayers(server),
     registerModel(server, context.extensionPath),
+    registerProfile(server, bundle, interpreters, context.extensionPath),
     registerTimeline(server, context.extensionPath),
     command("jaxscope.run", (file?: vscode.Uri) => runFile(file, bundle, interpreters)),
     command("jaxscope.toggleInlayHints", toggleInlayHints),

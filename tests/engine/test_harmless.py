@@ -254,3 +254,28 @@ def test_a_module_that_holds_itself_and_a_python_tangent_stay_as_they_are(tmp_pa
     print(type(jax.jvp(same, (2.0,), (3.0,))[1]).__name__)
     """
     check_unchanged(tmp_path, source, settings='ignore = ["retrace"]')
+
+
+def test_a_jitted_helper_may_take_a_primal_and_a_tangent(tmp_path):
+    check_unchanged(
+        tmp_path,
+        """
+        @jax.jit
+        def scale(a, b):
+            return a * b
+        @jax.custom_jvp
+        def f(x):
+            return jnp.exp(x)
+        @f.defjvp
+        def rule(p, t):
+            y = f(p[0])
+            return y, scale(y, t[0])
+        print(jax.jit(jax.grad(lambda x: f(x).sum()))(jnp.ones(3)))
+        def g(x):
+            def body(c, _):
+                return f(c) * 0.1, None
+            return jax.lax.scan(body, x, length=2)[0].sum()
+        print(jax.jit(jax.grad(g))(jnp.ones(3)))
+        print(jax.grad(lambda x: f(x).sum())(jnp.ones(3)))
+        """,
+    )

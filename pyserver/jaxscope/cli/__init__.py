@@ -15,6 +15,7 @@ _COMMANDS = {
         "run the failing call again, against the source as it is now",
     ),
     "compare": ("jaxscope.cli.compare", "name the first line where two ways to make a call part"),
+    "profile": ("jaxscope.cli.profile", "run a program, and give its time and memory by line"),
     "graph": ("jaxscope.cli.graph", "write a function's gradient graph"),
     "show": ("jaxscope.cli.show", "print a function's jaxpr"),
     "doctor": ("jaxscope.cli.doctor", "say which interpreter and JAX are used, and what works"),

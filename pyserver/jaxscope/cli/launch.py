@@ -1,5 +1,6 @@
 """Running a script or a module as `python` would: the same globals, path, traceback and status."""
 
+import argparse
 import atexit
 import builtins
 import importlib.machinery
@@ -14,6 +15,34 @@ from collections.abc import Sequence
 from jaxscope.bundle import PACKAGE
 
 _replaced_main: list[types.ModuleType] = []
+
+
+def parse_program(
+    parser: argparse.ArgumentParser, argv: list[str], takes_value: Sequence[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """Whatever follows the script or the module is the program's, however it looks."""
+    parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module")
+    parser.add_argument("script", nargs="?", metavar="SCRIPT")
+    end = 0
+    while end < len(argv):
+        word = argv[end]
+        end += 2 if word in (*takes_value, "-m", "--") else 1
+        if not word.startswith("-") or word.startswith("-m") or word == "--":
+            break
+    options = parser.parse_args(argv[:end])
+    if not (options.script or options.module):
+        parser.error("name a script to run, or a module with -m")
+    return options, argv[end:]
+
+
+def problem_with(script: str | None) -> str | None:
+    if script and not os.path.exists(script):
+        return (
+            f"there is no file {os.path.abspath(script)}. Check the path, or use -m for a module."
+        )
+    if script and not os.access(script, os.R_OK):
+        return f"cannot read {os.path.abspath(script)}. Check its permissions."
+    return None
 
 
 def run_main(
@@ -59,9 +88,13 @@ def exit_status(error: BaseException | None) -> int:
     return 1
 
 
+def wait_for_threads() -> None:
+    getattr(threading, "_shutdown")()  # noqa: B009
+
+
 def shut_down() -> None:
     """Wait for the program's threads and run its exit handlers, so that the report comes last."""
-    getattr(threading, "_shutdown")()  # noqa: B009
+    wait_for_threads()
     atexit._run_exitfuncs()
 
 

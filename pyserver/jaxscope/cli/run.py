@@ -23,14 +23,14 @@ from jaxscope.model.runs import Run
 from jaxscope.model.store import find_root
 
 _USAGE = "jaxscope run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
-_TAKES_VALUE = (*outputs.OPTIONS, "--stop-on", "--continues", "-m")
+_TAKES_VALUE = (*outputs.OPTIONS, "--stop-on", "--continues")
 # Schedulers send SIGKILL some 10 to 30 seconds after SIGTERM.
 _GRACE_SECONDS = 8
 
 
 def main(argv: list[str]) -> int:
     options, arguments = _parse(argv)
-    if problem := _problem(options.script):
+    if problem := launch.problem_with(options.script):
         guard.warn(f"error: {problem}")
         return 2
     target = [options.script] if options.script else ["-m", options.module]
@@ -156,7 +156,6 @@ def _spell_status(status: int) -> str | None:
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Whatever follows the script or the module is the program's, however it looks."""
     parser = argparse.ArgumentParser(
         prog="jaxscope run",
         usage=_USAGE,
@@ -177,28 +176,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     # The id of the run whose program has started Python again.
     parser.add_argument("--continues", help=argparse.SUPPRESS)
-    parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module")
-    parser.add_argument("script", nargs="?", metavar="SCRIPT")
-    end = 0
-    while end < len(argv):
-        word = argv[end]
-        end += 2 if word in _TAKES_VALUE or word == "--" else 1
-        if not word.startswith("-") or word.startswith("-m") or word == "--":
-            break
-    options = parser.parse_args(argv[:end])
-    if not (options.script or options.module):
-        parser.error("name a script to run, or a module with -m")
-    return options, argv[end:]
-
-
-def _problem(script: str | None) -> str | None:
-    if script and not os.path.exists(script):
-        return (
-            f"there is no file {os.path.abspath(script)}. Check the path, or use -m for a module."
-        )
-    if script and not os.access(script, os.R_OK):
-        return f"cannot read {os.path.abspath(script)}. Check its permissions."
-    return None
+    return launch.parse_program(parser, argv, _TAKES_VALUE)
 
 
 def _explain_missing_jax(error: BaseException | None) -> None:

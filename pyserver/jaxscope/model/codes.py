@@ -13,7 +13,7 @@ SILENT_CODES = ("out-of-bounds", "overflow", "broadcast", "no-gradient", "diverg
 def page_of(code: str) -> str | None:
     if code == "differs":
         return "docs/compare.md"
-    return f"docs/codes/{code}.md" if code in SILENT_CODES else None
+    return f"docs/codes/{code}.md" if code in (*SILENT_CODES, "out-of-memory") else None
 
 
 @cache

@@ -21,6 +21,8 @@ class Work:
     flops: int
     bytes: int
     """Operands and results, as if nothing were fused."""
+    is_partial: bool = False
+    """Whether `flops` leaves out an op that has no count, as `sort` has none."""
 
 
 @dataclass(frozen=True)

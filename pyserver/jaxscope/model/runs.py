@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from jaxscope.model.compilations import Compiled
 from jaxscope.model.findings import Finding
+from jaxscope.model.profiles import LineCost, Step
 from jaxscope.model.programs import Program
 from jaxscope.model.timelines import Timeline
 from jaxscope.model.values import Value
@@ -72,6 +73,10 @@ class Run:
     """By function, the capture of a call whose statistics there was no time for."""
     comparison: str | None = None
     """If this is no run of a program but `jaxscope compare`, what came of it, in a sentence."""
+    step: Step | None = None
+    """Only `jaxscope profile` has this, and `lines`."""
+    lines: tuple[LineCost, ...] = ()
+    """The slowest first."""
 
     @property
     def program(self) -> tuple[str, ...]:

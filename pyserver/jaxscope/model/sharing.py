@@ -15,7 +15,10 @@ def report_json(run: Run) -> str:
     shared = replace(
         run, command=run.program, findings=shared_findings(run), sources=_lines_of_findings(run)
     )
-    return run_to_json(shared, without=_FOR_THE_EDITOR)
+    if run.step is None:
+        return run_to_json(shared, without=(*_FOR_THE_EDITOR, "step", "lines"))
+    shared = replace(shared, step=replace(run.step, hlo=None))
+    return run_to_json(shared, without=tuple(f for f in _FOR_THE_EDITOR if f != "compiled"))
 
 
 def shared_findings(run: Run) -> tuple[Finding, ...]:

@@ -54,8 +54,22 @@ def spell_bytes(count: int) -> str:
     return _with_prefix(count, "B")
 
 
-def spell_flops(count: int) -> str:
+def spell_flops(count: int, is_partial: bool = False) -> str:
+    """A count that leaves an op out is only a bound, and a bound of 0 says nothing."""
+    if is_partial:
+        return f"≥ {_with_prefix(count, 'FLOP')}" if count else "? FLOP"
     return _with_prefix(count, "FLOP")
+
+
+def spell_seconds(seconds: float) -> str:
+    unit, scale = (
+        ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 9.995e-4 else ("µs", 1e6)
+    )
+    return (
+        f"{seconds * scale:,.0f} {unit}"
+        if seconds * scale >= 99.5
+        else f"{seconds * scale:.3g} {unit}"
+    )
 
 
 def spell_count(count: int, noun: str) -> str:

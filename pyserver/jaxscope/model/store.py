@@ -115,9 +115,14 @@ class Store:
         """The latest, for the editor. It is no run, and takes the place of none."""
         return self.folder / "comparison.json"
 
+    @property
+    def profile(self) -> Path:
+        """Likewise."""
+        return self.folder / "profile.json"
+
     def path_of(self, run: Run) -> Path:
-        if run.comparison:
-            return self.comparison
+        if run.comparison or run.step:
+            return self.comparison if run.comparison else self.profile
         group = run.parent or (run.part and run.part.job)
         return self.runs_folder / (f"{group}{_PART_OF}{run.id}.json" if group else f"{run.id}.json")
 

@@ -13,6 +13,7 @@ from jaxscope.server.explorer.line_profiles import LineProfile
 from jaxscope.server.lsp import markdown
 from jaxscope.server.lsp.documents import Document
 from jaxscope.server.on_type.traces import OpenFileTraces
+from jaxscope.server.profiles import lines as profile_lines
 from jaxscope.server.runs import values
 from jaxscope.server.runs.values import MAX_HINT_CHARACTERS
 from jaxscope.server.state import State
@@ -24,7 +25,9 @@ async def hints(state: State, traces: OpenFileTraces, document: Document) -> lis
     # First, so that the rest is as of the reply: VS Code ignores a refresh while it awaits one.
     profiles = await _profiles_by_line(state, traces, document)
     mode, found = state.settings.hint_mode, []
-    if mode in ("shapes", "statistics"):
+    # In the default mode a profile has the file to itself, until the next run.
+    measured = profile_lines.shown(state.overlay.runs, document)
+    if mode == "statistics" or (mode == "shapes" and not measured):
         recorded = state.overlay.values(document)
         found += values.hints(state.overlay, recorded, mode == "statistics", state.has_views)
         known = {(shown.place.span.line, shown.value.name) for shown in recorded}
@@ -32,13 +35,13 @@ async def hints(state: State, traces: OpenFileTraces, document: Document) -> lis
     for line, profile in sorted(profiles.items()):
         end = document.position(line, len(document.line(line).rstrip()))
         labels = {f"⚠ {flag.label}": markdown.prose(flag.message) for flag in profile.flags}
-        if mode in ("scopes", "cost") and profile.work:
+        if profile.work and (mode == "scopes" or (mode == "cost" and not measured)):
             labels = dict([_scope(profile) if mode == "scopes" else _cost(profile)]) | labels
         found += [
             types.InlayHint(end, label, tooltip=markdown.markup(tooltip), padding_left=True)
             for label, tooltip in labels.items()
         ]
-    return found
+    return [*found, *profile_lines.hints(measured, document)]
 
 
 async def _profiles_by_line(

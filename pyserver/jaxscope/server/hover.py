@@ -7,6 +7,7 @@ from jaxscope.server.explorer import function_hover, line_hover
 from jaxscope.server.lsp import markdown
 from jaxscope.server.lsp.documents import Document, Point
 from jaxscope.server.on_type.traces import OpenFileTraces
+from jaxscope.server.profiles import lines as profile_lines
 from jaxscope.server.runs import findings, values
 from jaxscope.server.state import State
 
@@ -30,6 +31,7 @@ async def hover(
     if around := [shown for shown in overlay.values(document) if shown.place.contains(point)]:
         innermost = max(around, key=lambda shown: document.ends(shown.place.span)[0])
         sections.append(values.statistics(overlay, innermost, state.has_views))
+    sections.append(profile_lines.section(overlay.runs, document, point[0], state.has_views))
     if recorded := await line_hover.from_the_run(state, document, point[0]):
         sections.append(recorded)
     elif may_trace and not function_hover.name_defined_at(document, point):

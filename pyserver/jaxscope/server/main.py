@@ -29,6 +29,7 @@ from jaxscope.server.notebooks.cell_messages import CellMessages, CellProtocol
 from jaxscope.server.notebooks.kernel_runs import KernelRuns
 from jaxscope.server.on_type.diagnostics import quick_fixes
 from jaxscope.server.on_type.traces import OpenFileTraces
+from jaxscope.server.profiles import requests as profile_requests
 from jaxscope.server.replays import Replays
 from jaxscope.server.runs import findings
 from jaxscope.server.runs.overlay import Overlay
@@ -90,6 +91,7 @@ class Server(LanguageServer):
         self.replays = Replays(self, self.state, self._refresh_lenses)
         _register_features(self)
         explorer_requests.register(self, self.state, self.catch_up, self.traces.schedule)
+        profile_requests.register(self, self.state, self.catch_up)
         history_requests.register(self, self.state, self.catch_up, self._poll, self._refresh_all)
 
     def configure(self, params: types.InitializeParams) -> None:
@@ -186,6 +188,7 @@ class Server(LanguageServer):
     def _retrace_if_new(self, runs: Runs) -> None:
         """A run that is under way saves often, and seldom has anything new for a trace."""
         known = [(s.run.id, len(s.run.signatures), len(s.run.programs)) for s in runs.newest_first]
+        known += [(stored.run.id, 0, 0) for stored in runs.profiles]
         if known != self._traced_with:
             self._traced_with = known
             if self.state.has_views:

@@ -12,7 +12,7 @@ UsersFile = Callable[[str], str | None]
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _METADATA = re.compile(rf'(?:, )?metadata=\{{((?:{_STRING}|[^}}"])*)\}}')
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = .*?\s([a-z][\w-]*)\(")
+_INSTRUCTION = re.compile(r"\s+(?:/\*.*?\*/ )?(?:ROOT )?%?([\w.-]+) = .*?\s([a-z][\w-]*)\(")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) .*\{$")
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
@@ -43,6 +43,8 @@ class Instruction:
     computation: str
     calls: str | None
     """For a fusion, the computation that it stands for."""
+    text: str
+    """Without its metadata."""
 
 
 def read_hlo(text: str, users_file: UsersFile) -> tuple[Listing, list[Instruction]]:
@@ -62,13 +64,16 @@ def read_hlo(text: str, users_file: UsersFile) -> tuple[Listing, list[Instructio
             metadata = _METADATA.search(row)
             lines = frames.lines(metadata[1]) if metadata else ()
             named = metadata and re.search(f"op_name=({_STRING})", metadata[1])
+            bare = row[: metadata.start()] + row[metadata.end() :] if metadata else row
             if metadata:
                 kept = f", metadata={{{named[0]}}}" if named else ""
                 row = row[: metadata.start()] + kept + row[metadata.end() :]
             calls = re.search(r"calls=%?([\w.-]+)", row) if found[2] == "fusion" else None
             op_name = _unquote(named[1]) if named else ""
             instructions.append(
-                Instruction(found[1], found[2], op_name, lines, computation, calls and calls[1])
+                Instruction(
+                    found[1], found[2], op_name, lines, computation, calls and calls[1], bare
+                )
             )
             shown.append((row, lines))
         elif row or (shown and shown[-1][0]):
@@ -130,6 +135,18 @@ def read_stablehlo(text: str, users_file: UsersFile) -> Listing:
         "\n".join(_LOCATION.sub("", row) for row in rows),
         (lines_of(found[-1]) if found else () for found in locations),
     )
+
+
+def split_scopes(stack: str) -> list[str]:
+    """Split at each slash that is outside parentheses."""
+    segments, depth = [""], 0
+    for token in re.split(r"([()/])", stack):
+        depth += (token == "(") - (token == ")")
+        if token == "/" and depth <= 0:
+            segments.append("")
+        else:
+            segments[-1] += token
+    return segments
 
 
 def _number(text: str, key: str) -> int:

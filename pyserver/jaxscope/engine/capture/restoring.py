@@ -95,9 +95,8 @@ class Restorer(Workspace):
             sys.path[:0] = map(self._absolute, self._code.path)
             sys.argv = self._code.argv
             self.apply_options()
-            call, (mesh, old_mesh) = self._value(0)
-            stack.enter_context(rebuilding.using_mesh(mesh) if mesh else contextlib.nullcontext())
-            stack.enter_context(old_mesh or contextlib.nullcontext())
+            call, meshes = self._value(0)
+            stack.enter_context(rebuilding.using_meshes(*meshes))
             yield Restored(*call, workspace=self)
 
     def apply_options(self) -> None:

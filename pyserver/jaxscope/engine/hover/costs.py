@@ -24,9 +24,9 @@ _NO_ARITHMETIC = """
 all_gather all_to_all axis_index bitcast_convert_type broadcast_in_dim complex concatenate
 convert_element_type copy copy_p debug_callback debug_print device_put dynamic_slice
 dynamic_update_slice empty empty2 gather imag iota mesh_cast name optimization_barrier pad
-pbroadcast pmax pmin ppermute psum psum_invariant pvary random_bits random_fold_in random_seed
+pbroadcast pmax pmin ppermute psum psum_invariant pvary random_fold_in random_seed
 random_split random_unwrap random_wrap real reduce_precision reduce_scatter reshape reshard rev
-scatter sharding_constraint slice split squeeze stack stop_gradient threefry2x32 tile transpose
+scatter sharding_constraint slice split squeeze stack stop_gradient tile transpose
 unstack
 """
 _READS_ONLY_ITS_RESULT = ("slice", "dynamic_slice", "gather")

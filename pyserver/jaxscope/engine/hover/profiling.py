@@ -23,6 +23,7 @@ class _LineTotals:
     avals: list[AbstractValue] = field(default_factory=list)
     flops: int = 0
     bytes: int = 0
+    is_partial: bool = False
 
 
 def profile(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> Profile:
@@ -47,12 +48,23 @@ def profile(top: AnnotatedJaxpr, text_of: Callable[[str], str]) -> Profile:
             tally.primitives[equation.name] += 1
             tally.avals += [v.aval for v in eqn.outvars]
             tally.flops, tally.bytes = tally.flops + flops, tally.bytes + moved
+            tally.is_partial |= equation.name in uncounted
     if uncounted:
         caveats[f"FLOPs leave out `{'`, `'.join(sorted(uncounted))}`."] = None
     if count >= MAX_EQUATIONS:
         caveats[f"Only the first {MAX_EQUATIONS:,} equations are counted."] = None
     work = tuple(
-        Work(*line, stack, backward, is_own, dict(t.primitives), _types(t.avals), t.flops, t.bytes)
+        Work(
+            *line,
+            stack,
+            backward,
+            is_own,
+            dict(t.primitives),
+            _types(t.avals),
+            t.flops,
+            t.bytes,
+            t.is_partial,
+        )
         for (line, stack, backward, is_own), t in tallies.items()
     )
     found = (*flags.promotions(top, text_of), *flags.unrolled_loops(top, text_of))

@@ -94,6 +94,7 @@ class InLoop(marks.Mark):
 
     length: int | None
     """None if a test ends it."""
+    reverse: bool = False
 
 
 class Shards(marks.Mark):

@@ -81,6 +81,9 @@ STAGING = Functions(
 )
 """Where JAX calls a function to make a jaxpr, which it may cache and reuse."""
 
+SPLITTING = Functions(f"{_PE}:_partial_eval_jaxpr_nounits")
+"""Where JAX traces the part of a jaxpr whose inputs are known."""
+
 CALLBACKS = Functions(
     "jax._src.callback:emit_python_callback/_wrapped_callback",
     "jax._src.callback:_emit_tpu_python_callback/_wrapped_callback",

@@ -1,13 +1,16 @@
 """Replacing a jaxpr as it leaves tracing: when it is made, read, or about to be lowered."""
 
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from jaxscope.engine.jax_internals import patches
+from jaxscope.engine.jax_internals import jax_frames, patches
 from jaxscope.engine.jax_internals.core import Jaxpr
 
+_FRAMES_TO_TRACER = 10
 _GO_BETWEENS = ("jax.", "equinox._make_jaxpr", "equinox._module", __name__)
 
 
@@ -21,6 +24,12 @@ def when_made(change: Callable[[Jaxpr, str], Jaxpr]) -> None:
             return change(jaxpr, getattr(frame.debug_info, "traced_for", None) or ""), *rest
 
         return finish_tracing
+
+
+def is_known_half() -> bool:
+    """Whether the jaxpr that has just been made is one half of another, which JAX is splitting."""
+    nearest = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_TRACER)
+    return any(frame.f_code in jax_frames.SPLITTING for frame, _ in nearest)
 
 
 def before_lowering(change: Callable[[Jaxpr], Jaxpr]) -> None:

@@ -130,6 +130,15 @@ _marks = partial(
 )
 JVP_RULES = _marks(f"{_AD}:primitive_jvps", "A derivative's work looks like forward work")
 LINEARIZATION_RULES = _marks(f"{_AD}:primitive_linearizations", "`sin` bypasses its JVP rule")
+_profiling = partial(
+    Patch, feature="`jaxscope profile`", retired_by="a profiler that names the line of each wait"
+)
+WAIT_FOR_ARRAY = _profiling("jax._src.array:ArrayImpl.block_until_ready", "Its wait is timed")
+WAIT_FOR_TREE = _profiling("jax:block_until_ready", "As for an array's method")
+PROFILER_SESSION = _profiling(
+    "jax._src.lib:_profiler.ProfilerSession",
+    "Only one can run, so ours gives way to the program's, whose trace is then read",
+)
 _custom_call = partial(
     Patch,
     why="Differentiation leaves no trace of the function, or of its arguments",

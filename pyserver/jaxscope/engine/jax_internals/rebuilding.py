@@ -36,6 +36,13 @@ def using_mesh(chosen: Mesh) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def using_meshes(new: Mesh | None, old: Mesh | None) -> Iterator[None]:
+    """As `current_meshes` gave them."""
+    with using_mesh(new) if new else contextlib.nullcontext(), old or contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
 def using_options(options: Mapping[str, object]) -> Iterator[None]:
     """On this thread only. They are named as for `jax.config.update`."""
     with contextlib.ExitStack() as stack:

@@ -99,10 +99,8 @@ class TraceContext:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        new, old = self.meshes
         with contextlib.ExitStack() as stack:
-            stack.enter_context(rebuilding.using_mesh(new) if new else contextlib.nullcontext())
-            stack.enter_context(old or contextlib.nullcontext())
+            stack.enter_context(rebuilding.using_meshes(*self.meshes))
             if self.abstract_mesh is not None and not self.abstract_mesh.empty:
                 stack.enter_context(mesh.use_abstract_mesh(self.abstract_mesh))
             yield

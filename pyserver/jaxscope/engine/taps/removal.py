@@ -91,7 +91,9 @@ def _finish(jaxpr: Jaxpr, traced_for: str) -> Jaxpr:
     if not keeps_taps(traced_for):
         return _strip_if_possible(jaxpr)
     with guard.guarded(FEATURE):
-        return _restore_forwarding(separate_repeats(jaxpr))
+        jaxpr = separate_repeats(jaxpr)
+        # JAX has by then settled which residuals are inputs, and asserts that no other is.
+        return jaxpr if jaxpr_hooks.is_known_half() else _restore_forwarding(jaxpr)
     return jaxpr
 
 

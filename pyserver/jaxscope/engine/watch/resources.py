@@ -73,6 +73,11 @@ class Limits:
         return self._runners[executable]
 
 
+def is_exhaustion(error: BaseException) -> bool:
+    """Of a device's memory. A call that is given a failed result has other words."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+
+
 def attempt(work: Callable[[], T]) -> T:
     """Whatever goes wrong in `work` becomes `CannotExamine`."""
     try:
@@ -80,7 +85,7 @@ def attempt(work: Callable[[], T]) -> T:
     except CannotExamine:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        if isinstance(error, MemoryError) or is_exhaustion(error):
             raise OutOfMemory("there was not enough free memory to run it again") from error
         guard.show_traceback(error)
         raise CannotExamine(f"running it again failed ({guard.describe_error(error)})") from error

@@ -30,7 +30,7 @@ from jaxscope.engine.watch.meetings import Meetings
 from jaxscope.engine.watch.numbering import Numbering
 from jaxscope.engine.watch.reads import Reads
 from jaxscope.engine.watch.records import Function, Held, Slot, Window
-from jaxscope.engine.watch.resources import Budget, progress
+from jaxscope.engine.watch.resources import Budget, is_exhaustion, progress
 from jaxscope.engine.watch.sinks import Sinks
 from jaxscope.model.findings import Finding
 from jaxscope.source.settings import Settings
@@ -68,7 +68,7 @@ class Watcher:
         self._pausing = Budget(allowance=10.0, share=0.02)
         self._meetings: Meetings | None = None
         self._told: tuple[Finding, ...] = ()
-        self._stopped = self._has_raised = self._is_pause_due = False
+        self._stopped = self._has_raised = self._is_out_of_memory = self._is_pause_due = False
         self._threads: list[threading.Thread] = []
         max_bytes = settings.hold_bytes
         self._to_check = CheckQueue(max_bytes)
@@ -117,6 +117,7 @@ class Watcher:
 
     def note_uncaught(self, error: Exception) -> None:
         self._has_raised = True
+        self._is_out_of_memory = is_exhaustion(error)
         # A comparison most often makes a mask, but not in `assert jnp.allclose(x, y)`.
         for array in self.ledger.compared if isinstance(error, AssertionError) else ():
             self.reads.take_as_read(array)
@@ -363,7 +364,8 @@ class Watcher:
     def _examine_last_faults(self) -> None:
         with progress("looking for the origin of a non-finite result"):
             self.faults.examine_deferred()
-            if self._has_raised and self.ledger.failed_call:
+            # No NaN is to blame for a want of memory, and a search for one would fare no better.
+            if self._has_raised and self.ledger.failed_call and not self._is_out_of_memory:
                 self.faults.examine_failure(self.ledger.failed_call)
 
     def _settle_listeners(self, is_last: bool = True) -> None:

@@ -112,7 +112,8 @@ def _render(state: State, target: Target, answer: Answer) -> str:
         signature = spell_signature(target.function.node.name, replace(answer, result="…"))
     totals = answer.profile or Profile()
     size = spell_count(totals.equations, "equation")
-    cost = f"{size}, {spell_flops(totals.flops)}, {spell_bytes(totals.bytes)}."
+    flops = spell_flops(totals.flops, any(work.is_partial for work in totals.work))
+    cost = f"{size}, {flops}, {spell_bytes(totals.bytes)}."
     return markdown.markup(
         markdown.lines(
             markdown.code(signature),

@@ -100,6 +100,11 @@ def hlo_of_program(stored: StoredRun, program: Program) -> CompiledHlo | None:
     return _of_packed(stored, program.hlo, program.platform) if program.hlo else None
 
 
+def hlo_of_profile(stored: StoredRun) -> CompiledHlo | None:
+    step = stored.run.step
+    return _of_packed(stored, step.hlo, step.platform) if step and step.hlo else None
+
+
 @lru_cache(maxsize=8)
 def _of_text(text: str, files: frozenset[str]) -> CompiledHlo:
     return _read(text, lambda file: file if file in files else None, "cpu")

@@ -47,7 +47,10 @@ class LineProfile:
         return sum(work.bytes for work in self.work if work.backward == backward)
 
     def spell_cost(self, backward: bool) -> str:
-        return f"{spell_flops(self.flops(backward))}, {spell_bytes(self.bytes(backward))}"
+        is_partial = any(work.is_partial for work in self.work if work.backward == backward)
+        return (
+            f"{spell_flops(self.flops(backward), is_partial)}, {spell_bytes(self.bytes(backward))}"
+        )
 
     @property
     def saved_bytes(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from jaxscope.model.spelling import spell_count
-from jaxscope.server.explorer.hlo import hlo_of_answer, hlo_of_program
+from jaxscope.server.explorer.hlo import CompiledHlo, hlo_of_answer, hlo_of_profile, hlo_of_program
 from jaxscope.server.runs.stored_run import StoredRun
 from jaxscope.server.tracing.targets import Target
 from jaxscope.source.edits import split_lines
@@ -14,11 +14,17 @@ from jaxscope.source.traces import Answer, Request, spell_origins, spell_signatu
 
 
 async def listing_of(
-    target: Target, request: Request, trace: Callable[[Request], Awaitable[Answer]]
+    target: Target,
+    request: Request,
+    trace: Callable[[Request], Awaitable[Answer]],
+    profile: StoredRun | None = None,
 ) -> Answer:
     is_free = request.arguments is None and not target.has_typed_arguments
     if request.ir == "hlo" and is_free:
-        recorded = await asyncio.to_thread(_from_the_run, target, request.grad)
+        recorded = (
+            None if request.grad else await asyncio.to_thread(_from_the_profile, target, profile)
+        )
+        recorded = recorded or await asyncio.to_thread(_from_the_run, target, request.grad)
         if recorded is not None:
             return recorded
     answer = await trace(request)
@@ -67,6 +73,34 @@ def _from_the_run(target: Target, grad: bool) -> Answer | None:
     notes = [f"`{program.name}` as the latest run compiled it for {program.platform}{devices}."]
     if not target.is_defined_here(program):
         notes.append(f"`{target.function.node.name}` is a part of it.")
+    return _answer(stored, hlo, notes)
+
+
+def _from_the_profile(target: Target, stored: StoredRun | None) -> Answer | None:
+    """For the step, and for each function that took some of its time."""
+    if stored is None or stored.run.step is None or not _is_unchanged(stored, target):
+        return None
+    step, file, node = stored.run.step, stored.files[target.path], target.function.node
+    own = (each for each in stored.run.lines if each.file == file and each.seconds > each.waiting)
+    has_part = any(
+        target.function.first_line <= each.line <= (node.end_lineno or 0) for each in own
+    )
+    is_outdated = target.run is not None and target.run.key > stored.key
+    if (
+        is_outdated
+        or not (has_part or node.name == step.function)
+        or not (hlo := hlo_of_profile(stored))
+    ):
+        return None
+    notes = [
+        f"In the latest profile, {step.spell()}. Comments give each instruction's part in that."
+    ]
+    return _answer(
+        stored, hlo, notes + [f"`{node.name}` is a part of it."] * (node.name != step.function)
+    )
+
+
+def _answer(stored: StoredRun, hlo: CompiledHlo, notes: list[str]) -> Answer:
     sources = [[(str(stored.paths[f]), line) for f, line in chain] for chain in hlo.listing.sources]
     return Answer(hlo.listing.text, sources=sources, rows=hlo.listing.rows, notes=tuple(notes))
 

@@ -1,6 +1,5 @@
 """The answer to `jaxscope/scopes`: a function's name stacks as a tree, with their costs."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -11,6 +10,7 @@ from jaxscope.server.explorer import line_profiles
 from jaxscope.server.explorer.lookup import UNTRUSTED, Unavailable, cannot_trace
 from jaxscope.server.state import State
 from jaxscope.server.tracing.targets import Target
+from jaxscope.source.listings import split_scopes
 from jaxscope.source.traces import spell_origins, spell_signature
 
 
@@ -34,6 +34,7 @@ class _Scope:
     first: Work
     flops: int = 0
     bytes: int = 0
+    is_partial: bool = False
     children: dict[str, "_Scope"] = field(default_factory=dict)
 
 
@@ -48,9 +49,10 @@ async def tree(state: State, target: Target) -> Tree:
     roots: dict[str, _Scope] = {}
     for work in (work for work in line_profiles.both_passes(answer) if work.is_own):
         level = roots
-        for name in _segments(work.stack):
+        for name in split_scopes(work.stack):
             scope = level.setdefault(name, _Scope(work))
             scope.flops, scope.bytes = scope.flops + work.flops, scope.bytes + work.bytes
+            scope.is_partial |= work.is_partial
             level = scope.children
 
     def describe(level: dict[str, _Scope], above: str) -> list[Node]:
@@ -58,7 +60,7 @@ async def tree(state: State, target: Target) -> Tree:
             {
                 "name": name,
                 "stack": above + name,
-                "cost": f"{spell_flops(scope.flops)}, {spell_bytes(scope.bytes)}",
+                "cost": f"{spell_flops(scope.flops, scope.is_partial)}, {spell_bytes(scope.bytes)}",
                 "backward": scope.first.backward,
                 "uri": state.documents.uri_of(Path(scope.first.file)),
                 "line": scope.first.line - 1,
@@ -70,15 +72,3 @@ async def tree(state: State, target: Target) -> Tree:
     lines = [spell_signature(target.function.node.name, answer), spell_origins(answer.arguments)]
     lines += ["Includes the backward pass of its gradient."] if answer.gradient else []
     return {"heading": list(filter(None, lines)), "scopes": describe(roots, "")}
-
-
-def _segments(stack: str) -> list[str]:
-    """Split at each slash that is outside parentheses."""
-    segments, depth = [""], 0
-    for token in re.split(r"([()/])", stack):
-        depth += (token == "(") - (token == ")")
-        if token == "/" and depth <= 0:
-            segments.append("")
-        else:
-            segments[-1] += token
-    return segments

@@ -86,7 +86,8 @@ async def _listing(state: State, target: Target, ir: IR, grad: bool) -> _Listing
         raise Unavailable(UNTRUSTED)
     limits = replace(target.limits, seconds=target.limits.seconds * _PATIENCE_FOR_A_VIEW)
     request = target.request(ir=ir, grad=grad, limits=limits)
-    answer = await listing_of(target, request, lambda r: workers.trace(r, target.key))
+    profile = state.overlay.runs.profile_of(target.path)
+    answer = await listing_of(target, request, lambda r: workers.trace(r, target.key), profile)
     if answer.failure:
         raise cannot_trace(answer.failure)
     files = {file for chain in answer.sources for file, _ in chain}

@@ -17,6 +17,11 @@ class Runs:
     newest_first: tuple[StoredRun, ...] = ()
     chosen: StoredRun | None = None
     """One that the user wants to see in place of newer ones."""
+    profiles: tuple[StoredRun, ...] = ()
+    """The latest of each project, newest first. They check nothing, and so clear nothing."""
+
+    def profile_of(self, path: Path) -> StoredRun | None:
+        return next((stored for stored in self.profiles if path in stored.files), None)
 
     def find(self, key: str | None) -> StoredRun | None:
         return next((stored for stored in self.newest_first if stored.key == key), None)

@@ -33,7 +33,7 @@ class Poller:
         found = {
             path: store
             for store in map(Store, self._roots(folders, documents))
-            for path in (*store.paths(), *filter(os.path.isfile, [store.comparison]))
+            for path in (*store.paths(), *filter(os.path.isfile, [store.comparison, store.profile]))
         }
         problems: list[str] = []
         changed = False
@@ -53,7 +53,11 @@ class Poller:
                 if path not in self._unreadable and path.exists():
                     problems.append(str(error))
                 self._unreadable.add(path)
-        return Runs(_whole_runs(self._runs)) if changed else None, problems
+        if not changed:
+            return None, problems
+        runs = _whole_runs(self._runs)
+        profiles = tuple(stored for stored in runs if stored.run.step)
+        return Runs(tuple(s for s in runs if not s.run.step), profiles=profiles), problems
 
     def _roots(self, folders: list[Path], documents: list[Path]) -> list[Path]:
         """A run's root may be above the workspace or below it."""

@@ -51,6 +51,9 @@ class StoredRun:
         spans += [frame.span for finding in findings for frame in finding.stack]
         spans += [edit.span for finding in findings if finding.fix for edit in finding.fix.edits]
         files = {*self.run.sources, *(item.file for item in (*spans, *self.run.signatures))}
+        if step := self.run.step:
+            files |= {item.file for item in (*self.run.lines, *step.stacks)}
+            files |= {item.span.file for item in (*step.savings, *self.run.compiled)}
         for program in self.run.programs:
             files |= {work.file for work in program.profile.work} | {program.file or ""} - {""}
         return {file: (self.root / file).resolve() for file in files}

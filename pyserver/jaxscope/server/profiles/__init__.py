@@ -1,0 +1,1 @@
+"""The latest profile, on the lines as they are now."""
