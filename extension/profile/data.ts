@@ -12,7 +12,6 @@ export interface Box extends Place {
 }
 
 export interface FlameGraph {
-  run: string;
   heading: string[];
   root: Box;
 }

@@ -14,47 +14,37 @@ import { registerHeat } from "./heat";
 
 const flameGraphRequest = new RequestType<object, Reply<FlameGraph>, void>("jaxscope/flameGraph");
 
-/** The Profile button, the heat, and the flame graph, which opens when that button's profile comes. */
+/** The Profile button, the heat, and the flame graph. That lies in the panel, to hide no hints. */
 export function registerProfile(
   server: Server,
   bundle: Bundle,
   interpreters: Interpreters,
   extensionPath: string,
 ): vscode.Disposable {
-  let panel: vscode.WebviewPanel | undefined;
-  let awaited: { after: string | undefined } | undefined;
+  let view: vscode.WebviewView | undefined;
+  const showTab = () => vscode.commands.executeCommand("setContext", "jaxscope.hasProfile", true);
 
   const refresh = serial(async () => {
-    if (!panel && !awaited) return;
     const reply = await server.ask(flameGraphRequest, {});
-    if (awaited && "run" in reply && reply.run !== awaited.after) open();
-    await panel?.webview.postMessage(reply);
+    if ("root" in reply) await showTab();
+    await view?.webview.postMessage(reply);
   });
 
-  function open(): void {
-    awaited = undefined;
-    panel?.reveal(undefined, true);
-    if (panel) return;
-    panel = vscode.window.createWebviewPanel(
-      "jaxscope.flameGraph",
-      "Flame Graph",
-      { viewColumn: vscode.ViewColumn.Beside, preserveFocus: true },
-      WEBVIEW_OPTIONS,
+  function resolveWebviewView(made: vscode.WebviewView): void {
+    view = made;
+    made.webview.options = WEBVIEW_OPTIONS;
+    made.webview.onDidReceiveMessage(({ reveal: place }: FromPage) =>
+      place ? reveal(place, vscode.ViewColumn.Active) : refresh(),
     );
-    panel.onDidDispose(() => {
-      panel = undefined;
+    made.onDidDispose(() => {
+      view = undefined;
     });
-    panel.webview.onDidReceiveMessage(({ reveal: place }: FromPage) =>
-      place ? reveal(place, vscode.ViewColumn.Beside) : refresh(),
-    );
-    panel.webview.html = pageHtml(builtPage(extensionPath, "profile"));
+    made.webview.html = pageHtml(builtPage(extensionPath, "profile"));
   }
 
   async function profile(clicked?: vscode.Uri): Promise<void> {
     const file = await savedPythonFile(clicked);
     if (!file) return;
-    const latest = await server.ask(flameGraphRequest, {});
-    awaited = { after: "run" in latest ? latest.run : undefined };
     const name = `profile ${path.basename(file.fsPath)}`;
     await runTask(name, bundle.args("profile", file.fsPath), file, interpreters);
   }
@@ -62,8 +52,11 @@ export function registerProfile(
   return vscode.Disposable.from(
     registerHeat(server),
     server.onDidLearn(refresh),
+    vscode.window.registerWebviewViewProvider("jaxscope.flameGraph", { resolveWebviewView }),
     vscode.commands.registerCommand("jaxscope.profile", profile),
-    vscode.commands.registerCommand("jaxscope.showFlameGraph", open),
-    { dispose: () => panel?.dispose() },
+    vscode.commands.registerCommand("jaxscope.showFlameGraph", async () => {
+      await showTab();
+      await vscode.commands.executeCommand("jaxscope.flameGraph.focus");
+    }),
   );
 }

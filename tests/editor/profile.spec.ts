@@ -16,10 +16,10 @@ test("the Profile button heats the slow line, and the flame graph leads to it", 
     line,
   );
 
+  await workbench.panel.getByRole("tab", { name: "Flame Graph" }).click();
   const box = workbench.webview.locator(".frame").filter({ hasText: `${FILE}:${line}` });
   await expect(box.first()).toBeVisible();
-  await workbench.resizePanel(120);
-  await workbench.screenshot("profile", [workbench.editorArea]);
+  await workbench.screenshot("profile", [workbench.editorArea, workbench.panel]);
   await editor.goTo(1);
   await box.first().click();
   await expect(page.locator("#status\\.editor\\.selection")).toContainText(`Ln ${line},`);

@@ -16,7 +16,7 @@ const graph = element("main");
 const legend = element("p", { className: "aside" });
 let root: Box | undefined;
 
-document.body.append(heading, graph, legend);
+document.body.append(heading, legend, graph);
 addEventListener("resize", draw);
 addEventListener("message", ({ data }: MessageEvent<ToPage>) => {
   root = "root" in data ? data.root : undefined;

@@ -98,6 +98,9 @@ class Saving:
     def spell(self) -> str:
         return f"{self.change} would save {spell_bytes(self.bytes)}"
 
+    def spell_briefly(self) -> str:
+        return f"{self.change.split()[0].strip('`')} would save {spell_bytes(self.bytes)}"
+
 
 @dataclass(frozen=True)
 class Step:

@@ -37,7 +37,7 @@ class Measured:
             cost.spell_change(step.seconds),
             f"holds {spell_bytes(cost.peak_bytes)}"
             * (cost.peak_bytes > 2 * _LEAST_SHARE * step.peak_bytes),
-            *(f"could save {spell_bytes(saving.bytes)}" for saving in self.savings),
+            *(saving.spell_briefly() for saving in self.savings),
         ]
         return " · ".join(filter(None, parts))
 

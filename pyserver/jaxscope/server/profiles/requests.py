@@ -46,7 +46,7 @@ def register(server: LanguageServer, state: State, catch_up: Callable[[], Awaita
         if stored is None or (step := stored.run.step) is None or not step.stacks:
             return {"problem": _NO_PROFILE}
         root = _box(state, stored, "one step", step.stacks, 0, "forward")
-        return {"run": stored.key, "heading": [step.spell(), *step.notes], "root": root}
+        return {"heading": [step.spell(), *step.notes], "root": root}
 
 
 def _box(
