@@ -4,7 +4,7 @@ import pytest
 
 from programs import PRELUDE, check
 
-LIMITED = f"import resource; resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36)); {PRELUDE}"
+LIMITED = f"import resource; resource.setrlimit(resource.RLIMIT_AS, (2**34, 2**34)); {PRELUDE}"
 ATTENTION = """
 def loss(w, x):
     h = jnp.tanh(x @ w)
@@ -59,3 +59,14 @@ def test_a_failure_that_the_program_handles_is_no_finding(tmp_path):
     """
     outcome = check(tmp_path, source, prelude=LIMITED)
     assert outcome.process.stdout == "3.0\n"
+
+
+def test_a_larger_failure_that_was_caught_is_not_blamed_for_a_later_one(tmp_path):
+    source = """
+        try:
+            jax.jit(lambda x: x[:, None] * x)(jnp.ones(2_000_000)).block_until_ready()
+        except Exception:
+            pass
+        print(jnp.zeros((500_000, 500_000))[0, 0])  # expect: out-of-memory "f32[500000,500000]"
+    """
+    check(tmp_path, source, prelude=LIMITED, status=1, settings='ignore = ["unchecked"]')

@@ -10,7 +10,7 @@ test("the Profile button heats the slow line, and the flame graph leads to it", 
   const line = workspace.lineOf(FILE, "jnp.sort");
   const editor = await workbench.open(FILE);
   await page.locator(".editor-actions").getByLabel("Profile with jaxscope").click();
-  await expect(workbench.terminal).toContainText("a call of `step` takes");
+  await expect(workbench.terminal).toContainText("a step with `step` takes");
   await expect(editor.line("jnp.sort")).toContainText(/\d\sms,\s\d\d%/);
   expect(await editor.linesWith(".view-overlays [class*=TextEditorDecorationType]")).toContain(
     line,

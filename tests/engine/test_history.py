@@ -1,4 +1,7 @@
-"""What a run records for its timelines. Each program's numbers follow from the step."""
+"""What a run records for its timelines. Each program's numbers follow from the step.
+
+So their weights count steps, and a loss of them does climb.
+"""
 
 import math
 
@@ -12,7 +15,7 @@ from programs import check, check_unchanged
 
 HEALTHY = """
     import functools
-    def loss(params, batch):
+    def loss(params, batch):  # jaxscope: ignore[divergence]
         scaled = params["w"] * batch
         return jnp.sum(scaled**2) / 2 + 3 * params["b"]
     def train(params, batch, key):

@@ -215,3 +215,35 @@ def test_with_nothing_to_measure_it_says_so_and_keeps_the_status(tmp_path):
     assert "nothing was profiled: this process made no compiled call" in outcome.process.stderr
     missing = jaxscope(tmp_path, "profile", "absent.py")
     assert missing.returncode == 2 and "there is no file" in missing.stderr
+
+
+def test_the_step_is_the_function_that_takes_the_time(tmp_path):
+    source = """
+        train = jax.jit(lambda x: jnp.sort(jnp.sin(x)))
+        @jax.jit
+        def evaluate(x):
+            return x[0] + 1
+        x = jnp.arange(30_000.0)
+        for epoch in range(6):
+            for _ in range(20):
+                x = train(x)
+            for _ in range(4):
+                float(evaluate(x))
+    """
+    outcome = profile(tmp_path, source)
+    assert outcome.report["step"]["function"] == "<lambda>" and outcome.report["step"]["count"] > 8
+    assert first(outcome, "seconds")["line"] == outcome.line("jnp.sort")
+
+
+def test_no_saving_is_claimed_of_a_function_that_has_changed_since(tmp_path):
+    source = """
+        training = True
+        @jax.jit
+        def step(w):
+            return jnp.sort(w[..., None] * jnp.arange(4.0))[..., 1] if training else w + 1
+        w = jnp.ones((512, 1024), jnp.float32)
+        for _ in range(5):
+            w = step(w)
+        training = False
+    """
+    assert profile(tmp_path, source).report["step"]["savings"] == []

@@ -122,7 +122,9 @@ LARGE = """
 
 def test_a_faulty_call_of_any_size_is_saved_and_a_healthy_one_is_not(tmp_path):
     programs.check(tmp_path, LARGE, settings="capture-megabytes = 0.1")
-    assert [path.stat().st_size // 2**19 for path in tmp_path.glob(".jaxscope/*/*.npz")] == [1]
+    word, faulty = sorted(path.stat().st_size for path in tmp_path.glob(".jaxscope/*/*.npz"))
+    # Of the healthy call there is only word that it was too large, for `compare` to pass on.
+    assert word < 2**13 and faulty // 2**19 == 1
     edit = (tmp_path / "main.py").read_text().replace("jnp.log(x)", "jnp.log(abs(x))")
     (tmp_path / "main.py").write_text(edit)
     assert replay(tmp_path)[1]["verdict"] == "gone"

@@ -65,7 +65,7 @@ class LineCost:
     def spell_advice(self) -> str:
         idle = f"the device stands idle for {spell_seconds(self.waiting)}"
         if self.blocks:
-            return f"{idle}, as this line waits for an array. Read it a step later, or less often"
+            return f"{idle}, as this line waits for an array. Wait a step later, or less often"
         return f"{idle}, while Python runs this line. Do its work ahead, or compile more of it"
 
     def spell_change(self, step_seconds: float) -> str | None:
@@ -121,7 +121,7 @@ class Step:
     """Packed, with each instruction's time and bytes in a comment."""
 
     def spell(self) -> str:
-        name = f"a call of `{self.function}`" if self.function else "a step"
+        name = f"a step with `{self.function}`" if self.function else "a step"
         devices = f"{self.devices} devices" if self.devices > 1 else "one device"
         before = (
             f", and took {spell_seconds(self.seconds_before)} before" if self.seconds_before else ""

@@ -73,7 +73,7 @@ class OutOfMemory(Check):
             self.report(self._explain(raised, failed, int(asked[1]) if asked else 0))
 
     def _explain(self, raised: Line, failed: Moment | None, asked: int) -> Finding:
-        function, need = self._suspect(failed)
+        function, need = self._suspect(failed, asked)
         live, live_note = _live_arrays()
         if function is None or need < asked or need < live / 10:
             amount = f" for {spell_bytes(asked)} more" * bool(asked)
@@ -110,13 +110,19 @@ class OutOfMemory(Check):
             ),
         )
 
-    def _suspect(self, failed: Moment | None) -> tuple[Function | None, int]:
+    def _suspect(self, failed: Moment | None, asked: int) -> tuple[Function | None, int]:
         """An allocation may fail after its call has returned. It was then that of the neediest."""
         functions = list(self._executables)
         named = [each for each in functions if failed and each.name == failed.function]
         compiled = [each for each in functions if self._executable(each)]
         needs = {f: self._need(f) for f in named or dict.fromkeys([*compiled, *functions[-1:]])}
-        return max(needs.items(), key=lambda item: item[1], default=(None, 0))
+        # A needier one may have failed before, and the program have caught that.
+        exact = {f: need for f, need in needs.items() if asked and asked in self._allocations(f)}
+        return max((exact or needs).items(), key=lambda item: item[1], default=(None, 0))
+
+    def _allocations(self, function: Function) -> tuple[int, ...]:
+        sizes = (executable := self._executable(function)) and executable.memory_analysis()
+        return (sizes.temp_size_in_bytes, sizes.output_size_in_bytes) if sizes else ()
 
     def _need(self, function: Function) -> int:
         if executable := self._executable(function):

@@ -16,7 +16,7 @@ from jaxscope.engine.compare import float64, tracing
 from jaxscope.engine.compare.probes import Probe
 from jaxscope.engine.compare.recording import Disturbance, Recorder
 from jaxscope.engine.ir.program import OBSERVATION, is_float
-from jaxscope.engine.jax_internals import isolation, patches, tap_primitives
+from jaxscope.engine.jax_internals import custom_calls, isolation, tap_primitives
 from jaxscope.engine.jax_internals.core import Tracer
 from jaxscope.engine.project import Project
 from jaxscope.model.findings import Finding, Related, Span
@@ -60,7 +60,7 @@ def noting(project: Project, observes: bool) -> Iterator[dict[object, Use]]:
 
         return call
 
-    with patches.CUSTOM_JVP_CALL.applied(wrap), patches.CUSTOM_VJP_CALL.applied(wrap):
+    with custom_calls.wrapped(wrap):
         yield uses
 
 

@@ -55,7 +55,9 @@ class Onsets:
         wanted = {
             function
             for function in {call.function for call in offered}
-            if is_early or is_slow or function.may_decide or function.sites in self.wanted
+            if ((is_early or is_slow) and _may_go_wrong_late(function))
+            or function.may_decide
+            or function.sites in self.wanted
         }
         if wanted:
             size = held_bytes(window)
@@ -131,6 +133,11 @@ class Onsets:
                     return clean, call
                 clean.append(call)
         return clean, None
+
+
+def _may_go_wrong_late(function: Function) -> bool:
+    """Keeping any other's calls would only keep its batches alive."""
+    return function.may_have_findings or function.is_fed_back or not all(function.floats)
 
 
 def _doubt(call: Call, clean: set[int | None]) -> str | None:

@@ -18,6 +18,7 @@ from jaxscope.engine.history.onsets import Onsets
 from jaxscope.engine.history.timeline_recorder import TimelineRecorder
 from jaxscope.engine.history.timelines import Key
 from jaxscope.engine.ir import decisions
+from jaxscope.engine.ir.memory import OutOfMemory
 from jaxscope.engine.ir.places import phase_of
 from jaxscope.engine.ir.program import CannotExamine
 from jaxscope.engine.ir.runner import OutOfTime
@@ -428,10 +429,10 @@ class Samples:
         function, runner = sample.function, limits.runner(sample.call.executable)
         self._examined.add(function.sites)
 
-        def measure() -> _Measured:
+        def measure(has_checks: bool) -> _Measured:
             values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)
             program, deciding = function.program, Gauge(tuple(function.deciding), decisions.has_nan)
-            gauges = [deciding, *self._checks.gauges(program)]
+            gauges = [deciding, *(self._checks.gauges(program) if has_checks else ())]
             timelines, info = self.recorder.timelines, sample.info
             fault = timelines.fault_iteration if info.serial == timelines.fault else None
             found = statistics.read(
@@ -440,7 +441,13 @@ class Samples:
             return _Measured(found, found.readings.get(deciding, 0) > 0)
 
         with precision_of(function):
-            return attempt(measure)
+            try:
+                return attempt(partial(measure, True))
+            except OutOfMemory:
+                # The values that led to a NaN matter more than what else may be wrong in its call.
+                if sample.info.serial != self.recorder.timelines.fault:
+                    raise
+                return attempt(partial(measure, False))
 
     def _has_decided(self, call: Call, arguments: list[Value]) -> bool:
         limits = self._examiner.limits(locks_devices=False)

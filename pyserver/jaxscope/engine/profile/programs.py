@@ -126,7 +126,8 @@ class Program:
         found: list[tuple[Held, Node | None]] = []
         for buffer in peaks.of_module(self.module, holders.needed_bytes(self.executable.compiled)):
             if buffer.use == "argument":
-                name = holders.argument_name(buffer.writer)
+                # A library's wrapper has names of its own for them.
+                name = holders.argument_name(buffer.writer) if self.home else None
                 found.append((Held(self.home or caller, buffer.shape, "argument", name), None))
                 continue
             source = holders.source_of(buffer, self.module, lambda node: bool(self._origin(node)))

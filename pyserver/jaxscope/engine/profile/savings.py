@@ -3,9 +3,11 @@
 import contextlib
 import inspect
 import io
+import logging
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
 from gc import get_objects
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -40,16 +42,18 @@ def of_step(
     needed = needed_bytes(program.executable.compiled)
     least = max(_LEAST_SHARE * needed, _LEAST_BYTES)
     variants, donated = _Variants(program, function), set(program.function.donated)
+    # The program may since have changed what its function reads, such as a flag for training.
+    is_as_it_was = cache(lambda: abs(variants.need(donated, 0) - needed) < least / 2)
     more = [n for n in fed_back if n not in donated and n < len(variants.avals)]
     may_help = sum(map(variants.bytes_of, more)) > least
     gain = needed - variants.need({*donated, *more}, needed) if may_help else 0
-    if program.home and gain > least:
+    if program.home and gain > least and is_as_it_was():
         names = ", ".join(f"`{name}`" for name in variants.names_of(more)) or "its state"
         yield Saving(Span(*program.home), f"donating {names} with `donate_argnums`", gain)
     for code in _layers(saved, least):
         with _checkpointed(code) as used:
             gain = needed - variants.need(donated, needed)
-        if gain > least and used:
+        if gain > least and used and is_as_it_was():
             span = Span(project.display(code.co_filename), code.co_firstlineno)
             name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
             yield Saving(span, f"`{used[0]}` around `{name}`", gain)
@@ -94,6 +98,8 @@ class _Variants:
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
                 stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
                 stack.enter_context(ignoring_warnings())
+                stack.callback(logging.disable, logging.root.manager.disable)
+                logging.disable()
                 return needed_bytes(
                     jax.jit(step, donate_argnums=sorted(donated)).lower(*given).compile()
                 )

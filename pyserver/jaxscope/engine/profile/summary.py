@@ -38,6 +38,13 @@ def summarise(run: Run, recorder: Recorder, project: Project, may_compile: bool)
     if window is None or times is None:
         return run
     main = max(times.programs, key=times.programs.__getitem__)
+    if window.step and main.function.is_named and main.executable is not window.step:
+        # This window counted the calls of a lesser function, such as an evaluation step.
+        own = (w for w in _ranked(recorder.windows) if w.step is main.executable)
+        recounted = replace(window, step=main.executable, plain_seconds=None)
+        others = [*(w for w in own if w.kind == "steady"), recounted]
+        measured = ((w, timing.measure(w, program_of)) for w in others)
+        window, times = next(((w, t) for w, t in measured if t and t.programs), (window, times))
     largest = max(times.programs, key=lambda each: holders.needed_bytes(each.executable.compiled))
     held = largest.held(next(iter(timing.callers_of(window, largest.executable)), ("", 0)))
     named = main if main.function.is_named else window.step

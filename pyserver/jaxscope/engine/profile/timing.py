@@ -170,14 +170,15 @@ def _add_idleness(timing: Timing, window: Window, gaps: list[Interval], scale: f
     waits = sorted(window.waits, key=lambda wait: wait[1])
     ends, times = [wait[1] for wait in waits], [time for time, _ in window.looks]
     unseen, seen = 0.0, Counter[Line]()
+    first = 0
     for start, end in gaps:
-        left = end - start
-        for began, _, line in waits[
-            bisect.bisect_left(ends, start) : bisect.bisect_right(ends, end)
-        ]:
-            blamed = min(max(start - began, 0), left)
+        left, last = end - start, bisect.bisect_right(ends, end)
+        for began, ended, line in waits[first:last]:
+            blamed = min(max(min(start, ended) - began, 0), left)
             timing.blocked[line] += blamed * scale
             left -= blamed
+        # After a mere blink, the same waits answer for the next gap.
+        first = last if end - start > _DISPATCH_SECONDS else first
         looks = window.looks[bisect.bisect_left(times, start) : bisect.bisect_right(times, end)]
         unseen += 0 if looks else left
         for _, line in looks:

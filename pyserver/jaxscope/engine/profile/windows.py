@@ -47,6 +47,8 @@ class Window:
     waits: list[tuple[float, float, Line]] = field(default_factory=list)
     looks: list[tuple[float, Line]] = field(default_factory=list)
     """Where Python was, every so often."""
+    thread: int = field(default_factory=threading.get_ident)
+    """The one to look at: that which opened it, until the main one makes a compiled call."""
     steps: int = 0
     plain_seconds: float | None = None
     """Of a step, over as many again with the profiler off."""
@@ -86,8 +88,11 @@ class Windows:
         step = executable if is_users else None
         self.calls[step] += 1
         self._settled_calls += 1
-        if self._retimed:
-            return self._retime(step, results)
+        if retimed := self._retimed:
+            # After as long as the window took, there is no slowdown left to find.
+            if time.time() - retimed[1] < retimed[0].end - retimed[0].start:
+                return self._retime(step, results)
+            self._retimed = None
         if self._open is None and not self._is_due(step):
             return
         with self._lock:
@@ -101,6 +106,8 @@ class Windows:
                 window.step
             ):
                 window.step = step or window.step
+            if is_users and threading.current_thread() is threading.main_thread():
+                window.thread = threading.get_ident()
             window.steps += step is window.step
             self._results = results
             if window.kind == "first" or (window.kind == "steady" and _has_enough(window)):
@@ -152,14 +159,14 @@ class Windows:
     def _begin(self, window: Window, has_long_loop: bool) -> None:
         self._stop, self._open = profiling.start(), window
         limit = _LOOP_SECONDS if has_long_loop else _LONGEST_SECONDS
-        guard.start_thread("profile", partial(self._look, window, threading.get_ident(), limit))
+        guard.start_thread("profile", partial(self._look, window, limit))
         window.start = time.time()
 
-    def _look(self, window: Window, thread: int, limit: float) -> None:
+    def _look(self, window: Window, limit: float) -> None:
         deadline = time.time() + limit
         while self._open is window and time.time() < deadline:
             time.sleep(_LOOK_SECONDS)
-            if line := self._line_of(sys._current_frames().get(thread)):
+            if line := self._line_of(sys._current_frames().get(window.thread)):
                 window.looks.append((time.time(), line))
         with self._stopping:
             if self._open is window and not window.end:
