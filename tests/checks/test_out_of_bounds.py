@@ -107,3 +107,16 @@ def test_a_sharded_table_is_judged_on_its_devices(tmp_path):
     total(jnp.arange(8.0), jax.device_put(np.arange(1, 9), rows))
     """
     check(tmp_path, source, settings=PATIENT, devices=2)
+
+
+def test_what_a_callback_returned_in_a_loop_is_no_index_of_the_users(tmp_path):
+    source = """
+    from jax.experimental import io_callback
+
+    def add(total, x):
+        number = io_callback(lambda: np.int32(2), jax.ShapeDtypeStruct((), np.int32), ordered=True)
+        return total + x / number, None
+
+    print(jax.jit(lambda xs: lax.scan(add, 0.0, xs)[0])(jnp.arange(5.0)))
+    """
+    assert check(tmp_path, source, settings=PATIENT).value("add", "number")["value"]["max"] == 2

@@ -1,4 +1,5 @@
 import { expect, test } from "./harness";
+import { TRACED } from "./harness/textEditor";
 
 const FILE = "slow_step.py";
 
@@ -19,6 +20,7 @@ test("the Profile button heats the slow line, and the flame graph leads to it", 
   await workbench.panel.getByRole("tab", { name: "Flame Graph" }).click();
   const box = workbench.webview.locator(".frame").filter({ hasText: `${FILE}:${line}` });
   await expect(box.first()).toBeVisible();
+  await expect(editor.lens(TRACED)).toBeVisible();
   await workbench.screenshot("profile", [workbench.editorArea, workbench.panel]);
   await editor.goTo(1);
   await box.first().click();

@@ -1,4 +1,5 @@
 import { expect, test } from "./harness";
+import { TRACED } from "./harness/textEditor";
 
 const FILE = "slow_divergence.py";
 const LIVE = `import jax
@@ -23,6 +24,7 @@ test("the timeline shows a divergence, and its steps and runs reach the hints", 
   const editor = await workbench.open(FILE);
   const prediction = editor.line("hidden @ params");
   await expect(prediction).toContainText("⚠");
+  await expect(editor.lens(TRACED)).toBeVisible();
 
   const hover = await editor.hover("prediction - targets", "error", "log scale");
   await expect(hover).toContainText(/[▁-█]{20,}×/);

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from jaxscope.engine.ir.flow import Flow
 from jaxscope.engine.ir.places import locate, phase_of
 from jaxscope.engine.ir.program import Atom, Op, is_integer
+from jaxscope.engine.ir.stand_ins import ReadsTape
 from jaxscope.engine.jax_internals.marks import Frame
 from jaxscope.engine.project import Project
 
@@ -21,6 +22,8 @@ def written_at(op: Op, project: Project) -> Frame | None:
 
 def is_asked_for(op: Op, functions: Collection[str | None], project: Project) -> bool:
     """Whether one of these functions of JAX's was called for it. None stands for an operator."""
+    if any(isinstance(entry, ReadsTape) for entry in op.place.full_stack):
+        return False
     return is_forward(op) and locate(op.place, None, project).called in (*functions, op.name)
 
 

@@ -12,8 +12,13 @@ from jax import lax
 from jaxscope.engine.ir import decisions, rewrite
 from jaxscope.engine.ir.flatten import flatten
 from jaxscope.engine.ir.program import CALLBACK, STAND_IN, WITNESS, Op, Program, is_float
+from jaxscope.engine.jax_internals import marks
 
 _CALLBACKS = (CALLBACK, "pure_callback", "io_callback")
+
+
+class ReadsTape(marks.Mark):
+    """The op is ours, though it has the callback's line."""
 
 
 def tape_type(aval: Any) -> Any:
@@ -103,7 +108,8 @@ class _Replaying(rewrite.Copying):
 
         # No op depends on a tape's length, which differs from call to call.
         position = so_far.get(key, self.blank(key))
-        rows = [lax.dynamic_index_in_dim(t, position, keepdims=False) for t in self._tapes[key]]
+        with marks.marked(ReadsTape()):
+            rows = [lax.dynamic_index_in_dim(t, position, keepdims=False) for t in self._tapes[key]]
         return _as_one_op(op.primitive.name, returned, rows, inputs)
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
