@@ -53,7 +53,7 @@ def measure_python(folder: Path, *arguments: object, status: int = 0) -> Measure
             time.sleep(0.02)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(ended[1])
-    assert process.returncode == status, (folder / "err").read_text()
+    assert process.returncode == status, (folder / "out").read_text() + (folder / "err").read_text()
     report = json.loads((folder / REPORT[1]).read_text()) if REPORT[1] in arguments else {}
     return Measured(seconds, 1024 * ended[2].ru_maxrss, (folder / "out").read_text(), report)
 

@@ -125,10 +125,11 @@ def compare() -> None:
         (folder / "model.py").write_text(text)
         plain = measure_python(folder, *arguments)
         measure_python(folder, *JAXSCOPE, "run", *arguments)
-        for other, status in (("HEAD", 1), ("float64", 0)):
-            command = *JAXSCOPE, "compare", "--with", other, *REPORT
-            found = measure_python(folder, *command, status=status)
-            if status:
+        for other in ("HEAD", "float64"):
+            # That flag makes it exit with 0, whatever differs.
+            command = *JAXSCOPE, "compare", "--for-editor", "--with", other, *REPORT
+            found = measure_python(folder, *command)
+            if other == "HEAD":
                 found.require_line(LARGE, "0.01 * jnp.where")
             states = (found.peak_bytes - plain.peak_bytes) / state_bytes(plain)
             peaks = (f"{each.peak_bytes / MB:,.0f} MB" for each in (plain, found))
