@@ -428,6 +428,9 @@ class Samples:
     def _measure(self, sample: Sample, limits: Limits) -> _Measured:
         function, runner = sample.function, limits.runner(sample.call.executable)
         self._examined.add(function.sites)
+        if function.is_too_large:
+            # Fused with its statistics it might fit, and then take hours.
+            raise CannotExamine("it ran out of memory")
 
         def measure(has_checks: bool) -> _Measured:
             values = sample.arguments = reruns.placed(sample.call, sample.arguments, runner)

@@ -13,6 +13,7 @@ from jaxscope.engine.watch.events import Events
 from jaxscope.engine.watch.ledger import Ledger
 from jaxscope.engine.watch.lineage import Lineage
 from jaxscope.engine.watch.records import SMALL_BYTES, Call, Slot, Taint, Value, Window
+from jaxscope.engine.watch.resources import is_exhaustion
 
 _VIEWED_BYTES = 2**22
 """Up to this size, an array on the CPU is checked by NumPy, while the program cannot donate it."""
@@ -125,6 +126,7 @@ class Checker:
             slot.value = None
             if not (value is not None and value.is_deleted()) and isinstance(error, RuntimeError):
                 self._ledger.failed_call = self._ledger.failed_call or call
+                call.function.is_too_large |= is_exhaustion(error)
             return False
         if not nans and not infs:
             slot.call = None

@@ -75,6 +75,8 @@ class Function(JaxprFacts):
         # The checker.
         self.seconds = 0.0
         """Of a call that does not compile. It stays 0 unless that is slow."""
+        self.is_too_large = False
+        """Whether a call of it ran out of memory."""
 
         # The listeners.
         self.calls_until_sample = 2
