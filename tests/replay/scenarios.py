@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import programs
-from jaxscope.model.captures import CAPTURED_CODES, CaptureStore, read_capture
+from jaxscope.model.captures import CaptureStore, read_capture
 from replay import stored_names
 
 
@@ -20,6 +20,8 @@ class Edit:
     words: str = ""
     new: str | None = None
     """The operation of the NaN that the edit brings."""
+    code: str | None = None
+    """That of a fault that stays finite."""
 
 
 def replay_all(folder, source, edits, others=None, libraries=(), devices=1):
@@ -65,6 +67,6 @@ def check(result, edit):
         assert [finding["operation"] for finding in errors] == [edit.new]
         codes.remove("nan")
     if edit.verdict == "remains":
-        assert codes & set(CAPTURED_CODES)
+        assert codes & ({edit.code} if edit.code else {"nan", "inf", "blowup"})
     else:
         assert codes == ({"unchecked"} if edit.verdict == "unknown" else set())

@@ -38,16 +38,20 @@ error(jnp.ones((5, 1)), jnp.ones(5)), spread(3000 + jax.random.normal(jax.random
 """
 EDITS = {
     "an index": Edit("buffer.at", {"at[cursor]": "at[cursor % 9]"}, "gone", "call 10"),
-    "an index still": Edit("buffer.at", {"2.0 + cursor": "3.0 + cursor"}, "remains"),
+    "an index still": Edit(
+        "buffer.at", {"2.0 + cursor": "3.0 + cursor"}, "remains", code="out-of-bounds"
+    ),
     "a counter": Edit("2**26", {"seen + 2**26": "seen + 2.0**26"}, "gone", "call 32"),
     "a column": Edit("column - y", {"(column - y)": "(column[..., 0] - y)"}, "gone"),
     "a rounding": Edit(
         "jnp.round", {"jnp.round(v)": "jnp.round(v) + (v - lax.stop_gradient(v))"}, "gone"
     ),
-    "a rounding still": Edit("jnp.round", {"jnp.round(v)": "jnp.floor(v)"}, "remains"),
+    "a rounding still": Edit(
+        "jnp.round", {"jnp.round(v)": "jnp.floor(v)"}, "remains", code="no-gradient"
+    ),
     "a variance": Edit("x * x", {"(x * x).mean() - x.mean() ** 2": "x.var()"}, "gone"),
     "a leap": Edit("change =", {"90.0": "0.001"}, "gone", "call 31"),
-    "a leap still": Edit("change =", {"90.0": "9.0"}, "remains"),
+    "a leap still": Edit("change =", {"90.0": "9.0"}, "remains", code="divergence"),
 }
 
 

@@ -183,23 +183,14 @@ def _disturb(x: jax.Array, dtype: np.dtype, how: Any, salt: Any) -> jax.Array:
 Digests = dict[Probe, Callable[..., jax.Array]]
 
 
-class _Recording(_Disturbing):
+class _Recording(_Disturbing, rewrite.Clocked):
     """A reading is a count of executions, rows, and for each row its execution and iterations."""
 
     def __init__(self, digests: Digests, wanted: Any, how: Disturbance, is_wide: bool) -> None:
-        super().__init__(how, is_wide)
+        _Disturbing.__init__(self, how, is_wide)
         self._digests, self._probes, self._wanted = digests, list(digests), wanted
-        self._keys = {probe.op: key for key, probe in enumerate(digests)}
-        self._numbers: dict[Op, Any] = {loop: 0 for probe in digests for loop in probe.loops}
-
-    def keys(self, program: Program) -> list[int]:
-        return [self._keys[op] for op in program.walk() if op in self._keys]
-
-    def counts(self, loop: Op) -> bool:
-        return loop in self._numbers
-
-    def begin_iteration(self, loop: Op, number: jax.Array) -> None:
-        self._numbers[loop] = number
+        loops = (loop for probe in digests for loop in probe.loops)
+        rewrite.Clocked.__init__(self, [probe.op for probe in digests], loops)
 
     def read(self, op: Op, inputs: list[Any], outputs: list[Any], nested: bool) -> rewrite.Readings:
         if (key := self._keys.get(op)) is None:

@@ -6,7 +6,7 @@ An `EagerRule` is given arrays, op by op, and Python takes the branches and runs
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -87,6 +87,23 @@ class Rule:
 
     def merge(self, first: Any, second: Any) -> Any:
         raise NotImplementedError
+
+
+class Clocked(Rule):
+    """Reads some ops, keyed by their position, and knows the iteration of each loop around them."""
+
+    def __init__(self, ops: Sequence[Op], loops: Iterable[Op]) -> None:
+        self._keys = {op: key for key, op in enumerate(ops)}
+        self._numbers: dict[Op, Any] = dict.fromkeys(loops, 0)
+
+    def keys(self, program: Program) -> list[int]:
+        return [self._keys[op] for op in program.walk() if op in self._keys]
+
+    def counts(self, loop: Op) -> bool:
+        return loop in self._numbers
+
+    def begin_iteration(self, loop: Op, number: jax.Array) -> None:
+        self._numbers[loop] = number
 
 
 class LoopState(NamedTuple):

@@ -1,5 +1,6 @@
 """Whether what an op did matters: run the call again with that altered, and compare the results."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -92,25 +93,15 @@ class Trial:
         )[1]
 
 
-class _Altering(rewrite.Rule):
+class _Altering(rewrite.Clocked):
     max_iterations = rewrite.TRIAL_ITERATIONS
 
     def __init__(self, flow: Flow, ops: Sequence[Op], alteration: Alteration, shifts: Any) -> None:
         self._ops, self._alteration, self._shifts = ops, alteration, shifts
-        self._keys = {op: key for key, op in enumerate(ops)}
         self._loops = {
             op: [each for each in flow.around[op] if isinstance(each.structure, Loop)] for op in ops
         }
-        self._numbers: dict[Op, Any] = {loop: 0 for op in ops for loop in self._loops[op]}
-
-    def keys(self, program: Program) -> list[int]:
-        return [self._keys[op] for op in program.walk() if op in self._keys]
-
-    def counts(self, loop: Op) -> bool:
-        return loop in self._numbers
-
-    def begin_iteration(self, loop: Op, number: jax.Array) -> None:
-        self._numbers[loop] = number
+        super().__init__(ops, itertools.chain(*self._loops.values()))
 
     def results(self, op: Op, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         if op not in self._keys:
