@@ -24,10 +24,10 @@ class Edit:
     """That of a fault that stays finite."""
 
 
-def replay_all(folder, source, edits, others=None, libraries=(), devices=1):
+def replay_all(folder, source, edits, others=None, libraries=(), devices=1, settings=""):
     for file, text in (others or {}).items():
         (folder / file).write_text(text)
-    outcome = programs.run(folder, source, devices=devices)
+    outcome = programs.run(folder, source, devices=devices, settings=settings)
     files = {"main.py": outcome.source, **(others or {})}
     for path in CaptureStore(folder).paths():
         stored_names.check(path)

@@ -57,7 +57,9 @@ EDITS = {
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return replay_all(tmp_path_factory.mktemp("silent"), PROGRAM, EDITS)
+    # So that no function goes unexamined on a busy machine.
+    patient = "examine-seconds = 120"
+    return replay_all(tmp_path_factory.mktemp("silent"), PROGRAM, EDITS, settings=patient)
 
 
 @pytest.mark.parametrize("name", EDITS)

@@ -240,9 +240,9 @@ class NoGradient(Check):
             is_training = (
                 each.is_stepped or kind != "unused" or any(p.has_moved for p in each.siblings)
             )
-            is_idle = is_training and not (
-                each.has_moved or each.last_gradient or each.kind in learning
-            )
+            # A bare array has only its type to be known by, which is too little to excuse a cut.
+            learns_elsewhere = each.kind in learning and (kind != "flat" or bool(each.tap.path))
+            is_idle = is_training and not (each.has_moved or each.last_gradient or learns_elsewhere)
         if not is_last:
             return is_idle and each.idle_steps >= _STEPS_WHILE_RUNNING.get(kind, _MANY_STEPS)
         is_certain = each.is_stepped and kind in ("flat", "closure", "discarded")
